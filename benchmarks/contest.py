@@ -1,0 +1,87 @@
+"""One case of a race: build the entrants, check their results, and time those that are right."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
+
+import numpy as np
+
+from .cases import Case, RnnCase
+from .checks import check_close, check_conv, check_rnn
+from .entrants import Entrant, Peers, Setup, ours
+from .timing import Effort, best_times
+
+
+@dataclass
+class Outcome:
+    """Seconds per call of each entrant, and the error that kept out any library."""
+
+    family: str
+    name: str
+    flops: int
+    solver: str = ""
+    seconds: float | None = None
+    peer_seconds: dict[str, float] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def gflops(self) -> float | None:
+        return self.flops / self.seconds / 1e9 if self.seconds else None
+
+    @property
+    def ratio(self) -> float | None:
+        """The fastest peer's time over ours."""
+        return min(self.peer_seconds.values()) / self.seconds if self.seconds and self.peer_seconds else None
+
+    def seconds_of(self, peer: str) -> float | None:
+        """The time of a peer's fastest entrant."""
+        return min(
+            (time for name, time in self.peer_seconds.items() if name.split()[0] == peer), default=None
+        )
+
+
+def race_case(case: Case, setup: Setup, peers: Peers, effort: Effort) -> Outcome:
+    """Race one case. An error on our side is recorded, so that it does not cost the other cases."""
+    kind, check = ("rnn", check_rnn) if isinstance(case, RnnCase) else ("conv", check_conv)
+    # A convolution has two gradients, each as much work as the forward pass, which an RNN also runs.
+    passes = (3 if kind == "rnn" else 2) if setup.gradients else 1
+    outcome = Outcome(case.family, case.name, passes * case.flops)
+    try:
+        arrays = case.arrays(setup.dtype)
+        entrant, outcome.solver = getattr(ours, kind)(case, arrays, setup)
+        results = entrant.results()
+        check(case, arrays, results, setup.gradients)
+    except Exception as error:
+        outcome.errors[ours.NAME] = _describe(error)
+        return outcome
+    race_peers(
+        outcome, entrant, results, peers, lambda peer: getattr(peer, kind)(case, arrays, setup), effort
+    )
+    return outcome
+
+
+def race_peers(
+    outcome: Outcome,
+    entrant: Entrant,
+    results: Sequence[np.ndarray],
+    peers: Peers,
+    entrants_of: Callable[[ModuleType], list[Entrant]],
+    effort: Effort,
+) -> None:
+    """Time our `entrant` against the peers' entrants that agree with its `results`, into `outcome`."""
+    rivals = []
+    for name, module in peers.modules.items():
+        try:
+            for rival in entrants_of(module):
+                check_close(rival.results(), results, results[0].dtype.name)
+                rivals.append(rival)
+        except Exception as error:
+            outcome.errors[name] = _describe(error)
+    outcome.seconds, *times = best_times([entrant, *rivals], effort)
+    outcome.peer_seconds = {rival.name: time for rival, time in zip(rivals, times, strict=True)}
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"

@@ -1,0 +1,37 @@
+"""ONNX Runtime's entrant: a fully optimised session, with its inputs and outputs bound once."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import onnxruntime
+
+from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase
+from . import Entrant, Setup
+from .onnx_graphs import Graph, conv_graphs, rnn_graphs
+
+VERSION = onnxruntime.__version__
+
+
+def conv(case: ConvCase, arrays: ConvArrays, setup: Setup) -> list[Entrant]:
+    return [_entrant(graph, setup) for graph in conv_graphs(case, arrays, setup)]
+
+
+def rnn(case: RnnCase, arrays: RnnArrays, setup: Setup) -> list[Entrant]:
+    return [_entrant(graph, setup) for graph in rnn_graphs(case, arrays, setup)]
+
+
+def _entrant(graph: Graph, setup: Setup) -> Entrant:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = setup.workers
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    session = onnxruntime.InferenceSession(graph.model, options, providers=["CPUExecutionProvider"])
+    binding = session.io_binding()
+    for name, array in graph.feeds.items():
+        binding.bind_cpu_input(name, array)
+    for output, array in zip(session.get_outputs(), session.run(None, graph.feeds), strict=True):
+        binding.bind_ortvalue_output(
+            output.name, onnxruntime.OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype)
+        )
+    call = partial(session.run_with_iobinding, binding)
+    return Entrant("onnxruntime", call, lambda _: graph.read(binding.copy_outputs_to_cpu()))

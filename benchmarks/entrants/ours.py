@@ -1,0 +1,74 @@
+"""fastconv's entrant. Each builder also returns the name of the solver that it runs."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import fastconv as fc
+
+from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase, join_state, split_state, to_channels_last
+from . import Entrant, Setup
+
+NAME = "fastconv"
+
+
+def conv(case: ConvCase, arrays: ConvArrays, setup: Setup) -> tuple[Entrant, str]:
+    channels_last = setup.layout == "nhwc"
+    options = {
+        **case.options,
+        "channels_last": channels_last,
+        "method": setup.method,
+        "workers": setup.workers,
+    }
+    x, dy = (to_channels_last(a) if channels_last else a for a in (arrays.x, arrays.dy))
+    w, bias = arrays.w, arrays.bias
+
+    def channels_first(array: np.ndarray) -> np.ndarray:
+        return np.moveaxis(array, -1, 1) if channels_last else array
+
+    if setup.gradients:
+        data = partial(fc.conv_backward_data, dy, w, x.shape, **options)
+        weights = partial(fc.conv_backward_weights, x, dy, w.shape, **options)
+        entrant = Entrant(NAME, lambda: (data(), *weights()), lambda out: [channels_first(out[0]), *out[1:]])
+        return entrant, f"{_solver(data)}+{_solver(weights)}"
+    call = partial(fc.conv_transpose if case.transposed else fc.conv, x, w, bias, **options)
+    solver = _solver(call)
+    if setup.pass_name == "forward":
+        call = partial((fc.ConvTranspose if case.transposed else fc.Conv)(w, bias, **options), x)
+        try:
+            solver = _solver(call)
+        except TypeError:
+            solver += "?"  # the function's solver: a layer, which packs once, may choose another
+    return Entrant(NAME, call, lambda y: [channels_first(y)]), solver
+
+
+def rnn(case: RnnCase, arrays: RnnArrays, setup: Setup) -> tuple[Entrant, str]:
+    options = {"method": setup.method, "workers": setup.workers}
+    state = join_state(arrays.states)
+    call = partial(getattr(fc, case.cell), arrays.x, arrays.weights, state, **options)
+    solver = _solver(call)
+
+    def read(out: Any) -> list[np.ndarray]:
+        return [out[0].reshape(arrays.dy.shape), *split_state(out[1])]
+
+    def read_gradients(out: Any) -> list[np.ndarray]:
+        return [out[0], *(out[1][key] for key in arrays.weights), *split_state(out[2])]
+
+    if setup.gradients:
+        forward = partial(fc.vjp, call.func, *call.args, **options)
+        return Entrant(NAME, lambda: forward()[1](arrays.dy), read_gradients), solver
+    if setup.pass_name == "forward":
+        layer = getattr(fc, case.cell.upper())(arrays.weights, **options)
+        call = (
+            partial(layer.step, arrays.x[0], state)
+            if case.is_single_step
+            else partial(layer, arrays.x, state)
+        )
+    return Entrant(NAME, call, read), solver
+
+
+def _solver(call: partial[Any]) -> str:
+    return fc.explain(call.func, *call.args, **call.keywords).method

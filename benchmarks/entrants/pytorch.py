@@ -1,0 +1,121 @@
+"""PyTorch's entrants: each convolution in both memory orders, and inference mode where it applies."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase, join_state, split_state
+from . import Entrant, Setup
+
+VERSION = torch.__version__
+
+
+def conv(case: ConvCase, arrays: ConvArrays, setup: Setup) -> list[Entrant]:
+    torch.set_num_threads(setup.workers)
+    build = _conv_gradients if setup.gradients else _conv_forward
+    orders = ("nchw",) if setup.layout == "nchw" else ("nchw", "nhwc")
+    return [build(case, arrays, order) for order in orders]
+
+
+def rnn(case: RnnCase, arrays: RnnArrays, setup: Setup) -> list[Entrant]:
+    torch.set_num_threads(setup.workers)
+    dtype = getattr(torch, setup.dtype)
+    options = {"proj_size": case.projection} if case.projection else {}
+    module = getattr(torch.nn, case.cell.upper())(
+        case.input, case.hidden, case.layers, bidirectional=case.directions == 2, dtype=dtype, **options
+    )
+    weights = {key: torch.from_numpy(value) for key, value in arrays.weights.items()}
+    module.load_state_dict(weights)
+    x, dy, *states = (torch.tensor(a) for a in (arrays.x, arrays.dy, *arrays.states))
+    forward = partial(module, x, join_state(states))
+    if setup.gradients:
+        leaves = [leaf.requires_grad_() for leaf in (x, *map(module.get_parameter, weights), *states)]
+        return [Entrant("torch", lambda: torch.autograd.grad(forward()[0], leaves, dy), _to_numpy)]
+    module.eval()
+    entrants = [
+        Entrant("torch", forward, lambda out: _to_numpy([out[0], *split_state(out[1])]), torch.inference_mode)
+    ]
+    if case.is_single_step and case.layers == 1 and not case.projection:
+        cell = getattr(torch.nn, case.cell.upper() + "Cell")(case.input, case.hidden, dtype=dtype)
+        cell.load_state_dict({key.removesuffix("_l0"): value for key, value in weights.items()})
+
+        def read(state: Any) -> list[np.ndarray]:
+            parts = [part.numpy()[None] for part in split_state(state)]
+            return [parts[0], *parts]
+
+        step = partial(cell, x[0], join_state([state[0] for state in states]))
+        entrants.append(Entrant("torch cell", step, read, torch.inference_mode))
+    return entrants
+
+
+def _to_numpy(tensors: Any) -> list[np.ndarray]:
+    return [tensor.numpy() for tensor in tensors]
+
+
+def _tensor(array: np.ndarray, order: str) -> torch.Tensor:
+    """A copy in PyTorch's aligned memory. 1-D gains a height, as only images can be channels-last."""
+    tensor = torch.from_numpy(array[:, :, None] if array.ndim == 3 else array)
+    channels_last = torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
+    return tensor.clone(memory_format=channels_last if order == "nhwc" else torch.contiguous_format)
+
+
+def _with_height(values: Any, height: int) -> list[int]:
+    return [height, *values] if len(values) == 1 else list(values)
+
+
+def _conv_forward(case: ConvCase, arrays: ConvArrays, order: str) -> Entrant:
+    x, w, bias = _tensor(arrays.x, order), _tensor(arrays.w, order), torch.tensor(arrays.bias)
+    function = getattr(functional, f"conv{'_transpose' if case.transposed else ''}{x.ndim - 2}d")
+    # Padding is the same on both sides. What that adds at the end is dropped for free, in `read`;
+    # only what it lacks there costs a padded copy.
+    options = {
+        "stride": _with_height(case.stride, 1),
+        "padding": _with_height([before for before, _ in case.padding], 0),
+        "dilation": _with_height(case.dilation, 1),
+        "groups": case.groups,
+    }
+    lacking = [cells for before, after in reversed(case.padding) for cells in (0, max(after - before, 0))]
+
+    def padded_call() -> torch.Tensor:
+        return function(functional.pad(x, lacking), w, bias, **options)
+
+    def read(y: torch.Tensor) -> list[np.ndarray]:
+        return [y.numpy()[..., *map(slice, case.out_spatial)].reshape(arrays.dy.shape)]
+
+    call = padded_call if any(lacking) and not case.transposed else partial(function, x, w, bias, **options)
+    return Entrant(f"torch {order}", call, read, torch.inference_mode)
+
+
+def _conv_gradients(case: ConvCase, arrays: ConvArrays, order: str) -> Entrant:
+    # Uneven padding is not timed: autograd would have kept the forward pass's padded input.
+    even = [min(pair) for pair in case.padding]
+    rest = [
+        (before - cells, after - cells) for (before, after), cells in zip(case.padding, even, strict=True)
+    ]
+    x = _tensor(np.pad(arrays.x, [(0, 0), (0, 0), *rest]), order)
+    call = partial(
+        torch.ops.aten.convolution_backward.default,
+        _tensor(arrays.dy, order),
+        x,
+        _tensor(arrays.w, order),
+        bias_sizes=[case.out_channels],
+        stride=_with_height(case.stride, 1),
+        padding=_with_height(even, 0),
+        dilation=_with_height(case.dilation, 1),
+        transposed=False,
+        output_padding=[0] * (x.ndim - 2),
+        groups=case.groups,
+        output_mask=[True, True, True],
+    )
+
+    def read(out: Any) -> list[np.ndarray]:
+        dx, dw, dbias = _to_numpy(out)
+        inside = (slice(before, before + size) for (before, _), size in zip(rest, case.spatial, strict=True))
+        return [dx[..., *inside].reshape(arrays.x.shape), dw.reshape(arrays.w.shape), dbias]
+
+    return Entrant(f"torch {order}", call, read, torch.inference_mode)

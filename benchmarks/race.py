@@ -1,0 +1,103 @@
+"""Race fastconv against PyTorch, ONNX Runtime and OpenVINO.
+
+The ratio is the fastest peer's time over ours. The exit status is 1 if any entrant fails or is wrong.
+"""
+
+from __future__ import annotations
+
+import argparse
+import random
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+import fastconv as fc
+
+from . import report
+from .cases import FAMILIES, SUITE, Case, load_cases
+from .contest import race_case
+from .entrants import LAYOUTS, PASSES, Setup, load_peers
+from .options import add_measuring_options, chosen_effort, chosen_isa, names_among, positive
+from .timing import fma_peak
+
+GRADIENT_BATCH = 4
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
+    add = parser.add_argument
+    add("-f", "--family", type=names_among(FAMILIES), default=FAMILIES, help=f"some of {','.join(FAMILIES)}")
+    add("-k", "--name", action="append", help="only cases whose name holds this text; may be repeated")
+    add(
+        "--pass",
+        dest="pass_name",
+        choices=PASSES,
+        default="forward",
+        help="forward: a prepared layer (default); function: the plain function; "
+        "gradients: all three of a convolution, or an RNN's forward and backward",
+    )
+    add(
+        "--layout",
+        choices=LAYOUTS,
+        default="nhwc",
+        help="nhwc: channels-last for us, both orders for torch (default); nchw: C-ordered NCHW for all",
+    )
+    add("--dtype", choices=("float32", "float64"), default="float32")
+    add("--method", default="auto", help="our solver: auto, direct, or a solver's name")
+    add("--cases", type=Path, default=SUITE, metavar="FILE", help=f"a file in the format of {SUITE.name}")
+    add("--sample", type=positive(int), metavar="N", help="draw this many of the cases")
+    add("--seed", type=int, default=0, help="seed of the draw")
+    add("--max-batch", type=positive(int), metavar="N", help="cut larger batches down to this")
+    add_measuring_options(parser)
+    return parser
+
+
+def select_cases(args: argparse.Namespace) -> list[Case]:
+    gradients = args.pass_name == "gradients"
+    cases = [
+        case
+        for case in load_cases(args.cases)
+        if case.family in args.family
+        and any(text in case.name for text in args.name or [""])
+        and not (gradients and case.family == "transposed")
+    ]
+    if not cases:
+        raise ValueError(f"no case in {args.cases} fits --family, --name and --pass")
+    if args.sample and args.sample < len(cases):
+        cases = [cases[i] for i in sorted(random.Random(args.seed).sample(range(len(cases)), args.sample))]
+    least = GRADIENT_BATCH if gradients else 1
+    return [replace(case, batch=max(least, min(case.batch, args.max_batch or case.batch))) for case in cases]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    try:
+        cases = select_cases(args)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    setup = Setup(args.pass_name, args.layout, args.dtype, args.method, args.workers)
+    effort, isa = chosen_effort(args), chosen_isa(args)
+    peers = load_peers(args.peers, isa)
+    say = partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
+    outcomes = []
+    with fc.config_context(isa=isa):
+        peak = fma_peak(setup.dtype, setup.workers)
+        say(
+            f"{setup.pass_name}, {setup.layout}, {setup.dtype}, {isa}, {setup.workers} workers; "
+            f"FMA peak {peak:.0f} GFLOP/s"
+        )
+        say(*report.peer_lines(peers), report.table_header(peers.modules), sep="\n")
+        for case in cases:
+            outcomes.append(race_case(case, setup, peers, effort))
+            say(report.table_row(outcomes[-1], peers.modules, peak))
+    say(*report.summary_lines(outcomes), sep="\n")
+    if args.json:
+        print(report.to_json(outcomes, peers, **asdict(setup), **asdict(effort), isa=isa, peak_gflops=peak))
+    return int(any(outcome.errors for outcome in outcomes))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
