@@ -1,0 +1,26 @@
+"""Convolution and recurrent-network primitives for NumPy arrays, forward and backward."""
+
+try:
+    from fastconv._kernels.team import HAS_OPENMP as _HAS_OPENMP  # noqa: F401
+except ModuleNotFoundError as error:
+    if not str(error.name).startswith("fastconv."):
+        raise
+    raise ImportError(
+        "fastconv's kernels are not built. In the checkout, run `make run`, or `pip install -e .` in "
+        "your own environment. If fastconv is already installed, start Python outside the checkout."
+    ) from None
+
+from fastconv._api.dispatch import explain, vjp
+from fastconv._core.machine import available_isas
+from fastconv._core.settings import config_context, get_config, set_config
+from fastconv._core.version import VERSION as __version__
+
+__all__ = [
+    "__version__",
+    "available_isas",
+    "config_context",
+    "explain",
+    "get_config",
+    "set_config",
+    "vjp",
+]

@@ -1,0 +1,1 @@
+"""Checks and normalises arguments; holds the public functions and the prepared layers."""

@@ -1,0 +1,116 @@
+"""`explain` and `vjp`: each finds the part that a public function registered for it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from fastconv._planner import Plan, plan_for
+from fastconv._solvers.protocol import Problem
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Request(NamedTuple):
+    """A call's checked arguments, as far as the planner needs them."""
+
+    problem: Problem
+    method: object
+    workers: object
+
+    def plan(self) -> Plan:
+        return plan_for(*self)
+
+
+_DESCRIBERS: dict[Callable[..., Any], Callable[..., Request]] = {}
+_VJPS: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+def described_by(describe: Callable[..., Request]) -> Callable[[F], F]:
+    """Register what turns a public function's arguments into a request. Layers have ``_describe``."""
+
+    def register(function: F) -> F:
+        _DESCRIBERS[function] = describe
+        return function
+
+    return register
+
+
+def vjp_of(function: Callable[..., Any]) -> Callable[[F], F]:
+    """Register what `vjp` calls, with the same arguments, in place of `function`. Ops have ``_vjp``."""
+
+    def register(rule: F) -> F:
+        _VJPS[function] = rule
+        return rule
+
+    return register
+
+
+def _part(function: Any, method: str, table: dict[Callable[..., Any], F], caller: str, others: str) -> F:
+    part: F | None = getattr(function, method, None) if not isinstance(function, type) else None
+    if part is None and callable(function):
+        part = table.get(function)
+    if part is None:
+        names = ", ".join(f"fc.{known.__name__}" for known in table)
+        raise TypeError(f"{caller} takes one of {names}, or {others}; got {function!r}")
+    return part
+
+
+def describe(function: Callable[..., Any], /, *args: Any, **options: Any) -> Request:
+    return _part(function, "_describe", _DESCRIBERS, "explain", "a prepared layer")(*args, **options)
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **options: Any) -> Plan:
+    """Tell how ``function(*args, **options)`` would run, without running it.
+
+    Parameters
+    ----------
+    function : callable
+        A convolution, pooling or recurrent function of fastconv, or a prepared layer.
+    *args, **options
+        Its arguments. They are checked as the call would check them.
+
+    Returns
+    -------
+    Plan
+        The solver, its block sizes, the threads and the workspace. It prints as a table.
+
+    Examples
+    --------
+    >>> import numpy as np, fastconv as fc
+    >>> x, w = np.ones((1, 8, 20, 20), "f"), np.ones((16, 8, 3, 3), "f")
+    >>> plan = fc.explain(fc.conv, x, w, padding=1)
+    >>> plan.method in plan.candidates
+    True
+    """
+    return describe(function, *args, **options).plan()
+
+
+def vjp(function: Callable[..., Any], /, *args: Any, **options: Any) -> tuple[Any, Callable[..., Any]]:
+    """Run ``function(*args, **options)``, and return its result with a function for its gradients.
+
+    Parameters
+    ----------
+    function : callable
+        `conv`, `conv_transpose`, `max_pool`, `avg_pool`, `rnn`, `lstm`, `gru`, or an activation.
+    *args, **options
+        Its arguments. `backward` borrows the arrays, which must not change before it runs.
+
+    Returns
+    -------
+    result
+        What `function` returns. It may be changed freely.
+    backward : callable
+        Takes the gradient of the result, and returns a tuple with the gradient of each array
+        argument. It can be called any number of times.
+
+    Examples
+    --------
+    >>> import numpy as np, fastconv as fc
+    >>> y, backward = fc.vjp(fc.conv, np.ones((1, 1, 4)), np.ones((1, 1, 2)), post="relu")
+    >>> dx, dw, dbias = backward(np.ones_like(y))
+    >>> dx, dw, dbias
+    (array([[[1., 2., 2., 1.]]]), array([[[3., 3.]]]), None)
+    """
+    result: tuple[Any, Callable[..., Any]] = _part(function, "_vjp", _VJPS, "vjp", "an activation")(
+        *args, **options
+    )
+    return result

@@ -1,0 +1,108 @@
+"""Turns array arguments into NumPy arrays that the kernels can read, and settles types."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastconv._kernels.arrays import TYPE_NAMES
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
+_names: dict[DType, str] = {}
+
+
+def type_name(dtype: DType) -> str:
+    """``dtype.name``, which NumPy takes microseconds to work out."""
+    if dtype in _names:
+        return _names[dtype]
+    if dtype.name in TYPE_NAMES:
+        _names[dtype] = dtype.name
+    return dtype.name
+
+
+def is_float(dtype: DType) -> bool:
+    return type_name(dtype) in _FLOAT_NAMES
+
+
+def as_array(name: str, value: Any) -> Array:
+    """`value` as an array of real numbers, without a copy if it already is one."""
+    if type(value) is not np.ndarray:
+        value = _converted(name, value)
+    if type_name(value.dtype) not in TYPE_NAMES:
+        mend = "; pass its real and imaginary parts in turn" if value.dtype.kind == "c" else ""
+        raise TypeError(
+            f"{name} must hold integers or floats of at most 64 bits, got dtype {value.dtype}{mend}"
+        )
+    array: Array = value
+    return array
+
+
+def _converted(name: str, value: Any) -> Array:
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(0)")
+    if value is None:
+        raise TypeError(f"{name} must be an array, got None")
+    try:
+        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            return np.from_dlpack(value)
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError, BufferError) as error:
+        kind = ValueError if isinstance(error, ValueError) else TypeError
+        raise kind(f"{name} cannot be read as an array: {error}") from error
+
+
+def as_dtype(value: Any) -> DType:
+    """A ``dtype`` argument."""
+    try:
+        dtype: DType = np.dtype(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"dtype must be a NumPy type, got {value!r}") from None
+    if type_name(dtype) not in TYPE_NAMES or dtype.kind == "b":
+        raise TypeError(f"dtype must be an integer or float type of at most 64 bits, got {dtype}")
+    return dtype
+
+
+def common_type(*dtypes: DType) -> DType:
+    """The type that NumPy promotes to, or float64 for integers alone."""
+    try:
+        common: DType = np.result_type(*dtypes)
+    except TypeError:  # NumPy has no rule for bfloat16 with float16 or with most integers
+        common = np.result_type(*(FLOAT32 if type_name(d) == "bfloat16" else d for d in dtypes))
+    return common if is_float(common) else FLOAT64
+
+
+def arithmetic_type(result: DType, *inputs: DType) -> str:
+    """The type that sums are made in, for a result of type `result`."""
+    return (
+        "float64"
+        if type_name(result if is_float(result) else common_type(*inputs)) == "float64"
+        else "float32"
+    )
+
+
+def checked_out(out: Any, shape: tuple[int, ...]) -> Array:
+    """An ``out`` argument, if a result of this shape can be written to it."""
+    if not isinstance(out, np.ndarray) or hasattr(out, "mask"):
+        raise TypeError(f"out must be a plain NumPy array, got {type(out).__name__}")
+    if type_name(out.dtype) not in TYPE_NAMES or out.dtype.kind == "b":
+        raise TypeError(f"out must have an integer or float type of at most 64 bits, got {out.dtype}")
+    if out.shape != shape:
+        raise ValueError(f"out has shape {out.shape} but the result has shape {shape}")
+    if not out.flags.writeable:
+        raise ValueError("out is read-only; pass a writeable array, or leave it out")
+    if out.size and not out.flags.forc and _overlaps_itself(out):
+        raise ValueError(f"out has elements that share memory (strides {out.strides}); pass a copy")
+    return out
+
+
+def _overlaps_itself(array: Array) -> bool:
+    span = array.itemsize
+    for stride, size in sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1):
+        if stride < span:
+            return True
+        span += stride * (size - 1)
+    return False

@@ -1,0 +1,1 @@
+"""Problems, post-op records, settings and the machine: what every other layer shares."""

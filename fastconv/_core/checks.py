@@ -1,0 +1,48 @@
+"""Checks of single values, with the errors that users see."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+#: More threads than any machine has; a larger count is a mistake that could exhaust the system.
+MAX_WORKERS = 1024
+
+
+def integer(name: str, value: Any, least: int | None = None) -> int:
+    """`value` as an int. Floats and bools are refused, even whole ones."""
+    try:
+        if isinstance(value, bool | np.bool_):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, got {number}")
+    return number
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def choice(name: str, value: object, known: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in known:
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{name} must be one of {', '.join(map(repr, known))}, got {value!r}")
+    return str(value)
+
+
+def worker_count(value: object) -> int | None:
+    """A `workers` argument or setting: None, or a count that is negative to count back."""
+    if value is None:
+        return None
+    workers = integer("workers", value)
+    if workers == 0 or workers > MAX_WORKERS:
+        raise ValueError(
+            f"workers must be from 1 to {MAX_WORKERS}, or negative to count back from all CPUs, got {workers}"
+        )
+    return workers

@@ -1,0 +1,116 @@
+"""A description of a CPU, and the description of this one."""
+
+import os
+import platform
+import struct
+from functools import cache
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from fastconv._core.cpuid import cpuid, os_state
+from fastconv._core.isa import Isa, isas_for, variant_name
+
+
+class Machine(NamedTuple):
+    """What the heuristics know of a CPU. Sizes are in bytes; `l1` and `l2` are per core."""
+
+    isa: str
+    vector_bytes: int
+    registers: int
+    l1: int
+    l2: int
+    l3: int
+    threads: int = 1
+    workspace_limit: int = 1 << 62
+
+    def lanes(self, itemsize: int) -> int:
+        return self.vector_bytes // itemsize
+
+    def tile_rows(self, vectors: int) -> int:
+        """The most rows of a GEMM tile that is `vectors` (1 to 4) wide."""
+        return 10 if vectors == 1 else self.registers * 3 // 4 // vectors
+
+
+def _supported(isa: Isa) -> bool:
+    return os_state() & isa.os_state == isa.os_state and all(
+        cpuid(need.leaf)[need.register] >> bit & 1 for need in isa.cpuid for bit in need.bits
+    )
+
+
+@cache
+def available_isas() -> tuple[str, ...]:
+    """The instruction sets that this CPU has and this build holds, best first.
+
+    Examples
+    --------
+    >>> import fastconv as fc
+    >>> fc.get_config()["isa"] in fc.available_isas()
+    True
+    """
+    return tuple(
+        isa.name
+        for isa in isas_for()
+        if _supported(isa) and find_spec(variant_name("gemm", isa.name, "float32"))
+    )
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path) as file:
+            return file.read().strip()
+    except (OSError, UnicodeError):
+        return ""
+
+
+def _cache_sizes() -> tuple[int, int, int]:
+    """Data cache sizes from Linux, or modest ones where it does not say."""
+    sizes = {"1": 32 << 10, "2": 512 << 10, "3": 8 << 20}
+    for index in range(5):
+        folder = f"/sys/devices/system/cpu/cpu0/cache/index{index}/"
+        kilobytes = _read(folder + "size").removesuffix("K")
+        if kilobytes.isdigit() and int(kilobytes) >= 8 and _read(folder + "type") != "Instruction":
+            sizes[_read(folder + "level")] = int(kilobytes) << 10
+    return sizes["1"], sizes["2"], sizes["3"]
+
+
+@cache
+def this_machine(isa: str) -> Machine:
+    """This CPU, limited to one instruction set and one thread."""
+    (found,) = (candidate for candidate in isas_for() if candidate.name == isa)
+    return Machine(isa, found.vector_bytes, found.registers, *_cache_sizes())
+
+
+@cache
+def cpu_name() -> str:
+    """The CPU's name, with what tells its models apart."""
+    brand = b"".join(struct.pack("<4I", *cpuid(leaf)) for leaf in range(0x80000002, 0x80000005))
+    if name := " ".join(brand.rstrip(b"\0").decode("ascii", "replace").split()):
+        return f"{name} ({cpuid(1)[0]:#x})"
+    midr = _read("/sys/devices/system/cpu/cpu0/regs/identification/midr_el1")
+    return f"{platform.machine()} ({midr})" if midr else platform.machine()
+
+
+def cgroup_cpus(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> int | None:
+    """Whole CPUs (at least 1) in the tightest quota of this process's cgroups, or None if unlimited."""
+    folders = {""}
+    for line in _read(membership).splitlines():
+        parts = line.split(":", 2)[-1].split("/")
+        folders.update("/".join(parts[: depth + 1]) for depth in range(len(parts)))
+    quotas = []
+    for folder in folders:
+        limits = [_read(f"{root}{folder}/cpu.max").split()]
+        for v1 in (f"{root}/cpu{folder}", f"{root}/cpu,cpuacct{folder}"):
+            limits.append([_read(f"{v1}/cpu.cfs_quota_us"), _read(f"{v1}/cpu.cfs_period_us")])
+        for limit in limits:
+            if len(limit) == 2 and all(number.isdigit() and int(number) for number in limit):
+                quotas.append(max(1, int(limit[0]) // int(limit[1])))
+    return min(quotas, default=None)
+
+
+_own_quota = cache(cgroup_cpus)
+
+
+def usable_cpus() -> int:
+    """The CPUs that affinity and the cgroup quota allow."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cpus, _own_quota() or cpus)

@@ -1,0 +1,1 @@
+"""Block sizes, thread balance and workspace, as pure functions of a problem and a machine."""

@@ -1,0 +1,48 @@
+# The contract of the batch-reduce GEMM, which dense convolution, Winograd and the RNNs share.
+# Reach it with `<multiply_t>sibling(__name__, "gemm", "multiply")`.
+
+from libc.string cimport memset
+
+from fastconv._kernels.simd cimport real
+
+cdef enum:
+    START_ZERO = 0
+    START_ROWS = 1   # start[row * start_step + column]; a step of 0 gives every row the same bias
+    START_SPLAT = 2  # start[row] in every column
+    START_C = 3      # what c holds
+
+cdef struct Product:
+    # c[row, column] = start + the sum, over each tap in order and then each k < depth in order, of
+    #     a[a_rows[row] + a_taps[tap] + k * a_step] * b[b_taps[tap] + k * b_step + column]
+    # All in elements. Each sum is one chain of multiply-adds, so its bits do not depend on the tile.
+    Py_ssize_t rows, columns, taps, depth
+
+    const real* a
+    const Py_ssize_t* a_rows  # NULL: row * a_row_step
+    const Py_ssize_t* a_taps  # NULL, with b_taps: one tap at offset 0
+    Py_ssize_t a_row_step, a_step
+
+    # b is read in whole vectors, past `columns` if need be. Its columns come in panels of
+    # `panel` (1 to 4 vectors' worth), each `b_panel_step` after the last.
+    const real* b
+    const Py_ssize_t* b_taps
+    Py_ssize_t b_step, panel, b_panel_step
+
+    int start_kind
+    const real* start
+    Py_ssize_t start_step
+
+    real* c                   # only `columns` elements of a row are touched, here and in `start`
+    const Py_ssize_t* c_rows  # NULL: row * c_row_step
+    Py_ssize_t c_row_step
+
+    bint clamp                # to [low, high], keeping NaN
+    real low, high
+
+ctypedef void (*multiply_t)(const Product* product) noexcept nogil
+
+
+cdef inline void clear_product(Product* product) noexcept nogil:
+    """Reset to one tap, a start of zero and no clamp."""
+    memset(product, 0, sizeof(Product))
+    product.taps = 1

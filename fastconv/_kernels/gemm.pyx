@@ -1,0 +1,232 @@
+"""The batch-reduce GEMM tile. Its contract is `Product`, in gemm.pxd."""
+
+from fastconv._kernels.simd cimport (
+    LANES, REAL_BYTES, REGISTERS, at_least, at_most, lane_sum, load, load_part, pinned, real, splat,
+    store, store_part, vec,
+)
+from fastconv._kernels.tensor cimport ceil_div
+
+cdef enum:
+    MAX_ROWS = 12
+    MAX_VECTORS = 4
+    SUM_REGISTERS = REGISTERS * 3 // 4
+
+cdef struct Strip:
+    # The rows from `first` to `last` of one panel.
+    Py_ssize_t first, last, column, tail
+    const real* b
+
+ctypedef void (*strip_t)(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil
+
+cdef Py_ssize_t NO_OFFSET = 0
+
+
+cdef inline int tile_rows(Py_ssize_t vectors) noexcept nogil:
+    """The most rows whose sums fit the registers. `Machine.tile_rows` mirrors this."""
+    if vectors == 1:
+        return 10
+    return SUM_REGISTERS // vectors
+
+
+cdef inline real* c_row(const Product* p, Py_ssize_t row) noexcept nogil:
+    return p.c + (p.c_rows[row] if p.c_rows != NULL else row * p.c_row_step)
+
+
+cdef inline void load_row(int vectors, const real* source, Py_ssize_t tail, vec* sums) noexcept nogil:
+    cdef int j
+    for j in range(vectors - 1):
+        sums[j] = load(source + j * LANES)
+    sums[vectors - 1] = load_part(source + (vectors - 1) * LANES, tail)
+
+
+cdef inline void start_tile(int rows, int vectors, const Product* p, const Strip* strip, Py_ssize_t row,
+                            vec* sums) noexcept nogil:
+    cdef int i, j
+    if p.start_kind == START_ZERO:
+        for i in range(rows * vectors):
+            sums[i] = splat(0)
+    elif p.start_kind == START_SPLAT:
+        for i in range(rows):
+            for j in range(vectors):
+                sums[i * vectors + j] = splat(p.start[row + i])
+    elif p.start_kind == START_ROWS:
+        for i in range(rows):
+            load_row(vectors, p.start + (row + i) * p.start_step + strip.column, strip.tail,
+                     sums + i * vectors)
+    else:
+        for i in range(rows):
+            load_row(vectors, c_row(p, row + i) + strip.column, strip.tail, sums + i * vectors)
+
+
+cdef inline void add_outer_product(int rows, int vectors, const real** a, Py_ssize_t at, const real* b,
+                                   vec* sums) noexcept nogil:
+    """Hold the shorter side in registers, and stream the other through one."""
+    cdef vec held[MAX_VECTORS]
+    cdef vec value
+    cdef int i, j
+    if rows >= vectors:
+        for j in range(vectors):
+            held[j] = load(b + j * LANES)
+        for i in range(rows):
+            value = splat(a[i][at])
+            for j in range(vectors):
+                sums[i * vectors + j] += value * held[j]
+    else:
+        for i in range(rows):
+            held[i] = splat(a[i][at])
+        for j in range(vectors):
+            value = load(b + j * LANES)
+            if rows > 1:
+                value = pinned(value)
+            for i in range(rows):
+                sums[i * vectors + j] += held[i] * value
+
+
+cdef inline void store_tile(int rows, int vectors, const Product* p, const Strip* strip, Py_ssize_t row,
+                            vec* sums) noexcept nogil:
+    cdef int i, j
+    cdef real* c
+    if p.clamp:
+        for i in range(rows * vectors):
+            sums[i] = at_most(at_least(sums[i], splat(p.low)), splat(p.high))
+    for i in range(rows):
+        c = c_row(p, row + i) + strip.column
+        for j in range(vectors - 1):
+            store(c + j * LANES, sums[i * vectors + j])
+        if strip.tail == LANES:
+            store(c + (vectors - 1) * LANES, sums[i * vectors + vectors - 1])
+        else:
+            store_part(c + (vectors - 1) * LANES, sums[i * vectors + vectors - 1], strip.tail)
+
+
+cdef inline void tiles(int rows, int vectors, const Product* p, const Strip* strip) noexcept nogil:
+    """Compute a strip in tiles of literal `rows` by `vectors`: the loops unroll, and sums stay in registers."""
+    cdef vec sums[MAX_ROWS * MAX_VECTORS]
+    cdef const real* a[MAX_ROWS]
+    cdef const Py_ssize_t* a_taps = p.a_taps if p.a_taps != NULL else &NO_OFFSET
+    cdef const Py_ssize_t* b_taps = p.b_taps if p.a_taps != NULL else &NO_OFFSET
+    cdef Py_ssize_t a_step = p.a_step, b_step = p.b_step, depth = p.depth
+    cdef Py_ssize_t tap, at, left, row = strip.first
+    cdef const real* b
+    cdef int i
+    if rows > tile_rows(vectors):
+        return
+    while row < strip.last:
+        for i in range(rows):
+            a[i] = p.a + (p.a_rows[row + i] if p.a_rows != NULL else (row + i) * p.a_row_step)
+        start_tile(rows, vectors, p, strip, row, sums)
+        for tap in range(p.taps):
+            at = a_taps[tap]
+            b = strip.b + b_taps[tap]
+            left = depth
+            while left > 0:
+                add_outer_product(rows, vectors, a, at, b, sums)
+                at += a_step
+                b += b_step
+                left -= 1
+        store_tile(rows, vectors, p, strip, row, sums)
+        row += rows
+
+
+cdef inline void specialise(int vectors, const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil:
+    if rows == 1:
+        tiles(1, vectors, p, strip)
+    elif rows == 2:
+        tiles(2, vectors, p, strip)
+    elif rows == 3:
+        tiles(3, vectors, p, strip)
+    elif rows == 4:
+        tiles(4, vectors, p, strip)
+    elif rows == 5:
+        tiles(5, vectors, p, strip)
+    elif rows == 6:
+        tiles(6, vectors, p, strip)
+    elif rows == 7:
+        tiles(7, vectors, p, strip)
+    elif rows == 8:
+        tiles(8, vectors, p, strip)
+    elif rows == 9:
+        tiles(9, vectors, p, strip)
+    elif rows == 10:
+        tiles(10, vectors, p, strip)
+    elif rows == 11:
+        tiles(11, vectors, p, strip)
+    else:
+        tiles(12, vectors, p, strip)
+
+
+cdef void strip_1(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil:
+    specialise(1, p, strip, rows)
+
+
+cdef void strip_2(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil:
+    specialise(2, p, strip, rows)
+
+
+cdef void strip_3(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil:
+    specialise(3, p, strip, rows)
+
+
+cdef void strip_4(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil:
+    specialise(4, p, strip, rows)
+
+
+cdef strip_t STRIPS[MAX_VECTORS]
+STRIPS[:] = [strip_1, strip_2, strip_3, strip_4]
+
+
+cdef void multiply(const Product* p) noexcept nogil:
+    """Compute a product panel by panel. Rows are shared evenly among the tiles, so that none is tiny."""
+    cdef Strip strip
+    cdef Py_ssize_t columns, vectors, count, rows = 0, tall_rows = 0, planned = 0
+    if p.rows <= 0:
+        return
+    strip.b = p.b
+    strip.column = 0
+    while strip.column < p.columns:
+        columns = min(p.panel, p.columns - strip.column)
+        vectors = ceil_div(columns, LANES)
+        strip.tail = columns - (vectors - 1) * LANES
+        if vectors != planned:
+            planned = vectors
+            count = ceil_div(p.rows, tile_rows(vectors))
+            rows = ceil_div(p.rows, count)
+            tall_rows = (p.rows - (rows - 1) * count) * rows
+        strip.first, strip.last = 0, tall_rows
+        STRIPS[vectors - 1](p, &strip, rows)
+        if tall_rows < p.rows:
+            strip.first, strip.last = tall_rows, p.rows
+            STRIPS[vectors - 1](p, &strip, rows - 1)
+        strip.column += p.panel
+        strip.b += p.b_panel_step
+
+
+cdef real run_chains(Py_ssize_t rounds, real factor) noexcept nogil:
+    cdef vec sums[24]
+    cdef vec total = splat(0)
+    cdef Py_ssize_t _
+    cdef int i
+    for i in range(SUM_REGISTERS):
+        sums[i] = splat(i)
+    for _ in range(rounds):
+        for i in range(SUM_REGISTERS):
+            sums[i] = sums[i] * splat(factor) + splat(factor)
+    for i in range(SUM_REGISTERS):
+        total += sums[i]
+    return lane_sum(total)
+
+
+def saturate(Py_ssize_t rounds, double factor=0.5):
+    """Keep one core's multiply-add units full, without the GIL. Returns (operations, checksum)."""
+    cdef real checksum
+    with nogil:
+        checksum = run_chains(rounds, factor)
+    return 2 * rounds * <int>SUM_REGISTERS * <int>LANES, checksum
+
+
+EXPORTS = {"multiply": <size_t>multiply}
+VARIANT = {
+    "lanes": <int>LANES,
+    "itemsize": <int>REAL_BYTES,
+    "tile_rows": (tile_rows(1), tile_rows(2), tile_rows(3), tile_rows(4)),
+}

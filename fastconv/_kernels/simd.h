@@ -1,0 +1,254 @@
+/* The only hand-written C: a thin vector layer with the same names on every CPU, and shims for
+ * OpenMP, atomics, the floating-point mode and CPUID. It holds no convolution or RNN loop. */
+#ifndef FASTCONV_SIMD_H
+#define FASTCONV_SIMD_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define FC_INLINE static inline __attribute__((always_inline))
+
+/* ---- Threads ---- */
+
+#ifdef _OPENMP
+#include <omp.h>
+#define FC_OPENMP 1
+#define fc_max_threads omp_get_max_threads
+#define fc_team_size omp_get_num_threads
+#else
+#define FC_OPENMP 0
+#define fc_max_threads() 1
+#define fc_team_size() 1
+#endif
+
+/* libgomp's idle threads do not survive a fork, and a child would wait for them for ever. */
+FC_INLINE void fc_stop_idle_threads(void) {
+#if defined(_OPENMP) && !defined(__clang__)
+    omp_pause_resource_all(omp_pause_soft);
+#endif
+}
+
+#define fc_fetch_add(p, n) __atomic_fetch_add(p, n, __ATOMIC_ACQ_REL)
+#define fc_load_acquire(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)
+#define fc_store_release(p, v) __atomic_store_n(p, v, __ATOMIC_RELEASE)
+#define fc_prefetch(p) __builtin_prefetch(p)
+
+/* ---- The floating-point mode, and CPUID ----
+ * fc_enter_fp_mode rounds to nearest, masks traps, flushes denormals or not, and returns the old mode. */
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <xmmintrin.h>
+#define fc_spin_pause _mm_pause
+FC_INLINE void fc_restore_fp_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
+FC_INLINE uint64_t fc_enter_fp_mode(int flush) {
+    uint64_t mode = _mm_getcsr();
+    _mm_setcsr(flush ? 0x9FC0 : 0x1F80);
+    return mode;
+}
+FC_INLINE void fc_cpuid(unsigned leaf, unsigned subleaf, unsigned* r) {
+    r[0] = r[1] = r[2] = r[3] = 0;
+    __get_cpuid_count(leaf, subleaf, r, r + 1, r + 2, r + 3);
+}
+FC_INLINE unsigned fc_xgetbv(void) {
+    unsigned low, high;
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return low;
+}
+#else
+#if defined(__aarch64__)
+#define fc_spin_pause() __asm__ volatile("yield")
+FC_INLINE void fc_restore_fp_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+FC_INLINE uint64_t fc_enter_fp_mode(int flush) {
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    fc_restore_fp_mode(flush ? 1u << 24 : 0);
+    return mode;
+}
+#else
+#define fc_spin_pause() ((void)0)
+#define fc_restore_fp_mode(mode) ((void)(mode))
+#define fc_enter_fp_mode(flush) 0
+#endif
+FC_INLINE void fc_cpuid(unsigned leaf, unsigned subleaf, unsigned* r) { r[0] = r[1] = r[2] = r[3] = 0; }
+#define fc_xgetbv() 0
+#endif
+
+/* ---- Vectors: only in the modules that are compiled per instruction set and type ---- */
+
+#ifdef FC_VECTOR_BYTES
+
+#define FC_LANES (FC_VECTOR_BYTES / FC_REAL_BYTES)
+#define FC_BLOCK (16 / FC_REAL_BYTES) /* lanes in 128 bits, within which shuffles are cheapest */
+
+typedef FC_REAL fc_real;
+#if FC_REAL_BYTES == 4
+typedef int32_t fc_int;
+#define FC_MANTISSA 23
+#define FC_EXPONENT_BIAS 127
+#define FC_TYPED(name) name##_ps
+#define FC_SCALAR(name) __builtin_##name##f
+#else
+typedef int64_t fc_int;
+#define FC_MANTISSA 52
+#define FC_EXPONENT_BIAS 1023
+#define FC_TYPED(name) name##_pd
+#define FC_SCALAR(name) __builtin_##name
+#endif
+typedef fc_real fc_vec __attribute__((vector_size(FC_VECTOR_BYTES)));
+typedef fc_int fc_ivec __attribute__((vector_size(FC_VECTOR_BYTES)));
+typedef fc_real fc_loose_vec __attribute__((vector_size(FC_VECTOR_BYTES), aligned(FC_REAL_BYTES)));
+
+/* FC_X86(name) is the intrinsic of this width and type. It is left undefined if the compiler has to
+ * split our vectors, which lets any width be tested on any CPU. */
+#if FC_VECTOR_BYTES == 64 && defined(__AVX512F__)
+#include <immintrin.h>
+#define FC_AVX512
+#define FC_X86(name) FC_TYPED(_mm512_##name)
+#elif FC_VECTOR_BYTES == 32 && defined(__AVX2__)
+#include <immintrin.h>
+#define FC_AVX2
+#define FC_X86(name) FC_TYPED(_mm256_##name)
+#elif FC_VECTOR_BYTES == 16 && defined(__SSE4_1__)
+#include <smmintrin.h>
+#define FC_X86(name) FC_TYPED(_mm_##name)
+#endif
+
+#define FC_EACH2(f) f(0), f(1)
+#define FC_EACH4(f) FC_EACH2(f), f(2), f(3)
+#define FC_EACH8(f) FC_EACH4(f), f(4), f(5), f(6), f(7)
+#define FC_EACH16(f) FC_EACH8(f), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#if FC_LANES == 2
+#define FC_EACH FC_EACH2
+#elif FC_LANES == 4
+#define FC_EACH FC_EACH4
+#elif FC_LANES == 8
+#define FC_EACH FC_EACH8
+#else
+#define FC_EACH FC_EACH16
+#endif
+
+#define FC_LANE(i) (i)
+#define FC_VALUE(i) value
+FC_INLINE fc_vec fc_splat(fc_real value) { return (fc_vec){FC_EACH(FC_VALUE)}; }
+FC_INLINE fc_vec fc_load(const fc_real* p) { return *(const fc_loose_vec*)p; }
+FC_INLINE void fc_store(fc_real* p, fc_vec v) { *(fc_loose_vec*)p = v; }
+FC_INLINE fc_real fc_lane(fc_vec v, int i) { return v[i]; }
+FC_INLINE fc_ivec fc_first_lanes(ptrdiff_t count) { return (fc_ivec){FC_EACH(FC_LANE)} < (fc_int)count; }
+
+/* The partial forms touch only the first `count` (0 to FC_LANES) elements; other lanes load as zero. */
+FC_INLINE fc_vec fc_load_part(const fc_real* p, ptrdiff_t count) {
+#if defined(FC_AVX512)
+    return FC_X86(maskz_loadu)((1u << count) - 1, p);
+#elif defined(FC_AVX2)
+    return FC_X86(maskload)(p, (__m256i)fc_first_lanes(count));
+#else
+#define FC_IF_INSIDE(i) ((i) < count ? p[i] : 0)
+    return count == FC_LANES ? fc_load(p) : (fc_vec){FC_EACH(FC_IF_INSIDE)};
+#endif
+}
+FC_INLINE void fc_store_part(fc_real* p, fc_vec v, ptrdiff_t count) {
+#if defined(FC_AVX512)
+    FC_X86(mask_storeu)(p, (1u << count) - 1, v);
+#elif defined(FC_AVX2)
+    FC_X86(maskstore)(p, (__m256i)fc_first_lanes(count), v);
+#else
+    for (int i = 0; i < FC_LANES; i++)
+        if (i < count) p[i] = v[i];
+#endif
+}
+
+#define fc_less(a, b) ((fc_ivec)((a) < (b)))
+#define fc_less_equal(a, b) ((fc_ivec)((a) <= (b)))
+#define fc_equal(a, b) ((fc_ivec)((a) == (b)))
+FC_INLINE fc_ivec fc_is_nan(fc_vec v) { return (fc_ivec)(v != v); }
+FC_INLINE fc_vec fc_select(fc_ivec mask, fc_vec yes, fc_vec no) {
+    return (fc_vec)((mask & (fc_ivec)yes) | (~mask & (fc_ivec)no));
+}
+FC_INLINE int fc_any(fc_ivec mask) {
+    fc_int bits = 0;
+    for (int i = 0; i < FC_LANES; i++) bits |= mask[i];
+    return bits != 0;
+}
+FC_INLINE fc_vec fc_abs(fc_vec v) { return (fc_vec)((fc_ivec)v & ~(fc_ivec)fc_splat(-0.0)); }
+FC_INLINE fc_vec fc_copy_sign(fc_vec size, fc_vec sign) {
+    return fc_select((fc_ivec)fc_splat(-0.0), sign, size);
+}
+
+/* at_least and at_most return `v` if either side is NaN. round is half to even. */
+#ifdef FC_X86
+FC_INLINE fc_vec fc_at_least(fc_vec v, fc_vec bound) { return FC_X86(max)(bound, v); }
+FC_INLINE fc_vec fc_at_most(fc_vec v, fc_vec bound) { return FC_X86(min)(bound, v); }
+FC_INLINE fc_vec fc_sqrt(fc_vec v) { return FC_X86(sqrt)(v); }
+#ifdef FC_AVX512
+FC_INLINE fc_vec fc_round(fc_vec v) { return FC_X86(roundscale)(v, 8); }
+#else
+FC_INLINE fc_vec fc_round(fc_vec v) { return FC_X86(round)(v, 8); }
+#endif
+#else
+#define FC_SQRT(i) FC_SCALAR(sqrt)(v[i])
+#define FC_RINT(i) FC_SCALAR(rint)(v[i])
+FC_INLINE fc_vec fc_at_least(fc_vec v, fc_vec bound) { return fc_select(fc_less(v, bound), bound, v); }
+FC_INLINE fc_vec fc_at_most(fc_vec v, fc_vec bound) { return fc_select(fc_less(bound, v), bound, v); }
+FC_INLINE fc_vec fc_sqrt(fc_vec v) { return (fc_vec){FC_EACH(FC_SQRT)}; }
+FC_INLINE fc_vec fc_round(fc_vec v) { return (fc_vec){FC_EACH(FC_RINT)}; }
+#endif
+
+/* 2 ** n, for a whole n from -FC_EXPONENT_BIAS (which gives 0) to FC_EXPONENT_BIAS + 1 (infinity). */
+FC_INLINE fc_vec fc_power_of_two(fc_vec n) {
+    fc_vec biased = n + fc_splat((fc_real)((int64_t)1 << FC_MANTISSA) + FC_EXPONENT_BIAS);
+    return (fc_vec)(((fc_ivec)biased & (2 * FC_EXPONENT_BIAS + 1)) << FC_MANTISSA);
+}
+/* A positive normal v is mantissa(v) * 2 ** exponent(v), with the mantissa in [1, 2). */
+FC_INLINE fc_vec fc_mantissa(fc_vec v) {
+    return (fc_vec)(((fc_ivec)v & (((fc_int)1 << FC_MANTISSA) - 1)) | (fc_ivec)fc_splat(1));
+}
+FC_INLINE fc_vec fc_exponent(fc_vec v) {
+    fc_vec shift = fc_splat((fc_real)((int64_t)1 << FC_MANTISSA));
+    return (fc_vec)(((fc_ivec)v >> FC_MANTISSA) | (fc_ivec)shift) - (shift + fc_splat(FC_EXPONENT_BIAS));
+}
+
+/* Lane i of the result is v[index[i] % FC_LANES]. */
+FC_INLINE fc_ivec fc_load_indices(const fc_int* p) {
+    fc_ivec index;
+    memcpy(&index, p, sizeof index);
+    return index;
+}
+FC_INLINE fc_ivec fc_indices_from(fc_ivec index, ptrdiff_t first) { return index >= (fc_int)first; }
+FC_INLINE fc_vec fc_permute(fc_vec v, fc_ivec index) {
+#ifdef __clang__
+    fc_vec result;
+    index &= FC_LANES - 1;
+    for (int i = 0; i < FC_LANES; i++) result[i] = v[index[i]];
+    return result;
+#else
+    return __builtin_shuffle(v, index);
+#endif
+}
+
+#ifdef __clang__
+#define FC_SHUFFLE(a, b, f) __builtin_shufflevector(a, b, FC_EACH(f))
+#else
+#define FC_SHUFFLE(a, b, f) __builtin_shuffle(a, b, (fc_ivec){FC_EACH(f)})
+#endif
+/* zip interleaves the low or high halves of each 128-bit block of a and b. */
+#define FC_ZIP_LOW(i) ((i) / FC_BLOCK * FC_BLOCK + (i) % FC_BLOCK / 2 + (i) % 2 * FC_LANES)
+#define FC_ZIP_HIGH(i) (FC_ZIP_LOW(i) + FC_BLOCK / 2)
+#define FC_EVEN_BLOCKS(i) ((i) / FC_BLOCK * 2 * FC_BLOCK + (i) % FC_BLOCK)
+#define FC_ODD_BLOCKS(i) (FC_EVEN_BLOCKS(i) + FC_BLOCK)
+FC_INLINE fc_vec fc_zip_low(fc_vec a, fc_vec b) { return FC_SHUFFLE(a, b, FC_ZIP_LOW); }
+FC_INLINE fc_vec fc_zip_high(fc_vec a, fc_vec b) { return FC_SHUFFLE(a, b, FC_ZIP_HIGH); }
+FC_INLINE fc_vec fc_even_blocks(fc_vec a, fc_vec b) { return FC_SHUFFLE(a, b, FC_EVEN_BLOCKS); }
+FC_INLINE fc_vec fc_odd_blocks(fc_vec a, fc_vec b) { return FC_SHUFFLE(a, b, FC_ODD_BLOCKS); }
+
+/* Keeps a value in a register: the compiler would otherwise load it again for each use. */
+FC_INLINE fc_vec fc_pinned(fc_vec v) {
+#ifdef FC_X86
+    __asm__("" : "+v"(v));
+#endif
+    return v;
+}
+
+#endif /* FC_VECTOR_BYTES */
+#endif

@@ -1,0 +1,26 @@
+# Runs tasks on a team of threads.
+
+from libc.stdint cimport uint64_t
+
+cdef extern from "simd.h" nogil:
+    int team_size "fc_team_size"()
+    Py_ssize_t fetch_add "fc_fetch_add"(Py_ssize_t* counter, Py_ssize_t amount)
+    Py_ssize_t load_acquire "fc_load_acquire"(Py_ssize_t* counter)
+    void store_release "fc_store_release"(Py_ssize_t* counter, Py_ssize_t value)
+    void spin_pause "fc_spin_pause"()
+    uint64_t enter_fp_mode "fc_enter_fp_mode"(bint flush)
+    void restore_fp_mode "fc_restore_fp_mode"(uint64_t mode)
+
+ctypedef void (*task_t)(const void* context, Py_ssize_t task, char* scratch) noexcept nogil
+
+cdef struct Team:
+    int size                  # threads asked of OpenMP: one, or the whole team
+    int active                # how many of them work
+    Py_ssize_t burst          # tasks that a thread runs between two looks for Ctrl-C
+    Py_ssize_t scratch_bytes  # per active thread, a multiple of 64
+    bint flush_denormals
+
+cdef int read_team(object target, Team* team) except -1
+cdef int spread(task_t run, const void* context, Py_ssize_t tasks, const Team* team) except -1
+cdef object borrow_scratch(Py_ssize_t size, char** data)
+cdef int return_scratch(object scratch) except -1

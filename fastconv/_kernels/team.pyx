@@ -1,0 +1,134 @@
+"""Runs tasks on a team of threads, with the calling thread's scratch."""
+
+import os
+import threading
+
+from cpython.exc cimport PyErr_CheckSignals
+from cython.parallel cimport prange
+from libc.stdint cimport uint64_t
+from libc.string cimport memset
+
+from fastconv._kernels.arrays cimport address_of, aligned_bytes
+
+cdef extern from "simd.h" nogil:
+    enum:
+        FC_OPENMP
+    int fc_max_threads()
+    void fc_stop_idle_threads()
+
+cdef enum:
+    KEPT_SCRATCH_BYTES = 64 << 20  # a larger scratch is freed after its call
+    FENCE_BYTES = 256
+
+
+cdef struct Queue:
+    # One thread's share of the tasks, alone on its cache line.
+    Py_ssize_t next
+    Py_ssize_t end
+    char filler[48]
+
+HAS_OPENMP = bool(FC_OPENMP)
+
+cdef object local = threading.local()
+cdef bint checking = False
+
+
+def max_threads():
+    """The team size that OMP_NUM_THREADS and threadpoolctl allow the calling thread."""
+    return fc_max_threads()
+
+
+def check_scratch(bint enabled):
+    """For tests: start all scratch as NaN, and raise if a task writes past its share."""
+    global checking
+    checking = enabled
+
+
+def stop_idle_threads():
+    fc_stop_idle_threads()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=stop_idle_threads)
+
+
+cdef int read_team(object target, Team* team) except -1:
+    schedule = target.schedule
+    team.size = target.team
+    team.active = schedule.workers
+    team.burst = schedule.burst
+    team.scratch_bytes = schedule.scratch_bytes
+    team.flush_denormals = target.flush_denormals
+    return 0
+
+
+cdef object borrow_scratch(Py_ssize_t size, char** data):
+    """Take `size` aligned bytes from this thread's pool. A nested borrower gets others."""
+    cdef list pool = local.__dict__.get("pool")
+    scratch = pool.pop() if pool else None
+    if scratch is None or len(scratch) < size:
+        scratch = None  # freed before its replacement is allocated
+        scratch = aligned_bytes(size)
+    data[0] = address_of(scratch)
+    if checking:
+        memset(data[0], 0xFF, size)
+    return scratch
+
+
+cdef int return_scratch(object scratch) except -1:
+    if len(scratch) <= KEPT_SCRATCH_BYTES:
+        local.__dict__.setdefault("pool", []).append(scratch)
+    return 0
+
+
+cdef void work(task_t run, const void* context, const Team* team, Queue* queues, int thread,
+               char* scratch) noexcept nogil:
+    """Run this thread's own tasks in order, then help the others with theirs."""
+    cdef uint64_t mode = enter_fp_mode(team.flush_denormals)
+    cdef Py_ssize_t task, left = team.burst
+    cdef Queue* queue
+    cdef int i
+    for i in range(team.active):
+        queue = queues + (thread + i) % team.active
+        while left > 0 and load_acquire(&queue.next) < queue.end:
+            task = fetch_add(&queue.next, 1)
+            if task < queue.end:
+                run(context, task, scratch)
+                left -= 1
+    restore_fp_mode(mode)
+
+
+cdef int check_fences(const char* scratch, const Team* team, Py_ssize_t share) except -1:
+    cdef Py_ssize_t thread, i
+    for thread in range(team.active):
+        for i in range(team.scratch_bytes, share):
+            if <unsigned char>scratch[thread * share + i] != 0xFF:
+                raise RuntimeError("a kernel wrote past its scratch")
+    return 0
+
+
+cdef int spread(task_t run, const void* context, Py_ssize_t tasks, const Team* team) except -1:
+    """Run tasks 0 to `tasks` - 1 without the GIL. Any thread may get any task."""
+    cdef Py_ssize_t share = team.scratch_bytes + (FENCE_BYTES if checking else 0)
+    cdef char* memory
+    owner = borrow_scratch(team.active * (sizeof(Queue) + share), &memory)
+    cdef Queue* queues = <Queue*>memory
+    cdef char* scratch = memory + team.active * sizeof(Queue)
+    cdef int thread
+    cdef bint pending = tasks > 0
+    for thread in range(team.active):
+        queues[thread].next = (tasks * thread + team.active - 1) // team.active
+        queues[thread].end = (tasks * (thread + 1) + team.active - 1) // team.active
+    while pending:
+        with nogil:
+            if team.size == 1:
+                work(run, context, team, queues, 0, scratch)
+            else:
+                for thread in prange(team.active, num_threads=team.size, schedule="static", chunksize=1):
+                    work(run, context, team, queues, thread, scratch + thread * share)
+        PyErr_CheckSignals()
+        pending = False
+        for thread in range(team.active):
+            pending |= queues[thread].next < queues[thread].end
+    check_fences(scratch, team, share)
+    return return_scratch(owner)

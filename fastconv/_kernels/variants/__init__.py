@@ -1,0 +1,1 @@
+"""Each kernel source, compiled once per instruction set and type."""

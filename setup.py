@@ -1,0 +1,160 @@
+"""Builds the Cython modules: the runtime once, and each kernel once per instruction set and type.
+
+FASTCONV_BUILD_ISAS=avx2,baseline  builds only those instruction sets, for quick rebuilds.
+FASTCONV_BUILD_OPENMP=0            builds for one thread, as a compiler without OpenMP does.
+"""
+
+import os
+import runpy
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, LinkError
+
+ISA = runpy.run_path("fastconv/_core/isa.py")
+KERNELS = Path("fastconv/_kernels")
+GENERATED = Path("build/cython")
+HEADER = str(KERNELS / "simd.h")
+MEMORYVIEWS = "fastconv._kernels._memoryviews"
+JOBS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+DIRECTIVES = {
+    "language_level": 3,
+    "boundscheck": False,
+    "wraparound": False,
+    "initializedcheck": False,
+    "cdivision": True,
+    "binding": False,
+    "auto_pickle": False,
+}
+FLAGS = ["-O3", "-g0", "-ffp-contract=fast", "-fno-wrapv", "-fno-math-errno", "-fvisibility=hidden"]
+# Tiles are loops with literal bounds, and keep their sums in registers only if fully unrolled.
+GCC_FLAGS = [
+    "--param=max-completely-peeled-insns=4000",
+    "--param=max-peel-branches=512",
+    "--param=max-completely-peel-times=32",
+    "--param=avoid-fma-max-bits=0",
+    "-fno-tree-loop-distribute-patterns",
+    "-falign-loops=32",
+    "-Wno-aggressive-loop-optimizations",  # it warns of tile sizes that are never reached
+]
+CLANG_FLAGS = ["-mllvm", "-unroll-threshold=4000"]
+MACROS = [("Py_LIMITED_API", "0x030B0000"), ("CYTHON_LIMITED_API", "1"), ("CYTHON_CLINE_IN_TRACEBACK", "0")]
+
+
+def is_kernel(source: str) -> bool:
+    """Whether a source computes with the vector type, and so needs a variant per instruction set."""
+    return "from fastconv._kernels.simd cimport" in Path(source).read_text()
+
+
+def compiled(name: str, generated: str, flags: list[str], macros: list[tuple[str, str]]) -> Extension:
+    """An extension whose source includes the generated C, so that it has an object file of its own."""
+    module = name.rpartition(".")[2]
+    wrapper = GENERATED / "modules" / f"{module}.c"
+    wrapper.parent.mkdir(parents=True, exist_ok=True)
+    lines = [f"#define {macro} {value}" for macro, value in MACROS + macros]
+    if module != Path(generated).stem:
+        lines.append(f"#define PyInit_{Path(generated).stem} PyInit_{module}")
+    lines.append(f'#include "{os.path.relpath(generated, wrapper.parent)}"\n')
+    write_if_changed(wrapper, "\n".join(lines))
+    return Extension(
+        name,
+        [str(wrapper)],
+        depends=[generated, HEADER],
+        include_dirs=[str(KERNELS)],
+        extra_compile_args=flags,
+        py_limited_api=True,
+    )
+
+
+def write_if_changed(path: Path, text: str) -> None:
+    if not path.exists() or path.read_text() != text:
+        path.write_text(text)
+
+
+def variants(kernel: str, generated: str) -> list[Extension]:
+    wanted = os.environ.get("FASTCONV_BUILD_ISAS")
+    return [
+        compiled(
+            ISA["variant_name"](kernel, isa.name, dtype),
+            generated,
+            list(isa.flags),
+            [
+                ("FC_REAL", c_type),
+                ("FC_REAL_BYTES", "4" if c_type == "float" else "8"),
+                ("FC_VECTOR_BYTES", str(isa.vector_bytes)),
+                ("FC_REGISTERS", str(isa.registers)),
+                ("CYTHON_INLINE", "inline __attribute__((always_inline))"),
+            ],
+        )
+        for isa in ISA["isas_for"](sysconfig.get_platform())
+        for dtype, (c_type, _) in ISA["REAL_TYPES"].items()
+        if not wanted or isa.name in wanted.split(",")
+    ]
+
+
+def extensions() -> list[Extension]:
+    sources = {".".join(path.with_suffix("").parts): str(path) for path in Path("fastconv").rglob("*.pyx")}
+    shared = GENERATED / "_memoryviews.c"
+    GENERATED.mkdir(parents=True, exist_ok=True)
+    modules = cythonize(
+        [Extension(name, [source]) for name, source in sorted(sources.items())]
+        + [Extension(MEMORYVIEWS, [str(shared)])],
+        build_dir=str(GENERATED),
+        compiler_directives=DIRECTIVES,
+        shared_utility_qualified_name=MEMORYVIEWS,
+        quiet=True,
+    )
+    result = []
+    for module in modules:
+        if module.name in sources and is_kernel(sources[module.name]):
+            result += variants(module.name.rpartition(".")[2], module.sources[0])
+        else:
+            result.append(compiled(module.name, module.sources[0], [], []))
+    return result
+
+
+class BuildKernels(build_ext):
+    """Adds the flags that depend on the compiler, and builds in parallel."""
+
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = self.parallel or JOBS
+
+    def accepts(self, program: str, flags: list[str]) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "probe.c")
+            source.write_text(program)
+            try:
+                objects = self.compiler.compile([str(source)], output_dir=folder, extra_postargs=flags)
+                self.compiler.link_executable(objects, "probe", output_dir=folder, extra_postargs=flags)
+            except (CompileError, LinkError):
+                return False
+        return True
+
+    def build_extensions(self) -> None:
+        is_gcc = self.accepts("#ifdef __clang__\nint no_main;\n#else\nint main(void) {}\n#endif\n", [])
+        has_openmp = os.environ.get("FASTCONV_BUILD_OPENMP") != "0" and self.accepts(
+            "#include <omp.h>\nint main(void) { return omp_get_max_threads(); }\n", ["-fopenmp"]
+        )
+        openmp = ["-fopenmp"] if has_openmp else []
+        flags = FLAGS + (GCC_FLAGS if is_gcc else CLANG_FLAGS) + openmp
+        # Changed flags must rebuild, so every module depends on a file that lists them.
+        stamp = GENERATED / "flags.txt"
+        write_if_changed(stamp, repr([self.compiler.compiler_so, flags, ISA["isas_for"]()]))
+        for extension in self.extensions:
+            extension.extra_compile_args = flags + extension.extra_compile_args
+            extension.extra_link_args = [*openmp, "-Wl,-x"]
+            extension.depends.append(str(stamp))
+        super().build_extensions()
+
+
+setup(
+    ext_modules=extensions(),
+    cmdclass={"build_ext": BuildKernels},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
