@@ -8,10 +8,14 @@ in such a sum, and the factors let it be predicted from the inputs in a few pass
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
+from fastconv import reference
+
 from .cases import ConvArrays, ConvCase, RnnArrays, RnnCase, join_state, random_array, split_state
+from .networks import Layer, Network
 
 TOLERANCE = {"float32": 1e-4, "float64": 1e-10}  # of the largest element
 
@@ -51,11 +55,17 @@ def check_conv(case: ConvCase, arrays: ConvArrays, results: Sequence[np.ndarray]
     check_close([*sums, *results[2:]], expected, arrays.x.dtype.name)
 
 
-def check_rnn(case: RnnCase, arrays: RnnArrays, results: Sequence[np.ndarray], gradients: bool) -> None:
+def check_rnn(
+    case: RnnCase,
+    arrays: RnnArrays,
+    results: Sequence[np.ndarray],
+    gradients: bool,
+    lengths: np.ndarray | None = None,
+) -> None:
     """Check [y, *states], or [dx, *dweights, *dstates], against `fastconv.reference` in float64."""
     inputs = [a.astype(np.float64) for a in (arrays.x, *arrays.weights.values(), *arrays.states)]
     if not gradients:
-        check_close(results, _reference_rnn(case, inputs), arrays.x.dtype.name)
+        check_close(results, _reference_rnn(case, inputs, lengths), arrays.x.dtype.name)
         return
     # One central difference, along a direction in which each gradient has a share of about 1.
     shares = [
@@ -64,8 +74,8 @@ def check_rnn(case: RnnCase, arrays: RnnArrays, results: Sequence[np.ndarray], g
     ]
     step = 1e-6 / max(np.abs(share).max() for share in shares)
     ahead, behind = (
-        _reference_rnn(case, [a + sign * step * share for a, share in zip(inputs, shares, strict=True)])[0]
-        for sign in (1, -1)
+        _reference_rnn(case, [a + move * share for a, share in zip(inputs, shares, strict=True)], lengths)[0]
+        for move in (step, -step)
     )
     measured = np.vdot(ahead - behind, arrays.dy) / (2 * step)
     claimed = sum(np.vdot(share, gradient) for share, gradient in zip(shares, results, strict=True))
@@ -73,12 +83,30 @@ def check_rnn(case: RnnCase, arrays: RnnArrays, results: Sequence[np.ndarray], g
         raise WrongResultError(f"the gradients give a slope of {claimed:.5g}, differences {measured:.5g}")
 
 
-def _reference_rnn(case: RnnCase, inputs: list[np.ndarray]) -> list[np.ndarray]:
-    from fastconv import reference
+def check_network(network: Network, x: np.ndarray, results: Sequence[np.ndarray]) -> None:
+    """Check [logits] against `fastconv.reference`."""
+    check_close(results, [network.forward(x, ReferenceOperations())], x.dtype.name)
 
+
+class ReferenceOperations:
+    """The operations of `Network.forward`, in plain NumPy."""
+
+    add = staticmethod(np.add)
+    relu = staticmethod(partial(np.maximum, 0))
+    relu6 = staticmethod(partial(np.clip, a_min=0, a_max=6))
+    max_pool = staticmethod(lambda x: reference.max_pool(x, (3, 3), stride=2, padding=1))
+
+    def conv(self, x: np.ndarray, layer: Layer) -> np.ndarray:
+        return reference.conv(x, layer.w, layer.bias, **layer.options)
+
+    def classify(self, x: np.ndarray, w: np.ndarray, bias: np.ndarray) -> np.ndarray:
+        return x.mean(axis=(2, 3)) @ w.T + bias
+
+
+def _reference_rnn(case: RnnCase, inputs: list[np.ndarray], lengths: np.ndarray | None) -> list[np.ndarray]:
     x, *rest = inputs
     weights = dict(zip(case.weight_shapes, rest, strict=False))
-    y, state = getattr(reference, case.cell)(x, weights, join_state(rest[len(weights) :]))
+    y, state = getattr(reference, case.cell)(x, weights, join_state(rest[len(weights) :]), lengths=lengths)
     return [y, *split_state(state)]
 
 

@@ -20,7 +20,7 @@ class Outcome:
 
     family: str
     name: str
-    flops: int
+    flops: int = 0
     solver: str = ""
     seconds: float | None = None
     peer_seconds: dict[str, float] = field(default_factory=dict)
@@ -54,7 +54,7 @@ def race_case(case: Case, setup: Setup, peers: Peers, effort: Effort) -> Outcome
         results = entrant.results()
         check(case, arrays, results, setup.gradients)
     except Exception as error:
-        outcome.errors[ours.NAME] = _describe(error)
+        outcome.errors[ours.NAME] = describe(error)
         return outcome
     race_peers(
         outcome, entrant, results, peers, lambda peer: getattr(peer, kind)(case, arrays, setup), effort
@@ -78,10 +78,10 @@ def race_peers(
                 check_close(rival.results(), results, results[0].dtype.name)
                 rivals.append(rival)
         except Exception as error:
-            outcome.errors[name] = _describe(error)
+            outcome.errors[name] = describe(error)
     outcome.seconds, *times = best_times([entrant, *rivals], effort)
     outcome.peer_seconds = {rival.name: time for rival, time in zip(rivals, times, strict=True)}
 
 
-def _describe(error: Exception) -> str:
+def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"

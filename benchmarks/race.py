@@ -42,7 +42,8 @@ def make_parser() -> argparse.ArgumentParser:
         "--layout",
         choices=LAYOUTS,
         default="nhwc",
-        help="nhwc: channels-last for us, both orders for torch (default); nchw: C-ordered NCHW for all",
+        help="nhwc: channels-last for us, both orders for torch and openvino (default); "
+        "nchw: C-ordered NCHW for all",
     )
     add("--dtype", choices=("float32", "float64"), default="float32")
     add("--method", default="auto", help="our solver: auto, direct, or a solver's name")

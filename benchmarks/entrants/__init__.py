@@ -2,6 +2,7 @@
 
 A library's module has `VERSION`, and `conv` and `rnn`, which take (case, arrays, setup) and return its
 entrants: one for each way of calling it that may be the fastest, or none if it cannot run the case.
+Its `network` takes (network, x, setup) and does the same for a whole network.
 """
 
 from __future__ import annotations
@@ -36,6 +37,11 @@ class Setup:
     @property
     def gradients(self) -> bool:
         return self.pass_name == "gradients"
+
+    @property
+    def peer_orders(self) -> tuple[str, ...]:
+        """The memory orders given to a peer that has kernels for both."""
+        return ("nchw",) if self.layout == "nchw" else ("nchw", "nhwc")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase
+from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase, to_channels_last
+from ..networks import Layer, Network
 from . import Setup
 
 GATE_ORDER = {"rnn": [0], "gru": [1, 0, 2], "lstm": [0, 3, 1, 2]}  # ONNX's gates among PyTorch's
@@ -36,6 +37,14 @@ class GraphBuilder:
         name = f"input{len(self.feeds)}"
         self.feeds[name] = _aligned_copy(array)
         return name
+
+    def feed_image(self, x: np.ndarray, order: str) -> str:
+        """A channels-first value, fed in the given memory order."""
+        if order == "nchw":
+            return self.feed(x)
+        return self.node(
+            "Transpose", self.feed(to_channels_last(x)), perm=[0, x.ndim - 1, *range(1, x.ndim - 1)]
+        )
 
     def node(self, operator: str, *inputs: str | np.ndarray, outputs: int = 1, **attributes: Any) -> Any:
         """Add a node, and return its output's name, or a list if it has several."""
@@ -64,13 +73,36 @@ class GraphBuilder:
         return name
 
 
-def conv_graphs(case: ConvCase, arrays: ConvArrays, setup: Setup) -> list[Graph]:
+class NetworkNodes(GraphBuilder):
+    """The operations of `Network.forward`, as nodes."""
+
+    def conv(self, x: str, layer: Layer) -> str:
+        geometry = {"strides": [layer.stride] * 2, "pads": [layer.padding] * 4, "group": layer.groups}
+        return self.node("Conv", x, layer.w, layer.bias, kernel_shape=layer.w.shape[2:], **geometry)
+
+    def add(self, x: str, skip: str) -> str:
+        return self.node("Add", x, skip)
+
+    def relu(self, x: str) -> str:
+        return self.node("Relu", x)
+
+    def relu6(self, x: str) -> str:
+        return self.node("Clip", x, np.array(0, np.float32), np.array(6, np.float32))
+
+    def max_pool(self, x: str) -> str:
+        return self.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+
+    def classify(self, x: str, w: np.ndarray, bias: np.ndarray) -> str:
+        return self.node("Gemm", self.node("Flatten", self.node("GlobalAveragePool", x)), w, bias, transB=1)
+
+
+def conv_graphs(case: ConvCase, arrays: ConvArrays, setup: Setup, order: str = "nchw") -> list[Graph]:
     if not _is_float32_inference(setup):
         return []
     builder = GraphBuilder()
     y = builder.node(
         "ConvTranspose" if case.transposed else "Conv",
-        builder.feed(arrays.x),
+        builder.feed_image(arrays.x, order),
         arrays.w,
         arrays.bias,
         kernel_shape=case.kernel,
@@ -79,7 +111,15 @@ def conv_graphs(case: ConvCase, arrays: ConvArrays, setup: Setup) -> list[Graph]
         dilations=case.dilation,
         group=case.groups,
     )
-    return [builder.finish([y])]
+    if order == "nchw":
+        return [builder.finish([y])]
+    y = builder.node("Transpose", y, perm=[0, *range(2, arrays.x.ndim), 1])
+    return [builder.finish([y], lambda outputs: [np.moveaxis(outputs[0], -1, 1)])]
+
+
+def network_graph(network: Network, x: np.ndarray, order: str = "nchw") -> Graph:
+    builder = NetworkNodes()
+    return builder.finish([network.forward(builder.feed_image(x, order), builder)])
 
 
 def rnn_graphs(case: RnnCase, arrays: RnnArrays, setup: Setup) -> list[Graph]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from functools import partial
 
+import numpy as np
 import onnxruntime
 
 from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase
+from ..networks import Network
 from . import Entrant, Setup
-from .onnx_graphs import Graph, conv_graphs, rnn_graphs
+from .onnx_graphs import Graph, conv_graphs, network_graph, rnn_graphs
 
 VERSION = onnxruntime.__version__
 
@@ -19,6 +21,10 @@ def conv(case: ConvCase, arrays: ConvArrays, setup: Setup) -> list[Entrant]:
 
 def rnn(case: RnnCase, arrays: RnnArrays, setup: Setup) -> list[Entrant]:
     return [_entrant(graph, setup) for graph in rnn_graphs(case, arrays, setup)]
+
+
+def network(network: Network, x: np.ndarray, setup: Setup) -> list[Entrant]:
+    return [_entrant(network_graph(network, x), setup)]
 
 
 def _entrant(graph: Graph, setup: Setup) -> Entrant:

@@ -1,28 +1,43 @@
-"""OpenVINO's entrant: one float32 latency stream, which shares its inputs and outputs with the caller."""
+"""OpenVINO's entrants: one float32 latency stream, which shares its inputs and outputs with the caller.
+
+It folds the transposes around a convolution away, so it too gets both memory orders.
+"""
 
 from __future__ import annotations
 
 from functools import partial
 
+import numpy as np
 import openvino
 
 from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase
+from ..networks import Network
 from . import Entrant, Setup
-from .onnx_graphs import Graph, conv_graphs, rnn_graphs
+from .onnx_graphs import Graph, conv_graphs, network_graph, rnn_graphs
 
 VERSION = openvino.__version__.partition("-")[0]
 CORE = openvino.Core()
 
 
 def conv(case: ConvCase, arrays: ConvArrays, setup: Setup) -> list[Entrant]:
-    return [_entrant(graph, setup) for graph in conv_graphs(case, arrays, setup)]
+    return [
+        _entrant(f"openvino {order}", graph, setup)
+        for order in setup.peer_orders
+        for graph in conv_graphs(case, arrays, setup, order)
+    ]
 
 
 def rnn(case: RnnCase, arrays: RnnArrays, setup: Setup) -> list[Entrant]:
-    return [_entrant(graph, setup) for graph in rnn_graphs(case, arrays, setup)]
+    return [_entrant("openvino", graph, setup) for graph in rnn_graphs(case, arrays, setup)]
 
 
-def _entrant(graph: Graph, setup: Setup) -> Entrant:
+def network(network: Network, x: np.ndarray, setup: Setup) -> list[Entrant]:
+    return [
+        _entrant(f"openvino {order}", network_graph(network, x, order), setup) for order in setup.peer_orders
+    ]
+
+
+def _entrant(name: str, graph: Graph, setup: Setup) -> Entrant:
     settings = {
         "INFERENCE_PRECISION_HINT": "f32",
         "PERFORMANCE_HINT": "LATENCY",
@@ -30,7 +45,7 @@ def _entrant(graph: Graph, setup: Setup) -> Entrant:
         "ENABLE_CPU_PINNING": False,  # the harness pins every library's threads alike
     }
     request = CORE.compile_model(CORE.read_model(graph.model), "CPU", settings).create_infer_request()
-    for name, array in graph.feeds.items():
-        request.set_tensor(name, openvino.Tensor(array, shared_memory=True))
+    for port, array in graph.feeds.items():
+        request.set_tensor(port, openvino.Tensor(array, shared_memory=True))
     call = partial(request.infer, share_inputs=True, share_outputs=True)
-    return Entrant("openvino", call, lambda outputs: graph.read(outputs.to_tuple()))
+    return Entrant(name, call, lambda outputs: graph.read(outputs.to_tuple()))

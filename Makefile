@@ -1,0 +1,54 @@
+# Every target does its own set-up, in a virtual environment of its own. Pass options as ARGS="...".
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+EXTRAS ?= peers,examples,test,lint,bench
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+BUILD_REQUIRES := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
+# pip would compile in a folder that it throws away, so the kernels are left to `build`, which is incremental.
+INSTALL := FASTCONV_BUILD_ISAS=none $(PIP) --no-build-isolation
+
+.PHONY: run test lint race bars asv build clean
+.NOTPARALLEL:
+
+run: build
+	$(BIN)/fastconv bench $(ARGS)
+
+test: $(VENV)/extras.stamp build
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/extras.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint fastconv/_kernels
+	$(BIN)/mypy
+
+race bars: $(VENV)/extras.stamp build
+	$(BIN)/python -m benchmarks.$@ $(ARGS)
+
+asv: $(VENV)/extras.stamp build
+	$(BIN)/asv machine --yes > /dev/null
+	$(BIN)/asv run --python=same --show-stderr $(ARGS)
+
+build: $(VENV)/package.stamp
+	@echo "Compiling the kernels that have changed (a few minutes the first time)"
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+clean:
+	rm -rf build dist .asv .mypy_cache .pytest_cache .ruff_cache *.egg-info $(VENV)
+	find fastconv -name '*.so' -delete
+	find benchmarks docs fastconv tests -name __pycache__ -prune -exec rm -r {} +
+
+$(VENV)/package.stamp: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("needs Python 3.11 or later: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -c '$(BUILD_REQUIRES)' > $(VENV)/build-requires.txt
+	$(PIP) -r $(VENV)/build-requires.txt
+	$(INSTALL) -e .
+	touch $@
+
+$(VENV)/extras.stamp: $(VENV)/package.stamp
+	$(INSTALL) '$(TORCH)' -e '.[$(EXTRAS)]'
+	touch $@

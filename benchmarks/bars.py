@@ -1,0 +1,69 @@
+"""Measure the bars that are not a race over the suite, and say whether each is met.
+
+The exit status is 1 if a measurement fails or a result is wrong. A missed bar is only reported.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+
+import fastconv as fc
+
+from .contest import describe
+from .entrants import Setup
+from .figures import BARS, Conditions, Figure
+from .options import add_measuring_options, chosen_effort, chosen_isa, names_among
+from .report import peer_lines
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.bars",
+        description=__doc__,
+        epilog="bars:\n" + "\n".join(f"  {name:<16} {bar.__doc__}" for name, bar in BARS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("bars", nargs="*", type=names_among(BARS), metavar="BAR", help="default: all")
+    add_measuring_options(parser)
+    return parser
+
+
+def figure_line(figure: Figure) -> str:
+    line = f"  {figure.label:<44} {figure.value:>9.2f} {figure.unit:<3}"
+    if figure.met is None:
+        return line.rstrip()
+    limit = f"at least {figure.at_least:.3g}" if figure.at_most is None else f"at most {figure.at_most:.3g}"
+    return f"{line} {limit:<15} {'met' if figure.met else 'MISSED'}"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+    conditions = Conditions(Setup(workers=args.workers), chosen_effort(args), args.peers, chosen_isa(args))
+    say = partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
+    say(f"float32, {conditions.isa}, {args.workers} workers")
+    figures, errors = [], {}
+    with fc.config_context(isa=conditions.isa, workers=args.workers):
+        for name in [name for names in args.bars for name in names] or BARS:
+            say(f"{name}: {BARS[name].__doc__}")
+            try:
+                for figure in BARS[name](conditions):
+                    say(figure_line(figure))
+                    figures.append({"bar": name, **asdict(figure), "met": figure.met})
+            except Exception as error:  # the other bars can still be measured
+                errors[name] = describe(error)
+                say(f"  failed: {errors[name]}")
+    if "peers" in vars(conditions):  # some bar loaded them
+        say(*peer_lines(conditions.peers), sep="\n")
+    if args.json:
+        document = {"format": 1, "isa": conditions.isa, "workers": args.workers}
+        print(json.dumps({**document, "figures": figures, "errors": errors}, indent=1))
+    return int(bool(errors))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,237 @@
+"""The bars that a race over the suite does not measure. Each yields its figures, with their limits."""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+import fastconv as fc
+
+from . import workloads
+from .cases import random_array, suite_case, to_channels_last
+from .checks import ReferenceOperations, check_close, check_conv, check_network, check_rnn
+from .contest import Outcome, race_case, race_peers
+from .entrants import Entrant, Peers, Setup, load_peers, ours
+from .memory import scratch_bytes
+from .networks import IMAGE_SHAPE, NETWORKS
+from .timing import Effort, best_times
+
+POST_OP_CASES = (
+    *(("dense", f"resnet 3x3 {size}") for size in (56, 28, 14, 7)),
+    ("depthwise", "mobilenet 14"),
+)
+RAGGED_CASES = ("lstm ocr bidirectional", "lstm tagger batch", "gru forecast batch")
+TIME_IMPORT = """
+import numpy, time
+start = time.perf_counter()
+import fastconv
+print(time.perf_counter() - start)
+"""
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One measured value. Those with no limit give context."""
+
+    label: str
+    value: float
+    unit: str
+    at_most: float | None = None
+    at_least: float | None = None
+
+    @property
+    def met(self) -> bool | None:
+        if self.at_most is not None:
+            return self.value <= self.at_most
+        return None if self.at_least is None else self.value >= self.at_least
+
+
+@dataclass
+class Conditions:
+    """How to measure. The peers are imported when a bar first asks for them."""
+
+    setup: Setup
+    effort: Effort
+    peer_names: list[str]
+    isa: str
+
+    @cached_property
+    def peers(self) -> Peers:
+        return load_peers(self.peer_names, self.isa)
+
+    def times(self, *calls: Callable[[], Any]) -> list[float]:
+        return best_times([Entrant(ours.NAME, call) for call in calls], self.effort)
+
+
+def overhead(conditions: Conditions) -> Iterator[Figure]:
+    """A repeated call of a prepared 3x3 layer on a 4x4 image of 4 channels."""
+    outcome = race_case(workloads.TINY, conditions.setup, conditions.peers, conditions.effort)
+    yield from _times(outcome, "us", at_most=6)
+
+
+def import_time(conditions: Conditions) -> Iterator[Figure]:
+    """`import fastconv` in a new interpreter that has imported NumPy."""
+    command = [sys.executable, "-c", TIME_IMPORT]
+    runs = [float(subprocess.check_output(command)) for _ in range(2 * conditions.effort.rounds + 1)]
+    yield Figure("median time", 1e3 * statistics.median(runs), "ms", at_most=40)
+
+
+def scratch(conditions: Conditions) -> Iterator[Figure]:
+    """Memory beyond the arrays, for a 33x33 kernel on a 1500x1500 image."""
+    case = workloads.LARGE_KERNEL
+    for method in ("auto", "direct"):
+        prepare = partial(workloads.large_kernel, method)
+        check_conv(case, case.arrays(), [prepare()()], gradients=False)
+        yield Figure(f"method={method}", scratch_bytes(prepare) / 1e6, "MB", at_most=32)
+
+
+def post_ops(conditions: Conditions) -> Iterator[Figure]:
+    """What bias, a residual sum and relu together add to the bare layer's time."""
+    for family, name in POST_OP_CASES:
+        case = suite_case(family, name)
+        arrays = case.arrays()
+        bare, fused = workloads.bare_and_fused(case)
+        biased = bare() + arrays.bias
+        check_conv(case, arrays, [np.moveaxis(biased, -1, 1)], gradients=False)
+        check_close([fused()], [np.maximum(biased + to_channels_last(arrays.dy), 0)], "float32")
+        bare_time, fused_time = conditions.times(bare, fused)
+        yield Figure(name, 100 * (fused_time / bare_time - 1), "%", at_most=15)
+
+
+def chain(conditions: Conditions) -> Iterator[Figure]:
+    """`Chain` against its layers in turn, on MobileNetV2's 112x112 block at batch 8."""
+    block, x = workloads.chain_block()
+    expected = to_channels_last(block.forward(x, ReferenceOperations()))
+    in_turn, chained = workloads.block_call(chained=False), workloads.block_call(chained=True)
+    check_close([in_turn(), chained()], [expected, expected], "float32")
+    in_turn_time, chained_time = conditions.times(in_turn, chained)
+    yield Figure("layers in turn", 1e3 * in_turn_time, "ms")
+    yield Figure("Chain", 1e3 * chained_time, "ms")
+    yield Figure("speed-up", in_turn_time / chained_time, "x", at_least=1.3)
+    # One image's 96 channels at 112x112: half of the smaller intermediate of the whole batch.
+    intermediate = 96 * x[0, 0].nbytes
+    used = scratch_bytes(partial(workloads.block_call, chained=True))
+    yield Figure("memory beyond the result", used / 1e6, "MB", at_most=intermediate / 1e6)
+
+
+def weight_gradient(conditions: Conditions) -> Iterator[Figure]:
+    """The weight gradient of a 3x3 layer of 32 channels, as the batch grows."""
+    case = suite_case("dense", "cifar 3x3 batch")
+    options = {**case.options, "channels_last": True}
+    calls = []
+    for batch in (32, 320):
+        sized = replace(case, batch=batch)
+        arrays = sized.arrays()
+        entrant, _ = ours.conv(sized, arrays, replace(conditions.setup, pass_name="gradients"))
+        check_conv(sized, arrays, entrant.results(), gradients=True)
+        x, dy = to_channels_last(arrays.x), to_channels_last(arrays.dy)
+        calls.append(partial(fc.conv_backward_weights, x, dy, case.w_shape, **options))
+    small, large = conditions.times(*calls)
+    yield Figure("time, batch 320 over 32", large / small, "x", at_most=11)
+
+    def workspace(batch: int) -> float:
+        x = dy = np.empty((batch, *case.spatial, case.in_channels), np.float32)  # never touched
+        return fc.explain(fc.conv_backward_weights, x, dy, case.w_shape, **options).workspace_bytes / 1e6
+
+    yield Figure("workspace, batch 32", workspace(32), "MB")
+    yield Figure("workspace, batch 320", workspace(320), "MB")
+    yield Figure("workspace, batch 3200", workspace(3200), "MB", at_most=workspace(320))
+    results = {b"".join(part.tobytes() for part in calls[0](workers=workers)) for workers in (1, 2, 3, 8)}
+    yield Figure("distinct results at 1, 2, 3 and 8 workers", len(results), "", at_most=1)
+
+
+def step(conditions: Conditions) -> Iterator[Figure]:
+    """One step of a 128-unit LSTM."""
+    case = suite_case("rnn", "lstm vad step")
+    outcome = race_case(case, conditions.setup, conditions.peers, conditions.effort)
+    yield from _times(outcome, "us")
+    if rival := outcome.seconds_of("onnxruntime"):
+        yield Figure("our time over ONNX Runtime's", outcome.seconds / rival, "x", at_most=0.5)
+
+
+def ragged(conditions: Conditions) -> Iterator[Figure]:
+    """The time of a batch with lengths spread evenly from 1 to T, over that of the padded one."""
+    for name in RAGGED_CASES:
+        case = suite_case("rnn", name)
+        arrays, lengths = case.arrays(), workloads.even_lengths(case)
+        padded, _ = ours.rnn(case, arrays, conditions.setup)
+        check_rnn(case, arrays, padded.results(), gradients=False)
+        uneven = replace(padded, call=partial(padded.call, lengths=lengths))
+        check_rnn(case, arrays, uneven.results(), gradients=False, lengths=lengths)
+        padded_time, uneven_time = conditions.times(padded.call, uneven.call)
+        yield Figure(name, uneven_time / padded_time, "x", at_most=0.7)
+
+
+def long_sequence(conditions: Conditions) -> Iterator[Figure]:
+    """100,000 steps of a 64-unit LSTM against 10,000."""
+    calls, workspaces = [], []
+    for steps in (10_000, 100_000):
+        case = workloads.long_case(steps)
+        arrays = case.arrays()
+        entrant, _ = ours.rnn(case, arrays, conditions.setup)
+        check_rnn(case, arrays, entrant.results(), gradients=False)
+        calls.append(entrant.call)
+        workspaces.append(fc.explain(fc.lstm, arrays.x, arrays.weights, arrays.states).workspace_bytes / 1e6)
+        used = scratch_bytes(partial(workloads.long_sequence, steps))
+        yield Figure(f"memory beyond the result, {steps:,} steps", used / 1e6, "MB")
+    yield Figure("planned workspace, 100,000 steps", workspaces[1], "MB", at_most=workspaces[0])
+    short, long = conditions.times(*calls)
+    yield Figure("time, 100,000 steps over 10,000", long / short, "x", at_most=10)
+
+
+def networks(conditions: Conditions) -> Iterator[Figure]:
+    """Whole networks at batch 1 on a 224x224 image, against the peers' whole graphs."""
+    ratios = []
+    for name in NETWORKS:
+        outcome = _race_network(name, conditions)
+        yield from (replace(figure, label=f"{name}, {figure.label}") for figure in _times(outcome, "ms"))
+        if outcome.ratio:
+            ratios.append(outcome.ratio)
+            yield Figure(f"{name}, ratio", outcome.ratio, "x", at_least=1.1)
+    if ratios:
+        yield Figure("geometric mean", statistics.geometric_mean(ratios), "x", at_least=1.4)
+
+
+BARS = {
+    bar.__name__.replace("_", "-"): bar
+    for bar in (
+        overhead,
+        import_time,
+        scratch,
+        post_ops,
+        chain,
+        weight_gradient,
+        step,
+        ragged,
+        long_sequence,
+        networks,
+    )
+}
+
+
+def _race_network(name: str, conditions: Conditions) -> Outcome:
+    network, x = NETWORKS[name](), random_array(IMAGE_SHAPE, seed=0)
+    entrant = ours.network(network, x)
+    results = entrant.results()
+    check_network(network, x, results)
+    outcome = Outcome("network", name)
+    setup, peers, effort = conditions.setup, conditions.peers, conditions.effort
+    race_peers(outcome, entrant, results, peers, lambda peer: peer.network(network, x, setup), effort)
+    return outcome
+
+
+def _times(outcome: Outcome, unit: str, at_most: float | None = None) -> Iterator[Figure]:
+    """Every entrant's time, ours with the limit."""
+    if outcome.errors:
+        raise RuntimeError("; ".join(f"{name} failed: {why}" for name, why in outcome.errors.items()))
+    scale = {"us": 1e6, "ms": 1e3}[unit]
+    yield Figure(ours.NAME, scale * outcome.seconds, unit, at_most=at_most)
+    for name, seconds in outcome.peer_seconds.items():
+        yield Figure(name, scale * seconds, unit)
