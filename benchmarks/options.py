@@ -51,5 +51,4 @@ def chosen_effort(args: argparse.Namespace) -> Effort:
 
 def chosen_isa(args: argparse.Namespace) -> str:
     """The instruction set that was asked for, else the one that fastconv is set to."""
-    available, setting = fc.available_isas(), fc.get_config()["isa"]
-    return args.isa or (setting if setting in available else available[0])
+    return args.isa or fc.get_config()["isa"]

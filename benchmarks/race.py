@@ -14,13 +14,13 @@ from functools import partial
 from pathlib import Path
 
 import fastconv as fc
+from fastconv._cli.peak import measure_peak
 
 from . import report
 from .cases import FAMILIES, SUITE, Case, load_cases
 from .contest import race_case
 from .entrants import LAYOUTS, PASSES, Setup, load_peers
 from .options import add_measuring_options, chosen_effort, chosen_isa, names_among, positive
-from .timing import fma_peak
 
 GRADIENT_BATCH = 4
 
@@ -85,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     say = partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
     outcomes = []
     with fc.config_context(isa=isa):
-        peak = fma_peak(setup.dtype, setup.workers)
+        peak = measure_peak(setup.dtype, setup.workers)
         say(
             f"{setup.pass_name}, {setup.layout}, {setup.dtype}, {isa}, {setup.workers} workers; "
             f"FMA peak {peak:.0f} GFLOP/s"

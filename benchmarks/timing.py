@@ -12,8 +12,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fastconv._cli.peak import measure_peak
-
 from .entrants import Entrant
 
 PAUSE = 0.03  # lets the last entrant's threads stop spinning
@@ -63,13 +61,6 @@ def best_times(entrants: Sequence[Entrant], effort: Effort) -> list[float]:
     finally:
         gc.enable()
     return [min(own) for own in medians]
-
-
-def fma_peak(dtype: str, workers: int) -> float:
-    """GFLOP/s of bare multiply-adds on the current instruction set, pinned as the entrants are."""
-    unpinned = measure_peak(dtype, workers)  # also starts the threads
-    with pinned_threads():
-        return max(unpinned, measure_peak(dtype, workers))
 
 
 def _set_affinity(cpus_of: Callable[[int], list[int]]) -> None:

@@ -57,7 +57,7 @@ def cases_file(tmp_path):
 @pytest.fixture(autouse=True)
 def no_pauses_or_lasting_limits(monkeypatch):
     monkeypatch.setattr(timing, "PAUSE", 0)
-    monkeypatch.setattr(race, "fma_peak", lambda dtype, workers: 100.0)
+    monkeypatch.setattr(race, "measure_peak", lambda dtype, workers: 100.0)
     monkeypatch.setattr("benchmarks.entrants.AVX2_ONLY", {})
 
 

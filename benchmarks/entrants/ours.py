@@ -36,15 +36,11 @@ def conv(case: ConvCase, arrays: ConvArrays, setup: Setup) -> tuple[Entrant, str
         weights = partial(fc.conv_backward_weights, x, dy, w.shape, **options)
         entrant = Entrant(NAME, lambda: (data(), *weights()), lambda out: [channels_first(out[0]), *out[1:]])
         return entrant, f"{_solver(data)}+{_solver(weights)}"
-    call = partial(fc.conv_transpose if case.transposed else fc.conv, x, w, bias, **options)
-    solver = _solver(call)
     if setup.pass_name == "forward":
         call = partial((fc.ConvTranspose if case.transposed else fc.Conv)(w, bias, **options), x)
-        try:
-            solver = _solver(call)
-        except TypeError:
-            solver += "?"  # the function's solver: a layer, which packs once, may choose another
-    return Entrant(NAME, call, lambda y: [channels_first(y)]), solver
+    else:
+        call = partial(fc.conv_transpose if case.transposed else fc.conv, x, w, bias, **options)
+    return Entrant(NAME, call, lambda y: [channels_first(y)]), _solver(call)
 
 
 def rnn(case: RnnCase, arrays: RnnArrays, setup: Setup) -> tuple[Entrant, str]:
