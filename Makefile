@@ -22,7 +22,7 @@ test: $(VENV)/extras.stamp build
 lint: $(VENV)/extras.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint fastconv/_kernels
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint fastconv/_kernels
 	$(BIN)/mypy
 
 race bars: $(VENV)/extras.stamp build
