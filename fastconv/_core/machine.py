@@ -27,7 +27,7 @@ class Machine(NamedTuple):
         return self.vector_bytes // itemsize
 
     def tile_rows(self, vectors: int) -> int:
-        """The most rows of a GEMM tile that is `vectors` (1 to 4) wide."""
+        """The most rows of a GEMM tile that is `vectors` (1 to 8) wide."""
         return 10 if vectors == 1 else self.registers * 3 // 4 // vectors
 
 

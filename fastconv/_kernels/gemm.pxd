@@ -23,10 +23,11 @@ cdef struct Product:
     Py_ssize_t a_row_step, a_step
 
     # b is read in whole vectors, past `columns` if need be. Its columns come in panels of
-    # `panel` (1 to 4 vectors' worth), each `b_panel_step` after the last.
+    # `panel` (1 to 8 vectors' worth), each `b_panel_step` after the last.
     const real* b
     const Py_ssize_t* b_taps
     Py_ssize_t b_step, panel, b_panel_step
+    bint descending           # start with the last panel, which an ascending walk has just left in cache
 
     int start_kind
     const real* start

@@ -8,7 +8,7 @@ from fastconv._kernels.tensor cimport ceil_div
 
 cdef enum:
     MAX_ROWS = 12
-    MAX_VECTORS = 4
+    MAX_VECTORS = 8
     SUM_REGISTERS = REGISTERS * 3 // 4
 
 cdef struct Strip:
@@ -101,7 +101,7 @@ cdef inline void store_tile(int rows, int vectors, const Product* p, const Strip
 
 cdef inline void tiles(int rows, int vectors, const Product* p, const Strip* strip) noexcept nogil:
     """Compute a strip in tiles of literal `rows` by `vectors`: the loops unroll, and sums stay in registers."""
-    cdef vec sums[MAX_ROWS * MAX_VECTORS]
+    cdef vec sums[MAX_ROWS * 4]
     cdef const real* a[MAX_ROWS]
     cdef const Py_ssize_t* a_taps = p.a_taps if p.a_taps != NULL else &NO_OFFSET
     cdef const Py_ssize_t* b_taps = p.b_taps if p.a_taps != NULL else &NO_OFFSET
@@ -171,19 +171,37 @@ cdef void strip_4(const Product* p, const Strip* strip, Py_ssize_t rows) noexcep
     specialise(4, p, strip, rows)
 
 
+cdef void strip_5(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil:
+    specialise(5, p, strip, rows)
+
+
+cdef void strip_6(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil:
+    specialise(6, p, strip, rows)
+
+
+cdef void strip_7(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil:
+    specialise(7, p, strip, rows)
+
+
+cdef void strip_8(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil:
+    specialise(8, p, strip, rows)
+
+
 cdef strip_t STRIPS[MAX_VECTORS]
-STRIPS[:] = [strip_1, strip_2, strip_3, strip_4]
+STRIPS[:] = [strip_1, strip_2, strip_3, strip_4, strip_5, strip_6, strip_7, strip_8]
 
 
 cdef void multiply(const Product* p) noexcept nogil:
     """Compute a product panel by panel. Rows are shared evenly among the tiles, so that none is tiny."""
     cdef Strip strip
     cdef Py_ssize_t columns, vectors, count, rows = 0, tall_rows = 0, planned = 0
-    if p.rows <= 0:
+    cdef Py_ssize_t way = -1 if p.descending else 1
+    if p.rows <= 0 or p.columns <= 0:
         return
-    strip.b = p.b
-    strip.column = 0
-    while strip.column < p.columns:
+    cdef Py_ssize_t first_panel = (p.columns - 1) // p.panel if p.descending else 0
+    strip.b = p.b + first_panel * p.b_panel_step
+    strip.column = first_panel * p.panel
+    while 0 <= strip.column < p.columns:
         columns = min(p.panel, p.columns - strip.column)
         vectors = ceil_div(columns, LANES)
         strip.tail = columns - (vectors - 1) * LANES
@@ -197,8 +215,8 @@ cdef void multiply(const Product* p) noexcept nogil:
         if tall_rows < p.rows:
             strip.first, strip.last = tall_rows, p.rows
             STRIPS[vectors - 1](p, &strip, rows - 1)
-        strip.column += p.panel
-        strip.b += p.b_panel_step
+        strip.column += way * p.panel
+        strip.b += way * p.b_panel_step
 
 
 cdef real run_chains(Py_ssize_t rounds, real factor) noexcept nogil:

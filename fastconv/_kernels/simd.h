@@ -30,6 +30,7 @@ FC_INLINE void fc_stop_idle_threads(void) {
 }
 
 #define fc_fetch_add(p, n) __atomic_fetch_add(p, n, __ATOMIC_ACQ_REL)
+#define fc_swap_if(p, expected, v) __sync_bool_compare_and_swap(p, expected, v)
 #define fc_load_acquire(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)
 #define fc_store_release(p, v) __atomic_store_n(p, v, __ATOMIC_RELEASE)
 #define fc_prefetch(p) __builtin_prefetch(p)
