@@ -11,16 +11,24 @@ except ModuleNotFoundError as error:
     ) from None
 
 from fastconv._api.dispatch import explain, vjp
+from fastconv._api.rnn import gru, lstm, rnn
+from fastconv._api.rnn_layers import GRU, LSTM, RNN
 from fastconv._core.machine import available_isas
 from fastconv._core.settings import config_context, get_config, set_config
 from fastconv._core.version import VERSION as __version__
 
 __all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
     "__version__",
     "available_isas",
     "config_context",
     "explain",
     "get_config",
+    "gru",
+    "lstm",
+    "rnn",
     "set_config",
     "vjp",
 ]

@@ -1,0 +1,230 @@
+"""Blocks, threads and scratch of the recurrent layers' time loop. rnn_walk.pxd has its terms."""
+
+from collections.abc import Iterator
+from math import lcm
+from typing import NamedTuple
+
+from fastconv._core.machine import Machine
+from fastconv._core.rnn import RnnProblem
+from fastconv._heuristics.rnn_layout import Stage, layout_of, padded, row_step, stages_of
+from fastconv._heuristics.rnn_products import (
+    FAR_RATE,
+    L2_RATE,
+    depth_block,
+    product_cycles,
+    ranked_panels,
+)
+from fastconv._heuristics.threads import (
+    BURST_CYCLES,
+    CACHE_LINE,
+    TEAM_CYCLES,
+    Schedule,
+    ceil_div,
+    round_up,
+    thread_balance,
+)
+
+#: Cycles to set up one stage of one step.
+STAGE_CYCLES = 200
+#: Cycles for a crew to meet after a stage, and more for each member.
+MEETING_CYCLES, MEMBER_CYCLES = 600, 40
+#: Cycles for one vector of one gate.
+GATE_CYCLES = 20
+#: The size of a `Post` in crew.pxd.
+POST_BYTES = 256
+#: Rows that keep the arithmetic busy while weights arrive from beyond L2.
+STREAMING_ROWS = 96
+
+
+class RnnConfig(NamedTuple):
+    """The columns of a packed panel, and how many of its rows are multiplied at a time."""
+
+    state_panel: int
+    state_depth: int
+    input_panel: int
+    input_depth: int  #: backward: the depth block of the products that follow the loop
+
+
+class RnnBlocks(NamedTuple):
+    """How the time loop is dealt out."""
+
+    split: str  #: what the threads share out
+    groups: int  #: of rows
+    rows: int  #: in the largest group
+    parts: int  #: of the units
+    wave: int  #: streams that run side by side
+    units: int  #: that are multiplied before their cells are finished
+    chunk: int  #: steps whose input products are one GEMM
+    slice_steps: int  #: between two looks for Ctrl-C
+
+
+class Scratch(NamedTuple):
+    """The sizes, in elements unless named otherwise, of what a stream and a thread work in."""
+
+    staged_step: int
+    sums_step: int
+    merged_at: int
+    bay_bytes: int
+    thread_bytes: int
+
+
+class TimeLoop:
+    """The time loop of a problem on a machine. `fused`: each step makes its own input product."""
+
+    def __init__(self, problem: RnnProblem, fused: bool, machine: Machine) -> None:
+        net = problem.network
+        self.problem, self.fused, self.machine = problem, fused, machine
+        self.stages, self.layout = stages_of(problem), layout_of(problem)
+        self.itemsize, self.lanes = problem.itemsize, machine.lanes(problem.itemsize)
+        self.steps, self.batch = max(problem.steps, 1), max(problem.batch, 1)
+        self.inputs = 0 if problem.backward else max(net.inputs, net.inputs_of(net.layers - 1))
+        self.input_columns = sum(stage.columns(self.lanes) for stage in self.stages if stage.has_input)
+        self.state_weights = sum(stage.columns(self.lanes) * stage.depth for stage in self.stages)
+
+    def configs(self) -> Iterator[RnnConfig]:
+        """The default, and then others."""
+        first, machine = self.stages[0], self.machine
+        vectors = first.columns(self.lanes) // self.lanes
+        rows = min(self.batch, STREAMING_ROWS)
+        input_rows = rows if self.fused else min(self.batch * self.steps, STREAMING_ROWS)
+        state_panels = ranked_panels(rows, vectors, first.depth, machine)
+        input_panels = ranked_panels(input_rows, vectors, max(self.inputs, 1), machine)
+        best = self._config(state_panels[0], input_panels[0])
+        others = [self._config(vectors, input_panels[0]) for vectors in state_panels[1:]]
+        others += [self._config(state_panels[0], vectors) for vectors in input_panels[1:3]]
+        others += [best._replace(state_depth=depth) for depth in (96, 256) if depth < best.state_depth]
+        others += [best._replace(input_depth=depth) for depth in (96, 256) if depth < best.input_depth]
+        yield from dict.fromkeys([best, *others])
+
+    def _config(self, state_vectors: int, input_vectors: int) -> RnnConfig:
+        state_panel, input_panel = state_vectors * self.lanes, input_vectors * self.lanes
+        depth = max(stage.depth for stage in self.stages)
+        state_depth = depth_block(depth, state_panel, self.itemsize, self.machine)
+        if self.problem.backward:
+            return RnnConfig(state_panel, state_depth, 0, 256)
+        input_depth = depth_block(self.inputs, input_panel, self.itemsize, self.machine)
+        return RnnConfig(state_panel, state_depth, input_panel, input_depth)
+
+    def schedule(self, config: RnnConfig) -> Schedule:
+        blocks = min(self._choices(config), key=lambda blocks: self._rank(config, blocks))
+        scratch = self.scratch(blocks)
+        streams = blocks.groups * self.problem.network.directions
+        balance = thread_balance(streams, blocks.wave) * thread_balance(self.batch, blocks.groups)
+        balance *= thread_balance(ceil_div(self.stages[0].width, self.lanes), blocks.parts)
+        workers = blocks.wave * blocks.parts
+        return Schedule(workers, scratch.thread_bytes, blocks.wave * scratch.bay_bytes, 1, balance, blocks)
+
+    def _rank(self, config: RnnConfig, blocks: RnnBlocks) -> tuple[int, float]:
+        return max(0, self._workspace(blocks) - self.machine.workspace_limit), self.cycles(config, blocks)
+
+    def _choices(self, config: RnnConfig) -> Iterator[RnnBlocks]:
+        """For each size of crew, the fewest groups of rows, and as many as keep every thread busy."""
+        threads, directions = self.machine.threads, self.problem.network.directions
+        most_parts = min(threads, ceil_div(self.problem.network.hidden, self.lanes))
+        fewest = ceil_div(self.batch, self._most_rows())
+        for parts in sorted({min(most_parts, threads // crews) for crews in range(1, threads + 1)} | {1}):
+            crews = threads // parts
+            side_by_side = ceil_div(crews, directions)
+            counts = {fewest, round_up(fewest, side_by_side), round_up(fewest, crews)}
+            counts |= {max(fewest, side_by_side >> shift) for shift in range(1, side_by_side.bit_length())}
+            for groups in sorted({min(count, self.batch) for count in counts}):
+                yield self._within_limit(config, groups, parts, min(crews, groups * directions))
+        yield self._within_limit(config, fewest, 1, 1)
+
+    def _most_rows(self) -> int:
+        """Rows whose records stay in L2 beside the weights."""
+        record = 2 * self.layout.ring_record + self.inputs + self.problem.backward * self.stages[0].depth
+        return max(STREAMING_ROWS, self.machine.l2 // 4 // (record * self.itemsize))
+
+    def _within_limit(self, config: RnnConfig, groups: int, parts: int, wave: int) -> RnnBlocks:
+        """Shrink the chunk, and then the groups, until the workspace fits."""
+        blocks = self.blocks(config, groups, parts, wave)
+        while self._workspace(blocks) > self.machine.workspace_limit:
+            if blocks.chunk > 1:
+                blocks = blocks._replace(chunk=blocks.chunk // 2)
+            elif blocks.rows > 1:
+                blocks = self.blocks(config, min(self.batch, 2 * blocks.groups), parts, wave)
+            elif blocks.units > self.lanes:
+                blocks = blocks._replace(units=self.lanes)
+            else:
+                break
+        return blocks
+
+    def blocks(self, config: RnnConfig, groups: int, parts: int, wave: int) -> RnnBlocks:
+        rows, directions = ceil_div(self.batch, groups), self.problem.network.directions
+        shared = {"directions": min(wave, directions), "rows": ceil_div(wave, directions), "units": parts}
+        split = "+".join(name for name, ways in shared.items() if ways > 1) or "nothing"
+        blocks = RnnBlocks(
+            split, groups, rows, parts, wave, self._units(config, rows), self._chunk(rows, parts), 1
+        )
+        slice_steps = max(1, int(BURST_CYCLES // self._step_cycles(config, blocks)))
+        return blocks._replace(slice_steps=slice_steps, chunk=min(blocks.chunk, slice_steps))
+
+    def _units(self, config: RnnConfig, rows: int) -> int:
+        """Whole panels whose sums stay in L1; if the depth is cut, enough to repay each block of it."""
+        first = self.stages[0]
+        unit = lcm(config.state_panel, first.gates * self.lanes) // first.gates
+        room = self.machine.l1 // 4 if first.depth <= config.state_depth else self.machine.l2 // 8
+        most = room // (rows * first.gates * self.itemsize)
+        return min(max(unit, most // unit * unit), round_up(max(s.width for s in self.stages), self.lanes))
+
+    def _chunk(self, rows: int, parts: int) -> int:
+        """Few steps if the weights stay in L2 anyway; otherwise enough to repay fetching them."""
+        if self.fused or self.problem.backward:
+            return 1
+        weights = (self.state_weights + self.inputs * self.input_columns) * self.itemsize // parts
+        token = (self.inputs + self.input_columns // parts) * self.itemsize
+        if weights + 48 * token <= self.machine.l2 * 3 // 4:
+            tokens = 48
+        else:
+            tokens = min(384, max(STREAMING_ROWS, self.machine.l2 // 2 // (self.inputs * self.itemsize)))
+        return min(self.steps, ceil_div(tokens, rows))
+
+    def scratch(self, blocks: RnnBlocks) -> Scratch:
+        tokens = blocks.chunk * blocks.rows
+        staged_step = row_step(self.inputs) if self.inputs else 0
+        sums_step = row_step(blocks.units * self.stages[0].gates)
+        merged_at = 2 * blocks.rows * self.layout.ring_record
+        merged = 0 if self.fused else tokens * self.input_columns
+        bay = blocks.parts * POST_BYTES + round_up((merged_at + merged) * self.itemsize, 2 * CACHE_LINE)
+        own = (1 + self.fused) * blocks.rows * sums_step + padded(blocks.rows) + tokens * staged_step
+        return Scratch(staged_step, sums_step, merged_at, bay, own * self.itemsize)
+
+    def _workspace(self, blocks: RnnBlocks) -> int:
+        scratch = self.scratch(blocks)
+        return blocks.wave * (scratch.bay_bytes + blocks.parts * scratch.thread_bytes)
+
+    def cycles(self, config: RnnConfig, blocks: RnnBlocks) -> float:
+        """Estimated cycles from the start of the first layer to the end of the last."""
+        net = self.problem.network
+        waves = ceil_div(blocks.groups * net.directions, blocks.wave)
+        waking = TEAM_CYCLES if blocks.wave * blocks.parts > 1 else 0
+        return net.layers * waves * (self.steps * self._step_cycles(config, blocks) + waking)
+
+    def _step_cycles(self, config: RnnConfig, blocks: RnnBlocks) -> float:
+        rows = ceil_div(blocks.rows * 2, 3) if self.problem.ragged else blocks.rows
+        cycles = sum(self._stage_cycles(stage, config, blocks, rows) for stage in self.stages)
+        state, inputs = self.state_weights / blocks.parts, self.inputs * self.input_columns / blocks.parts
+        if blocks.chunk == 1:
+            return cycles + self._missed(state + inputs) / FAR_RATE
+        merged = blocks.chunk * rows * self.input_columns / blocks.parts
+        per_chunk = min(self._missed(state + inputs + merged), (inputs + 2 * merged + state) * self.itemsize)
+        return cycles + (self._missed(state) + per_chunk / blocks.chunk) / FAR_RATE
+
+    def _missed(self, elements: float) -> float:
+        """Bytes that come from beyond L2 in each walk over so many elements."""
+        return max(0, elements * self.itemsize - self.machine.l2 * 3 // 4)
+
+    def _stage_cycles(self, stage: Stage, config: RnnConfig, blocks: RnnBlocks, rows: int) -> float:
+        lanes, machine = self.lanes, self.machine
+        vectors = stage.gates * ceil_div(ceil_div(stage.width, lanes), blocks.parts)
+        cycles = STAGE_CYCLES + GATE_CYCLES * rows * vectors
+        product = product_cycles(rows, vectors, stage.depth, config.state_panel // lanes, machine)
+        if stage.has_input:
+            tokens, panel_vectors = rows * blocks.chunk, config.input_panel // lanes
+            product += product_cycles(tokens, vectors, self.inputs, panel_vectors, machine) / blocks.chunk
+            product += 0 if self.fused else 2 * rows * vectors * machine.vector_bytes / L2_RATE
+        if blocks.parts > 1:
+            exchanged = rows * stage.depth * self.itemsize * (blocks.parts - 1) / blocks.parts
+            product += MEETING_CYCLES + MEMBER_CYCLES * blocks.parts + exchanged / FAR_RATE
+        return cycles + product

@@ -1,0 +1,113 @@
+"""The cost of the recurrent layers' products, and the blocks of those that follow the backward loop."""
+
+from typing import NamedTuple
+
+from fastconv._core.machine import Machine
+from fastconv._heuristics.rnn_layout import ALIGNMENT
+from fastconv._heuristics.threads import (
+    BURST_CYCLES,
+    CACHE_LINE,
+    burst_of,
+    ceil_div,
+    even_block,
+    round_up,
+    useful_threads,
+)
+
+#: Bytes per cycle that one core reads from its L2 cache, and from anywhere beyond it.
+L2_RATE, FAR_RATE = 32, 5
+#: Cycles until a multiply-add can use the result of the last.
+FMA_LATENCY = 4
+#: Cycles to start and store a tile, beyond one for each of its sums.
+TILE_CYCLES = 30
+#: The panel widths to choose from, in vectors. Of two that are as good, the first wins.
+PANEL_VECTORS = (4, 3, 2, 6, 8)
+
+
+def product_cycles(rows: int, vectors: int, depth: int, panel_vectors: int, machine: Machine) -> float:
+    """Cycles for `rows` by `vectors` of results, if the weights are in L2."""
+    whole, tail = divmod(vectors, panel_vectors)
+    cycles = whole * _panel_cycles(rows, panel_vectors, depth, machine)
+    return cycles + (_panel_cycles(rows, tail, depth, machine) if tail else 0)
+
+
+def _panel_cycles(rows: int, vectors: int, depth: int, machine: Machine) -> float:
+    tiles = ceil_div(rows, machine.tile_rows(vectors))
+    height = rows / max(tiles, 1)
+    multiplying, loading = height * vectors / 2, (height + vectors) / 2
+    streaming = vectors * machine.vector_bytes / L2_RATE
+    limits = (multiplying, loading, streaming, FMA_LATENCY)
+    # The units overlap, but not perfectly.
+    return tiles * (depth * (0.9 * max(limits) + 0.1 * sum(limits)) + height * vectors + TILE_CYCLES)
+
+
+def ranked_panels(rows: int, vectors: int, depth: int, machine: Machine) -> list[int]:
+    """Panel widths in vectors, the quickest first."""
+    return sorted(PANEL_VECTORS, key=lambda width: product_cycles(rows, vectors, depth, width, machine))
+
+
+def depth_block(depth: int, panel: int, itemsize: int, machine: Machine) -> int:
+    """The rows of a panel that are multiplied at a time: they stay in L2 while the next ones arrive."""
+    return even_block(depth, max(64, machine.l2 // 8 // (panel * itemsize)))
+
+
+class MatmulBlocks(NamedTuple):
+    """How one large product is cut. Only `depth` bears on the bits of a result."""
+
+    rows: int
+    columns: int
+    depth: int
+    panel: int
+    depth_slice: int  #: depth between two looks for Ctrl-C
+    workers: int
+    burst: int
+    scratch_bytes: int
+    cycles: float  #: on one thread
+
+
+def matmul_blocks(
+    rows: int, columns: int, depth: int, block: int, transposed: bool, itemsize: int, machine: Machine
+) -> MatmulBlocks:
+    """Cut a product of `depth`, taken `block` at a time, into tasks that each pack their own operands."""
+    lanes = machine.lanes(itemsize)
+    vectors, block = ceil_div(columns, lanes), min(block, depth)
+    panel_vectors = min(vectors, ranked_panels(min(rows, 96), vectors, block, machine)[0])
+    panel = panel_vectors * lanes
+    cycles = product_cycles(rows, vectors, depth, panel_vectors, machine)
+    cycles += (rows * columns + rows * depth + depth * columns) * itemsize / L2_RATE
+    workers = useful_threads(cycles, machine)
+
+    def scratch_bytes(row_block: int, column_block: int) -> int:
+        turned = row_block * (round_up(block, 32) + ALIGNMENT) if transposed else 0
+        panels = column_block // panel * (panel * block + ALIGNMENT)
+        return round_up((turned + panels) * itemsize, CACHE_LINE)
+
+    def fits(row_block: int, column_block: int) -> bool:
+        cached = ((row_block + column_block) * block + row_block * column_block) * itemsize
+        allowed = machine.workspace_limit // workers
+        return cached <= machine.l2 * 3 // 4 and scratch_bytes(row_block, column_block) <= allowed
+
+    def elapsed(blocks: tuple[int, int]) -> float:
+        row_block, column_block = blocks
+        tasks = ceil_div(rows, row_block) * ceil_div(columns, column_block)
+        multiplying = row_block * column_block / lanes / 2
+        packing = (row_block + column_block) * itemsize / FAR_RATE
+        return ceil_div(tasks, workers) * (multiplying + packing)
+
+    choices = [(r, c) for r in _cuts(rows, ALIGNMENT) for c in _cuts(columns, panel) if fits(r, c)]
+    row_block, column_block = min(choices, key=elapsed, default=(ALIGNMENT, panel))
+    tasks = ceil_div(rows, row_block) * ceil_div(columns, column_block)
+    depth_slice = block * max(1, int(BURST_CYCLES * tasks * depth // (cycles * block)))
+    burst = burst_of(cycles / tasks * min(1, depth_slice / depth))
+    scratch = scratch_bytes(row_block, column_block)
+    return MatmulBlocks(
+        row_block, column_block, block, panel, depth_slice, min(workers, tasks), burst, scratch, cycles
+    )
+
+
+def _cuts(total: int, unit: int) -> list[int]:
+    """Block sizes that cut `total` evenly, the largest first."""
+    units = ceil_div(total, unit)
+    sizes = {ceil_div(units, ceil_div(units, most)) for most in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48)}
+    sizes |= {ceil_div(units, count) for count in (1, 2, 4, 6, 8)}
+    return sorted((size * unit for size in sizes), reverse=True)

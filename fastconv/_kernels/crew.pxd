@@ -1,0 +1,65 @@
+# Threads that go through the same phases together. Each phase has one piece of work per member.
+#
+# There is no barrier at which all must arrive. A member does its own piece, waits briefly for each of the
+# others, and takes over any that nobody has started. So the work ends even if a single thread runs every
+# member in turn, and a member that loses its CPU between two pieces holds nobody up.
+
+from fastconv._kernels.team cimport load_acquire, spin_pause, store_release, swap_if
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
+cdef enum:
+    SPINS_BEFORE_HELPING = 128
+    SPINS_BEFORE_YIELDING = 1024
+
+cdef struct Post:
+    # The last phase in which one member's piece was started, and finished. Both begin as 0. They lie on
+    # separate cache lines, so that waiting for the second does not slow the owner's claim of the first.
+    Py_ssize_t started
+    char gap[120]
+    Py_ssize_t finished
+    char filler[120]
+
+cdef struct Member:
+    Post* posts  # shared by the crew
+    Py_ssize_t size, place, phase
+    bint helped  # in the last phase: somebody is absent, and not worth waiting for
+
+ctypedef void (*piece_t)(void* context, Py_ssize_t piece) noexcept nogil
+
+
+cdef inline bint attempt(Member* member, Py_ssize_t piece, piece_t run, void* context) noexcept nogil:
+    """Do a piece of the current phase, unless it has been started."""
+    cdef Post* post = member.posts + piece
+    if load_acquire(&post.started) >= member.phase:
+        return False
+    if not swap_if(&post.started, member.phase - 1, member.phase):
+        return False
+    run(context, piece)
+    store_release(&post.finished, member.phase)
+    return True
+
+
+cdef inline void run_phase(Member* member, piece_t run, void* context) noexcept nogil:
+    """Return once every piece of the next phase is finished, and what they wrote can be read."""
+    cdef Py_ssize_t piece, spins = 0
+    cdef Py_ssize_t patience = 0 if member.helped else SPINS_BEFORE_HELPING
+    cdef bint tried
+    if member.size == 1:
+        run(context, 0)
+        return
+    member.phase += 1
+    member.helped = False
+    attempt(member, member.place, run, context)
+    for piece in range(member.size):
+        tried = False
+        while load_acquire(&member.posts[piece].finished) < member.phase:
+            if spins >= patience and not tried:
+                tried = True
+                member.helped |= attempt(member, piece, run, context)
+            elif spins >= SPINS_BEFORE_YIELDING:
+                sched_yield()
+            else:
+                spins += 1
+                spin_pause()

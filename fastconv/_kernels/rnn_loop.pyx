@@ -1,0 +1,315 @@
+"""The time loop of one recurrent layer, for every cell, forward and backward. rnn_walk.pxd has its terms."""
+
+from libc.string cimport memset
+
+from fastconv._kernels.crew cimport run_phase
+from fastconv._kernels.gemm cimport START_C, START_ROWS, START_ZERO, Product, clear_product, multiply_t
+from fastconv._kernels.rnn_cells cimport Span
+from fastconv._kernels.rnn_walk cimport (
+    Grid, Job, Stage, Walk, gradients_at, length_of, posts_of, records_at, row_in, rows_at, step_in,
+)
+from fastconv._kernels.simd cimport (
+    LANES, load, load_some, real, sibling, splat, store, vec,
+)
+from fastconv._kernels.tensor cimport ceil_div, round_up
+
+cdef multiply_t multiply = <multiply_t>sibling(__name__, "gemm", "multiply")
+
+cdef struct Weights:
+    # A packed matrix. `depth_block` of its rows are multiplied at a time.
+    const real* bias
+    const real* panels
+    Py_ssize_t depth, depth_block, panel
+
+cdef struct Units:
+    Py_ssize_t first, last
+
+
+cdef inline Units part_of(const Job* job, Py_ssize_t width, Py_ssize_t part) noexcept nogil:
+    """One part's share of `width` units, in whole vectors."""
+    if job.parts == 1:
+        return Units(0, width)
+    cdef Py_ssize_t vectors = ceil_div(width, LANES)
+    return Units(vectors * part // job.parts * LANES, min(width, vectors * (part + 1) // job.parts * LANES))
+
+
+cdef inline Weights weights_at(const real* pack, const Stage* stage, bint biased, Py_ssize_t depth,
+                               Py_ssize_t depth_block, Py_ssize_t panel) noexcept nogil:
+    if not biased:
+        return Weights(NULL, pack, depth, depth_block, panel)
+    cdef Py_ssize_t columns = stage.gates * round_up(stage.width, LANES)
+    return Weights(pack, pack + round_up(columns, 16), depth, depth_block, panel)
+
+
+cdef void multiply_columns(Product* p, const Weights* weights, Py_ssize_t first,
+                           Py_ssize_t last) noexcept nogil:
+    """Multiply by the columns from `first`, which may lie inside a panel, to `last`."""
+    cdef const real* a = p.a
+    cdef real* c = p.c
+    cdef Py_ssize_t panel = weights.panel, inside = first % panel
+    cdef Py_ssize_t head = min(last - first, panel - inside) if inside else 0
+    cdef Py_ssize_t run, column, done = 0
+    p.b_step = p.panel = panel
+    p.b_panel_step = weights.depth * panel
+    p.start_kind = START_ZERO if weights.bias == NULL else START_ROWS
+    while True:
+        p.a = a + done
+        p.depth = min(weights.depth_block, weights.depth - done)
+        for run in range(2):
+            if run == p.descending:
+                column, p.columns = first, head
+                p.b = weights.panels + (first - inside) * weights.depth + done * panel + inside
+            else:
+                column, p.columns = first + head, last - first - head
+                p.b = weights.panels + column * weights.depth + done * panel
+            if p.columns > 0:
+                p.start = weights.bias + column
+                p.c = c + column - first
+                multiply(p)
+        done += p.depth
+        if done == weights.depth:
+            break
+        p.start_kind = START_C
+    p.a, p.c = a, c
+
+
+cdef inline void copy_units(real* target, Py_ssize_t target_step, const real* source, Py_ssize_t source_step,
+                            Units units) noexcept nogil:
+    cdef Py_ssize_t unit = units.first
+    if source_step == 1 and target_step == 1:
+        while unit + LANES <= units.last:
+            store(target + unit, load(source + unit))
+            unit += LANES
+    while unit < units.last:
+        target[unit * target_step] = source[unit * source_step]
+        unit += 1
+
+
+cdef Py_ssize_t stage_inputs(const Walk* walk, Py_ssize_t steps) noexcept nogil:
+    """Gather the rows of `x` that this step and the next ones read. Returns their number."""
+    cdef const Job* job = walk.job
+    cdef Py_ssize_t step, row, count = 0
+    for step in range(walk.step, walk.step + steps):
+        for row in range(rows_at(walk, step)):
+            copy_units(walk.staged + count * job.staged_step, 1, step_in(walk, &job.x, step, row), job.x.unit,
+                       Units(0, job.inputs))
+            count += 1
+    return count
+
+
+cdef void read_attention(const Walk* walk) noexcept nogil:
+    cdef Py_ssize_t row
+    if walk.job.attention.data != NULL and walk.step >= 0:
+        for row in range(walk.span.rows):
+            walk.scores[row] = step_in(walk, &walk.job.attention, walk.step, row)[0]
+
+
+cdef void write_outputs(const Walk* walk, Units units) noexcept nogil:
+    cdef const Job* job = walk.job
+    cdef Py_ssize_t row
+    for row in range(walk.span.rows):
+        copy_units(step_in(walk, &job.y, walk.step, row) + walk.direction * job.y_direction_step, 1,
+                   walk.span.new + row * walk.span.record_step, 1, units)
+
+
+cdef void join_gradients(const Walk* walk) noexcept nogil:
+    """Complete the gradient of a step's output in the sums. Before step 0, it goes to the carry."""
+    cdef const Job* job = walk.job
+    cdef const Span* span = &walk.span
+    cdef const real* dy = NULL
+    cdef real* sums
+    cdef real* carry
+    cdef Py_ssize_t row, unit
+    cdef vec dh
+    for row in range(span.rows):
+        sums = span.sums + row * span.sums_step - span.first
+        carry = span.carry + row * span.carry_step
+        if job.y.data != NULL and walk.step >= 0:
+            dy = step_in(walk, &job.y, walk.step, row) + walk.direction * job.y_direction_step
+        unit = span.first
+        while unit < span.last:
+            dh = load(carry + unit)
+            if row < walk.product_rows:
+                dh += load(sums + unit)
+            if dy != NULL:
+                dh += load_some(dy + unit, span.last - unit)
+            store(sums + unit, dh)
+            store(carry + unit, splat(0) if walk.step >= 0 else dh)
+            unit += LANES
+
+
+cdef void run_stage(void* context, Py_ssize_t part) noexcept nogil:
+    """One part of one stage of one step: its products, block by block, each followed by its cell."""
+    cdef Walk* walk = <Walk*>context
+    cdef const Job* job = walk.job
+    cdef const Stage* stage = walk.stage
+    cdef Span* span = &walk.span
+    cdef bint is_first = stage == job.stages
+    cdef bint has_input = stage.has_input
+    cdef Units units = part_of(job, stage.width, part)
+    cdef Py_ssize_t gates = stage.gates, end = round_up(units.last, LANES)
+    cdef Product of_state, of_input
+    cdef Weights input_weights
+    cdef real* merged = walk.merged + units.first * gates * job.chunk * job.rows
+    if units.first >= units.last:
+        return
+    if not is_first:
+        merged += job.stages[0].gates * round_up(job.stages[0].width, LANES) * job.chunk * job.rows
+    read_attention(walk)
+
+    cdef Weights state_weights = weights_at(job.state_pack + stage.state_at[walk.direction], stage,
+                                            not job.backward, stage.depth, job.state_depth, job.state_panel)
+    clear_product(&of_state)
+    of_state.rows = walk.product_rows
+    of_state.descending = (walk.step + job.parity) & 1
+    of_state.a_step = 1
+    if job.backward:
+        of_state.a = gradients_at(walk, walk.step + is_first) + stage.operand
+        of_state.a_row_step = span.gradient_step
+    else:
+        of_state.a = (span.old if is_first else <const real*>span.new) + stage.operand
+        of_state.a_row_step = span.record_step
+    of_state.c = span.sums
+    of_state.c_row_step = span.sums_step = job.sums_step
+
+    if has_input:
+        input_weights = weights_at(job.input_pack + stage.input_at[walk.direction], stage, True, job.inputs,
+                                   job.input_depth, job.input_panel)
+        of_input = of_state
+        of_input.a, of_input.a_row_step = walk.staged, job.staged_step
+        if job.fused:
+            stage_inputs(walk, 1)
+            span.inputs = of_input.c = span.sums + job.rows * job.sums_step
+            span.inputs_step = span.sums_step
+        else:
+            span.inputs_step = (end - units.first) * gates
+            if walk.starts_chunk:
+                of_input.rows = stage_inputs(walk, job.chunk)
+                of_input.c, of_input.c_row_step = merged, span.inputs_step
+                multiply_columns(&of_input, &input_weights, units.first * gates, end * gates)
+
+    cdef Py_ssize_t lowest = units.first // stage.block, highest = (units.last - 1) // stage.block
+    cdef Py_ssize_t i, block, last_column
+    for i in range(highest - lowest + 1):
+        block = highest - i if of_state.descending else lowest + i
+        span.first = max(units.first, block * stage.block)
+        span.last = min(units.last, (block + 1) * stage.block)
+        last_column = round_up(span.last, LANES) * gates
+        if has_input and job.fused:
+            multiply_columns(&of_input, &input_weights, span.first * gates, last_column)
+        else:
+            span.inputs = merged + walk.merged_row * span.inputs_step + (span.first - units.first) * gates
+        multiply_columns(&of_state, &state_weights, span.first * gates, last_column)
+        if job.backward and is_first:
+            join_gradients(walk)
+        if walk.step >= 0:
+            stage.cell(span)
+    if not job.backward and stage == job.stages + job.stage_count - 1:
+        write_outputs(walk, units)
+
+
+cdef inline void move_state(bint entering, Walk* walk, Py_ssize_t part) noexcept nogil:
+    """Copy the given state into the first records, or the last records into the resulting state."""
+    cdef const Job* job = walk.job
+    cdef const Grid* grid
+    cdef Py_ssize_t i, row, unit
+    cdef Units units
+    cdef real* record
+    cdef real* state
+    for i in range(1 + job.has_memory):
+        grid = &job.result[i]
+        if entering:
+            grid = &job.given[i]
+        units = part_of(job, job.layout.hidden if i else job.size, part)
+        for row in range(walk.rows if units.first < units.last else 0):
+            if job.backward:
+                record = walk.span.carry + row * walk.span.carry_step
+            else:
+                record = records_at(walk, -1 if entering else length_of(walk, row) - 1)
+                record += row * walk.span.record_step
+            record += i * job.layout.memory
+            state = row_in(walk, grid, job.first_slot + walk.direction, row)
+            if not entering:
+                copy_units(state, grid.unit, record, 1, units)
+                continue
+            unit = units.first if grid.data == NULL else units.last // LANES * LANES
+            while unit < units.last:
+                store(record + unit, splat(0))
+                unit += LANES
+            if grid.data != NULL:
+                copy_units(record, 1, state, grid.unit, units)
+
+
+cdef void enter(void* context, Py_ssize_t part) noexcept nogil:
+    move_state(True, <Walk*>context, part)
+
+
+cdef void take_step(Walk* walk, Py_ssize_t step) noexcept nogil:
+    """Run every stage of a step. Backward ends with step -1, which has the first stage's product alone."""
+    cdef const Job* job = walk.job
+    cdef Span* span = &walk.span
+    cdef Py_ssize_t i
+    walk.step = step
+    span.rows = rows_at(walk, max(step, 0))
+    if span.rows == 0:
+        return
+    if step >= 0:
+        span.old, span.new = records_at(walk, step - 1), records_at(walk, step)
+    if job.backward:
+        span.gradient = gradients_at(walk, max(step, 0))
+    walk.starts_chunk = step % job.chunk == 0
+    if walk.starts_chunk:
+        walk.merged_row = 0
+    for i in range(job.stage_count if step >= 0 else 1):
+        walk.stage = job.stages + i
+        walk.product_rows = rows_at(walk, step + 1) if job.backward and i == 0 else span.rows
+        run_phase(&walk.member, run_stage, walk)
+    walk.merged_row += span.rows
+
+
+cdef void place(Walk* walk, const Job* job, Py_ssize_t task, char* scratch) noexcept nogil:
+    """Find a task's stream, its bay and its share of the thread's scratch."""
+    cdef Py_ssize_t bay = task // job.parts, stream = job.first_stream + bay
+    cdef Py_ssize_t group = stream // job.directions
+    cdef Span* span = &walk.span
+    memset(walk, 0, sizeof(Walk))
+    walk.job = job
+    walk.member.posts, walk.member.size, walk.member.place = posts_of(job, bay), job.parts, task % job.parts
+    walk.direction = stream % job.directions
+    if job.lengths == NULL:
+        walk.first_rank, walk.rank_step = job.batch * group // job.groups, 1
+        walk.rows = job.batch * (group + 1) // job.groups - walk.first_rank
+    else:  # dealt out like cards, so that each group gets long rows and short ones
+        walk.first_rank, walk.rank_step = group, job.groups
+        walk.rows = ceil_div(job.batch - group, job.groups)
+    walk.ring = <real*>(walk.member.posts + job.parts)
+    walk.merged = walk.ring + job.merged_at
+    span.sums = <real*>scratch
+    walk.scores = span.sums + (1 + job.fused) * job.rows * job.sums_step
+    walk.staged = walk.scores + round_up(job.rows, 16)
+    span.layout = job.layout
+    span.saving = job.tape != NULL
+    span.record_step = job.record * walk.rank_step if span.saving else job.ring_record
+    span.gradient_step = job.gradient_record * walk.rank_step
+    span.carry, span.carry_step = walk.ring, job.ring_record
+    if job.attention.data != NULL:
+        span.attention = walk.scores
+    if job.peephole_at[0] >= 0:
+        span.peephole = job.state_pack + job.peephole_at[walk.direction]
+
+
+cdef void walk_stream(const void* context, Py_ssize_t task, char* scratch) noexcept nogil:
+    """One member's way through one slice of one stream. A turn is a step, counted in the order taken."""
+    cdef const Job* job = <const Job*>context
+    cdef Walk walk
+    cdef Py_ssize_t turn
+    place(&walk, job, task, scratch)
+    if job.first_turn == 0:
+        run_phase(&walk.member, enter, &walk)
+    for turn in range(job.first_turn, job.last_turn):
+        take_step(&walk, job.longest - 1 - turn if job.backward else turn)
+    if job.last_turn == job.longest + job.backward:
+        move_state(False, &walk, walk.member.place)
+
+
+EXPORTS = {"walk_stream": <size_t>walk_stream}

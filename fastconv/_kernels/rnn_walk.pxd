@@ -1,0 +1,123 @@
+# What the time loop of one recurrent layer works on, and how it finds a row's data.
+#
+# Rows are ranked by length, longest first, so the rows that take a step are always the first ones. A *stream*
+# is one direction of one group of rows, and depends on no other. A crew of threads runs it, each on its own
+# *part* of the units. The streams that run side by side are a *wave*, and each has a *bay* of the scratch.
+#
+# Step s of a row is its time s, or its time length - 1 - s in reverse. Each step of a row writes a *record*,
+# which starts with the new state; the record of step -1 holds the initial state.
+
+from fastconv._kernels.crew cimport Member, Post
+from fastconv._kernels.rnn_cells cimport Layout, Span, cell_t
+from fastconv._kernels.simd cimport real
+
+cdef struct Grid:
+    # An array of (time or slot, sample, unit), with steps in elements. NULL data stands for zeros.
+    real* data
+    Py_ssize_t outer, sample, unit
+
+cdef struct Stage:
+    # One product and the cell that finishes it; see `_heuristics.rnn_layout.Stage`.
+    cell_t cell
+    Py_ssize_t gates, width, depth, operand, block
+    bint has_input
+    Py_ssize_t state_at[2]
+    Py_ssize_t input_at[2]
+
+cdef struct Job:
+    # What the plan fixes.
+    Stage stages[2]
+    Layout layout
+    Py_ssize_t stage_count, directions, first_slot, inputs, size, batch
+    Py_ssize_t peephole_at[2]
+    bint backward, reverse, fused, has_memory
+    Py_ssize_t input_panel, state_panel, input_depth, state_depth
+    Py_ssize_t parts, groups, rows, chunk
+    Py_ssize_t record, gradient_record, ring_record, staged_step, y_direction_step
+    Py_ssize_t bay_bytes, merged_at, sums_step
+
+    # One call.
+    const real* input_pack
+    const real* state_pack
+    Grid x, y, attention  # in backward, y is dy, and the states are their gradients
+    Grid given[2]
+    Grid result[2]
+    const Py_ssize_t* order    # the sample of each rank, and its length; both NULL if all are `longest`
+    const Py_ssize_t* lengths
+    const Py_ssize_t* starts   # the first record of each step from -1 on, in a direction's tape
+    Py_ssize_t longest, parity
+    real* tape                 # NULL: only the last two steps' records are kept, in the bay
+    real* gradients            # one gradient record for each record from step 0 on
+
+    # One slice of one wave.
+    char* bays
+    Py_ssize_t first_stream, first_turn, last_turn
+
+cdef struct Walk:
+    # One thread's position in a stream.
+    const Job* job
+    const Stage* stage
+    Member member
+    Py_ssize_t direction, first_rank, rank_step, rows
+    Py_ssize_t step, product_rows
+    Py_ssize_t merged_row  # where this step's rows start among the merged input products
+    bint starts_chunk
+    real* ring
+    real* merged
+    real* staged
+    real* scores
+    Span span
+
+
+cdef inline Post* posts_of(const Job* job, Py_ssize_t bay) noexcept nogil:
+    return <Post*>(job.bays + bay * job.bay_bytes)
+
+
+cdef inline Py_ssize_t length_of(const Walk* walk, Py_ssize_t row) noexcept nogil:
+    if walk.job.lengths == NULL:
+        return walk.job.longest
+    return walk.job.lengths[walk.first_rank + row * walk.rank_step]
+
+
+cdef inline Py_ssize_t rows_at(const Walk* walk, Py_ssize_t step) noexcept nogil:
+    """How many of the stream's rows take a step."""
+    cdef Py_ssize_t middle, low = 0, high = walk.rows
+    if walk.job.lengths == NULL:
+        return walk.rows if step < walk.job.longest else 0
+    while low < high:
+        middle = (low + high) // 2
+        if length_of(walk, middle) > step:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+cdef inline real* row_in(const Walk* walk, const Grid* grid, Py_ssize_t outer, Py_ssize_t row) noexcept nogil:
+    cdef Py_ssize_t rank = walk.first_rank + row * walk.rank_step
+    cdef Py_ssize_t sample = rank if walk.job.order == NULL else walk.job.order[rank]
+    return grid.data + outer * grid.outer + sample * grid.sample
+
+
+cdef inline real* step_in(const Walk* walk, const Grid* grid, Py_ssize_t step, Py_ssize_t row) noexcept nogil:
+    """A row's place in a sequence."""
+    if walk.direction == 1 or walk.job.reverse:
+        return row_in(walk, grid, length_of(walk, row) - 1 - step, row)
+    return row_in(walk, grid, step, row)
+
+
+cdef inline real* records_at(const Walk* walk, Py_ssize_t step) noexcept nogil:
+    """The record of the stream's first row."""
+    cdef const Job* job = walk.job
+    if job.tape == NULL:
+        return walk.ring + (step & 1) * job.rows * job.ring_record
+    cdef Py_ssize_t per_direction = job.starts[job.longest + 1]
+    return job.tape + (walk.direction * per_direction + job.starts[step + 1] + walk.first_rank) * job.record
+
+
+cdef inline real* gradients_at(const Walk* walk, Py_ssize_t step) noexcept nogil:
+    """The gradient record of the stream's first row."""
+    cdef const Job* job = walk.job
+    cdef Py_ssize_t per_direction = job.starts[job.longest + 1] - job.batch
+    cdef Py_ssize_t token = job.starts[step + 1] - job.batch + walk.first_rank
+    return job.gradients + (walk.direction * per_direction + token) * job.gradient_record

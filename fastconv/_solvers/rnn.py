@@ -1,0 +1,142 @@
+"""Recurrent layers, forward: input products merged over many steps, or fused with each state product."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastconv._core.machine import Machine
+from fastconv._core.rnn import RnnProblem
+from fastconv._heuristics.rnn import RnnConfig, TimeLoop
+from fastconv._heuristics.threads import Schedule
+from fastconv._kernels.arrays import Allocator, aligned_bytes
+from fastconv._kernels.rnn_ranks import Ranks
+from fastconv._solvers.protocol import Solver, Target
+from fastconv._solvers.rnn_packs import Pack, Slots
+
+Array = NDArray[Any]
+States = tuple[Array | None, ...]
+#: The axes of the sequences, the states and the attention: 0 is time or the slot, 1 the sample, 2 the unit.
+Axes = tuple[bytes, bytes, bytes]
+
+
+class Tape(NamedTuple):
+    """What one layer's forward pass leaves for backward."""
+
+    x: Array
+    records: Array  #: (directions, batch + tokens, record)
+
+
+class Forward:
+    """Runs a stack. Arrays have the type of the arithmetic, and are aligned; `y` is dense."""
+
+    def __init__(self, loop: TimeLoop, config: RnnConfig, target: Target) -> None:
+        self.network, self.dtype, self.record = loop.problem.network, target.dtype, loop.layout.record
+        layers, panels = range(self.network.layers), (config.input_panel, config.state_panel)
+        self.packs = [
+            [Pack(loop, layer, not side, panels[side], target) for layer in layers] for side in (0, 1)
+        ]
+        #: Routines of one network with the same key can share that side's packed weights.
+        self.pack_keys = [f"{side} {target.machine.isa} {target.dtype} {panels[side]}" for side in (0, 1)]
+        layer_type = target.kernel("rnn_layer").Layer
+        self.layers = [
+            layer_type(loop, config, layer, self.packs[0][layer], self.packs[1][layer], target).run
+            for layer in layers
+        ]
+        self.loan = target.kernel("rnn_matrix").Loan
+        self.sums_directions = self.network.direction == "sum"
+        self.is_direct = len(self.layers) == 1 and not self.sums_directions and not loop.problem.ragged
+
+    def pack(self, side: int, slots: Slots) -> list[Array]:
+        """Each layer's weights for the input products (side 0), or for the others (side 1)."""
+        memories = [aligned_bytes(pack.bytes) for pack in self.packs[side]]
+        for pack, memory in zip(self.packs[side], memories, strict=True):
+            pack.write(slots, memory)
+        return memories
+
+    def run(
+        self,
+        weights: Slots | tuple[list[Array], list[Array]],
+        x: Array,
+        y: Array,
+        given: States,
+        result: States,
+        attention: Array | None,
+        axes: Axes,
+        ranks: Ranks | None,
+        tapes: list[Tape] | None = None,
+    ) -> None:
+        """Write `y` and `result`, and add to `tapes` if given. `weights` is raw, or both sides packed."""
+        if self.is_direct and type(weights) is tuple:
+            self.layers[0](weights[0][0], weights[1][0], x, y, given, result, attention, axes, ranks)
+            return
+        last, ragged = len(self.layers) - 1, ranks is not None and ranks.tokens * y.shape[-1] < y.size
+        spares = 2 if self.sums_directions else min(last, 1) * (tapes is None)
+        with self.loan(spares * y.nbytes) as memory:
+            spare = np.ndarray((*y.shape[:-1], spares * y.shape[-1]), y.dtype, memory)
+            if ragged and self.sums_directions:
+                spare.fill(0)
+            elif ragged:
+                y.fill(0)
+            for layer in range(last + 1):
+                records = None
+                if tapes is not None and ranks is not None:
+                    records = self._new((self.network.directions, ranks.batch + ranks.tokens, self.record))
+                    tapes.append(Tape(x, records))
+                    output = y if layer == last else self._new(y.shape)
+                else:
+                    output = y if self.sums_directions or (last - layer) % 2 == 0 else spare
+                written = spare if self.sums_directions else output
+                self._run_layer(layer, weights, x, written, given, result, attention, axes, ranks, records)
+                if self.sums_directions:
+                    with np.errstate(all="ignore"):
+                        np.add(spare[..., : y.shape[-1]], spare[..., y.shape[-1] :], out=output)
+                x = output
+
+    def _new(self, shape: tuple[int, ...]) -> Array:
+        return Allocator(shape, self.dtype)()
+
+    def _run_layer(self, layer: int, weights: Slots | tuple[list[Array], list[Array]], *arrays: Any) -> None:
+        if isinstance(weights, tuple):
+            self.layers[layer](weights[0][layer], weights[1][layer], *arrays)
+            return
+        of_inputs, of_states = self.packs[0][layer], self.packs[1][layer]
+        with self.loan(of_inputs.bytes) as inputs, self.loan(of_states.bytes) as states:
+            of_inputs.write(weights, inputs)
+            of_states.write(weights, states)
+            self.layers[layer](inputs, states, *arrays)
+
+
+class Merged(Solver[RnnProblem, RnnConfig]):
+    """The input products of many steps are one GEMM, so their weights are fetched once for all."""
+
+    name = "rnn_merged"
+    fused = False
+
+    def decline(self, problem: RnnProblem, machine: Machine) -> str | None:
+        return None
+
+    def default_config(self, problem: RnnProblem, machine: Machine) -> RnnConfig:
+        return next(TimeLoop(problem, self.fused, machine).configs())
+
+    def configs(self, problem: RnnProblem, machine: Machine) -> Iterable[RnnConfig]:
+        return islice(TimeLoop(problem, self.fused, machine).configs(), 1, None)
+
+    def cost(self, problem: RnnProblem, config: RnnConfig, machine: Machine) -> float:
+        loop = TimeLoop(problem, self.fused, machine._replace(threads=1))
+        return loop.cycles(config, loop.schedule(config).blocks)
+
+    def schedule(self, problem: RnnProblem, config: RnnConfig, machine: Machine) -> Schedule:
+        return TimeLoop(problem, self.fused, machine).schedule(config)
+
+    def build(self, problem: RnnProblem, config: RnnConfig, target: Target) -> Any:
+        return Forward(TimeLoop(problem, self.fused, target.machine), config, target)
+
+
+class Fused(Merged):
+    """Each block of units makes its input product beside its state product, and both stay in L1."""
+
+    name = "rnn_fused"
+    fused = True
