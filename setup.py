@@ -40,6 +40,7 @@ GCC_FLAGS = [
     "--param=avoid-fma-max-bits=0",
     "-fno-tree-loop-distribute-patterns",
     "-falign-loops=32",
+    "-Wno-maybe-uninitialized",  # it warns of structs that are copied with unused fields
     "-Wno-aggressive-loop-optimizations",  # it warns of tile sizes that are never reached
 ]
 CLANG_FLAGS = ["-mllvm", "-unroll-threshold=4000"]

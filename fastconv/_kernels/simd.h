@@ -238,6 +238,11 @@ FC_INLINE fc_vec fc_permute(fc_vec v, fc_ivec index) {
 #define FC_ZIP_HIGH(i) (FC_ZIP_LOW(i) + FC_BLOCK / 2)
 #define FC_EVEN_BLOCKS(i) ((i) / FC_BLOCK * 2 * FC_BLOCK + (i) % FC_BLOCK)
 #define FC_ODD_BLOCKS(i) (FC_EVEN_BLOCKS(i) + FC_BLOCK)
+#define FC_ALTERNATE(i) (2 * (i) + (2 * (i) >= FC_LANES))
+/* p[0], p[2], p[4] and so on; nothing past the last of them is read. */
+FC_INLINE fc_vec fc_load_alternate(const fc_real* p) {
+    return FC_SHUFFLE(fc_load(p), fc_load(p + FC_LANES - 1), FC_ALTERNATE);
+}
 FC_INLINE fc_vec fc_zip_low(fc_vec a, fc_vec b) { return FC_SHUFFLE(a, b, FC_ZIP_LOW); }
 FC_INLINE fc_vec fc_zip_high(fc_vec a, fc_vec b) { return FC_SHUFFLE(a, b, FC_ZIP_HIGH); }
 FC_INLINE fc_vec fc_even_blocks(fc_vec a, fc_vec b) { return FC_SHUFFLE(a, b, FC_EVEN_BLOCKS); }

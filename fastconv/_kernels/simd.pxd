@@ -20,6 +20,7 @@ cdef extern from "simd.h" nogil:
     void store "fc_store"(real* p, vec v)
     vec load_part "fc_load_part"(const real* p, Py_ssize_t count)
     void store_part "fc_store_part"(real* p, vec v, Py_ssize_t count)
+    vec load_alternate "fc_load_alternate"(const real* p)
     real lane "fc_lane"(vec v, int i)
     vec pinned "fc_pinned"(vec v)
     void prefetch "fc_prefetch"(const void* p)

@@ -12,7 +12,7 @@ from fastconv._planner.plan import Choice, Plan
 from fastconv._solvers import REGISTRY
 from fastconv._solvers.protocol import Problem, Solver, Target
 
-__all__ = ["Plan", "circumstances", "plan_for", "thread_count"]
+__all__ = ["Plan", "checked_method", "circumstances", "plan_for", "thread_count"]
 
 _plans: BoundedCache[Hashable, Plan] = BoundedCache(512)
 
@@ -35,9 +35,13 @@ def thread_count(workers: object) -> int:
     return count if HAS_OPENMP else 1
 
 
+def checked_method(kind: str, method: object) -> str:
+    return checks.choice("method", method, ["auto", "direct", *(solver.name for solver in REGISTRY[kind])])
+
+
 def plan_for(problem: Problem, method: object = "auto", workers: object = None) -> Plan:
     """The plan of a problem under the current settings. Checks `method` and `workers`."""
-    method = checks.choice("method", method, ["auto", "direct", *(s.name for s in REGISTRY[problem.kind])])
+    method = checked_method(problem.kind, method)
     threads = thread_count(workers)
     key = (problem, method, threads, settings.current())
     return _plans.get(key) or _plans.keep(key, _new_plan(problem, method, threads))

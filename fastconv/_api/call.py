@@ -1,0 +1,145 @@
+"""One checked and planned forward or transposed call, ready to run on any arrays of the same description."""
+
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastconv._api.dispatch import Request
+from fastconv._api.geometry import Geometry
+from fastconv._api.inputs import (
+    Array,
+    DType,
+    arithmetic_type,
+    as_array,
+    as_dtype,
+    checked_out,
+    common_type,
+    is_float,
+    overlaps,
+    type_name,
+)
+from fastconv._api.post import Instruction, Program
+from fastconv._core.problem import ConvProblem, Order
+from fastconv._kernels.program import PostList
+from fastconv._planner import plan_for
+from fastconv._solvers.routine import Routine
+
+
+def checked_bias(bias: Any, channels: int) -> Array | None:
+    if bias is None:
+        return None
+    array = as_array("bias", bias)
+    if array.shape != (channels,):
+        raise ValueError(f"bias has shape {array.shape} but w has {channels} output channels; pass ({channels},)")
+    return array
+
+
+def result_type(dtype: Any, out: Array | None, *inputs: DType) -> DType:
+    if dtype is None:
+        return common_type(*inputs) if out is None else out.dtype
+    wanted = as_dtype(dtype)
+    if out is not None and type_name(out.dtype) != type_name(wanted):
+        raise TypeError(f"dtype is {wanted} but out has type {out.dtype}; pass only one of them")
+    return wanted
+
+
+def flat(array: Array, dtype: DType) -> Array:
+    """The elements in C order, dense, aligned and of type `dtype`. A copy only if need be."""
+    if array.dtype is dtype and array.flags.aligned:
+        return array.ravel()
+    with np.errstate(over="ignore"):
+        return array.astype(dtype, order="C").ravel()
+
+
+class Described(NamedTuple):
+    """A call's checked arguments."""
+
+    geometry: Geometry
+    dtype: DType  #: of the result
+    request: Request
+    problem: ConvProblem
+
+    @classmethod
+    def of(
+        cls,
+        geometry: Geometry,
+        x: Array,
+        w_type: DType,
+        dtype: Any,
+        out: Array | None,
+        method: object,
+        workers: object,
+        prepared: bool = False,
+    ) -> "Described":
+        frame = geometry.frame
+        if out is not None:
+            checked_out(out, frame.shape(geometry.y))
+        result = result_type(dtype, out, x.dtype, w_type)
+        arithmetic = arithmetic_type(result, x.dtype, w_type)
+        x_order = frame.order(x, arithmetic)
+        if out is None:
+            y_order = Order(x_order.channels_inner, type_name(result) == arithmetic and result.isnative)
+        else:
+            y_order = frame.order(out, arithmetic)
+        problem = ConvProblem(*geometry.problem[:12], arithmetic, x_order, y_order, prepared, not is_float(x.dtype))
+        return cls(geometry, result, Request(problem, method, workers), problem)
+
+
+class _BiasAlone:
+    """The routine of a call that has no product to sum."""
+
+    pack_key, writes_once = "bias", True
+
+    def __init__(self, described: Described) -> None:
+        problem = described.problem._replace(kind="bias")
+        self._program = plan_for(problem, workers=described.request.workers)._routine
+
+    def pack(self, w: Array, bias: Array | None) -> Any:
+        return None, bias
+
+    def run(self, x: Array, y: Array, axes: bytes, packed: Any, post: PostList | None) -> None:
+        if y.size:
+            self._program.run(y, y, axes, packed, post)
+
+
+class Call:
+    """It keeps no array."""
+
+    __slots__ = ("allocate", "axes", "channels", "described", "plan", "real", "routine", "shape")
+
+    def __init__(self, described: Described) -> None:
+        geometry, problem = described.geometry, described.problem
+        self.described, self.axes, self.channels = described, geometry.frame.axes, geometry.y.channels
+        self.allocate = geometry.frame.allocator(geometry.y, described.dtype, problem.y_order.channels_inner)
+        self.shape, self.real = self.allocate.shape, np.dtype(problem.dtype)
+        if prod(self.shape) > 1 << 32:
+            self.allocate()  # a result that cannot be allocated must fail before it is planned
+        self.plan = described.request.plan()
+        self.routine: Routine = _BiasAlone(described) if geometry.is_empty else self.plan._routine
+
+    def pack(self, w: Array, bias: Array | None) -> Any:
+        return self.routine.pack(flat(w, self.real), None if bias is None else flat(bias, self.real))
+
+    def run(self, x: Array, packed: Any, post: Program, out: Array | None) -> Array:
+        if out is None:
+            out = self.allocate()
+        else:
+            if not out.flags.writeable:
+                checked_out(out, self.shape)
+            if overlaps(x, out):
+                x = x.copy(order="K")
+            if post:
+                post = tuple([apart_from(out, instruction, self.routine.writes_once) for instruction in post])
+        self.routine.run(x, out, self.axes, packed, PostList(post, self.axes) if post else None)
+        return out
+
+
+def apart_from(out: Array, instruction: Instruction, may_be_out: bool = True) -> Instruction:
+    """The instruction, with a copy of its operand if writing `out` would change that before it is read."""
+    operand = instruction[3]
+    if operand is None or (operand is out and may_be_out and not instruction[4]) or not overlaps(operand, out):
+        return instruction
+    if may_be_out and not instruction[4] and operand.__array_interface__ == out.__array_interface__:
+        return instruction
+    return (*instruction[:3], operand.copy(order="K"), *instruction[4:])

@@ -1,0 +1,221 @@
+"""`conv` and `conv_transpose`."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from fastconv._api.call import Call, Described, checked_bias
+from fastconv._api.dispatch import Request, described_by
+from fastconv._api.geometry import Options
+from fastconv._api.inputs import Array, as_array, overlaps
+from fastconv._api.post import Post, as_ops, instructions_of
+from fastconv._api.window import Padding, PerAxis
+from fastconv._core.cache import BoundedCache
+from fastconv._kernels.arrays import fingerprint
+from fastconv._planner import circumstances
+
+_calls: BoundedCache[Hashable, Call] = BoundedCache(256)
+
+
+def describe_conv(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    post: Post = None,
+    dtype: DTypeLike | None = None,
+    out: Array | None = None,
+    method: str = "auto",
+    workers: int | None = None,
+    **options: Any,
+) -> Described:
+    x, w = as_array("x", x), as_array("w", w)
+    geometry = Options.of(w.shape, **options).geometry(x.shape)
+    checked_bias(bias, geometry.y.channels)
+    if post is not None:
+        instructions_of(as_ops(post), geometry.frame.shape(geometry.y), geometry.y.channels)
+    return Described.of(geometry, x, w.dtype, dtype, out, method, workers)
+
+
+def known_options(function: str, options: dict[str, Any], *own: str) -> dict[str, Any]:
+    """Keywords on their way to `function`, which takes `own` besides those that all passes share."""
+    known = ("stride", "padding", "dilation", "groups", "channels_last", "dtype", "method", "workers", *own)
+    for name in options.keys() - known:
+        raise TypeError(f"{function} takes no argument {name!r}; it takes {', '.join(known)}")
+    return options
+
+
+def _request_conv(*args: Any, **options: Any) -> Request:
+    return describe_conv(*args, **known_options("conv", options, "padding_mode", *_ARRAYS)).request
+
+
+def _request_transpose(*args: Any, **options: Any) -> Request:
+    known_options("conv_transpose", options, "output_padding", *_ARRAYS)
+    return describe_conv(*args, transposed=True, **options).request
+
+
+_ARRAYS = ("x", "w", "bias", "post", "out")
+
+
+def run_once(call: Call, x: Array, w: Array, bias: Array | None, post: Post, out: Array | None) -> Array:
+    """Pack the weights and run. Nothing of them is kept."""
+    program = () if post is None else instructions_of(as_ops(post), call.shape, call.channels)
+    if out is not None:  # a pack may borrow its weights
+        w = w.copy() if overlaps(w, out) else w
+        bias = bias.copy() if bias is not None and overlaps(bias, out) else bias
+    return call.run(x, call.pack(w, bias), program, out)
+
+
+def _convolve(x: Any, w: Any, bias: Any, post: Post, out: Array | None, options: dict[str, Any]) -> Array:
+    x, w = as_array("x", x), as_array("w", w)
+    bias = None if bias is None else as_array("bias", bias)
+    key = fingerprint(x, w, bias, out, *options.values()), circumstances()
+    call = _calls.get(key)
+    if call is None:
+        call = Call(describe_conv(x, w, bias, out=out, **options))
+        if key[0] is not None:
+            _calls.keep(key, call)
+    return run_once(call, x, w, bias, post, out)
+
+
+@described_by(_request_conv)
+def conv(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    channels_last: bool = False,
+    post: Post = None,
+    dtype: DTypeLike | None = None,
+    out: Array | None = None,
+    method: str = "auto",
+    workers: int | None = None,
+) -> Array:
+    """Cross-correlate `x` with `w` over 1, 2 or 3 spatial axes, as PyTorch and ONNX do.
+
+    Parameters
+    ----------
+    x : array_like
+        ``(N, C, *spatial)``, or ``(N, *spatial, C)`` with `channels_last`. ``N`` may be left out.
+        Any strides and any real type.
+    w : array_like
+        ``(K, C // groups, *kernel)``.
+    bias : array_like, optional
+        ``(K,)``.
+    stride, dilation : int or one per spatial axis
+    padding : int, str, or an int or a (before, after) pair per spatial axis
+        ``"valid"``: none. ``"same"``: ``ceil(size / stride)`` outputs, with the odd cell after.
+        ``"causal"``: ``dilation * (kernel - 1)`` before. ``"full"``: that much on both sides.
+    groups : int
+        Each of these shares of the output channels reads only its share of the input channels.
+    padding_mode : {"zeros", "reflect", "replicate", "circular", "symmetric"}
+        As `numpy.pad`'s constant, reflect, edge, wrap and symmetric.
+    channels_last : bool
+        What the axes of `x` and of the result mean. How they lie in memory is a separate matter.
+    post : op, str or list of them, optional
+        Ops of `fastconv.ops`, applied in order after the bias while the result is in cache.
+    dtype : dtype, optional
+        The result's type. The default is that of `out`, else ``np.result_type(x, w)``, or float64 for
+        integers alone. 16-bit floats are summed in float32. Integer results are rounded and saturated.
+    out : ndarray, optional
+        Where the result goes. It may overlap any input.
+    method : str
+        ``"auto"``; ``"direct"``, which rules out Winograd and FFT; or a solver's name from `explain`.
+    workers : int, optional
+        Threads; negative counts back from the usable CPUs. The result's bits do not depend on it.
+
+    Returns
+    -------
+    ndarray
+        ``(N, K, *spatial)`` or ``(N, *spatial, K)``, in the memory order of `x`.
+
+    Notes
+    -----
+    The weights are packed on every call. `Conv` packs them once, and is faster for repeated use.
+
+    Examples
+    --------
+    >>> import fastconv as fc
+    >>> fc.conv([[1.0, 2, 3, 4, 5]], [[[1.0, 10]]], padding="same")
+    array([[21., 32., 43., 54.,  5.]])
+    """
+    options = {
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+        "padding_mode": padding_mode,
+        "channels_last": channels_last,
+        "dtype": dtype,
+        "method": method,
+        "workers": workers,
+    }
+    return _convolve(x, w, bias, post, out, options)
+
+
+@described_by(_request_transpose)
+def conv_transpose(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    output_padding: PerAxis = 0,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    channels_last: bool = False,
+    post: Post = None,
+    dtype: DTypeLike | None = None,
+    out: Array | None = None,
+    method: str = "auto",
+    workers: int | None = None,
+) -> Array:
+    """The adjoint of `conv`: each cell of `x` adds a copy of the kernel to the result.
+
+    Parameters
+    ----------
+    x : array_like
+        As for `conv`.
+    w : array_like
+        ``(C, K // groups, *kernel)``.
+    bias : array_like, optional
+        ``(K,)``.
+    output_padding : int or one per spatial axis
+        More outputs at the end of each axis; below ``max(stride, dilation)``.
+    padding : int, str, or an int or a (before, after) pair per spatial axis
+        Cells trimmed from the result. ``"same"`` and ``"causal"`` give ``size * stride`` outputs;
+        ``"causal"`` trims only the end, so that it never looks ahead.
+    stride, dilation, groups, channels_last, post, dtype, out, method, workers
+        As for `conv`.
+
+    Returns
+    -------
+    ndarray
+        ``(N, K, *spatial)`` or ``(N, *spatial, K)``, in the memory order of `x`.
+
+    Examples
+    --------
+    >>> import fastconv as fc
+    >>> fc.conv_transpose([[1.0, 2]], [[[1.0, 10, 100]]], stride=2)
+    array([[  1.,  10., 102.,  20., 200.]])
+    """
+    options = {
+        "transposed": True,
+        "output_padding": output_padding,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+        "channels_last": channels_last,
+        "dtype": dtype,
+        "method": method,
+        "workers": workers,
+    }
+    return _convolve(x, w, bias, post, out, options)

@@ -1,0 +1,221 @@
+"""`Conv` and `ConvTranspose`: convolutions that own their weights and pack them once."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from fastconv._api.call import Call, Described, checked_bias
+from fastconv._api.dispatch import Request
+from fastconv._api.geometry import Options
+from fastconv._api.inputs import Array, as_array, as_dtype
+from fastconv._api.post import Op, Post, Program, as_ops, instructions_of
+from fastconv._api.window import Padding, PerAxis
+from fastconv._core import checks
+from fastconv._core.cache import BoundedCache
+from fastconv._kernels.arrays import fingerprint
+from fastconv._kernels.program import PostList
+from fastconv._planner import checked_method, circumstances
+
+PICKLE_FORMAT = 1
+
+#: A call, its packed weights, and the layer's own post-ops as instructions and as kernels read them.
+Ready = tuple[Call, Any, Program, PostList | None]
+
+
+def _frozen(array: Array) -> Array:
+    copy = np.array(array, order="C")
+    copy.flags.writeable = False
+    return copy
+
+
+def _owned(op: Op) -> Op:
+    """Values per channel are weights too, so the layer copies them. Operands stay the caller's."""
+    if not any(instruction[4] for instruction in op.instructions):
+        return op
+    return Op.makers[op.name](*(_frozen(arg) if isinstance(arg, np.ndarray) else arg for arg in op.args))
+
+
+class Layer:
+    """What `Conv` and `ConvTranspose` share."""
+
+    _transposed: bool
+
+    def _set_up(
+        self,
+        w: ArrayLike,
+        bias: ArrayLike | None,
+        post: Post,
+        dtype: DTypeLike | None,
+        method: str,
+        workers: int | None,
+        **options: Any,
+    ) -> None:
+        self._w = _frozen(as_array("w", w))
+        self._options = Options.of(self._w.shape, transposed=self._transposed, **options)
+        channels = self._options.channels[1]
+        self._bias = None if (given := checked_bias(bias, channels)) is None else _frozen(given)
+        self._ops = [_owned(op) for op in as_ops(post)]
+        instructions_of([op for op in self._ops if any(i[4] for i in op.instructions)], (), channels)
+        self._dtype = None if dtype is None else as_dtype(dtype)
+        self._method = checked_method("transposed" if self._transposed else "forward", method)
+        self._workers = checks.worker_count(workers)
+        self._ready: BoundedCache[Hashable, Ready] = BoundedCache(32)
+        self._packs: BoundedCache[Hashable, Any] = BoundedCache(4)
+
+    @property
+    def w(self) -> Array:
+        """The layer's copy of its weights, read-only."""
+        return self._w
+
+    @property
+    def bias(self) -> Array | None:
+        """The layer's copy of its bias, read-only."""
+        return self._bias
+
+    def __call__(self, x: ArrayLike, *, post: Post = None, out: Array | None = None) -> Array:
+        """Apply the layer.
+
+        Parameters
+        ----------
+        x : array_like
+            Of any batch and spatial size, in either memory order.
+        post : op, str or list of them, optional
+            Runs after the layer's own.
+        out : ndarray, optional
+            Where the result goes.
+        """
+        if type(x) is not np.ndarray:
+            x = as_array("x", x)
+        key = fingerprint(x, out), circumstances()
+        call, packed, program, own = self._ready.get(key) or self._prepare(key, x, out)
+        if post is not None:
+            program += instructions_of(as_ops(post), call.shape, call.channels)
+        elif out is None:
+            y = call.allocate()
+            call.routine.run(x, y, call.axes, packed, own)
+            return y
+        return call.run(x, packed, program, out)
+
+    def _described(self, x: Array, out: Array | None) -> Described:
+        geometry = self._options.geometry(as_array("x", x).shape)
+        return Described.of(geometry, x, self._w.dtype, self._dtype, out, self._method, self._workers, True)
+
+    def _prepare(self, key: tuple[Hashable, Hashable], x: Array, out: Array | None) -> Ready:
+        call = Call(self._described(x, out))
+        program = instructions_of(self._ops, call.shape, call.channels)
+        ready = call, self._packed(call), program, PostList(program, call.axes) if program else None
+        return ready if key[0] is None else self._ready.keep(key, ready)
+
+    def _packed(self, call: Call) -> Any:
+        key = call.real, call.routine.pack_key
+        packed = self._packs.get(key)
+        if packed is None:
+            if len(self._packs) == self._packs.limit:
+                self._ready.clear()  # its entries would keep a forgotten pack alive
+            packed = self._packs.keep(key, call.pack(self._w, self._bias))
+        return packed
+
+    def _describe(self, x: ArrayLike, *, post: Post = None, out: Array | None = None) -> Request:
+        described = self._described(as_array("x", x), out)
+        geometry = described.geometry
+        instructions_of([*self._ops, *as_ops(post)], geometry.frame.shape(geometry.y), geometry.y.channels)
+        return described.request
+
+    def __getstate__(self) -> dict[str, Any]:
+        options = {**self._options.keywords(), "method": self._method, "workers": self._workers}
+        post = [(op.name, op.args) for op in self._ops]
+        return {
+            "format": PICKLE_FORMAT,
+            "w": self._w,
+            "bias": self._bias,
+            "post": post,
+            "options": {**options, "dtype": self._dtype},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("format") != PICKLE_FORMAT:
+            raise ValueError(
+                f"this layer was pickled in format {state.get('format')!r}, but this release reads "
+                f"format {PICKLE_FORMAT}; upgrade fastconv"
+            )
+        post = [Op.makers[name](*args) for name, args in state["post"]]
+        self._set_up(state["w"], state["bias"], post, **state["options"])
+
+    def __repr__(self) -> str:
+        defaults = Options.of(self._w.shape, transposed=self._transposed).keywords()
+        changed = [f"{k}={v!r}" for k, v in self._options.keywords().items() if v != defaults[k]]
+        post = [f"post={self._ops}"] if self._ops else []
+        return f"{type(self).__name__}({', '.join([f'<{self._w.dtype} {self._w.shape}>', *changed, *post])})"
+
+
+class Conv(Layer):
+    """`conv` with fixed weights and options: the fast way to run a layer more than once.
+
+    It copies the weights and packs them on first use. It can be pickled, and shared between threads.
+    The parameters are those of `conv`.
+
+    Examples
+    --------
+    >>> import numpy as np, fastconv as fc
+    >>> layer = fc.Conv(np.ones((8, 3, 3, 3), "f"), stride=2, padding=1, post="relu")
+    >>> layer(np.ones((1, 3, 32, 32), "f")).shape
+    (1, 8, 16, 16)
+    """
+
+    __module__ = "fastconv"  # pickles name the public class
+    _transposed = False
+
+    def __init__(
+        self,
+        w: ArrayLike,
+        bias: ArrayLike | None = None,
+        *,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        padding_mode: str = "zeros",
+        channels_last: bool = False,
+        post: Post = None,
+        dtype: DTypeLike | None = None,
+        method: str = "auto",
+        workers: int | None = None,
+    ) -> None:
+        window = {"stride": stride, "padding": padding, "dilation": dilation, "padding_mode": padding_mode}
+        self._set_up(w, bias, post, dtype, method, workers, groups=groups, channels_last=channels_last, **window)
+
+
+class ConvTranspose(Layer):
+    """`conv_transpose` with fixed weights and options. See `Conv`.
+
+    Examples
+    --------
+    >>> import numpy as np, fastconv as fc
+    >>> layer = fc.ConvTranspose(np.ones((8, 3, 4, 4), "f"), stride=2, padding=1)
+    >>> layer(np.ones((1, 8, 16, 16), "f")).shape
+    (1, 3, 32, 32)
+    """
+
+    __module__ = "fastconv"
+    _transposed = True
+
+    def __init__(
+        self,
+        w: ArrayLike,
+        bias: ArrayLike | None = None,
+        *,
+        output_padding: PerAxis = 0,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        channels_last: bool = False,
+        post: Post = None,
+        dtype: DTypeLike | None = None,
+        method: str = "auto",
+        workers: int | None = None,
+    ) -> None:
+        window = {"stride": stride, "padding": padding, "dilation": dilation, "output_padding": output_padding}
+        self._set_up(w, bias, post, dtype, method, workers, groups=groups, channels_last=channels_last, **window)

@@ -1,0 +1,106 @@
+"""Post-op records, and how they become the instructions that kernels run."""
+
+from collections.abc import Callable, Sequence
+from math import inf
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fastconv._api.inputs import Array
+from fastconv._kernels.opcodes import Opcode
+
+_CODES = {name: int(code) for name, code in Opcode.__members__.items()}
+
+#: The code, alpha, beta, the operand (None: beta), whether that has one value per channel, and whether
+#: the op's gradient is meant. See `PostOp` in program.pxd.
+Instruction = tuple[int, float, float, Array | None, bool, bool]
+Program = tuple[Instruction, ...]
+
+
+class Op:
+    """One post-op with its arguments. The functions of `fastconv.ops` make them."""
+
+    __slots__ = ("args", "instructions", "name")
+    #: The function that makes each op, by name. `fastconv.ops` fills it.
+    makers: ClassVar[dict[str, Callable[..., "Op"]]] = {}
+
+    def __init__(self, name: str, args: tuple[Any, ...], instructions: Program) -> None:
+        self.name, self.args, self.instructions = name, args, instructions
+
+    def __repr__(self) -> str:
+        args = (f"<array {a.shape}>" if isinstance(a, np.ndarray) else repr(a) for a in self.args)
+        return f"ops.{self.name}({', '.join(args)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.makers[self.name], self.args
+
+
+PostItem = Op | str | Callable[[], Op]
+Post = PostItem | Sequence[PostItem] | None
+
+_named: dict[str, Op] = {}
+
+
+def _by_name(name: str) -> Op:
+    if name not in Op.makers:
+        raise ValueError(f"post has the unknown op {name!r}; the ops are {', '.join(Op.makers)}")
+    try:
+        _named[name] = op = Op.makers[name]()
+    except TypeError:
+        raise ValueError(f"post-op {name!r} needs an argument; pass fc.ops.{name}(...)") from None
+    return op
+
+
+def _one_op(item: Any) -> Op:
+    if isinstance(item, Op):
+        return item
+    if isinstance(item, str):
+        return _named.get(item) or _by_name(item)
+    if callable(item) and Op.makers.get(getattr(item, "__name__", "")) is item:
+        return _by_name(item.__name__)
+    raise TypeError(f"post must be an op of fc.ops, an op's name, or a list of these; got {item!r}")
+
+
+def as_ops(post: Post) -> list[Op]:
+    if post is None:
+        return []
+    return [_one_op(item) for item in post] if isinstance(post, (list, tuple)) else [_one_op(post)]
+
+
+def instructions_of(ops: Sequence[Op], shape: tuple[int, ...], channels: int) -> Program:
+    """The instructions of `ops`, if their operands fit a result of this shape and channel count."""
+    program: Program = ()
+    for op in ops:
+        for instruction in op.instructions:
+            operand = instruction[3]
+            if operand is not None and (instruction[4] or operand.shape != shape):
+                _check_operand(op.name, operand, instruction[4], shape, channels)
+        program += op.instructions
+    return program
+
+
+def _check_operand(name: str, operand: Array, per_channel: bool, shape: tuple[int, ...], channels: int) -> None:
+    if per_channel:
+        if len(operand) not in (1, channels):
+            raise ValueError(f"ops.{name} has {len(operand)} values but the result has {channels} channels")
+    elif operand.ndim > len(shape) or any(
+        size not in (1, wanted) for size, wanted in zip(operand.shape[::-1], shape[::-1], strict=False)
+    ):
+        mend = "; for one value per channel, use ops.linear" if operand.shape == (channels,) else ""
+        raise ValueError(
+            f"the operand of ops.{name} has shape {operand.shape}, which does not broadcast to "
+            f"the result's shape {shape}{mend}"
+        )
+
+
+def plain(code: str, alpha: float = 0.0, beta: float = 0.0) -> Instruction:
+    return _CODES[code], alpha, beta, None, False, False
+
+
+def with_operand(code: str, operand: Array | float, alpha: float = 1.0, per_channel: bool = False) -> Instruction:
+    if isinstance(operand, float):
+        return _CODES[code], alpha, operand, None, False, False
+    return _CODES[code], alpha, 0.0, operand, per_channel, False
+
+
+RELU = plain("CLIP", 0.0, inf)

@@ -1,0 +1,99 @@
+"""The description of one convolution pass."""
+
+from math import prod
+from typing import NamedTuple
+
+Triple = tuple[int, int, int]
+
+#: In the order of the kernels' numbers for them.
+PADDING_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
+#: Kernels see every array as five axes.
+BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH = range(5)
+
+
+class Order(NamedTuple):
+    """How an array lies in memory."""
+
+    #: Whether neighbouring channels are closer than neighbouring pixels.
+    channels_inner: bool
+    #: Whether it has the arithmetic's own type, is aligned, and is dense along its inner axis.
+    plain: bool = True
+
+
+class ConvProblem(NamedTuple):
+    """One pass over three spatial axes. No size is zero.
+
+    ``forward`` is ``y[o] = sum(w[tap] * x[o * stride + tap * dilation - pad])``. ``transposed`` is
+    the adjoint of a forward pass, and also serves the input gradient. ``weights`` is the weight
+    gradient of a forward pass: its y is dy. ``pointwise`` takes x through post-ops alone, and ``bias``
+    the bias.
+    """
+
+    kind: str
+    batch: int
+    in_channels: int  #: of x, in all groups
+    out_channels: int  #: of y, in all groups
+    size: Triple  #: of x
+    output: Triple  #: of y
+    kernel: Triple = (1, 1, 1)
+    stride: Triple = (1, 1, 1)
+    dilation: Triple = (1, 1, 1)
+    pad: Triple = (0, 0, 0)  #: before; what comes after follows from `output`
+    groups: int = 1
+    mode: str = "zeros"
+    dtype: str = "float32"
+    x_order: Order = Order(True)
+    y_order: Order = Order(True)
+    prepared: bool = False  #: the weights are packed once, for many calls
+    exact: bool = False  #: only direct solvers may take it
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.dtype == "float32" else 8
+
+    @property
+    def group_inputs(self) -> int:
+        return self.in_channels // self.groups
+
+    @property
+    def group_outputs(self) -> int:
+        return self.out_channels // self.groups
+
+    @property
+    def taps(self) -> int:
+        return prod(self.kernel)
+
+    @property
+    def weight_count(self) -> int:
+        return self.out_channels * self.group_inputs * prod(self.kernel)
+
+    @property
+    def flops(self) -> int:
+        pixels = prod(self.size if self.kind == "transposed" else self.output)
+        return 2 * self.batch * pixels * self.weight_count
+
+    def span(self, axis: int, outputs: int = 1) -> int:
+        """The input cells from the first to the last that neighbouring `outputs` read."""
+        return (outputs - 1) * self.stride[axis] + (self.kernel[axis] - 1) * self.dilation[axis] + 1
+
+    def adjoint(self) -> "ConvProblem":
+        """The pass that carries a gradient from this one's y back to its x."""
+        return self._replace(
+            kind="forward" if self.kind == "transposed" else "transposed",
+            in_channels=self.out_channels,
+            out_channels=self.in_channels,
+            size=self.output,
+            output=self.size,
+            x_order=self.y_order,
+            y_order=self.x_order,
+        )
+
+    def __str__(self) -> str:
+        text = f"g{self.groups}mb{self.batch}ic{self.in_channels}oc{self.out_channels}"
+        for axis, letter in enumerate("dhw"):
+            if letter == "w" or self.size[axis] * self.output[axis] * self.kernel[axis] > 1:
+                text += (
+                    f"_i{letter}{self.size[axis]}o{letter}{self.output[axis]}k{letter}{self.kernel[axis]}"
+                    f"s{letter}{self.stride[axis]}d{letter}{self.dilation[axis] - 1}p{letter}{self.pad[axis]}"
+                )
+        return f"{self.kind} {self.dtype} {'nhwc' if self.x_order.channels_inner else 'nchw'} {text}"

@@ -1,0 +1,186 @@
+# The value and the gradient of each post-op in opcodes.pxd. Every value keeps a NaN.
+
+from libc.math cimport INFINITY, NAN, fabs, floor
+
+from fastconv._kernels.opcodes cimport Opcode as O
+from fastconv._kernels.simd cimport (
+    REAL_BYTES, absolute, at_least, at_most, copy_sign, equal, is_nan, less, less_equal, nearest, select,
+    splat, square_root, vec,
+)
+from fastconv._kernels.vmath cimport exp, exp_negative, expm1_negative, log, log1p_unit, sigmoid, tanh
+
+
+cdef inline vec clip(vec x, double low, double high) noexcept nogil:
+    return at_most(at_least(x, splat(low)), splat(high))
+
+
+cdef inline vec polynomial(vec v, const double* coefficients, int terms) noexcept nogil:
+    cdef vec total = splat(coefficients[0])
+    cdef int i
+    for i in range(1, terms):
+        total = total * v + splat(coefficients[i])
+    return total
+
+
+cdef inline vec normal_cdf(vec x) noexcept nogil:
+    """tools/fit_erfcx.py gives the formula and the coefficients."""
+    cdef const double* single = [
+        -1.69674299e-4, 2.64668156e-3, -1.60386909e-3, -2.66247488e-2, 1.19676703e-1, -3.10509557e-1,
+        5.90209575e-1, -8.83391882e-1, 1.07400727,
+    ]
+    cdef const double* full = [
+        -1.5977365577824216e-9, -6.3415367163092925e-9, 2.4714575140865845e-9, 4.868775597194424e-8,
+        4.0041847444327497e-8, -2.3303502945222669e-7, -4.0237432479110907e-7, 9.9940274831574857e-7,
+        2.7622450411862414e-6, -4.7497472953427333e-6, -1.7469449948582028e-5, 3.0398383997775377e-5,
+        1.0756123658039005e-4, -2.7677789785317214e-4, -5.4830965742490146e-4, 3.0340620080244931e-3,
+        -1.2124166299148505e-3, -2.6827234624960974e-2, 1.1952776128739828e-1, -3.1046726190055212e-1,
+        5.9022835710410017e-1, -8.8339445316988377e-1, 1.0740069070883397,
+    ]
+    cdef vec t = at_most(absolute(x) * splat(0.7071067811865476), splat(28))
+    cdef vec inverse = splat(1) / (t + splat(3))
+    cdef vec v = (t - splat(3)) * inverse
+    cdef vec fit = polynomial(v, single, 9) if REAL_BYTES == 4 else polynomial(v, full, 23)
+    cdef vec tail = splat(0.5) * exp_negative(-t * t) * fit * inverse
+    return select(less(x, splat(0)), tail, splat(1) - tail)
+
+
+cdef inline vec gelu_tanh_gate(vec x) noexcept nogil:
+    return sigmoid(splat(1.5957691216057308) * (x + splat(0.044715) * x * x * x))
+
+
+cdef inline vec mish_gate(vec x) noexcept nogil:
+    """tanh(softplus(x)), with one exponential."""
+    cdef vec grown = exp(at_most(x, splat(20)))
+    grown *= grown + splat(2)
+    return grown / (grown + splat(2))
+
+
+cdef inline vec power(vec x, double exponent) noexcept nogil:
+    cdef bint whole = exponent == floor(exponent)
+    cdef vec result = splat(1), factor = x
+    cdef int left
+    if whole and fabs(exponent) <= 64:
+        left = <int>fabs(exponent)
+        if exponent < 0:
+            factor = splat(1) / x
+        while left:
+            if left & 1:
+                result *= factor
+            factor *= factor
+            left >>= 1
+        return select(is_nan(x), x, result)
+    if exponent == 0.5:
+        return square_root(x)
+    result = select(equal(absolute(x), splat(1)), splat(1), exp(splat(exponent) * log(absolute(x))))
+    if not whole:
+        return select(less(x, splat(0)) & less(splat(-INFINITY), x), splat(NAN), result)
+    return result if exponent / 2 == floor(exponent / 2) else copy_sign(result, x)
+
+
+cdef inline vec value_of(int code, vec x, vec operand, double alpha, double beta) noexcept nogil:
+    cdef vec zero = splat(0)
+    if code == O.CLIP or code == O.OPEN_CLIP:
+        return clip(x, alpha, beta)
+    if code == O.ADD:
+        return x + splat(alpha) * operand
+    if code == O.MUL:
+        return x * operand
+    if code == O.DIV:
+        return x / operand
+    if code == O.MINIMUM:
+        return select(is_nan(operand), operand, at_most(x, operand))
+    if code == O.MAXIMUM:
+        return select(is_nan(operand), operand, at_least(x, operand))
+    if code == O.PRELU:
+        return select(less(zero, x), x, x * operand)
+    if code == O.LEAKY_RELU:
+        return select(less(zero, x), x, x * splat(alpha))
+    if code == O.ELU:
+        return select(less(zero, x), x, splat(alpha) * expm1_negative(at_most(x, zero)))
+    if code == O.SIGMOID:
+        return sigmoid(x)
+    if code == O.TANH:
+        return tanh(x)
+    if code == O.SILU:
+        return x * sigmoid(x)
+    if code == O.GELU:
+        return x * normal_cdf(x)
+    if code == O.GELU_TANH:
+        return x * gelu_tanh_gate(x)
+    if code == O.HARDSIGMOID:
+        return clip(splat(alpha) * x + splat(beta), 0, 1)
+    if code == O.HARDSWISH:
+        return x * (clip(x + splat(3), 0, 6) * splat(1.0 / 6))
+    if code == O.MISH:
+        return x * mish_gate(x)
+    if code == O.SOFTPLUS:
+        return at_least(x, zero) + log1p_unit(exp_negative(-absolute(x)))
+    if code == O.EXP:
+        return exp(x)
+    if code == O.LOG:
+        return log(x)
+    if code == O.SQRT:
+        return square_root(x)
+    if code == O.SQUARE:
+        return x * x
+    if code == O.ABS:
+        return absolute(x)
+    if code == O.ROUND:
+        return nearest(x)
+    return power(x, alpha)
+
+
+cdef inline vec if_between(vec x, double low, double high, vec value) noexcept nogil:
+    return select(less(splat(low), x) & less(x, splat(high)), value, splat(0))
+
+
+cdef inline vec slope_of(int code, vec x, double alpha) noexcept nogil:
+    cdef vec zero = splat(0), one = splat(1), gate
+    if code == O.LEAKY_RELU:
+        return select(less(zero, x), one, splat(alpha))
+    if code == O.ELU:
+        return select(less(zero, x), one, splat(alpha) * exp_negative(at_most(x, zero)))
+    if code == O.SIGMOID or code == O.TANH:
+        gate = exp_negative(absolute(x) * splat(-1 if code == O.SIGMOID else -2))
+        return splat(1 if code == O.SIGMOID else 4) * gate / ((one + gate) * (one + gate))
+    if code == O.SILU:
+        return sigmoid(x) * (one + x * sigmoid(-x))
+    if code == O.GELU:
+        return normal_cdf(x) + x * exp_negative(splat(-0.5) * x * x) * splat(0.3989422804014327)
+    if code == O.GELU_TANH:
+        gate = gelu_tanh_gate(x)
+        x = clip(x, -1e4, 1e4)  # the gate is flat there, and the square must not overflow
+        return gate + x * gate * (one - gate) * splat(1.5957691216057308) * (one + splat(0.134145) * x * x)
+    if code == O.HARDSWISH:
+        return select(less_equal(splat(3), x), one, if_between(x, -3, 3, x * splat(1.0 / 3) + splat(0.5)))
+    if code == O.MISH:
+        gate = mish_gate(x)
+        return gate + x * (one - gate * gate) * sigmoid(x)
+    if code == O.SOFTPLUS:
+        return sigmoid(x)
+    if code == O.EXP:
+        return exp(x)
+    if code == O.LOG:
+        return one / x
+    if code == O.SQRT:
+        return splat(0.5) / square_root(x)
+    if code == O.SQUARE:
+        return x + x
+    if code == O.ABS:
+        return select(less(zero, absolute(x)), copy_sign(one, x), x)
+    if code == O.POW and alpha != 0:
+        return splat(alpha) * power(x, alpha - 1)
+    return zero
+
+
+cdef inline vec gradient_of(int code, vec x, vec dy, double alpha, double beta) noexcept nogil:
+    """The gradient of an activation's input `x`. At a kink it is what PyTorch gives."""
+    if code == O.CLIP:
+        return select(less_equal(splat(alpha), x) & less_equal(x, splat(beta)), dy, splat(0))
+    if code == O.OPEN_CLIP:
+        if beta == INFINITY:
+            return select(less(splat(alpha), x), dy, splat(0))
+        return if_between(x, alpha, beta, dy)
+    if code == O.HARDSIGMOID:
+        return if_between(splat(alpha) * x + splat(beta), 0, 1, dy * splat(alpha))
+    return dy * slope_of(code, x, alpha)

@@ -1,0 +1,199 @@
+"""Dense and grouped forward convolution on the GEMM tile, with lanes along channels or along pixels."""
+
+from fastconv._kernels.copy cimport channels_last, elements, has_lanes, real_kind, row_of, stage_t, window_over
+from fastconv._kernels.finish cimport Epilogue, epilogue_of, finish_t, writes_directly
+from fastconv._kernels.gemm cimport (
+    START_C, START_ROWS, START_SPLAT, Product, clear_product, multiply_t,
+)
+from fastconv._kernels.program cimport Call
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, real, sibling
+from fastconv._kernels.tensor cimport (
+    BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, pixels_in, round_up,
+)
+from fastconv._kernels.window cimport (
+    Window, count_taps, is_inside, list_taps, output_step, region_of, tap_offset,
+)
+
+cdef multiply_t multiply = <multiply_t>sibling(__name__, "gemm", "multiply")
+cdef stage_t stage = <stage_t>sibling(__name__, "copy", "stage")
+cdef finish_t finish = <finish_t>sibling(__name__, "finish", "finish")
+cdef real ZERO = 0
+
+cdef struct Job:
+    Py_ssize_t in_channels, out_channels  # of one group
+    Py_ssize_t unit                       # output channels in a unit of the box's channel axis
+    Py_ssize_t panel                      # columns of a tile
+    Py_ssize_t depth_block                # terms of each sum in one pass, so that a panel stays in L1
+    Py_ssize_t row_block                  # pixels that meet every panel before the next ones do
+    bint flatten                          # pixel lanes run on from one row to the next
+    Py_ssize_t staged, sums, tables       # byte offsets in scratch
+
+ctypedef void (*group_t)(const Call* call, const Box* outputs, Py_ssize_t group, char* scratch) noexcept nogil
+
+
+cdef inline void each_group(group_t run, const Call* call, const Box* box, char* scratch) noexcept nogil:
+    cdef const Job* job = <const Job*>call.job
+    cdef Py_ssize_t units = ceil_div(job.out_channels, job.unit)
+    cdef Py_ssize_t group, first, last, end = box.start[CHANNEL] + box.count[CHANNEL]
+    cdef Box outputs = box[0]
+    for group in range(box.start[CHANNEL] // units, ceil_div(end, units)):
+        first = max(0, box.start[CHANNEL] - group * units) * job.unit
+        last = min(job.out_channels, (end - group * units) * job.unit)
+        outputs.start[CHANNEL], outputs.count[CHANNEL] = group * job.out_channels + first, last - first
+        run(call, &outputs, group, scratch)
+
+
+cdef inline Box input_region(const Job* job, const Window* window, const Box* outputs,
+                             Py_ssize_t group) noexcept nogil:
+    cdef Box region = region_of(window, outputs)
+    region.start[CHANNEL], region.count[CHANNEL] = group * job.in_channels, job.in_channels
+    return region
+
+
+cdef void list_pixels(const Py_ssize_t* count, Py_ssize_t batch_step, Py_ssize_t depth_step,
+                      Py_ssize_t height_step, Py_ssize_t width_step, Py_ssize_t* offsets) noexcept nogil:
+    cdef Py_ssize_t n, d, h, w, offset, width = count[WIDTH]
+    for n in range(count[BATCH]):
+        for d in range(count[DEPTH]):
+            for h in range(count[HEIGHT]):
+                offset = n * batch_step + d * depth_step + h * height_step
+                for w in range(width):
+                    offsets[w] = offset
+                    offset += width_step
+                offsets += width
+
+
+cdef void multiply_in_passes(const Product* whole, Py_ssize_t tap_block, Py_ssize_t depth_block) noexcept nogil:
+    """Add up a product in blocks of taps and of depth. Only the last pass clamps."""
+    cdef Product p = whole[0]
+    cdef Py_ssize_t tap_passes = ceil_div(whole.taps, tap_block), depth_passes = ceil_div(whole.depth, depth_block)
+    cdef Py_ssize_t i, tap, k
+    tap_block, depth_block = ceil_div(whole.taps, tap_passes), ceil_div(whole.depth, depth_passes)
+    for i in range(tap_passes * depth_passes):
+        tap, k = i // depth_passes * tap_block, i % depth_passes * depth_block
+        p.taps, p.a_taps, p.b_taps = min(tap_block, whole.taps - tap), whole.a_taps + tap, whole.b_taps + tap
+        p.depth, p.a, p.b = min(depth_block, whole.depth - k), whole.a + k * p.a_step, whole.b + k * p.b_step
+        p.clamp = whole.clamp and i == tap_passes * depth_passes - 1
+        multiply(&p)
+        p.start_kind = START_C
+
+
+cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t group,
+                              char* scratch) noexcept nogil:
+    """Rows are pixels, columns are output channels. Weights are [group, panel, tap, channel, column]."""
+    cdef const Job* job = <const Job*>call.job
+    cdef Window window = call.window[0]
+    cdef Py_ssize_t pixels = pixels_in(outputs), taps = count_taps(&window), i
+    cdef Py_ssize_t* a_rows = <Py_ssize_t*>(scratch + job.tables)
+    cdef Py_ssize_t* c_rows = a_rows + pixels
+    cdef Py_ssize_t* a_taps = c_rows + pixels
+    cdef Py_ssize_t* b_taps = a_taps + taps
+    cdef Box region = input_region(job, &window, outputs, group)
+    cdef Tensor sums = moved(&call.y, outputs.start)
+    cdef Epilogue epilogue = epilogue_of(call, outputs, -1)
+    cdef Product p
+    clear_product(&p)
+
+    if has_lanes(&call.x, CHANNEL, job.in_channels) and is_inside(&window, outputs):
+        p.a = <real*>moved(&call.x, region.start).data
+        window = window_over(&window, &call.x)
+    else:
+        p.a = <real*>(scratch + job.staged)
+        stage(<real*>p.a, &call.x, &window, &region, &ZERO)
+    list_pixels(outputs.count, window.batch_step, output_step(&window.axis[0]), output_step(&window.axis[1]),
+                output_step(&window.axis[2]), a_rows)
+    # Where a kernel row's taps lie side by side, they make one longer run.
+    if window.axis[2].segments == 1 and tap_offset(&window.axis[2], 1) == job.in_channels:
+        p.taps, p.depth = list_taps(&window, 1, a_taps), job.in_channels * window.axis[2].kernel
+    else:
+        p.taps, p.depth = list_taps(&window, window.axis[2].kernel, a_taps), job.in_channels
+    for i in range(p.taps):
+        b_taps[i] = i * p.depth * job.panel
+
+    if not writes_directly(call, CHANNEL, outputs.count[CHANNEL]):
+        sums = channels_last(<real*>(scratch + job.sums), outputs.count, round_up(outputs.count[CHANNEL], LANES))
+    list_pixels(outputs.count, elements(&sums, BATCH), elements(&sums, DEPTH), elements(&sums, HEIGHT),
+                elements(&sums, WIDTH), c_rows)
+
+    cdef Py_ssize_t first = outputs.start[CHANNEL] + group * (round_up(job.out_channels, job.panel)
+                                                              - job.out_channels)
+    p.a_taps, p.b_taps, p.a_step, p.b_step = a_taps, b_taps, 1, job.panel
+    p.panel, p.b_panel_step = job.panel, taps * job.in_channels * job.panel
+    p.b = <const real*>call.weights + first * taps * job.in_channels
+    p.c, p.columns = <real*>sums.data, outputs.count[CHANNEL]
+    if sums.data == scratch + job.sums:
+        p.columns = round_up(p.columns, LANES)
+    if call.bias != NULL:
+        p.start_kind, p.start = START_ROWS, <const real*>call.bias + first
+    p.clamp, p.low, p.high = epilogue.clamp, epilogue.low, epilogue.high
+    for i in range(ceil_div(pixels, job.row_block)):
+        p.rows = min(job.row_block, pixels - i * job.row_block)
+        p.a_rows, p.c_rows = a_rows + i * job.row_block, c_rows + i * job.row_block
+        multiply_in_passes(&p, max(1, job.depth_block // p.depth), job.depth_block)
+    finish(call, outputs, &sums, epilogue.done)
+
+
+cdef void pixel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t group, char* scratch) noexcept nogil:
+    """Rows are output channels, columns are pixels. Weights are [output channel, channel, tap]."""
+    cdef const Job* job = <const Job*>call.job
+    cdef const Window* window = call.window
+    cdef Py_ssize_t taps = count_taps(window), pitch = window.axis[1].step, n, d, h
+    cdef Py_ssize_t* a_taps = <Py_ssize_t*>(scratch + job.tables)
+    cdef Py_ssize_t* b_taps = a_taps + taps
+    cdef real* staged = <real*>(scratch + job.staged)
+    cdef Box region = input_region(job, window, outputs, group)
+    cdef Tensor sums = moved(&call.y, outputs.start)
+    cdef Epilogue epilogue = epilogue_of(call, outputs, -1)
+    cdef Py_ssize_t lines = outputs.count[HEIGHT]
+    cdef Product p
+    clear_product(&p)
+
+    stage(staged, &call.x, window, &region, &ZERO)
+    p.taps = list_taps(window, window.axis[2].kernel, b_taps)
+    for n in range(taps):
+        a_taps[n] = n
+    p.columns = outputs.count[WIDTH]
+    cdef bint direct = writes_directly(call, WIDTH, p.columns)
+    if job.flatten and lines > 1:
+        direct &= pitch == p.columns and sums.step[HEIGHT] == pitch * REAL_BYTES
+        p.columns, lines = p.columns + (lines - 1) * pitch, 1
+    if not direct:
+        p.columns = round_up(p.columns, LANES)
+        sums.data, sums.kind = scratch + job.sums, real_kind()
+        sums.step[WIDTH] = REAL_BYTES
+        sums.step[HEIGHT] = REAL_BYTES * (pitch if lines == 1 else p.columns)
+        sums.step[DEPTH] = REAL_BYTES * p.columns * lines
+        sums.step[BATCH] = sums.step[DEPTH] * outputs.count[DEPTH]
+        sums.step[CHANNEL] = sums.step[BATCH] * outputs.count[BATCH]
+
+    p.rows, p.depth, p.a_taps, p.b_taps = outputs.count[CHANNEL], job.in_channels, a_taps, b_taps
+    p.a_row_step, p.a_step, p.b_step = taps * job.in_channels, taps, window.channel_step
+    p.a = <const real*>call.weights + outputs.start[CHANNEL] * p.a_row_step
+    p.panel = p.b_panel_step = job.panel
+    p.c_row_step = elements(&sums, CHANNEL)
+    if call.bias != NULL:
+        p.start_kind, p.start = START_SPLAT, <const real*>call.bias + outputs.start[CHANNEL]
+    p.clamp, p.low, p.high = epilogue.clamp, epilogue.low, epilogue.high
+    for n in range(outputs.count[BATCH]):
+        for d in range(outputs.count[DEPTH]):
+            for h in range(lines):
+                p.b = staged + n * window.batch_step + d * window.axis[0].step + h * pitch
+                p.c = row_of(&sums, n, d, h)
+                multiply_in_passes(&p, taps, max(1, job.depth_block // taps))
+    finish(call, outputs, &sums, epilogue.done)
+
+
+cdef void channel_lanes_block(const Call* call, const Box* box, char* scratch) noexcept nogil:
+    each_group(channel_lanes_group, call, box, scratch)
+
+
+cdef void pixel_lanes_block(const Call* call, const Box* box, char* scratch) noexcept nogil:
+    each_group(pixel_lanes_group, call, box, scratch)
+
+
+def channel_lanes(Job job):
+    return <size_t>channel_lanes_block, (<char*>&job)[:sizeof(Job)]
+
+
+def pixel_lanes(Job job):
+    return <size_t>pixel_lanes_block, (<char*>&job)[:sizeof(Job)]

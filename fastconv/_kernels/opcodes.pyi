@@ -1,0 +1,4 @@
+from collections.abc import Mapping
+
+class Opcode:
+    __members__: Mapping[str, int]

@@ -1,0 +1,150 @@
+"""The base of the solvers whose kernels compute y box by box. Each serves forward and transposed passes."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+from fastconv._core.machine import Machine
+from fastconv._core.problem import ConvProblem
+from fastconv._heuristics.boxes import Box, Layout, Tiling, deal, fit_cache, work_share
+from fastconv._heuristics.threads import Schedule, burst_of
+from fastconv._kernels.program import PostList, Program
+from fastconv._solvers import pieces
+from fastconv._solvers.packing import Packer, Panels
+from fastconv._solvers.pointwise import bias_program
+from fastconv._solvers.protocol import Solver, Target
+from fastconv._solvers.routine import Array, Kernel, Routine, Step
+
+C = TypeVar("C")
+
+#: Packing one weight, for a call that does not keep its pack.
+PACK_CYCLES = 1.0
+
+split = lru_cache(maxsize=8)(pieces.split)
+
+
+class Boxes(NamedTuple):
+    """How y is cut: the parts of each axis, and the largest box. Channels count in the kernel's units."""
+
+    parts: tuple[int, ...]
+    box: tuple[int, ...]
+
+
+class BoxedSolver(Solver[ConvProblem, C]):
+    """A subclass sees only forward problems: a transposed one comes to it as one per stride phase."""
+
+    @abstractmethod
+    def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
+        """`decline`, for a forward problem."""
+
+    @abstractmethod
+    def choose(self, problem: ConvProblem, machine: Machine) -> C:
+        """`default_config`, for a forward problem."""
+
+    @abstractmethod
+    def vary(self, problem: ConvProblem, machine: Machine) -> Iterable[C]:
+        """`configs`, for a forward problem."""
+
+    @abstractmethod
+    def tiling(self, problem: ConvProblem, config: C, machine: Machine) -> Tiling: ...
+
+    @abstractmethod
+    def panels(self, problem: ConvProblem, config: C, machine: Machine) -> Panels: ...
+
+    @abstractmethod
+    def kernel(self, tiling: Any, box: Box, layout: Layout, target: Target) -> Kernel:
+        """The kernel for boxes up to `box`."""
+
+    def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
+        parts = split(problem)
+        for forward in {piece.problem: None for piece in parts}:
+            if reason := self.refuse(forward, machine):
+                return reason if len(parts) == 1 else f"{reason} in a stride phase"
+        return None
+
+    def default_config(self, problem: ConvProblem, machine: Machine) -> C:
+        return self.choose(_largest(problem), machine)
+
+    def configs(self, problem: ConvProblem, machine: Machine) -> Iterable[C]:
+        return self.vary(_largest(problem), machine)
+
+    def cost(self, problem: ConvProblem, config: C, machine: Machine) -> float:
+        largest = _largest(problem)
+        tiling = self.tiling(largest, config, machine)
+        cut = fit_cache(tiling)
+        cycles = cut.cycles * work_share(tiling, cut)
+        if not problem.prepared:
+            panels = self.panels(largest, config, machine)
+            if panels.width > 1 or problem.kind == "transposed":
+                cycles += 4000 + panels.elements(largest) * PACK_CYCLES * (1 if panels.width > 1 else 3)
+        return cycles * max(1, sum(piece.problem.flops for piece in split(problem)) / largest.flops)
+
+    def _tilings(self, problem: ConvProblem, config: C, machine: Machine) -> dict[ConvProblem, tuple[C, Tiling]]:
+        """A config serves the pieces that have the largest one's kernel and channels."""
+        largest, found = _largest(problem), {}
+        for forward in {piece.problem: None for piece in split(problem)}:
+            alike = forward.kernel == largest.kernel and forward.out_channels == largest.out_channels
+            own = config if alike else self.choose(forward, machine)
+            found[forward] = own, self.tiling(forward, own, machine)
+        return found or {largest: (config, self.tiling(largest, config, machine))}
+
+    def schedule(self, problem: ConvProblem, config: C, machine: Machine) -> Schedule:
+        tilings = [tiling for _, tiling in self._tilings(problem, config, machine).values()]
+        steps = max(1, len(split(problem)))
+        cut = deal(tilings[0], steps)
+        scratch = max(tiling.layout(tiling.box_of(cut.parts)).scratch_bytes for tiling in tilings)
+        burst = burst_of(cut.box_cycles * steps)
+        return Schedule(cut.workers, scratch, 0, burst, cut.balance, Boxes(cut.parts, cut.box))
+
+    def build(self, problem: ConvProblem, config: C, target: Target) -> Routine:
+        machine, parts, itemsize = target.machine, target.schedule.blocks.parts, problem.itemsize
+        tilings, kernels = self._tilings(problem, config, machine), {}
+        for forward, (own, tiling) in tilings.items():
+            box = tiling.box_of(parts)
+            layout = tiling.layout(box)
+            step = Step(self.kernel(tiling, box, layout, target), layout.window, tiling.extent, tiling.unit)
+            kernels[forward] = step, self.panels(forward, own, machine)
+        all_pieces = split(problem)
+        packer = Packer(problem, all_pieces, [kernels[piece.problem][1] for piece in all_pieces], target)
+        steps = tuple(
+            Step(*kernels[piece.problem][0][:4], piece.y_view, weights * itemsize, bias * itemsize)
+            for piece, weights, bias in zip(all_pieces, packer.weights_at, packer.bias_at, strict=False)
+        )
+        program = Program(steps, parts, next(iter(tilings.values()))[1].channels_outer, target)
+        if pieces.has_gaps(problem):
+            return GappedRoutine(packer, program, bias_program(problem, target))
+        return BoxedRoutine(packer, program)
+
+
+def _largest(problem: ConvProblem) -> ConvProblem:
+    """The piece with most work. If no tap reaches any output, a stand-in with next to none."""
+    parts = split(problem)
+    if parts:
+        return parts[0].problem
+    ones = (1, 1, 1)
+    return problem._replace(kind="forward", output=ones, kernel=ones, stride=ones, dilation=ones, pad=(0, 0, 0))
+
+
+class BoxedRoutine:
+    writes_once = True
+
+    def __init__(self, packer: Packer, program: Program) -> None:
+        self.program, self.pack_key, self.pack, self.run = program, packer.key, packer.pack, program.run
+
+
+class GappedRoutine:
+    """Outputs that no tap reaches are the bias alone. All of y starts as that, which is one dense sweep."""
+
+    writes_once = False
+
+    def __init__(self, packer: Packer, program: Program, fill: Program) -> None:
+        self.pack_key = ("gapped", packer.key)
+        self._packer, self._program, self._fill = packer, program, fill
+
+    def pack(self, w: Array, bias: Array | None) -> Any:
+        return self._packer.pack(w, bias), (None, bias)
+
+    def run(self, x: Array, y: Array, axes: bytes, packed: Any, post: PostList | None) -> None:
+        self._fill.run(x, y, axes, packed[1], post)
+        self._program.run(x, y, axes, packed[0], post)

@@ -1,0 +1,103 @@
+"""Direct convolution on the GEMM tile. It takes every problem."""
+
+from collections.abc import Iterator
+from math import prod
+
+from fastconv._core.machine import Machine
+from fastconv._core.problem import ConvProblem
+from fastconv._heuristics import dense
+from fastconv._heuristics.boxes import Box, Layout
+from fastconv._heuristics.dense import ChannelTiling, DenseConfig, DenseTiling, PixelTiling
+from fastconv._heuristics.threads import ceil_div
+from fastconv._solvers.boxed import BoxedSolver
+from fastconv._solvers.packing import Panels
+from fastconv._solvers.protocol import Target
+from fastconv._solvers.routine import Kernel
+
+
+class DenseSolver(BoxedSolver[DenseConfig]):
+    def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
+        return None
+
+    def widths(self, problem: ConvProblem, machine: Machine) -> range:
+        """The tile widths worth trying, in vectors."""
+        return range(2, 5)
+
+    def vary(self, problem: ConvProblem, machine: Machine) -> Iterator[DenseConfig]:
+        default = self.choose(problem, machine)
+        terms = problem.group_inputs * problem.taps
+        bands = (default.band_kb, default.band_kb // 2, default.band_kb // 4, default.band_kb * 2)
+        found = [
+            DenseConfig(vectors, min(terms, max(1, int(dense.depth_for(vectors, machine) * depth))), band)
+            for band in bands
+            for depth in (1, 4, 1000, 0.5)
+            for vectors in (default.vectors, *self.widths(problem, machine))
+        ]
+        changes = {config: sum(map(int.__ne__, config, default)) for config in found if config != default}
+        yield from sorted(changes, key=changes.__getitem__)
+
+
+def _job(tiling: DenseTiling, layout: Layout, row_block: int, flatten: bool) -> dict[str, int]:
+    staged, sums, tables = layout.offsets
+    return {
+        "in_channels": tiling.inputs,
+        "out_channels": tiling.outputs,
+        "unit": tiling.channel_unit,
+        "panel": tiling.config.vectors * tiling.lanes,
+        "depth_block": tiling.config.depth_block,
+        "row_block": row_block,
+        "flatten": flatten,
+        "staged": staged,
+        "sums": sums,
+        "tables": tables,
+    }
+
+
+class DenseChannels(DenseSolver):
+    """Lanes along output channels: for channels-last memory, and wherever transposing repays itself."""
+
+    name = "dense_channels"
+
+    def widths(self, problem: ConvProblem, machine: Machine) -> range:
+        return range(2, 1 + min(4, ceil_div(problem.group_outputs, machine.lanes(problem.itemsize))))
+
+    def choose(self, problem: ConvProblem, machine: Machine) -> DenseConfig:
+        vectors = ceil_div(problem.group_outputs, machine.lanes(problem.itemsize))
+        panel = dense.best_panel(min(1000, problem.batch * prod(problem.output)), vectors, machine)
+        depth = min(problem.group_inputs * problem.taps, dense.depth_for(panel, machine))
+        return DenseConfig(panel, depth, dense.band_kb(machine))
+
+    def tiling(self, problem: ConvProblem, config: DenseConfig, machine: Machine) -> ChannelTiling:
+        return ChannelTiling(problem, config, machine)
+
+    def panels(self, problem: ConvProblem, config: DenseConfig, machine: Machine) -> Panels:
+        return Panels(config.vectors * machine.lanes(problem.itemsize), problem.group_outputs, True)
+
+    def kernel(self, tiling: ChannelTiling, box: Box, layout: Layout, target: Target) -> Kernel:
+        kernel: Kernel = target.kernel("dense").channel_lanes(_job(tiling, layout, tiling.row_block(), False))
+        return kernel
+
+
+class DensePixels(DenseSolver):
+    """Lanes along pixels: for channels-first memory, and for few output channels."""
+
+    name = "dense_pixels"
+
+    def widths(self, problem: ConvProblem, machine: Machine) -> range:
+        return range(2, 1 + max(4, min(8, machine.registers * 3 // 4 // problem.group_outputs)))
+
+    def choose(self, problem: ConvProblem, machine: Machine) -> DenseConfig:
+        panel = dense.pixel_panel(problem, machine)
+        depth = min(problem.group_inputs * problem.taps, dense.depth_for(panel, machine) * problem.kernel[2])
+        return DenseConfig(panel, depth, dense.band_kb(machine))
+
+    def tiling(self, problem: ConvProblem, config: DenseConfig, machine: Machine) -> PixelTiling:
+        return PixelTiling(problem, config, machine)
+
+    def panels(self, problem: ConvProblem, config: DenseConfig, machine: Machine) -> Panels:
+        return Panels(1, problem.out_channels)
+
+    def kernel(self, tiling: PixelTiling, box: Box, layout: Layout, target: Target) -> Kernel:
+        flatten = tiling.lines(tiling.runs(box), box)[2]
+        kernel: Kernel = target.kernel("dense").pixel_lanes(_job(tiling, layout, 0, flatten))
+        return kernel

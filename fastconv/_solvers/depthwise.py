@@ -1,0 +1,101 @@
+"""Depthwise convolution, and small groups, on the sliding tile."""
+
+from collections.abc import Iterator
+
+from fastconv._core.machine import Machine
+from fastconv._core.problem import ConvProblem
+from fastconv._heuristics import dense
+from fastconv._heuristics.boxes import Box, Layout
+from fastconv._heuristics.depthwise import DepthwiseConfig, PlaneTiling, VectorTiling, chunks_for
+from fastconv._solvers.boxed import BoxedSolver
+from fastconv._solvers.packing import Panels
+from fastconv._solvers.protocol import Target
+from fastconv._solvers.routine import Kernel
+
+#: Beyond this, a group fills enough of a vector by itself.
+MOST_GROUP_INPUTS = 8
+
+
+def _varied(chunks: list[int], default: DepthwiseConfig) -> Iterator[DepthwiseConfig]:
+    band = default.band_kb
+    found = [DepthwiseConfig(c, kb) for c in chunks for kb in (band, band // 4, band // 16, band // 2, band * 2)]
+    changes = {config: sum(map(int.__ne__, config, default)) for config in found if config != default}
+    yield from sorted(changes, key=changes.__getitem__)
+
+
+class DepthwiseChannels(BoxedSolver[DepthwiseConfig]):
+    """Lanes along channels. A vector may span several groups."""
+
+    name = "depthwise_channels"
+
+    def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
+        if problem.groups == 1 and problem.in_channels > 1:
+            return "needs more than one group, or one input channel"
+        if problem.group_inputs > MOST_GROUP_INPUTS:
+            return f"needs at most {MOST_GROUP_INPUTS} input channels per group, got {problem.group_inputs}"
+        if problem.dilation != (1, 1, 1):
+            tiling = VectorTiling(problem, DepthwiseConfig(1, 0), machine)
+            if tiling.layout(tiling.unit).scratch_bytes > 8 * machine.l2 + problem.taps * 1024:
+                return "would stage too much of a widely dilated window"
+        return None
+
+    def choose(self, problem: ConvProblem, machine: Machine) -> DepthwiseConfig:
+        return DepthwiseConfig(chunks_for(problem, 2)[0], dense.band_kb(machine))
+
+    def vary(self, problem: ConvProblem, machine: Machine) -> Iterator[DepthwiseConfig]:
+        return _varied(chunks_for(problem, 2), self.choose(problem, machine))
+
+    def tiling(self, problem: ConvProblem, config: DepthwiseConfig, machine: Machine) -> VectorTiling:
+        return VectorTiling(problem, config, machine)
+
+    def panels(self, problem: ConvProblem, config: DepthwiseConfig, machine: Machine) -> Panels:
+        return Panels(machine.lanes(problem.itemsize), problem.out_channels, overlap=True)
+
+    def kernel(self, tiling: VectorTiling, box: Box, layout: Layout, target: Target) -> Kernel:
+        groups = {
+            "in_channels": tiling.inputs,
+            "out_channels": tiling.outputs,
+            "channels": tiling.problem.out_channels,
+        }
+        job = {"groups": groups, "tile": tiling.tile, "chunk": tiling.config.chunk, "in_place": tiling.in_place}
+        job.update(zip(("pitch", "spread_pitch"), tiling.pitches(box), strict=True))
+        job.update(zip(("staged", "spread", "sums", "tables"), layout.offsets, strict=True))
+        kernel: Kernel = target.kernel("depthwise").channel_lanes(job)
+        return kernel
+
+
+class DepthwiseWidth(BoxedSolver[DepthwiseConfig]):
+    """Lanes along the width: for channels-first memory, and for few channels."""
+
+    name = "depthwise_width"
+
+    def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
+        if problem.group_inputs > 1:
+            return f"needs one input channel per group, got {problem.group_inputs}"
+        return None
+
+    def choose(self, problem: ConvProblem, machine: Machine) -> DepthwiseConfig:
+        vectors = problem.output[2] // machine.lanes(problem.itemsize)
+        along_rows = problem.output[1] < min(5, vectors) or (problem.kernel[1] == 1 and vectors >= 28)
+        return DepthwiseConfig(0 if along_rows else chunks_for(problem, 1)[0], dense.band_kb(machine) // 2)
+
+    def vary(self, problem: ConvProblem, machine: Machine) -> Iterator[DepthwiseConfig]:
+        return _varied([*chunks_for(problem, 1), 0], self.choose(problem, machine))
+
+    def tiling(self, problem: ConvProblem, config: DepthwiseConfig, machine: Machine) -> PlaneTiling:
+        return PlaneTiling(problem, config, machine)
+
+    def panels(self, problem: ConvProblem, config: DepthwiseConfig, machine: Machine) -> Panels:
+        return Panels(1, problem.out_channels)
+
+    def kernel(self, tiling: PlaneTiling, box: Box, layout: Layout, target: Target) -> Kernel:
+        job = {
+            "multiplier": tiling.multiplier,
+            "planes": tiling.planes(layout.window.channel_step, box),
+            "tile": tiling.tile,
+            "chunk": max(1, tiling.config.chunk),
+            "along_rows": tiling.along_rows,
+        }
+        job.update(zip(("staged", "sums", "tables"), layout.offsets, strict=True))
+        kernel: Kernel = target.kernel("depthwise_planar").width_lanes(job)
+        return kernel

@@ -1,0 +1,71 @@
+"""Takes an array, or a bias alone, through post-ops."""
+
+from math import prod
+
+from fastconv._core.machine import Machine
+from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
+from fastconv._heuristics.boxes import Box, Layout, Tiling, deal, lay_out
+from fastconv._heuristics.staging import bare_window
+from fastconv._heuristics.threads import Schedule, burst_of
+from fastconv._kernels.program import Program
+from fastconv._solvers.protocol import Solver, Target
+from fastconv._solvers.routine import Step
+
+
+class _Tiling(Tiling):
+    def __init__(self, problem: ConvProblem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        self.extent = (problem.batch, problem.out_channels, *problem.output)
+        self.budget = machine.l1 // 2
+        if not problem.y_order.channels_inner:
+            self.order, self.channels_outer = (BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH), problem.batch == 1
+
+    def floor(self) -> Box:
+        return self.unit
+
+    def footprint(self, box: Box) -> int:
+        return prod(box) * self.itemsize
+
+    def layout(self, box: Box) -> Layout:
+        return lay_out(bare_window(self.problem), self.footprint(box))
+
+    def cycles(self, box: Box) -> float:
+        return prod(box) * 8 / self.lanes
+
+
+class Pointwise(Solver[ConvProblem, bool]):
+    """Its config says whether the values come from the bias, in place of x. It builds a `Program`."""
+
+    name = "pointwise"
+
+    def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
+        return None
+
+    def default_config(self, problem: ConvProblem, machine: Machine) -> bool:
+        return problem.kind == "bias"
+
+    def cost(self, problem: ConvProblem, config: bool, machine: Machine) -> float:
+        tiling = _Tiling(problem, machine)
+        return tiling.cycles(tiling.extent)
+
+    def schedule(self, problem: ConvProblem, config: bool, machine: Machine) -> Schedule:
+        tiling = _Tiling(problem, machine)
+        cut = deal(tiling)
+        scratch = tiling.layout(cut.box).scratch_bytes
+        return Schedule(cut.workers, scratch, 0, burst_of(8 * cut.box_cycles), cut.balance, cut)
+
+    def build(self, problem: ConvProblem, config: bool, target: Target) -> Program:
+        tiling = _Tiling(problem, target.machine)
+        job = {"from_bias": config, "planar": not problem.y_order.channels_inner}
+        step = Step(target.kernel("finish").pointwise(job), bare_window(problem), tiling.extent, tiling.unit)
+        return Program((step,), target.schedule.blocks.parts, tiling.channels_outer, target)
+
+
+def bias_program(problem: ConvProblem, target: Target) -> Program:
+    """What fills all of a problem's y with its bias, within the scratch and the team of `target`."""
+    solver = Pointwise()
+    schedule = target.schedule
+    machine = target.machine._replace(threads=schedule.workers, workspace_limit=schedule.workspace_bytes)
+    schedule = solver.schedule(problem, True, machine)
+    team = target.team if schedule.workers > 1 else 1
+    return solver.build(problem, True, target._replace(schedule=schedule, team=team))

@@ -1,0 +1,241 @@
+"""Post-ops: elementwise steps that run on a convolution's result while it is in cache.
+
+Pass one, or a list, as ``post=``. A string names an op that needs no argument. Every op keeps a NaN.
+
+Examples
+--------
+>>> import numpy as np, fastconv as fc
+>>> x, w = np.array([[1.0, -2, 3]]), np.ones((1, 1, 1))
+>>> fc.conv(x, w, post=[fc.ops.add(x), "relu"])
+array([[2., 0., 6.]])
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from numpy.typing import ArrayLike
+
+from fastconv._api.inputs import Array, as_array
+from fastconv._api.post import RELU, Op, plain, with_operand
+
+_F = TypeVar("_F", bound=Callable[..., Op])
+
+
+def _maker(function: _F) -> _F:
+    Op.makers[function.__name__] = function
+    return function
+
+
+def _number(name: str, value: Any) -> float:
+    array = as_array(name, value)
+    if array.ndim or math.isnan(number := float(array)):
+        raise ValueError(f"{name} must be one number, got {value!r}")
+    return number
+
+
+def _operand(name: str, value: ArrayLike) -> Array | float:
+    array = as_array(name, value)
+    return array if array.ndim else float(array)
+
+
+def _per_channel(name: str, value: ArrayLike) -> Array | float:
+    values = _operand(name, value)
+    if not isinstance(values, float) and values.ndim != 1:
+        raise ValueError(f"{name} must be a number or one per channel, got shape {values.shape}; use .ravel()")
+    return values
+
+
+def _activation(name: str, *args: float) -> Op:
+    return Op(name, args, (plain(name.upper(), *args),))
+
+
+def _binary(name: str, code: str, a: ArrayLike, alpha: float = 1.0) -> Op:
+    operand = _operand("a", a)
+    return Op(name, (operand,), (with_operand(code, operand, alpha),))
+
+
+@_maker
+def relu() -> Op:
+    """``max(x, 0)``."""
+    return Op("relu", (), (RELU,))
+
+
+@_maker
+def relu6() -> Op:
+    """``min(max(x, 0), 6)``."""
+    return Op("relu6", (), (plain("CLIP", 0.0, 6.0),))
+
+
+@_maker
+def leaky_relu(slope: float = 0.01) -> Op:
+    """``x`` where positive, else ``slope * x``."""
+    return _activation("leaky_relu", _number("slope", slope))
+
+
+@_maker
+def elu(alpha: float = 1.0) -> Op:
+    """``x`` where positive, else ``alpha * (exp(x) - 1)``."""
+    return _activation("elu", _number("alpha", alpha))
+
+
+@_maker
+def clip(low: float | None, high: float | None) -> Op:
+    """``min(max(x, low), high)``. None stands for no bound."""
+    low = -math.inf if low is None else _number("low", low)
+    high = math.inf if high is None else _number("high", high)
+    if low > high:
+        raise ValueError(f"low must not be above high, got {low} and {high}")
+    return _activation("clip", low, high)
+
+
+@_maker
+def sigmoid() -> Op:
+    """``1 / (1 + exp(-x))``."""
+    return _activation("sigmoid")
+
+
+@_maker
+def tanh() -> Op:
+    """The hyperbolic tangent."""
+    return _activation("tanh")
+
+
+@_maker
+def silu() -> Op:
+    """``x * sigmoid(x)``."""
+    return _activation("silu")
+
+
+@_maker
+def gelu() -> Op:
+    """``x * (1 + erf(x / sqrt(2))) / 2``."""
+    return _activation("gelu")
+
+
+@_maker
+def gelu_tanh() -> Op:
+    """``x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2``."""
+    return _activation("gelu_tanh")
+
+
+@_maker
+def hardsigmoid(alpha: float = 1 / 6, beta: float = 0.5) -> Op:
+    """``clip(alpha * x + beta, 0, 1)``."""
+    return _activation("hardsigmoid", _number("alpha", alpha), _number("beta", beta))
+
+
+@_maker
+def hardswish() -> Op:
+    """``x * clip(x + 3, 0, 6) / 6``."""
+    return _activation("hardswish")
+
+
+@_maker
+def mish() -> Op:
+    """``x * tanh(softplus(x))``."""
+    return _activation("mish")
+
+
+@_maker
+def softplus() -> Op:
+    """``log(1 + exp(x))``."""
+    return _activation("softplus")
+
+
+@_maker
+def exp() -> Op:
+    """The exponential."""
+    return _activation("exp")
+
+
+@_maker
+def log() -> Op:
+    """The natural logarithm."""
+    return _activation("log")
+
+
+@_maker
+def sqrt() -> Op:
+    """The square root."""
+    return _activation("sqrt")
+
+
+@_maker
+def square() -> Op:
+    """``x * x``."""
+    return _activation("square")
+
+
+@_maker
+def abs() -> Op:
+    """The absolute value."""
+    return _activation("abs")
+
+
+@_maker
+def round() -> Op:
+    """The nearest whole number; halves go to the even one."""
+    return _activation("round")
+
+
+@_maker
+def pow(exponent: float) -> Op:
+    """``x ** exponent``."""
+    return _activation("pow", _number("exponent", exponent))
+
+
+@_maker
+def linear(scale: ArrayLike, shift: ArrayLike) -> Op:
+    """``x * scale + shift``. Each is a number, or has one value per channel in either layout."""
+    factor, term = _per_channel("scale", scale), _per_channel("shift", shift)
+    steps = with_operand("MUL", factor, per_channel=True), with_operand("ADD", term, per_channel=True)
+    return Op("linear", (factor, term), steps)
+
+
+@_maker
+def prelu(slope: ArrayLike) -> Op:
+    """``x`` where positive, else ``slope * x``, with one slope or one per channel."""
+    slopes = _per_channel("slope", slope)
+    return Op("prelu", (slopes,), (with_operand("PRELU", slopes, per_channel=True),))
+
+
+@_maker
+def add(a: ArrayLike, scale: float = 1.0) -> Op:
+    """``x + scale * a``, with `a` broadcast against the result. ``add(y)`` with ``out=y`` accumulates."""
+    operand = _operand("a", a)
+    factor = 1.0 if type(scale) is float and scale == 1.0 else _number("scale", scale)
+    return Op("add", (operand, factor), (with_operand("ADD", operand, factor),))
+
+
+@_maker
+def sub(a: ArrayLike) -> Op:
+    """``x - a``, with `a` broadcast against the result."""
+    return _binary("sub", "ADD", a, -1.0)
+
+
+@_maker
+def mul(a: ArrayLike) -> Op:
+    """``x * a``, with `a` broadcast against the result."""
+    return _binary("mul", "MUL", a)
+
+
+@_maker
+def div(a: ArrayLike) -> Op:
+    """``x / a``, with `a` broadcast against the result."""
+    return _binary("div", "DIV", a)
+
+
+@_maker
+def minimum(a: ArrayLike) -> Op:
+    """``np.minimum(x, a)``, with `a` broadcast against the result."""
+    return _binary("minimum", "MINIMUM", a)
+
+
+@_maker
+def maximum(a: ArrayLike) -> Op:
+    """``np.maximum(x, a)``, with `a` broadcast against the result."""
+    return _binary("maximum", "MAXIMUM", a)
+
+
+__all__ = list(Op.makers)
