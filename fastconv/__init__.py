@@ -13,9 +13,9 @@ except ModuleNotFoundError as error:
 from fastconv import ops
 from fastconv._api.conv import conv, conv_transpose
 from fastconv._api.dispatch import explain, vjp
+from fastconv._api.layers import Conv, ConvTranspose
 from fastconv._api.rnn import gru, lstm, rnn
 from fastconv._api.rnn_layers import GRU, LSTM, RNN
-from fastconv._api.layers import Conv, ConvTranspose
 from fastconv._core.machine import available_isas
 from fastconv._core.settings import config_context, get_config, set_config
 from fastconv._core.version import VERSION as __version__
@@ -26,16 +26,16 @@ __all__ = [
     "RNN",
     "Conv",
     "ConvTranspose",
-    "conv",
-    "conv_transpose",
-    "ops",
     "__version__",
     "available_isas",
     "config_context",
+    "conv",
+    "conv_transpose",
     "explain",
     "get_config",
     "gru",
     "lstm",
+    "ops",
     "rnn",
     "set_config",
     "vjp",

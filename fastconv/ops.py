@@ -42,7 +42,9 @@ def _operand(name: str, value: ArrayLike) -> Array | float:
 def _per_channel(name: str, value: ArrayLike) -> Array | float:
     values = _operand(name, value)
     if not isinstance(values, float) and values.ndim != 1:
-        raise ValueError(f"{name} must be a number or one per channel, got shape {values.shape}; use .ravel()")
+        raise ValueError(
+            f"{name} must be a number or one per channel, got shape {values.shape}; use .ravel()"
+        )
     return values
 
 

@@ -31,7 +31,9 @@ def checked_bias(bias: Any, channels: int) -> Array | None:
         return None
     array = as_array("bias", bias)
     if array.shape != (channels,):
-        raise ValueError(f"bias has shape {array.shape} but w has {channels} output channels; pass ({channels},)")
+        raise ValueError(
+            f"bias has shape {array.shape} but w has {channels} output channels; pass ({channels},)"
+        )
     return array
 
 
@@ -82,7 +84,9 @@ class Described(NamedTuple):
             y_order = Order(x_order.channels_inner, type_name(result) == arithmetic and result.isnative)
         else:
             y_order = frame.order(out, arithmetic)
-        problem = ConvProblem(*geometry.problem[:12], arithmetic, x_order, y_order, prepared, not is_float(x.dtype))
+        problem = ConvProblem(
+            *geometry.problem[:12], arithmetic, x_order, y_order, prepared, not is_float(x.dtype)
+        )
         return cls(geometry, result, Request(problem, method, workers), problem)
 
 
@@ -138,7 +142,11 @@ class Call:
 def apart_from(out: Array, instruction: Instruction, may_be_out: bool = True) -> Instruction:
     """The instruction, with a copy of its operand if writing `out` would change that before it is read."""
     operand = instruction[3]
-    if operand is None or (operand is out and may_be_out and not instruction[4]) or not overlaps(operand, out):
+    if (
+        operand is None
+        or (operand is out and may_be_out and not instruction[4])
+        or not overlaps(operand, out)
+    ):
         return instruction
     if may_be_out and not instruction[4] and operand.__array_interface__ == out.__array_interface__:
         return instruction

@@ -61,7 +61,9 @@ class Frame(NamedTuple):
 
     def extent(self, shape: tuple[int, ...]) -> Extent:
         batch, image = (shape[0], shape[1:]) if self.has_batch else (1, shape)
-        return Extent(batch, image[-1], image[:-1]) if self.channels_last else Extent(batch, image[0], image[1:])
+        return (
+            Extent(batch, image[-1], image[:-1]) if self.channels_last else Extent(batch, image[0], image[1:])
+        )
 
     def shape(self, extent: Extent) -> tuple[int, ...]:
         image = (*extent.sizes, extent.channels) if self.channels_last else (extent.channels, *extent.sizes)

@@ -82,7 +82,11 @@ class Options(NamedTuple):
     def keywords(self) -> dict[str, Any]:
         """The arguments of the public function that give these options."""
         _, stride, dilation, padding = self.window
-        own = {"output_padding": self.output_padding} if self.transposed else {"padding_mode": self.padding_mode}
+        own = (
+            {"output_padding": self.output_padding}
+            if self.transposed
+            else {"padding_mode": self.padding_mode}
+        )
         shared = {"stride": stride, "padding": padding, "dilation": dilation, "groups": self.groups}
         return {**shared, **own, "channels_last": self.channels_last}
 
@@ -95,11 +99,15 @@ class Options(NamedTuple):
         if self.output_padding is None:
             pads, sizes = window.outputs(name, x.sizes)
             if self.padding_mode != "zeros" and 0 in x.sizes and 0 not in sizes:
-                raise ValueError(f"padding_mode={self.padding_mode!r} cannot extend {name}, of shape {x_shape}")
+                raise ValueError(
+                    f"padding_mode={self.padding_mode!r} cannot extend {name}, of shape {x_shape}"
+                )
         else:
             pads, sizes = window.transposed_outputs(x.sizes, self.output_padding)
         if prod(filter(None, (x.batch, outputs, *sizes))) >= 1 << 58:
-            raise MemoryError(f"cannot allocate a result of shape {frame.shape(Extent(x.batch, outputs, sizes))}")
+            raise MemoryError(
+                f"cannot allocate a result of shape {frame.shape(Extent(x.batch, outputs, sizes))}"
+            )
         befores = [before for before, _ in pads]
         coarse = x.sizes if self.transposed else sizes
         frame = frame.without([size == 1 and not befores[i] and sizes[i] == window.kernel[i] == 1
@@ -128,6 +136,11 @@ class Options(NamedTuple):
             layout = layout_name(len(self.window.kernel), other.channels_last)
             return f"{message}; if {name} is {layout}, pass channels_last={other.channels_last}"
         groups = found // max(1, self.w_shape[1])
-        if not self.transposed and groups and groups * self.w_shape[1] == found and self.w_shape[0] % groups == 0:
+        if (
+            not self.transposed
+            and groups
+            and groups * self.w_shape[1] == found
+            and self.w_shape[0] % groups == 0
+        ):
             return f"{message}; for groups of {self.w_shape[1]}, pass groups={groups}"
         return f"{message} ({name} is {shape}, w is {self.w_shape}, groups={self.groups})"

@@ -111,6 +111,6 @@ def _overlaps_itself(array: Array) -> bool:
 def overlaps(a: Array, b: Array) -> bool:
     """Whether two arrays share an element. True where that is too hard to tell."""
     try:
-        return np.may_share_memory(a, b) and np.shares_memory(a, b, max_work=1000)
+        return np.may_share_memory(a, b) and np.shares_memory(a, b, max_work=1000)  # type: ignore[arg-type]
     except (np.exceptions.TooHardError, OverflowError):
         return True

@@ -184,7 +184,9 @@ class Conv(Layer):
         workers: int | None = None,
     ) -> None:
         window = {"stride": stride, "padding": padding, "dilation": dilation, "padding_mode": padding_mode}
-        self._set_up(w, bias, post, dtype, method, workers, groups=groups, channels_last=channels_last, **window)
+        self._set_up(
+            w, bias, post, dtype, method, workers, groups=groups, channels_last=channels_last, **window
+        )
 
 
 class ConvTranspose(Layer):
@@ -217,5 +219,12 @@ class ConvTranspose(Layer):
         method: str = "auto",
         workers: int | None = None,
     ) -> None:
-        window = {"stride": stride, "padding": padding, "dilation": dilation, "output_padding": output_padding}
-        self._set_up(w, bias, post, dtype, method, workers, groups=groups, channels_last=channels_last, **window)
+        window = {
+            "stride": stride,
+            "padding": padding,
+            "dilation": dilation,
+            "output_padding": output_padding,
+        }
+        self._set_up(
+            w, bias, post, dtype, method, workers, groups=groups, channels_last=channels_last, **window
+        )

@@ -56,8 +56,9 @@ def _one_op(item: Any) -> Op:
         return item
     if isinstance(item, str):
         return _named.get(item) or _by_name(item)
-    if callable(item) and Op.makers.get(getattr(item, "__name__", "")) is item:
-        return _by_name(item.__name__)
+    name = getattr(item, "__name__", None)
+    if name in Op.makers and Op.makers[name] is item:
+        return _by_name(name)
     raise TypeError(f"post must be an op of fc.ops, an op's name, or a list of these; got {item!r}")
 
 
@@ -79,7 +80,9 @@ def instructions_of(ops: Sequence[Op], shape: tuple[int, ...], channels: int) ->
     return program
 
 
-def _check_operand(name: str, operand: Array, per_channel: bool, shape: tuple[int, ...], channels: int) -> None:
+def _check_operand(
+    name: str, operand: Array, per_channel: bool, shape: tuple[int, ...], channels: int
+) -> None:
     if per_channel:
         if len(operand) not in (1, channels):
             raise ValueError(f"ops.{name} has {len(operand)} values but the result has {channels} channels")
@@ -97,7 +100,9 @@ def plain(code: str, alpha: float = 0.0, beta: float = 0.0) -> Instruction:
     return _CODES[code], alpha, beta, None, False, False
 
 
-def with_operand(code: str, operand: Array | float, alpha: float = 1.0, per_channel: bool = False) -> Instruction:
+def with_operand(
+    code: str, operand: Array | float, alpha: float = 1.0, per_channel: bool = False
+) -> Instruction:
     if isinstance(operand, float):
         return _CODES[code], alpha, operand, None, False, False
     return _CODES[code], alpha, 0.0, operand, per_channel, False

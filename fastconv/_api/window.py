@@ -92,7 +92,9 @@ class Window(NamedTuple):
                 total = max(0, (size - 1) // stride * stride + span - size)
                 pads.append((total // 2, total - total // 2))
             else:
-                pads.append((0 if self.padding == "valid" else span - 1, span - 1 if self.padding == "full" else 0))
+                pads.append(
+                    (0 if self.padding == "valid" else span - 1, span - 1 if self.padding == "full" else 0)
+                )
         return tuple(pads)
 
     def outputs(self, name: str, sizes: tuple[int, ...]) -> tuple[Pads, tuple[int, ...]]:
@@ -110,7 +112,9 @@ class Window(NamedTuple):
                 outputs.append((before + size + after - span) // stride + 1)
         return pads, tuple(outputs)
 
-    def transposed_outputs(self, sizes: tuple[int, ...], extra: tuple[int, ...]) -> tuple[Pads, tuple[int, ...]]:
+    def transposed_outputs(
+        self, sizes: tuple[int, ...], extra: tuple[int, ...]
+    ) -> tuple[Pads, tuple[int, ...]]:
         """The cells trimmed from a transposed pass, and its output sizes."""
         grown = tuple(size * stride for size, stride in zip(sizes, self.stride, strict=True))
         pads = self.pads(grown)

@@ -185,7 +185,9 @@ class ChannelTiling(DenseTiling):
         total += pixels * (2 + vectors * (passes * SUM_CYCLES + runs * TAP_CYCLES / 20))
         if not self.in_place:
             spans = self.runs(box)
-            row = spans[2].cells(box[WIDTH]) if problem.groups == 1 or not problem.x_order.channels_inner else 1
+            row = (
+                spans[2].cells(box[WIDTH]) if problem.groups == 1 or not problem.x_order.channels_inner else 1
+            )
             each = move_cycles(problem.x_order, True, self.inputs, row, lanes)
             total += _staged_pixels(spans, box) * self.inputs * each + 600
         if not (problem.y_order.plain and (problem.y_order.channels_inner or problem.out_channels == 1)):
@@ -207,7 +209,13 @@ class PixelTiling(DenseTiling):
     def floor(self) -> Box:
         _, channels, depth, height, width = super().floor()
         panel = self.config.vectors * self.lanes
-        return (1, channels, depth, max(height, ceil_div(2 * panel, self.extent[WIDTH])), max(width, 2 * panel))
+        return (
+            1,
+            channels,
+            depth,
+            max(height, ceil_div(2 * panel, self.extent[WIDTH])),
+            max(width, 2 * panel),
+        )
 
     def lines(self, runs: list[Runs], box: Box) -> tuple[int, int, bool]:
         """The lines in a plane, the vectors in each, and whether a line runs on over all rows."""
@@ -236,7 +244,9 @@ class PixelTiling(DenseTiling):
 
     def footprint(self, box: Box) -> int:
         pixels = box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]
-        return (2 * _staged_pixels(self.runs(box), box) * self.inputs + pixels * self.share(box)[1]) * self.itemsize
+        return (
+            2 * _staged_pixels(self.runs(box), box) * self.inputs + pixels * self.share(box)[1]
+        ) * self.itemsize
 
     def cycles(self, box: Box) -> float:
         problem, lanes, runs = self.problem, self.lanes, self.runs(box)

@@ -100,7 +100,12 @@ class VectorTiling(Tiling):
             bare_window(self.problem),
             cells * pitch if self.stages else 0,
             cells * spread_pitch,
-            box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH] * self.vectors(box) * self.machine.vector_bytes,
+            box[BATCH]
+            * box[DEPTH]
+            * box[HEIGHT]
+            * box[WIDTH]
+            * self.vectors(box)
+            * self.machine.vector_bytes,
             tables + 4 * ceil_div(box[WIDTH], self.tile) * (1 + kernel[2]),
         )
 
@@ -143,7 +148,9 @@ class PlaneTiling(Tiling):
         self.config, self.budget = config, config.band_kb << 10
         self.multiplier, self.along_rows = problem.group_outputs, config.chunk == 0
         self.extent = (problem.batch, problem.in_channels, *problem.output)
-        self.tile = tile_for(ceil_div(problem.output[2], self.lanes) if self.along_rows else problem.output[1])
+        self.tile = tile_for(
+            ceil_div(problem.output[2], self.lanes) if self.along_rows else problem.output[1]
+        )
         self.unit = (1, 1, 1, 1 if self.along_rows else self.tile, self.lanes)
         self.interleaved = problem.x_order.channels_inner and problem.in_channels > 1
         self.channels_outer = not self.interleaved
@@ -191,7 +198,9 @@ class PlaneTiling(Tiling):
     def footprint(self, box: Box) -> int:
         cells = self.plane_cells(self.runs(box), box)
         outputs = self.multiplier * box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]
-        return (2 * cells + outputs) * self.itemsize * (min(box[CHANNEL], self.lanes) if self.interleaved else 1)
+        return (
+            (2 * cells + outputs) * self.itemsize * (min(box[CHANNEL], self.lanes) if self.interleaved else 1)
+        )
 
     def cycles(self, box: Box) -> float:
         problem, lanes, kernel = self.problem, self.lanes, self.problem.kernel

@@ -53,9 +53,7 @@ def compact(problem: ConvProblem, axis: int, outputs: int) -> Runs:
     return runs if 3 * runs.segments * runs.cells(outputs) < 2 * span.cells(outputs) else span
 
 
-def window_of(
-    problem: ConvProblem, runs: Sequence[Runs], steps: Sequence[int], segment_step: int
-) -> Window:
+def window_of(problem: ConvProblem, runs: Sequence[Runs], steps: Sequence[int], segment_step: int) -> Window:
     """`steps` has the five axes' steps in one segment; whole segments lie `segment_step` apart."""
     axes = []
     for i in (2, 1, 0):

@@ -2,7 +2,7 @@
 
 from libc.math cimport INFINITY, NAN, fabs, floor
 
-from fastconv._kernels.opcodes cimport Opcode as O
+from fastconv._kernels.opcodes cimport Opcode
 from fastconv._kernels.simd cimport (
     REAL_BYTES, absolute, at_least, at_most, copy_sign, equal, is_nan, less, less_equal, nearest, select,
     splat, square_root, vec,
@@ -79,53 +79,53 @@ cdef inline vec power(vec x, double exponent) noexcept nogil:
 
 cdef inline vec value_of(int code, vec x, vec operand, double alpha, double beta) noexcept nogil:
     cdef vec zero = splat(0)
-    if code == O.CLIP or code == O.OPEN_CLIP:
+    if code == Opcode.CLIP or code == Opcode.OPEN_CLIP:
         return clip(x, alpha, beta)
-    if code == O.ADD:
+    if code == Opcode.ADD:
         return x + splat(alpha) * operand
-    if code == O.MUL:
+    if code == Opcode.MUL:
         return x * operand
-    if code == O.DIV:
+    if code == Opcode.DIV:
         return x / operand
-    if code == O.MINIMUM:
+    if code == Opcode.MINIMUM:
         return select(is_nan(operand), operand, at_most(x, operand))
-    if code == O.MAXIMUM:
+    if code == Opcode.MAXIMUM:
         return select(is_nan(operand), operand, at_least(x, operand))
-    if code == O.PRELU:
+    if code == Opcode.PRELU:
         return select(less(zero, x), x, x * operand)
-    if code == O.LEAKY_RELU:
+    if code == Opcode.LEAKY_RELU:
         return select(less(zero, x), x, x * splat(alpha))
-    if code == O.ELU:
+    if code == Opcode.ELU:
         return select(less(zero, x), x, splat(alpha) * expm1_negative(at_most(x, zero)))
-    if code == O.SIGMOID:
+    if code == Opcode.SIGMOID:
         return sigmoid(x)
-    if code == O.TANH:
+    if code == Opcode.TANH:
         return tanh(x)
-    if code == O.SILU:
+    if code == Opcode.SILU:
         return x * sigmoid(x)
-    if code == O.GELU:
+    if code == Opcode.GELU:
         return x * normal_cdf(x)
-    if code == O.GELU_TANH:
+    if code == Opcode.GELU_TANH:
         return x * gelu_tanh_gate(x)
-    if code == O.HARDSIGMOID:
+    if code == Opcode.HARDSIGMOID:
         return clip(splat(alpha) * x + splat(beta), 0, 1)
-    if code == O.HARDSWISH:
+    if code == Opcode.HARDSWISH:
         return x * (clip(x + splat(3), 0, 6) * splat(1.0 / 6))
-    if code == O.MISH:
+    if code == Opcode.MISH:
         return x * mish_gate(x)
-    if code == O.SOFTPLUS:
+    if code == Opcode.SOFTPLUS:
         return at_least(x, zero) + log1p_unit(exp_negative(-absolute(x)))
-    if code == O.EXP:
+    if code == Opcode.EXP:
         return exp(x)
-    if code == O.LOG:
+    if code == Opcode.LOG:
         return log(x)
-    if code == O.SQRT:
+    if code == Opcode.SQRT:
         return square_root(x)
-    if code == O.SQUARE:
+    if code == Opcode.SQUARE:
         return x * x
-    if code == O.ABS:
+    if code == Opcode.ABS:
         return absolute(x)
-    if code == O.ROUND:
+    if code == Opcode.ROUND:
         return nearest(x)
     return power(x, alpha)
 
@@ -136,51 +136,51 @@ cdef inline vec if_between(vec x, double low, double high, vec value) noexcept n
 
 cdef inline vec slope_of(int code, vec x, double alpha) noexcept nogil:
     cdef vec zero = splat(0), one = splat(1), gate
-    if code == O.LEAKY_RELU:
+    if code == Opcode.LEAKY_RELU:
         return select(less(zero, x), one, splat(alpha))
-    if code == O.ELU:
+    if code == Opcode.ELU:
         return select(less(zero, x), one, splat(alpha) * exp_negative(at_most(x, zero)))
-    if code == O.SIGMOID or code == O.TANH:
-        gate = exp_negative(absolute(x) * splat(-1 if code == O.SIGMOID else -2))
-        return splat(1 if code == O.SIGMOID else 4) * gate / ((one + gate) * (one + gate))
-    if code == O.SILU:
+    if code == Opcode.SIGMOID or code == Opcode.TANH:
+        gate = exp_negative(absolute(x) * splat(-1 if code == Opcode.SIGMOID else -2))
+        return splat(1 if code == Opcode.SIGMOID else 4) * gate / ((one + gate) * (one + gate))
+    if code == Opcode.SILU:
         return sigmoid(x) * (one + x * sigmoid(-x))
-    if code == O.GELU:
+    if code == Opcode.GELU:
         return normal_cdf(x) + x * exp_negative(splat(-0.5) * x * x) * splat(0.3989422804014327)
-    if code == O.GELU_TANH:
+    if code == Opcode.GELU_TANH:
         gate = gelu_tanh_gate(x)
         x = clip(x, -1e4, 1e4)  # the gate is flat there, and the square must not overflow
         return gate + x * gate * (one - gate) * splat(1.5957691216057308) * (one + splat(0.134145) * x * x)
-    if code == O.HARDSWISH:
+    if code == Opcode.HARDSWISH:
         return select(less_equal(splat(3), x), one, if_between(x, -3, 3, x * splat(1.0 / 3) + splat(0.5)))
-    if code == O.MISH:
+    if code == Opcode.MISH:
         gate = mish_gate(x)
         return gate + x * (one - gate * gate) * sigmoid(x)
-    if code == O.SOFTPLUS:
+    if code == Opcode.SOFTPLUS:
         return sigmoid(x)
-    if code == O.EXP:
+    if code == Opcode.EXP:
         return exp(x)
-    if code == O.LOG:
+    if code == Opcode.LOG:
         return one / x
-    if code == O.SQRT:
+    if code == Opcode.SQRT:
         return splat(0.5) / square_root(x)
-    if code == O.SQUARE:
+    if code == Opcode.SQUARE:
         return x + x
-    if code == O.ABS:
+    if code == Opcode.ABS:
         return select(less(zero, absolute(x)), copy_sign(one, x), x)
-    if code == O.POW and alpha != 0:
+    if code == Opcode.POW and alpha != 0:
         return splat(alpha) * power(x, alpha - 1)
     return zero
 
 
 cdef inline vec gradient_of(int code, vec x, vec dy, double alpha, double beta) noexcept nogil:
     """The gradient of an activation's input `x`. At a kink it is what PyTorch gives."""
-    if code == O.CLIP:
+    if code == Opcode.CLIP:
         return select(less_equal(splat(alpha), x) & less_equal(x, splat(beta)), dy, splat(0))
-    if code == O.OPEN_CLIP:
+    if code == Opcode.OPEN_CLIP:
         if beta == INFINITY:
             return select(less(splat(alpha), x), dy, splat(0))
         return if_between(x, alpha, beta, dy)
-    if code == O.HARDSIGMOID:
+    if code == Opcode.HARDSIGMOID:
         return if_between(splat(alpha) * x + splat(beta), 0, 1, dy * splat(alpha))
     return dy * slope_of(code, x, alpha)

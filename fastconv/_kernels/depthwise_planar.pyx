@@ -92,7 +92,8 @@ cdef void convolve_planes(const Call* call, const Box* outputs, Line* line, char
             line.addend_step = elements(addend, HEIGHT)
     cdef const real* plane
     for k in range(outputs.count[CHANNEL]):
-        plane = <real*>(scratch + job.staged) + (k if job.multiplier == 1 else k // job.multiplier) * window.channel_step
+        plane = <real*>(scratch + job.staged)
+        plane += (k if job.multiplier == 1 else k // job.multiplier) * window.channel_step
         line.w = <const real*>call.weights + (outputs.start[CHANNEL] + k) * count_taps(window)
         line.bias = NULL if call.bias == NULL else <real*>call.bias + outputs.start[CHANNEL] + k
         for n in range(outputs.count[BATCH]):

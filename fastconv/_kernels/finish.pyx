@@ -2,7 +2,7 @@
 
 from fastconv._kernels.activations cimport gradient_of, value_of
 from fastconv._kernels.copy cimport channels_last, constant, copy_t, planar, real_kind
-from fastconv._kernels.opcodes cimport Opcode as O
+from fastconv._kernels.opcodes cimport Opcode
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, load_part, sibling, splat, store, store_part, vec
 from fastconv._kernels.tensor cimport AXES, CHANNEL, HEIGHT, WIDTH
 from fastconv._kernels.walk cimport Walk, next_plane, start_walk
@@ -67,12 +67,12 @@ cdef inline void sweep_either(int code, const PostOp* op, const Plane* plane) no
 
 
 cdef void apply_plane(const PostOp* op, const Plane* plane) noexcept nogil:
-    if op.code == O.ADD:
-        sweep_either(O.ADD, op, plane)
-    elif op.code == O.MUL:
-        sweep_either(O.MUL, op, plane)
-    elif op.code == O.CLIP and not op.gradient:
-        sweep(O.CLIP, True, op, plane)
+    if op.code == Opcode.ADD:
+        sweep_either(Opcode.ADD, op, plane)
+    elif op.code == Opcode.MUL:
+        sweep_either(Opcode.MUL, op, plane)
+    elif op.code == Opcode.CLIP and not op.gradient:
+        sweep(Opcode.CLIP, True, op, plane)
     else:
         sweep_either(ANY, op, plane)
 

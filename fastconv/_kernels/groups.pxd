@@ -14,9 +14,9 @@ cdef struct Groups:
 cdef inline void spread_row(const real* x, Py_ssize_t x_step, Py_ssize_t span, ivec index, real* target,
                             Py_ssize_t target_step, Py_ssize_t count) noexcept nogil:
     """Permute the `span` channels of each pixel into one vector."""
-    cdef Py_ssize_t i, part
+    cdef Py_ssize_t _, part
     cdef vec value
-    for i in range(count):
+    for _ in range(count):
         value = permute(load_part(x, min(span, <Py_ssize_t>LANES)), index)
         part = LANES
         while part < span:

@@ -31,14 +31,14 @@ cdef void gather_lanes(const Packing* p, const Py_ssize_t* lanes, Py_ssize_t cou
 
 cdef void spaced_lanes(const Packing* p, const real* w, Py_ssize_t spacing, real* packed) noexcept nogil:
     """A panel whose lanes are evenly spaced in w."""
-    cdef Py_ssize_t channel, tap, i, j
+    cdef Py_ssize_t channel, tap, _, j
     cdef const real* source
     cdef real* target
     for channel in range(p.channels):
         for tap in range(p.tap_count):
             source = w + channel * p.channel_step + p.taps[tap]
             target = packed + channel * p.packed_channel_step + tap * p.packed_tap_step
-            for i in range(p.width // LANES):
+            for _ in range(p.width // LANES):
                 if spacing == 1:
                     store(target, load(source))
                 else:

@@ -14,7 +14,7 @@ from fastconv._solvers.protocol import Problem, Solver, Target
 
 __all__ = ["Plan", "checked_method", "circumstances", "plan_for", "thread_count"]
 
-_plans: BoundedCache[Hashable, Plan] = BoundedCache(512)
+_plans: BoundedCache[tuple[Any, ...], Plan] = BoundedCache(512)
 
 
 def circumstances() -> Hashable:

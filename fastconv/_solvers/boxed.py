@@ -80,7 +80,9 @@ class BoxedSolver(Solver[ConvProblem, C]):
                 cycles += 4000 + panels.elements(largest) * PACK_CYCLES * (1 if panels.width > 1 else 3)
         return cycles * max(1, sum(piece.problem.flops for piece in split(problem)) / largest.flops)
 
-    def _tilings(self, problem: ConvProblem, config: C, machine: Machine) -> dict[ConvProblem, tuple[C, Tiling]]:
+    def _tilings(
+        self, problem: ConvProblem, config: C, machine: Machine
+    ) -> dict[ConvProblem, tuple[C, Tiling]]:
         """A config serves the pieces that have the largest one's kernel and channels."""
         largest, found = _largest(problem), {}
         for forward in {piece.problem: None for piece in split(problem)}:
@@ -123,7 +125,9 @@ def _largest(problem: ConvProblem) -> ConvProblem:
     if parts:
         return parts[0].problem
     ones = (1, 1, 1)
-    return problem._replace(kind="forward", output=ones, kernel=ones, stride=ones, dilation=ones, pad=(0, 0, 0))
+    return problem._replace(
+        kind="forward", output=ones, kernel=ones, stride=ones, dilation=ones, pad=(0, 0, 0)
+    )
 
 
 class BoxedRoutine:

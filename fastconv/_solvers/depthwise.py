@@ -18,7 +18,9 @@ MOST_GROUP_INPUTS = 8
 
 def _varied(chunks: list[int], default: DepthwiseConfig) -> Iterator[DepthwiseConfig]:
     band = default.band_kb
-    found = [DepthwiseConfig(c, kb) for c in chunks for kb in (band, band // 4, band // 16, band // 2, band * 2)]
+    found = [
+        DepthwiseConfig(c, kb) for c in chunks for kb in (band, band // 4, band // 16, band // 2, band * 2)
+    ]
     changes = {config: sum(map(int.__ne__, config, default)) for config in found if config != default}
     yield from sorted(changes, key=changes.__getitem__)
 
@@ -57,7 +59,12 @@ class DepthwiseChannels(BoxedSolver[DepthwiseConfig]):
             "out_channels": tiling.outputs,
             "channels": tiling.problem.out_channels,
         }
-        job = {"groups": groups, "tile": tiling.tile, "chunk": tiling.config.chunk, "in_place": tiling.in_place}
+        job = {
+            "groups": groups,
+            "tile": tiling.tile,
+            "chunk": tiling.config.chunk,
+            "in_place": tiling.in_place,
+        }
         job.update(zip(("pitch", "spread_pitch"), tiling.pitches(box), strict=True))
         job.update(zip(("staged", "spread", "sums", "tables"), layout.offsets, strict=True))
         kernel: Kernel = target.kernel("depthwise").channel_lanes(job)

@@ -50,8 +50,8 @@ class Packer:
         self, whole: ConvProblem, pieces: Sequence[Piece], panels: Sequence[Panels], target: Target
     ) -> None:
         self._whole, self._pieces, self._panels, self._target = whole, pieces, panels, target
-        self.key = (whole.dtype, target.machine.isa, *(piece.phases for piece in pieces), *panels)
-        self.key += (*(piece.taps for piece in pieces), *(piece.problem.kernel for piece in pieces))
+        reads = [(piece.taps, piece.phases, piece.y_view.origin[1], piece.problem.kernel) for piece in pieces]
+        self.key = (whole.dtype, whole.kernel, *reads, *panels)
         line = 64 // whole.itemsize
         #: Where each piece's weights and bias start, and the last one's end, in elements.
         self.weights_at, self.bias_at = [0], [0]

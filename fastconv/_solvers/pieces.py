@@ -34,7 +34,7 @@ class Piece(NamedTuple):
 
 
 class WeightMap(NamedTuple):
-    """A piece's weight is ``w.flat[outputs[k] + c * channel_step + taps[t]]``, and its bias ``bias[biases[k]]``."""
+    """A piece reads ``w.flat[outputs[k] + c * channel_step + taps[t]]`` and ``bias[biases[k]]``."""
 
     outputs: Offsets
     channel_step: int

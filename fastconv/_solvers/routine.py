@@ -17,10 +17,13 @@ Kernel = tuple[int, bytes]
 class Routine(Protocol):
     """Packs weights, and runs one planned problem with them."""
 
-    #: Routines of one layer with equal keys can share a pack.
-    pack_key: Hashable
-    #: Whether it writes each output once, so that an operand may be the result itself.
-    writes_once: bool
+    @property
+    def pack_key(self) -> Hashable:
+        """Routines of one layer with equal keys can share a pack."""
+
+    @property
+    def writes_once(self) -> bool:
+        """Whether it writes each output once, so that an operand may be the result itself."""
 
     def pack(self, w: Array, bias: Array | None) -> Any:
         """`w` and `bias` are flat, dense and of the arithmetic's type. The pack may borrow them."""
