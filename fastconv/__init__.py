@@ -11,9 +11,11 @@ except ModuleNotFoundError as error:
     ) from None
 
 from fastconv import ops
+from fastconv._api.batch_norm import fold_batch_norm
 from fastconv._api.conv import conv, conv_transpose
 from fastconv._api.dispatch import explain, vjp
 from fastconv._api.layers import Conv, ConvTranspose
+from fastconv._api.pool import avg_pool, max_pool
 from fastconv._api.rnn import gru, lstm, rnn
 from fastconv._api.rnn_layers import GRU, LSTM, RNN
 from fastconv._core.machine import available_isas
@@ -28,13 +30,16 @@ __all__ = [
     "ConvTranspose",
     "__version__",
     "available_isas",
+    "avg_pool",
     "config_context",
     "conv",
     "conv_transpose",
     "explain",
+    "fold_batch_norm",
     "get_config",
     "gru",
     "lstm",
+    "max_pool",
     "ops",
     "rnn",
     "set_config",

@@ -15,7 +15,7 @@ PADDING_NAMES = ("valid", "same", "full", "causal")
 MOST_CELLS = 1 << 40
 
 
-def _is_sequence(value: Any) -> bool:
+def is_sequence(value: Any) -> bool:
     return isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
@@ -27,7 +27,7 @@ def _cells(name: str, value: Any, least: int) -> int:
 
 
 def per_axis(name: str, value: PerAxis, rank: int, least: int = 1) -> tuple[int, ...]:
-    if not _is_sequence(value):
+    if not is_sequence(value):
         return (_cells(name, value, least),) * rank
     if len(value) != rank:
         raise ValueError(f"{name} must be an int, or one for each of the {rank} spatial axes, got {value!r}")
@@ -35,7 +35,7 @@ def per_axis(name: str, value: PerAxis, rank: int, least: int = 1) -> tuple[int,
 
 
 def shape_argument(name: str, value: Any) -> tuple[int, ...]:
-    if not _is_sequence(value):
+    if not is_sequence(value):
         raise TypeError(f"{name} must be a sequence of integers, got {value!r}")
     if isinstance(value, np.ndarray) and value.ndim > 1:
         raise TypeError(f"{name} must be a shape, got an array of shape {value.shape}; pass its .shape")
@@ -45,10 +45,10 @@ def shape_argument(name: str, value: Any) -> tuple[int, ...]:
 def checked_padding(padding: Padding, rank: int) -> str | Pads:
     if isinstance(padding, str):
         return checks.choice("padding", padding, PADDING_NAMES)
-    if not _is_sequence(padding):
+    if not is_sequence(padding):
         return ((_cells("padding", padding, 0),) * 2,) * rank
-    items = [padding] if rank == 1 and len(padding) == 2 and not _is_sequence(padding[0]) else padding
-    if len(items) != rank or any(_is_sequence(item) and len(item) != 2 for item in items):
+    items = [padding] if rank == 1 and len(padding) == 2 and not is_sequence(padding[0]) else padding
+    if len(items) != rank or any(is_sequence(item) and len(item) != 2 for item in items):
         raise ValueError(
             f"padding must have an int or a (before, after) pair for each of the {rank} spatial axes, "
             f"got {padding!r}"

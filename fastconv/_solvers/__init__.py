@@ -5,6 +5,7 @@ from typing import Any
 from fastconv._solvers.dense import DenseChannels, DensePixels
 from fastconv._solvers.depthwise import DepthwiseChannels, DepthwiseWidth
 from fastconv._solvers.pointwise import Pointwise
+from fastconv._solvers.pool import PoolChannels, PoolWidth
 from fastconv._solvers.protocol import Solver
 from fastconv._solvers.rnn import Fused, Merged
 from fastconv._solvers.rnn_backward import ThroughTime
@@ -17,6 +18,8 @@ REGISTRY: dict[str, tuple[Solver[Any, Any], ...]] = {
     "rnn_backward": (ThroughTime(),),
     "forward": _FORWARD,
     "transposed": _FORWARD,
+    "max_pool": (PoolChannels(), PoolWidth()),
+    "avg_pool": (PoolChannels(), PoolWidth()),
     "pointwise": (Pointwise(),),
     "bias": (Pointwise(),),
 }
