@@ -55,6 +55,7 @@ class RnnBlocks(NamedTuple):
     wave: int  #: streams that run side by side
     units: int  #: that are multiplied before their cells are finished
     chunk: int  #: steps whose input products are one GEMM
+    prefetch: bool  #: whether weights are fetched ahead, since they do not stay in L2
     slice_steps: int  #: between two looks for Ctrl-C
 
 
@@ -154,9 +155,9 @@ class TimeLoop:
         rows, directions = ceil_div(self.batch, groups), self.problem.network.directions
         shared = {"directions": min(wave, directions), "rows": ceil_div(wave, directions), "units": parts}
         split = "+".join(name for name, ways in shared.items() if ways > 1) or "nothing"
-        blocks = RnnBlocks(
-            split, groups, rows, parts, wave, self._units(config, rows), self._chunk(rows, parts), 1
-        )
+        units, chunk = self._units(config, rows), self._chunk(rows, parts)
+        prefetch = self._missed(2 * (self.state_weights + self.inputs * self.input_columns) / parts) > 0
+        blocks = RnnBlocks(split, groups, rows, parts, wave, units, chunk, prefetch, 1)
         slice_steps = max(1, int(BURST_CYCLES // self._step_cycles(config, blocks)))
         return blocks._replace(slice_steps=slice_steps, chunk=min(blocks.chunk, slice_steps))
 

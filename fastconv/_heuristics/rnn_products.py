@@ -36,7 +36,9 @@ def _panel_cycles(rows: int, vectors: int, depth: int, machine: Machine) -> floa
     height = rows / max(tiles, 1)
     multiplying, loading = height * vectors / 2, (height + vectors) / 2
     streaming = vectors * machine.vector_bytes / L2_RATE
-    limits = (multiplying, loading, streaming, FMA_LATENCY)
+    # Tall tiles run out of registers for their rows' addresses, and load those too.
+    issuing = (height * vectors + height + vectors + 4 + 2 * max(0, height - 8)) / 4
+    limits = (multiplying, loading, streaming, issuing, FMA_LATENCY)
     # The units overlap, but not perfectly.
     return tiles * (depth * (0.9 * max(limits) + 0.1 * sum(limits)) + height * vectors + TILE_CYCLES)
 

@@ -1,20 +1,23 @@
 """The batch-reduce GEMM tile. Its contract is `Product`, in gemm.pxd."""
 
 from fastconv._kernels.simd cimport (
-    LANES, REAL_BYTES, REGISTERS, at_least, at_most, lane_sum, load, load_part, pinned, real, splat,
-    store, store_part, vec,
+    LANES, REAL_BYTES, REGISTERS, at_least, at_most, lane_sum, load, load_part, pinned, prefetch, real,
+    splat, store, store_part, vec,
 )
 from fastconv._kernels.tensor cimport ceil_div
 
 cdef enum:
     MAX_ROWS = 12
     MAX_VECTORS = 8
+    CACHE_LINE = 64
     SUM_REGISTERS = REGISTERS * 3 // 4
 
 cdef struct Strip:
     # The rows from `first` to `last` of one panel.
     Py_ssize_t first, last, column, tail
     const real* b
+    const char* ahead      # what the tiles fetch between them, or NULL
+    Py_ssize_t ahead_step  # bytes for each step of a tile's depth
 
 ctypedef void (*strip_t)(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil
 
@@ -108,6 +111,7 @@ cdef inline void tiles(int rows, int vectors, const Product* p, const Strip* str
     cdef Py_ssize_t a_step = p.a_step, b_step = p.b_step, depth = p.depth
     cdef Py_ssize_t tap, at, left, row = strip.first
     cdef const real* b
+    cdef const char* ahead = strip.ahead
     cdef int i
     if rows > tile_rows(vectors):
         return
@@ -119,6 +123,11 @@ cdef inline void tiles(int rows, int vectors, const Product* p, const Strip* str
             at = a_taps[tap]
             b = strip.b + b_taps[tap]
             left = depth
+            if rows > 2 and vectors > 1 and ahead != NULL:
+                while left > 0:
+                    prefetch(ahead)
+                    add_outer_product(rows, vectors, a, at, b, sums)
+                    at, b, ahead, left = at + a_step, b + b_step, ahead + strip.ahead_step, left - 1
             while left > 0:
                 add_outer_product(rows, vectors, a, at, b, sums)
                 at += a_step
@@ -191,10 +200,19 @@ cdef strip_t STRIPS[MAX_VECTORS]
 STRIPS[:] = [strip_1, strip_2, strip_3, strip_4, strip_5, strip_6, strip_7, strip_8]
 
 
+cdef inline void aim(const Product* p, Strip* strip, Py_ssize_t way, Py_ssize_t tiles) noexcept nogil:
+    """Share the next panel out among the tiles, each of which fetches at most one line per step."""
+    strip.ahead = <const char*>p.b_next
+    if p.b_next != NULL:
+        strip.ahead_step = min(<Py_ssize_t>CACHE_LINE, ceil_div(p.b_step * REAL_BYTES, tiles))
+        if 0 <= strip.column + way * p.panel < p.columns:
+            strip.ahead = <const char*>(strip.b + way * p.b_panel_step)
+
+
 cdef void multiply(const Product* p) noexcept nogil:
     """Compute a product panel by panel. Rows are shared evenly among the tiles, so that none is tiny."""
     cdef Strip strip
-    cdef Py_ssize_t columns, vectors, count, rows = 0, tall_rows = 0, planned = 0
+    cdef Py_ssize_t columns, vectors, count = 0, rows = 0, tall_rows = 0, planned = 0
     cdef Py_ssize_t way = -1 if p.descending else 1
     if p.rows <= 0 or p.columns <= 0:
         return
@@ -210,10 +228,13 @@ cdef void multiply(const Product* p) noexcept nogil:
             count = ceil_div(p.rows, tile_rows(vectors))
             rows = ceil_div(p.rows, count)
             tall_rows = (p.rows - (rows - 1) * count) * rows
+        aim(p, &strip, way, count)
         strip.first, strip.last = 0, tall_rows
         STRIPS[vectors - 1](p, &strip, rows)
         if tall_rows < p.rows:
             strip.first, strip.last = tall_rows, p.rows
+            if strip.ahead != NULL:
+                strip.ahead += tall_rows // rows * p.taps * p.depth * strip.ahead_step
             STRIPS[vectors - 1](p, &strip, rows - 1)
         strip.column += way * p.panel
         strip.b += way * p.b_panel_step

@@ -1,9 +1,9 @@
 """The gate arithmetic of each recurrent cell, forward and backward. The contract is in rnn_cells.pxd."""
 
+from fastconv._kernels.rnn_gates cimport sigmoid, tanh
 from fastconv._kernels.simd cimport (
     LANES, at_least, less, load, real, select, splat, store, store_some, vec,
 )
-from fastconv._kernels.vmath cimport sigmoid, tanh
 
 cdef enum Formula:
     IDENTITY, TANH, RELU, SIGMOID

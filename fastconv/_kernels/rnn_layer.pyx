@@ -5,7 +5,7 @@ from libc.string cimport memset
 from fastconv._kernels.arrays cimport address_of, read_tensor
 from fastconv._kernels.crew cimport Post
 from fastconv._kernels.rnn_cells cimport cell_t
-from fastconv._kernels.rnn_walk cimport Grid, Job, Stage, posts_of
+from fastconv._kernels.rnn_walk cimport Grid, Job, Stage, Tiling, posts_of
 from fastconv._kernels.simd cimport REAL_BYTES, real, sibling
 from fastconv._kernels.team cimport Team, borrow_scratch, read_team, return_scratch, spread, task_t
 from fastconv._kernels.tensor cimport Tensor
@@ -52,8 +52,8 @@ cdef class Layer:
         job.backward, job.reverse = problem.backward, network.direction == "reverse"
         job.fused, job.has_memory = loop.fused, network.cell == "lstm"
         job.y_direction_step = 0 if problem.backward and network.direction == "sum" else network.size
-        job.input_panel, job.state_panel = config.input_panel, config.state_panel
-        job.input_depth, job.state_depth = config.input_depth, config.state_depth
+        job.of_inputs = Tiling(config.input_panel, config.input_depth, blocks.prefetch)
+        job.of_states = Tiling(config.state_panel, config.state_depth, blocks.prefetch)
         job.parts, job.groups, job.rows, job.chunk = blocks.parts, blocks.groups, blocks.rows, blocks.chunk
         job.staged_step, job.sums_step = scratch.staged_step, scratch.sums_step
         job.bay_bytes, job.merged_at = scratch.bay_bytes, scratch.merged_at

@@ -6,7 +6,7 @@ from fastconv._kernels.crew cimport run_phase
 from fastconv._kernels.gemm cimport START_C, START_ROWS, START_ZERO, Product, clear_product, multiply_t
 from fastconv._kernels.rnn_cells cimport Span
 from fastconv._kernels.rnn_walk cimport (
-    Grid, Job, Stage, Walk, gradients_at, length_of, posts_of, records_at, row_in, rows_at, step_in,
+    Grid, Job, Stage, Tiling, Walk, gradients_at, length_of, posts_of, records_at, row_in, rows_at, step_in,
 )
 from fastconv._kernels.simd cimport (
     LANES, load, load_some, real, sibling, splat, store, vec,
@@ -20,6 +20,8 @@ cdef struct Weights:
     const real* bias
     const real* panels
     Py_ssize_t depth, depth_block, panel
+    Py_ssize_t first, last  # the columns of this part
+    bint is_far             # it does not stay in L2
 
 cdef struct Units:
     Py_ssize_t first, last
@@ -33,44 +35,50 @@ cdef inline Units part_of(const Job* job, Py_ssize_t width, Py_ssize_t part) noe
     return Units(vectors * part // job.parts * LANES, min(width, vectors * (part + 1) // job.parts * LANES))
 
 
-cdef inline Weights weights_at(const real* pack, const Stage* stage, bint biased, Py_ssize_t depth,
-                               Py_ssize_t depth_block, Py_ssize_t panel) noexcept nogil:
-    if not biased:
-        return Weights(NULL, pack, depth, depth_block, panel)
-    cdef Py_ssize_t columns = stage.gates * round_up(stage.width, LANES)
-    return Weights(pack, pack + round_up(columns, 16), depth, depth_block, panel)
+cdef inline Weights weights_at(const real* pack, const Stage* stage, Units units, bint biased,
+                               Py_ssize_t depth, const Tiling* tiling) noexcept nogil:
+    cdef const real* bias = NULL
+    if biased:
+        bias, pack = pack, pack + round_up(stage.gates * round_up(stage.width, LANES), 16)
+    return Weights(bias, pack, depth, tiling.depth, tiling.panel, units.first * stage.gates,
+                   units.last * stage.gates, tiling.is_far)
+
+
+cdef void multiply_panel(Product* p, const Weights* weights, const real* following) noexcept nogil:
+    """Multiply by one panel, block by block of its depth, fetching each block during the one before."""
+    cdef const real* a = p.a
+    cdef Py_ssize_t left = weights.depth
+    while left > 0:
+        p.depth = min(weights.depth_block, left)
+        left -= p.depth
+        if weights.is_far:
+            p.b_next = p.b + p.depth * p.panel if left > 0 else following
+        multiply(p)
+        p.a += p.depth
+        p.b += p.depth * p.panel
+        p.start_kind = START_C
+    p.a = a
 
 
 cdef void multiply_columns(Product* p, const Weights* weights, Py_ssize_t first,
                            Py_ssize_t last) noexcept nogil:
-    """Multiply by the columns from `first`, which may lie inside a panel, to `last`."""
-    cdef const real* a = p.a
+    """Multiply by the columns from `first` to `last`, which may lie inside panels."""
     cdef real* c = p.c
-    cdef Py_ssize_t panel = weights.panel, inside = first % panel
-    cdef Py_ssize_t head = min(last - first, panel - inside) if inside else 0
-    cdef Py_ssize_t run, column, done = 0
+    cdef Py_ssize_t panel = weights.panel, way = -panel if p.descending else panel
+    cdef Py_ssize_t column, edge = <size_t>(last - 1 if p.descending else first) // panel * panel
+    cdef const real* start
     p.b_step = p.panel = panel
-    p.b_panel_step = weights.depth * panel
-    p.start_kind = START_ZERO if weights.bias == NULL else START_ROWS
-    while True:
-        p.a = a + done
-        p.depth = min(weights.depth_block, weights.depth - done)
-        for run in range(2):
-            if run == p.descending:
-                column, p.columns = first, head
-                p.b = weights.panels + (first - inside) * weights.depth + done * panel + inside
-            else:
-                column, p.columns = first + head, last - first - head
-                p.b = weights.panels + column * weights.depth + done * panel
-            if p.columns > 0:
-                p.start = weights.bias + column
-                p.c = c + column - first
-                multiply(p)
-        done += p.depth
-        if done == weights.depth:
-            break
-        p.start_kind = START_C
-    p.a, p.c = a, c
+    while first - panel < edge < last:
+        column = max(first, edge)
+        start = weights.panels + edge * weights.depth
+        p.b, p.columns = start + column - edge, min(last, edge + panel) - column
+        p.start_kind = START_ZERO if weights.bias == NULL else START_ROWS
+        p.start, p.c = weights.bias + column, c + column - first
+        edge += way
+        if weights.first - panel < edge < weights.last:
+            start += way * weights.depth
+        multiply_panel(p, weights, start)
+    p.c = c
 
 
 cdef inline void copy_units(real* target, Py_ssize_t target_step, const real* source, Py_ssize_t source_step,
@@ -157,8 +165,8 @@ cdef void run_stage(void* context, Py_ssize_t part) noexcept nogil:
         merged += job.stages[0].gates * round_up(job.stages[0].width, LANES) * job.chunk * job.rows
     read_attention(walk)
 
-    cdef Weights state_weights = weights_at(job.state_pack + stage.state_at[walk.direction], stage,
-                                            not job.backward, stage.depth, job.state_depth, job.state_panel)
+    cdef Weights state_weights = weights_at(job.state_pack + stage.state_at[walk.direction], stage, units,
+                                            not job.backward, stage.depth, &job.of_states)
     clear_product(&of_state)
     of_state.rows = walk.product_rows
     of_state.descending = (walk.step + job.parity) & 1
@@ -173,8 +181,8 @@ cdef void run_stage(void* context, Py_ssize_t part) noexcept nogil:
     of_state.c_row_step = span.sums_step = job.sums_step
 
     if has_input:
-        input_weights = weights_at(job.input_pack + stage.input_at[walk.direction], stage, True, job.inputs,
-                                   job.input_depth, job.input_panel)
+        input_weights = weights_at(job.input_pack + stage.input_at[walk.direction], stage, units, True,
+                                   job.inputs, &job.of_inputs)
         of_input = of_state
         of_input.a, of_input.a_row_step = walk.staged, job.staged_step
         if job.fused:

@@ -24,6 +24,11 @@ cdef struct Stage:
     Py_ssize_t state_at[2]
     Py_ssize_t input_at[2]
 
+cdef struct Tiling:
+    # The columns of a panel, the rows of it that are multiplied at a time, and whether to fetch them ahead.
+    Py_ssize_t panel, depth
+    bint is_far
+
 cdef struct Job:
     # What the plan fixes.
     Stage stages[2]
@@ -31,7 +36,7 @@ cdef struct Job:
     Py_ssize_t stage_count, directions, first_slot, inputs, size, batch
     Py_ssize_t peephole_at[2]
     bint backward, reverse, fused, has_memory
-    Py_ssize_t input_panel, state_panel, input_depth, state_depth
+    Tiling of_inputs, of_states
     Py_ssize_t parts, groups, rows, chunk
     Py_ssize_t record, gradient_record, ring_record, staged_step, y_direction_step
     Py_ssize_t bay_bytes, merged_at, sums_step

@@ -33,7 +33,7 @@ FC_INLINE void fc_stop_idle_threads(void) {
 #define fc_swap_if(p, expected, v) __sync_bool_compare_and_swap(p, expected, v)
 #define fc_load_acquire(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)
 #define fc_store_release(p, v) __atomic_store_n(p, v, __ATOMIC_RELEASE)
-#define fc_prefetch(p) __builtin_prefetch(p)
+#define fc_prefetch(p) __builtin_prefetch(p, 0, 2) /* into L2; any address is allowed */
 
 /* ---- The floating-point mode, and CPUID ----
  * fc_enter_fp_mode rounds to nearest, masks traps, flushes denormals or not, and returns the old mode. */
@@ -86,12 +86,14 @@ FC_INLINE void fc_cpuid(unsigned leaf, unsigned subleaf, unsigned* r) { r[0] = r
 typedef FC_REAL fc_real;
 #if FC_REAL_BYTES == 4
 typedef int32_t fc_int;
+#define FC_UNSIGNED uint32_t
 #define FC_MANTISSA 23
 #define FC_EXPONENT_BIAS 127
 #define FC_TYPED(name) name##_ps
 #define FC_SCALAR(name) __builtin_##name##f
 #else
 typedef int64_t fc_int;
+#define FC_UNSIGNED uint64_t
 #define FC_MANTISSA 52
 #define FC_EXPONENT_BIAS 1023
 #define FC_TYPED(name) name##_pd
@@ -200,6 +202,11 @@ FC_INLINE fc_vec fc_round(fc_vec v) { return (fc_vec){FC_EACH(FC_RINT)}; }
 FC_INLINE fc_vec fc_power_of_two(fc_vec n) {
     fc_vec biased = n + fc_splat((fc_real)((int64_t)1 << FC_MANTISSA) + FC_EXPONENT_BIAS);
     return (fc_vec)(((fc_ivec)biased & (2 * FC_EXPONENT_BIAS + 1)) << FC_MANTISSA);
+}
+/* The same, from the last bits of n + FC_EXPONENT_BIAS + 2 ** FC_MANTISSA. */
+FC_INLINE fc_vec fc_power_from_biased(fc_vec biased) {
+    typedef FC_UNSIGNED bits __attribute__((vector_size(FC_VECTOR_BYTES)));
+    return (fc_vec)((bits)biased << FC_MANTISSA);
 }
 /* A positive normal v is mantissa(v) * 2 ** exponent(v), with the mantissa in [1, 2). */
 FC_INLINE fc_vec fc_mantissa(fc_vec v) {

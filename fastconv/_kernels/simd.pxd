@@ -40,6 +40,7 @@ cdef extern from "simd.h" nogil:
     vec square_root "fc_sqrt"(vec v)
     vec nearest "fc_round"(vec v)
     vec power_of_two "fc_power_of_two"(vec n)
+    vec power_from_biased "fc_power_from_biased"(vec biased)
     vec mantissa "fc_mantissa"(vec v)
     vec exponent "fc_exponent"(vec v)
 
