@@ -14,6 +14,7 @@ from fastconv import ops
 from fastconv._api.batch_norm import fold_batch_norm
 from fastconv._api.conv import conv, conv_transpose
 from fastconv._api.dispatch import explain, vjp
+from fastconv._api.info import show_config
 from fastconv._api.layers import Conv, ConvTranspose
 from fastconv._api.pool import avg_pool, max_pool
 from fastconv._api.rnn import gru, lstm, rnn
@@ -43,5 +44,6 @@ __all__ = [
     "ops",
     "rnn",
     "set_config",
+    "show_config",
     "vjp",
 ]

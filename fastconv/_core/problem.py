@@ -19,6 +19,9 @@ class Order(NamedTuple):
     #: Whether it has the arithmetic's own type, is aligned, and is dense along its inner axis.
     plain: bool = True
 
+    def __str__(self) -> str:
+        return ("nhwc" if self.channels_inner else "nchw") + ("" if self.plain else "-strided")
+
 
 class ConvProblem(NamedTuple):
     """One pass over three spatial axes. No size is zero.
@@ -88,12 +91,31 @@ class ConvProblem(NamedTuple):
             y_order=self.x_order,
         )
 
+    @property
+    def rank(self) -> int:
+        """The spatial axes, less leading ones along which nothing happens."""
+        idle = [self.size[i] == self.output[i] == self.kernel[i] == 1 and not self.pad[i] for i in range(2)]
+        return 3 - [*idle, False].index(False)
+
+    @property
+    def descriptor(self) -> str:
+        """The sizes in the notation of oneDNN's benchdnn, whose dilation counts from 0."""
+        text = (
+            f"g{self.groups}" * (self.groups > 1)
+            + f"mb{self.batch}_ic{self.in_channels}oc{self.out_channels}"
+        )
+        for axis in range(3 - self.rank, 3):
+            letter = "dhw"[axis]
+            text += (
+                f"_i{letter}{self.size[axis]}o{letter}{self.output[axis]}k{letter}{self.kernel[axis]}"
+                f"s{letter}{self.stride[axis]}d{letter}{self.dilation[axis] - 1}p{letter}{self.pad[axis]}"
+            )
+        return text
+
     def __str__(self) -> str:
-        text = f"g{self.groups}mb{self.batch}ic{self.in_channels}oc{self.out_channels}"
-        for axis, letter in enumerate("dhw"):
-            if letter == "w" or self.size[axis] * self.output[axis] * self.kernel[axis] > 1:
-                text += (
-                    f"_i{letter}{self.size[axis]}o{letter}{self.output[axis]}k{letter}{self.kernel[axis]}"
-                    f"s{letter}{self.stride[axis]}d{letter}{self.dilation[axis] - 1}p{letter}{self.pad[axis]}"
-                )
-        return f"{self.kind} {self.dtype} {'nhwc' if self.x_order.channels_inner else 'nchw'} {text}"
+        """As ``fastconv bench`` reads it."""
+        orders = ":".join(dict.fromkeys((str(self.x_order), str(self.y_order))))
+        kind = "backward_weights" if self.kind == "weights" else self.kind
+        words = [kind, self.dtype, orders, "prepared" if self.prepared else "plain"]
+        words += [self.mode] * (self.mode != "zeros") + ["exact"] * self.exact
+        return " ".join([*words, self.descriptor])

@@ -19,6 +19,8 @@ class Plan:
 
     Attributes
     ----------
+    problem : str
+        The pass, in the notation that ``fastconv bench`` reads.
     method : str
         The solver's name.
     config : tuple
@@ -59,6 +61,10 @@ class Plan:
         self.isa = target.machine.isa
         self.flops = problem.flops
         self.candidates = candidates
+
+    @property
+    def problem(self) -> str:
+        return str(self._problem)
 
     @property
     def declined(self) -> dict[str, str]:

@@ -1,0 +1,6 @@
+"""``python -m fastconv``."""
+
+from fastconv._cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())
