@@ -101,9 +101,14 @@ cdef class Allocator:
         return ndarray(self.shape, self.dtype, memory, -<size_t>address_of(memory) & 63, self.strides)
 
 
+cdef enum:
+    MOST_OPTION_VALUES = 6  # a pair of pads for each of three axes
+
+
 cdef object mark(object value):
     """A hashable stand-in for an argument, or NotImplemented if it has none."""
     cdef Py_buffer view
+    cdef bint may_be_option
     kind = type(value)
     if kind is int or kind is str or value is None:
         return value
@@ -113,7 +118,10 @@ cdef object mark(object value):
             return NotImplemented
         PyObject_GetBuffer(value, &view, PyBUF_STRIDES)
         aligned = is_aligned(&view)
+        may_be_option = view.ndim <= 2 and view.len <= MOST_OPTION_VALUES * view.itemsize
         PyBuffer_Release(&view)
+        if may_be_option and dtype.kind in "iu":
+            return (dtype, value.shape, value.strides, aligned, value.tobytes())
         return (dtype, value.shape, value.strides, aligned)
     if kind is tuple or kind is list:
         return mark_all(value)
@@ -135,8 +143,9 @@ cdef object mark_all(object values):
 def fingerprint(*arguments):
     """A key that is equal for two calls only if checking and planning them gives the same.
 
-    Arrays count by shape, strides, type and alignment; 1, 1.0 and True all differ. The result
-    is None if an argument is of a kind that has to be converted, so that the call is not cached.
+    Arrays count by shape, strides, type and alignment, and also by value if they could be an option,
+    such as a stride or a shape; 1, 1.0 and True all differ. The result is None if an argument is of
+    a kind that has to be converted, so that the call is not cached.
     """
     key = mark_all(arguments)
     return None if key is NotImplemented else key
