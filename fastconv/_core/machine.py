@@ -10,6 +10,9 @@ from typing import NamedTuple
 from fastconv._core.cpuid import cpuid, os_state
 from fastconv._core.isa import Isa, isas_for, variant_name
 
+#: The workspace limit when none is set.
+NO_LIMIT = 1 << 62
+
 
 class Machine(NamedTuple):
     """What the heuristics know of a CPU. Sizes are in bytes; `l1` and `l2` are per core."""
@@ -21,7 +24,7 @@ class Machine(NamedTuple):
     l2: int
     l3: int
     threads: int = 1
-    workspace_limit: int = 1 << 62
+    workspace_limit: int = NO_LIMIT
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize

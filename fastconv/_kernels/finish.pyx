@@ -4,12 +4,13 @@ from fastconv._kernels.activations cimport gradient_of, value_of
 from fastconv._kernels.copy cimport channels_last, constant, copy_t, planar, real_kind
 from fastconv._kernels.opcodes cimport Opcode
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, load_part, sibling, splat, store, store_part, vec
-from fastconv._kernels.tensor cimport AXES, CHANNEL, HEIGHT, WIDTH
+from fastconv._kernels.tensor cimport AXES, CHANNEL, HEIGHT, WIDTH, pixels_in
 from fastconv._kernels.walk cimport Walk, next_plane, start_walk
 
 cdef enum:
     BUFFER = 2048  # elements of an operand that are converted or transposed at a time
     ANY = -1
+    STACK_BOX = 64  # as in _solvers/pointwise.py
 
 cdef struct Plane:
     Py_ssize_t rows, columns, value_step, operand_step
@@ -156,6 +157,7 @@ cdef struct Job:
 cdef void pointwise_block(const Call* call, const Box* box, char* scratch) noexcept nogil:
     cdef const Job* job = <const Job*>call.job
     cdef real zero = 0
+    cdef real small[STACK_BOX]
     cdef Tensor source = call.x, sums = moved(&call.y, box.start)
     cdef int lanes = WIDTH if job.planar else CHANNEL
     if job.from_bias:
@@ -163,6 +165,8 @@ cdef void pointwise_block(const Call* call, const Box* box, char* scratch) noexc
         source.step[CHANNEL] = 0 if call.bias == NULL else REAL_BYTES
     source = moved(&source, box.start)
     if sums.kind != real_kind() or (call.post.count and not writes_directly(call, lanes, box.count[lanes])):
+        if pixels_in(box) * box.count[CHANNEL] <= STACK_BOX:
+            scratch = <char*>small
         if job.planar:
             sums = planar(<real*>scratch, box.count, box.count[WIDTH])
         else:

@@ -118,6 +118,18 @@ typedef fc_real fc_loose_vec __attribute__((vector_size(FC_VECTOR_BYTES), aligne
 #define FC_X86(name) FC_TYPED(_mm_##name)
 #endif
 
+/* Each module reports its lanes, its type's size, and the widest vector that its compiler was allowed. */
+__attribute__((visibility("default"))) const int fastconv_variant[] = {
+    sizeof(fc_vec) / sizeof(fc_real), sizeof(fc_real),
+#if defined(__AVX512F__)
+    64
+#elif defined(__AVX__)
+    32
+#else
+    16
+#endif
+};
+
 #define FC_EACH2(f) f(0), f(1)
 #define FC_EACH4(f) FC_EACH2(f), f(2), f(3)
 #define FC_EACH8(f) FC_EACH4(f), f(4), f(5), f(6), f(7)

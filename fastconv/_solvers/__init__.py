@@ -4,13 +4,14 @@ from typing import Any
 
 from fastconv._solvers.dense import DenseChannels, DensePixels
 from fastconv._solvers.depthwise import DepthwiseChannels, DepthwiseWidth
+from fastconv._solvers.plain import Plain
 from fastconv._solvers.pointwise import Pointwise
 from fastconv._solvers.pool import PoolChannels, PoolWidth
 from fastconv._solvers.protocol import Solver
 from fastconv._solvers.rnn import Fused, Merged
 from fastconv._solvers.rnn_backward import ThroughTime
 
-_FORWARD = (DenseChannels(), DensePixels(), DepthwiseChannels(), DepthwiseWidth())
+_FORWARD = (DenseChannels(), DensePixels(), DepthwiseChannels(), DepthwiseWidth(), Plain())
 
 #: The solvers of each kind of problem. Of two with the same cost, the first wins.
 REGISTRY: dict[str, tuple[Solver[Any, Any], ...]] = {

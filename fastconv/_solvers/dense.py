@@ -1,4 +1,4 @@
-"""Direct convolution on the GEMM tile. It takes every problem."""
+"""Direct convolution on the GEMM tile. It takes every problem, given some workspace."""
 
 from collections.abc import Iterator
 from math import prod

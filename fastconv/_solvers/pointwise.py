@@ -11,6 +11,9 @@ from fastconv._kernels.program import Program
 from fastconv._solvers.protocol import Solver, Target
 from fastconv._solvers.routine import Step
 
+#: The kernel keeps a box of this many elements on its stack, so that any workspace limit can be met.
+STACK_BOX = 64
+
 
 class _Tiling(Tiling):
     def __init__(self, problem: ConvProblem, machine: Machine) -> None:
@@ -27,7 +30,7 @@ class _Tiling(Tiling):
         return prod(box) * self.itemsize
 
     def layout(self, box: Box) -> Layout:
-        return lay_out(bare_window(self.problem), self.footprint(box))
+        return lay_out(bare_window(self.problem), self.footprint(box) if prod(box) > STACK_BOX else 0)
 
     def cycles(self, box: Box) -> float:
         return prod(box) * 8 / self.lanes

@@ -1,0 +1,157 @@
+"""The package as a whole: its layers of imports, its compiled variants, its import and its docstrings."""
+
+import ast
+import ctypes
+import doctest
+import importlib
+import pkgutil
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.processes import run_python
+
+import fastconv as fc
+from fastconv import _kernels
+from fastconv._core.isa import REAL_TYPES, isas_for
+from fastconv._kernels import variants
+
+ROOT = Path(fc.__file__).parent
+#: A module may import from its own row and from the rows below.
+LAYERS = (
+    ("__main__", "_cli", "signal", "ndimage", "interop"),
+    ("__init__",),
+    ("ops",),
+    ("_api",),
+    ("_planner",),
+    ("_solvers",),
+    ("_heuristics",),
+    ("_kernels",),
+    ("_core",),
+    ("reference",),
+)
+ROW = {name: row for row, names in enumerate(LAYERS) for name in names}
+
+
+def imports(path):
+    """The dotted names that a source imports, wherever in the file."""
+    if path.suffix != ".py":
+        lines = [line.split() for line in path.read_text().splitlines()]
+        return [words[1] for words in lines if len(words) > 1 and words[0] in ("from", "import", "cimport")]
+    names, package = [], path.relative_to(ROOT.parent).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            start = package[: len(package) + 1 - node.level] if node.level else ()
+            names += [".".join(filter(None, (*start, node.module, alias.name))) for alias in node.names]
+    return names
+
+
+def part_of(name):
+    """The top-level part of the package that a dotted name belongs to."""
+    part = [*name.split("."), "__init__"][1]
+    return part if part in ROW else "__init__"
+
+
+def sources(pattern="*"):
+    return [path for path in sorted(ROOT.glob(f"{pattern}/**/*")) + sorted(ROOT.glob(f"{pattern}.py"))
+            if path.suffix in (".py", ".pyx", ".pxd")]  # fmt: skip
+
+
+def own_imports(path):
+    return {part_of(name) for name in imports(path) if name.split(".")[0] == "fastconv"}
+
+
+def test_imports_point_down():
+    for path in sources():
+        row = ROW[Path(path.relative_to(ROOT).parts[0]).stem]
+        assert not [part for part in own_imports(path) if ROW[part] < row], path
+
+
+def test_only_the_command_uses_the_reference():
+    users = {path.relative_to(ROOT).parts[0] for path in sources() if "reference" in own_imports(path)}
+    assert users - {"__init__.py"} <= {"reference", "_cli"}
+
+
+def test_heuristics_use_no_array_and_no_clock():
+    assert sources("_heuristics")
+    for path in sources("_heuristics"):
+        assert not {name.split(".")[0] for name in imports(path)} & {"numpy", "time", "os"}, path
+        assert "_kernels" not in own_imports(path), path
+
+
+@pytest.mark.parametrize("dtype", REAL_TYPES)
+def test_each_variant_has_the_lanes_and_the_type_of_its_name(isa, dtype):
+    (vector_bytes,) = (known.vector_bytes for known in isas_for() if known.name == isa)
+    suffix, itemsize = f"_{isa}_{REAL_TYPES[dtype][1]}", np.dtype(dtype).itemsize
+    names = [
+        module.name for module in pkgutil.iter_modules(variants.__path__) if module.name.endswith(suffix)
+    ]
+    assert "gemm" + suffix in names
+    for name in names:
+        module = _kernels.load(name.removesuffix(suffix), isa, dtype)
+        reported = (ctypes.c_int * 3).in_dll(ctypes.CDLL(module.__file__), "fastconv_variant")
+        assert list(reported) == [vector_bytes // itemsize, itemsize, vector_bytes], name
+
+
+def test_an_unbuilt_checkout_says_how_to_build_it(tmp_path):
+    shutil.copytree(ROOT, tmp_path / "fastconv", ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    program = f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder)]
+        try:
+            import fastconv
+        except ImportError as error:
+            print(error)
+    """
+    assert "not built. In the checkout, run `make run`" in run_python(program)
+
+
+def test_importing_loads_nothing_heavy():
+    loaded = run_python(
+        "import sys, numpy; old = set(sys.modules); import fastconv; print(*set(sys.modules) - old)"
+    )
+    heavy = ("scipy", "sqlite3", "logging", "torch", "fastconv.reference", "fastconv._kernels.variants.")
+    assert not [name for name in loaded.split() if name.startswith(heavy)]
+
+
+def test_the_environment_chooses_the_instruction_set():
+    program = """
+        import fastconv as fc
+        try:
+            print(fc.explain(fc.conv, [[1.0]], [[[1.0]]]).isa)
+        except ValueError as error:
+            print(error)
+    """
+    assert run_python(program, FASTCONV_ISA=fc.available_isas()[-1]) == fc.available_isas()[-1]
+    assert run_python(program, FASTCONV_ISA="mmx").startswith("FASTCONV_ISA must be one of")
+
+
+def modules_with_examples():
+    paths = [path for path in sources() if path.suffix == ".py" and ">>> " in path.read_text()]
+    return [
+        ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__")
+        for path in paths
+    ]
+
+
+@pytest.mark.parametrize("name", modules_with_examples())
+def test_docstring_examples_run(name, tmp_path, monkeypatch):
+    """From the source's own text, since public classes give `fastconv` as their module."""
+    monkeypatch.setenv("FASTCONV_CACHE_DIR", str(tmp_path))
+    module = pytest.importorskip(name) if ".interop." in name else importlib.import_module(name)
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    for node in ast.walk(ast.parse(Path(module.__file__).read_text())):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and (
+            text := ast.get_docstring(node)
+        ):
+            where = getattr(node, "name", name)
+            runner.run(
+                doctest.DocTestParser().get_doctest(text, {}, where, module.__file__, 0), out=sys.stdout.write
+            )
+    assert runner.failures == 0
+    assert runner.tries > 0
