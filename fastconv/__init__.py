@@ -19,6 +19,7 @@ from fastconv._api.layers import Conv, ConvTranspose
 from fastconv._api.pool import avg_pool, max_pool
 from fastconv._api.rnn import gru, lstm, rnn
 from fastconv._api.rnn_layers import GRU, LSTM, RNN
+from fastconv._api.tuning import tune
 from fastconv._core.machine import available_isas
 from fastconv._core.settings import config_context, get_config, set_config
 from fastconv._core.version import VERSION as __version__
@@ -45,5 +46,6 @@ __all__ = [
     "rnn",
     "set_config",
     "show_config",
+    "tune",
     "vjp",
 ]

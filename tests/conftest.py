@@ -7,6 +7,21 @@ from fastconv._kernels import team
 team.check_scratch(True)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache_folder(tmp_path_factory):
+    """No test, nor any process that it starts, reads or writes the user's tuning database."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FASTCONV_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """A tuning folder for this test alone. It does not exist yet."""
+    monkeypatch.setenv("FASTCONV_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
 @pytest.fixture(params=fc.available_isas())
 def isa(request):
     """Runs a test on every instruction set that this machine has."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from fastconv._core.rnn import RnnProblem
 from fastconv._planner import Plan, plan_for
 from fastconv._solvers.protocol import Problem
 
@@ -54,8 +55,16 @@ def _part(function: Any, method: str, table: dict[Callable[..., Any], F], caller
     return part
 
 
-def describe(function: Callable[..., Any], /, *args: Any, **options: Any) -> Request:
-    return _part(function, "_describe", _DESCRIBERS, "explain", "a prepared layer")(*args, **options)
+def describe(caller: str, function: Callable[..., Any], /, *args: Any, **options: Any) -> Request:
+    if function is vjp:
+        request = describe(caller, *args, **options) if args else None
+        if request is None or not isinstance(request.problem, RnnProblem):
+            raise TypeError(
+                f"{caller} takes fc.vjp only before fc.rnn, fc.lstm or fc.gru; for a convolution's "
+                "gradients, pass fc.conv_backward_data or fc.conv_backward_weights"
+            )
+        return request._replace(problem=request.problem._replace(backward=True), method="auto")
+    return _part(function, "_describe", _DESCRIBERS, caller, "a prepared layer")(*args, **options)
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **options: Any) -> Plan:
@@ -64,7 +73,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **options: Any) -> Plan
     Parameters
     ----------
     function : callable
-        A convolution, pooling or recurrent function of fastconv, or a prepared layer.
+        A convolution, pooling or recurrent function of fastconv, or a prepared layer. For the backward
+        pass of a recurrent function, pass `vjp` and then that function.
     *args, **options
         Its arguments. They are checked as the call would check them.
 
@@ -81,7 +91,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **options: Any) -> Plan
     >>> plan.method in plan.candidates
     True
     """
-    return describe(function, *args, **options).plan()
+    return plan_for(*describe("explain", function, *args, **options), measure=False)
 
 
 def vjp(function: Callable[..., Any], /, *args: Any, **options: Any) -> tuple[Any, Callable[..., Any]]:

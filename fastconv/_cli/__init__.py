@@ -8,7 +8,7 @@ from math import inf
 
 import fastconv as fc
 from fastconv._api.info import facts
-from fastconv._cli import bench, cases
+from fastconv._cli import bench, cases, tune
 from fastconv._cli.output import print_json
 
 _NOTATION = """\
@@ -57,6 +57,8 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     for name, purpose in {
         "info": "show the versions, the CPU, the instruction sets and the settings",
         "bench": "time problems, or a few well-known layers, and check them against the reference",
+        "tune": "search for the fastest solver and config of problems, and store the winners",
+        "cache": "list or clear the tuning database",
     }.items():
         command = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
         command.add_argument("--json", action="store_true", help="print JSON")
@@ -64,6 +66,12 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add = commands.choices["bench"].add_argument
     add("--time", type=_seconds, default=0.2, help="seconds to time each problem for (default: 0.2)")
     add("--no-check", dest="check", action="store_false", help="skip the reference, which is slow")
+    _add_problem_options(commands.choices["tune"])
+    add = commands.choices["tune"].add_argument
+    add("--budget", type=_seconds, default=2.0, help="most seconds for each problem (default: 2)")
+    add("--exhaustive", action="store_true", help="try every config, and not only the promising ones")
+    add = commands.choices["cache"].add_argument
+    add("action", nargs="?", choices=("list", "clear"), default="list", help="default: list")
     return parser, commands.choices
 
 
@@ -86,9 +94,11 @@ def _run(args: argparse.Namespace) -> int:
         else:
             fc.show_config()
         return 0
+    if args.command == "cache":
+        return tune.cache(args)
     chosen = {name: value for name in ("workers", "isa") if (value := getattr(args, name)) is not None}
     with fc.config_context(**chosen):
-        return bench.bench(_cases(args), args)
+        return (tune.tune if args.command == "tune" else bench.bench)(_cases(args), args)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

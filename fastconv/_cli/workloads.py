@@ -40,6 +40,8 @@ def _arrays(result: Any) -> Iterator[Array]:
 def workload_of(case: Case, method: str) -> Workload:
     if isinstance(case.problem, RnnProblem):
         return _recurrence(case.problem, method)
+    if case.problem.kind == "transposed" and case.problem.mode != "zeros":  # only a gradient has a mode
+        return _convolution("backward_data", case.problem.adjoint()._replace(prepared=False), method)
     return _convolution(case.pass_name, case.problem, method)
 
 
@@ -70,17 +72,16 @@ def _convolution(pass_name: str, problem: ConvProblem, method: str) -> Workload:
     options = _window(problem)
     options.update(groups=problem.groups, channels_last=last, dtype=problem.dtype)
     if problem.mode != "zeros":
-        if transposed:
-            raise ValueError(f"a transposed convolution has no padding mode {problem.mode!r}")
         options["padding_mode"] = problem.mode
 
     def image(channels: int, size: tuple[int, ...], order: Order, dtype: str, seed: int) -> Array:
         array = in_order((problem.batch, channels, *size[-rank:]), dtype, order, seed)
         return np.moveaxis(array, 1, -1) if last else array
 
-    x_type, y_type = (
-        "int16" if problem.exact and read else problem.dtype for read in (True, pass_name == "backward_data")
-    )
+    input_type = "int16" if problem.exact else problem.dtype
+    x_type, y_type = input_type, problem.dtype
+    if pass_name == "backward_data":
+        x_type, y_type = y_type, x_type
     x = image(problem.in_channels, problem.size, problem.x_order, x_type, 0)
     new_y = partial(image, problem.out_channels, problem.output, problem.y_order, y_type, 1)
     channels = (
@@ -98,6 +99,7 @@ def _convolution(pass_name: str, problem: ConvProblem, method: str) -> Workload:
     own: dict[str, Any] = {}
     if pass_name == "backward_data":
         name, args = "conv_backward_data", (new_y(), w, x.shape)
+        own = {} if problem.x_order == Order(problem.y_order.channels_inner) else {"out": x}
     elif pass_name == "backward_weights":
         name, args = "conv_backward_weights", (x, new_y(), w.shape)
     else:

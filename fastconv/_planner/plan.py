@@ -1,9 +1,16 @@
 """A plan: the solver, block sizes, threads and workspace of one problem."""
 
+import sys
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from fastconv._solvers.protocol import Problem, Solver, Target
+
+
+def debug(message: str, *args: object) -> None:
+    # Nobody listens to a logger if logging is not imported, and importing it takes milliseconds.
+    if logging := sys.modules.get("logging"):
+        logging.getLogger("fastconv").debug(message, *args)
 
 
 class Choice(NamedTuple):
@@ -73,6 +80,14 @@ class Plan:
     @cached_property
     def _routine(self) -> Any:
         return self._solver.build(self._problem, self.config, self._target)
+
+    def _log(self) -> None:
+        """The line can be given to ``fastconv bench`` as it is: the choice is a comment."""
+        debug(
+            "%s  # %s %s, %s, %s, %d workers, %d bytes of workspace",
+            *(self._problem, self.method, self.config, self.isa, "tuned" if self.tuned else "not tuned"),
+            *(self.workers, self.workspace_bytes),
+        )
 
     def __repr__(self) -> str:
         schedule = self._target.schedule
