@@ -11,6 +11,7 @@ except ModuleNotFoundError as error:
     ) from None
 
 from fastconv import ops
+from fastconv._api import pool_vjp as _pool_vjp  # noqa: F401
 from fastconv._api.batch_norm import fold_batch_norm
 from fastconv._api.conv import conv, conv_transpose
 from fastconv._api.dispatch import explain, vjp

@@ -1,6 +1,7 @@
 """Post-ops: elementwise steps that run on a convolution's result while it is in cache.
 
-Pass one, or a list, as ``post=``. A string names an op that needs no argument. Every op keeps a NaN.
+Pass one, or a list, as ``post=``. A string names an op that needs no argument. An op also runs
+alone, when it is called with an array. Every op keeps a NaN.
 
 Examples
 --------
@@ -8,22 +9,32 @@ Examples
 >>> x, w = np.array([[1.0, -2, 3]]), np.ones((1, 1, 1))
 >>> fc.conv(x, w, post=[fc.ops.add(x), "relu"])
 array([[2., 0., 6.]])
+>>> fc.ops.relu()(x)
+array([[1., 0., 3.]])
 """
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
+from fastconv._api.dispatch import vjp
+from fastconv._api.elementwise import Elementwise
 from fastconv._api.inputs import Array, as_array
-from fastconv._api.post import RELU, Op, plain, with_operand
+from fastconv._api.post import RELU, Op, as_ops, plain, with_operand
 
-_F = TypeVar("_F", bound=Callable[..., Op])
+_F = TypeVar("_F", bound=Callable[..., Elementwise])
+
+
+def _vjp_by_name(name: str, /, *args: Any, **options: Any) -> Any:
+    return vjp(*as_ops(name), *args, **options)  # type: ignore[arg-type]
 
 
 def _maker(function: _F) -> _F:
     Op.makers[function.__name__] = function
+    function._vjp = partial(_vjp_by_name, function.__name__)  # type: ignore[attr-defined]
     return function
 
 
@@ -48,41 +59,41 @@ def _per_channel(name: str, value: ArrayLike) -> Array | float:
     return values
 
 
-def _activation(name: str, *args: float) -> Op:
-    return Op(name, args, (plain(name.upper(), *args),))
+def _activation(name: str, *args: float) -> Elementwise:
+    return Elementwise(name, args, (plain(name.upper(), *args),))
 
 
-def _binary(name: str, code: str, a: ArrayLike, alpha: float = 1.0) -> Op:
+def _binary(name: str, code: str, a: ArrayLike, alpha: float = 1.0) -> Elementwise:
     operand = _operand("a", a)
-    return Op(name, (operand,), (with_operand(code, operand, alpha),))
+    return Elementwise(name, (operand,), (with_operand(code, operand, alpha),))
 
 
 @_maker
-def relu() -> Op:
+def relu() -> Elementwise:
     """``max(x, 0)``."""
-    return Op("relu", (), (RELU,))
+    return Elementwise("relu", (), (RELU,))
 
 
 @_maker
-def relu6() -> Op:
+def relu6() -> Elementwise:
     """``min(max(x, 0), 6)``."""
-    return Op("relu6", (), (plain("CLIP", 0.0, 6.0),))
+    return Elementwise("relu6", (), (plain("CLIP", 0.0, 6.0),))
 
 
 @_maker
-def leaky_relu(slope: float = 0.01) -> Op:
+def leaky_relu(slope: float = 0.01) -> Elementwise:
     """``x`` where positive, else ``slope * x``."""
     return _activation("leaky_relu", _number("slope", slope))
 
 
 @_maker
-def elu(alpha: float = 1.0) -> Op:
+def elu(alpha: float = 1.0) -> Elementwise:
     """``x`` where positive, else ``alpha * (exp(x) - 1)``."""
     return _activation("elu", _number("alpha", alpha))
 
 
 @_maker
-def clip(low: float | None, high: float | None) -> Op:
+def clip(low: float | None, high: float | None) -> Elementwise:
     """``min(max(x, low), high)``. None stands for no bound."""
     low = -math.inf if low is None else _number("low", low)
     high = math.inf if high is None else _number("high", high)
@@ -92,150 +103,150 @@ def clip(low: float | None, high: float | None) -> Op:
 
 
 @_maker
-def sigmoid() -> Op:
+def sigmoid() -> Elementwise:
     """``1 / (1 + exp(-x))``."""
     return _activation("sigmoid")
 
 
 @_maker
-def tanh() -> Op:
+def tanh() -> Elementwise:
     """The hyperbolic tangent."""
     return _activation("tanh")
 
 
 @_maker
-def silu() -> Op:
+def silu() -> Elementwise:
     """``x * sigmoid(x)``."""
     return _activation("silu")
 
 
 @_maker
-def gelu() -> Op:
+def gelu() -> Elementwise:
     """``x * (1 + erf(x / sqrt(2))) / 2``."""
     return _activation("gelu")
 
 
 @_maker
-def gelu_tanh() -> Op:
+def gelu_tanh() -> Elementwise:
     """``x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2``."""
     return _activation("gelu_tanh")
 
 
 @_maker
-def hardsigmoid(alpha: float = 1 / 6, beta: float = 0.5) -> Op:
+def hardsigmoid(alpha: float = 1 / 6, beta: float = 0.5) -> Elementwise:
     """``clip(alpha * x + beta, 0, 1)``."""
     return _activation("hardsigmoid", _number("alpha", alpha), _number("beta", beta))
 
 
 @_maker
-def hardswish() -> Op:
+def hardswish() -> Elementwise:
     """``x * clip(x + 3, 0, 6) / 6``."""
     return _activation("hardswish")
 
 
 @_maker
-def mish() -> Op:
+def mish() -> Elementwise:
     """``x * tanh(softplus(x))``."""
     return _activation("mish")
 
 
 @_maker
-def softplus() -> Op:
+def softplus() -> Elementwise:
     """``log(1 + exp(x))``."""
     return _activation("softplus")
 
 
 @_maker
-def exp() -> Op:
+def exp() -> Elementwise:
     """The exponential."""
     return _activation("exp")
 
 
 @_maker
-def log() -> Op:
+def log() -> Elementwise:
     """The natural logarithm."""
     return _activation("log")
 
 
 @_maker
-def sqrt() -> Op:
+def sqrt() -> Elementwise:
     """The square root."""
     return _activation("sqrt")
 
 
 @_maker
-def square() -> Op:
+def square() -> Elementwise:
     """``x * x``."""
     return _activation("square")
 
 
 @_maker
-def abs() -> Op:
+def abs() -> Elementwise:
     """The absolute value."""
     return _activation("abs")
 
 
 @_maker
-def round() -> Op:
+def round() -> Elementwise:
     """The nearest whole number; halves go to the even one."""
     return _activation("round")
 
 
 @_maker
-def pow(exponent: float) -> Op:
+def pow(exponent: float) -> Elementwise:
     """``x ** exponent``."""
     return _activation("pow", _number("exponent", exponent))
 
 
 @_maker
-def linear(scale: ArrayLike, shift: ArrayLike) -> Op:
+def linear(scale: ArrayLike, shift: ArrayLike) -> Elementwise:
     """``x * scale + shift``. Each is a number, or has one value per channel in either layout."""
     factor, term = _per_channel("scale", scale), _per_channel("shift", shift)
     steps = with_operand("MUL", factor, per_channel=True), with_operand("ADD", term, per_channel=True)
-    return Op("linear", (factor, term), steps)
+    return Elementwise("linear", (factor, term), steps)
 
 
 @_maker
-def prelu(slope: ArrayLike) -> Op:
+def prelu(slope: ArrayLike) -> Elementwise:
     """``x`` where positive, else ``slope * x``, with one slope or one per channel."""
     slopes = _per_channel("slope", slope)
-    return Op("prelu", (slopes,), (with_operand("PRELU", slopes, per_channel=True),))
+    return Elementwise("prelu", (slopes,), (with_operand("PRELU", slopes, per_channel=True),))
 
 
 @_maker
-def add(a: ArrayLike, scale: float = 1.0) -> Op:
+def add(a: ArrayLike, scale: float = 1.0) -> Elementwise:
     """``x + scale * a``, with `a` broadcast against the result. ``add(y)`` with ``out=y`` accumulates."""
     operand = _operand("a", a)
     factor = 1.0 if type(scale) is float and scale == 1.0 else _number("scale", scale)
-    return Op("add", (operand, factor), (with_operand("ADD", operand, factor),))
+    return Elementwise("add", (operand, factor), (with_operand("ADD", operand, factor),))
 
 
 @_maker
-def sub(a: ArrayLike) -> Op:
+def sub(a: ArrayLike) -> Elementwise:
     """``x - a``, with `a` broadcast against the result."""
     return _binary("sub", "ADD", a, -1.0)
 
 
 @_maker
-def mul(a: ArrayLike) -> Op:
+def mul(a: ArrayLike) -> Elementwise:
     """``x * a``, with `a` broadcast against the result."""
     return _binary("mul", "MUL", a)
 
 
 @_maker
-def div(a: ArrayLike) -> Op:
+def div(a: ArrayLike) -> Elementwise:
     """``x / a``, with `a` broadcast against the result."""
     return _binary("div", "DIV", a)
 
 
 @_maker
-def minimum(a: ArrayLike) -> Op:
+def minimum(a: ArrayLike) -> Elementwise:
     """``np.minimum(x, a)``, with `a` broadcast against the result."""
     return _binary("minimum", "MINIMUM", a)
 
 
 @_maker
-def maximum(a: ArrayLike) -> Op:
+def maximum(a: ArrayLike) -> Elementwise:
     """``np.maximum(x, a)``, with `a` broadcast against the result."""
     return _binary("maximum", "MAXIMUM", a)
 

@@ -18,8 +18,7 @@ from fastconv._core import checks
 from fastconv._core.cache import BoundedCache
 from fastconv._kernels.arrays import fingerprint
 from fastconv._planner import circumstances
-
-_NO_WEIGHTS = None, None
+from fastconv._solvers.routine import NO_WEIGHTS
 
 
 def describe_pool(
@@ -76,7 +75,7 @@ class PoolCall:
         elif overlaps(x, checked_out(out, self.allocate.shape)):
             x = x.copy(order="K")
         if self.padding is None:
-            self.program.run(x, out, self.axes, _NO_WEIGHTS, None)
+            self.program.run(x, out, self.axes, NO_WEIGHTS, None)
         else:
             out[...] = max(self.padding, np.iinfo(out.dtype).min) if out.dtype.kind in "iu" else self.padding
         return out

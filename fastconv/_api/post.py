@@ -108,4 +108,20 @@ def with_operand(
     return _CODES[code], alpha, 0.0, operand, per_channel, False
 
 
+def gradient_of(op: Op, x: Array) -> Instruction:
+    """What multiplies a gradient by the slope of an activation, or of `linear`, at `x`."""
+    if op.name == "linear":
+        return op.instructions[0]
+    code, alpha, beta = op.instructions[0][:3]
+    return _CODES["OPEN_CLIP"] if op.name in ("relu", "relu6") else code, alpha, beta, x, False, True
+
+
+def check_differentiable(ops: Sequence[Op]) -> None:
+    for op in ops:
+        if op.name in ("prelu", "add", "sub", "mul", "div", "minimum", "maximum", "quantize"):
+            raise ValueError(
+                f"vjp takes only activations and linear as ops, got {op!r}; apply it to the result yourself"
+            )
+
+
 RELU = plain("CLIP", 0.0, inf)

@@ -27,7 +27,7 @@ class PoolTiling(Tiling):
         super().__init__(problem, machine)
         self.extent = (problem.batch, problem.in_channels, *problem.output)
         self.budget = machine.l2 // 8
-        self.join_cycles = 1.5 if problem.kind == "max_pool" else 1.0
+        self.join_cycles = {"max_pool": 1.5, "pool_winners": 5.0}.get(problem.kind, 1.0)
         self.channels_outer = not problem.x_order.channels_inner and problem.batch == 1
         if not problem.x_order.channels_inner:
             self.order = (BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH)
@@ -107,3 +107,33 @@ class WidthPooling(PoolTiling):
         else:
             line += ceil_div(box[WIDTH], self.lanes) * (4 + taps * (problem.stride[2] + self.join_cycles))
         return prod(box[:WIDTH]) * (line + 30 / box[HEIGHT]) + self.moving_cycles(box, False)
+
+
+class GradientTiling(Tiling):
+    """Boxes of dx, which is the problem's x."""
+
+    def __init__(self, problem: ConvProblem, machine: Machine) -> None:
+        super().__init__(problem, machine)
+        self.extent = (problem.batch, problem.in_channels, *problem.size)
+        self.unit, self.budget = (1, self.lanes, 1, 1, 1), machine.l2 // 16
+
+    def floor(self) -> Box:
+        depth, height, width = self.problem.stride
+        return (
+            1,
+            min(self.extent[CHANNEL], 16 * self.lanes),
+            min(depth, 2),
+            min(height, 2),
+            max(32, min(width, 64)),
+        )
+
+    def footprint(self, box: Box) -> int:
+        return prod(box) // box[CHANNEL] * round_up(box[CHANNEL], self.lanes) * self.itemsize
+
+    def layout(self, box: Box) -> Layout:
+        return lay_out(bare_window(self.problem), self.footprint(box))
+
+    def cycles(self, box: Box) -> float:
+        problem, vectors = self.problem, ceil_div(box[CHANNEL], self.lanes)
+        windows = prod(map(min, map(ceil_div, problem.kernel, problem.stride), problem.output))
+        return prod(box) / box[CHANNEL] * (windows * (8 + 3 * vectors) + 8 * vectors)

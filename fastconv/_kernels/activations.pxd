@@ -3,11 +3,12 @@
 from libc.math cimport INFINITY, NAN, fabs, floor
 
 from fastconv._kernels.opcodes cimport Opcode
+from fastconv._kernels.rnn_gates cimport Power, sigmoid, tanh, two_to
 from fastconv._kernels.simd cimport (
     REAL_BYTES, absolute, at_least, at_most, copy_sign, equal, is_nan, less, less_equal, nearest, select,
     splat, square_root, vec,
 )
-from fastconv._kernels.vmath cimport exp, exp_negative, expm1_negative, log, log1p_unit, sigmoid, tanh
+from fastconv._kernels.vmath cimport exp, exp_negative, expm1_negative, log, log1p_unit
 
 
 cdef inline vec clip(vec x, double low, double high) noexcept nogil:
@@ -22,11 +23,24 @@ cdef inline vec polynomial(vec v, const double* coefficients, int terms) noexcep
     return total
 
 
-cdef inline vec normal_cdf(vec x) noexcept nogil:
-    """tools/fit_erfcx.py gives the formula and the coefficients."""
+cdef inline vec quick_power(vec x, double factor) noexcept nogil:
+    """2 ** (factor * x) in float32, within the bounds of `two_to`."""
+    cdef Power p = two_to(x, factor)
+    return (p.slope * p.rest + splat(1)) * p.scale
+
+
+cdef inline vec decay(vec x, double rate) noexcept nogil:
+    """exp(-rate * x) for x >= 0, with 0 in place of denormal results."""
+    if REAL_BYTES == 4:
+        return quick_power(at_most(x, splat(88 / rate)), -1.4426950408889634 * rate)
+    return exp_negative(x * splat(-rate))
+
+
+cdef inline vec normal_tail(vec x) noexcept nogil:
+    """The normal distribution's share beyond x >= 0. tools/fit_gelu.py gives the formulas and the fits."""
     cdef const double* single = [
-        -1.69674299e-4, 2.64668156e-3, -1.60386909e-3, -2.66247488e-2, 1.19676703e-1, -3.10509557e-1,
-        5.90209575e-1, -8.83391882e-1, 1.07400727,
+        -3.631925753e-9, -1.393197479e-6, 5.446585724e-5, -8.837434601e-4, 8.356771705e-3, -5.371145069e-2,
+        -4.586606321e-1, -1.151189166, -1,
     ]
     cdef const double* full = [
         -1.5977365577824216e-9, -6.3415367163092925e-9, 2.4714575140865845e-9, 4.868775597194424e-8,
@@ -36,21 +50,26 @@ cdef inline vec normal_cdf(vec x) noexcept nogil:
         -1.2124166299148505e-3, -2.6827234624960974e-2, 1.1952776128739828e-1, -3.1046726190055212e-1,
         5.9022835710410017e-1, -8.8339445316988377e-1, 1.0740069070883397,
     ]
-    cdef vec t = at_most(absolute(x) * splat(0.7071067811865476), splat(28))
+    if REAL_BYTES == 4:
+        return quick_power(at_least(polynomial(at_most(x, splat(14)), single, 9), splat(-127)), 1)
+    cdef vec t = at_most(x * splat(0.7071067811865476), splat(28))
     cdef vec inverse = splat(1) / (t + splat(3))
-    cdef vec v = (t - splat(3)) * inverse
-    cdef vec fit = polynomial(v, single, 9) if REAL_BYTES == 4 else polynomial(v, full, 23)
-    cdef vec tail = splat(0.5) * exp_negative(-t * t) * fit * inverse
+    return splat(0.5) * exp_negative(-t * t) * polynomial((t - splat(3)) * inverse, full, 23) * inverse
+
+
+cdef inline vec normal_cdf(vec x) noexcept nogil:
+    cdef vec tail = normal_tail(absolute(x))
     return select(less(x, splat(0)), tail, splat(1) - tail)
 
 
-cdef inline vec gelu_tanh_gate(vec x) noexcept nogil:
-    return sigmoid(splat(1.5957691216057308) * (x + splat(0.044715) * x * x * x))
+cdef inline vec gelu_tanh_logit(vec x) noexcept nogil:
+    return x * (splat(1.5957691216057308) + splat(1.5957691216057308 * 0.044715) * x * x)
 
 
 cdef inline vec mish_gate(vec x) noexcept nogil:
     """tanh(softplus(x)), with one exponential."""
-    cdef vec grown = exp(at_most(x, splat(20)))
+    x = at_most(x, splat(20))
+    cdef vec grown = quick_power(at_least(x, splat(-88)), 1.4426950408889634) if REAL_BYTES == 4 else exp(x)
     grown *= grown + splat(2)
     return grown / (grown + splat(2))
 
@@ -106,7 +125,7 @@ cdef inline vec value_of(int code, vec x, vec operand, double alpha, double beta
     if code == Opcode.GELU:
         return x * normal_cdf(x)
     if code == Opcode.GELU_TANH:
-        return x * gelu_tanh_gate(x)
+        return x * sigmoid(gelu_tanh_logit(x))
     if code == Opcode.HARDSIGMOID:
         return clip(splat(alpha) * x + splat(beta), 0, 1)
     if code == Opcode.HARDSWISH:
@@ -114,7 +133,7 @@ cdef inline vec value_of(int code, vec x, vec operand, double alpha, double beta
     if code == Opcode.MISH:
         return x * mish_gate(x)
     if code == Opcode.SOFTPLUS:
-        return at_least(x, zero) + log1p_unit(exp_negative(-absolute(x)))
+        return at_least(x, zero) + log1p_unit(decay(absolute(x), 1))
     if code == Opcode.EXP:
         return exp(x)
     if code == Opcode.LOG:
@@ -135,20 +154,22 @@ cdef inline vec if_between(vec x, double low, double high, vec value) noexcept n
 
 
 cdef inline vec slope_of(int code, vec x, double alpha) noexcept nogil:
-    cdef vec zero = splat(0), one = splat(1), gate
+    cdef vec zero = splat(0), one = splat(1), gate, small
     if code == Opcode.LEAKY_RELU:
         return select(less(zero, x), one, splat(alpha))
     if code == Opcode.ELU:
         return select(less(zero, x), one, splat(alpha) * exp_negative(at_most(x, zero)))
     if code == Opcode.SIGMOID or code == Opcode.TANH:
-        gate = exp_negative(absolute(x) * splat(-1 if code == Opcode.SIGMOID else -2))
+        gate = decay(absolute(x), 1 if code == Opcode.SIGMOID else 2)
         return splat(1 if code == Opcode.SIGMOID else 4) * gate / ((one + gate) * (one + gate))
     if code == Opcode.SILU:
-        return sigmoid(x) * (one + x * sigmoid(-x))
+        small = decay(absolute(x), 1)
+        gate = one / (one + small)
+        return select(less(x, zero), small * gate, gate) + x * (small * gate * gate)
     if code == Opcode.GELU:
-        return normal_cdf(x) + x * exp_negative(splat(-0.5) * x * x) * splat(0.3989422804014327)
+        return normal_cdf(x) + x * decay(x * x, 0.5) * splat(0.3989422804014327)
     if code == Opcode.GELU_TANH:
-        gate = gelu_tanh_gate(x)
+        gate = sigmoid(gelu_tanh_logit(x))
         x = clip(x, -1e4, 1e4)  # the gate is flat there, and the square must not overflow
         return gate + x * gate * (one - gate) * splat(1.5957691216057308) * (one + splat(0.134145) * x * x)
     if code == Opcode.HARDSWISH:
@@ -182,5 +203,6 @@ cdef inline vec gradient_of(int code, vec x, vec dy, double alpha, double beta) 
             return select(less(splat(alpha), x), dy, splat(0))
         return if_between(x, alpha, beta, dy)
     if code == Opcode.HARDSIGMOID:
-        return if_between(splat(alpha) * x + splat(beta), 0, 1, dy * splat(alpha))
+        # The kinks are found in x: a fused alpha * x + beta would miss 0 at x = -3.
+        return if_between(x, ((alpha < 0) - beta) / alpha, ((alpha >= 0) - beta) / alpha, dy * splat(alpha))
     return dy * slope_of(code, x, alpha)

@@ -3,7 +3,9 @@
 from fastconv._kernels.activations cimport gradient_of, value_of
 from fastconv._kernels.copy cimport channels_last, constant, copy_t, planar, real_kind
 from fastconv._kernels.opcodes cimport Opcode
-from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, load_part, sibling, splat, store, store_part, vec
+from fastconv._kernels.simd cimport (
+    LANES, REAL_BYTES, load, load_part, load_some, sibling, splat, store, store_part, store_some, vec,
+)
 from fastconv._kernels.tensor cimport AXES, CHANNEL, HEIGHT, WIDTH, pixels_in
 from fastconv._kernels.walk cimport Walk, next_plane, start_walk
 
@@ -14,6 +16,7 @@ cdef enum:
 
 cdef struct Plane:
     Py_ssize_t rows, columns, value_step, operand_step
+    Py_ssize_t source  # the bytes from where a value goes to where it is read
     char* values
     const char* operand
     bint broadcast  # the operand is constant along a row
@@ -21,64 +24,116 @@ cdef struct Plane:
 cdef copy_t copy = <copy_t>sibling(__name__, "copy", "copy")
 
 
-cdef inline vec result_of(int code, const PostOp* op, vec value, vec operand) noexcept nogil:
-    if code == ANY and op.gradient:
-        return gradient_of(op.code, operand, value, op.alpha, op.beta)
-    return value_of(op.code if code == ANY else code, value, operand, op.alpha, op.beta)
-
-
-cdef vec any_result(const PostOp* op, vec value, vec operand) noexcept nogil:
-    """One copy of the dearer ops, for whole and partial vectors alike: their bits cannot differ."""
-    return result_of(ANY, op, value, operand)
-
-
-cdef inline vec apply_op(int code, const PostOp* op, vec value, vec operand) noexcept nogil:
-    if code == ANY:
-        return any_result(op, value, operand)
-    return result_of(code, op, value, operand)
-
-
-cdef inline void sweep(int code, bint broadcast, const PostOp* shared, const Plane* plane) noexcept nogil:
-    cdef PostOp op = shared[0]
-    cdef Py_ssize_t row, i, columns = plane.columns
+cdef inline void sweep(int code, bint gradient, const PostOp* op, const Plane* shared) noexcept nogil:
+    """Whole and partial vectors share one copy of the op, so their bits cannot differ."""
+    cdef Plane plane = shared[0]
+    cdef double alpha = op.alpha, beta = op.beta
+    cdef bint has_operand = gradient or code == ANY
+    cdef Py_ssize_t row, i
     cdef real* values
+    cdef const real* operand
+    cdef vec value, other = splat(0)
+    if code == ANY:
+        code = op.code
+    for row in range(plane.rows):
+        values = <real*>(plane.values + row * plane.value_step)
+        operand = <const real*>(plane.operand + row * plane.operand_step)
+        i = 0
+        while i < plane.columns:
+            value = load_some(<real*>(<char*>values + plane.source) + i, plane.columns - i)
+            if has_operand:
+                other = splat(operand[0]) if plane.broadcast else load_some(operand + i, plane.columns - i)
+            if gradient:
+                value = gradient_of(code, other, value, alpha, beta)
+            else:
+                value = value_of(code, value, other, alpha, beta)
+            store_some(values + i, value, plane.columns - i)
+            i += LANES
+
+
+cdef inline void sweep_cheap(int code, bint broadcast, const PostOp* op, const Plane* shared) noexcept nogil:
+    """For ops that take less time than `sweep`'s own branches."""
+    cdef Plane plane = shared[0]
+    cdef double alpha = op.alpha, beta = op.beta
+    cdef Py_ssize_t row, i, whole = plane.columns // LANES * LANES, rest = plane.columns - whole
+    cdef real* values
+    cdef const real* source
     cdef const real* operand
     cdef vec other
     for row in range(plane.rows):
         values = <real*>(plane.values + row * plane.value_step)
+        source = <const real*>(<char*>values + plane.source)
         operand = <const real*>(plane.operand + row * plane.operand_step)
         other = splat(operand[0])
         i = 0
-        while i + LANES <= columns:
+        while i < whole:
             if not broadcast:
                 other = load(operand + i)
-            store(values + i, apply_op(code, &op, load(values + i), other))
+            store(values + i, value_of(code, load(source + i), other, alpha, beta))
             i += LANES
-        if i < columns:
+        if rest:
             if not broadcast:
-                other = load_part(operand + i, columns - i)
-            store_part(values + i, apply_op(code, &op, load_part(values + i, columns - i), other), columns - i)
+                other = load_part(operand + i, rest)
+            store_part(values + i, value_of(code, load_part(source + i, rest), other, alpha, beta), rest)
 
 
 cdef inline void sweep_either(int code, const PostOp* op, const Plane* plane) noexcept nogil:
     if plane.broadcast:
-        sweep(code, True, op, plane)
+        sweep_cheap(code, True, op, plane)
     else:
-        sweep(code, False, op, plane)
+        sweep_cheap(code, False, op, plane)
+
+
+cdef void apply_gradient(const PostOp* op, const Plane* plane) noexcept nogil:
+    if op.code == Opcode.OPEN_CLIP:
+        sweep(Opcode.OPEN_CLIP, True, op, plane)
+    elif op.code == Opcode.LEAKY_RELU:
+        sweep(Opcode.LEAKY_RELU, True, op, plane)
+    elif op.code == Opcode.SILU:
+        sweep(Opcode.SILU, True, op, plane)
+    elif op.code == Opcode.GELU:
+        sweep(Opcode.GELU, True, op, plane)
+    else:
+        sweep(ANY, True, op, plane)
 
 
 cdef void apply_plane(const PostOp* op, const Plane* plane) noexcept nogil:
-    if op.code == Opcode.ADD:
+    """The common ops have loops of their own, which keep their constants in registers."""
+    if op.gradient:
+        apply_gradient(op, plane)
+    elif op.code == Opcode.ADD:
         sweep_either(Opcode.ADD, op, plane)
     elif op.code == Opcode.MUL:
         sweep_either(Opcode.MUL, op, plane)
-    elif op.code == Opcode.CLIP and not op.gradient:
-        sweep(Opcode.CLIP, True, op, plane)
+    elif op.code == Opcode.PRELU:
+        sweep_either(Opcode.PRELU, op, plane)
+    elif op.code == Opcode.CLIP:
+        sweep_cheap(Opcode.CLIP, True, op, plane)
+    elif op.code == Opcode.LEAKY_RELU:
+        sweep_cheap(Opcode.LEAKY_RELU, True, op, plane)
+    elif op.code == Opcode.HARDSWISH:
+        sweep_cheap(Opcode.HARDSWISH, True, op, plane)
+    elif op.code == Opcode.HARDSIGMOID:
+        sweep(Opcode.HARDSIGMOID, False, op, plane)
+    elif op.code == Opcode.ELU:
+        sweep(Opcode.ELU, False, op, plane)
+    elif op.code == Opcode.SIGMOID:
+        sweep(Opcode.SIGMOID, False, op, plane)
+    elif op.code == Opcode.TANH:
+        sweep(Opcode.TANH, False, op, plane)
+    elif op.code == Opcode.SILU:
+        sweep(Opcode.SILU, False, op, plane)
+    elif op.code == Opcode.GELU:
+        sweep(Opcode.GELU, False, op, plane)
+    elif op.code == Opcode.GELU_TANH:
+        sweep(Opcode.GELU_TANH, False, op, plane)
+    elif op.code == Opcode.MISH:
+        sweep(Opcode.MISH, False, op, plane)
     else:
-        sweep_either(ANY, op, plane)
+        sweep(ANY, False, op, plane)
 
 
-cdef void apply_buffered(const PostOp* op, const Walk* walk, int kind) noexcept nogil:
+cdef void apply_buffered(const PostOp* op, const Walk* walk, int kind, Py_ssize_t offset) noexcept nogil:
     """Bring the operand to the values' type and order piece by piece."""
     cdef real buffer[BUFFER]
     cdef Py_ssize_t count[AXES]
@@ -90,6 +145,7 @@ cdef void apply_buffered(const PostOp* op, const Walk* walk, int kind) noexcept 
         count[i], source.step[i] = 1, 0
     source.kind, source.step[WIDTH], source.step[HEIGHT] = kind, walk.b_step[0], walk.b_step[1]
     plane.value_step, plane.operand, plane.broadcast = walk.a_step[1], <char*>buffer, False
+    plane.source = offset
     for i in range((walk.count[1] + rows - 1) // rows):
         for j in range((walk.count[0] + columns - 1) // columns):
             plane.rows = count[HEIGHT] = min(rows, walk.count[1] - i * rows)
@@ -102,7 +158,7 @@ cdef void apply_buffered(const PostOp* op, const Walk* walk, int kind) noexcept 
             apply_plane(op, &plane)
 
 
-cdef void apply_strided(const PostOp* op, const Walk* walk, int kind) noexcept nogil:
+cdef void apply_strided(const PostOp* op, const Walk* walk, int kind, Py_ssize_t offset) noexcept nogil:
     """Values that have no dense axis (one channel of several, say) are rows of one element."""
     cdef Walk column = walk[0]
     cdef Py_ssize_t row
@@ -110,41 +166,44 @@ cdef void apply_strided(const PostOp* op, const Walk* walk, int kind) noexcept n
     column.a_step[1], column.b_step[1] = walk.a_step[0], walk.b_step[0]
     for row in range(walk.count[1]):
         column.a, column.b = walk.a + row * walk.a_step[1], walk.b + row * walk.b_step[1]
-        apply_buffered(op, &column, kind)
+        apply_buffered(op, &column, kind, offset)
 
 
-cdef void apply(const PostOp* op, const Tensor* values, const Tensor* operand,
-                const Py_ssize_t* count) noexcept nogil:
+cdef void apply(const PostOp* op, const Tensor* values, const Tensor* operand, const Py_ssize_t* count,
+                Py_ssize_t offset) noexcept nogil:
+    """Each value is read `offset` bytes from where its result goes."""
     cdef Walk walk
     cdef Plane plane
     cdef bint more = start_walk(&walk, values, operand, count, REAL_BYTES)
+    plane.source = offset
     while more:
         if walk.a_step[0] != REAL_BYTES:
-            apply_strided(op, &walk, operand.kind)
+            apply_strided(op, &walk, operand.kind, offset)
         elif operand.kind == real_kind() and (walk.b_step[0] == 0 or walk.b_step[0] == REAL_BYTES):
             plane.columns, plane.rows = walk.count[0], walk.count[1]
             plane.values, plane.value_step = walk.a, walk.a_step[1]
             plane.operand, plane.operand_step, plane.broadcast = walk.b, walk.b_step[1], walk.b_step[0] == 0
             apply_plane(op, &plane)
         else:
-            apply_buffered(op, &walk, operand.kind)
+            apply_buffered(op, &walk, operand.kind, offset)
         more = next_plane(&walk)
 
 
+cdef void apply_to_box(const Call* call, const PostOp* op, const Box* box, const Tensor* sums,
+                       Py_ssize_t offset) noexcept nogil:
+    cdef real scalar = op.beta
+    cdef Tensor operand = constant(&scalar)
+    if op.operand.data != NULL:
+        operand = viewed(&op.operand, call.view)
+        operand = moved(&operand, box.start)
+    apply(op, sums, &operand, box.count, offset)
+
+
 cdef void finish(const Call* call, const Box* box, const Tensor* sums, Py_ssize_t first) noexcept nogil:
-    cdef const PostOp* op
-    cdef Tensor operand, y = moved(&call.y, box.start)
-    cdef real scalar
+    cdef Tensor y = moved(&call.y, box.start)
     cdef Py_ssize_t i
     for i in range(first, call.post.count):
-        op = &call.post.ops[i]
-        if op.operand.data == NULL:
-            scalar = op.beta
-            operand = constant(&scalar)
-        else:
-            operand = viewed(&op.operand, call.view)
-            operand = moved(&operand, box.start)
-        apply(op, sums, &operand, box.count)
+        apply_to_box(call, &call.post.ops[i], box, sums, 0)
     if sums.data != y.data:
         copy(&y, sums, box.count)
 
@@ -159,7 +218,7 @@ cdef void pointwise_block(const Call* call, const Box* box, char* scratch) noexc
     cdef real zero = 0
     cdef real small[STACK_BOX]
     cdef Tensor source = call.x, sums = moved(&call.y, box.start)
-    cdef int lanes = WIDTH if job.planar else CHANNEL
+    cdef int axis, lanes = WIDTH if job.planar else CHANNEL
     if job.from_bias:
         source = constant(&zero if call.bias == NULL else <real*>call.bias)
         source.step[CHANNEL] = 0 if call.bias == NULL else REAL_BYTES
@@ -171,8 +230,14 @@ cdef void pointwise_block(const Call* call, const Box* box, char* scratch) noexc
             sums = planar(<real*>scratch, box.count, box.count[WIDTH])
         else:
             sums = channels_last(<real*>scratch, box.count, box.count[CHANNEL])
-    copy(&sums, &source, box.count)
-    finish(call, box, &sums, 0)
+    cdef bint alike = call.post.count > 0 and source.kind == sums.kind
+    for axis in range(AXES):
+        alike &= box.count[axis] == 1 or source.step[axis] == sums.step[axis]
+    if alike:  # the first op does the copying
+        apply_to_box(call, call.post.ops, box, &sums, source.data - sums.data)
+    else:
+        copy(&sums, &source, box.count)
+    finish(call, box, &sums, alike)
 
 
 def pointwise(Job job):

@@ -3,9 +3,10 @@
 from libc.math cimport INFINITY
 
 from fastconv._kernels.copy cimport channels_last, copy_t, elements, has_lanes, planar, row_of
+from fastconv._kernels.pooling cimport clipped
 from fastconv._kernels.program cimport Call
 from fastconv._kernels.simd cimport (
-    LANES, at_least, is_nan, lane, load, load_alternate, load_some, real, select, sibling, splat,
+    LANES, at_least, is_nan, lane, less, load, load_alternate, load_some, real, select, sibling, splat,
     store, store_part, store_some, vec,
 )
 from fastconv._kernels.tensor cimport (
@@ -21,6 +22,7 @@ cdef enum:
 
 cdef struct Job:
     bint largest    # or the mean
+    bint winners    # in place of the largest value, its number among the window's cells
     bint in_place   # x is read where it is
     bint piecewise  # windows are too large to stage whole
     bint stepping   # along a line, outputs are computed one at a time
@@ -56,13 +58,6 @@ cdef inline Box input_of(const Window* window, const Box* outputs) noexcept nogi
         region.start[DEPTH + i] = max(0, region.start[DEPTH + i])
         region.count[DEPTH + i] = max(0, end - region.start[DEPTH + i])
     return region
-
-
-cdef inline Py_ssize_t clipped(const Axis* axis, Py_ssize_t output, Py_ssize_t* count) noexcept nogil:
-    """The first input cell of an output's window; `count` gets how many there are."""
-    cdef Py_ssize_t at = output * axis.stride - axis.pad, first = max(0, at)
-    count[0] = min(at + axis.kernel, axis.size) - first
-    return first
 
 
 cdef inline const char* rows_of(const Window* window, const Tensor* x, const Box* region, Py_ssize_t d,
@@ -109,17 +104,41 @@ cdef inline void pool_vectors(bint largest, int vectors, Py_ssize_t channels, co
         store_some(y + channel + v * LANES, finished(largest, totals[v], job), channels)
 
 
+cdef inline void contest_run(Py_ssize_t channels, const char* x, Py_ssize_t step, Py_ssize_t count, vec* cell,
+                             vec* best, vec* winner) noexcept nogil:
+    """As in PyTorch, the first largest cell wins, or the last NaN."""
+    cdef Py_ssize_t i
+    cdef vec value
+    for i in range(count):
+        value = load_some(<const real*>(x + i * step), channels)
+        winner[0] = select(less(best[0], value) | is_nan(value), cell[0], winner[0])
+        best[0] = joined(True, best[0], value)
+        cell[0] += splat(1)
+
+
+cdef inline void find_winners(const Tensor* x, const Cells* cells, Py_ssize_t channels, real* y) noexcept nogil:
+    cdef Py_ssize_t v, d, h
+    cdef vec cell, best, winner
+    for v in range(ceil_div(channels, LANES)):
+        cell, best, winner = splat(0), neutral(True), splat(0)
+        for d in range(cells.depth):
+            for h in range(cells.height):
+                contest_run(channels - v * LANES, cells.first + v * sizeof(vec) + d * x.step[DEPTH]
+                            + h * x.step[HEIGHT], x.step[WIDTH], cells.width, &cell, &best, &winner)
+        store_some(y + v * LANES, winner, channels - v * LANES)
+
+
 cdef void pool_piecewise(const Job* job, const Tensor* x, const Cells* cells, Py_ssize_t channels, real* y,
                          real* buffer) noexcept nogil:
     """The same sums as `pool_vectors`, with each run staged by itself."""
     cdef Py_ssize_t count[AXES]
     cdef Py_ssize_t v, d, h, piece
     cdef Tensor source = x[0], staged
-    cdef vec total
+    cdef vec total, cell, winner
     count[BATCH] = count[DEPTH] = count[HEIGHT] = 1
     for v in range(ceil_div(channels, LANES)):
         count[CHANNEL] = min(<Py_ssize_t>LANES, channels - v * LANES)
-        total = neutral(job.largest)
+        total, cell, winner = neutral(job.largest), splat(0), splat(0)
         for d in range(cells.depth):
             for h in range(cells.height):
                 for piece in range(ceil_div(cells.width, RUN)):
@@ -128,8 +147,11 @@ cdef void pool_piecewise(const Job* job, const Tensor* x, const Cells* cells, Py
                                    + h * x.step[HEIGHT] + piece * RUN * x.step[WIDTH])
                     staged = channels_last(buffer, count, LANES)
                     copy(&staged, &source, count)
-                    add_run(job.largest, 1, count[CHANNEL], staged.data, staged.step[WIDTH], count[WIDTH], &total)
-        store_part(y + v * LANES, finished(job.largest, total, job), count[CHANNEL])
+                    if job.largest:
+                        contest_run(count[CHANNEL], staged.data, sizeof(vec), count[WIDTH], &cell, &total, &winner)
+                    else:
+                        add_run(False, 1, count[CHANNEL], staged.data, sizeof(vec), count[WIDTH], &total)
+        store_part(y + v * LANES, winner if job.winners else finished(job.largest, total, job), count[CHANNEL])
 
 
 cdef inline void pool_pixel(bint largest, const Job* job, const Tensor* x, const Cells* cells,
@@ -171,6 +193,8 @@ cdef void channels_block(const Call* call, const Box* box, char* scratch) noexce
                     result = row_of(&sums, n, d, h) + w * elements(&sums, WIDTH)
                     if job.piecewise:
                         pool_piecewise(&job, &x, &cells, channels, result, <real*>(scratch + job.staged))
+                    elif job.winners:
+                        find_winners(&x, &cells, channels, result)
                     elif job.largest:
                         pool_pixel(True, &job, &x, &cells, channels, result)
                     else:
@@ -221,9 +245,7 @@ cdef inline void slide_line(bint largest, int stride, const Job* job, Py_ssize_t
 
 
 cdef inline real joined_scalar(bint largest, real total, real value) noexcept nogil:
-    if largest:
-        return value if value > total or value != value else total
-    return total + value
+    return lane(joined(True, splat(total), splat(value)), 0) if largest else total + value
 
 
 cdef inline void step_line(bint largest, Py_ssize_t stride, const Job* job, Py_ssize_t taps, const real* line,

@@ -6,7 +6,7 @@ from fastconv._solvers.dense import DenseChannels, DensePixels
 from fastconv._solvers.depthwise import DepthwiseChannels, DepthwiseWidth
 from fastconv._solvers.plain import Plain
 from fastconv._solvers.pointwise import Pointwise
-from fastconv._solvers.pool import PoolChannels, PoolWidth
+from fastconv._solvers.pool import PoolChannels, PoolGradient, PoolWidth
 from fastconv._solvers.protocol import Solver
 from fastconv._solvers.rnn import Fused, Merged
 from fastconv._solvers.rnn_backward import ThroughTime
@@ -21,6 +21,9 @@ REGISTRY: dict[str, tuple[Solver[Any, Any], ...]] = {
     "transposed": _FORWARD,
     "max_pool": (PoolChannels(), PoolWidth()),
     "avg_pool": (PoolChannels(), PoolWidth()),
+    "pool_winners": (PoolChannels(),),
+    "max_pool_gradient": (PoolGradient(),),
+    "avg_pool_gradient": (PoolGradient(),),
     "pointwise": (Pointwise(),),
     "bias": (Pointwise(),),
 }

@@ -19,9 +19,10 @@ class _Tiling(Tiling):
     def __init__(self, problem: ConvProblem, machine: Machine) -> None:
         super().__init__(problem, machine)
         self.extent = (problem.batch, problem.out_channels, *problem.output)
-        self.budget = machine.l1 // 2
+        self.budget = machine.l2 // 16
         if not problem.y_order.channels_inner:
             self.order, self.channels_outer = (BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH), problem.batch == 1
+            self.unit = (1, 1, 1, 1, self.lanes)
 
     def floor(self) -> Box:
         return self.unit

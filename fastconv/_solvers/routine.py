@@ -12,6 +12,8 @@ from fastconv._solvers.pieces import View
 Array = NDArray[Any]
 #: A kernel's address, and its constants.
 Kernel = tuple[int, bytes]
+#: The pack of a program that has neither weights nor bias.
+NO_WEIGHTS = None, None
 
 
 class Routine(Protocol):

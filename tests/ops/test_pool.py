@@ -1,23 +1,12 @@
 import numpy as np
 import pytest
+from memory_orders import ORDERS, in_memory
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastconv as fc
 from fastconv import reference
 
 POOLS = ["max_pool", "avg_pool"]
-
-
-def in_memory(x, order):
-    """The values of channels-first `x` in another memory order. Strided ones lie amid NaN."""
-    if order == "last":
-        return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
-    if order == "strided":
-        room = np.full([2 * size + 1 for size in x.shape], np.nan, x.dtype)
-        view = room[(slice(1, None, 2),) * x.ndim][..., ::-1]
-        view[...] = x
-        return view
-    return x
 
 
 def random_pool(rng):
@@ -37,9 +26,9 @@ def test_every_solver_matches_the_reference_exactly(name, isa, rng):
         x = rng.integers(-9, 9, shape).astype(rng.choice(["float32", "float64"]))
         x.flat[rng.integers(x.size, size=3)] = np.nan, np.inf, -np.inf
         expected = getattr(reference, name)(x, size, **options)
-        x = in_memory(x, rng.choice(["first", "last", "strided"]))
+        x = in_memory(x, rng.choice(ORDERS))
         for method in fc.explain(getattr(fc, name), x, size, **options).candidates:
-            out = in_memory(np.full_like(expected, 77), rng.choice(["first", "last", "strided"]))
+            out = in_memory(np.full_like(expected, 77), rng.choice(ORDERS))
             for given in (None, out):
                 y = getattr(fc, name)(x, size, **options, method=method, out=given, workers=3)
                 assert_array_equal(y, expected, strict=True, err_msg=f"{method} {shape} {size} {options}")
@@ -60,7 +49,7 @@ def test_the_result_has_the_memory_order_of_x(order):
     assert y.strides == in_memory(y.copy(), order).strides
 
 
-@pytest.mark.parametrize("order", ["first", "last", "strided"])
+@pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("image", [(700, 600), (400_000,)])
 def test_a_huge_window_is_accurate_in_little_scratch(image, order, rng):
     x = in_memory(rng.random((1, 2, *image), np.float32) + 1, order)
@@ -78,6 +67,29 @@ def test_the_bits_do_not_depend_on_the_workers(order, rng):
         assert all(np.array_equal(one, other) for other in others)
 
 
+@pytest.mark.parametrize("name", POOLS)
+def test_gradients_match_the_reference_with_ties_and_nan(name, isa, rng):
+    for _ in range(25):
+        shape, size, options = random_pool(rng)
+        x = rng.integers(-2, 2, shape).astype(rng.choice(["float32", "float64"]))
+        x.flat[rng.integers(x.size, size=9)] = (np.nan, np.inf, -np.inf) * 3
+        expected_y, expected = reference.vjp(getattr(fc, name), x, size, **options)
+        y, backward = fc.vjp(getattr(fc, name), in_memory(x, rng.choice(ORDERS)), size, **options, workers=3)
+        assert_array_equal(y, expected_y)
+        dy = (rng.integers(-9, 9, y.shape) * np.prod(size)).astype(x.dtype)
+        y[...] = 0
+        (dx,) = backward(in_memory(dy, rng.choice(ORDERS)))
+        assert_array_equal(dx, expected(dy)[0], strict=True, err_msg=f"{shape} {size} {options}")
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_the_gradient_of_a_global_max_finds_its_cell(order):
+    x = np.zeros((1, 2, 500, 600), np.float32)
+    x[0, 0, 499, 598] = x[0, 1, 3, 300] = 1
+    y, backward = fc.vjp(fc.max_pool, in_memory(x, order), (500, 600))
+    assert_array_equal(backward(y)[0], x)
+
+
 def test_out_may_be_x(rng):
     x = rng.standard_normal((1, 3, 9, 9))
     expected = reference.max_pool(x, 3, stride=1, padding=1)
@@ -90,6 +102,8 @@ def test_empty_arrays():
     assert fc.avg_pool(np.ones((2, 0, 4, 4)), 2).shape == (2, 0, 2, 2)
     assert fc.max_pool(np.ones((1, 1, 0)), 2, padding=1).tolist() == [[[-np.inf]]]
     assert fc.avg_pool(np.ones((1, 1, 0)), 2, padding=1).tolist() == [[[0]]]
+    y, backward = fc.vjp(fc.max_pool, np.ones((0, 3, 4, 4)), 2)
+    assert backward(y)[0].shape == (0, 3, 4, 4)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,41 @@
+"""Fits the polynomials behind `gelu`, and prints them for fastconv/_kernels/activations.pxd. Needs mpmath.
+
+float32: for t in [0, 14], the normal distribution's tail beyond t is 2 ** P(t). P is a minimax fit,
+which may err more where the tail is tiny.
+
+float64: for t >= 0, erfc(t) = exp(-t * t) * P(v) / (t + 3), with v = (t - 3) / (t + 3) in [-1, 1).
+P interpolates at Chebyshev points, in 50-digit arithmetic.
+"""
+
+import mpmath
+import numpy as np
+from scipy.special import log_ndtr
+
+mpmath.mp.dps = 50
+
+
+def print_minimax(name: str, x: np.ndarray, y: np.ndarray, weight: np.ndarray, terms: int) -> None:
+    """Lawson's method, with the constant term fixed so that the value at 0 is exact."""
+    constant = y[x == 0][0]
+    powers = np.vander(x / x.max(), terms)[:, :-1] * weight[:, None]
+    wanted, emphasis = (y - constant) * weight, np.ones_like(x)
+    for _ in range(500):
+        root = np.sqrt(emphasis)
+        fit = np.linalg.lstsq(powers * root[:, None], wanted * root)[0]
+        error = np.abs(powers @ fit - wanted)
+        emphasis *= error / error.mean() + 1e-9
+        emphasis /= emphasis.mean()
+    print(f"{name}, largest weighted error {error.max():.1e}:")
+    print(", ".join(f"{c:.9e}" for c in (*fit / x.max() ** np.arange(terms - 1, 0, -1), constant)))
+
+
+def scaled_erfc(v: mpmath.mpf) -> mpmath.mpf:
+    t = 3 * (1 + v) / (1 - v)
+    return mpmath.erfc(t) * mpmath.exp(t * t) * (t + 3)
+
+
+t = np.linspace(0, 14, 2801)
+print_minimax("float32 P", t, log_ndtr(-t) / np.log(2), 1 / (1 + (t / 3.5) ** 10), 9)
+coefficients, error = mpmath.chebyfit(scaled_erfc, [-1, 0.81], 23, error=True)
+print(f"float64 P, largest error {mpmath.nstr(error, 2)}:")
+print(", ".join(mpmath.nstr(c, 17, min_fixed=0, max_fixed=0) for c in coefficients))
