@@ -15,6 +15,7 @@ from fastconv._api import pool_vjp as _pool_vjp  # noqa: F401
 from fastconv._api.batch_norm import fold_batch_norm
 from fastconv._api.conv import conv, conv_transpose
 from fastconv._api.dispatch import explain, vjp
+from fastconv._api.gradients import conv_backward_data, conv_backward_weights
 from fastconv._api.info import show_config
 from fastconv._api.layers import Conv, ConvTranspose
 from fastconv._api.pool import avg_pool, max_pool
@@ -36,6 +37,8 @@ __all__ = [
     "avg_pool",
     "config_context",
     "conv",
+    "conv_backward_data",
+    "conv_backward_weights",
     "conv_transpose",
     "explain",
     "fold_batch_norm",

@@ -79,6 +79,11 @@ class ConvProblem(NamedTuple):
         """The input cells from the first to the last that neighbouring `outputs` read."""
         return (outputs - 1) * self.stride[axis] + (self.kernel[axis] - 1) * self.dilation[axis] + 1
 
+    def spatial(self, values: Triple) -> tuple[int, ...]:
+        """Values per axis for a message: without the leading axes along which nothing happens."""
+        first = next((i for i in range(2) if self.size[i] * self.output[i] * self.kernel[i] > 1), 2)
+        return values[first:]
+
     def adjoint(self) -> "ConvProblem":
         """The pass that carries a gradient from this one's y back to its x."""
         return self._replace(

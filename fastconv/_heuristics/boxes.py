@@ -164,9 +164,9 @@ def _finer(tiling: Tiling, cut: Cut, threads: int) -> Iterator[Cut]:
             yield Cut(parts, tuple(box), tiling.cycles(box) + BOX_CYCLES)
 
 
-def deal(tiling: Tiling, repeats: int = 1) -> Cut:
-    """The cut for the machine's threads. Each task computes `repeats` boxes."""
-    cut = whole = fit_cache(tiling)
+def deal(tiling: Tiling, repeats: int = 1, start: Cut | None = None) -> Cut:
+    """The cut for the machine's threads, no coarser than `start`. Each task computes `repeats` boxes."""
+    cut = whole = start or fit_cache(tiling)
     work = cut.cycles * work_share(tiling, cut)
     threads = useful_threads(work * repeats, tiling.machine)
     time = _makespan(tiling, cut, threads)

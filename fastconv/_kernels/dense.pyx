@@ -3,12 +3,12 @@
 from fastconv._kernels.copy cimport channels_last, elements, has_lanes, real_kind, row_of, stage_t, window_over
 from fastconv._kernels.finish cimport Epilogue, epilogue_of, finish_t, writes_directly
 from fastconv._kernels.gemm cimport (
-    START_C, START_ROWS, START_SPLAT, Product, clear_product, multiply_t,
+    START_ROWS, START_SPLAT, Product, clear_product, multiply_in_passes, multiply_t,
 )
 from fastconv._kernels.program cimport Call
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, real, sibling
 from fastconv._kernels.tensor cimport (
-    BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, pixels_in, round_up,
+    BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, list_pixels, moved, pixels_in, round_up,
 )
 from fastconv._kernels.window cimport (
     Window, count_taps, is_inside, list_taps, output_step, region_of, tap_offset,
@@ -48,34 +48,6 @@ cdef inline Box input_region(const Job* job, const Window* window, const Box* ou
     cdef Box region = region_of(window, outputs)
     region.start[CHANNEL], region.count[CHANNEL] = group * job.in_channels, job.in_channels
     return region
-
-
-cdef void list_pixels(const Py_ssize_t* count, Py_ssize_t batch_step, Py_ssize_t depth_step,
-                      Py_ssize_t height_step, Py_ssize_t width_step, Py_ssize_t* offsets) noexcept nogil:
-    cdef Py_ssize_t n, d, h, w, offset, width = count[WIDTH]
-    for n in range(count[BATCH]):
-        for d in range(count[DEPTH]):
-            for h in range(count[HEIGHT]):
-                offset = n * batch_step + d * depth_step + h * height_step
-                for w in range(width):
-                    offsets[w] = offset
-                    offset += width_step
-                offsets += width
-
-
-cdef void multiply_in_passes(const Product* whole, Py_ssize_t tap_block, Py_ssize_t depth_block) noexcept nogil:
-    """Add up a product in blocks of taps and of depth. Only the last pass clamps."""
-    cdef Product p = whole[0]
-    cdef Py_ssize_t tap_passes = ceil_div(whole.taps, tap_block), depth_passes = ceil_div(whole.depth, depth_block)
-    cdef Py_ssize_t i, tap, k
-    tap_block, depth_block = ceil_div(whole.taps, tap_passes), ceil_div(whole.depth, depth_passes)
-    for i in range(tap_passes * depth_passes):
-        tap, k = i // depth_passes * tap_block, i % depth_passes * depth_block
-        p.taps, p.a_taps, p.b_taps = min(tap_block, whole.taps - tap), whole.a_taps + tap, whole.b_taps + tap
-        p.depth, p.a, p.b = min(depth_block, whole.depth - k), whole.a + k * p.a_step, whole.b + k * p.b_step
-        p.clamp = whole.clamp and i == tap_passes * depth_passes - 1
-        multiply(&p)
-        p.start_kind = START_C
 
 
 cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t group,
@@ -129,7 +101,7 @@ cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t g
     for i in range(ceil_div(pixels, job.row_block)):
         p.rows = min(job.row_block, pixels - i * job.row_block)
         p.a_rows, p.c_rows = a_rows + i * job.row_block, c_rows + i * job.row_block
-        multiply_in_passes(&p, max(1, job.depth_block // p.depth), job.depth_block)
+        multiply_in_passes(multiply, &p, max(1, job.depth_block // p.depth), job.depth_block)
     finish(call, outputs, &sums, epilogue.done)
 
 
@@ -179,7 +151,7 @@ cdef void pixel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t gro
             for h in range(lines):
                 p.b = staged + n * window.batch_step + d * window.axis[0].step + h * pitch
                 p.c = row_of(&sums, n, d, h)
-                multiply_in_passes(&p, taps, max(1, job.depth_block // taps))
+                multiply_in_passes(multiply, &p, taps, max(1, job.depth_block // taps))
     finish(call, outputs, &sums, epilogue.done)
 
 

@@ -4,6 +4,7 @@
 from libc.string cimport memset
 
 from fastconv._kernels.simd cimport real
+from fastconv._kernels.tensor cimport ceil_div
 
 cdef enum:
     START_ZERO = 0
@@ -40,6 +41,7 @@ cdef struct Product:
     const Py_ssize_t* c_rows  # NULL: row * c_row_step
     Py_ssize_t c_row_step
 
+    bint accumulate           # add the sums to c. Unlike START_C, this keeps the chains short.
     bint clamp                # to [low, high], keeping NaN
     real low, high
 
@@ -50,3 +52,19 @@ cdef inline void clear_product(Product* product) noexcept nogil:
     """Reset to one tap, a start of zero and no clamp."""
     memset(product, 0, sizeof(Product))
     product.taps = 1
+
+
+cdef inline void multiply_in_passes(multiply_t multiply, const Product* whole, Py_ssize_t tap_block,
+                                    Py_ssize_t depth_block) noexcept nogil:
+    """Add up a product in blocks of taps and of depth, whose panels stay in L1. Only the last pass clamps."""
+    cdef Product p = whole[0]
+    cdef Py_ssize_t tap_passes = ceil_div(whole.taps, tap_block), depth_passes = ceil_div(whole.depth, depth_block)
+    cdef Py_ssize_t i, tap, k
+    tap_block, depth_block = ceil_div(whole.taps, tap_passes), ceil_div(whole.depth, depth_passes)
+    for i in range(tap_passes * depth_passes):
+        tap, k = i // depth_passes * tap_block, i % depth_passes * depth_block
+        p.taps, p.a_taps, p.b_taps = min(tap_block, whole.taps - tap), whole.a_taps + tap, whole.b_taps + tap
+        p.depth, p.a, p.b = min(depth_block, whole.depth - k), whole.a + k * p.a_step, whole.b + k * p.b_step
+        p.clamp = whole.clamp and i == tap_passes * depth_passes - 1
+        multiply(&p)
+        p.start_kind = START_ZERO if p.accumulate else START_C

@@ -89,6 +89,12 @@ cdef inline void store_tile(int rows, int vectors, const Product* p, const Strip
                             vec* sums) noexcept nogil:
     cdef int i, j
     cdef real* c
+    cdef vec old[MAX_VECTORS]
+    if p.accumulate:
+        for i in range(rows):
+            load_row(vectors, c_row(p, row + i) + strip.column, strip.tail, old)
+            for j in range(vectors):
+                sums[i * vectors + j] += old[j]
     if p.clamp:
         for i in range(rows * vectors):
             sums[i] = at_most(at_least(sums[i], splat(p.low)), splat(p.high))

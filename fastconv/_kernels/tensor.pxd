@@ -70,3 +70,16 @@ cdef inline Tensor viewed(const Tensor* tensor, const View* view) noexcept nogil
     for axis in range(AXES):
         result.step[axis] = tensor.step[view.along[axis]] * view.scale[axis]
     return result
+
+
+cdef inline void list_pixels(const Py_ssize_t* count, Py_ssize_t batch_step, Py_ssize_t depth_step,
+                             Py_ssize_t height_step, Py_ssize_t width_step, Py_ssize_t* offsets) noexcept nogil:
+    cdef Py_ssize_t n, d, h, w, offset, width = count[WIDTH]
+    for n in range(count[BATCH]):
+        for d in range(count[DEPTH]):
+            for h in range(count[HEIGHT]):
+                offset = n * batch_step + d * depth_step + h * height_step
+                for w in range(width):
+                    offsets[w] = offset
+                    offset += width_step
+                offsets += width

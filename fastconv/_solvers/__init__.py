@@ -3,7 +3,10 @@
 from typing import Any
 
 from fastconv._solvers.dense import DenseChannels, DensePixels
+from fastconv._solvers.dense_weights import Strips, Tiles
 from fastconv._solvers.depthwise import DepthwiseChannels, DepthwiseWidth
+from fastconv._solvers.depthwise_weights import DepthwiseChannelsWeights, DepthwiseWidthWeights
+from fastconv._solvers.folding import Folding
 from fastconv._solvers.plain import Plain
 from fastconv._solvers.pointwise import Pointwise
 from fastconv._solvers.pool import PoolChannels, PoolGradient, PoolWidth
@@ -11,14 +14,21 @@ from fastconv._solvers.protocol import Solver
 from fastconv._solvers.rnn import Fused, Merged
 from fastconv._solvers.rnn_backward import ThroughTime
 
-_FORWARD = (DenseChannels(), DensePixels(), DepthwiseChannels(), DepthwiseWidth(), Plain())
+_FORWARD: tuple[Solver[Any, Any], ...] = (
+    DenseChannels(),
+    DensePixels(),
+    DepthwiseChannels(),
+    DepthwiseWidth(),
+    Plain(),
+)
 
 #: The solvers of each kind of problem. Of two with the same cost, the first wins.
 REGISTRY: dict[str, tuple[Solver[Any, Any], ...]] = {
     "rnn": (Fused(), Merged()),
     "rnn_backward": (ThroughTime(),),
     "forward": _FORWARD,
-    "transposed": _FORWARD,
+    "transposed": tuple(map(Folding, _FORWARD)),
+    "weights": (Strips(), Tiles(), DepthwiseChannelsWeights(), DepthwiseWidthWeights()),
     "max_pool": (PoolChannels(), PoolWidth()),
     "avg_pool": (PoolChannels(), PoolWidth()),
     "pool_winners": (PoolChannels(),),

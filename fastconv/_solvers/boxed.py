@@ -12,7 +12,7 @@ from fastconv._heuristics.threads import Schedule, burst_of
 from fastconv._kernels.program import PostList, Program
 from fastconv._solvers import pieces
 from fastconv._solvers.packing import Packer, Panels
-from fastconv._solvers.pointwise import bias_program
+from fastconv._solvers.pointwise import program_within
 from fastconv._solvers.protocol import Solver, Target
 from fastconv._solvers.routine import Array, Kernel, Routine, Step
 
@@ -115,7 +115,7 @@ class BoxedSolver(Solver[ConvProblem, C]):
         )
         program = Program(steps, parts, next(iter(tilings.values()))[1].channels_outer, target)
         if pieces.has_gaps(problem):
-            return GappedRoutine(packer, program, bias_program(problem, target))
+            return GappedRoutine(packer, program, program_within(problem, True, target))
         return BoxedRoutine(packer, program)
 
 

@@ -10,6 +10,7 @@ from fastconv._heuristics.boxes import Box, Layout
 from fastconv._heuristics.dense import ChannelTiling, DenseConfig, DenseTiling, PixelTiling
 from fastconv._heuristics.threads import ceil_div
 from fastconv._solvers.boxed import BoxedSolver
+from fastconv._solvers.neighbours import neighbours
 from fastconv._solvers.packing import Panels
 from fastconv._solvers.protocol import Target
 from fastconv._solvers.routine import Kernel
@@ -26,15 +27,13 @@ class DenseSolver(BoxedSolver[DenseConfig]):
     def vary(self, problem: ConvProblem, machine: Machine) -> Iterator[DenseConfig]:
         default = self.choose(problem, machine)
         terms = problem.group_inputs * problem.taps
-        bands = (default.band_kb, default.band_kb // 2, default.band_kb // 4, default.band_kb * 2)
-        found = [
-            DenseConfig(vectors, min(terms, max(1, int(dense.depth_for(vectors, machine) * depth))), band)
-            for band in bands
-            for depth in (1, 4, 1000, 0.5)
-            for vectors in (default.vectors, *self.widths(problem, machine))
-        ]
-        changes = {config: sum(map(int.__ne__, config, default)) for config in found if config != default}
-        yield from sorted(changes, key=changes.__getitem__)
+        band, depth = default.band_kb, default.depth_block
+        return neighbours(
+            default,
+            vectors=self.widths(problem, machine),
+            depth_block=[min(terms, other) for other in (depth * 4, terms, max(1, depth // 2))],
+            band_kb=(band // 2, band // 4, band * 2),
+        )
 
 
 def _job(tiling: DenseTiling, layout: Layout, row_block: int, flatten: bool) -> dict[str, int]:

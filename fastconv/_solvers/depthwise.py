@@ -8,6 +8,7 @@ from fastconv._heuristics import dense
 from fastconv._heuristics.boxes import Box, Layout
 from fastconv._heuristics.depthwise import DepthwiseConfig, PlaneTiling, VectorTiling, chunks_for
 from fastconv._solvers.boxed import BoxedSolver
+from fastconv._solvers.neighbours import neighbours
 from fastconv._solvers.packing import Panels
 from fastconv._solvers.protocol import Target
 from fastconv._solvers.routine import Kernel
@@ -16,13 +17,22 @@ from fastconv._solvers.routine import Kernel
 MOST_GROUP_INPUTS = 8
 
 
+def small_group_fault(problem: ConvProblem, machine: Machine) -> str | None:
+    """Why lanes cannot run along the channels of several groups."""
+    if problem.groups == 1 and problem.in_channels > 1:
+        return "needs more than one group, or one input channel"
+    if problem.group_inputs > MOST_GROUP_INPUTS:
+        return f"needs at most {MOST_GROUP_INPUTS} input channels per group, got {problem.group_inputs}"
+    if problem.dilation != (1, 1, 1):
+        tiling = VectorTiling(problem, DepthwiseConfig(1, 0), machine)
+        if tiling.layout(tiling.unit).scratch_bytes > 8 * machine.l2 + problem.taps * 1024:
+            return "would stage too much of a widely dilated window"
+    return None
+
+
 def _varied(chunks: list[int], default: DepthwiseConfig) -> Iterator[DepthwiseConfig]:
     band = default.band_kb
-    found = [
-        DepthwiseConfig(c, kb) for c in chunks for kb in (band, band // 4, band // 16, band // 2, band * 2)
-    ]
-    changes = {config: sum(map(int.__ne__, config, default)) for config in found if config != default}
-    yield from sorted(changes, key=changes.__getitem__)
+    return neighbours(default, chunk=chunks, band_kb=(band // 4, band // 16, band // 2, band * 2))
 
 
 class DepthwiseChannels(BoxedSolver[DepthwiseConfig]):
@@ -31,15 +41,7 @@ class DepthwiseChannels(BoxedSolver[DepthwiseConfig]):
     name = "depthwise_channels"
 
     def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
-        if problem.groups == 1 and problem.in_channels > 1:
-            return "needs more than one group, or one input channel"
-        if problem.group_inputs > MOST_GROUP_INPUTS:
-            return f"needs at most {MOST_GROUP_INPUTS} input channels per group, got {problem.group_inputs}"
-        if problem.dilation != (1, 1, 1):
-            tiling = VectorTiling(problem, DepthwiseConfig(1, 0), machine)
-            if tiling.layout(tiling.unit).scratch_bytes > 8 * machine.l2 + problem.taps * 1024:
-                return "would stage too much of a widely dilated window"
-        return None
+        return small_group_fault(problem, machine)
 
     def choose(self, problem: ConvProblem, machine: Machine) -> DepthwiseConfig:
         return DepthwiseConfig(chunks_for(problem, 2)[0], dense.band_kb(machine))

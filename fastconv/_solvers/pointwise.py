@@ -65,11 +65,11 @@ class Pointwise(Solver[ConvProblem, bool]):
         return Program((step,), target.schedule.blocks.parts, tiling.channels_outer, target)
 
 
-def bias_program(problem: ConvProblem, target: Target) -> Program:
-    """What fills all of a problem's y with its bias, within the scratch and the team of `target`."""
+def program_within(problem: ConvProblem, from_bias: bool, target: Target) -> Program:
+    """What fills all of a problem's y from its bias or from x, within the scratch and team of `target`."""
     solver = Pointwise()
     schedule = target.schedule
     machine = target.machine._replace(threads=schedule.workers, workspace_limit=schedule.workspace_bytes)
-    schedule = solver.schedule(problem, True, machine)
+    schedule = solver.schedule(problem, from_bias, machine)
     team = target.team if schedule.workers > 1 else 1
-    return solver.build(problem, True, target._replace(schedule=schedule, team=team))
+    return solver.build(problem, from_bias, target._replace(schedule=schedule, team=team))

@@ -1,0 +1,247 @@
+"""`conv_backward_data` and `conv_backward_weights`."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from fastconv._api.call import Call, Described, result_type
+from fastconv._api.conv import known_options, run_once
+from fastconv._api.dispatch import Request, described_by
+from fastconv._api.geometry import Geometry, Options
+from fastconv._api.inputs import Array, arithmetic_type, as_array, is_float
+from fastconv._api.window import Padding, PerAxis, shape_argument
+from fastconv._core.cache import BoundedCache
+from fastconv._kernels.arrays import Allocator, fingerprint
+from fastconv._planner import circumstances, plan_for
+
+
+def _geometry(x_shape: tuple[int, ...], name: str, dy: Array, options: Options) -> Geometry:
+    geometry = options.geometry(x_shape, name)
+    if dy.shape != (expected := geometry.frame.shape(geometry.y)):
+        raise ValueError(
+            f"dy has shape {dy.shape} but {name} {x_shape} and w {options.w_shape} give a result of shape "
+            f"{expected}; pass the options of the forward call"
+        )
+    return geometry
+
+
+def _describe_data(
+    dy: ArrayLike,
+    w: ArrayLike,
+    x_shape: Sequence[int],
+    *,
+    dtype: DTypeLike | None = None,
+    out: Array | None = None,
+    method: str = "auto",
+    workers: int | None = None,
+    **options: Any,
+) -> Described:
+    dy, w = as_array("dy", dy), as_array("w", w)
+    geometry = _geometry(shape_argument("x_shape", x_shape), "x_shape", dy, Options.of(w.shape, **options))
+    return Described.of(geometry.adjoint(), dy, w.dtype, dtype, out, method, workers)
+
+
+def _request_data(*args: Any, **options: Any) -> Request:
+    known_options("conv_backward_data", options, "padding_mode", "out", "dy", "w", "x_shape")
+    return _describe_data(*args, **options).request
+
+
+def _describe_weights(
+    x: ArrayLike,
+    dy: ArrayLike,
+    w_shape: Sequence[int],
+    *,
+    dtype: DTypeLike | None = None,
+    method: str = "auto",
+    workers: int | None = None,
+    **options: Any,
+) -> Described:
+    x, dy = as_array("x", x), as_array("dy", dy)
+    geometry = _geometry(x.shape, "x", dy, Options.of(shape_argument("w_shape", w_shape), **options))
+    result = result_type(dtype, None, x.dtype, dy.dtype)
+    arithmetic = arithmetic_type(result, x.dtype, dy.dtype)
+    problem = geometry.problem._replace(
+        kind="weights",
+        dtype=arithmetic,
+        x_order=geometry.frame.order(x, arithmetic),
+        y_order=geometry.frame.order(dy, arithmetic),
+        exact=not is_float(x.dtype),
+    )
+    return Described(geometry, result, Request(problem, method, workers), problem)
+
+
+def _request_weights(*args: Any, **options: Any) -> Request:
+    known_options("conv_backward_weights", options, "padding_mode", "x", "dy", "w_shape")
+    return _describe_weights(*args, **options).request
+
+
+class _WeightsCall:
+    """A checked and planned weight gradient. It keeps no array."""
+
+    def __init__(self, described: Described, w_shape: tuple[int, ...]) -> None:
+        self._described, self._axes = described, described.geometry.frame.axes
+        self._dw, self._dbias = Allocator(w_shape, described.dtype), Allocator(w_shape[:1], described.dtype)
+        self._five = (*w_shape[:2], *described.problem.kernel)
+        self._dw()  # a result that cannot be allocated must fail before it is planned
+        self._plan = described.request.plan()
+
+    def __call__(self, x: Array, dy: Array) -> tuple[Array, Array]:
+        dw, dbias = self._dw(), self._dbias()
+        if self._described.geometry.is_empty:
+            dw[...] = dbias[...] = 0
+            if dy.size:  # only the bias met dy: as the weights of an input of zeros would have it
+                self._bias_alone(dy, dbias)
+            return dw, dbias
+        dw_view, dbias_view = dw.reshape(self._five), dbias.reshape(-1, 1, 1, 1, 1)
+        self._plan._routine(x, dy, self._axes, dw_view, dbias_view)
+        if not self._plan._solver.direct and not np.isfinite(dw).all():
+            # A transform spreads a NaN or an infinity over taps that never met it.
+            problem, _, workers = self._described.request
+            plan_for(problem, "direct", workers)._routine(x, dy, self._axes, dw_view, dbias_view)
+        return dw, dbias
+
+    def _bias_alone(self, dy: Array, dbias: Array) -> None:
+        frame, _, y, _ = self._described.geometry
+        zeros = np.broadcast_to(np.zeros((), dy.dtype), frame.shape(y._replace(channels=1)))
+        w_shape = (y.channels, 1, *(1,) * len(y.sizes))
+        dbias[...] = conv_backward_weights(
+            zeros, dy, w_shape, channels_last=frame.channels_last, dtype=dbias.dtype
+        )[1]
+
+
+_data_calls: BoundedCache[Hashable, Call] = BoundedCache(256)
+_weights_calls: BoundedCache[Hashable, _WeightsCall] = BoundedCache(256)
+
+
+@described_by(_request_data)
+def conv_backward_data(
+    dy: ArrayLike,
+    w: ArrayLike,
+    x_shape: Sequence[int],
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    channels_last: bool = False,
+    dtype: DTypeLike | None = None,
+    out: Array | None = None,
+    method: str = "auto",
+    workers: int | None = None,
+) -> Array:
+    """The gradient of `conv` with respect to its input.
+
+    Parameters
+    ----------
+    dy : array_like
+        The gradient of the result of `conv`.
+    w : array_like
+        ``(K, C // groups, *kernel)``.
+    x_shape : sequence of int
+        The shape of the input. With a stride, several shapes give the same result.
+    stride, padding, dilation, groups, padding_mode, channels_last
+        Those of the forward call.
+    dtype, out, method, workers
+        As for `conv`.
+
+    Returns
+    -------
+    ndarray
+        Of shape `x_shape`, in the memory order of `dy`.
+
+    Examples
+    --------
+    >>> import fastconv as fc
+    >>> fc.conv_backward_data([[1.0, 2]], [[[1.0, 10]]], (1, 3))
+    array([[ 1., 12., 20.]])
+    """
+    dy, w = as_array("dy", dy), as_array("w", w)
+    options: dict[str, Any] = {
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+        "padding_mode": padding_mode,
+        "channels_last": channels_last,
+        "dtype": dtype,
+        "method": method,
+        "workers": workers,
+    }
+    key = fingerprint(dy, w, x_shape, out, *options.values()), circumstances()
+    call = _data_calls.get(key)
+    if call is None:
+        call = Call(_describe_data(dy, w, x_shape, out=out, **options))
+        if key[0] is not None:
+            _data_calls.keep(key, call)
+    return run_once(call, dy, w, None, None, out)
+
+
+@described_by(_request_weights)
+def conv_backward_weights(
+    x: ArrayLike,
+    dy: ArrayLike,
+    w_shape: Sequence[int],
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    channels_last: bool = False,
+    dtype: DTypeLike | None = None,
+    method: str = "auto",
+    workers: int | None = None,
+) -> tuple[Array, Array]:
+    """The gradients of `conv` with respect to its weights and its bias, from one pass.
+
+    Parameters
+    ----------
+    x : array_like
+        The input of `conv`.
+    dy : array_like
+        The gradient of its result.
+    w_shape : sequence of int
+        ``(K, C // groups, *kernel)``.
+    stride, padding, dilation, groups, padding_mode, channels_last
+        Those of the forward call.
+    dtype, method, workers
+        As for `conv`.
+
+    Returns
+    -------
+    dw, dbias : ndarray
+        Of shapes `w_shape` and ``(K,)``.
+
+    Notes
+    -----
+    Blocks of the batch are summed into at most 16 partials, which are added in a fixed order: the
+    bits do not depend on `workers`. `explain` gives the size of that workspace.
+
+    Examples
+    --------
+    >>> import fastconv as fc
+    >>> fc.conv_backward_weights([[1.0, 2, 3]], [[1.0, 10]], (1, 1, 2))
+    (array([[[21., 32.]]]), array([11.]))
+    """
+    x, dy = as_array("x", x), as_array("dy", dy)
+    options: dict[str, Any] = {
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+        "padding_mode": padding_mode,
+        "channels_last": channels_last,
+        "dtype": dtype,
+        "method": method,
+        "workers": workers,
+    }
+    key = fingerprint(x, dy, w_shape, *options.values()), circumstances()
+    call = _weights_calls.get(key)
+    if call is None:
+        call = _WeightsCall(_describe_weights(x, dy, w_shape, **options), shape_argument("w_shape", w_shape))
+        if key[0] is not None:
+            _weights_calls.keep(key, call)
+    return call(x, dy)

@@ -1,0 +1,205 @@
+"""The input gradient under padding that repeats the input: each border cell is added to its source."""
+
+from collections.abc import Callable, Iterable, Iterator
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from fastconv._core.machine import Machine
+from fastconv._core.problem import ConvProblem, Order
+from fastconv._heuristics.threads import Schedule, even_block
+from fastconv._kernels.arrays import Allocator
+from fastconv._kernels.program import PostList
+from fastconv._solvers.dense import DenseChannels
+from fastconv._solvers.pointwise import program_within
+from fastconv._solvers.protocol import Solver, Target
+from fastconv._solvers.routine import Array, Routine
+
+ALL_AXES = bytes(range(5))
+_NUMPY_MODES: dict[str, Any] = {
+    "reflect": "reflect",
+    "replicate": "edge",
+    "circular": "wrap",
+    "symmetric": "symmetric",
+}
+
+
+def padded_sizes(problem: ConvProblem) -> tuple[int, int, int]:
+    """The cells of the padded dx that any tap reaches or that are dx's own."""
+    depth, height, width = (
+        max(problem.span(i, problem.size[i]), problem.pad[i] + problem.output[i]) for i in range(3)
+    )
+    return depth, height, width
+
+
+def _banded_axis(problem: ConvProblem) -> int:
+    return next((axis for axis in range(2) if problem.output[axis] > 1), 2)
+
+
+def band_problem(problem: ConvProblem, machine: Machine) -> ConvProblem:
+    """The first band of the padded dx: whole images if they are small, else some rows of one."""
+    if problem.mode == "zeros":
+        return problem
+    sizes, axis = list(padded_sizes(problem)), _banded_axis(problem)
+    budget = min(8 * machine.l2, machine.workspace_limit // 4)
+    image = prod(sizes) * problem.out_channels * problem.itemsize
+    sizes[axis] = even_block(sizes[axis], max(1, budget * sizes[axis] // image))
+    return problem._replace(
+        batch=even_block(problem.batch, max(1, budget // image)),
+        output=(sizes[0], sizes[1], sizes[2]),
+        pad=(0, 0, 0),
+        mode="zeros",
+        y_order=Order(problem.y_order.channels_inner),
+    )
+
+
+def band_bytes(problem: ConvProblem, band: ConvProblem) -> int:
+    """A band, and the rows of border that wait for theirs."""
+    axis, padded = _banded_axis(problem), padded_sizes(problem)
+    rows = band.output[axis] + (padded[axis] - problem.output[axis] if band.output != padded else 0)
+    return band.batch * band.out_channels * prod(band.output) // band.output[axis] * rows * band.itemsize
+
+
+def five_axes(array: Array, axes: bytes) -> Array:
+    present = sorted(axes)
+    return array.transpose([axes.index(axis) for axis in present])[
+        tuple(slice(None) if axis in present else None for axis in range(5))
+    ]
+
+
+def _borders(problem: ConvProblem, axis: int) -> Iterator[tuple[int, int]]:
+    """Each border cell of a padded axis, with the padded index of its source."""
+    before, size = problem.pad[axis], problem.output[axis]
+    after = padded_sizes(problem)[axis] - before - size
+    short = min(size, 2 * (before + after + 1))  # only the ends matter
+    ends = np.r_[: short // 2, size - (short - short // 2) : size]
+    sources = (np.pad(ends, (before, after), _NUMPY_MODES[problem.mode]) + before).tolist()
+    yield from enumerate(sources[:before])
+    yield from enumerate(sources[before + short :], before + size)
+
+
+class Folding(Solver[ConvProblem, Any]):
+    """A transposed solver, extended to every padding mode by giving it bands of the padded dx."""
+
+    def __init__(self, solver: Solver[ConvProblem, Any]) -> None:
+        self.solver, self.name, self.direct = solver, solver.name, solver.direct
+
+    def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
+        return self.solver.decline(band_problem(problem, machine), machine)
+
+    def default_config(self, problem: ConvProblem, machine: Machine) -> Any:
+        return self.solver.default_config(band_problem(problem, machine), machine)
+
+    def configs(self, problem: ConvProblem, machine: Machine) -> Iterable[Any]:
+        return self.solver.configs(band_problem(problem, machine), machine)
+
+    def cost(self, problem: ConvProblem, config: Any, machine: Machine) -> float:
+        return self.solver.cost(band_problem(problem, machine), config, machine)
+
+    def schedule(self, problem: ConvProblem, config: Any, machine: Machine) -> Schedule:
+        band = band_problem(problem, machine)
+        if band is problem:
+            return self.solver.schedule(problem, config, machine)
+        schedule = self.solver.schedule(band, config, _less_bands(problem, band, machine))
+        return schedule._replace(shared_bytes=schedule.shared_bytes + band_bytes(problem, band))
+
+    def build(self, problem: ConvProblem, config: Any, target: Target) -> Any:
+        band = band_problem(problem, target.machine)
+        first = self.solver.build(band, config, target)
+        if band is problem:
+            return first
+        machine = _less_bands(problem, band, target.machine)
+
+        def build(part: ConvProblem) -> Any:
+            if part == band:
+                return first
+            solver = DenseChannels() if self.solver.decline(part, machine) else self.solver
+            own = solver.default_config(part, machine)
+            schedule = solver.schedule(part, own, machine._replace(threads=target.schedule.workers))
+            team = target.team if schedule.workers > 1 else 1
+            return solver.build(part, own, target._replace(schedule=schedule, team=team))
+
+        return FoldedRoutine(problem, band, build, target)
+
+
+def _less_bands(problem: ConvProblem, band: ConvProblem, machine: Machine) -> Machine:
+    return machine._replace(workspace_limit=max(0, machine.workspace_limit - band_bytes(problem, band)))
+
+
+class FoldedRoutine:
+    """Computes the padded dx band by band, with routines that `build` makes for zero padding."""
+
+    writes_once = True
+
+    def __init__(
+        self, problem: ConvProblem, band: ConvProblem, build: Callable[[ConvProblem], Routine], target: Target
+    ) -> None:
+        self._problem, self._band, self._build, self._target = problem, band, build, target
+        self._borders = [list(_borders(problem, axis)) for axis in range(3)]
+        self.pack_key = ("folded", problem.dtype)
+
+    def pack(self, w: Array, bias: Array | None) -> Any:
+        return w
+
+    def run(self, x: Array, y: Array, axes: bytes, packed: Any, post: PostList | None) -> None:
+        dy, dx, packs = five_axes(x, axes), five_axes(y, axes), dict[Any, Any]()
+        with np.errstate(all="ignore"):
+            for first in range(0, len(dx), self._band.batch):
+                images = slice(first, first + self._band.batch)
+                self._fold(dy[images], dx[images], packed, packs)
+
+    def _rows(self, dy: Array, first: int, end: int, w: Array, packs: dict[Any, Any]) -> Array:
+        """Padded rows of dx with the other axes folded and trimmed, and the banded axis first."""
+        problem, axis = self._problem, _banded_axis(self._problem)
+        output, pad = list(self._band.output), [0, 0, 0]
+        output[axis], pad[axis] = end - first, first
+        part = self._band._replace(
+            batch=len(dy), output=(output[0], output[1], output[2]), pad=(pad[0], pad[1], pad[2])
+        )
+        routine = self._build(part)
+        if routine.pack_key not in packs:
+            packs.clear()
+            packs[routine.pack_key] = routine.pack(w, None)
+        order = (0, 2, 3, 4, 1) if part.y_order.channels_inner else None
+        rows: Array = Allocator((len(dy), part.out_channels, *output), part.dtype, order)()
+        routine.run(dy, rows, ALL_AXES, packs[routine.pack_key], None)
+        for other in {0, 1, 2} - {axis}:
+            lines = rows.swapaxes(0, 2 + other)
+            for cell, source in self._borders[other]:
+                lines[source] += lines[cell]
+            rows = lines[problem.pad[other] : problem.pad[other] + problem.output[other]].swapaxes(
+                0, 2 + other
+            )
+        return rows.swapaxes(0, 2 + axis)
+
+    def _fold(self, dy: Array, dx: Array, w: Array, packs: dict[Any, Any]) -> None:
+        axis = _banded_axis(self._problem)
+        before, padded = self._problem.pad[axis], padded_sizes(self._problem)[axis]
+        end, step = before + self._problem.output[axis], self._band.output[axis]
+        whole = self._rows(dy, 0, padded, w, packs) if step == padded else None
+
+        def rows(first: int, last: int) -> Any:
+            return (
+                ()
+                if first == last
+                else self._rows(dy, first, last, w, packs)
+                if whole is None
+                else whole[first:last]
+            )
+
+        head, tail = rows(0, before), rows(end, padded)
+        for first in range(before, end, step):
+            band = rows(first, min(end, first + step))
+            for cell, source in self._borders[axis]:
+                if first <= source < first + step:
+                    band[source - first] += head[cell] if cell < before else tail[cell - end]
+            target = dx.swapaxes(0, 2 + axis)[first - before : first - before + step]
+            self._store(band.swapaxes(0, 2 + axis), target.swapaxes(0, 2 + axis))
+
+    def _store(self, values: Array, target: Array) -> None:
+        if target.dtype.kind == "f":
+            target[...] = values
+        else:  # the kernels round and saturate
+            box = self._problem._replace(batch=len(target), output=target.shape[2:])
+            program_within(box, False, self._target).run(values, target, ALL_AXES, (None, None), None)
