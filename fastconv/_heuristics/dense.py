@@ -98,6 +98,7 @@ class DenseTiling(Tiling):
         self.extent = (problem.batch, problem.groups * self.group_units, *problem.output)
         self.budget = config.band_kb << 10
         self.weight_bytes = problem.weight_count * self.itemsize
+        self.far_weights = self.weight_bytes + self.budget > machine.l2
         depth, height, width = problem.size
         self.channels_outer = self.weight_bytes > (
             problem.batch * problem.in_channels * depth * height * width * self.itemsize

@@ -5,6 +5,7 @@ from fastconv._kernels.finish cimport Epilogue, epilogue_of, finish_t, writes_di
 from fastconv._kernels.gemm cimport (
     START_ROWS, START_SPLAT, Product, clear_product, multiply_in_passes, multiply_t,
 )
+from fastconv._kernels.grouped cimport each_group
 from fastconv._kernels.program cimport Call
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, real, sibling
 from fastconv._kernels.tensor cimport (
@@ -25,22 +26,9 @@ cdef struct Job:
     Py_ssize_t panel                      # columns of a tile
     Py_ssize_t depth_block                # terms of each sum in one pass, so that a panel stays in L1
     Py_ssize_t row_block                  # pixels that meet every panel before the next ones do
+    bint far_weights                      # they come from beyond L2
     bint flatten                          # pixel lanes run on from one row to the next
     Py_ssize_t staged, sums, tables       # byte offsets in scratch
-
-ctypedef void (*group_t)(const Call* call, const Box* outputs, Py_ssize_t group, char* scratch) noexcept nogil
-
-
-cdef inline void each_group(group_t run, const Call* call, const Box* box, char* scratch) noexcept nogil:
-    cdef const Job* job = <const Job*>call.job
-    cdef Py_ssize_t units = ceil_div(job.out_channels, job.unit)
-    cdef Py_ssize_t group, first, last, end = box.start[CHANNEL] + box.count[CHANNEL]
-    cdef Box outputs = box[0]
-    for group in range(box.start[CHANNEL] // units, ceil_div(end, units)):
-        first = max(0, box.start[CHANNEL] - group * units) * job.unit
-        last = min(job.out_channels, (end - group * units) * job.unit)
-        outputs.start[CHANNEL], outputs.count[CHANNEL] = group * job.out_channels + first, last - first
-        run(call, &outputs, group, scratch)
 
 
 cdef inline Box input_region(const Job* job, const Window* window, const Box* outputs,
@@ -98,10 +86,22 @@ cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t g
     if call.bias != NULL:
         p.start_kind, p.start = START_ROWS, <const real*>call.bias + first
     p.clamp, p.low, p.high = epilogue.clamp, epilogue.low, epilogue.high
-    for i in range(ceil_div(pixels, job.row_block)):
-        p.rows = min(job.row_block, pixels - i * job.row_block)
-        p.a_rows, p.c_rows = a_rows + i * job.row_block, c_rows + i * job.row_block
-        multiply_in_passes(multiply, &p, max(1, job.depth_block // p.depth), job.depth_block)
+    cdef Py_ssize_t tap_block = max(1, job.depth_block // p.depth), columns = p.columns
+    if job.row_block < pixels:
+        for i in range(ceil_div(pixels, job.row_block)):
+            p.rows = min(job.row_block, pixels - i * job.row_block)
+            p.a_rows, p.c_rows = a_rows + i * job.row_block, c_rows + i * job.row_block
+            multiply_in_passes(multiply, &p, tap_block, job.depth_block)
+    else:
+        # Panel by panel, the weights are read in the order in which they lie.
+        p.rows, p.a_rows, p.c_rows = pixels, a_rows, c_rows
+        for i in range(ceil_div(columns, job.panel)):
+            p.columns, p.b_next = min(job.panel, columns - i * job.panel), p.b if job.far_weights else NULL
+            multiply_in_passes(multiply, &p, tap_block, job.depth_block)
+            p.b += p.b_panel_step
+            p.c += job.panel
+            if p.start != NULL:
+                p.start += job.panel
     finish(call, outputs, &sums, epilogue.done)
 
 
@@ -156,11 +156,13 @@ cdef void pixel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t gro
 
 
 cdef void channel_lanes_block(const Call* call, const Box* box, char* scratch) noexcept nogil:
-    each_group(channel_lanes_group, call, box, scratch)
+    cdef const Job* job = <const Job*>call.job
+    each_group(channel_lanes_group, call, box, job.out_channels, job.unit, scratch)
 
 
 cdef void pixel_lanes_block(const Call* call, const Box* box, char* scratch) noexcept nogil:
-    each_group(pixel_lanes_group, call, box, scratch)
+    cdef const Job* job = <const Job*>call.job
+    each_group(pixel_lanes_group, call, box, job.out_channels, job.unit, scratch)
 
 
 def channel_lanes(Job job):

@@ -54,17 +54,27 @@ cdef inline void clear_product(Product* product) noexcept nogil:
     product.taps = 1
 
 
+cdef inline Py_ssize_t even_block(Py_ssize_t total, Py_ssize_t most) noexcept nogil:
+    return total if total <= most else ceil_div(total, ceil_div(total, most))
+
+
 cdef inline void multiply_in_passes(multiply_t multiply, const Product* whole, Py_ssize_t tap_block,
                                     Py_ssize_t depth_block) noexcept nogil:
-    """Add up a product in blocks of taps and of depth, whose panels stay in L1. Only the last pass clamps."""
+    """Add up a product in blocks of taps and of depth, whose panels stay in L1. Only the last pass clamps.
+
+    Any `b_next` stands for a single dense panel, followed by the next product's: each pass fetches what follows it.
+    """
     cdef Product p = whole[0]
-    cdef Py_ssize_t tap_passes = ceil_div(whole.taps, tap_block), depth_passes = ceil_div(whole.depth, depth_block)
-    cdef Py_ssize_t i, tap, k
-    tap_block, depth_block = ceil_div(whole.taps, tap_passes), ceil_div(whole.depth, depth_passes)
-    for i in range(tap_passes * depth_passes):
-        tap, k = i // depth_passes * tap_block, i % depth_passes * depth_block
+    cdef Py_ssize_t tap = 0, k = 0
+    tap_block, depth_block = even_block(whole.taps, tap_block), even_block(whole.depth, depth_block)
+    while tap < whole.taps:
         p.taps, p.a_taps, p.b_taps = min(tap_block, whole.taps - tap), whole.a_taps + tap, whole.b_taps + tap
         p.depth, p.a, p.b = min(depth_block, whole.depth - k), whole.a + k * p.a_step, whole.b + k * p.b_step
-        p.clamp = whole.clamp and i == tap_passes * depth_passes - 1
+        k += depth_block
+        if k >= whole.depth:
+            tap, k = tap + tap_block, 0
+        p.clamp = whole.clamp and tap >= whole.taps
+        if whole.b_next != NULL:
+            p.b_next = p.b + p.b_taps[p.taps - 1] + p.depth * p.b_step
         multiply(&p)
         p.start_kind = START_ZERO if p.accumulate else START_C

@@ -13,12 +13,15 @@ from fastconv._solvers.pool import PoolChannels, PoolGradient, PoolWidth
 from fastconv._solvers.protocol import Solver
 from fastconv._solvers.rnn import Fused, Merged
 from fastconv._solvers.rnn_backward import ThroughTime
+from fastconv._solvers.winograd import Winograd, WinogradWeights
 
 _FORWARD: tuple[Solver[Any, Any], ...] = (
     DenseChannels(),
     DensePixels(),
     DepthwiseChannels(),
     DepthwiseWidth(),
+    Winograd(4),
+    Winograd(2),
     Plain(),
 )
 
@@ -28,7 +31,14 @@ REGISTRY: dict[str, tuple[Solver[Any, Any], ...]] = {
     "rnn_backward": (ThroughTime(),),
     "forward": _FORWARD,
     "transposed": tuple(map(Folding, _FORWARD)),
-    "weights": (Strips(), Tiles(), DepthwiseChannelsWeights(), DepthwiseWidthWeights()),
+    "weights": (
+        Strips(),
+        Tiles(),
+        DepthwiseChannelsWeights(),
+        DepthwiseWidthWeights(),
+        WinogradWeights(4),
+        WinogradWeights(2),
+    ),
     "max_pool": (PoolChannels(), PoolWidth()),
     "avg_pool": (PoolChannels(), PoolWidth()),
     "pool_winners": (PoolChannels(),),

@@ -45,6 +45,7 @@ def _job(tiling: DenseTiling, layout: Layout, row_block: int, flatten: bool) -> 
         "panel": tiling.config.vectors * tiling.lanes,
         "depth_block": tiling.config.depth_block,
         "row_block": row_block,
+        "far_weights": tiling.far_weights,
         "flatten": flatten,
         "staged": staged,
         "sums": sums,

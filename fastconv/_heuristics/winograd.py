@@ -1,0 +1,220 @@
+"""Blocks for Winograd's solvers."""
+
+from math import isqrt, prod
+from typing import NamedTuple
+
+from fastconv._core.machine import Machine
+from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
+from fastconv._heuristics.boxes import Box, Layout, lay_out
+from fastconv._heuristics.dense import (
+    POINTER,
+    SUM_CYCLES,
+    DenseConfig,
+    DenseTiling,
+    best_panel,
+    depth_for,
+    term_cycles,
+)
+from fastconv._heuristics.partials import Band, ShareTiling, fit_band, interleaved_window, partials_for
+from fastconv._heuristics.staging import Runs, move_cycles, odd_lines, spanning, stream_cycles
+from fastconv._heuristics.threads import ceil_div, even_block, round_up
+
+#: Transforming one vector to or from one point.
+POINT_CYCLES = 3.6
+#: Setting up the product of one point.
+PRODUCT_CYCLES = 110
+
+
+class Grid:
+    """The tiles of F(size, 3) over the width, and over the height too if the kernel has rows."""
+
+    def __init__(self, problem: ConvProblem, size: int) -> None:
+        self.problem, self.size = problem, size
+        self.height_size = size if problem.kernel[1] == 3 else 1
+        self.points = (size + 2) * (size + 2 if problem.kernel[1] == 3 else 1)
+        _, self.row_gap, self.column_gap = problem.dilation
+        #: The outputs of a run of interleaved tiles, along the height and the width.
+        self.unit = (self.height_size * self.row_gap, size * self.column_gap)
+
+    def rows(self, outputs: int) -> int:
+        return outputs // self.unit[0] * self.row_gap + min(self.row_gap, outputs % self.unit[0])
+
+    def columns(self, outputs: int) -> int:
+        return outputs // self.unit[1] * self.column_gap + min(self.column_gap, outputs % self.unit[1])
+
+    def whole(self, band: Band) -> Band:
+        """A bound on the outputs that a band's tiles cover."""
+        return Band(band[0], band[1], round_up(band[2], self.unit[0]), round_up(band[3], self.unit[1]))
+
+    def counts(self, band: Band) -> tuple[int, int, int]:
+        """The tiles of outputs, the tiles of input, and the staged cells."""
+        images, planes, rows, width = band
+        plane, depth = images * self.rows(rows) * self.columns(width), self.problem.span(0, planes)
+        rows, width = round_up(rows, self.unit[0]), round_up(width, self.unit[1])
+        cells = (rows + (2 * self.row_gap if self.height_size > 1 else 0)) * (width + 2 * self.column_gap)
+        return plane * planes, plane * depth, images * depth * cells
+
+    def runs(self) -> list[Runs]:
+        return [spanning(self.problem, axis) for axis in range(3)]
+
+
+def _pitch(channels: int, lanes: int, itemsize: int) -> int:
+    pitch = round_up(channels, lanes)
+    return odd_lines(pitch, itemsize) if pitch * itemsize % 512 == 0 else pitch
+
+
+def forward_config(problem: ConvProblem, size: int, machine: Machine) -> DenseConfig:
+    grid = Grid(problem, size)
+    tiles = grid.counts(Band(problem.batch, *problem.output))[0]
+    panel = best_panel(
+        min(tiles, 48), ceil_div(problem.group_outputs, machine.lanes(problem.itemsize)), machine
+    )
+    weights = problem.weight_count // (3 * problem.kernel[1]) * grid.points * problem.itemsize
+    # Weights that fit L2 with a band are left their room there. Others stream past as large a band as fits.
+    room = machine.l2 * 7 // 8 - weights
+    band = min(room, machine.l2 // 2) if 4 * room >= machine.l2 else machine.l2 * 3 // 4
+    return DenseConfig(
+        panel, min(problem.group_inputs * problem.kernel[0], depth_for(panel, machine)), band >> 10
+    )
+
+
+class WinogradTiling(DenseTiling):
+    def __init__(self, problem: ConvProblem, size: int, config: DenseConfig, machine: Machine) -> None:
+        super().__init__(problem, config, machine, config.vectors * machine.lanes(problem.itemsize))
+        self.grid = grid = Grid(problem, size)
+        self.unit = (1, 1, 1, *grid.unit)
+        self.pitch = _pitch(self.inputs, self.lanes, self.itemsize)
+        self.terms = self.inputs * problem.kernel[0]
+        self.weight_bytes = self.weight_bytes // (3 * problem.kernel[1]) * grid.points
+        self.far_weights = self.weight_bytes + self.budget > machine.l2
+
+    def floor(self) -> Box:
+        """Enough tiles to repay fetching the weights, and enough planes to repay their halo."""
+        planes = min(self.extent[DEPTH], max(1, 2 * (self.problem.span(0) - 1)))
+        tiles = ceil_div(24 if self.far_weights else 12, planes)
+        rows = ceil_div(tiles, self.grid.columns(self.extent[WIDTH])) * self.grid.height_size
+        return (1, self.extent[CHANNEL], planes, rows, tiles * self.grid.size)
+
+    def point_steps(self, box: Box) -> tuple[int, int]:
+        """Between two points of the transformed input, and of the products."""
+        tiles, inputs, _ = self.grid.counts(Band(box[BATCH], *box[DEPTH:]))
+        return odd_lines(inputs * self.pitch, self.itemsize), odd_lines(
+            tiles * self.channel_unit, self.itemsize
+        )
+
+    def layout(self, box: Box) -> Layout:
+        grid, band = self.grid, Band(box[BATCH], *box[DEPTH:])
+        tiles, _, cells = grid.counts(band)
+        point_step, product_step = self.point_steps(box)
+        return lay_out(
+            interleaved_window(self.problem, grid.runs(), grid.whole(band), self.pitch),
+            cells * self.pitch * self.itemsize,
+            grid.points * point_step * self.itemsize,
+            grid.points * product_step * self.itemsize,
+            prod(band) * round_up(self.share(box)[1], self.lanes) * self.itemsize,
+            POINTER * (tiles + 2 * self.problem.kernel[0] + 2 * self.taps),
+        )
+
+    def footprint(self, box: Box) -> int:
+        tiles, inputs, cells = self.grid.counts(Band(box[BATCH], *box[DEPTH:]))
+        points = self.grid.points
+        return ((cells + inputs * points) * self.pitch + tiles * points * self.channel_unit) * self.itemsize
+
+    def cycles(self, box: Box) -> float:
+        problem, lanes, points = self.problem, self.lanes, self.grid.points
+        band = Band(box[BATCH], *box[DEPTH:])
+        tiles, inputs, cells = self.grid.counts(band)
+        groups, channels = self.share(box)
+        vectors, passes = ceil_div(channels, lanes), ceil_div(self.terms, self.config.depth_block)
+        product = self.terms * term_cycles(tiles, vectors, self.config.vectors, self.machine)
+        product += passes * (
+            tiles * vectors * SUM_CYCLES + PRODUCT_CYCLES * ceil_div(channels, self.channel_unit)
+        )
+        size = channels * self.terms * self.itemsize
+        fetch = stream_cycles(size, self.weight_bytes + self.budget // 2, self.machine)
+        total = points * (max(product, fetch) + 0.3 * min(product, fetch))
+        total += points * POINT_CYCLES * (inputs * ceil_div(self.inputs, lanes) + tiles * vectors) + 1200
+        row = box[WIDTH] if self.pitch == problem.in_channels or not problem.x_order.channels_inner else 1
+        total += cells * self.inputs * move_cycles(problem.x_order, True, self.inputs, row, lanes)
+        if not (problem.y_order.plain and problem.y_order.channels_inner):
+            row = box[HEIGHT] * box[WIDTH] if box[WIDTH] == self.extent[WIDTH] else box[WIDTH]
+            total += prod(band) * channels * move_cycles(problem.y_order, True, channels, row, lanes)
+        return groups * total
+
+
+class GradientConfig(NamedTuple):
+    inputs: int  #: input channels of a task
+    outputs: int
+    band_kb: int  #: the cache that a band's points may fill
+    partials: int
+
+
+def gradient_config(problem: ConvProblem, size: int, machine: Machine) -> GradientConfig:
+    """The sums fill up to half of L2, and a band's points most of the rest."""
+    lanes, grid = machine.lanes(problem.itemsize), Grid(problem, size)
+    budget = min(machine.l2, machine.workspace_limit) // 2
+    pairs = max(lanes * lanes, budget // (grid.points * problem.kernel[0] * problem.itemsize))
+    most = max(isqrt(pairs), pairs // problem.group_inputs)
+    outputs = even_block(problem.group_outputs, most, lanes)
+    inputs = even_block(problem.group_inputs, pairs // outputs, lanes)
+    growth = grid.points / (3 * problem.kernel[1])
+    partials = partials_for(problem, 1 / lanes / (grid.size * grid.height_size), machine, growth)
+    return GradientConfig(inputs, outputs, budget * 7 // 8 >> 10, partials)
+
+
+class WinogradShares(ShareTiling):
+    def __init__(self, problem: ConvProblem, size: int, config: GradientConfig, machine: Machine) -> None:
+        self.grid = grid = Grid(problem, size)
+        lanes = machine.lanes(problem.itemsize)
+        inputs, outputs = min(config.inputs, problem.group_inputs), min(config.outputs, problem.group_outputs)
+        self.vectors = best_panel(inputs, ceil_div(outputs, lanes), machine)
+        self.panel, self.pass_tiles = self.vectors * lanes, depth_for(self.vectors, machine)
+
+        def size_of(band: Band) -> int:
+            tiles, input_tiles, _ = grid.counts(band)
+            return (
+                grid.points * (input_tiles * round_up(inputs, lanes) + tiles * self.panel) * problem.itemsize
+            )
+
+        planes = min(problem.output[0], max(1, 2 * (problem.span(0) - 1)))
+        band = fit_band(problem, config.partials, size_of, config.band_kb << 10, (1, planes, *grid.unit))
+        super().__init__(problem, machine, band, config.partials)
+        self.tiles, self.input_tiles, self.cells = grid.counts(band)
+        self.unit, self.share = (1, 1, lanes, lanes, 1), (1, inputs, outputs)
+
+    def steps(self, box: Box) -> tuple[int, int, int, int]:
+        """The pitch of x, and the steps between two points of x, of dy and of the sums."""
+        pitch = _pitch(box[2], self.lanes, self.itemsize)
+        sizes = (self.input_tiles * pitch, self.tiles * self.panel, box[2] * round_up(box[3], self.lanes))
+        x_step, dy_step, sum_step = (odd_lines(size, self.itemsize) for size in sizes)
+        return pitch, x_step, dy_step, sum_step
+
+    def elements(self, box: Box) -> int:
+        sums = self.problem.kernel[0] * self.grid.points * self.steps(box)[3]
+        return box[1] * (round_up(box[3], self.lanes) + sums)
+
+    def layout(self, box: Box) -> Layout:
+        pitch, x_step, dy_step, _ = self.steps(box)
+        whole, delivered = self.grid.whole(self.band), self.lanes * self.taps * round_up(box[3], self.lanes)
+        return lay_out(
+            interleaved_window(self.problem, self.grid.runs(), whole, pitch),
+            max(self.cells * pitch, prod(whole) * self.panel, delivered) * self.itemsize,
+            self.grid.points * x_step * self.itemsize,
+            self.grid.points * dy_step * self.itemsize,
+            2 * POINTER * self.band.images * self.band.planes,
+        )
+
+    def band_cycles(self, box: Box) -> float:
+        _, groups, inputs, outputs, _ = box
+        problem, lanes, points = self.problem, self.lanes, self.grid.points
+        vectors, passes = ceil_div(outputs, lanes), ceil_div(self.tiles, self.pass_tiles)
+        product = self.tiles * term_cycles(inputs, vectors, self.vectors, self.machine)
+        product += passes * (
+            inputs * vectors * 2 * SUM_CYCLES + PRODUCT_CYCLES * ceil_div(outputs, self.panel)
+        )
+        total = points * (problem.kernel[0] * product + POINT_CYCLES * self.tiles * vectors) + 2000
+        total += points * POINT_CYCLES * self.input_tiles * ceil_div(inputs, lanes)
+        row = 1 if problem.x_order.channels_inner else self.band.width
+        total += self.cells * inputs * move_cycles(problem.x_order, True, inputs, row, lanes)
+        each = move_cycles(problem.y_order, True, min(outputs, self.panel), row, lanes)
+        return groups * (total + self.pixels * outputs * each)
