@@ -82,13 +82,13 @@ def regret_of(problem: Any, args: argparse.Namespace) -> dict[str, Any]:
         entrants = [Entrant("", trial.bind(build(choice))) for choice in (default, winner)]
         times = best_times(entrants, chosen_effort(args))
     solvers = {
-        name: {
+        choice.solver.name: {
             "estimated": survey.cost(choice) / survey.cost(default),
             "measured": screened[choice] / screened[default],
             "best": min(seconds for tried, seconds in screened.items() if tried.solver is choice.solver)
             / screened[default],
         }
-        for name, choice in survey.defaults.items()
+        for choice in map(survey.default_of, survey.solvers.values())
         if choice in screened
     }
     return {

@@ -75,9 +75,8 @@ class Search:
         self._screen(default)
         if holder is not None:
             self._try(holder, seconds[default])
-        costs = {
-            choice: survey.cost(choice) / max(1, survey.cost(default)) for choice in survey.allowed(method)
-        }
+        unit = max(1, survey.cost(default))
+        costs = {choice: survey.cost(choice) / unit for choice in map(survey.default_of, survey.allowed(method))}
         for choice in sorted(costs, key=costs.__getitem__):
             if exhaustive or costs[choice] <= ESTIMATED_REACH:
                 self._try(choice, seconds[default] * costs[choice])

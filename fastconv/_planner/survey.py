@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
+from math import inf
 from typing import Any
 
 from fastconv._core.machine import Machine, cpu_name, this_machine
@@ -13,7 +14,7 @@ from fastconv._solvers.protocol import Problem, Solver, Target
 
 
 class Survey:
-    """The default of each solver that applies, and the reason of each that does not.
+    """The solvers that apply, and the reason of each that does not.
 
     It serves any device: `machine` is only handed on to the solvers. `limit` is ``workspace_limit``.
     """
@@ -23,17 +24,22 @@ class Survey:
     ) -> None:
         self.problem, self.machine, self.limit = problem, machine, limit
         self.scope_limit = -1 if limit is None else min(limit, 1 << 62)
-        self.defaults: dict[str, Choice] = {}
+        self.solvers: dict[str, Solver[Any, Any]] = {}
         self.declined: dict[str, str] = {}
+        self._defaults: dict[str, Choice] = {}
         for solver in solvers:
             reason = solver.decline(problem, machine)
+            if reason is None and limit is not None:
+                reason = self._over_limit(self.default_of(solver))
             if reason is None:
-                choice = Choice(solver, solver.default_config(problem, machine))
-                reason = self._over_limit(choice)
-            if reason is None:
-                self.defaults[solver.name] = choice
+                self.solvers[solver.name] = solver
             else:
                 self.declined[solver.name] = reason
+
+    def default_of(self, solver: Solver[Any, Any]) -> Choice:
+        if solver.name not in self._defaults:
+            self._defaults[solver.name] = Choice(solver, solver.default_config(self.problem, self.machine))
+        return self._defaults[solver.name]
 
     def _over_limit(self, choice: Choice) -> str | None:
         if self.limit is None:
@@ -46,21 +52,30 @@ class Survey:
     def cost(self, choice: Choice) -> float:
         return choice.solver.cost(self.problem, choice.config, self.machine)
 
-    def allowed(self, method: str) -> list[Choice]:
-        """The default of each solver that `method` allows. Raises if there is none."""
+    def allowed(self, method: str) -> list[Solver[Any, Any]]:
+        """The solvers that apply and that `method` allows. Raises if there is none."""
         if method in self.declined:
             raise ValueError(f"method={method!r} does not apply: {self.declined[method]}")
-        if method in self.defaults:
-            return [self.defaults[method]]
-        allowed = [choice for choice in self.defaults.values() if method == "auto" or choice.solver.direct]
+        if method in self.solvers:
+            return [self.solvers[method]]
+        allowed = [solver for solver in self.solvers.values() if method == "auto" or solver.direct]
         if not allowed:
             reasons = "; ".join(f"{name} {reason}" for name, reason in self.declined.items())
             raise ValueError(f"no solver applies, so raise workspace_limit: {reasons}")
         return allowed
 
     def default(self, method: str) -> Choice:
+        """The default config of the solver with the least cost; of equals, the first."""
         allowed = self.allowed(method)
-        return allowed[0] if len(allowed) == 1 else min(allowed, key=self.cost)
+        if len(allowed) == 1:
+            return self.default_of(allowed[0])
+        bounds = sorted((solver.least_cost(self.problem, self.machine), i) for i, solver in enumerate(allowed))
+        best = (inf, bounds[0][1])
+        for bound, i in bounds:
+            if bound > best[0]:
+                break
+            best = min(best, (self.cost(self.default_of(allowed[i])), i))
+        return self.default_of(allowed[best[1]])
 
     def variations(self, default: Choice) -> Iterator[Choice]:
         """A solver's other configs that fit the workspace limit, the most promising first."""
@@ -76,13 +91,14 @@ class Survey:
         """
         if not records:
             return None
-        allowed = {choice.solver.name: choice for choice in self.allowed(method)}
+        allowed = {solver.name: solver for solver in self.allowed(method)}
         methods = list(dict.fromkeys([method, "direct" if method != "auto" else method, "auto"]))
         usable = [r for r in records if r.scope.method in methods and r.scope.limit in (self.scope_limit, -1)]
         for record in sorted(usable, key=lambda r: (methods.index(r.scope.method), -r.scope.limit)):
-            if default := allowed.get(record.solver):
-                for config in chain([default.config], default.solver.configs(self.problem, self.machine)):
-                    choice = Choice(default.solver, config, tuned=True)
+            if solver := allowed.get(record.solver):
+                default = self.default_of(solver)
+                for config in chain([default.config], solver.configs(self.problem, self.machine)):
+                    choice = Choice(solver, config, tuned=True)
                     if repr(config) == record.config and self._over_limit(choice) is None:
                         return choice
             debug("# passed over the tuning record %s %s", record.solver, record.config)
@@ -115,4 +131,4 @@ class CpuSurvey(Survey):
             schedule = choice.solver.schedule(problem, choice.config, machine._replace(threads=fewer))
         team = threads if schedule.workers > 1 else 1
         target = Target(machine, problem.dtype, schedule, team, self._flush_denormals)
-        return Plan(problem, choice, target, tuple(self.defaults), self.declined)
+        return Plan(problem, choice, target, tuple(self.solvers), self.declined)

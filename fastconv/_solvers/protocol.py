@@ -65,6 +65,10 @@ class Solver(ABC, Generic[P, C]):
         """Other valid configs, the most promising first."""
         return ()
 
+    def least_cost(self, problem: P, machine: Machine) -> float:
+        """A quick lower bound on `cost`. If another solver beats it, no config is worked out."""
+        return 0.0
+
     @abstractmethod
     def cost(self, problem: P, config: C, machine: Machine) -> float:
         """Estimated cycles on one thread."""
