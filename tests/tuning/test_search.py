@@ -1,0 +1,265 @@
+"""`tune` and the ``tune`` setting: what may win, and what a winner changes."""
+
+import threading
+import time
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from support.convolutions import PASSES, assert_equal, layer_case
+
+import fastconv as fc
+from fastconv import reference
+from fastconv._cli import main
+from fastconv._cli.cases import Terms, read_line
+from fastconv._cli.workloads import workload_of
+from fastconv._core import settings
+from fastconv._core.problem import ConvProblem
+from fastconv._planner import search, tuning
+from fastconv._planner.records import RECORDS, Record
+from fastconv._planner.search import Search, Trial
+from fastconv._planner.survey import CpuSurvey, Survey
+from fastconv._solvers.protocol import Schedule
+
+pytestmark = pytest.mark.usefixtures("cache_folder")
+
+
+class Toy(NamedTuple):
+    """A config that says how it behaves."""
+
+    ms: float
+    value: float = 1.0
+    workspace: int = 0
+
+
+class ToySolver:
+    """A solver of another device, whose clock is a list."""
+
+    def __init__(self, name, default, *others, direct=True):
+        self.name, self.direct, self.default, self.others = name, direct, default, others
+
+    def decline(self, problem, machine):
+        return None
+
+    def default_config(self, problem, machine):
+        return self.default
+
+    def configs(self, problem, machine):
+        return self.others
+
+    def least_cost(self, problem, machine):
+        return 0
+
+    def cost(self, problem, config, machine):
+        return 1
+
+    def schedule(self, problem, config, machine):
+        return Schedule(1, config.workspace)
+
+
+@pytest.fixture
+def toy_search(monkeypatch):
+    """Searches toy solvers on a clock that only their runs move, and returns the outcome and the time."""
+    clock, output = [0.0], np.zeros(3)
+    monkeypatch.setattr(search, "perf_counter", lambda: clock[0])
+
+    def run(config):
+        clock[0] += config.ms / 1e3
+        if config.value is not None:
+            output[:] = 1 / config.value
+
+    def start(*solvers, budget=10.0, exhaustive=True, method="auto", limit=None, holder=None):
+        survey = Survey(ConvProblem("forward", 1, 1, 1, (1, 1, 1), (1, 1, 1)), solvers, "a device", limit)
+        trial = Trial([output], lambda config: partial(run, config))
+        clock[0] = 0.0
+        holder = holder and search.Choice(solvers[0], holder)
+        return Search(survey, trial, lambda choice: choice.config, budget).run(method, exhaustive, holder), clock[0]
+
+    return start
+
+
+def test_the_fastest_config_of_any_solver_wins(toy_search):
+    outcome, _ = toy_search(ToySolver("a", Toy(1), Toy(0.8)), ToySolver("b", Toy(1.2), Toy(2), Toy(0.5)))
+    assert (outcome.winner.solver.name, outcome.winner.config) == ("b", Toy(0.5))
+    assert (outcome.seconds, outcome.default_seconds) == pytest.approx((0.5e-3, 1e-3))
+
+
+@pytest.mark.parametrize(("ms", "wins"), [(0.97, False), (0.9, True)])
+def test_the_default_stays_unless_it_is_clearly_beaten(toy_search, ms, wins):
+    outcome, _ = toy_search(ToySolver("a", Toy(1), Toy(ms)))
+    assert outcome.winner.config == Toy(ms if wins else 1)
+
+
+@pytest.mark.parametrize("value", [1.01, np.nan, None, 0], ids=["off", "nan", "unwritten", "raises"])
+def test_a_wrong_candidate_cannot_win(toy_search, value):
+    outcome, _ = toy_search(ToySolver("a", Toy(1), Toy(0.1, value), Toy(0.7)))
+    assert outcome.winner.config == Toy(0.7)
+    assert [choice.config.ms for choice in outcome.rejected] == [0.1]
+
+
+def test_only_an_exhaustive_search_tries_everything(toy_search):
+    solver = ToySolver("a", Toy(1), *(Toy(1 + i / 100) for i in range(1, 30)), Toy(0.5))
+    assert toy_search(solver)[0].winner.config == Toy(0.5)
+    assert len(toy_search(solver, exhaustive=False)[0].screened) == 1 + search.REDUCED_CONFIGS
+
+
+@pytest.mark.parametrize("ms", [0.01, 3, 40, 400])
+def test_the_budget_holds(toy_search, ms):
+    outcome, spent = toy_search(ToySolver("a", Toy(ms), *(Toy(ms * (1 - i / 2000)) for i in range(1, 999))), budget=1)
+    assert spent <= 1
+    assert not outcome.complete
+
+
+def test_the_method_and_the_workspace_limit_bound_the_search(toy_search):
+    solvers = ToySolver("a", Toy(1), Toy(0.2, workspace=65), Toy(0.6, workspace=64)), ToySolver("b", Toy(0.1), direct=False)
+    assert toy_search(*solvers, method="direct", limit=64)[0].winner.config.ms == 0.6
+    assert toy_search(*solvers, method="a")[0].winner.config.ms == 0.2
+
+
+def test_a_hurried_search_keeps_the_earlier_winner(toy_search):
+    solver = ToySolver("a", Toy(100), Toy(50), Toy(10))
+    assert toy_search(solver, budget=0.01, holder=Toy(50))[0].winner.config == Toy(50)
+    assert toy_search(solver, holder=Toy(50))[0].winner.config == Toy(10)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "all nchw:nhwc-strided reflect mb2ic5ih9oc7kh3ph1",
+        "all float64 g6ic6iw40oc6kw5sw2",
+        "transposed plain ic8ih5oc3kh4sh2ph1",
+        "all lstm l2t5mb3slc7dhc20dic9 concat peephole ragged",
+        "all gru t4mb2slc5dhc33 sum attention",
+        "all float64 tanh t1mb1slc3dhc4 reverse",
+    ],
+)
+def test_every_pass_is_searched_and_no_candidate_is_wrong(line, monkeypatch):
+    monkeypatch.setattr(search, "_TURN_SECONDS", 0)
+    for case in read_line(line, Terms()):
+        workload = workload_of(case, "auto")
+        plan = workload.plan()
+        outcome = tuning.tune_problem(plan._problem, "auto", 2, 60, True)
+        assert (plan.tuned, outcome.rejected, outcome.complete) == (False, {}, True)
+        assert {choice.solver.name for choice in outcome.screened} == set(plan.candidates)
+        assert (workload.plan().tuned, workload.plan().config) == (True, outcome.winner.config)
+        assert workload.error(workload.start()()) < 1e-4
+
+
+@pytest.mark.parametrize("name", PASSES)
+def test_tune_leaves_its_arguments_alone(name):
+    call = layer_case(name, "dense")
+    arrays = [arg for arg in call.args if isinstance(arg, np.ndarray)]
+    own = {} if name == "conv_backward_weights" else {"out": np.full_like(call.expected, 7)}
+    before = [array.copy() for array in (*arrays, *own.values())]
+    assert fc.tune(getattr(fc, name), *call.args, **call.options, **own, budget=0.02).tuned
+    assert_equal((*arrays, *own.values()), tuple(before))
+    call.hold(call.run(), call.explain())
+
+
+def plant(plan, solver=None, method="auto"):
+    """Store a config that is not the default, as if it had won."""
+    survey = CpuSurvey(plan._problem, settings.current())
+    *_, last = survey.variations(survey.default(solver or plan.method))
+    RECORDS.add(Record(survey.scope(method), plan.problem, last.solver.name, repr(last.config), 1.0, 2.0, 1))
+    return last
+
+
+def test_a_record_and_its_removal_reach_cached_calls(rng, capsys):
+    x, w = rng.standard_normal((1, 3, 900), "f"), rng.standard_normal((4, 3, 9), "f")
+    for function, args in ((fc.conv, (x, w)), (fc.Conv(w), (x,))):
+        before, by_fft = function(*args), fc.conv(x, w, method="fft")
+        assert not np.array_equal(before, by_fft)
+        plan = fc.explain(function, *args)
+        survey = CpuSurvey(plan._problem, settings.current())
+        config = fc.explain(fc.conv, x, w, method="fft").config
+        RECORDS.add(Record(survey.scope("auto"), plan.problem, "fft", repr(config), 1.0, 2.0, 1))
+        assert np.array_equal(function(*args), by_fft)
+        assert main(["cache", "clear"]) == 0
+        assert np.array_equal(function(*args), before)
+
+
+def test_a_record_reaches_a_recurrent_layer(rng):
+    layer = fc.GRU({"weight_ih": rng.random((300, 9)), "weight_hh": rng.random((300, 100)) / 99})
+    x = rng.random((3, 2, 9))
+    layer(x)
+    choice = plant(fc.explain(layer, x))
+    np.testing.assert_allclose(layer(x)[0], reference.gru(x, layer.weights)[0], atol=1e-12)
+    assert [*layer._calls.values()][-1].routine is fc.explain(layer, x)._routine
+    assert fc.explain(layer, x).config == choice.config
+
+
+@pytest.mark.parametrize("name", PASSES)
+def test_a_record_gives_the_same_bits_at_any_thread_count(name, rng):
+    call = layer_case(name, "dense", batch=5).changed(lambda array: rng.standard_normal(array.shape, "f"))
+    choice = plant(call.explain(method="direct", workers=1))
+    for workers in (1, 2, 5):
+        assert call.explain(workers=workers).config == choice.config
+        assert_equal(call.run(workers=workers), call.run(workers=1))
+
+
+def test_a_record_serves_only_calls_that_could_have_found_it():
+    call = layer_case("conv", "long")
+    plant(call.explain(), "fft")
+    assert [call.explain(method=method).tuned for method in ("auto", "fft", "direct")] == [True, True, False]
+    with fc.config_context(workspace_limit=20_000):
+        assert call.explain().workspace_bytes <= 20_000
+        assert not call.explain().tuned
+    RECORDS.clear()
+    plant(call.explain(method="direct"), method="direct")
+    assert [call.explain(method=method).tuned for method in ("auto", "direct")] == [False, True]
+
+
+def test_the_setting_searches_each_problem_once_and_never_for_explain(monkeypatch, cache_folder):
+    searched, tune_problem = [], tuning.tune_problem
+    monkeypatch.setattr(tuning, "SETTING_BUDGET", 0.02)
+    monkeypatch.setattr(tuning, "tune_problem", lambda *args: searched.append(args) or tune_problem(*args))
+    call, results = layer_case("conv", "strided"), []
+
+    def work(workers):
+        with fc.config_context(tune=True):
+            results.append(call.run(workers=workers))
+
+    call.run()
+    with fc.config_context(tune=True):
+        assert not call.explain().tuned
+        assert fc.ops.relu()([-1.0, 2]).tolist() == [0, 2]
+    assert not cache_folder.exists()
+    threads = [threading.Thread(target=work, args=(workers,)) for workers in (1, 2, 3)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    assert (len(searched), len(results), call.explain().tuned) == (1, 3, True)
+    for result in results:
+        call.hold(result, call.explain())
+
+
+def test_what_cannot_be_measured_keeps_its_default(cache_folder):
+    vast, start = np.broadcast_to(np.float32(1), (1, 1, 1 << 33)), time.monotonic()
+    assert not fc.tune(fc.conv, vast, np.ones((1, 1, 2), "f"), stride=1 << 20, budget=600).tuned
+    assert not fc.tune(fc.max_pool, np.ones((1, 1, 4)), 2).tuned
+    assert time.monotonic() - start < 60
+    assert not cache_folder.exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"budget": -1}, ValueError, "budget must be a positive"),
+        ({"budget": np.nan}, ValueError, "budget must be a positive"),
+        ({"budget": "2"}, TypeError, "budget must be a number"),
+        ({"exhaustive": 1}, TypeError, "exhaustive must be True or False"),
+        ({"method": "best"}, ValueError, "method must be one of"),
+        ({"strides": 2}, TypeError, "takes no argument 'strides'"),
+    ],
+)
+def test_bad_arguments_are_named(options, error, message, cache_folder):
+    with pytest.raises(error, match=message):
+        fc.tune(fc.conv, np.ones((1, 1, 4)), np.ones((1, 1, 2)), **options)
+    assert not cache_folder.exists()
+
+
+def test_other_functions_are_refused():
+    with pytest.raises(TypeError, match="tune takes one of"):
+        fc.tune(np.convolve, [1], [1])
+    with pytest.raises(TypeError, match=r"pass fc\.conv_backward_data"):
+        fc.tune(fc.vjp, fc.conv, np.ones((1, 1, 4)), np.ones((1, 1, 2)))
