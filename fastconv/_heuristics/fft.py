@@ -1,22 +1,30 @@
-"""Blocks for the FFT solver. A *block* is one transform; an *item* is the blocks that a task takes at once."""
+"""Blocks for the FFT solver. A *block* is one transform; an *item* is the blocks that one task takes."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from math import log2, prod
+from math import log2, prod, sqrt
 from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics.threads import CACHE_LINE, Schedule, burst_of, ceil_div, even_block, round_up, thread_balance
+from fastconv._heuristics.threads import (
+    CACHE_LINE,
+    Schedule,
+    burst_of,
+    ceil_div,
+    even_block,
+    round_up,
+    thread_balance,
+)
 
 #: Lengths that transform quickly.
 LENGTHS = sorted({odd << shift for odd in (1, 3, 5, 9, 15) for shift in range(1, 44)})
 #: Blocks as multiples of the kernel's span.
 _RATIOS = (4, 8, 2, 3, 6, 16, 1.5, 1)
 #: Cycles per float32 cell: one axis of a transform; bringing it to a block; taking a result away.
-AXIS_CYCLES, STAGE_CYCLES, STORE_CYCLES = 8.0, 2.0, 3.5
+AXIS_CYCLES, STAGE_CYCLES, STORE_CYCLES = 7.5, 1.5, 2.5
 #: Cycles for one vector of a product of spectra.
-PRODUCT_CYCLES = 1.8
+PRODUCT_CYCLES = 2.4
 #: Cycles in the interpreter: for a call, and for each item.
 CALL_CYCLES, ITEM_CYCLES = 100_000, 350_000
 #: The bytes of the lines that SciPy transforms side by side.
@@ -61,7 +69,11 @@ def least_cycles(problem: ConvProblem, machine: Machine) -> float:
     cells = problem.batch * prod(problem.output) * prod(strides_of(problem))
     pairs = problem.in_channels * problem.out_channels // problem.groups
     products = pairs * PRODUCT_CYCLES * problem.itemsize / machine.vector_bytes
-    return CALL_CYCLES + ITEM_CYCLES + cells * ((problem.in_channels + problem.out_channels) * transform + products)
+    return (
+        CALL_CYCLES
+        + ITEM_CYCLES
+        + cells * ((problem.in_channels + problem.out_channels) * transform + products)
+    )
 
 
 class Blocking:
@@ -71,24 +83,30 @@ class Blocking:
         self.problem, self.lengths, self.strides = problem, config[:3], strides_of(problem)
         self.spans = [problem.span(axis) for axis in range(3)]
         #: The outputs of a block along each axis.
-        self.steps = [(n - span) // s + 1 for n, span, s in zip(self.lengths, self.spans, self.strides, strict=True)]
-        self.cells = prod(self.lengths)
+        self.steps = [
+            (n - span) // s + 1 for n, span, s in zip(self.lengths, self.spans, self.strides, strict=True)
+        ]
+        self.cells: int = prod(self.lengths)
         halved = next(n for n in reversed(self.lengths) if n > 1)
         self.frequencies = self.cells // halved * (halved // 2 + 1)
-        self.spectrum_bytes = 2 * self.frequencies * problem.itemsize
+        self.spectrum_bytes: int = 2 * self.frequencies * problem.itemsize
         self.pairs = problem.group_inputs * problem.group_outputs
         #: The groups, the images, and the blocks along each axis: of the problem, and of an item.
-        self.extent = [problem.groups, problem.batch, *map(ceil_div, problem.output, self.steps)]
+        self.extent: list[int] = [problem.groups, problem.batch, *map(ceil_div, problem.output, self.steps)]
         self.item = self._item(config.item_kb << 10)
         self.parts = list(map(ceil_div, self.extent, self.item))
-        self.items = prod(self.parts)
+        self.items: int = prod(self.parts)
 
     def _item(self, budget: int) -> list[int]:
         problem, item = self.problem, [1] * 5
-        room = min(256, max(1, budget // ((problem.group_inputs + problem.group_outputs) * self.spectrum_bytes)))
+        room = min(
+            256, max(1, budget // ((problem.group_inputs + problem.group_outputs) * self.spectrum_bytes))
+        )
         shares_lines = problem.x_order.channels_inner and self.pairs < 16
         for axis in (0, 4, 3, 2, 1) if shares_lines else (4, 3, 2, 1, 0):
-            item[axis] = even_block(self.extent[axis], room, 4 if room >= 4 and self.extent[axis] > room else 1)
+            item[axis] = even_block(
+                self.extent[axis], room, 4 if room >= 4 and self.extent[axis] > room else 1
+            )
             room //= item[axis]
         return item
 
@@ -104,13 +122,23 @@ class Blocking:
 
     def weights_bytes(self) -> int:
         """The spectra that are held at once."""
-        return (self.item[0] if self.problem.kind == "weights" else self.problem.groups) * self.pairs * self.spectrum_bytes
+        return (
+            (self.item[0] if self.problem.kind == "weights" else self.problem.groups)
+            * self.pairs
+            * self.spectrum_bytes
+        )
 
     def scratch_bytes(self) -> int:
         """An item's buffers, SciPy's lines, and what delivering a result needs."""
         problem = self.problem
-        staged = problem.group_inputs * prod(s for s, n in zip(self.strides, self.lengths, strict=True) if n == 1)
-        buffers = (staged + problem.group_inputs + 3 * problem.group_outputs) * prod(self.item) * self.spectrum_bytes
+        staged = problem.group_inputs * prod(
+            s for s, n in zip(self.strides, self.lengths, strict=True) if n == 1
+        )
+        buffers = (
+            (staged + problem.group_inputs + 3 * problem.group_outputs)
+            * prod(self.item)
+            * self.spectrum_bytes
+        )
         if problem.kind == "weights":
             buffers += self.weights_bytes() + 2 * self.filters() * self.spectrum_bytes
         return round_up(buffers + 3 * _SIDE_BY_SIDE * max(self.lengths) + (128 << 10), CACHE_LINE)
@@ -124,8 +152,12 @@ class Blocking:
         items = self.items // self.parts[0]
         problem = self.problem
         # A run ends with transforming every pair back, which should be a small part of its work.
-        worthwhile = ceil_div(6 * self.pairs, prod(self.item[1:]) * (problem.group_inputs + problem.group_outputs))
-        wanted = min(ceil_div(MOST_PARTIALS, self.parts[0]), max(1 + (self.parts[0] == 1), items // worthwhile))
+        worthwhile = ceil_div(
+            6 * self.pairs, prod(self.item[1:]) * (problem.group_inputs + problem.group_outputs)
+        )
+        wanted = min(
+            ceil_div(MOST_PARTIALS, self.parts[0]), max(1 + (self.parts[0] == 1), items // worthwhile)
+        )
         run = min(MOST_RUN, ceil_div(items, wanted))
         return run, ceil_div(items, run)
 
@@ -136,29 +168,55 @@ class Blocking:
 
     def cycles(self, machine: Machine) -> float:
         problem, together = self.problem, prod(self.item)
-        inputs, outputs, itemsize = problem.group_inputs, problem.group_outputs, problem.itemsize
+        inputs, outputs = problem.group_inputs, problem.group_outputs
         transforms = sum(n * self._transform_cycles(n * together, machine) for n in (inputs, outputs))
-        moves = inputs * STAGE_CYCLES * (1 + (problem.x_order.channels_inner and problem.in_channels > 1))
-        moves += outputs * STORE_CYCLES
+        moves = (
+            inputs * STAGE_CYCLES * (2 if problem.x_order.channels_inner and problem.in_channels > 1 else 1)
+        )
+        moves += (
+            outputs * STORE_CYCLES * (2 if problem.y_order.channels_inner and problem.out_channels > 1 else 1)
+        )
         products = self.pairs * PRODUCT_CYCLES * self.spectrum_bytes / machine.vector_bytes
         total = prod(self.extent) * (self.cells * (transforms + moves) + products)
         weights = self.item[0] * self.pairs * self.spectrum_bytes
         total += self.items * (ITEM_CYCLES + weights / (24 if 2 * weights < machine.l2 else 4))
-        total *= 1.0 if self.scratch_bytes() < 2 * machine.l2 else 1.15
+        total *= 1.0 if self.scratch_bytes() < 6 * machine.l2 else 1.15
         filters = problem.groups * self.pairs
         once = filters * self.cells * (self._transform_cycles(self.filters(), machine) + STAGE_CYCLES)
         once += ITEM_CYCLES / 2 * ceil_div(filters, self.filters())
-        return CALL_CYCLES + total + once * (self.runs()[1] if problem.kind == "weights" else not problem.prepared)
+        return (
+            CALL_CYCLES
+            + total
+            + once * (self.runs()[1] if problem.kind == "weights" else not problem.prepared)
+        )
+
+    def tasks(self) -> int:
+        """That can run at once."""
+        return (
+            self.parts[0] * min(MOST_PARTIALS, self.runs()[1])
+            if self.problem.kind == "weights"
+            else self.items
+        )
+
+    def coarseness(self) -> float:
+        """What idle threads would cost. Blocks must suit any thread count, so a few are assumed."""
+        return 0.4 + 0.3 / thread_balance(self.tasks(), 2) + 0.3 / sqrt(thread_balance(self.tasks(), 4))
 
     def schedule(self, machine: Machine) -> Schedule:
-        tasks, shared, problem = self.items, 0, self.problem
+        tasks, shared, problem = self.tasks(), 0, self.problem
         if problem.kind == "weights":
-            partials = min(MOST_PARTIALS, self.runs()[1])
-            tasks, shared = self.parts[0] * partials, 8 * (partials + 2) * (problem.weight_count + problem.out_channels)
+            shared = 8 * (tasks // self.parts[0] + 2) * (problem.weight_count + problem.out_channels)
         scratch = self.scratch_bytes()
         workers = max(1, min(machine.threads, tasks, (machine.workspace_limit - shared) // scratch))
         burst = burst_of(self.cycles(machine) / tasks)
-        return Schedule(workers, scratch, shared, burst, thread_balance(tasks, workers), Items(tuple(self.parts), tuple(self.item)))
+        return Schedule(
+            workers,
+            scratch,
+            shared,
+            burst,
+            thread_balance(tasks, workers),
+            Items(tuple(self.parts), tuple(self.item)),
+        )
 
 
 class Items(NamedTuple):
@@ -183,19 +241,21 @@ def candidates(problem: ConvProblem, machine: Machine) -> Iterator[FftConfig]:
     """The configs within bounds, the cheapest first; else only the smallest."""
     most = min(MOST_BYTES, machine.workspace_limit)
     most_weights = max(2 * MOST_BYTES, 4 * problem.weight_count * problem.itemsize)
-    channels, costs = problem.group_inputs + problem.group_outputs, {}
+    channels = problem.group_inputs + problem.group_outputs
+    costs: dict[FftConfig, float] = {}
     for lengths in dict.fromkeys(tuple(_lengths(problem, ratio)) for ratio in _RATIOS):
-        block_kb = ceil_div(channels * (prod(lengths) + 2 * prod(lengths) // max(lengths)) * problem.itemsize, 1 << 10)
-        # Four blocks fill SciPy's vectors, and the tile of products.
-        sizes = [max(machine.l2 >> 11, 4 * block_kb)]
-        sizes += [8 * block_kb] * (8 * block_kb > sizes[0] and channels > 8)
-        for item_kb in (*sizes, 0):
-            config = FftConfig(lengths[0], lengths[1], lengths[2], item_kb)
-            blocking = Blocking(problem, config)
-            if blocking.scratch_bytes() <= most and blocking.weights_bytes() <= most_weights:
-                costs[config] = blocking.cycles(machine)
-                if item_kb == sizes[-1]:
-                    break
+        block_kb = ceil_div(
+            channels * (prod(lengths) + 2 * prod(lengths) // max(lengths)) * problem.itemsize, 1 << 10
+        )
+        # Four blocks fill the tile of products, and SciPy's vectors if each block is one line.
+        blocks = (8, 4) if channels > 8 else (4,) if max(lengths) == prod(lengths) else ()
+        sizes = dict.fromkeys(max(machine.l2 >> 11, count * block_kb) for count in (*blocks, 0))
+        for item_kb in (*sizes, machine.l2 >> 13, 0):
+            if item_kb in sizes or not any(config[:3] == lengths for config in costs):
+                config = FftConfig(lengths[0], lengths[1], lengths[2], item_kb)
+                blocking = Blocking(problem, config)
+                if blocking.scratch_bytes() <= most and blocking.weights_bytes() <= most_weights:
+                    costs[config] = blocking.cycles(machine) * blocking.coarseness()
     if not costs:
         tight = machine.workspace_limit < MOST_BYTES
         depth, height, width = _lengths(problem, 1 if tight or channels > 8 else 1.5)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from fastconv._solvers.protocol import Problem, Solver, Target
 
+_REPLAYED_KINDS = ("forward", "transposed", "weights", "rnn", "rnn_backward")
+
 
 def debug(message: str, *args: object) -> None:
     # Nobody listens to a logger if logging is not imported, and importing it takes milliseconds.
@@ -82,9 +84,10 @@ class Plan:
         return self._solver.build(self._problem, self.config, self._target)
 
     def _log(self) -> None:
-        """The line can be given to ``fastconv bench`` as it is: the choice is a comment."""
+        """The line can be given to ``fastconv bench`` as it is: what that cannot run is a comment."""
         debug(
-            "%s  # %s %s, %s, %s, %d workers, %d bytes of workspace",
+            "%s%s  # %s %s, %s, %s, %d workers, %d bytes of workspace",
+            "" if self._problem.kind in _REPLAYED_KINDS else "# ",
             *(self._problem, self.method, self.config, self.isa, "tuned" if self.tuned else "not tuned"),
             *(self.workers, self.workspace_bytes),
         )

@@ -76,7 +76,9 @@ class Search:
         if holder is not None:
             self._try(holder, seconds[default])
         unit = max(1, survey.cost(default))
-        costs = {choice: survey.cost(choice) / unit for choice in map(survey.default_of, survey.allowed(method))}
+        costs = {
+            choice: survey.cost(choice) / unit for choice in map(survey.default_of, survey.allowed(method))
+        }
         for choice in sorted(costs, key=costs.__getitem__):
             if exhaustive or costs[choice] <= ESTIMATED_REACH:
                 self._try(choice, seconds[default] * costs[choice])

@@ -13,13 +13,13 @@ from fastconv._kernels.rnn_ranks import Ranks
 from fastconv._planner import plan_for
 from fastconv._planner.samples import Array, RnnSample, in_order, noise, rnn_sample
 from fastconv._planner.search import Run, Trial
+from fastconv._solvers.folding import ALL_AXES
 from fastconv._solvers.protocol import Problem
 from fastconv._solvers.rnn import Tape
 from fastconv._solvers.rnn_packs import Slots
 
 #: A problem with larger arrays is not searched: the caller's own may be mapped from disk.
 MOST_BYTES = 1 << 30
-_FIVE_AXES = bytes(range(5))
 _TIME_FIRST = (b"\0\1\2", b"\0\1\2", b"\0\1")
 
 
@@ -38,9 +38,9 @@ def _forward(problem: ConvProblem) -> Trial:
 
     def bind(routine: Any) -> Run:
         if problem.prepared:
-            return partial(routine.run, x, y, _FIVE_AXES, routine.pack(w, bias), None)
+            return partial(routine.run, x, y, ALL_AXES, routine.pack(w, bias), None)
         routine.pack(w, bias)  # the first also builds its tables
-        return lambda: routine.run(x, y, _FIVE_AXES, routine.pack(w, bias), None)
+        return lambda: routine.run(x, y, ALL_AXES, routine.pack(w, bias), None)
 
     return Trial([y], bind)
 
@@ -49,7 +49,7 @@ def _weights(problem: ConvProblem) -> Trial:
     x, dy = _images(problem)
     dw = noise((problem.out_channels, problem.group_inputs, *problem.kernel), problem.dtype, 2)
     dbias = noise((problem.out_channels, 1, 1, 1, 1), problem.dtype, 3)
-    return Trial([dw, dbias], lambda routine: partial(routine, x, dy, _FIVE_AXES, dw, dbias))
+    return Trial([dw, dbias], lambda routine: partial(routine, x, dy, ALL_AXES, dw, dbias))
 
 
 def _slots(problem: RnnProblem, weights: dict[str, Array]) -> Slots:

@@ -6,6 +6,7 @@ from fastconv._solvers.dense import DenseChannels, DensePixels
 from fastconv._solvers.dense_weights import Strips, Tiles
 from fastconv._solvers.depthwise import DepthwiseChannels, DepthwiseWidth
 from fastconv._solvers.depthwise_weights import DepthwiseChannelsWeights, DepthwiseWidthWeights
+from fastconv._solvers.fft import Fft
 from fastconv._solvers.folding import Folding
 from fastconv._solvers.plain import Plain
 from fastconv._solvers.pointwise import Pointwise
@@ -22,6 +23,7 @@ _FORWARD: tuple[Solver[Any, Any], ...] = (
     DepthwiseWidth(),
     Winograd(4),
     Winograd(2),
+    Fft(),
     Plain(),
 )
 
@@ -35,7 +37,7 @@ REGISTRY: dict[str, tuple[Solver[Any, Any], ...]] = {
         Strips(),
         Tiles(),
         DepthwiseChannelsWeights(),
-        DepthwiseWidthWeights(),
+        DepthwiseWidthWeights(), Fft(),
         WinogradWeights(4),
         WinogradWeights(2),
     ),

@@ -17,8 +17,8 @@ from fastconv._kernels.callback import run_tasks
 from fastconv._kernels.program import PostList
 from fastconv._solvers.dense import DenseChannels, DensePixels
 from fastconv._solvers.depthwise import DepthwiseWidth
-from fastconv._solvers.fft_blocks import ALL_AXES, Transformer, as_pairs, channels_of
-from fastconv._solvers.folding import five_axes
+from fastconv._solvers.fft_blocks import Transformer, as_pairs, channels_of
+from fastconv._solvers.folding import ALL_AXES, five_axes
 from fastconv._solvers.plain import Plain
 from fastconv._solvers.protocol import Solver, Target
 from fastconv._solvers.routine import Array, Routine
@@ -57,7 +57,8 @@ class Fft(Solver[ConvProblem, FftConfig]):
         return islice(fft.candidates(problem, machine), 1, None)
 
     def cost(self, problem: ConvProblem, config: FftConfig, machine: Machine) -> float:
-        return Blocking(problem, config).cycles(machine)
+        blocking = Blocking(problem, config)
+        return blocking.cycles(machine) * blocking.coarseness()
 
     def schedule(self, problem: ConvProblem, config: FftConfig, machine: Machine) -> Schedule:
         return Blocking(problem, config).schedule(machine)
@@ -126,7 +127,9 @@ class FftRoutine(Transformer):
     def _transformed(self, x: Array, packed: Spectra, boxes: list[range]) -> Array:
         problem, (groups, images, *outputs) = self.problem, boxes
         inputs, channels = problem.group_inputs, len(groups) * problem.group_outputs
-        spectra = self.forward(self.input_blocks(x[images.start : images.stop, channels_of(groups, inputs)], outputs))
+        spectra = self.forward(
+            self.input_blocks(x[images.start : images.stop, channels_of(groups, inputs)], outputs)
+        )
         products, blocks = np.empty((channels, *spectra.shape[1:]), spectra.dtype), prod(spectra.shape[1:5])
         self.correlate(
             packed.spectra[groups.start : groups.stop],
@@ -145,7 +148,9 @@ class FftRoutine(Transformer):
         """One item, by a direct solver on the whole team."""
         problem, (groups, images, *outputs) = self.problem, boxes
         shifts = (1, 1, 1) if problem.kind == "transposed" else [-stride for stride in problem.stride]
-        pad: Any = tuple(p + own.start * shift for p, own, shift in zip(problem.pad, outputs, shifts, strict=True))
+        pad: Any = tuple(
+            p + own.start * shift for p, own, shift in zip(problem.pad, outputs, shifts, strict=True)
+        )
         sizes: Any = tuple(map(len, outputs))
         part = problem._replace(
             batch=len(images),
@@ -178,7 +183,9 @@ def _direct_routine(problem: ConvProblem, target: Target, workspace: int) -> Rou
     _, solver, config = min(offers, key=lambda offer: offer[0])
     schedule = solver.schedule(problem, config, machine)
     team = target.team if schedule.workers > 1 else 1
-    routine: Routine = solver.build(problem, config, target._replace(machine=machine, schedule=schedule, team=team))
+    routine: Routine = solver.build(
+        problem, config, target._replace(machine=machine, schedule=schedule, team=team)
+    )
     return routine
 
 
@@ -195,7 +202,9 @@ class FftWeights(Transformer):
         partials = np.zeros((slots, *dw.shape)), np.zeros((slots, *dbias.shape))
         for first in range(0, runs, slots):
             wave = range(first, min(runs, first + slots))
-            run_tasks(partial(self._add_run, x, dy, partials, wave), self.blocking.parts[0] * len(wave), self.target)
+            run_tasks(
+                partial(self._add_run, x, dy, partials, wave), self.blocking.parts[0] * len(wave), self.target
+            )
         for sums, gradient in zip(partials, (dw, dbias), strict=True):
             with np.errstate(all="ignore"):
                 total = sums.sum(axis=0).astype(problem.dtype)
@@ -204,7 +213,11 @@ class FftWeights(Transformer):
     def _add_run(self, x: Array, dy: Array, partials: tuple[Array, Array], wave: range, task: int) -> None:
         problem, blocking = self.problem, self.blocking
         inputs, outputs = problem.group_inputs, problem.group_outputs
-        (part, slot), run, items = divmod(task, len(wave)), blocking.runs()[0], blocking.items // blocking.parts[0]
+        (part, slot), run, items = (
+            divmod(task, len(wave)),
+            blocking.runs()[0],
+            blocking.items // blocking.parts[0],
+        )
         groups = blocking.boxes(part * items)[0]
         dw, dbias = (sums[slot, channels_of(groups, outputs)] for sums in partials)
         spectra = np.zeros((len(dw) * inputs, *self.spectrum_shape), self.complex_type)
@@ -213,7 +226,9 @@ class FftWeights(Transformer):
                 _, images, *cells = blocking.boxes(part * items + item)
                 own = slice(images.start, images.stop)
                 of_x = self.forward(self.input_blocks(x[own, channels_of(groups, inputs)], cells))
-                of_dy = self.forward(self._gradient_blocks(dy[own, channels_of(groups, outputs)], cells, dbias))
+                of_dy = self.forward(
+                    self._gradient_blocks(dy[own, channels_of(groups, outputs)], cells, dbias)
+                )
                 blocks = prod(of_x.shape[1:5])
                 self.correlate(
                     as_pairs(of_dy, len(groups), outputs, blocks),
@@ -229,8 +244,9 @@ class FftWeights(Transformer):
 
     def _gradient_blocks(self, dy: Array, outputs: list[range], dbias: Array) -> Array:
         """Each block's outputs where their windows start, among zeros. It adds their sum to `dbias`."""
-        values, tiles = self.tiled(*dy.shape[:2], outputs, np.zeros)
-        values[...] = dy[(..., *(slice(own.start, own.stop) for own in outputs))]
+        values, tiles = self.tiled(len(dy), dy.shape[1], outputs, np.zeros)
+        depth, height, width = (slice(own.start, own.stop) for own in outputs)
+        values[...] = dy[..., depth, height, width]
         dbias[:, 0, 0, 0, 0] += values.sum(axis=(0, 2, 3, 4), dtype=np.float64)
         strides = self.blocking.strides
         sizes = [(step - 1) * stride + 1 for step, stride in zip(self.blocking.steps, strides, strict=True)]

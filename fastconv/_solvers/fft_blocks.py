@@ -1,4 +1,4 @@
-"""Cuts arrays into overlapping blocks, transforms them, and delivers results: the FFT solvers' common part."""
+"""Cuts arrays into overlapping blocks, transforms them, and delivers results: what the FFT passes share."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -13,12 +13,11 @@ from fastconv._heuristics.fft import Blocking
 from fastconv._heuristics.staging import bare_window
 from fastconv._heuristics.threads import Schedule, ceil_div
 from fastconv._kernels.program import PostList, Program
+from fastconv._solvers.folding import ALL_AXES
 from fastconv._solvers.pieces import View
 from fastconv._solvers.pointwise import Pointwise
 from fastconv._solvers.protocol import Target
 from fastconv._solvers.routine import Array, Step
-
-ALL_AXES = bytes(range(5))
 
 
 def _runs(first: int, count: int, size: int, mode: str) -> Iterator[tuple[slice, slice]]:
@@ -84,7 +83,7 @@ class Transformer:
 
         def kept(array: Array, axis: int) -> Array:
             cells = slice(0, (counts[axis] - 1) * spacings[axis] + 1, spacings[axis])
-            return array[(..., cells, *[slice(None)] * (-1 - axis))]
+            return array.swapaxes(axis, -1)[..., cells].swapaxes(axis, -1)
 
         for axis in self._complex_axes:
             spectra = kept(self._fft.ifft(spectra, None, axis, overwrite_x=True, workers=1), axis)
@@ -102,7 +101,12 @@ class Transformer:
         sizes = [(r - 1) * hop + n for r, hop, n in zip(repeats, hops, blocking.lengths, strict=True)]
         runs = []
         for axis, own in enumerate(outputs):
-            span, size, stride, pad = blocking.spans[axis], problem.size[axis], problem.stride[axis], problem.pad[axis]
+            span, size, stride, pad = (
+                blocking.spans[axis],
+                problem.size[axis],
+                problem.stride[axis],
+                problem.pad[axis],
+            )
             if problem.kind == "transposed":
                 runs.append(_spread_runs(own.start + pad - span + 1, len(own) + span - 1, size, stride))
             else:
@@ -132,7 +136,9 @@ class Transformer:
 
 
 @lru_cache(maxsize=64)
-def _delivery(shape: tuple[int, ...], dtype: str, inner: bool, machine: Machine) -> tuple[ConvProblem, Schedule]:
+def _delivery(
+    shape: tuple[int, ...], dtype: str, inner: bool, machine: Machine
+) -> tuple[ConvProblem, Schedule]:
     batch, channels, depth, height, width = shape
     sizes = (depth, height, width)
     box = ConvProblem("pointwise", batch, channels, channels, sizes, sizes, dtype=dtype, y_order=Order(inner))

@@ -94,6 +94,9 @@ class Folding(Solver[ConvProblem, Any]):
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterable[Any]:
         return self.solver.configs(band_problem(problem, machine), machine)
 
+    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
+        return self.solver.least_cost(band_problem(problem, machine), machine)
+
     def cost(self, problem: ConvProblem, config: Any, machine: Machine) -> float:
         return self.solver.cost(band_problem(problem, machine), config, machine)
 

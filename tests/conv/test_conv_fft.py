@@ -32,7 +32,9 @@ def small_blocks(call):
     """A context in which each item is a few of the smallest useful blocks."""
     plan = call.explain(method="fft")
     spans = [plan._problem.span(axis) for axis in range(3)]
-    return forced(plan, FftConfig(*(1 if s == 1 else next(n for n in LENGTHS if n > 1.5 * s) for s in spans), 12))
+    return forced(
+        plan, FftConfig(*(1 if s == 1 else next(n for n in LENGTHS if n > 1.5 * s) for s in spans), 12)
+    )
 
 
 @pytest.mark.parametrize("kind", LAYERS)
@@ -105,7 +107,10 @@ def test_auto_takes_it_for_long_kernels_only():
 
     assert method((1 << 20,), (8192,)) == method((1500, 1500), (101, 101)) == "fft"
     assert "fft" not in (method((1 << 20,), (31,)), method((500, 500), (7, 7)), method((56, 56), (3, 3), 64))
-    assert "fft" not in (method((1 << 20,), (8192,), method="direct"), method((1 << 20,), (8192,), dtype="i2"))
+    assert "fft" not in (
+        method((1 << 20,), (8192,), method="direct"),
+        method((1 << 20,), (8192,), dtype="i2"),
+    )
 
 
 @pytest.mark.parametrize("limit", [None, 1 << 20])

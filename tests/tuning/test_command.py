@@ -100,7 +100,15 @@ def test_a_logged_plan_replays_as_the_same_problem(name, caplog):
         again = workload_of(replay, "auto").plan()._problem
         # Padding that no window reaches leaves no mark, and nor does the order of an axis of one cell.
         assert again[:11] == plan._problem[:11], call
-        if min(*again.size[3 - again.rank :], *again.output[3 - again.rank :], again.in_channels, again.out_channels) > 1:
+        if (
+            min(
+                *again.size[3 - again.rank :],
+                *again.output[3 - again.rank :],
+                again.in_channels,
+                again.out_channels,
+            )
+            > 1
+        ):
             assert again._replace(mode=plan._problem.mode) == plan._problem, call
             assert again.mode == plan._problem.mode or not any(again.pad), call
 
@@ -158,7 +166,9 @@ def test_bench_obeys_its_options(command):
     assert kinds == [*convolutions, "rnn float64 gru", "rnn_backward float64 gru"]
     first = document["results"][0]
     assert first["flops"] == 2 * 4 * 6 * 81 * 9
-    assert first["gflops"] == pytest.approx(first["flops"] / first["seconds"] / 1e9) == first["percent_of_peak"]
+    assert (
+        first["gflops"] == pytest.approx(first["flops"] / first["seconds"] / 1e9) == first["percent_of_peak"]
+    )
     assert all(result["correct"] for result in document["results"])
 
 
@@ -173,13 +183,27 @@ def test_bench_fails_on_a_wrong_result_or_a_refusal_and_goes_on(command, monkeyp
 
 
 def test_bench_alone_runs_well_known_layers():
-    out = run_python("import runpy, sys; sys.argv[1:] = ['bench', '--time', '0.001']; runpy.run_module('fastconv', run_name='__main__')")
+    out = run_python(
+        """
+        import runpy, sys
+        sys.argv[1:] = ["bench", "--time", "0.001"]
+        runpy.run_module("fastconv", run_name="__main__")
+        """
+    )
     assert out.count(" ok ") == len(read_line(bench.WELL_KNOWN + bench.WELL_KNOWN_RECURRENT, Terms()))
     assert "peak" in out
 
 
 @pytest.mark.parametrize(
-    "arguments", [["tune"], ["bench", "--workers", "0"], ["bench", "--isa", "mmx"], ["tune", SMALL, "--budget", "-1"], ["cache", "drop"], ["run"]]
+    "arguments",
+    [
+        ["tune"],
+        ["bench", "--workers", "0"],
+        ["bench", "--isa", "mmx"],
+        ["tune", SMALL, "--budget", "-1"],
+        ["cache", "drop"],
+        ["run"],
+    ],
 )
 def test_bad_options_give_status_2(command, arguments):
     status, out, err = command(*arguments)
@@ -191,11 +215,15 @@ def test_tune_stores_what_bench_uses_and_cache_lists_and_clears(command, cache_f
     assert command("cache")[1].startswith("0 records")
     assert not command("bench", SMALL, "--json")[1]["results"][0]["tuned"]
     assert not cache_folder.exists()
-    status, document, err = command("tune", SMALL, "lstm t2mb1slc3dhc4", "--budget", "0.02", "--json", "--progress")
+    status, document, err = command(
+        "tune", SMALL, "lstm t2mb1slc3dhc4", "--budget", "0.02", "--json", "--progress"
+    )
     assert (status, "1/2" in err) == (0, True)
     assert "(tuned)" in command("bench", SMALL)[1]
     listed = command("cache", "list", "--json")[1]["records"]
-    assert [(r["problem"], r["solver"]) for r in listed] == [(r["problem"], r["method"]) for r in document["results"]]
+    assert [(r["problem"], r["solver"]) for r in listed] == [
+        (r["problem"], r["method"]) for r in document["results"]
+    ]
     assert listed[0]["problem"] in command("cache")[1]
     assert command("cache", "clear")[0] == 0
     assert list(cache_folder.iterdir()) == []
@@ -211,8 +239,12 @@ def test_info_prints_what_show_config_does(command, capsys):
 
 
 def test_the_regret_benchmark_runs_and_stores_nothing(capsys, cache_folder):
-    assert regret.main(["-k", "mobilenet 7", "-k", "lstm small", "--budget", "0.05", "--quick", "--json"]) == 0
+    assert (
+        regret.main(["-k", "mobilenet 7", "-k", "lstm small", "--budget", "0.05", "--quick", "--json"]) == 0
+    )
     results = json.loads(capsys.readouterr().out)["results"]
     assert len(results) == 2
-    assert all(result["regret"] == max(1, result["default_seconds"] / result["seconds"]) for result in results)
+    assert all(
+        result["regret"] == max(1, result["default_seconds"] / result["seconds"]) for result in results
+    )
     assert not cache_folder.exists()

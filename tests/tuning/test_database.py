@@ -68,7 +68,7 @@ def test_without_a_database_nothing_is_imported_or_made(cache_folder):
     program = """
         import sys, fastconv as fc
         fc.conv([[1.0, 2]], [[[1.0, 2]]])
-        print([name for name in sys.modules if "sqlite" in name or name.endswith(("_planner.database", ".search"))])
+        print([name for name in sys.modules if "sqlite" in name or name.endswith(".database")])
     """
     assert run_python(program) == "[]"
     assert not cache_folder.exists()

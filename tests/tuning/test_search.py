@@ -74,7 +74,9 @@ def toy_search(monkeypatch):
         trial = Trial([output], lambda config: partial(run, config))
         clock[0] = 0.0
         holder = holder and search.Choice(solvers[0], holder)
-        return Search(survey, trial, lambda choice: choice.config, budget).run(method, exhaustive, holder), clock[0]
+        return Search(survey, trial, lambda choice: choice.config, budget).run(
+            method, exhaustive, holder
+        ), clock[0]
 
     return start
 
@@ -106,13 +108,18 @@ def test_only_an_exhaustive_search_tries_everything(toy_search):
 
 @pytest.mark.parametrize("ms", [0.01, 3, 40, 400])
 def test_the_budget_holds(toy_search, ms):
-    outcome, spent = toy_search(ToySolver("a", Toy(ms), *(Toy(ms * (1 - i / 2000)) for i in range(1, 999))), budget=1)
+    outcome, spent = toy_search(
+        ToySolver("a", Toy(ms), *(Toy(ms * (1 - i / 2000)) for i in range(1, 999))), budget=1
+    )
     assert spent <= 1
     assert not outcome.complete
 
 
 def test_the_method_and_the_workspace_limit_bound_the_search(toy_search):
-    solvers = ToySolver("a", Toy(1), Toy(0.2, workspace=65), Toy(0.6, workspace=64)), ToySolver("b", Toy(0.1), direct=False)
+    solvers = (
+        ToySolver("a", Toy(1), Toy(0.2, workspace=65), Toy(0.6, workspace=64)),
+        ToySolver("b", Toy(0.1), direct=False),
+    )
     assert toy_search(*solvers, method="direct", limit=64)[0].winner.config.ms == 0.6
     assert toy_search(*solvers, method="a")[0].winner.config.ms == 0.2
 
