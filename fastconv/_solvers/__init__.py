@@ -8,7 +8,7 @@ from fastconv._solvers.depthwise import DepthwiseChannels, DepthwiseWidth
 from fastconv._solvers.depthwise_weights import DepthwiseChannelsWeights, DepthwiseWidthWeights
 from fastconv._solvers.fft import Fft
 from fastconv._solvers.folding import Folding
-from fastconv._solvers.plain import Plain
+from fastconv._solvers.plain import Plain, PlainWeights
 from fastconv._solvers.pointwise import Pointwise
 from fastconv._solvers.pool import PoolChannels, PoolGradient, PoolWidth
 from fastconv._solvers.protocol import Solver
@@ -41,6 +41,7 @@ REGISTRY: dict[str, tuple[Solver[Any, Any], ...]] = {
         Fft(),
         WinogradWeights(4),
         WinogradWeights(2),
+        PlainWeights(),
     ),
     "max_pool": (PoolChannels(), PoolWidth()),
     "avg_pool": (PoolChannels(), PoolWidth()),

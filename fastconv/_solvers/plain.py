@@ -1,16 +1,18 @@
-"""The solver of last resort: it is slow, but it needs no workspace."""
+"""The solvers of last resort: they are slow, but they need no workspace."""
 
 from collections.abc import Iterable
+from functools import partial
 from math import prod
 
 from fastconv._core.machine import NO_LIMIT, Machine
 from fastconv._core.problem import WIDTH, ConvProblem
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
 from fastconv._heuristics.staging import Runs, Window, window_of
-from fastconv._heuristics.threads import ceil_div
+from fastconv._heuristics.threads import Schedule, burst_of, ceil_div, thread_balance, useful_threads
 from fastconv._solvers.boxed import BoxedSolver
 from fastconv._solvers.packing import Panels
-from fastconv._solvers.protocol import Target
+from fastconv._solvers.partials import WeightsRoutine
+from fastconv._solvers.protocol import Solver, Target
 from fastconv._solvers.routine import Kernel
 
 #: Outputs that the kernel computes at a time, as in plain.pyx.
@@ -53,7 +55,7 @@ class _Tiling(Tiling):
 
 
 class Plain(BoxedSolver[tuple[()]]):
-    name = "plain"
+    name = "no_workspace"
 
     def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
         return self.refuse(problem, machine)
@@ -74,6 +76,38 @@ class Plain(BoxedSolver[tuple[()]]):
         return Panels(1, problem.out_channels)
 
     def kernel(self, tiling: Tiling, box: Box, layout: Layout, target: Target) -> Kernel:
-        job = {"in_channels": tiling.problem.group_inputs, "out_channels": tiling.problem.group_outputs}
-        kernel: Kernel = target.kernel("plain").forward(job)
+        kernel: Kernel = target.kernel("plain").forward(_job(tiling.problem))
         return kernel
+
+
+class PlainWeights(Solver[ConvProblem, tuple[()]]):
+    """Each weight, and each bias, is a task."""
+
+    name = "no_workspace"
+
+    def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
+        return without_limit(machine)
+
+    def default_config(self, problem: ConvProblem, machine: Machine) -> tuple[()]:
+        return ()
+
+    def cost(self, problem: ConvProblem, config: tuple[()], machine: Machine) -> float:
+        depth, height, width = problem.output
+        return _sums(problem) * problem.batch * depth * height * (2 * row_cycles(width) + 4 * width)
+
+    def schedule(self, problem: ConvProblem, config: tuple[()], machine: Machine) -> Schedule:
+        cycles, tasks = self.cost(problem, config, machine), _sums(problem)
+        workers = min(tasks, useful_threads(cycles, machine))
+        return Schedule(workers, 0, 0, burst_of(cycles / tasks), thread_balance(tasks, workers))
+
+    def build(self, problem: ConvProblem, config: tuple[()], target: Target) -> WeightsRoutine:
+        whole = {"start": (0,) * 5, "count": (problem.batch, 1, *problem.output)}
+        return partial(target.kernel("plain").weights, _job(problem), whole, tap_window(problem), target)
+
+
+def _sums(problem: ConvProblem) -> int:
+    return problem.weight_count + problem.out_channels
+
+
+def _job(problem: ConvProblem) -> dict[str, int]:
+    return {"in_channels": problem.group_inputs, "out_channels": problem.group_outputs}

@@ -93,10 +93,20 @@ def test_any_workspace_limit_is_met(isa, name, limit):
     calls = [layer_case(name, layer, batch=1) for layer in LAYERS] + [
         random_case(rng, name) for _ in range(4)
     ]
+    if name == "conv_backward_data":
+        calls = [call.with_options(padding_mode="zeros") for call in calls]
     with fc.config_context(workspace_limit=limit):
         for call in [*calls, layer_case(name, "dense", batch=0), case(name, (0, 3), (5,), (2,))]:
             call.check(workers=3)
             assert max(plan.workspace_bytes for plan in call.plans(workers=3)) <= limit
+
+
+def test_the_input_gradient_of_repeating_padding_needs_a_few_rows_of_workspace():
+    call = large_case("conv_backward_data", "dense", padding_mode="reflect")
+    with fc.config_context(workspace_limit=30_000):
+        call.check()
+    with fc.config_context(workspace_limit=0), pytest.raises(ValueError, match="raise workspace_limit"):
+        call.run()
 
 
 def test_a_solver_that_needs_more_than_the_limit_says_so():
