@@ -23,10 +23,10 @@ def small_group_fault(problem: ConvProblem, machine: Machine) -> str | None:
         return "needs more than one group, or one input channel"
     if problem.group_inputs > MOST_GROUP_INPUTS:
         return f"needs at most {MOST_GROUP_INPUTS} input channels per group, got {problem.group_inputs}"
-    if problem.dilation != (1, 1, 1):
+    if problem.dilation != (1, 1, 1) or problem.stride[2] > problem.kernel[2]:
         tiling = VectorTiling(problem, DepthwiseConfig(1, 0), machine)
         if tiling.layout(tiling.unit).scratch_bytes > 8 * machine.l2 + problem.taps * 1024:
-            return "would stage too much of a widely dilated window"
+            return "would stage too much with so wide a stride or dilation"
     return None
 
 

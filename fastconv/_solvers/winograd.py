@@ -33,8 +33,9 @@ def _fault(problem: ConvProblem, size: int) -> str | None:
     if min(problem.group_inputs, problem.group_outputs) < LEAST_CHANNELS:
         return f"needs at least {LEAST_CHANNELS} input and output channels per group"
     _, rows, columns = problem.dilation
-    if problem.span(0) * rows * columns * winograd.Grid(problem, size).points > MOST_CELLS:
-        return f"would stage too much with dilation {problem.spatial(problem.dilation)}"
+    planes = problem.span(0, min(2, problem.output[0]))
+    if planes * rows * columns * winograd.Grid(problem, size).points > MOST_CELLS:
+        return "would stage too much with so wide a stride or dilation"
     return None
 
 
