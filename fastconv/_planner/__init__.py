@@ -15,6 +15,9 @@ from fastconv._solvers.protocol import Problem
 
 __all__ = ["Plan", "checked_method", "circumstances", "plan_for", "thread_count"]
 
+#: Up to this many workers, or four for each CPU, are started as asked.
+ALWAYS_GRANTED = 16
+
 _plans: BoundedCache[tuple[Any, ...], Plan] = BoundedCache(512)
 
 
@@ -33,6 +36,8 @@ def thread_count(workers: object) -> int:
         if count < -cpus:
             raise ValueError(f"workers must not be less than {-cpus} with {cpus} usable CPUs, got {count}")
         count += cpus + 1
+    if count > ALWAYS_GRANTED:  # OpenMP ends the process if it cannot start a thread
+        count = min(count, max(ALWAYS_GRANTED, 4 * usable_cpus()))
     return count if HAS_OPENMP else 1
 
 
