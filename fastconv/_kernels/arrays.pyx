@@ -23,6 +23,12 @@ TYPE_NAMES = frozenset(TYPES)
 cdef dict kinds = {np.dtype(name): kind for name, kind in TYPES.items() if name != "bfloat16"}
 
 
+def replace_allocator(empty):
+    """For tests: take all results, packs and scratch from `empty`, which is called as `np.empty` is."""
+    global np_empty
+    np_empty = empty
+
+
 cdef char* address_of(object array) except? NULL:
     """The first element of an array, valid while the array lives."""
     cdef Py_buffer view

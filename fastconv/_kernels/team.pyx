@@ -44,6 +44,11 @@ def check_scratch(bint enabled):
     checking = enabled
 
 
+def release_scratch():
+    """Free what the calling thread has kept."""
+    local.__dict__.clear()
+
+
 def stop_idle_threads():
     fc_stop_idle_threads()
 

@@ -112,6 +112,9 @@ class Case:
     name: str
     args: tuple
     options: dict
+    #: What inexact post-ops may add to the error, and how much they may magnify that of a transform.
+    post_error: float = 0.0
+    post_gain: float = 1.0
 
     def __str__(self):
         args = [f"{a.dtype}{a.shape}/{a.strides}" if isinstance(a, np.ndarray) else a for a in self.args]
@@ -148,9 +151,9 @@ class Case:
 
     def tolerance(self, plan):
         if plan._solver.direct:
-            return 0.0
+            return self.post_error
         dtype = as_tuple(self.expected)[0].dtype
-        return TOLERANCE.get(dtype.name, 2**-7)
+        return self.post_error + self.post_gain * TOLERANCE.get(dtype.name, 2**-7)
 
     def hold(self, result, plan):
         """Compare a result with the reference."""

@@ -6,6 +6,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
 import fastconv
 
 FOLDERS = (Path(fastconv.__file__).parents[1], Path(__file__).parents[1])
@@ -14,6 +16,8 @@ FOLDERS = (Path(fastconv.__file__).parents[1], Path(__file__).parents[1])
 def run_python(program, timeout=120, **environment):
     """What the program prints, if it ends well. It can import fastconv and this package."""
     path = os.pathsep.join([*map(str, FOLDERS), os.environ.get("PYTHONPATH", "")])
+    if os.environ.get("FASTCONV_TEST_EMULATED"):
+        pytest.skip("an emulator does not follow a process into its children")
     done = subprocess.run(
         [sys.executable, "-X", "faulthandler", "-c", textwrap.dedent(program)],
         env={**os.environ, "PYTHONPATH": path, **environment},

@@ -1,0 +1,102 @@
+"""Nothing is read or written outside an array, and memory stays bounded."""
+
+import gc
+import tracemalloc
+
+import numpy as np
+import pytest
+from support import fuzz
+from support.convolutions import LAYERS, PASSES, layer_case
+from support.guards import SIDES, guarded, guarded_allocations
+from support.processes import run_python
+from support.programs import all_bytes, threaded_calls
+
+from fastconv._kernels import arrays, team
+
+each_side = pytest.mark.parametrize("side", SIDES)
+
+
+@pytest.mark.parametrize(("side", "offset"), [("start", -1), ("end", 20)])
+def test_the_guard_pages_catch_one_byte(side, offset):
+    program = f"""
+        import ctypes, os, numpy as np
+        from support.guards import guarded
+        array = guarded(np.ones(5, "f")[::-1], {side!r})[::-1]
+        if not os.fork():
+            ctypes.c_uint8.from_address(array.ctypes.data + {offset}).value
+            os._exit(0)
+        print(array.sum(), os.wait()[1] != 0)
+    """
+    assert run_python(program) == "5.0 True"
+
+
+@pytest.mark.parametrize("name", PASSES)
+@pytest.mark.parametrize("layer", LAYERS)
+@each_side
+def test_convolutions_stay_inside_arrays_that_touch_a_guard_page(isa, name, layer, side):
+    for order, dtype in ("nchw", "float32"), ("nhwc", "float32"), ("view", "float64"):
+        call = layer_case(name, layer, order=order, dtype=dtype, batch=1)
+        call = call.changed(lambda array: guarded(array, side))
+        out = {} if name == "conv_backward_weights" else {"out": guarded(call.expected, side)}
+        with guarded_allocations(side):
+            call.check(**out)
+
+
+@pytest.mark.parametrize("first", range(0, 500, 100))
+def test_the_fuzzer_finds_no_fault(first):
+    assert sum(fuzz.run_seed(seed)[1] for seed in range(first, first + 100)) >= 100
+
+
+@pytest.fixture(scope="module")
+def calls():
+    return threaded_calls()
+
+
+def test_a_failed_allocation_raises_and_leaks_nothing(calls):
+    expected, allowed = all_bytes(calls), 0
+
+    def empty(size, dtype):
+        nonlocal allowed
+        if (allowed := allowed - 1) < 0:
+            raise MemoryError
+        return np.empty(size, dtype)
+
+    def fail_each_allocation_in_turn(call):
+        nonlocal allowed
+        for failures in range(1000):
+            allowed = failures
+            team.release_scratch()
+            try:
+                call()
+            except MemoryError:
+                continue
+            return failures
+
+    held = []
+    arrays.replace_allocator(empty)
+    tracemalloc.start()
+    try:
+        for _ in range(3):
+            assert min(map(fail_each_allocation_in_turn, calls.values())) >= 2
+            team.release_scratch()
+            gc.collect()
+            held.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+        arrays.replace_allocator(np.empty)
+    assert held[2] - held[1] < 10_000
+    assert all_bytes(calls) == expected
+
+
+@pytest.mark.plain_memory
+def test_memory_levels_off_over_5000_lengths():
+    program = """
+        import resource, numpy as np, fastconv as fc
+        x, layer = np.ones((1, 4, 5010), "f"), fc.Conv(np.ones((4, 4, 3), "f"))
+        for length in range(5010, 10, -1):
+            layer(x[..., :length])
+            if length in (3500, 11):
+                print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    """
+    early, late = map(int, run_python(program).split())
+    assert late < 1.02 * early
