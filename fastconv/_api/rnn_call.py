@@ -12,7 +12,9 @@ from fastconv._core import checks
 from fastconv._core.rnn import Network, RnnProblem
 from fastconv._kernels.arrays import Allocator
 from fastconv._kernels.rnn_ranks import Ranks
-from fastconv._solvers.rnn import Forward, States, Tape
+from fastconv._solvers.rnn import Forward, Packs, States
+from fastconv._solvers.rnn_packs import Slots
+from fastconv._solvers.rnn_tape import Tape
 
 # The axes of a sequence: 0 is time, 1 the sample, 2 the unit.
 TIME_FIRST, BATCH_FIRST, UNBATCHED, STEP, UNBATCHED_STEP = b"\0\1\2", b"\1\0\2", b"\0\2", b"\1\2", b"\2"
@@ -75,7 +77,9 @@ class Call:
         self.result_type = common_type(x.dtype, *stack.matrix_types)
         self.dtype = np.dtype(arithmetic_type(self.result_type))
         self.rounds = self.result_type != self.dtype
-        self.converts = not all(a is None or is_native(a, self.dtype) for a in (x, attention, *states))
+        self.converts = not all(a is None or is_native(a, self.dtype) for a in (attention, *states))
+        self.is_plain = not (ragged or self.rounds or self.converts) and attention is None
+        self.is_plain &= is_native(x, self.dtype)
         problem = RnnProblem(net, self.steps, self.batch, self.dtype.name, ragged, attention is not None)
         self.request = Request(problem, options.method, options.workers)
         self.problem, self.stack = problem, stack
@@ -126,22 +130,27 @@ class Call:
 
     def run(
         self,
-        weights: Any,
+        weights: Slots | Packs,
         x: Array,
         states: States,
         attention: Array | None,
         ranks: Ranks | None,
-        tapes: list[Tape] | None = None,
+        tape: Tape | None = None,
     ) -> tuple[Array, Any]:
-        """``(y, state)``. `weights` is as `Forward.run` takes it."""
-        y, new = self.new_y(), self.new_states
-        result: tuple[Array, ...] = (new[0](), new[1]()) if self.is_pair else (new[0](),)
+        """``(y, state)``, from raw or packed weights."""
+        y, result = self.new_y(), tuple([new() for new in self.new_states])
         if self.converts:
-            x, attention, states = self.native(x), self.native(attention), tuple(map(self.native, states))
-        self.routine.run(weights, x, y, states, result, attention, self.axes, ranks, tapes)
+            attention, states = self.native(attention), tuple(map(self.native, states))
+        self.routine.run(weights, x, y, states, result, attention, self.axes, ranks, tape)
         if self.rounds:
             y, result = self.rounded(y), tuple(map(self.rounded, result))
         return y, result if self.is_pair else result[0]
+
+    def shortcut(self, packs: Packs, x: Array, states: States, y: Array, state: Any) -> Any:
+        """What repeats a finished `run` on arrays laid out alike, or None."""
+        if not self.is_plain:
+            return None
+        return self.routine.shortcut(packs, x, y, states, state if self.is_pair else (state,), self.axes)
 
 
 def _sequence_axes(net: Network, x: Array, batch_first: bool, is_step: bool) -> bytes:

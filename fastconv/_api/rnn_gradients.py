@@ -9,8 +9,8 @@ from fastconv._api.inputs import Array, as_array
 from fastconv._api.rnn_call import BATCH_FIRST, TIME_FIRST, Call, as_states
 from fastconv._api.rnn_weights import with_rows
 from fastconv._kernels.arrays import Allocator
-from fastconv._solvers.rnn import States, Tape
-from fastconv._solvers.rnn_backward import Backward
+from fastconv._solvers.rnn import States
+from fastconv._solvers.rnn_backward import Arguments, Backward
 from fastconv._solvers.rnn_packs import Slots
 
 
@@ -34,9 +34,9 @@ class Gradients:
         """Run forward with a tape, and return what `vjp` does."""
         call, axes = self.call, self.call.axes
         ranks, attention = call.ranks(lengths), call.native(attention)
-        tapes: list[Tape] = []
-        result = call.run(slots, with_rows(x, call.dtype), states, attention, ranks, tapes)
-        tapes = [Tape(_time_first(tape.x, axes[0]), tape.records) for tape in tapes]
+        tape = call.routine.new_tape(with_rows(x, call.dtype), ranks)
+        result = call.run(slots, tape.inputs[0], states, attention, ranks, tape)
+        tape.inputs = [_time_first(sequence, axes[0]) for sequence in tape.inputs]
         given = [part is not None for part in states]
 
         def backward(dy: Any, dstate: Any = None) -> tuple[Any, ...]:
@@ -45,9 +45,9 @@ class Gradients:
             dx, dgiven = self.new_dx(), tuple(new() for new in call.new_states)
             dweights = {key: new() for key, new in self.new_dweights.items()}
             dattention = None if attention is None else np.zeros(attention.shape, call.dtype)
-            self.routine.run(
+            arguments = Arguments(
                 slots,
-                tapes,
+                tape,
                 ranks,
                 _time_first(attention, axes[0]),
                 _time_first(dy, axes[0]),
@@ -57,6 +57,7 @@ class Gradients:
                 tuple(_time_first(part, axes[1]) for part in dgiven),
                 _time_first(dattention, axes[0]),
             )
+            self.routine.run(arguments)
             parts = tuple(
                 call.rounded(d) if wanted else None for d, wanted in zip(dgiven, given, strict=True)
             )

@@ -43,6 +43,8 @@ class _Recurrent(Generic[Given, State]):
         self._options, self._is_pair = options, cell == "lstm"
         self._calls: BoundedCache[Hashable, Call] = BoundedCache(64)
         self._packs: BoundedCache[str, list[Array]] = BoundedCache(6)
+        # Of sequences and of steps: the last call, its circumstances, and its shortcut once it has recurred.
+        self._recent: list[tuple[Call | None, Hashable, Any]] = [(None, None, None)] * 2
 
     @property
     def weights(self) -> dict[str, Array]:
@@ -97,11 +99,17 @@ class _Recurrent(Generic[Given, State]):
         return self._run(x, state, None, None, True)
 
     def _run(self, x: Any, state: Any, attention: Any, lengths: Any, is_step: bool) -> tuple[Array, Any]:
+        now = circumstances()
+        last_call, then, shortcut = self._recent[is_step]
+        if shortcut is not None and attention is None and lengths is None and now == then:
+            result: tuple[Array, Any] = shortcut(x, state)
+            if result is not None:
+                return result
         x, states = as_array("x", x), as_states("state", state, self._is_pair)
         if attention is not None:
             attention = as_attention(attention)
         mark = fingerprint(x, attention, *states)
-        key = (mark, is_step, lengths is None, circumstances())
+        key = (mark, is_step, lengths is None, now)
         call = self._calls.get(key)
         if call is None:
             call = Call(self._stack, self._options, x, states, attention, lengths is not None, is_step)
@@ -113,7 +121,10 @@ class _Recurrent(Generic[Given, State]):
             self._packs.get(of_inputs) or self._pack(call, 0),
             self._packs.get(of_states) or self._pack(call, 1),
         )
-        return call.run(packs, x, states, attention, ranks)
+        result = call.run(packs, x, states, attention, ranks)
+        shortcut = call.shortcut(packs, x, states, *result) if call is last_call else None
+        self._recent[is_step] = (call, now, shortcut)
+        return result
 
     def _pack(self, call: Call, side: int) -> list[Array]:
         slots = self._stack.slots({key: with_rows(array, call.dtype) for key, array in self._weights.items()})

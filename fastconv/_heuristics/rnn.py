@@ -27,7 +27,7 @@ from fastconv._heuristics.threads import (
 #: Cycles to set up one stage of one step.
 STAGE_CYCLES = 200
 #: Cycles for a crew to meet after a stage, and more for each member.
-MEETING_CYCLES, MEMBER_CYCLES = 600, 40
+MEETING_CYCLES, MEMBER_CYCLES = 1000, 40
 #: Cycles for one vector of one gate.
 GATE_CYCLES = 20
 #: The size of a `Post` in crew.pxd.
@@ -42,7 +42,7 @@ class RnnConfig(NamedTuple):
     state_panel: int
     state_depth: int
     input_panel: int
-    input_depth: int  #: backward: the depth block of the products that follow the loop
+    input_depth: int
 
 
 class RnnBlocks(NamedTuple):
@@ -102,7 +102,7 @@ class TimeLoop:
         depth = max(stage.depth for stage in self.stages)
         state_depth = depth_block(depth, state_panel, self.itemsize, self.machine)
         if self.problem.backward:
-            return RnnConfig(state_panel, state_depth, 0, 256)
+            return RnnConfig(state_panel, state_depth, 0, 0)
         input_depth = depth_block(self.inputs, input_panel, self.itemsize, self.machine)
         return RnnConfig(state_panel, state_depth, input_panel, input_depth)
 

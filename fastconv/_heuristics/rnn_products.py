@@ -45,7 +45,13 @@ def _panel_cycles(rows: int, vectors: int, depth: int, machine: Machine) -> floa
 
 def ranked_panels(rows: int, vectors: int, depth: int, machine: Machine) -> list[int]:
     """Panel widths in vectors, the quickest first."""
-    return sorted(PANEL_VECTORS, key=lambda width: product_cycles(rows, vectors, depth, width, machine))
+
+    def cycles(width: int) -> float:
+        # Threads share out the units, which most often come in powers of two.
+        splitting = 1.03 if width & (width - 1) else 1
+        return splitting * product_cycles(rows, vectors, depth, width, machine)
+
+    return sorted(PANEL_VECTORS, key=cycles)
 
 
 def depth_block(depth: int, panel: int, itemsize: int, machine: Machine) -> int:

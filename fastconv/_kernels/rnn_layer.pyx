@@ -1,5 +1,9 @@
 """Hands one recurrent layer's arrays to the time loop, wave by wave and slice by slice."""
 
+import numpy as np
+
+from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.string cimport memset
 
 from fastconv._kernels.arrays cimport address_of, read_tensor
@@ -8,9 +12,10 @@ from fastconv._kernels.rnn_cells cimport cell_t
 from fastconv._kernels.rnn_walk cimport Grid, Job, Stage, Tiling, posts_of
 from fastconv._kernels.simd cimport REAL_BYTES, real, sibling
 from fastconv._kernels.team cimport Team, borrow_scratch, read_team, return_scratch, spread, task_t
-from fastconv._kernels.tensor cimport Tensor
+from fastconv._kernels.tensor cimport Tensor, round_up
 
 cdef task_t walk_stream = <task_t>sibling(__name__, "rnn_loop", "walk_stream")
+cdef object ndarray = np.ndarray, np_empty = np.empty, byte = np.dtype(np.uint8)
 
 
 cdef int read_grid(object array, bytes axes, Grid* grid) except -1:
@@ -36,7 +41,7 @@ cdef class Layer:
 
     cdef Job job
     cdef Team team
-    cdef Py_ssize_t wave, slice_steps, steps
+    cdef Py_ssize_t wave, slice_steps
 
     def __init__(self, loop, config, Py_ssize_t layer, input_pack, state_pack, target):
         cdef Job* job = &self.job
@@ -58,7 +63,8 @@ cdef class Layer:
         job.staged_step, job.sums_step = scratch.staged_step, scratch.sums_step
         job.bay_bytes, job.merged_at = scratch.bay_bytes, scratch.merged_at
         self.read_stages(loop.stages, blocks.units, input_pack, state_pack)
-        self.wave, self.slice_steps, self.steps = blocks.wave, blocks.slice_steps, problem.steps
+        job.longest = job.last_step = problem.steps
+        self.wave, self.slice_steps = blocks.wave, blocks.slice_steps
         read_team(target, &self.team)
         self.team.active = self.team.burst = blocks.wave * blocks.parts
         self.team.scratch_bytes = scratch.thread_bytes
@@ -82,44 +88,54 @@ cdef class Layer:
         return 0
 
     def run(self, input_pack, state_pack, x, y, tuple given, tuple result, attention, tuple axes, ranks,
-            tape=None, gradients=None):
-        """Run on aligned arrays of `real` that fit the plan. The units of `y` lie side by side.
+            tape=None, gradients=None, span=None):
+        """Run on arrays that fit the plan. All but `x` are aligned and `real`; y's units lie side by side.
 
-        Backward, `x` is None, `y` is dy, and the states are gradients. `axes` has those of the sequences,
-        the states and the attention, as `read_grid` takes them. `ranks` may be None if there are neither
-        lengths nor a tape.
+        `axes` has those of the sequences, the states and the attention, as `read_grid` takes them. `ranks`
+        may be None if there are neither lengths nor a tape. Backward takes the steps from ``span[0]`` to
+        ``span[1]``; its `x` is None, its `y` is dy, and its states are gradients.
         """
         cdef Job job = self.job
-        cdef Py_ssize_t i
-        if job.batch == 0:
-            return
-        self.job.parity += 1  # a stream of single steps walks its weights in alternate directions too
-        job.input_pack = <const real*>address_or_null(input_pack)
-        job.state_pack = <const real*>address_of(state_pack)
-        read_grid(x, axes[0], &job.x)
-        read_grid(y, axes[0], &job.y)
+        self.read_call(&job, input_pack, state_pack, x, y, given, result, axes)
         read_grid(attention, axes[2], &job.attention)
-        for i in range(1 + job.has_memory):
-            read_grid(given[i], axes[1], &job.given[i])
-            read_grid(result[i], axes[1], &job.result[i])
-        job.longest = self.steps
         if ranks is not None:
-            job.longest = ranks.longest
+            job.longest = job.last_step = ranks.longest
             job.order = <const Py_ssize_t*>address_or_null(ranks.order)
             job.lengths = <const Py_ssize_t*>address_or_null(ranks.lengths)
         if tape is not None:
             job.starts = <const Py_ssize_t*>address_of(ranks.starts)
-            job.tape = <real*>address_of(tape)
-            job.gradients = <real*>address_or_null(gradients)
+            job.tape, job.tape_records = <real*>address_of(tape), job.starts[job.longest + 1]
+        if job.backward:
+            job.gradients, job.first_step, job.last_step = <real*>address_of(gradients), span[0], span[1]
+        self.launch(&job)
+
+    cdef int read_call(self, Job* job, input_pack, state_pack, x, y, tuple given, tuple result,
+                       tuple axes) except -1:
+        cdef Py_ssize_t i
+        job.input_pack = <const real*>address_or_null(input_pack)
+        job.state_pack = <const real*>address_of(state_pack)
+        if x is not None:
+            read_tensor(x, axes[0], &job.x)
+        read_grid(y, axes[0], &job.y)
+        for i in range(1 + job.has_memory):
+            read_grid(given[i], axes[1], &job.given[i])
+            read_grid(result[i], axes[1], &job.result[i])
+        return 0
+
+    cdef int launch(self, Job* job) except -1:
+        if job.batch == 0:
+            return 0
+        self.job.parity += 1  # a stream of single steps walks its weights in alternate directions too
+        job.parity = self.job.parity
         owner = borrow_scratch(self.wave * job.bay_bytes, &job.bays)
         while job.first_stream < job.groups * job.directions:
-            self.run_wave(&job)
+            self.run_wave(job)
             job.first_stream += self.wave
-        return_scratch(owner)
+        return return_scratch(owner)
 
     cdef int run_wave(self, Job* job) except -1:
         cdef Py_ssize_t bay, streams = min(self.wave, job.groups * job.directions - job.first_stream)
-        cdef Py_ssize_t turns = job.longest + job.backward
+        cdef Py_ssize_t turns = job.last_step - job.first_step + job.backward
         job.last_turn = 0
         while True:
             job.first_turn = job.last_turn
@@ -129,3 +145,108 @@ cdef class Layer:
             spread(walk_stream, job, streams * job.parts, &self.team)
             if job.last_turn == turns:
                 return 0
+
+
+cdef class Pattern:
+    """The type, shape and strides of an array, or the absence of one."""
+
+    cdef object dtype
+    cdef int ndim
+    cdef Py_ssize_t shape[3]
+    cdef Py_ssize_t strides[3]
+
+    def __init__(self, array):
+        if array is not None:
+            self.dtype, self.ndim = array.dtype, array.ndim
+            for i in range(self.ndim):
+                self.shape[i], self.strides[i] = array.shape[i], array.strides[i]
+
+    cdef bint read(self, object array, char** data) except -1:
+        """Whether an argument fits the pattern and is aligned. If it does, `data` is its address."""
+        cdef Py_buffer view
+        cdef int i
+        data[0] = NULL
+        if self.dtype is None:
+            return array is None
+        if type(array) is not ndarray or array.dtype is not self.dtype:
+            return False
+        PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
+        cdef bint fits = view.ndim == self.ndim and <size_t>view.buf % REAL_BYTES == 0
+        for i in range(self.ndim if fits else 0):
+            fits &= view.shape[i] == self.shape[i] and (view.shape[i] == 1 or view.strides[i] == self.strides[i])
+        data[0] = <char*>view.buf
+        PyBuffer_Release(&view)
+        return fits
+
+
+cdef class Shortcut:
+    """Repeats a small call of a prepared stack on other arrays that are laid out as its own were.
+
+    The call has aligned arrays of `real`, no lengths, no attention and no sum of directions. The results
+    of a repeat are parts of one allocation, and so is the output of every other layer.
+    """
+
+    cdef Job* jobs
+    cdef list layers, given
+    cdef Pattern x
+    cdef object packs, dtype, y_shape, h_shape, c_shape, memory_size
+    cdef Py_ssize_t h_at, c_at, spare_at
+
+    def __init__(self, list layers, packs, x, y, tuple given, tuple result, tuple axes):
+        cdef Py_ssize_t i
+        cdef Layer layer
+        self.layers, self.packs, self.dtype = layers, packs, y.dtype
+        self.x, self.given = Pattern(x), [Pattern(part) for part in given]
+        self.y_shape, self.h_shape, self.c_shape = y.shape, result[0].shape, result[len(result) - 1].shape
+        self.h_at = round_up(y.nbytes, 64)
+        self.c_at = self.h_at + round_up(result[0].nbytes, 64)
+        self.spare_at = self.c_at + (round_up(result[1].nbytes, 64) if len(result) == 2 else 0)
+        self.memory_size = self.spare_at + (self.h_at if len(layers) > 1 else 0) + 64
+        self.jobs = <Job*>PyMem_Malloc(len(layers) * sizeof(Job))
+        if self.jobs == NULL:
+            raise MemoryError
+        for i, layer in enumerate(layers):
+            self.jobs[i] = layer.job
+            layer.read_call(self.jobs + i, packs[0][i], packs[1][i], y if i else x, y, given, result, axes)
+
+    def __dealloc__(self):
+        PyMem_Free(self.jobs)
+
+    def __call__(self, x, state):
+        """``(y, state)``, or None if the arguments are not like those of the first call."""
+        cdef char* source
+        cdef char* h
+        cdef char* c = NULL
+        cdef bint is_pair = len(self.given) == 2
+        if is_pair:
+            if state is None:
+                state = (None, None)
+            if type(state) is not tuple or len(<tuple>state) != 2:
+                return None
+            if not (<Pattern>self.given[1]).read((<tuple>state)[1], &c):
+                return None
+        if not (<Pattern>self.given[0]).read((<tuple>state)[0] if is_pair else state, &h):
+            return None
+        if not self.x.read(x, &source):
+            return None
+        memory = np_empty(self.memory_size, byte)
+        cdef char* start = address_of(memory)
+        cdef Py_ssize_t skip = -<size_t>start & 63
+        self.run(source, h, c, start + skip)
+        y = ndarray(self.y_shape, self.dtype, memory, skip)
+        result = ndarray(self.h_shape, self.dtype, memory, skip + self.h_at)
+        if is_pair:
+            result = result, ndarray(self.c_shape, self.dtype, memory, skip + self.c_at)
+        return y, result
+
+    cdef int run(self, char* x, char* h, char* c, char* memory) except -1:
+        cdef Py_ssize_t i, last = len(self.layers) - 1
+        cdef Job job
+        for i in range(last + 1):
+            job = self.jobs[i]
+            job.x.data, job.given[0].data, job.given[1].data = x, <real*>h, <real*>c
+            x = memory + (last - i) % 2 * self.spare_at
+            job.y.data = <real*>x
+            job.result[0].data, job.result[1].data = <real*>(memory + self.h_at), <real*>(memory + self.c_at)
+            (<Layer>self.layers[i]).launch(&job)
+        return 0

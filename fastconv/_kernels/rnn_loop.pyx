@@ -2,18 +2,19 @@
 
 from libc.string cimport memset
 
+from fastconv._kernels.copy cimport copy_t, real_kind
 from fastconv._kernels.crew cimport run_phase
 from fastconv._kernels.gemm cimport START_C, START_ROWS, START_ZERO, Product, clear_product, multiply_t
 from fastconv._kernels.rnn_cells cimport Span
 from fastconv._kernels.rnn_walk cimport (
-    Grid, Job, Stage, Tiling, Walk, gradients_at, length_of, posts_of, records_at, row_in, rows_at, step_in,
+    Grid, Job, Stage, Tiling, Walk, gradients_at, length_of, posts_of, records_at, row_in, rows_at, sample_of,
+    step_in, time_of,
 )
-from fastconv._kernels.simd cimport (
-    LANES, load, load_some, real, sibling, splat, store, vec,
-)
-from fastconv._kernels.tensor cimport ceil_div, round_up
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, load_some, real, sibling, splat, store, vec
+from fastconv._kernels.tensor cimport AXES, Tensor, ceil_div, round_up
 
 cdef multiply_t multiply = <multiply_t>sibling(__name__, "gemm", "multiply")
+cdef copy_t copy = <copy_t>sibling(__name__, "copy", "copy")
 
 cdef struct Weights:
     # A packed matrix. `depth_block` of its rows are multiplied at a time.
@@ -44,8 +45,9 @@ cdef inline Weights weights_at(const real* pack, const Stage* stage, Units units
                    units.last * stage.gates, tiling.is_far)
 
 
-cdef void multiply_panel(Product* p, const Weights* weights, const real* following) noexcept nogil:
-    """Multiply by one panel, block by block of its depth, fetching each block during the one before."""
+cdef void multiply_panel(Walk* walk, Product* p, const Weights* weights,
+                         const real* following) noexcept nogil:
+    """Multiply by one panel, block by block of its depth, fetching what is needed next."""
     cdef const real* a = p.a
     cdef Py_ssize_t left = weights.depth
     while left > 0:
@@ -53,6 +55,11 @@ cdef void multiply_panel(Product* p, const Weights* weights, const real* followi
         left -= p.depth
         if weights.is_far:
             p.b_next = p.b + p.depth * p.panel if left > 0 else following
+        elif walk.unfetched < walk.fetch_end:
+            p.b_next = walk.unfetched
+            walk.unfetched += p.depth * min(p.panel, ceil_div(p.rows, 8) * (64 // REAL_BYTES))
+        else:
+            p.b_next = NULL
         multiply(p)
         p.a += p.depth
         p.b += p.depth * p.panel
@@ -60,7 +67,7 @@ cdef void multiply_panel(Product* p, const Weights* weights, const real* followi
     p.a = a
 
 
-cdef void multiply_columns(Product* p, const Weights* weights, Py_ssize_t first,
+cdef void multiply_columns(Walk* walk, Product* p, const Weights* weights, Py_ssize_t first,
                            Py_ssize_t last) noexcept nogil:
     """Multiply by the columns from `first` to `last`, which may lie inside panels."""
     cdef real* c = p.c
@@ -77,7 +84,7 @@ cdef void multiply_columns(Product* p, const Weights* weights, Py_ssize_t first,
         edge += way
         if weights.first - panel < edge < weights.last:
             start += way * weights.depth
-        multiply_panel(p, weights, start)
+        multiply_panel(walk, p, weights, start)
     p.c = c
 
 
@@ -93,21 +100,36 @@ cdef inline void copy_units(real* target, Py_ssize_t target_step, const real* so
         unit += 1
 
 
+cdef inline void stage_row(const Job* job, real* staged, char* source) noexcept nogil:
+    cdef Tensor given, wanted
+    cdef Py_ssize_t count[AXES]
+    cdef int axis
+    if job.x.kind == real_kind():
+        copy_units(staged, 1, <const real*>source, job.x.step[2] // <Py_ssize_t>REAL_BYTES, Units(0, job.inputs))
+        return
+    for axis in range(AXES):
+        count[axis], given.step[axis], wanted.step[axis] = 1, 0, 0
+    count[AXES - 1], given.step[AXES - 1], wanted.step[AXES - 1] = job.inputs, job.x.step[2], REAL_BYTES
+    given.data, given.kind, wanted.data, wanted.kind = source, job.x.kind, <char*>staged, real_kind()
+    copy(&wanted, &given, count)
+
+
 cdef Py_ssize_t stage_inputs(const Walk* walk, Py_ssize_t steps) noexcept nogil:
     """Gather the rows of `x` that this step and the next ones read. Returns their number."""
     cdef const Job* job = walk.job
     cdef Py_ssize_t step, row, count = 0
+    cdef char* source
     for step in range(walk.step, walk.step + steps):
         for row in range(rows_at(walk, step)):
-            copy_units(walk.staged + count * job.staged_step, 1, step_in(walk, &job.x, step, row), job.x.unit,
-                       Units(0, job.inputs))
+            source = job.x.data + time_of(walk, step, row) * job.x.step[0]
+            stage_row(job, walk.staged + count * job.staged_step, source + sample_of(walk, row) * job.x.step[1])
             count += 1
     return count
 
 
 cdef void read_attention(const Walk* walk) noexcept nogil:
     cdef Py_ssize_t row
-    if walk.job.attention.data != NULL and walk.step >= 0:
+    if walk.job.attention.data != NULL and not walk.is_closing:
         for row in range(walk.span.rows):
             walk.scores[row] = step_in(walk, &walk.job.attention, walk.step, row)[0]
 
@@ -121,7 +143,7 @@ cdef void write_outputs(const Walk* walk, Units units) noexcept nogil:
 
 
 cdef void join_gradients(const Walk* walk) noexcept nogil:
-    """Complete the gradient of a step's output in the sums. Before step 0, it goes to the carry."""
+    """Complete the gradient of a step's output in the sums. When closing, it goes to the carry."""
     cdef const Job* job = walk.job
     cdef const Span* span = &walk.span
     cdef const real* dy = NULL
@@ -132,7 +154,7 @@ cdef void join_gradients(const Walk* walk) noexcept nogil:
     for row in range(span.rows):
         sums = span.sums + row * span.sums_step - span.first
         carry = span.carry + row * span.carry_step
-        if job.y.data != NULL and walk.step >= 0:
+        if job.y.data != NULL and not walk.is_closing:
             dy = step_in(walk, &job.y, walk.step, row) + walk.direction * job.y_direction_step
         unit = span.first
         while unit < span.last:
@@ -142,7 +164,7 @@ cdef void join_gradients(const Walk* walk) noexcept nogil:
             if dy != NULL:
                 dh += load_some(dy + unit, span.last - unit)
             store(sums + unit, dh)
-            store(carry + unit, splat(0) if walk.step >= 0 else dh)
+            store(carry + unit, dh if walk.is_closing else splat(0))
             unit += LANES
 
 
@@ -194,7 +216,7 @@ cdef void run_stage(void* context, Py_ssize_t part) noexcept nogil:
             if walk.starts_chunk:
                 of_input.rows = stage_inputs(walk, job.chunk)
                 of_input.c, of_input.c_row_step = merged, span.inputs_step
-                multiply_columns(&of_input, &input_weights, units.first * gates, end * gates)
+                multiply_columns(walk, &of_input, &input_weights, units.first * gates, end * gates)
 
     cdef Py_ssize_t lowest = units.first // stage.block, highest = (units.last - 1) // stage.block
     cdef Py_ssize_t i, block, last_column
@@ -204,13 +226,13 @@ cdef void run_stage(void* context, Py_ssize_t part) noexcept nogil:
         span.last = min(units.last, (block + 1) * stage.block)
         last_column = round_up(span.last, LANES) * gates
         if has_input and job.fused:
-            multiply_columns(&of_input, &input_weights, span.first * gates, last_column)
+            multiply_columns(walk, &of_input, &input_weights, span.first * gates, last_column)
         else:
             span.inputs = merged + walk.merged_row * span.inputs_step + (span.first - units.first) * gates
-        multiply_columns(&of_state, &state_weights, span.first * gates, last_column)
+        multiply_columns(walk, &of_state, &state_weights, span.first * gates, last_column)
         if job.backward and is_first:
             join_gradients(walk)
-        if walk.step >= 0:
+        if not walk.is_closing:
             stage.cell(span)
     if not job.backward and stage == job.stages + job.stage_count - 1:
         write_outputs(walk, units)
@@ -253,22 +275,26 @@ cdef void enter(void* context, Py_ssize_t part) noexcept nogil:
 
 
 cdef void take_step(Walk* walk, Py_ssize_t step) noexcept nogil:
-    """Run every stage of a step. Backward ends with step -1, which has the first stage's product alone."""
+    """Run every stage of a step."""
     cdef const Job* job = walk.job
     cdef Span* span = &walk.span
     cdef Py_ssize_t i
-    walk.step = step
-    span.rows = rows_at(walk, max(step, 0))
+    walk.step, walk.is_closing = step, step < job.first_step
+    span.rows = rows_at(walk, step + walk.is_closing)
     if span.rows == 0:
         return
-    if step >= 0:
+    walk.unfetched = walk.fetch_end = NULL
+    if not walk.is_closing:
         span.old, span.new = records_at(walk, step - 1), records_at(walk, step)
+        if span.saving and job.parts == 1 and walk.rank_step == 1:
+            walk.unfetched = span.old if job.backward else <const real*>records_at(walk, step + 1)
+            walk.fetch_end = walk.unfetched + span.rows * job.record
     if job.backward:
-        span.gradient = gradients_at(walk, max(step, 0))
+        span.gradient = gradients_at(walk, step + walk.is_closing)
     walk.starts_chunk = step % job.chunk == 0
     if walk.starts_chunk:
         walk.merged_row = 0
-    for i in range(job.stage_count if step >= 0 else 1):
+    for i in range(1 if walk.is_closing else job.stage_count):
         walk.stage = job.stages + i
         walk.product_rows = rows_at(walk, step + 1) if job.backward and i == 0 else span.rows
         run_phase(&walk.member, run_stage, walk)
@@ -315,8 +341,8 @@ cdef void walk_stream(const void* context, Py_ssize_t task, char* scratch) noexc
     if job.first_turn == 0:
         run_phase(&walk.member, enter, &walk)
     for turn in range(job.first_turn, job.last_turn):
-        take_step(&walk, job.longest - 1 - turn if job.backward else turn)
-    if job.last_turn == job.longest + job.backward:
+        take_step(&walk, job.last_step - 1 - turn if job.backward else turn)
+    if job.last_turn == job.last_step - job.first_step + job.backward:
         move_state(False, &walk, walk.member.place)
 
 

@@ -12,6 +12,7 @@ cdef multiply_t multiply = <multiply_t>sibling(__name__, "gemm", "multiply")
 
 cdef enum:
     MAX_PIECES = 10  # two directions of two stages with a bias each, and the peepholes
+    FEW_ROWS = 8     # too few to repay packing the right side of a product
 
 cdef struct Matrix:
     # Its columns lie side by side. Row i is at places[i], or if that is NULL, at i * row_step.
@@ -147,6 +148,7 @@ cdef void multiply_block(const void* context, Py_ssize_t task, char* scratch) no
         p.c, p.c_row_step = row_of(&job.c, row) + column, job.c.row_step
     else:
         p.c, p.c_rows = job.c.data + column, job.c.places + row
+    cdef bint in_place = job.b.places == NULL and p.rows <= FEW_ROWS and p.columns % LANES == 0
     while done < job.last:
         p.depth = min(job.depth_block, job.last - done)
         if job.transposed:
@@ -155,10 +157,13 @@ cdef void multiply_block(const void* context, Py_ssize_t task, char* scratch) no
                           min(<Py_ssize_t>LANES, p.depth - i * LANES), p.rows, turned + i * LANES,
                           turned_step)
             if job.sums != NULL and column == 0:
-                add_rows(turned, turned_step, p.rows, p.depth, job.sums + row, done > 0)
+                add_rows(turned, turned_step, p.rows, p.depth, job.sums + row, done > 0 or job.accumulate)
         else:
             p.a, p.a_row_step = row_of(&job.a, row) + done, job.a.row_step
-        copy_panels(&job.b, done, p.depth, column, p.columns, panels, job.panel, p.b_panel_step)
+        if in_place:
+            p.b, p.b_step, p.b_panel_step = row_of(&job.b, done) + column, job.b.row_step, job.panel
+        else:
+            copy_panels(&job.b, done, p.depth, column, p.columns, panels, job.panel, p.b_panel_step)
         p.start_kind = START_C if done > 0 or job.accumulate else START_ZERO
         multiply(&p)
         done += p.depth
@@ -234,10 +239,10 @@ cdef class Matmul:
         read_crew(target, blocks.workers, blocks.burst, blocks.scratch_bytes, &self.team)
 
     def weight_gradient(self, gradients, Py_ssize_t field, operand, Py_ssize_t operand_field, places, dw,
-                        dbias, Py_ssize_t first_row):
-        """From `first_row` on, set ``dw = field.T @ operand``, and ``dbias = field.sum(0)`` unless None."""
+                        dbias, Py_ssize_t first_row, bint accumulate):
+        """From `first_row` on, set or add to ``dw = field.T @ operand`` and any ``dbias = field.sum(0)``."""
         cdef Multiplication job = self.job
-        job.transposed = True
+        job.transposed, job.accumulate = True, accumulate
         read_matrix(gradients, 0, &job.a)
         job.a.data += field
         read_scattered(operand, operand_field, places, &job.b)

@@ -42,6 +42,21 @@ cdef class Ranks:
         self.known_starts = result
         return result
 
+    def spans(self, Py_ssize_t most_tokens):
+        """Cut the steps into runs of so many tokens at most, the last run first. There is always one.
+
+        Each is its first step, the step after its last, and the slice of its tokens.
+        """
+        cdef const Py_ssize_t[::1] starts = self.starts
+        cdef Py_ssize_t last, first = self.longest
+        spans = []
+        while first > 0 or not spans:
+            last, first = first, max(0, first - 1)
+            while first > 0 and starts[last + 1] - starts[first] <= most_tokens:
+                first -= 1
+            spans.append((first, last, slice(starts[first + 1] - self.batch, starts[last + 1] - self.batch)))
+        return spans
+
     def places(self, Py_ssize_t time_step, Py_ssize_t sample_step, bint reverse):
         """The offset of each token in a sequence that has these strides."""
         result = np.empty(self.tokens, np.intp)

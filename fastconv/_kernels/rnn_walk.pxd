@@ -10,6 +10,7 @@
 from fastconv._kernels.crew cimport Member, Post
 from fastconv._kernels.rnn_cells cimport Layout, Span, cell_t
 from fastconv._kernels.simd cimport real
+from fastconv._kernels.tensor cimport Tensor
 
 cdef struct Grid:
     # An array of (time or slot, sample, unit), with steps in elements. NULL data stands for zeros.
@@ -44,15 +45,17 @@ cdef struct Job:
     # One call.
     const real* input_pack
     const real* state_pack
-    Grid x, y, attention  # in backward, y is dy, and the states are their gradients
+    Tensor x              # of any type, with its axes numbered as a grid's
+    Grid y, attention     # in backward, y is dy, and the states are their gradients
     Grid given[2]
     Grid result[2]
     const Py_ssize_t* order    # the sample of each rank, and its length; both NULL if all are `longest`
     const Py_ssize_t* lengths
     const Py_ssize_t* starts   # the first record of each step from -1 on, in a direction's tape
-    Py_ssize_t longest, parity
+    Py_ssize_t longest, parity, tape_records
+    Py_ssize_t first_step, last_step  # backward can take a span of the steps
     real* tape                 # NULL: only the last two steps' records are kept, in the bay
-    real* gradients            # one gradient record for each record from step 0 on
+    real* gradients            # one gradient record for each token of the span
 
     # One slice of one wave.
     char* bays
@@ -67,6 +70,9 @@ cdef struct Walk:
     Py_ssize_t step, product_rows
     Py_ssize_t merged_row  # where this step's rows start among the merged input products
     bint starts_chunk
+    bint is_closing        # backward, before the first step: only the product for the state's gradient
+    const real* unfetched  # of the records that the next step needs
+    const real* fetch_end
     real* ring
     real* merged
     real* staged
@@ -87,8 +93,10 @@ cdef inline Py_ssize_t length_of(const Walk* walk, Py_ssize_t row) noexcept nogi
 cdef inline Py_ssize_t rows_at(const Walk* walk, Py_ssize_t step) noexcept nogil:
     """How many of the stream's rows take a step."""
     cdef Py_ssize_t middle, low = 0, high = walk.rows
+    if step >= walk.job.last_step:
+        return 0
     if walk.job.lengths == NULL:
-        return walk.rows if step < walk.job.longest else 0
+        return walk.rows
     while low < high:
         middle = (low + high) // 2
         if length_of(walk, middle) > step:
@@ -98,17 +106,24 @@ cdef inline Py_ssize_t rows_at(const Walk* walk, Py_ssize_t step) noexcept nogil
     return low
 
 
-cdef inline real* row_in(const Walk* walk, const Grid* grid, Py_ssize_t outer, Py_ssize_t row) noexcept nogil:
+cdef inline Py_ssize_t sample_of(const Walk* walk, Py_ssize_t row) noexcept nogil:
     cdef Py_ssize_t rank = walk.first_rank + row * walk.rank_step
-    cdef Py_ssize_t sample = rank if walk.job.order == NULL else walk.job.order[rank]
-    return grid.data + outer * grid.outer + sample * grid.sample
+    return rank if walk.job.order == NULL else walk.job.order[rank]
+
+
+cdef inline Py_ssize_t time_of(const Walk* walk, Py_ssize_t step, Py_ssize_t row) noexcept nogil:
+    if walk.direction == 1 or walk.job.reverse:
+        return length_of(walk, row) - 1 - step
+    return step
+
+
+cdef inline real* row_in(const Walk* walk, const Grid* grid, Py_ssize_t outer, Py_ssize_t row) noexcept nogil:
+    return grid.data + outer * grid.outer + sample_of(walk, row) * grid.sample
 
 
 cdef inline real* step_in(const Walk* walk, const Grid* grid, Py_ssize_t step, Py_ssize_t row) noexcept nogil:
     """A row's place in a sequence."""
-    if walk.direction == 1 or walk.job.reverse:
-        return row_in(walk, grid, length_of(walk, row) - 1 - step, row)
-    return row_in(walk, grid, step, row)
+    return row_in(walk, grid, time_of(walk, step, row), row)
 
 
 cdef inline real* records_at(const Walk* walk, Py_ssize_t step) noexcept nogil:
@@ -116,13 +131,13 @@ cdef inline real* records_at(const Walk* walk, Py_ssize_t step) noexcept nogil:
     cdef const Job* job = walk.job
     if job.tape == NULL:
         return walk.ring + (step & 1) * job.rows * job.ring_record
-    cdef Py_ssize_t per_direction = job.starts[job.longest + 1]
-    return job.tape + (walk.direction * per_direction + job.starts[step + 1] + walk.first_rank) * job.record
+    cdef Py_ssize_t record = job.starts[step + 1] + walk.first_rank
+    return job.tape + (walk.direction * job.tape_records + record) * job.record
 
 
 cdef inline real* gradients_at(const Walk* walk, Py_ssize_t step) noexcept nogil:
     """The gradient record of the stream's first row."""
     cdef const Job* job = walk.job
-    cdef Py_ssize_t per_direction = job.starts[job.longest + 1] - job.batch
-    cdef Py_ssize_t token = job.starts[step + 1] - job.batch + walk.first_rank
-    return job.gradients + (walk.direction * per_direction + token) * job.gradient_record
+    cdef Py_ssize_t tokens = job.starts[job.last_step + 1] - job.starts[job.first_step + 1]
+    cdef Py_ssize_t token = job.starts[step + 1] - job.starts[job.first_step + 1] + walk.first_rank
+    return job.gradients + (walk.direction * tokens + token) * job.gradient_record

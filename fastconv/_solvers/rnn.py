@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,43 +11,40 @@ from fastconv._core.machine import Machine
 from fastconv._core.rnn import RnnProblem
 from fastconv._heuristics.rnn import RnnConfig, TimeLoop
 from fastconv._heuristics.threads import Schedule
-from fastconv._kernels.arrays import Allocator, aligned_bytes
+from fastconv._kernels.arrays import aligned_bytes
 from fastconv._kernels.rnn_ranks import Ranks
 from fastconv._solvers.protocol import Solver, Target
 from fastconv._solvers.rnn_packs import Pack, Slots
+from fastconv._solvers.rnn_tape import Tape
 
 Array = NDArray[Any]
 States = tuple[Array | None, ...]
 #: The axes of the sequences, the states and the attention: 0 is time or the slot, 1 the sample, 2 the unit.
 Axes = tuple[bytes, bytes, bytes]
-
-
-class Tape(NamedTuple):
-    """What one layer's forward pass leaves for backward."""
-
-    x: Array
-    records: Array  #: (directions, batch + tokens, record)
+#: Each layer's packed weights for the input products, and for the others.
+Packs = tuple[list[Array], list[Array]]
+#: A shortcut's results share their memory, so a kept state pins this much at most.
+SHORTCUT_BYTES = 128 << 10
 
 
 class Forward:
-    """Runs a stack. Arrays have the type of the arithmetic, and are aligned; `y` is dense."""
+    """Runs a stack. All arrays but `x` are aligned and have the type of the arithmetic; `y` is dense."""
 
     def __init__(self, loop: TimeLoop, config: RnnConfig, target: Target) -> None:
-        self.network, self.dtype, self.record = loop.problem.network, target.dtype, loop.layout.record
+        self.network, self.record = loop.problem.network, loop.layout.record
         layers, panels = range(self.network.layers), (config.input_panel, config.state_panel)
         self.packs = [
             [Pack(loop, layer, not side, panels[side], target) for layer in layers] for side in (0, 1)
         ]
         #: Routines of one network with the same key can share that side's packed weights.
         self.pack_keys = [f"{side} {target.machine.isa} {target.dtype} {panels[side]}" for side in (0, 1)]
-        layer_type = target.kernel("rnn_layer").Layer
+        self.kernel = target.kernel("rnn_layer")
         self.layers = [
-            layer_type(loop, config, layer, self.packs[0][layer], self.packs[1][layer], target).run
+            self.kernel.Layer(loop, config, layer, self.packs[0][layer], self.packs[1][layer], target)
             for layer in layers
         ]
         self.loan = target.kernel("rnn_matrix").Loan
         self.sums_directions = self.network.direction == "sum"
-        self.is_direct = len(self.layers) == 1 and not self.sums_directions and not loop.problem.ragged
 
     def pack(self, side: int, slots: Slots) -> list[Array]:
         """Each layer's weights for the input products (side 0), or for the others (side 1)."""
@@ -58,7 +55,7 @@ class Forward:
 
     def run(
         self,
-        weights: Slots | tuple[list[Array], list[Array]],
+        weights: Slots | Packs,
         x: Array,
         y: Array,
         given: States,
@@ -66,47 +63,49 @@ class Forward:
         attention: Array | None,
         axes: Axes,
         ranks: Ranks | None,
-        tapes: list[Tape] | None = None,
+        tape: Tape | None = None,
     ) -> None:
-        """Write `y` and `result`, and add to `tapes` if given. `weights` is raw, or both sides packed."""
-        if self.is_direct and type(weights) is tuple:
-            self.layers[0](weights[0][0], weights[1][0], x, y, given, result, attention, axes, ranks)
-            return
-        last, ragged = len(self.layers) - 1, ranks is not None and ranks.tokens * y.shape[-1] < y.size
-        spares = 2 if self.sums_directions else min(last, 1) * (tapes is None)
+        """Write `y`, `result` and any tape. `weights` is raw, or both sides packed."""
+        last, width = len(self.layers) - 1, y.shape[-1]
+        spares = 2 if self.sums_directions else min(last, 1) * (tape is None)
         with self.loan(spares * y.nbytes) as memory:
-            spare = np.ndarray((*y.shape[:-1], spares * y.shape[-1]), y.dtype, memory)
-            if ragged and self.sums_directions:
-                spare.fill(0)
-            elif ragged:
-                y.fill(0)
+            spare = np.ndarray((*y.shape[:-1], spares * width), y.dtype, memory) if spares else y
+            if ranks is not None and ranks.tokens * width < y.size:
+                (spare if self.sums_directions else y).fill(0)
             for layer in range(last + 1):
-                records = None
-                if tapes is not None and ranks is not None:
-                    records = self._new((self.network.directions, ranks.batch + ranks.tokens, self.record))
-                    tapes.append(Tape(x, records))
-                    output = y if layer == last else self._new(y.shape)
+                if tape is not None and layer < last:
+                    output = tape.inputs[layer + 1]
                 else:
                     output = y if self.sums_directions or (last - layer) % 2 == 0 else spare
                 written = spare if self.sums_directions else output
+                records = None if tape is None else tape.records[layer]
                 self._run_layer(layer, weights, x, written, given, result, attention, axes, ranks, records)
                 if self.sums_directions:
                     with np.errstate(all="ignore"):
-                        np.add(spare[..., : y.shape[-1]], spare[..., y.shape[-1] :], out=output)
+                        np.add(spare[..., :width], spare[..., width:], out=output)
                 x = output
 
-    def _new(self, shape: tuple[int, ...]) -> Array:
-        return Allocator(shape, self.dtype)()
+    def new_tape(self, x: Array, ranks: Ranks) -> Tape:
+        records = (self.network.directions, ranks.batch + ranks.tokens, self.record)
+        return Tape(x, (*x.shape[:-1], self.network.outputs), len(self.layers), records)
 
-    def _run_layer(self, layer: int, weights: Slots | tuple[list[Array], list[Array]], *arrays: Any) -> None:
+    def shortcut(
+        self, packs: Packs, x: Array, y: Array, given: States, result: tuple[Array, ...], axes: Axes
+    ) -> Any:
+        """What repeats a finished run without lengths or attention; None if it would save too little."""
+        if self.sums_directions or not 0 < y.nbytes + result[-1].nbytes <= SHORTCUT_BYTES:
+            return None
+        return self.kernel.Shortcut(self.layers, packs, x, y, given, result, axes)
+
+    def _run_layer(self, layer: int, weights: Slots | Packs, *arrays: Any) -> None:
         if isinstance(weights, tuple):
-            self.layers[layer](weights[0][layer], weights[1][layer], *arrays)
+            self.layers[layer].run(weights[0][layer], weights[1][layer], *arrays)
             return
         of_inputs, of_states = self.packs[0][layer], self.packs[1][layer]
         with self.loan(of_inputs.bytes) as inputs, self.loan(of_states.bytes) as states:
             of_inputs.write(weights, inputs)
             of_states.write(weights, states)
-            self.layers[layer](inputs, states, *arrays)
+            self.layers[layer].run(inputs, states, *arrays)
 
 
 class Merged(Solver[RnnProblem, RnnConfig]):

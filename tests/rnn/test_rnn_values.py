@@ -33,13 +33,15 @@ def test_random_geometry_matches_the_reference(isa, cell):
     [
         ("lstm+peephole+projection", 3, 2, 40, 420),
         ("gru+attention", 130, 3, 5, 20),
+        ("lstm+peephole", 40, 70, 5, 130),
         ("gru_reset_first", 2, 230, 600, 33),
         ("tanh", 3, 13, 1100, 1100),
     ],
-    ids=["wide", "long", "many rows", "deep"],
+    ids=["wide", "long", "spans", "many rows", "deep"],
 )
-def test_sizes_that_take_several_blocks_match_the_reference(isa, call):
-    sample(*call, direction="reverse", ragged=True).check()
+@pytest.mark.parametrize(("direction", "ragged"), [("reverse", False), ("concat", True)])
+def test_sizes_that_take_several_blocks_match_the_reference(isa, call, direction, ragged):
+    sample(*call, direction=direction, ragged=ragged).check()
 
 
 @pytest.mark.parametrize("method", METHODS)
