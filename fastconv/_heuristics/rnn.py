@@ -199,7 +199,7 @@ class TimeLoop:
         """Estimated cycles from the start of the first layer to the end of the last."""
         net = self.problem.network
         waves = ceil_div(blocks.groups * net.directions, blocks.wave)
-        waking = TEAM_CYCLES if blocks.wave * blocks.parts > 1 else 0
+        waking = 2 * TEAM_CYCLES if blocks.wave * blocks.parts > 1 else 0
         return net.layers * waves * (self.steps * self._step_cycles(config, blocks) + waking)
 
     def _step_cycles(self, config: RnnConfig, blocks: RnnBlocks) -> float:
@@ -224,7 +224,8 @@ class TimeLoop:
         if stage.has_input:
             tokens, panel_vectors = rows * blocks.chunk, config.input_panel // lanes
             product += product_cycles(tokens, vectors, self.inputs, panel_vectors, machine) / blocks.chunk
-            product += 0 if self.fused else 2 * rows * vectors * machine.vector_bytes / L2_RATE
+            product += STAGE_CYCLES / blocks.chunk
+            product += 0 if self.fused else rows * vectors * machine.vector_bytes / L2_RATE / 4
         if blocks.parts > 1:
             exchanged = rows * stage.depth * self.itemsize * (blocks.parts - 1) / blocks.parts
             product += MEETING_CYCLES + MEMBER_CYCLES * blocks.parts + exchanged / FAR_RATE

@@ -30,7 +30,7 @@ cdef struct Product:
     Py_ssize_t b_step, panel, b_panel_step
     bint descending           # start with the last panel, which an ascending walk has just left in cache
     # Unless NULL, the next panel is fetched into L2 while one is multiplied, and `b_next` during the last.
-    # That pays if dense panels come from beyond L2 and there are rows for several tiles.
+    # That pays if dense panels come from beyond L2.
     const real* b_next
 
     int start_kind

@@ -129,7 +129,7 @@ cdef inline void tiles(int rows, int vectors, const Product* p, const Strip* str
             at = a_taps[tap]
             b = strip.b + b_taps[tap]
             left = depth
-            if rows > 2 and vectors > 1 and ahead != NULL:
+            if vectors > 1 and ahead != NULL:
                 while left > 0:
                     prefetch(ahead)
                     add_outer_product(rows, vectors, a, at, b, sums)

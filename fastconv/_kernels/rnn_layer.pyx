@@ -6,7 +6,7 @@ from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.string cimport memset
 
-from fastconv._kernels.arrays cimport address_of, read_tensor
+from fastconv._kernels.arrays cimport address_of, aligned_bytes, read_tensor
 from fastconv._kernels.crew cimport Post
 from fastconv._kernels.rnn_cells cimport cell_t
 from fastconv._kernels.rnn_walk cimport Grid, Job, Stage, Tiling, posts_of
@@ -15,7 +15,10 @@ from fastconv._kernels.team cimport Team, borrow_scratch, read_team, return_scra
 from fastconv._kernels.tensor cimport Tensor, round_up
 
 cdef task_t walk_stream = <task_t>sibling(__name__, "rnn_loop", "walk_stream")
-cdef object ndarray = np.ndarray, np_empty = np.empty, byte = np.dtype(np.uint8)
+cdef object ndarray = np.ndarray
+
+cdef enum:
+    SLAB_BYTES = 16 << 10
 
 
 cdef int read_grid(object array, bytes axes, Grid* grid) except -1:
@@ -182,26 +185,32 @@ cdef class Pattern:
 cdef class Shortcut:
     """Repeats a small call of a prepared stack on other arrays that are laid out as its own were.
 
-    The call has aligned arrays of `real`, no lengths, no attention and no sum of directions. The results
-    of a repeat are parts of one allocation, and so is the output of every other layer.
+    The call has aligned arrays of `real`, no lengths, no attention and no sum of directions. Results are
+    allocated for several repeats at once, which is several times quicker.
     """
 
     cdef Job* jobs
     cdef list layers, given
     cdef Pattern x
-    cdef object packs, dtype, y_shape, h_shape, c_shape, memory_size
-    cdef Py_ssize_t h_at, c_at, spare_at
+    cdef tuple forms, slabs
+    cdef object packs
+    cdef char* slab
+    cdef Py_ssize_t h_at, c_at, spare_at, stride, count, used
 
     def __init__(self, list layers, packs, x, y, tuple given, tuple result, tuple axes):
         cdef Py_ssize_t i
         cdef Layer layer
-        self.layers, self.packs, self.dtype = layers, packs, y.dtype
+        self.layers, self.packs = layers, packs
         self.x, self.given = Pattern(x), [Pattern(part) for part in given]
-        self.y_shape, self.h_shape, self.c_shape = y.shape, result[0].shape, result[len(result) - 1].shape
         self.h_at = round_up(y.nbytes, 64)
         self.c_at = self.h_at + round_up(result[0].nbytes, 64)
         self.spare_at = self.c_at + (round_up(result[1].nbytes, 64) if len(result) == 2 else 0)
-        self.memory_size = self.spare_at + (self.h_at if len(layers) > 1 else 0) + 64
+        self.stride = self.spare_at + (self.h_at if len(layers) > 1 else 0)
+        self.count = self.used = max(1, SLAB_BYTES // self.stride)
+        self.forms = tuple([
+            ((self.count, *part.shape), part.dtype, at, (self.stride, *part.strides))
+            for part, at in zip((y, *result), (0, self.h_at, self.c_at))
+        ])
         self.jobs = <Job*>PyMem_Malloc(len(layers) * sizeof(Job))
         if self.jobs == NULL:
             raise MemoryError
@@ -229,15 +238,23 @@ cdef class Shortcut:
             return None
         if not self.x.read(x, &source):
             return None
-        memory = np_empty(self.memory_size, byte)
-        cdef char* start = address_of(memory)
-        cdef Py_ssize_t skip = -<size_t>start & 63
-        self.run(source, h, c, start + skip)
-        y = ndarray(self.y_shape, self.dtype, memory, skip)
-        result = ndarray(self.h_shape, self.dtype, memory, skip + self.h_at)
-        if is_pair:
-            result = result, ndarray(self.c_shape, self.dtype, memory, skip + self.c_at)
-        return y, result
+        if self.used == self.count:
+            self.allocate()
+        # No Python code runs until the place is claimed, so no other thread gets it.
+        cdef tuple slabs = self.slabs
+        cdef char* memory = self.slab + self.used * self.stride
+        cdef Py_ssize_t place = self.used
+        self.used += 1
+        self.run(source, h, c, memory)
+        return slabs[0][place], (slabs[1][place], slabs[2][place]) if is_pair else slabs[1][place]
+
+    cdef int allocate(self) except -1:
+        memory = aligned_bytes(self.count * self.stride)
+        slabs = tuple([ndarray(shape, dtype, memory, at, strides) for shape, dtype, at, strides in self.forms])
+        cdef char* slab = address_of(memory)
+        self.slab, self.used = slab, 0
+        self.slabs = slabs
+        return 0
 
     cdef int run(self, char* x, char* h, char* c, char* memory) except -1:
         cdef Py_ssize_t i, last = len(self.layers) - 1
