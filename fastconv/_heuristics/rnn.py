@@ -156,7 +156,8 @@ class TimeLoop:
         shared = {"directions": min(wave, directions), "rows": ceil_div(wave, directions), "units": parts}
         split = "+".join(name for name, ways in shared.items() if ways > 1) or "nothing"
         units, chunk = self._units(config, rows), self._chunk(rows, parts)
-        prefetch = self._missed(2 * (self.state_weights + self.inputs * self.input_columns) / parts) > 0
+        weights = (self.state_weights + self.inputs * self.input_columns) / parts
+        prefetch = self._missed(weights + 4 * rows * (self.inputs + self.layout.record)) > 0
         blocks = RnnBlocks(split, groups, rows, parts, wave, units, chunk, prefetch, 1)
         slice_steps = max(1, int(BURST_CYCLES // self._step_cycles(config, blocks)))
         return blocks._replace(slice_steps=slice_steps, chunk=min(blocks.chunk, slice_steps))

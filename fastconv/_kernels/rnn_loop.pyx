@@ -134,12 +134,18 @@ cdef void read_attention(const Walk* walk) noexcept nogil:
             walk.scores[row] = step_in(walk, &walk.job.attention, walk.step, row)[0]
 
 
-cdef void write_outputs(const Walk* walk, Units units) noexcept nogil:
+cdef inline void write_output(const Walk* walk, Py_ssize_t step, Py_ssize_t row, const real* record,
+                              Units units) noexcept nogil:
     cdef const Job* job = walk.job
+    copy_units(step_in(walk, &job.y, step, row) + walk.direction * job.y_direction_step, 1, record, 1, units)
+
+
+cdef void write_outputs(const Walk* walk, Py_ssize_t part) noexcept nogil:
+    """Copy the step before to `y`. Here the stores' misses hide behind a product, and hold up no crew."""
+    cdef Units units = part_of(walk.job, walk.job.size, part)
     cdef Py_ssize_t row
     for row in range(walk.span.rows):
-        copy_units(step_in(walk, &job.y, walk.step, row) + walk.direction * job.y_direction_step, 1,
-                   walk.span.new + row * walk.span.record_step, 1, units)
+        write_output(walk, walk.step - 1, row, walk.span.old + row * walk.span.record_step, units)
 
 
 cdef void join_gradients(const Walk* walk) noexcept nogil:
@@ -168,6 +174,37 @@ cdef void join_gradients(const Walk* walk) noexcept nogil:
             unit += LANES
 
 
+cdef inline void start_product(Product* p, const Walk* walk, const real* a, Py_ssize_t a_row_step,
+                               real* c) noexcept nogil:
+    """Set what differs between the walk's products. The rest stays as `place` cleared it."""
+    p.rows, p.descending = walk.product_rows, (walk.step + walk.job.parity) & 1
+    p.a, p.a_row_step, p.a_step = a, a_row_step, 1
+    p.c, p.c_row_step = c, walk.span.sums_step
+
+
+cdef inline real* prepare_inputs(Walk* walk, Units units, Weights* weights) noexcept nogil:
+    """Stage `x`. Unless fused, merge a chunk's input products, and return those of this step and part."""
+    cdef const Job* job = walk.job
+    cdef const Stage* stage = walk.stage
+    cdef Product* p = &walk.of_input
+    cdef Py_ssize_t first = units.first * stage.gates, last = round_up(units.last, LANES) * stage.gates
+    cdef Py_ssize_t before = 0 if stage == job.stages else job.stages[0].gates * round_up(stage.width, LANES)
+    cdef real* merged = walk.merged + (before + first) * job.chunk * job.rows
+    if walk.starts_chunk:
+        weights[0] = weights_at(job.input_pack + stage.input_at[walk.direction], stage, units, True,
+                                job.inputs, &job.of_inputs)
+        start_product(p, walk, walk.staged, job.staged_step, walk.span.sums + job.rows * job.sums_step)
+        p.rows = stage_inputs(walk, job.chunk)
+    if job.fused:
+        walk.span.inputs, walk.span.inputs_step = p.c, p.c_row_step
+        return NULL
+    walk.span.inputs_step = last - first
+    if walk.starts_chunk:
+        p.c, p.c_row_step = merged, last - first
+        multiply_columns(walk, p, weights, first, last)
+    return merged + walk.merged_row * (last - first)
+
+
 cdef void run_stage(void* context, Py_ssize_t part) noexcept nogil:
     """One part of one stage of one step: its products, block by block, each followed by its cell."""
     cdef Walk* walk = <Walk*>context
@@ -175,71 +212,44 @@ cdef void run_stage(void* context, Py_ssize_t part) noexcept nogil:
     cdef const Stage* stage = walk.stage
     cdef Span* span = &walk.span
     cdef bint is_first = stage == job.stages
-    cdef bint has_input = stage.has_input
     cdef Units units = part_of(job, stage.width, part)
-    cdef Py_ssize_t gates = stage.gates, end = round_up(units.last, LANES)
-    cdef Product of_state, of_input
-    cdef Weights input_weights
-    cdef real* merged = walk.merged + units.first * gates * job.chunk * job.rows
+    cdef Weights of_inputs, of_states
+    cdef const real* merged = NULL
+    if is_first and not job.backward and walk.step > 0:
+        write_outputs(walk, part)
     if units.first >= units.last:
         return
-    if not is_first:
-        merged += job.stages[0].gates * round_up(job.stages[0].width, LANES) * job.chunk * job.rows
     read_attention(walk)
-
-    cdef Weights state_weights = weights_at(job.state_pack + stage.state_at[walk.direction], stage, units,
-                                            not job.backward, stage.depth, &job.of_states)
-    clear_product(&of_state)
-    of_state.rows = walk.product_rows
-    of_state.descending = (walk.step + job.parity) & 1
-    of_state.a_step = 1
+    if stage.has_input:
+        merged = prepare_inputs(walk, units, &of_inputs)
+    of_states = weights_at(job.state_pack + stage.state_at[walk.direction], stage, units, not job.backward,
+                           stage.depth, &job.of_states)
     if job.backward:
-        of_state.a = gradients_at(walk, walk.step + is_first) + stage.operand
-        of_state.a_row_step = span.gradient_step
+        start_product(&walk.of_state, walk, gradients_at(walk, walk.step + is_first) + stage.operand,
+                      span.gradient_step, span.sums)
     else:
-        of_state.a = (span.old if is_first else <const real*>span.new) + stage.operand
-        of_state.a_row_step = span.record_step
-    of_state.c = span.sums
-    of_state.c_row_step = span.sums_step = job.sums_step
+        start_product(&walk.of_state, walk, (span.old if is_first else <const real*>span.new) + stage.operand,
+                      span.record_step, span.sums)
 
-    if has_input:
-        input_weights = weights_at(job.input_pack + stage.input_at[walk.direction], stage, units, True,
-                                   job.inputs, &job.of_inputs)
-        of_input = of_state
-        of_input.a, of_input.a_row_step = walk.staged, job.staged_step
-        if job.fused:
-            stage_inputs(walk, 1)
-            span.inputs = of_input.c = span.sums + job.rows * job.sums_step
-            span.inputs_step = span.sums_step
-        else:
-            span.inputs_step = (end - units.first) * gates
-            if walk.starts_chunk:
-                of_input.rows = stage_inputs(walk, job.chunk)
-                of_input.c, of_input.c_row_step = merged, span.inputs_step
-                multiply_columns(walk, &of_input, &input_weights, units.first * gates, end * gates)
-
-    cdef Py_ssize_t lowest = units.first // stage.block, highest = (units.last - 1) // stage.block
-    cdef Py_ssize_t i, block, last_column
-    for i in range(highest - lowest + 1):
-        block = highest - i if of_state.descending else lowest + i
-        span.first = max(units.first, block * stage.block)
-        span.last = min(units.last, (block + 1) * stage.block)
-        last_column = round_up(span.last, LANES) * gates
-        if has_input and job.fused:
-            multiply_columns(walk, &of_input, &input_weights, span.first * gates, last_column)
-        else:
-            span.inputs = merged + walk.merged_row * span.inputs_step + (span.first - units.first) * gates
-        multiply_columns(walk, &of_state, &state_weights, span.first * gates, last_column)
+    cdef Py_ssize_t first, last, way = -stage.block if walk.of_state.descending else stage.block
+    cdef Py_ssize_t edge = (units.last - 1 if way < 0 else units.first) // stage.block * stage.block
+    while units.first - stage.block < edge < units.last:
+        span.first, span.last = max(units.first, edge), min(units.last, edge + stage.block)
+        first, last = span.first * stage.gates, round_up(span.last, LANES) * stage.gates
+        if merged != NULL:
+            span.inputs = merged + first - units.first * stage.gates
+        elif stage.has_input:
+            multiply_columns(walk, &walk.of_input, &of_inputs, first, last)
+        multiply_columns(walk, &walk.of_state, &of_states, first, last)
         if job.backward and is_first:
             join_gradients(walk)
         if not walk.is_closing:
             stage.cell(span)
-    if not job.backward and stage == job.stages + job.stage_count - 1:
-        write_outputs(walk, units)
+        edge += way
 
 
 cdef inline void move_state(bint entering, Walk* walk, Py_ssize_t part) noexcept nogil:
-    """Copy the given state into the first records, or the last records into the resulting state."""
+    """Copy the given state into the first records, or the last records into the resulting state and `y`."""
     cdef const Job* job = walk.job
     cdef const Grid* grid
     cdef Py_ssize_t i, row, unit
@@ -261,6 +271,8 @@ cdef inline void move_state(bint entering, Walk* walk, Py_ssize_t part) noexcept
             state = row_in(walk, grid, job.first_slot + walk.direction, row)
             if not entering:
                 copy_units(state, grid.unit, record, 1, units)
+                if i == 0 and not job.backward and length_of(walk, row) > 0:
+                    write_output(walk, length_of(walk, row) - 1, row, record, units)
                 continue
             unit = units.first if grid.data == NULL else units.last // LANES * LANES
             while unit < units.last:
@@ -318,7 +330,9 @@ cdef void place(Walk* walk, const Job* job, Py_ssize_t task, char* scratch) noex
         walk.rows = ceil_div(job.batch - group, job.groups)
     walk.ring = <real*>(walk.member.posts + job.parts)
     walk.merged = walk.ring + job.merged_at
-    span.sums = <real*>scratch
+    clear_product(&walk.of_state)
+    clear_product(&walk.of_input)
+    span.sums, span.sums_step = <real*>scratch, job.sums_step
     walk.scores = span.sums + (1 + job.fused) * job.rows * job.sums_step
     walk.staged = walk.scores + round_up(job.rows, 16)
     span.layout = job.layout

@@ -8,6 +8,7 @@
 # which starts with the new state; the record of step -1 holds the initial state.
 
 from fastconv._kernels.crew cimport Member, Post
+from fastconv._kernels.gemm cimport Product
 from fastconv._kernels.rnn_cells cimport Layout, Span, cell_t
 from fastconv._kernels.simd cimport real
 from fastconv._kernels.tensor cimport Tensor
@@ -78,6 +79,7 @@ cdef struct Walk:
     real* staged
     real* scores
     Span span
+    Product of_state, of_input
 
 
 cdef inline Post* posts_of(const Job* job, Py_ssize_t bay) noexcept nogil:
