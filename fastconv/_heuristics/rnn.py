@@ -160,7 +160,8 @@ class TimeLoop:
         prefetch = self._missed(weights + 4 * rows * (self.inputs + self.layout.record)) > 0
         blocks = RnnBlocks(split, groups, rows, parts, wave, units, chunk, prefetch, 1)
         slice_steps = max(1, int(BURST_CYCLES // self._step_cycles(config, blocks)))
-        return blocks._replace(slice_steps=slice_steps, chunk=min(blocks.chunk, slice_steps))
+        chunk = min(chunk, slice_steps)
+        return blocks._replace(slice_steps=slice_steps // chunk * chunk, chunk=chunk)
 
     def _units(self, config: RnnConfig, rows: int) -> int:
         """Whole panels whose sums stay in L1; if the depth is cut, enough to repay each block of it."""

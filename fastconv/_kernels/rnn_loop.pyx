@@ -303,7 +303,7 @@ cdef void take_step(Walk* walk, Py_ssize_t step) noexcept nogil:
             walk.fetch_end = walk.unfetched + span.rows * job.record
     if job.backward:
         span.gradient = gradients_at(walk, step + walk.is_closing)
-    walk.starts_chunk = step % job.chunk == 0
+    walk.starts_chunk = job.chunk == 1 or (step - job.first_turn) % job.chunk == 0  # as does a slice
     if walk.starts_chunk:
         walk.merged_row = 0
     for i in range(1 if walk.is_closing else job.stage_count):

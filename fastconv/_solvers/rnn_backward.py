@@ -25,7 +25,7 @@ _AXES = (b"\0\1\2", b"\0\1\2", b"\0\1")
 
 
 class Arguments(NamedTuple):
-    """What backward reads, and from `dx` on, writes. Sequences are (steps, batch, units), units side by side."""
+    """What backward reads, and from `dx` on, writes. Sequences are (steps, batch, adjacent units)."""
 
     slots: Slots
     tape: Tape

@@ -137,7 +137,8 @@ def test_one_layer_serves_every_type_and_instruction_set():
     layer = call.layer()
     for name in fc.available_isas() * 2:
         with fc.config_context(isa=name):
-            for call.x in (call.x.astype(np.float64), call.x.astype(np.float32)):
+            for dtype in (np.float64, np.float32):
+                call.x = call.x.astype(dtype)
                 assert_close(call.run_layer(layer), call.run(reference))
 
 

@@ -72,9 +72,9 @@ print(os.wait()[1])
 def test_a_signal_stops_a_long_call_and_the_layer_still_works():
     """The whole call would outlast the test's timeout by far."""
     program = """
-call = sample("lstm", 3, 1, 2000, 16)
-call.weights = sample("lstm+projection", 1, 1, 2000, 2000).weights
-call.weights["weight_hh_l0"], call.weights["weight_hr_l0"] = np.ones((8000, 1), "f"), np.ones((1, 2000), "f")
+call = sample("lstm", 3, 1, 2000, 1)
+shapes = {"weight_ih": (8000, 2000), "weight_hh": (8000, 1), "weight_hr": (1, 2000)}
+call.weights = {key: np.full(shape, 0.01, "f") for key, shape in shapes.items()}
 layer = fc.LSTM(call.weights)
 expected = layer(call.x)
 signal.signal(signal.SIGALRM, signal.default_int_handler)
