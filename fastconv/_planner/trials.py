@@ -15,7 +15,7 @@ from fastconv._planner.samples import Array, RnnSample, in_order, noise, rnn_sam
 from fastconv._planner.search import Run, Trial
 from fastconv._solvers.folding import ALL_AXES
 from fastconv._solvers.protocol import Problem
-from fastconv._solvers.rnn import Tape
+from fastconv._solvers.rnn_backward import Arguments
 from fastconv._solvers.rnn_packs import Slots
 
 #: A problem with larger arrays is not searched: the caller's own may be mapped from disk.
@@ -84,20 +84,19 @@ def _recurrence(problem: RnnProblem) -> Trial:
 def _through_time(problem: RnnProblem) -> Trial:
     sample = rnn_sample(problem)
     slots, (_, arguments) = _slots(problem, sample.weights), _forward_arguments(problem, sample)
-    tapes: list[Tape] = []
-    plan_for(problem._replace(backward=False), workers=1, measure=False)._routine.run(
-        slots, *arguments, tapes
-    )
+    forward = plan_for(problem._replace(backward=False), workers=1, measure=False)._routine
+    tape = forward.new_tape(sample.x, arguments[-1])
+    forward.run(slots, *arguments, tape)
     (dx,), dgiven = _like((sample.x,)), _like(sample.states)
     dweights = dict(zip(sample.weights, _like(tuple(sample.weights.values())), strict=True))
     dattention = None if sample.attention is None else np.empty_like(sample.attention)
-    given = (slots, tapes, arguments[-1], sample.attention, sample.dy, sample.states)
+    given = (slots, tape, arguments[-1], sample.attention, sample.dy, sample.states)
     wanted = (dx, _slots(problem, dweights), dgiven, dattention)
 
     def run(routine: Any) -> None:
         if dattention is not None:
             dattention.fill(0)
-        routine.run(*given, *wanted)
+        routine.run(Arguments(*given, *wanted))
 
     outputs = [dx, *dgiven, *dweights.values(), *([] if dattention is None else [dattention])]
     return Trial(outputs, lambda routine: partial(run, routine))

@@ -92,7 +92,9 @@ def test_schedules_are_valid_on_described_machines(text, machine):
     assert blocks.groups <= max(problem.batch, 1)
     weights = sum(map(np.prod, problem.network.weight_shapes().values()))
     assert blocks.units % lanes == schedule.scratch_bytes % 64 == 0
-    assert schedule.workspace_bytes <= max(64 << 20, weights * problem.itemsize // 4)
+    assert schedule.workspace_bytes <= (2 << 20) * machine.threads + max(
+        8 << 20, weights * problem.itemsize // 4
+    )
 
 
 @pytest.mark.parametrize("machine", MACHINES.values(), ids=MACHINES)
