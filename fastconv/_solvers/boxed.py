@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
-from fastconv._core.machine import Machine
+from fastconv._core.machine import NO_LIMIT, Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics.boxes import Box, Layout, Tiling, deal, fit_cache, work_share
+from fastconv._heuristics.boxes import Box, Cut, Layout, Tiling, deal, fit_cache, work_share
 from fastconv._heuristics.threads import Schedule, burst_of
 from fastconv._kernels.program import PostList, Program
 from fastconv._solvers import pieces
@@ -56,6 +56,20 @@ class BoxedSolver(Solver[ConvProblem, C]):
     def kernel(self, tiling: Any, box: Box, layout: Layout, target: Target) -> Kernel:
         """The kernel for boxes up to `box`."""
 
+    def least(self, problem: ConvProblem, machine: Machine) -> float:
+        """`least_cost`, for a forward problem."""
+        return 0.0
+
+    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
+        if problem.kind == "forward":
+            return self.least(problem, machine)
+        largest = _largest(problem)
+        return (
+            self.least(largest, machine)
+            * sum(piece.problem.flops for piece in split(problem))
+            / largest.flops
+        )
+
     def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
         parts = split(problem)
         for forward in {piece.problem: None for piece in parts}:
@@ -71,8 +85,7 @@ class BoxedSolver(Solver[ConvProblem, C]):
 
     def cost(self, problem: ConvProblem, config: C, machine: Machine) -> float:
         largest = _largest(problem)
-        tiling = self.tiling(largest, config, machine)
-        cut = fit_cache(tiling)
+        tiling, cut = _fitted(self, largest, config, machine)
         cycles = cut.cycles * work_share(tiling, cut)
         if not problem.prepared:
             panels = self.panels(largest, config, machine)
@@ -94,7 +107,10 @@ class BoxedSolver(Solver[ConvProblem, C]):
     def schedule(self, problem: ConvProblem, config: C, machine: Machine) -> Schedule:
         tilings = [tiling for _, tiling in self._tilings(problem, config, machine).values()]
         steps = max(1, len(split(problem)))
-        cut = deal(tilings[0], steps)
+        start = None
+        if machine.workspace_limit == NO_LIMIT:  # the cut for one thread then serves any number
+            start = _fitted(self, _largest(problem), config, machine._replace(threads=1))[1]
+        cut = deal(tilings[0], steps, start)
         scratch = max(tiling.layout(tiling.box_of(cut.parts)).scratch_bytes for tiling in tilings)
         burst = burst_of(cut.box_cycles * steps)
         return Schedule(cut.workers, scratch, 0, burst, cut.balance, Boxes(cut.parts, cut.box))
@@ -117,6 +133,15 @@ class BoxedSolver(Solver[ConvProblem, C]):
         if pieces.has_gaps(problem):
             return GappedRoutine(packer, program, program_within(problem, True, target))
         return BoxedRoutine(packer, program)
+
+
+@lru_cache(maxsize=8)
+def _fitted(
+    solver: BoxedSolver[Any], problem: ConvProblem, config: Any, machine: Machine
+) -> tuple[Tiling, Cut]:
+    """Costing a solver finds this cut, and scheduling it starts from it."""
+    tiling = solver.tiling(problem, config, machine)
+    return tiling, fit_cache(tiling)
 
 
 def _largest(problem: ConvProblem) -> ConvProblem:

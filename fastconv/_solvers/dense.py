@@ -5,7 +5,7 @@ from math import prod
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics import dense
+from fastconv._heuristics import bounds, dense
 from fastconv._heuristics.boxes import Box, Layout
 from fastconv._heuristics.dense import ChannelTiling, DenseConfig, DenseTiling, PixelTiling
 from fastconv._heuristics.threads import ceil_div
@@ -58,6 +58,10 @@ class DenseChannels(DenseSolver):
 
     name = "dense_channels"
 
+    def least(self, problem: ConvProblem, machine: Machine) -> float:
+        sums = bounds.peak_cycles(problem, machine) * bounds.lane_waste(problem, machine)
+        return sums + bounds.transposing_cycles(problem, True) * (problem.groups == 1)
+
     def widths(self, problem: ConvProblem, machine: Machine) -> range:
         return range(2, 1 + min(4, ceil_div(problem.group_outputs, machine.lanes(problem.itemsize))))
 
@@ -82,6 +86,10 @@ class DensePixels(DenseSolver):
     """Lanes along pixels: for channels-first memory, and for few output channels."""
 
     name = "dense_pixels"
+
+    def least(self, problem: ConvProblem, machine: Machine) -> float:
+        sums = bounds.peak_cycles(problem, machine)
+        return sums + bounds.transposing_cycles(problem, False) * (problem.groups == 1)
 
     def widths(self, problem: ConvProblem, machine: Machine) -> range:
         return range(2, 1 + max(4, min(8, machine.registers * 3 // 4 // problem.group_outputs)))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics import dense
+from fastconv._heuristics import bounds, dense
 from fastconv._heuristics.boxes import Box, Layout
 from fastconv._heuristics.depthwise import DepthwiseConfig, PlaneTiling, VectorTiling, chunks_for
 from fastconv._solvers.boxed import BoxedSolver
@@ -39,6 +39,9 @@ class DepthwiseChannels(BoxedSolver[DepthwiseConfig]):
     """Lanes along channels. A vector may span several groups."""
 
     name = "depthwise_channels"
+
+    def least(self, problem: ConvProblem, machine: Machine) -> float:
+        return bounds.peak_cycles(problem, machine) + bounds.transposing_cycles(problem, True)
 
     def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
         return small_group_fault(problem, machine)
@@ -77,6 +80,9 @@ class DepthwiseWidth(BoxedSolver[DepthwiseConfig]):
     """Lanes along the width: for channels-first memory, and for few channels."""
 
     name = "depthwise_width"
+
+    def least(self, problem: ConvProblem, machine: Machine) -> float:
+        return bounds.peak_cycles(problem, machine) + bounds.transposing_cycles(problem, False)
 
     def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
         if problem.group_inputs > 1:

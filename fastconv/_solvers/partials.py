@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
+from fastconv._heuristics.bounds import peak_cycles
 from fastconv._heuristics.boxes import LONGEST_BOX_CYCLES, Box, Layout, deal, work_share
 from fastconv._heuristics.partials import Band, ShareTiling
 from fastconv._heuristics.threads import CACHE_LINE, Schedule, burst_of, ceil_div, round_up
@@ -37,6 +38,9 @@ class PartialSolver(Solver[ConvProblem, C]):
 
     @abstractmethod
     def kernel(self, tiling: Any, box: Box, layout: Layout, target: Target) -> ShareKernel: ...
+
+    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
+        return peak_cycles(problem, machine)
 
     def cost(self, problem: ConvProblem, config: C, machine: Machine) -> float:
         tiling = self.tiling(problem, config, machine)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics import winograd
+from fastconv._heuristics import bounds, winograd
 from fastconv._heuristics.boxes import Box, Layout
 from fastconv._heuristics.dense import DenseConfig
 from fastconv._heuristics.partials import MOST_PARTIALS
@@ -49,6 +49,10 @@ class Winograd(BoxedSolver[DenseConfig]):
 
     def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
         return _fault(problem, self.size)
+
+    def least(self, problem: ConvProblem, machine: Machine) -> float:
+        products = bounds.peak_cycles(problem, machine) * bounds.winograd_share(problem, self.size)
+        return products + bounds.transposing_cycles(problem, True)
 
     def choose(self, problem: ConvProblem, machine: Machine) -> DenseConfig:
         return winograd.forward_config(problem, self.size, machine)
@@ -100,6 +104,9 @@ class WinogradWeights(PartialSolver[GradientConfig]):
 
     def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
         return _fault(problem, self.size)
+
+    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
+        return bounds.peak_cycles(problem, machine) * bounds.winograd_share(problem, self.size)
 
     def default_config(self, problem: ConvProblem, machine: Machine) -> GradientConfig:
         return winograd.gradient_config(problem, self.size, machine)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from support.convolutions import PASSES, assert_equal, layer_case
+from support.convolutions import LAYERS, PASSES, assert_equal, layer_case, random_case
 
 import fastconv as fc
 from fastconv import reference
@@ -270,3 +270,14 @@ def test_other_functions_are_refused():
         fc.tune(np.convolve, [1], [1])
     with pytest.raises(TypeError, match=r"pass fc\.conv_backward_data"):
         fc.tune(fc.vjp, fc.conv, np.ones((1, 1, 4)), np.ones((1, 1, 2)))
+
+
+@pytest.mark.parametrize("name", PASSES)
+def test_lower_bounds_never_rule_out_a_clear_winner(name, isa):
+    rng = np.random.default_rng(3)
+    calls = [random_case(rng, name) for _ in range(60)] + [layer_case(name, layer) for layer in LAYERS]
+    for call in calls:
+        for batch in (1, 200):
+            survey = CpuSurvey(call.explain()._problem._replace(batch=batch), settings.current())
+            least = min(survey.cost(survey.default_of(solver)) for solver in survey.solvers.values())
+            assert survey.cost(survey.default("auto")) <= 1.02 * least, survey.problem
