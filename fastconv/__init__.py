@@ -11,8 +11,10 @@ except ModuleNotFoundError as error:
     ) from None
 
 from fastconv import ops
+from fastconv._api import conv_vjp as _conv_vjp  # noqa: F401
 from fastconv._api import pool_vjp as _pool_vjp  # noqa: F401
 from fastconv._api.batch_norm import fold_batch_norm
+from fastconv._api.chain import Chain
 from fastconv._api.conv import conv, conv_transpose
 from fastconv._api.dispatch import explain, vjp
 from fastconv._api.gradients import conv_backward_data, conv_backward_weights
@@ -30,6 +32,7 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "Chain",
     "Conv",
     "ConvTranspose",
     "__version__",

@@ -1,6 +1,7 @@
 """`Conv` and `ConvTranspose`: convolutions that own their weights and pack them once."""
 
 from collections.abc import Hashable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from fastconv._api.dispatch import Request
 from fastconv._api.geometry import Options
 from fastconv._api.inputs import Array, as_array, as_dtype
 from fastconv._api.post import Op, Post, Program, as_ops, instructions_of
+from fastconv._api.stream import Framing, StreamState, advance, check_timeless, framing_of
 from fastconv._api.window import Padding, PerAxis
 from fastconv._core import checks
 from fastconv._core.cache import BoundedCache
@@ -35,6 +37,14 @@ def _owned(op: Op) -> Op:
     if not any(instruction[4] for instruction in op.instructions):
         return op
     return Op.makers[op.name](*(_frozen(arg) if isinstance(arg, np.ndarray) else arg for arg in op.args))
+
+
+def check_pickle_format(state: dict[str, Any], known: int) -> None:
+    if state.get("format") != known:
+        raise ValueError(
+            f"this layer was pickled in format {state.get('format')!r}, but this release reads "
+            f"format {known}; upgrade fastconv"
+        )
 
 
 class Layer:
@@ -98,15 +108,73 @@ class Layer:
             return y
         return call.run(x, packed, program, out)
 
-    def _described(self, x: Array, out: Array | None) -> Described:
-        geometry = self._options.geometry(as_array("x", x).shape)
+    def stream(
+        self, chunk: ArrayLike, state: StreamState | None = None, *, post: Post = None
+    ) -> tuple[Array, StreamState | None]:
+        """Apply a 1-D layer with ``padding="causal"`` to the next piece of a signal.
+
+        Parameters
+        ----------
+        chunk : array_like
+            As `x`, of any length, even 0. The batch must stay the same.
+        state : optional
+            None at the start, and then what the last call returned. It is never changed, so it can be
+            kept, pickled, and used again.
+        post : op, str or list of them, optional
+            Runs on this piece of the result, after the layer's own.
+
+        Returns
+        -------
+        y : ndarray
+            Every output that the signal so far determines, and that was not given before. The pieces,
+            joined, are the result for the whole signal.
+        state
+            For the next call.
+
+        Examples
+        --------
+        >>> import fastconv as fc
+        >>> layer = fc.Conv([[[1.0, 10]]], padding="causal")
+        >>> first, state = layer.stream([[1.0, 2]], None)
+        >>> second, state = layer.stream([[3.0]], state)
+        >>> first, second
+        (array([[10., 21.]]), array([[32.]]))
+        """
+        framing, inner, causal = self._streaming
+        chunk = as_array("chunk", chunk)
+        if state is None:
+            causal._options.geometry(chunk.shape, "chunk")
+        cells, state = advance(framing, chunk, state)
+        if cells is None:
+            return causal(chunk[framing.cells(0, 0)], post=post), state
+        return inner(cells, post=post), state
+
+    @cached_property
+    def _streaming(self) -> tuple[Framing, "Layer", "Layer"]:
+        """Also the layer for a chunk joined to the cells before it, and one that takes an empty chunk."""
+        framing, options = framing_of(self._options)
+        check_timeless(self._ops, framing)
+        causal = self._options._replace(window=self._options.window._replace(padding="causal"))
+        return framing, self._twin(options), self._twin(causal)
+
+    def _twin(self, options: Options) -> "Layer":
+        """It shares the weights."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _options=options, _ready=BoundedCache(64), _packs=BoundedCache(4))
+        return twin
+
+    def _described(self, x: Array, out: Array | None, shape: tuple[int, ...] | None = None) -> Described:
+        """With `shape`, `x` gives only the type and the memory order."""
+        geometry = self._options.geometry(as_array("x", x).shape if shape is None else shape)
         return Described.of(geometry, x, self._w.dtype, self._dtype, out, self._method, self._workers, True)
 
     def _prepare(self, key: tuple[Hashable, Hashable], x: Array, out: Array | None) -> Ready:
-        call = Call(self._described(x, out))
-        program = instructions_of(self._ops, call.shape, call.channels)
-        ready = call, self._packed(call), program, PostList(program, call.axes) if program else None
+        ready = self._ready_for(Call(self._described(x, out)))
         return ready if key[0] is None else self._ready.keep(key, ready)
+
+    def _ready_for(self, call: Call) -> Ready:
+        program = instructions_of(self._ops, call.shape, call.channels)
+        return call, self._packed(call), program, PostList(program, call.axes) if program else None
 
     def _packed(self, call: Call) -> Any:
         key = call.real, call.routine.pack_key
@@ -135,11 +203,7 @@ class Layer:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("format") != PICKLE_FORMAT:
-            raise ValueError(
-                f"this layer was pickled in format {state.get('format')!r}, but this release reads "
-                f"format {PICKLE_FORMAT}; upgrade fastconv"
-            )
+        check_pickle_format(state, PICKLE_FORMAT)
         post = [Op.makers[name](*args) for name, args in state["post"]]
         self._set_up(state["w"], state["bias"], post, **state["options"])
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fastconv._solvers.chain import Banded
 from fastconv._solvers.dense import DenseChannels, DensePixels
 from fastconv._solvers.dense_weights import Strips, Tiles
 from fastconv._solvers.depthwise import DepthwiseChannels, DepthwiseWidth
@@ -48,6 +49,7 @@ REGISTRY: dict[str, tuple[Solver[Any, Any], ...]] = {
     "pool_winners": (PoolChannels(),),
     "max_pool_gradient": (PoolGradient(),),
     "avg_pool_gradient": (PoolGradient(),),
+    "chain": (Banded(),),
     "pointwise": (Pointwise(),),
     "bias": (Pointwise(),),
 }

@@ -1,0 +1,110 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import fastconv as fc
+from fastconv import reference
+
+
+def streamed(layer, chunks, state=None, axis=-1):
+    pieces = []
+    for chunk in chunks:
+        piece, state = layer.stream(chunk, state)
+        pieces.append(piece)
+    return np.concatenate(pieces, axis), state
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_pieces_joined_are_the_whole_result(transposed, rng):
+    for _ in range(80):
+        groups, inputs, outputs, kernel, stride, dilation = rng.integers(1, [4, 4, 4, 7, 6, 5]).tolist()
+        last, batch = bool(rng.integers(2)), [(), (2,)][rng.integers(2)]
+        w_shape = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
+        w, bias = rng.integers(-3, 4, (*w_shape, kernel)).astype("f"), rng.integers(-3, 4, groups * outputs)
+        options = {"stride": stride, "dilation": dilation, "groups": groups, "channels_last": last}
+        options.update(padding="causal", post=["relu", fc.ops.linear(np.arange(groups * outputs), 1)])
+        if not transposed:
+            options["padding_mode"] = rng.choice(["zeros", "replicate"]).item()
+        sizes = rng.choice([0, 1, 1, 1, 2, 3, 7, 40], 14)
+        image = (sizes.sum(), groups * inputs) if last else (groups * inputs, sizes.sum())
+        x, axis = rng.integers(-3, 4, (*batch, *image)).astype("f"), -1 - last
+        layer = (fc.ConvTranspose if transposed else fc.Conv)(w, bias, **options)
+        y, _ = streamed(layer, np.split(x, sizes.cumsum()[:-1], axis), axis=axis)
+        expected = (reference.conv_transpose if transposed else reference.conv)(x, w, bias, **options)
+        assert_array_equal(y, expected, strict=True, err_msg=f"{layer} {sizes}")
+
+
+def test_each_output_comes_as_soon_as_its_input_has():
+    layer, state, lengths = fc.Conv(np.ones((1, 1, 4)), stride=3, padding=(3, 0)), None, []
+    for size in (0, 1, 1, 1, 0, 1, 6):
+        y, state = layer.stream(np.ones((1, size)), state)
+        lengths.append(y.shape[-1])
+    assert lengths == [0, 1, 0, 0, 0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "keep", [lambda s: s, copy.copy, copy.deepcopy, lambda s: pickle.loads(pickle.dumps(s))]
+)
+def test_a_stream_can_fork_from_any_state(keep, rng):
+    layer = fc.Conv(rng.integers(-3, 4, (2, 1, 3)), dilation=4, padding="causal")
+    start, left, right = rng.integers(-9, 9, (3, 12, 1, 1))
+    first, state = streamed(layer, start)
+    kept = keep(state)
+    ends = {"left": (left, state, []), "right": (right, kept, [])}
+    for i in range(12):
+        for name, (signal, state, pieces) in ends.items():
+            piece, state = layer.stream(signal[i], state)
+            ends[name] = signal, state, [*pieces, piece]
+    for signal, _, pieces in ends.values():
+        assert_array_equal(np.hstack([first, *pieces]), layer(np.hstack([*start, *signal])))
+
+
+def test_the_state_owns_its_cells_and_drops_a_long_chunk():
+    layer, chunk = fc.Conv(np.ones((1, 1, 3)), padding="causal"), np.ones((1, 100_000))
+    _, state = layer.stream(chunk, None)
+    chunk[...] = np.nan
+    assert state._buffer.base is None
+    assert state._buffer.size == 2
+    assert layer.stream([[1.0]], state, post=fc.ops.add([10]))[0].tolist() == [[13]]
+
+
+def test_a_layer_that_has_streamed_still_pickles_and_runs_whole():
+    layer = fc.ConvTranspose([[[1.0, 10, 100]]], stride=2, padding="causal")
+    piece, _ = layer.stream([[1.0, 2]])
+    assert pickle.loads(pickle.dumps(layer))([[1.0, 2]]).tolist() == piece.tolist() == [[1, 10, 102, 20]]
+
+
+@pytest.mark.parametrize(
+    ("layer", "text"),
+    [
+        (fc.Conv(np.ones((1, 1, 3, 3)), padding="causal"), "needs a 1-D layer"),
+        (fc.Conv(np.ones((1, 1, 3)), padding="same"), 'needs padding="causal"'),
+        (fc.ConvTranspose(np.ones((1, 1, 3))), 'needs padding="causal"'),
+        (
+            fc.ConvTranspose(np.ones((1, 1, 3)), stride=2, padding="causal", output_padding=1),
+            "output_padding",
+        ),
+        (fc.Conv(np.ones((1, 1, 3)), padding="causal", padding_mode="reflect"), "have not come yet"),
+        (fc.Conv(np.ones((1, 1, 3)), padding="causal", post=fc.ops.add(np.ones(4))), "varies in time"),
+        (fc.Conv(np.ones((1, 2, 3)), padding="causal"), "chunk has 1 channels"),
+    ],
+)
+def test_what_cannot_be_streamed_is_refused(layer, text):
+    with pytest.raises(ValueError, match=text):
+        layer.stream(np.ones((1, 1, 4)), None)
+
+
+def test_a_state_that_does_not_fit_is_refused():
+    layer = fc.Conv(np.ones((1, 1, 3)), padding="causal")
+    _, state = layer.stream(np.ones((2, 1, 4)), None)
+    with pytest.raises(
+        ValueError, match=r"chunk has shape \(3, 1, 4\) but the stream so far needs \(2, 1, 4\)"
+    ):
+        layer.stream(np.ones((3, 1, 4)), state)
+    with pytest.raises(ValueError, match="another kernel"):
+        fc.Conv(np.ones((1, 1, 2)), padding="causal").stream(np.ones((2, 1, 4)), state)
+    with pytest.raises(TypeError, match="what stream returned"):
+        layer.stream(np.ones((2, 1, 4)), np.zeros((2, 1, 2)))
