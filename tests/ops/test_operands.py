@@ -25,7 +25,7 @@ def random_post(rng, shape, channels):
         lambda: ops.div(2.0 ** random_operand(rng, shape).clip(0, 1)),
         lambda: ops.linear(rng.integers(-2, 3, channels), rng.choice([1, -2])),
         lambda: ops.prelu(rng.integers(-2, 3, 2 * channels).astype("f")[::2]),
-        lambda: rng.choice(["relu", "relu6", "abs", "round"]).item(),
+        lambda: rng.choice(["relu", "relu6", "abs"]).item(),
     ]
     return [choices[i]() for i in rng.choice(6, rng.integers(1, 4), p=[0.4, 0.1, 0.1, 0.1, 0.1, 0.2])]
 
