@@ -53,7 +53,7 @@ def tune(cases: Sequence[Case], args: argparse.Namespace) -> int:
         return plan_fields(workload.plan()) | figures, cells
 
     columns = {"default": "<18", "time": ">9", "tuned": ">9", "gain": ">5", "winner": "<34", "tried": ""}
-    return run_cases(cases, args, columns, measure)
+    return run_cases(list(dict.fromkeys(cases)), args, columns, measure)
 
 
 def _fields(record: Record) -> dict[str, Any]:

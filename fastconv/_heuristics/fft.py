@@ -24,7 +24,7 @@ _RATIOS = (4, 8, 2, 3, 6, 16, 1.5, 1)
 #: Cycles per float32 cell: one axis of a transform; bringing it to a block; taking a result away.
 AXIS_CYCLES, STAGE_CYCLES, STORE_CYCLES = 7.5, 1.5, 2.5
 #: Cycles for one vector of a product of spectra.
-PRODUCT_CYCLES = 2.4
+PRODUCT_CYCLES = 3.2
 #: Cycles in the interpreter: for a call, and for each item.
 CALL_CYCLES, ITEM_CYCLES = 100_000, 350_000
 #: The bytes of the lines that SciPy transforms side by side.
@@ -33,6 +33,8 @@ _SIDE_BY_SIDE = 16
 MOST_BYTES = 12 << 20
 #: The weight gradient sums this many items in its own precision, into one of this many partials.
 MOST_RUN, MOST_PARTIALS = 128, 8
+#: Ctrl-C waits for a run to end, so one should not transform more.
+_RUN_CELLS = 1 << 23
 
 
 class FftConfig(NamedTuple):
@@ -158,7 +160,8 @@ class Blocking:
         wanted = min(
             ceil_div(MOST_PARTIALS, self.parts[0]), max(1 + (self.parts[0] == 1), items // worthwhile)
         )
-        run = min(MOST_RUN, ceil_div(items, wanted))
+        cells = prod(self.item) * (problem.group_inputs + problem.group_outputs) * self.cells
+        run = min(MOST_RUN, ceil_div(items, wanted), max(worthwhile, _RUN_CELLS // cells))
         return run, ceil_div(items, run)
 
     def _transform_cycles(self, arrays: int, machine: Machine) -> float:
@@ -179,7 +182,7 @@ class Blocking:
         products = self.pairs * PRODUCT_CYCLES * self.spectrum_bytes / machine.vector_bytes
         total = prod(self.extent) * (self.cells * (transforms + moves) + products)
         weights = self.item[0] * self.pairs * self.spectrum_bytes
-        total += self.items * (ITEM_CYCLES + weights / (24 if 2 * weights < machine.l2 else 4))
+        total += self.items * (ITEM_CYCLES + weights / (24 if 2 * weights < machine.l2 else 2.3))
         total *= 1.0 if self.scratch_bytes() < 6 * machine.l2 else 1.15
         filters = problem.groups * self.pairs
         once = filters * self.cells * (self._transform_cycles(self.filters(), machine) + STAGE_CYCLES)

@@ -11,7 +11,7 @@ from fastconv._core.problem import ConvProblem
 from fastconv._core.rnn import RnnProblem, weight_key
 from fastconv._kernels.rnn_ranks import Ranks
 from fastconv._planner import plan_for
-from fastconv._planner.samples import Array, RnnSample, in_order, noise, rnn_sample
+from fastconv._planner.samples import TOLERANCE, Array, RnnSample, in_order, noise, rnn_sample
 from fastconv._planner.search import Run, Trial
 from fastconv._solvers.folding import ALL_AXES
 from fastconv._solvers.protocol import Problem
@@ -126,6 +126,6 @@ TRIALS: dict[str, Callable[[Any], Trial]] = {
 
 
 def can_try(problem: Problem) -> bool:
-    if problem.kind not in TRIALS or not problem.flops:
+    if problem.kind not in TRIALS or problem.dtype not in TOLERANCE or not problem.flops:
         return False
     return _elements(problem) * np.dtype(problem.dtype).itemsize <= MOST_BYTES

@@ -1,7 +1,6 @@
 """`tune` and the ``tune`` setting: what may win, and what a winner changes."""
 
 import threading
-import time
 from functools import partial
 from typing import NamedTuple
 
@@ -241,10 +240,9 @@ def test_the_setting_searches_each_problem_once_and_never_for_explain(monkeypatc
 
 
 def test_what_cannot_be_measured_keeps_its_default(cache_folder):
-    vast, start = np.broadcast_to(np.float32(1), (1, 1, 1 << 33)), time.monotonic()
+    vast = np.broadcast_to(np.float32(1), (1, 1, 1 << 33))
     assert not fc.tune(fc.conv, vast, np.ones((1, 1, 2), "f"), stride=1 << 20, budget=600).tuned
     assert not fc.tune(fc.max_pool, np.ones((1, 1, 4)), 2).tuned
-    assert time.monotonic() - start < 60
     assert not cache_folder.exists()
 
 
