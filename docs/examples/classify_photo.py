@@ -19,9 +19,9 @@ import fastconv as fc
 MODEL = "timm/resnet18.a1_in1k"
 CLASSES = 1000
 
-# How this model expects a photo.
+# How a photo is prepared.
 SIDE = 224
-RESIZED = 235  # The shorter side, before the crop.
+RESIZED = 256  # The shorter side, before the crop: ImageNet's usual resize.
 MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
 
@@ -73,7 +73,7 @@ class ResNet18:
         x = fc.max_pool(self.stem(images), 3, stride=2, padding=1, channels_last=True)
         for block in self.blocks:
             x = block(x)
-        return self.head(x.mean(axis=(1, 2), keepdims=True))[:, 0, 0]
+        return self.head(fc.avg_pool(x, x.shape[1:3], channels_last=True))[:, 0, 0]
 
 
 def load_photo(path: Path) -> Floats:

@@ -65,7 +65,7 @@ def test_the_cat_is_an_egyptian_cat(weights, capsys):
     name, best = capsys.readouterr().out.splitlines()
     probability, label, meaning = best.split(maxsplit=2)
     assert (name, label, meaning) == ("chelsea.png", "285", "Egyptian cat")
-    assert float(probability) == pytest.approx(0.97, abs=0.02)
+    assert float(probability) == pytest.approx(0.97, abs=0.01)
 
 
 @pytest.mark.parametrize(
