@@ -10,7 +10,7 @@ from support.convolutions import FORWARD, MODES, PASSES, assert_equal, case, for
 import fastconv as fc
 from fastconv import reference
 from fastconv._heuristics.fft import LENGTHS, FftConfig
-from fastconv._solvers.fft import FftRoutine
+from fastconv._solvers.fft_routines import FftRoutine
 
 #: Channels, size, kernel and options.
 LAYERS = {
