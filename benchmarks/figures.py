@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 import fastconv as fc
+from fastconv._core.machine import usable_cpus
 
-from . import workloads
+from . import guest, workloads
 from .cases import random_array, suite_case, to_channels_last
 from .checks import ReferenceOperations, check_close, check_conv, check_network, check_rnn
 from .contest import Outcome, race_case, race_peers
@@ -199,6 +200,32 @@ def networks(conditions: Conditions) -> Iterator[Figure]:
         yield Figure("geometric mean", statistics.geometric_mean(ratios), "x", at_least=1.4)
 
 
+def crowded(conditions: Conditions) -> Iterator[Figure]:
+    """Time over quiet time: with twice as many workers as CPUs, and with a busy process for each CPU."""
+    cpus = usable_cpus()
+    for name, call in guest.short_and_long_calls().items():
+        with fc.config_context(workers=cpus):
+            quiet = guest.median_time(call)
+            with guest.busy_processes(cpus):
+                yield Figure(f"{name}, busy CPUs", guest.median_time(call) / quiet, "x", at_most=5)
+        with fc.config_context(workers=2 * cpus):
+            ratio = guest.median_time(call) / quiet
+        yield Figure(f"{name}, {2 * cpus} workers", ratio, "x", at_most=5)
+
+
+def growth(conditions: Conditions) -> Iterator[Figure]:
+    """Time and workspace at ten times the work."""
+    for name, make in guest.GROWING.items():
+        calls: list[Any] = [make(1), make(10)]
+        usual, tenfold = (fc.explain(call.func, *call.args).workspace_bytes / 1e6 for call in calls)
+        yield Figure(f"{name}, usual workspace", usual, "MB")
+        yield Figure(f"{name}, tenfold workspace", tenfold, "MB")
+        for call in calls:
+            call()
+        usual, tenfold = conditions.times(*calls)
+        yield Figure(f"{name}, time", tenfold / usual, "x", at_most=10)
+
+
 BARS = {
     bar.__name__.replace("_", "-"): bar
     for bar in (
@@ -212,6 +239,8 @@ BARS = {
         ragged,
         long_sequence,
         networks,
+        crowded,
+        growth,
     )
 }
 

@@ -6,12 +6,13 @@
 
 from fastconv._kernels.team cimport load_acquire, spin_pause, store_release, swap_if
 
-cdef extern from "<sched.h>" nogil:
-    int sched_yield()
+cdef extern from "<unistd.h>" nogil:
+    int usleep(unsigned microseconds)
 
 cdef enum:
     SPINS_BEFORE_HELPING = 128
-    SPINS_BEFORE_YIELDING = 1024
+    # Yielding instead would hand a whole time slice to any other process that wants the CPU.
+    SPINS_BEFORE_SLEEPING = 4096
 
 cdef struct Post:
     # The last phase in which one member's piece was started, and finished. Both begin as 0. They lie on
@@ -58,8 +59,8 @@ cdef inline void run_phase(Member* member, piece_t run, void* context) noexcept 
             if spins >= patience and not tried:
                 tried = True
                 member.helped |= attempt(member, piece, run, context)
-            elif spins >= SPINS_BEFORE_YIELDING:
-                sched_yield()
+            elif spins >= SPINS_BEFORE_SLEEPING:
+                usleep(20)
             else:
                 spins += 1
                 spin_pause()

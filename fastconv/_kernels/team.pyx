@@ -5,8 +5,9 @@ import threading
 
 from cpython.exc cimport PyErr_CheckSignals
 from cython.parallel cimport prange
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memset
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from fastconv._kernels.arrays cimport address_of, aligned_bytes
 
@@ -19,18 +20,25 @@ cdef extern from "simd.h" nogil:
 cdef enum:
     KEPT_SCRATCH_BYTES = 64 << 20  # a larger scratch is freed after its call
     FENCE_BYTES = 256
+    # See `note_loss`. Times are in nanoseconds.
+    STALL = 1_000_000
+    STALLS_IN_A_ROW = 3
+    LONGEST_SOLO = 250_000_000
 
 
 cdef struct Queue:
     # One thread's share of the tasks, alone on its cache line.
     Py_ssize_t next
     Py_ssize_t end
-    char filler[48]
+    int64_t busy  # the time that the thread spent on tasks
+    char filler[40]
 
 HAS_OPENMP = bool(FC_OPENMP)
 
 cdef object local = threading.local()
 cdef bint checking = False
+cdef int stalls = 0
+cdef int64_t solo_until = 0
 
 
 def max_threads():
@@ -103,6 +111,36 @@ cdef void work(task_t run, const void* context, const Team* team, Queue* queues,
     restore_fp_mode(mode)
 
 
+cdef inline int64_t now() noexcept nogil:
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC, &time)
+    return <int64_t>time.tv_sec * 1_000_000_000 + time.tv_nsec
+
+
+cdef void timed_work(task_t run, const void* context, const Team* team, Queue* queues, int thread,
+                     char* scratch) noexcept nogil:
+    cdef int64_t start = now()
+    work(run, context, team, queues, thread, scratch)
+    queues[thread].busy = now() - start
+
+
+cdef void note_loss(int64_t start, int64_t end, const Queue* queues, int active) noexcept:
+    """Leave the team asleep for a while if it keeps taking longer than one thread would have.
+
+    On a crowded machine two of its threads can share a CPU. Each then spins in OpenMP's barriers for a
+    whole time slice, waiting for the other.
+    """
+    global stalls, solo_until
+    cdef int64_t loss = end - start
+    cdef int thread
+    if loss > STALL:
+        for thread in range(active):
+            loss -= queues[thread].busy
+    stalls = min(stalls + 1, STALLS_IN_A_ROW) if loss > STALL else 0
+    if stalls == STALLS_IN_A_ROW:
+        solo_until = end + min(20 * loss, LONGEST_SOLO)
+
+
 cdef int check_fences(const char* scratch, const Team* team, Py_ssize_t share) except -1:
     cdef Py_ssize_t thread, i
     for thread in range(team.active):
@@ -121,16 +159,21 @@ cdef int spread(task_t run, const void* context, Py_ssize_t tasks, const Team* t
     cdef char* scratch = memory + team.active * sizeof(Queue)
     cdef int thread
     cdef bint pending = tasks > 0
+    cdef int64_t start, end
     for thread in range(team.active):
         queues[thread].next = (tasks * thread + team.active - 1) // team.active
         queues[thread].end = (tasks * (thread + 1) + team.active - 1) // team.active
     while pending:
-        with nogil:
-            if team.size == 1:
+        start = 0 if team.size == 1 else now()
+        if start <= solo_until:
+            with nogil:
                 work(run, context, team, queues, 0, scratch)
-            else:
+        else:
+            with nogil:
                 for thread in prange(team.active, num_threads=team.size, schedule="static", chunksize=1):
-                    work(run, context, team, queues, thread, scratch + thread * share)
+                    timed_work(run, context, team, queues, thread, scratch + thread * share)
+                end = now()
+            note_loss(start, end, queues, team.active)
         PyErr_CheckSignals()
         pending = False
         for thread in range(team.active):

@@ -78,6 +78,22 @@ def test_fewer_threads_than_were_asked_for_give_the_same_bits(variable):
     assert run_python(program, **dict([variable.split("=")])) == "True"
 
 
+@needs_threads
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity")
+def test_a_team_that_shares_one_cpu_gives_the_same_bits():
+    """It stalls, and the calls that follow run on one thread."""
+    program = """
+        import os
+        from support.programs import all_bytes, threaded_calls
+        calls = threaded_calls()
+        expected = all_bytes(calls, workers=2)
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), [min(os.sched_getaffinity(0))])
+        print({all_bytes(calls, workers=2) == expected for _ in range(5)})
+    """
+    assert run_python(program) == "{True}"
+
+
 def test_threads_share_layers_and_keep_their_own_settings():
     call = layer_case("conv", "dense", batch=1, method="direct")
     layer, x, isas = call.layer(post="relu"), np.tile(call.args[0], 4), fc.available_isas()
