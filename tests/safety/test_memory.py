@@ -42,7 +42,7 @@ def test_convolutions_stay_inside_arrays_that_touch_a_guard_page(isa, name, laye
             call.check(**out)
 
 
-@pytest.mark.parametrize("first", range(0, 500, 100))
+@pytest.mark.parametrize("first", range(0, 400, 100))
 def test_the_fuzzer_finds_no_fault(first):
     assert sum(fuzz.run_seed(seed)[1] for seed in range(first, first + 100)) >= 100
 

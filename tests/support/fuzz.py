@@ -8,7 +8,8 @@ import faulthandler
 import sys
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -17,14 +18,18 @@ from rnn import rnn_samples
 import fastconv as fc
 from fastconv import reference
 from fastconv._cli import cases as notation
+from fastconv._core import machine
 from fastconv._core.rnn import DIRECTIONS
 from fastconv._kernels import team
 from support import guards
 from support.convolutions import (
     DISGUISES,
     FORWARD,
+    MODES,
     PASSES,
     Case,
+    assert_equal,
+    case,
     channels_inner,
     forced,
     integers,
@@ -148,7 +153,82 @@ def layer_methods(draw, call):
         draw.calls += 1
 
 
-def pool(draw):
+def small_layers(draw, rank, count):
+    """The weights and options of layers that fit each other, and the first one's input channels."""
+    first = channels = draw.number(1, 40)
+    layers = []
+    for _ in range(count):
+        groups = draw.pick(1, channels)
+        outputs = draw.number(1, 40) if groups == 1 else channels
+        kernel = draw.pick([1] * rank, [3] * rank, [draw.number(1, 5) for _ in range(rank)])
+        options = {
+            "stride": draw.pick(1, 1, 2, [draw.number(1, 3) for _ in kernel]),
+            "dilation": draw.pick(1, 1, 1, 2),
+            "padding": draw.pick("same", "same", "causal", "full"),
+            "padding_mode": draw.pick(*["zeros"] * 9, *MODES),
+            "groups": groups,
+            "post": fc.ops.clip(-9, 9),
+            "method": "direct",
+        }
+        w = integers(draw.rng, (outputs, channels // groups, *kernel))
+        layers.append((w, integers(draw.rng, outputs), options))
+        channels = outputs
+    return layers, first
+
+
+def chain(draw):
+    rank, last = draw.pick(1, 2, 2, 2, 3), draw.chance(0.6)
+    layers, channels = small_layers(draw, rank, draw.number(2, 3))
+    size = [draw.number(1, (300, 30, 7)[rank - 1]) for _ in range(rank)]
+    shape = (draw.number(1, 3), *((*size, channels) if last else (channels, *size)))
+    expected = x = draw.placed(integers(draw.rng, shape))
+    for w, bias, options in layers:
+        expected = reference.conv(expected, w, bias, channels_last=last, **options)
+    shared = {"channels_last": last, "workers": draw.pick(1, 2, 3)}
+    whole = fc.Chain(fc.Conv(w, bias, **options, **shared) for w, bias, options in layers)
+    operand, out = draw.operand(expected.shape), draw.pick(None, draw.placed(np.full_like(expected, 77)))
+    y = whole(x, post=fc.ops.add(operand), out=out)
+    assert_equal(y.astype("f"), (expected + operand.astype("f")).astype("f"), note=whole)
+    draw.calls += 1
+
+
+def stream(draw):
+    name, last = draw.pick(*FORWARD), draw.chance(0.5)
+    channels, groups = draw.pick(((draw.number(1, 20), draw.number(1, 20)), 1), ((1, 1), draw.number(1, 40)))
+    options = {
+        "stride": draw.number(1, 4),
+        "dilation": draw.number(1, 3),
+        "groups": groups,
+        "method": "direct",
+    }
+    length, order = draw.number(1, 60), "nhwc" if last else "nchw"
+    call = case(name, channels, (length,), (draw.number(1, 9),), padding="causal", order=order, **options)
+    layer, state, pieces, time_axis = call.layer(), None, [], 1 if last else 2
+    for chunk in np.split(call.args[0], np.sort(draw.rng.integers(0, length + 1, 3)), time_axis):
+        y, state = layer.stream(draw.placed(chunk.copy()).astype("f", copy=False), state)
+        pieces.append(y)
+    assert_equal(np.concatenate(pieces, time_axis), call.expected, note=call)
+    draw.calls += len(pieces)
+
+
+def gradient(draw):
+    """`vjp` of a convolution, a pool or an activation."""
+    call = draw.pick(random_pool, lambda _: random_case(draw.rng, draw.pick(*FORWARD)))(draw)
+    function, args, options = getattr(fc, call.name), call.args, call.options
+    if call.name in FORWARD:
+        options = {**options, "post": draw.pick(None, "relu", fc.ops.leaky_relu(2)), "method": "direct"}
+    if draw.chance(0.2):
+        function, args, options = getattr(fc.ops, draw.pick(*SMOOTH))(), (args[0] / 4,), {}
+    args = [draw.placed(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
+    (y, backward), (expected, twin) = (library.vjp(function, *args, **options) for library in (fc, reference))
+    dy = draw.placed(integers(draw.rng, y.shape, y.dtype))
+    for got, wanted in zip((y, *backward(dy)), (expected, *twin(dy)), strict=True):
+        if got is not None or wanted is not None:
+            assert_equal(got, wanted, 0 if "post" in options else 3e-5, call)
+    draw.calls += 2
+
+
+def random_pool(draw):
     rank = draw.number(1, 3)
     size = [draw.number(1, (20, 5, 3)[rank - 1]) for _ in range(rank)]
     image = [taps + draw.number(0, (80, 24, 6)[rank - 1]) for taps in size]
@@ -163,7 +243,11 @@ def pool(draw):
         "workers": draw.pick(1, 2, 3),
     }
     x = draw.placed(integers(draw.rng, shape, draw.pick("float32", "float64")))
-    call = draw.with_out(Case(draw.pick("max_pool", "avg_pool"), (x, size), options, post_error=1e-6))
+    return Case(draw.pick("max_pool", "avg_pool"), (x, size), options, post_error=1e-6)
+
+
+def pool(draw):
+    call = draw.with_out(random_pool(draw))
     draw.every_solver(call, lambda method: call.run(method=method))
 
 
@@ -225,7 +309,18 @@ def descriptor(draw):
         assert str(again.problem) == str(found.problem), "".join(text)
 
 
-KINDS = (*[convolution] * 14, pool, recurrence, descriptor)
+KINDS = (*[convolution] * 13, pool, chain, stream, gradient, gradient, recurrence, descriptor)
+
+
+@contextmanager
+def cache_sizes(sizes):
+    """With tiny caches, small arrays are cut into many blocks, as large ones are on a real CPU."""
+    machine.this_machine.cache_clear()
+    try:
+        with mock.patch.object(machine, "_cache_sizes", return_value=sizes):
+            yield
+    finally:
+        machine.this_machine.cache_clear()
 
 
 def run_seed(seed):
@@ -234,6 +329,8 @@ def run_seed(seed):
     kind = draw.pick(*KINDS)
     with ExitStack() as stack:
         stack.enter_context(fc.config_context(isa=draw.pick(*fc.available_isas())))
+        if kind is chain or draw.chance(0.4):
+            stack.enter_context(cache_sizes((8 << 10, draw.pick(16, 32, 128) << 10, 256 << 10)))
         if draw.side:
             stack.enter_context(guards.guarded_allocations(draw.side))
         try:
