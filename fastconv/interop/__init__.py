@@ -1,0 +1,1 @@
+"""Adapters for other libraries: `torch`, `onnx` and `dask`. Each imports its host only when imported."""

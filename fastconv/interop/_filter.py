@@ -1,0 +1,121 @@
+"""What the SciPy adapters share: one kernel over one array, which has neither batch nor channels."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import fastconv as fc
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+#: Whole numbers below this are exact in float64.
+EXACT = 2**53
+#: SciPy keeps a call that it would finish within this many nanoseconds, since ours would gain nothing.
+LEAST_NANOSECONDS = 120_000
+#: An unfiltered last axis that is shorter than this would leave most of a vector empty.
+_SHORT_AXIS = 16
+_NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap", "symmetric": "symmetric"}
+
+
+def is_worthwhile(scipy_nanoseconds: float) -> bool:
+    return scipy_nanoseconds >= LEAST_NANOSECONDS
+
+
+def is_real(dtype: DType) -> bool:
+    """Whether it is an integer, float32 or float64."""
+    return dtype.kind in "iu" or dtype.char in "fd"
+
+
+def is_number(value: Any) -> bool:
+    """Whether it is a real scalar that float64 holds."""
+    if isinstance(value, int | np.integer):
+        return abs(int(value)) < EXACT
+    return isinstance(value, float | np.float32)
+
+
+def magnitude(array: Array) -> float:
+    """The largest absolute value; NaN if there is one."""
+    return max(float(array.max()), -float(array.min()))
+
+
+class Border(NamedTuple):
+    """How an array is extended."""
+
+    pads: Sequence[tuple[int, int]]
+    mode: str = "zeros"  #: a `padding_mode`
+    fill: float = 0.0  #: stands in for the zeros
+
+    def around(self, x: Array, dtype: DType) -> Array:
+        """An extended copy of `x`, in C order. It has `x`'s type, unless there is a fill value to hold."""
+        if self.mode != "zeros":
+            return np.ascontiguousarray(np.pad(x, self.pads, _NUMPY_MODES[self.mode]))  # type: ignore[call-overload]
+        shape = [before + size + after for size, (before, after) in zip(x.shape, self.pads, strict=True)]
+        padded = np.empty(shape, dtype if self.fill else x.dtype)
+        inside = padded
+        for axis, (before, _) in enumerate(self.pads):
+            outer, end = (slice(None),) * axis, before + x.shape[axis]
+            inside[(*outer, slice(before))] = inside[(*outer, slice(end, None))] = self.fill
+            inside = inside[(*outer, slice(before, end))]
+        inside[...] = x
+        return padded
+
+
+def correlated(
+    x: Array, w: Array, border: Border, dtype: DType, method: str = "direct", out: Array | None = None
+) -> Array:
+    """The correlation of `w` with the extended `x`, summed in `dtype`. `fits(w.shape)` must hold."""
+    pads = border.pads
+    if border.fill and border.mode == "zeros":
+        x, pads = border.around(x, dtype), [(0, 0)] * x.ndim
+    shape = tuple(size + sum(pad) - taps + 1 for size, pad, taps in zip(x.shape, pads, w.shape, strict=True))
+    runs = _runs(w.shape)
+    sizes = [prod(x.shape[run]) for run in runs]
+    kernel, padding = [w.shape[run][0] for run in runs], [pads[run.start] for run in runs]
+    outputs = [prod(shape[run]) for run in runs]
+    batch = channels = 1
+    if len(runs) > 1 and kernel[-1] == 1 and (sizes[-1] < _SHORT_AXIS or len(runs) > 3 + (kernel[0] == 1)):
+        channels, *_ = sizes.pop(), kernel.pop(), padding.pop(), outputs.pop()
+    if len(sizes) > 3:
+        batch, *_ = sizes.pop(0), kernel.pop(0), padding.pop(0), outputs.pop(0)
+    last = channels > 1
+    w = w.reshape(1, 1, *kernel)
+    direct = out is not None and out.dtype == dtype and out.flags.c_contiguous
+    with fc.config_context(flush_denormals=False, float32_math="float32"):
+        y = fc.conv(
+            x.reshape((batch, *sizes, channels) if last else (batch, 1, *sizes)),
+            w.repeat(channels, 0) if last else w,
+            padding=padding,
+            padding_mode=border.mode,
+            groups=channels,
+            channels_last=last,
+            dtype=dtype,
+            out=out.reshape((batch, *outputs, channels) if last else (batch, 1, *outputs))
+            if direct and out is not None
+            else None,
+            method=method,
+        )
+    if out is None:
+        return np.ascontiguousarray(y).reshape(shape)
+    if not direct:
+        with np.errstate(over="ignore"):
+            out[...] = y.reshape(shape)
+    return out
+
+
+def fits(kernel: tuple[int, ...]) -> bool:
+    """Whether the axes that a kernel extends along, and those between them, make at most three."""
+    if len(kernel) <= 3:
+        return len(kernel) > 0
+    runs = _runs(kernel)
+    return len(runs) - (kernel[0] == 1) - (kernel[-1] == 1) <= 3
+
+
+def _runs(kernel: tuple[int, ...]) -> list[slice]:
+    """The axes, with neighbours joined where the kernel has one tap along both."""
+    starts = [i for i, taps in enumerate(kernel) if i == 0 or taps > 1 or kernel[i - 1] > 1]
+    return list(map(slice, starts, [*starts[1:], len(kernel)]))

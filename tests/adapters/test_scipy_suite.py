@@ -1,0 +1,36 @@
+"""SciPy's installed tests of the functions that have adapters, run against the adapters."""
+
+import re
+
+import pytest
+from support.processes import run_python
+
+pytest.importorskip("hypothesis", reason="SciPy's tests import it")
+
+SUITES = {
+    "signal": ("test_signaltools", "TestConvolve or TestCorrelate", 300),
+    "ndimage": (
+        "test_filters",
+        "(correlate or convolve or gauss or extend or origins or multiple_modes or filter_axes or invalid_axes"
+        " or axes_length or gh_5430) and not Vectorized",
+        2000,
+    ),
+}
+
+
+@pytest.mark.parametrize("package", SUITES)
+def test_scipys_own_tests_pass(package, tmp_path):
+    module, selection, least_calls = SUITES[package]
+    (tmp_path / "pytest.ini").touch()
+    arguments = ["-q", "-p", "support.adapters", "-p", "no:cacheprovider", "--assert=plain", "--tb=short"]
+    arguments += ["-c", str(tmp_path / "pytest.ini"), "--disable-warnings", "-m", "not slow", "-k", selection]
+    program = f"""
+        import os, pathlib, sys, pytest, scipy
+        os.chdir({str(tmp_path)!r})
+        root = pathlib.Path(scipy.__file__).parent
+        path = root / "{package}" / "tests" / "{module}.py"
+        sys.exit(pytest.main([*{arguments!r}, f"--confcutdir={{root}}", str(path)]))
+    """
+    output = run_python(program, timeout=300, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    print(output[-200:])
+    assert int(re.search(r"calls of fastconv: (\d+)", output)[1]) >= least_calls
