@@ -1,0 +1,10 @@
+"""Runs a PyTorch model's convolutions and recurrent layers on fastconv."""
+
+from fastconv.interop._hosts import needs_extra
+
+with needs_extra("torch"):
+    import torch  # noqa: F401
+
+from fastconv.interop.torch._modules import accelerate
+
+__all__ = ["accelerate"]

@@ -1,0 +1,136 @@
+"""Recurrent networks on tensors, with autograd."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import fastconv as fc
+from fastconv.interop.torch._tensors import (
+    Array,
+    array_of,
+    is_plain_backward,
+    needs_gradient,
+    pytorchs_gradients,
+    tensor_of,
+    workers,
+)
+
+#: For each of PyTorch's modes: our function, its options, and PyTorch's operator.
+_MODES: dict[str, tuple[Callable[..., Any], dict[str, Any], Callable[..., Any]]] = {
+    "LSTM": (fc.lstm, {}, torch.lstm),
+    "GRU": (fc.gru, {}, torch.gru),
+    "RNN_TANH": (fc.rnn, {"activation": "tanh"}, torch.rnn_tanh),
+    "RNN_RELU": (fc.rnn, {"activation": "relu"}, torch.rnn_relu),
+}
+
+
+class Stack(NamedTuple):
+    """Layers with no dropout between them. Their tensors are x, then each part of the state, then the weights."""
+
+    mode: str
+    names: Sequence[str]  #: of the weights
+    layers: int
+    bidirectional: bool
+    batch_sizes: Tensor | None  #: if x is a `PackedSequence`'s data; else it is (T, N, inputs)
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.mode == "LSTM" else 1
+
+    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """y, then each part of the state."""
+        if needs_gradient(*tensors):
+            results: Sequence[Tensor] = _Recurrence.apply(self, *tensors)  # type: ignore[no-untyped-call]
+            return results
+        arguments, options = self.arguments(tensors)
+        return self.tensors(*_MODES[self.mode][0](*arguments, **options))
+
+    def in_pytorch(self, x: Tensor, *rest: Tensor) -> Sequence[Tensor]:
+        state, weights = self.joined(rest[: self.parts]), rest[self.parts :]
+        shared = (state, weights, "bias_ih_l0" in self.names, self.layers, 0.0, True, self.bidirectional)
+        arguments = (x, *shared, False) if self.batch_sizes is None else (x, self.batch_sizes, *shared)
+        results: Sequence[Tensor] = _MODES[self.mode][2](*arguments)
+        return results
+
+    def joined(self, parts: Sequence[Any]) -> Any:
+        return tuple(parts) if self.parts == 2 else parts[0]
+
+    def present(self) -> Array | None:
+        """For packed data, whether each sample has each step, (T, N). The data lists those that do."""
+        if self.batch_sizes is None:
+            return None
+        counts = array_of(self.batch_sizes)
+        mask: Array = np.arange(counts[0]) < counts[:, None]
+        return mask
+
+    def padded(self, data: Tensor | None) -> Array | None:
+        """The steps past each sample's length are never read, and so are left unset."""
+        array: Array | None = array_of(data)
+        if array is None or (present := self.present()) is None:
+            return array
+        padded = np.empty((*present.shape, array.shape[1]), array.dtype)
+        padded[present] = array
+        return padded
+
+    def arguments(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        arrays, present = [array_of(tensor) for tensor in tensors[1:]], self.present()
+        weights = dict(zip(self.names, arrays[self.parts :], strict=True))
+        lengths = None if present is None else present.sum(0)
+        options = {**_MODES[self.mode][1], "lengths": lengths, "workers": workers()}
+        return (self.padded(tensors[0]), weights, self.joined(arrays[: self.parts])), options
+
+    def tensors(self, sequence: Array, state: Any) -> tuple[Tensor, ...]:
+        present = self.present()
+        arrays = (sequence if present is None else sequence[present], *(state if self.parts == 2 else [state]))
+        return tuple(map(tensor_of, arrays))
+
+    def vjp(self, tensors: Sequence[Tensor]) -> tuple[Any, Callable[..., Any]]:
+        arguments, options = self.arguments(tensors)
+        return fc.vjp(_MODES[self.mode][0], *arguments, **options)
+
+
+class _Recurrence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, stack: Stack, *tensors: Tensor) -> tuple[Tensor, ...]:
+        result, backward = stack.vjp(tensors)
+        # The tape hangs on a saved tensor, so that it is freed when autograd frees those.
+        carrier: Any = torch.empty(0, device="cpu")
+        carrier.fastconv_backward = backward
+        ctx.save_for_backward(carrier, *tensors)
+        ctx.set_materialize_grads(False)
+        ctx.stack = stack
+        return stack.tensors(*result)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        (carrier, *tensors), stack, needs = ctx.saved_tensors, ctx.stack, ctx.needs_input_grad[1:]
+        if all(gradient is None for gradient in gradients):
+            return (None,) * (1 + len(tensors))
+        if not is_plain_backward(*gradients):
+            return (None, *pytorchs_gradients(stack.in_pytorch, tensors, needs, gradients))
+        # Checkpointing and other hooks on saved tensors drop the tape.
+        backward = getattr(carrier, "fastconv_backward", None) or stack.vjp(tensors)[1]
+        dresult = stack.joined([array_of(gradient) for gradient in gradients[1:]])
+        dx, dweights, dstate = backward(stack.padded(gradients[0]), dresult)
+        found = (*stack.tensors(dx, dstate), *(tensor_of(dweights[name]) for name in stack.names))
+        return (None, *(gradient if needed else None for gradient, needed in zip(found, needs, strict=True)))
+
+
+def run_module(
+    module: torch.nn.RNNBase, x: Tensor, batch_sizes: Tensor | None, state: Sequence[Tensor], weights: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """All of a module's layers, with its dropout between them."""
+    layers, names = module.num_layers, module._flat_weights_names
+    stack = Stack(module.mode, names, layers, module.bidirectional, batch_sizes)
+    if not (module.training and module.dropout and layers > 1):
+        return stack(x, *state, *weights)
+    count, finals = len(names) // layers, []
+    single = stack._replace(names=names[:count], layers=1)
+    for layer, own_state in enumerate(zip(*(part.chunk(layers) for part in state), strict=True)):
+        x = torch.nn.functional.dropout(x, module.dropout) if layer else x
+        x, *final = single(x, *own_state, *weights[layer * count : (layer + 1) * count])
+        finals.append(final)
+    return (x, *map(torch.cat, zip(*finals, strict=True)))

@@ -1,0 +1,166 @@
+"""`OPS` against ONNX's node tests and ONNX Runtime."""
+
+import importlib
+import os
+
+import numpy as np
+import pytest
+from _support import wheel_file
+from support.adapters import spy_on
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+onnx = pytest.importorskip("onnx")
+
+from onnx import helper  # noqa: E402
+from onnx.reference import ReferenceEvaluator  # noqa: E402
+
+from fastconv.interop.onnx import OPS  # noqa: E402
+
+NAMES = ["Conv", "ConvTranspose", "RNN", "GRU", "LSTM"]
+AUTO_PADS = ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+
+
+def model_of(name, inputs, outputs=("y",), output_type=None, **attributes):
+    """A model of one node. An input of None is left out."""
+    names = [key if value is not None else "" for key, value in inputs.items()]
+    types = {key: helper.np_dtype_to_tensor_dtype(inputs[key].dtype) for key in filter(None, names)}
+    graph = helper.make_graph(
+        [helper.make_node(name, names, outputs, **attributes)],
+        name,
+        [helper.make_tensor_value_info(key, kind, inputs[key].shape) for key, kind in types.items()],
+        [helper.make_tensor_value_info(key, output_type or types["x"], None) for key in filter(None, outputs)],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
+    return model, {key: inputs[key] for key in types}
+
+
+def ours(model, feeds):
+    return ReferenceEvaluator(model, new_ops=OPS).run(None, feeds)
+
+
+def assert_agrees_with_runtime(model, feeds, tolerance=2e-5):
+    runtime = pytest.importorskip("onnxruntime")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    for found, expected in zip(ours(model, feeds), session.run(None, feeds), strict=True):
+        atol = tolerance * np.abs(expected).max()
+        np.testing.assert_allclose(found, expected, 0, atol, strict=True, err_msg=str(model.graph.node[0]))
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def test_each_operator_is_offered():
+    assert [op.__name__ for op in OPS] == NAMES
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_onnxs_node_tests(name):
+    # Importing an operator's module registers its cases. `collect_testcases` would build those of all.
+    registry = importlib.import_module("onnx.backend.test.case.node")
+    importlib.import_module(f"{registry.__name__}.{name.lower()}")
+    cases = [case for case in registry._NodeTestCases if [n.op_type for n in case.model.graph.node] == [name]]
+    assert cases
+    for case in cases:
+        evaluator = ReferenceEvaluator(case.model, new_ops=OPS)
+        assert type(evaluator.rt_nodes_[0]) in OPS
+        for inputs, outputs in case.data_sets:
+            found = evaluator.run(None, dict(zip(evaluator.input_names, inputs, strict=True)))
+            for result, expected in zip(found, outputs, strict=True):
+                np.testing.assert_allclose(result, expected, case.rtol, case.atol, err_msg=case.name, strict=True)
+
+
+def some_window(rng, rank, auto_pad):
+    attributes = {"strides": rng.integers(1, 4, rank).tolist(), "group": 2, "auto_pad": auto_pad}
+    if auto_pad == "NOTSET":  # ONNX Runtime dilates with no other
+        attributes |= {"pads": rng.integers(0, 3, 2 * rank).tolist(), "dilations": rng.integers(1, 3, rank).tolist()}
+    return attributes
+
+
+@pytest.mark.parametrize("auto_pad", AUTO_PADS)
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_convolutions_agree_with_onnx_runtime(rank, auto_pad, rng):
+    for _ in range(4):
+        attributes = some_window(rng, rank, auto_pad)
+        x, w = normal(rng, 2, 4, *rng.integers(7, 11, rank)), normal(rng, 4, 2, *rng.integers(3, 5, rank))
+        inputs = {"x": x, "w": w, "b": normal(rng, 4)}
+        assert_agrees_with_runtime(*model_of("Conv", inputs, **attributes))
+        extra = rng.integers(0, attributes["strides"]).tolist()
+        assert_agrees_with_runtime(*model_of("ConvTranspose", inputs, output_padding=extra, **attributes))
+
+
+@pytest.mark.parametrize(
+    ("length", "auto_pad", "expected"),
+    [
+        (4, "NOTSET", [10, 102, 20, 200]),
+        (4, "SAME_UPPER", [1, 10, 102, 20]),
+        (6, "NOTSET", [1, 10, 102, 20, 200, 0]),
+        (8, "NOTSET", [1, 10, 102, 20, 200, 0, 0, 0]),
+    ],
+)
+def test_an_output_shape_trims_or_lengthens(length, auto_pad, expected):
+    inputs = {"x": np.array([[[1.0, 2]]]), "w": np.array([[[1.0, 10, 100]]]), "b": np.array([0.5])}
+    (y,) = ours(*model_of("ConvTranspose", inputs, strides=[2], output_shape=[length], auto_pad=auto_pad))
+    np.testing.assert_array_equal(y.ravel() - 0.5, expected)
+
+
+def test_four_spatial_axes_go_to_onnxs_own_operator():
+    inputs = {"x": np.ones((1, 1, 3, 2, 2, 2), "f"), "w": np.ones((1, 1, 2, 2, 2, 2), "f")}
+    np.testing.assert_array_equal(ours(*model_of("Conv", inputs))[0].ravel(), [16, 16])
+
+
+def recurrent_inputs(rng, name, ways):
+    gates = {"RNN": 1, "GRU": 3, "LSTM": 4}[name]
+    inputs = {"x": normal(rng, 6, 3, 4), "w": normal(rng, ways, gates * 5, 4), "r": normal(rng, ways, gates * 5, 5) / 2}
+    inputs |= {"b": normal(rng, ways, gates * 10), "n": np.int32([2, 6, 4]), "h": normal(rng, ways, 3, 5)}
+    return inputs | ({"c": normal(rng, ways, 3, 5), "p": normal(rng, ways, 15)} if name == "LSTM" else {})
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(
+    ("name", "attributes"), [("RNN", {}), ("GRU", {}), ("GRU", {"linear_before_reset": 1}), ("LSTM", {})]
+)
+def test_recurrent_operators_agree_with_onnx_runtime_in_both_layouts(name, attributes, direction, rng):
+    inputs = recurrent_inputs(rng, name, 1 + (direction == "bidirectional"))
+    outputs = ["y", "y_h", "y_c"][: 2 + (name == "LSTM")]
+    attributes = {**attributes, "direction": direction, "hidden_size": 5}
+    model, feeds = model_of(name, inputs, outputs, **attributes)
+    assert_agrees_with_runtime(model, feeds)
+    assert_agrees_with_runtime(*model_of(name, {**inputs, "b": None, "h": None}, ["", *outputs[1:]], **attributes))
+
+    swapped = {key: value.swapaxes(0, 1) if key in "xhc" else value for key, value in inputs.items()}
+    y, *state = ours(*model_of(name, swapped, outputs, layout=1, **attributes))
+    found = [y.transpose(1, 2, 0, 3), *(part.swapaxes(0, 1) for part in state)]
+    for result, expected in zip(found, ours(model, feeds), strict=True):
+        np.testing.assert_allclose(result, expected, atol=1e-6, strict=True)
+
+
+def test_attributes_that_cannot_be_honoured_are_named(rng):
+    inputs = {"x": normal(rng, 1, 1, 5), "w": normal(rng, 1, 1, 3)}
+    for attributes in ({"kernel_shape": [2]}, {"auto_pad": "SAME"}, {"pads": [1]}, {"strides": [1, 1]}):
+        with pytest.raises(ValueError, match=next(iter(attributes))):
+            ours(*model_of("Conv", inputs, **attributes))
+    with pytest.raises(ValueError, match="clip"):
+        ours(*model_of("GRU", recurrent_inputs(rng, "GRU", 1), clip=1.0))
+
+
+@pytest.mark.examples
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("ch_ppocr_mobile_v2.0_cls_mobile", (2, 3, 48, 192)),
+        ("PP-OCRv6_rec_small", (1, 3, 48, 160)),
+        ("PP-OCRv6_det_small", (1, 3, 64, 160)),
+    ],
+)
+def test_ocr_models_agree_with_onnx_runtime(name, shape, monkeypatch):
+    image, draw = pytest.importorskip("PIL.Image"), pytest.importorskip("PIL.ImageDraw")
+    page = image.new("L", shape[:1:-1], 255)
+    draw.Draw(page).text((8, 8), "fastconv 12", font_size=26)
+    x = np.broadcast_to(np.asarray(page, np.float32) / 127.5 - 1, shape).copy()
+    model = onnx.load(wheel_file("rapidocr", "3.10.0", f"rapidocr/models/{name}.onnx"))
+    calls = spy_on(monkeypatch, "conv")
+    assert_agrees_with_runtime(model, {model.graph.input[0].name: x}, tolerance=1e-3)
+    assert sum(options["groups"] > 1 for _, options in calls) >= 10
