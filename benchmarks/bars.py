@@ -14,11 +14,15 @@ from functools import partial
 
 import fastconv as fc
 
+from . import figures as core
+from .adapters import ADAPTER_BARS
 from .contest import describe
 from .entrants import Setup
-from .figures import BARS, Conditions, Figure
+from .figures import Conditions, Figure
 from .options import add_measuring_options, chosen_effort, chosen_isa, names_among
 from .report import peer_lines
+
+BARS = {**core.BARS, **ADAPTER_BARS}
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -150,7 +150,10 @@ def _convolved(x: Array, w: Array, kept: list[range], mode: str, fill: Any, meth
     # Whether padding meets a weight that is not finite, and gives NaN, differs between SciPy's methods.
     if not isfinite(magnitude(w)):
         return None
-    pads = [(taps - 1 - part.start, part.stop - size) for size, taps, part in zip(x.shape, w.shape, kept, strict=True)]
+    pads = [
+        (taps - 1 - part.start, part.stop - size)
+        for size, taps, part in zip(x.shape, w.shape, kept, strict=True)
+    ]
     if min(map(min, pads)) < 0:
         x = x[tuple(slice(max(0, -before), min(0, after) or None) for before, after in pads)]
         pads = [(max(0, before), max(0, after)) for before, after in pads]
@@ -168,4 +171,6 @@ def _convolved(x: Array, w: Array, kept: list[range], mode: str, fill: Any, meth
         np.rint(sums, out=sums)
     else:
         sums = correlated(x, w, border, FLOAT64)
-    return sums.astype(np.int32 if bound < 2**31 and dtype.itemsize < 8 else np.int64).astype(dtype, copy=False)
+    return sums.astype(np.int32 if bound < 2**31 and dtype.itemsize < 8 else np.int64).astype(
+        dtype, copy=False
+    )

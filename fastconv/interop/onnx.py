@@ -52,7 +52,9 @@ class _Window:
         if given is None or len(given) == 0:
             return [default] * count
         if len(given) != count:
-            raise ValueError(f"{name} must have {count} values for {len(self.sizes)} spatial axes, got {given}")
+            raise ValueError(
+                f"{name} must have {count} values for {len(self.sizes)} spatial axes, got {given}"
+            )
         return [int(value) for value in given]
 
     def stated_pads(self) -> list[tuple[int, int]]:
@@ -68,7 +70,10 @@ class _Window:
     def forward(self) -> dict[str, Any]:
         """The options of `fastconv.conv`."""
         if self.auto_pad != "SAME_LOWER":
-            return {**self.options, "padding": "same" if self.auto_pad == "SAME_UPPER" else self.stated_pads()}
+            return {
+                **self.options,
+                "padding": "same" if self.auto_pad == "SAME_UPPER" else self.stated_pads(),
+            }
         axes = zip(self.sizes, self.spans, self.strides, strict=True)
         pads = [self.split(max(0, span - 1 - (size - 1) % max(stride, 1))) for size, span, stride in axes]
         return {**self.options, "padding": pads}

@@ -48,7 +48,9 @@ def assert_all_passes(x, w, bias, dy_of, wrap, **options):
     dx = reference.conv_backward_data(dy, w, x.shape, **options)
     assert_computes(lazy.conv_backward_data(wrap(dy), wrap(w), x.shape, **options), dx)
     found = dask.compute(*lazy.conv_backward_weights(wrap(x), wrap(dy), w.shape, **options))
-    for result, expected in zip(found, reference.conv_backward_weights(x, dy, w.shape, **options), strict=True):
+    for result, expected in zip(
+        found, reference.conv_backward_weights(x, dy, w.shape, **options), strict=True
+    ):
         np.testing.assert_array_equal(result, expected, strict=True)
 
 
@@ -100,7 +102,7 @@ def test_types_follow_the_plain_functions_and_round_once(given, dtype, rng):
 @pytest.mark.parametrize("shape", [(0, 2, 6), (2, 2, 0)])
 def test_empty_arrays(shape):
     x, w = np.ones(shape), np.ones((3, 2, 3))
-    assert_all_passes(x, w, None, np.ones, lambda a: da.from_array(a, 2), padding="same")
+    assert_all_passes(x, w, None, np.ones, lambda a: da.from_array(a, 2), padding=2)
 
 
 def test_nothing_runs_until_computed_and_then_on_one_thread(monkeypatch):
@@ -130,7 +132,12 @@ def test_the_weight_gradient_is_summed_in_a_tree():
 
 def test_post_ops_that_differ_give_different_arrays(rng):
     x, w = whole_numbers(rng, (2, 2, 9)), whole_numbers(rng, (3, 2, 3))
-    posts = ["relu", [fc.ops.linear([1, 2, 3], 1), "relu"], fc.ops.add(np.ones((3, 1))), fc.ops.add(np.zeros((3, 1)))]
+    posts = [
+        "relu",
+        [fc.ops.linear([1, 2, 3], 1), "relu"],
+        fc.ops.add(np.ones((3, 1))),
+        fc.ops.add(np.zeros((3, 1))),
+    ]
     results = dask.compute(*(lazy.conv(da.from_array(x, 4), w, post=post) for post in posts))
     for result, post in zip(results, posts, strict=True):
         np.testing.assert_array_equal(result, fc.conv(x, w, post=post))

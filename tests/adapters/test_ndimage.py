@@ -44,7 +44,9 @@ def some_image(rng, ndim):
 
 @pytest.mark.parametrize("name", ndimage.__all__)
 def test_signatures_are_scipys(name):
-    ours, theirs = (inspect.signature(getattr(module, name)).parameters for module in (ndimage, scipy.ndimage))
+    ours, theirs = (
+        inspect.signature(getattr(module, name)).parameters for module in (ndimage, scipy.ndimage)
+    )
     assert [(p.name, p.kind, p.default) for p in ours.values()] == [
         (p.name, p.kind, p.default) for p in theirs.values()
     ]

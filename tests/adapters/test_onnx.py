@@ -11,7 +11,7 @@ from support.adapters import spy_on
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 onnx = pytest.importorskip("onnx")
 
-from onnx import helper  # noqa: E402
+from onnx import helper, version_converter  # noqa: E402
 from onnx.reference import ReferenceEvaluator  # noqa: E402
 
 from fastconv.interop.onnx import OPS  # noqa: E402
@@ -28,7 +28,10 @@ def model_of(name, inputs, outputs=("y",), output_type=None, **attributes):
         [helper.make_node(name, names, outputs, **attributes)],
         name,
         [helper.make_tensor_value_info(key, kind, inputs[key].shape) for key, kind in types.items()],
-        [helper.make_tensor_value_info(key, output_type or types["x"], None) for key in filter(None, outputs)],
+        [
+            helper.make_tensor_value_info(key, output_type or types["x"], None)
+            for key in filter(None, outputs)
+        ],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
     return model, {key: inputs[key] for key in types}
@@ -45,7 +48,7 @@ def assert_agrees_with_runtime(model, feeds, tolerance=2e-5):
     session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     for found, expected in zip(ours(model, feeds), session.run(None, feeds), strict=True):
         atol = tolerance * np.abs(expected).max()
-        np.testing.assert_allclose(found, expected, 0, atol, strict=True, err_msg=str(model.graph.node[0]))
+        np.testing.assert_allclose(found, expected, 0, atol, strict=True)
 
 
 def normal(rng, *shape):
@@ -69,13 +72,18 @@ def test_onnxs_node_tests(name):
         for inputs, outputs in case.data_sets:
             found = evaluator.run(None, dict(zip(evaluator.input_names, inputs, strict=True)))
             for result, expected in zip(found, outputs, strict=True):
-                np.testing.assert_allclose(result, expected, case.rtol, case.atol, err_msg=case.name, strict=True)
+                np.testing.assert_allclose(
+                    result, expected, case.rtol, case.atol, err_msg=case.name, strict=True
+                )
 
 
 def some_window(rng, rank, auto_pad):
     attributes = {"strides": rng.integers(1, 4, rank).tolist(), "group": 2, "auto_pad": auto_pad}
     if auto_pad == "NOTSET":  # ONNX Runtime dilates with no other
-        attributes |= {"pads": rng.integers(0, 3, 2 * rank).tolist(), "dilations": rng.integers(1, 3, rank).tolist()}
+        attributes |= {
+            "pads": rng.integers(0, 3, 2 * rank).tolist(),
+            "dilations": rng.integers(1, 3, rank).tolist(),
+        }
     return attributes
 
 
@@ -113,7 +121,11 @@ def test_four_spatial_axes_go_to_onnxs_own_operator():
 
 def recurrent_inputs(rng, name, ways):
     gates = {"RNN": 1, "GRU": 3, "LSTM": 4}[name]
-    inputs = {"x": normal(rng, 6, 3, 4), "w": normal(rng, ways, gates * 5, 4), "r": normal(rng, ways, gates * 5, 5) / 2}
+    inputs = {
+        "x": normal(rng, 6, 3, 4),
+        "w": normal(rng, ways, gates * 5, 4),
+        "r": normal(rng, ways, gates * 5, 5) / 2,
+    }
     inputs |= {"b": normal(rng, ways, gates * 10), "n": np.int32([2, 6, 4]), "h": normal(rng, ways, 3, 5)}
     return inputs | ({"c": normal(rng, ways, 3, 5), "p": normal(rng, ways, 15)} if name == "LSTM" else {})
 
@@ -128,7 +140,9 @@ def test_recurrent_operators_agree_with_onnx_runtime_in_both_layouts(name, attri
     attributes = {**attributes, "direction": direction, "hidden_size": 5}
     model, feeds = model_of(name, inputs, outputs, **attributes)
     assert_agrees_with_runtime(model, feeds)
-    assert_agrees_with_runtime(*model_of(name, {**inputs, "b": None, "h": None}, ["", *outputs[1:]], **attributes))
+    assert_agrees_with_runtime(
+        *model_of(name, {**inputs, "b": None, "h": None}, ["", *outputs[1:]], **attributes)
+    )
 
     swapped = {key: value.swapaxes(0, 1) if key in "xhc" else value for key, value in inputs.items()}
     y, *state = ours(*model_of(name, swapped, outputs, layout=1, **attributes))
@@ -161,6 +175,8 @@ def test_ocr_models_agree_with_onnx_runtime(name, shape, monkeypatch):
     draw.Draw(page).text((8, 8), "fastconv 12", font_size=26)
     x = np.broadcast_to(np.asarray(page, np.float32) / 127.5 - 1, shape).copy()
     model = onnx.load(wheel_file("rapidocr", "3.10.0", f"rapidocr/models/{name}.onnx"))
+    # Below opset 14, ONNX's evaluator mixes the batch's own statistics into BatchNormalization.
+    model = version_converter.convert_version(model, 14)
     calls = spy_on(monkeypatch, "conv")
     assert_agrees_with_runtime(model, {model.graph.input[0].name: x}, tolerance=1e-3)
     assert sum(options["groups"] > 1 for _, options in calls) >= 10

@@ -60,7 +60,8 @@ def test_any_boundary_and_fill_gives_scipys_result(name, rng, conv_calls):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
 @pytest.mark.parametrize(
-    ("shape", "kernel"), [((90_000,), (40,)), ((301,), (70_000,)), ((200, 190), (6, 9)), ((30, 31, 32), (4, 5, 3))]
+    ("shape", "kernel"),
+    [((90_000,), (40,)), ((301,), (70_000,)), ((200, 190), (6, 9)), ((30, 31, 32), (4, 5, 3))],
 )
 def test_the_automatic_method_agrees_on_large_arrays(shape, kernel, dtype, mode, rng):
     in1, in2 = whole_numbers(rng, shape, dtype), whole_numbers(rng, kernel, dtype)

@@ -51,7 +51,11 @@ def small(request):
     """A plain module, its accelerated copy and an input."""
     make, shape = SMALL[request.param]
     plain = make().double()
-    return plain, accelerate(copy.deepcopy(plain)), torch.randn(shape, dtype=torch.float64, requires_grad=True)
+    return (
+        plain,
+        accelerate(copy.deepcopy(plain)),
+        torch.randn(shape, dtype=torch.float64, requires_grad=True),
+    )
 
 
 def floats(tree):
@@ -199,7 +203,9 @@ def test_second_derivatives_of_a_module_used_twice(small):
 @pytest.mark.filterwarnings("ignore")
 def test_batched_and_forward_derivatives(small):
     _, fast, x = small
-    assert torch.autograd.gradcheck(lambda x: first(fast(x)), x, check_batched_grad=True, check_forward_ad=True)
+    assert torch.autograd.gradcheck(
+        lambda x: first(fast(x)), x, check_batched_grad=True, check_forward_ad=True
+    )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -234,7 +240,9 @@ def test_the_tape_is_kept_until_backward_and_no_longer(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("way", ["meta", "bfloat16", "autocast", "func", "trace", "script", "export", "empty"])
+@pytest.mark.parametrize(
+    "way", ["meta", "bfloat16", "autocast", "func", "trace", "script", "export", "empty"]
+)
 def test_what_fastconv_cannot_take_runs_on_pytorch(small, way, calls):
     def run(model):
         if way in ("meta", "bfloat16"):
@@ -249,7 +257,11 @@ def test_what_fastconv_cannot_take_runs_on_pytorch(small, way, calls):
             return model(x[:, :0] if isinstance(model, nn.LSTM) else x[:0])
         if way == "export":
             return torch.export.export(model, (x,)).module()(x + 1)
-        return (torch.jit.script(nn.Sequential(model)) if way == "script" else torch.jit.trace(model, x, check_trace=False))(x + 1)
+        return (
+            torch.jit.script(nn.Sequential(model))
+            if way == "script"
+            else torch.jit.trace(model, x, check_trace=False)
+        )(x + 1)
 
     plain, fast, x = small
     torch.testing.assert_close(run(fast), run(plain), rtol=0, atol=0)

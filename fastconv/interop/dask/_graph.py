@@ -37,14 +37,18 @@ def _cut(cells: Slices, block: Array) -> Array:
     return np.array(block[cells], order="K")
 
 
-def _assembled(shape: Index, dtype: Any, cells: Sequence[tuple[Slices, Slices]], parts: Sequence[Array]) -> Array:
+def _assembled(
+    shape: Index, dtype: Any, cells: Sequence[tuple[Slices, Slices]], parts: Sequence[Array]
+) -> Array:
     views = [part[source] for part, (source, _) in zip(parts, cells, strict=True)]
     if len(views) == 1 and views[0].shape == shape:
         return views[0]
     window = np.zeros(shape, dtype)
     for view, (_, target) in zip(views, cells, strict=True):
         if hasattr(view, "mask"):
-            raise TypeError("a chunk is a masked array, whose mask would be ignored; use dask.array.ma.filled")
+            raise TypeError(
+                "a chunk is a masked array, whose mask would be ignored; use dask.array.ma.filled"
+            )
         window[target] = view
     return window
 
@@ -91,7 +95,9 @@ class Graph:
         recipe = (tuple(reach.size for reach in window), x.dtype, cells)
         self.tasks[self.name, *index] = (partial(_with_window, function, len(others), recipe), *others, *keys)
 
-    def scatter(self, blocks: Sequence[tuple[Any, Sequence[Reach]]], chunks: Sequence[Chunks], dtype: Any) -> None:
+    def scatter(
+        self, blocks: Sequence[tuple[Any, Sequence[Reach]]], chunks: Sequence[Chunks], dtype: Any
+    ) -> None:
         """The adjoint of `gather`: make each chunk the sum of the cells that stand for its own in the blocks."""
         found: dict[Index, list[Any]] = {index: [] for index in np.ndindex(*map(len, chunks))}
         for block, window in blocks:

@@ -47,7 +47,9 @@ class _Call:
         return self._with_channels(list(map(Axis.output_chunks, self.axes, x_chunks)), self.outputs)
 
     def x_chunks(self, y_chunks: Sequence[Chunks]) -> list[Chunks]:
-        return self._with_channels(list(map(Axis.input_chunks, self.axes, y_chunks)), self.axes[self.channel].size)
+        return self._with_channels(
+            list(map(Axis.input_chunks, self.axes, y_chunks)), self.axes[self.channel].size
+        )
 
     def tidied(self, dy: Any) -> list[Chunks]:
         """The chunks of `dy`, with no empty one and whole channels."""
@@ -103,9 +105,9 @@ def _types(dtype: Any, first: Any, second: Any) -> tuple[np.dtype[Any], np.dtype
 
 def _rounded(sums: Array, dtype: Any) -> Array:
     """Cast as fastconv does: integers are rounded and saturated."""
-    return fc.conv(sums.reshape(1, -1), np.ones((1, 1, 1), sums.dtype), padding="same", dtype=dtype, workers=1).reshape(
-        sums.shape
-    )
+    return fc.conv(
+        sums.reshape(1, -1), np.ones((1, 1, 1), sums.dtype), padding="same", dtype=dtype, workers=1
+    ).reshape(sums.shape)
 
 
 def _cast(sums: Any, dtype: Any) -> Any:
@@ -162,7 +164,9 @@ def conv(
         _check_post(post, call, x.ndim, dtype)
     graph = Graph(f"conv-{tokenize(x, weights, post, dtype, options)}")
     for index, window in call.windows(x.chunks, chunks):
-        graph.gather(index, call.on(window, fc.conv, post=post, dtype=dtype), x, window, *map(_only_key, weights))
+        graph.gather(
+            index, call.on(window, fc.conv, post=post, dtype=dtype), x, window, *map(_only_key, weights)
+        )
     return graph.array(chunks, dtype, x, *weights)
 
 
@@ -170,7 +174,9 @@ def _check_post(post: Any, call: _Call, ndim: int, dtype: Any) -> None:
     """Try the ops on one pixel, against which no operand that varies with position can be broadcast."""
     w = np.ones((call.outputs, 1, *(1,) * len(call.axes[call.spatial])))
     try:
-        y = fc.conv(np.ones((1,) * ndim), w, post=post, dtype=dtype, channels_last=call.options["channels_last"])
+        y = fc.conv(
+            np.ones((1,) * ndim), w, post=post, dtype=dtype, channels_last=call.options["channels_last"]
+        )
     except ValueError as error:
         raise ValueError(
             "post may only have operands that are scalars or have one value per channel; "

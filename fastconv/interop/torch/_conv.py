@@ -92,7 +92,9 @@ def _forward(x: Tensor, w: Tensor, bias: Tensor | None, layer: Layer, shape: lis
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, layer: Layer, shape: list[int]) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, layer: Layer, shape: list[int]
+    ) -> Tensor:
         ctx.save_for_backward(x, w, bias)
         ctx.layer = layer
         return _forward(x, w, bias, layer, shape)

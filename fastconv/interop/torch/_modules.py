@@ -84,7 +84,9 @@ class _Recurrent(_Accelerated):
             weights, is_single = self._flat_weights, x.ndim == 2 and not is_packed
             if not is_packed:
                 x = x[:, None] if is_single else x.transpose(0, 1) if self.batch_first else x
-            state = _initial_state(self, x, int(batch_sizes[0]) if is_packed else x.shape[1], given, is_single)
+            state = _initial_state(
+                self, x, int(batch_sizes[0]) if is_packed else x.shape[1], given, is_single
+            )
         if state is None or weights is None or x.shape[-1] != self.input_size or not can_take(x, *weights):
             return super().forward(input, hx)  # type: ignore[misc]
         if order is not None and given:
@@ -130,7 +132,9 @@ def _accelerated_class(original: type) -> type:
         bases = (original, _accelerated_class(next(base for base in original.__mro__ if base in _OVERRIDES)))
     members: dict[str, Any] = {"_original_class": original, "__module__": __package__}
     if final := getattr(original, "cls_to_become", None):  # a lazy module takes this class at its first call
-        members["cls_to_become"] = _accelerated_class(final) if issubclass(final, tuple(_OVERRIDES)) else final
+        members["cls_to_become"] = (
+            _accelerated_class(final) if issubclass(final, tuple(_OVERRIDES)) else final
+        )
     return type(original.__name__, bases, members)
 
 

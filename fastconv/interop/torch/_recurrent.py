@@ -84,7 +84,10 @@ class Stack(NamedTuple):
 
     def tensors(self, sequence: Array, state: Any) -> tuple[Tensor, ...]:
         present = self.present()
-        arrays = (sequence if present is None else sequence[present], *(state if self.parts == 2 else [state]))
+        arrays = (
+            sequence if present is None else sequence[present],
+            *(state if self.parts == 2 else [state]),
+        )
         return tuple(map(tensor_of, arrays))
 
     def vjp(self, tensors: Sequence[Tensor]) -> tuple[Any, Callable[..., Any]]:
@@ -120,7 +123,11 @@ class _Recurrence(torch.autograd.Function):
 
 
 def run_module(
-    module: torch.nn.RNNBase, x: Tensor, batch_sizes: Tensor | None, state: Sequence[Tensor], weights: Sequence[Tensor]
+    module: torch.nn.RNNBase,
+    x: Tensor,
+    batch_sizes: Tensor | None,
+    state: Sequence[Tensor],
+    weights: Sequence[Tensor],
 ) -> Sequence[Tensor]:
     """All of a module's layers, with its dropout between them."""
     layers, names = module.num_layers, module._flat_weights_names
