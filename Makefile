@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
-EXTRAS ?= peers,examples,test,lint,bench
+EXTRAS ?= torch,onnx,dask,peers,examples,test,lint,bench
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet

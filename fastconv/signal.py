@@ -130,7 +130,7 @@ def _of_matrices(in1: Array, in2: Array, mode: Any, boundary: Any, fill: Any, re
 
 
 def _kept_part(in1: Array, in2: Array, mode: Any, late: bool = False) -> list[range] | None:
-    """The part of the full convolution that `mode` keeps. `late` centres "same" one further for even sizes."""
+    """The part of the full convolution that `mode` keeps. `late` shifts "same" for even kernels."""
     if not (in1.ndim == in2.ndim and in1.size and in2.size and isinstance(mode, str)):
         return None
     pairs = list(zip(in1.shape, in2.shape, strict=True))

@@ -44,7 +44,7 @@ def truncated(x: Array, w: Array, border: Border, dtype: DType, is_1d: bool) -> 
 
 
 def _ordered_sums(cells: Array, corners: Array, offsets: Array, w: Array, is_1d: bool) -> Array:
-    """SciPy adds taps in C order. In 1-D it starts from the last, or pairs those of a (skew-)symmetric kernel."""
+    """SciPy adds taps in C order. In 1-D the last comes first, or (skew-)symmetric ones go in pairs."""
 
     def under(tap: int) -> Array:
         return cells[offsets[tap] :].take(corners).astype(np.float64)

@@ -97,16 +97,16 @@ class _Window:
 
 
 class Conv(op_conv.Conv):
-    def _run(self, x: Array, w: Array, bias: Array | None = None, **attributes: Any) -> Any:  # type: ignore[override]
+    def _run(self, x: Array, w: Array, bias: Array | None = None, **attributes: Any) -> Any:
         if w.ndim > _MOST_AXES:
-            return super()._run(x, w, bias, **attributes)  # type: ignore[no-untyped-call]
+            return super()._run(x, w, bias, **attributes)
         return (fc.conv(x, w, bias, dtype=x.dtype, **_Window(x, w, attributes).forward()),)
 
 
 class ConvTranspose(op_conv_transpose.ConvTranspose):
-    def _run(self, x: Array, w: Array, bias: Array | None = None, **attributes: Any) -> Any:  # type: ignore[override]
+    def _run(self, x: Array, w: Array, bias: Array | None = None, **attributes: Any) -> Any:
         if w.ndim > _MOST_AXES:
-            return super()._run(x, w, bias, **attributes)  # type: ignore[no-untyped-call]
+            return super()._run(x, w, bias, **attributes)
         window = _Window(x, w, attributes)
         trims = window.trims()
         pads = [(before, max(0, after)) for before, after in trims]
@@ -124,7 +124,7 @@ class ConvTranspose(op_conv_transpose.ConvTranspose):
 
 
 class _Recurrent(OpRun):
-    """ONNX keeps the directions on an axis of their own, and under ``layout=1`` puts the batch first in states."""
+    """ONNX gives the directions an axis, and under ``layout=1`` puts the batch first in states too."""
 
     _layer: Any
 

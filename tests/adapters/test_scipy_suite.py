@@ -11,8 +11,8 @@ SUITES = {
     "signal": ("test_signaltools", "TestConvolve or TestCorrelate", 300),
     "ndimage": (
         "test_filters",
-        "(correlate or convolve or gauss or extend or origins or multiple_modes or filter_axes or invalid_axes"
-        " or axes_length or gh_5430) and not Vectorized"
+        "(correlate or convolve or gauss or extend or origins or multiple_modes or filter_axes"
+        " or invalid_axes or axes_length or gh_5430) and not Vectorized"
         # These ask for the last bit of float sums, or compare ours with those of SciPy's other filters.
         " and not (gauss03 or modes_sequentially or (gaussian_laplace0 and float32))",
         2000,

@@ -163,6 +163,15 @@ def test_results_have_pytorchs_memory_format(x_last, w_last, channels, kernel, g
     assert accelerate(copy.deepcopy(plain))(x).stride() == plain(x).stride()
 
 
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+def test_large_results_are_ordinary_tensors_too(order):
+    plain, x = nn.Conv2d(16, 16, 1), torch.randn(1, 16, 256, 257).to(memory_format=order)
+    assert_agrees(plain, x)
+    y = accelerate(plain)(x).relu_()
+    assert y.is_contiguous(memory_format=order)
+    assert y.data_ptr() % 64 == 0
+
+
 def test_activations_are_not_copied(monkeypatch):
     forward, data, weights = (
         spy_on(monkeypatch, name) for name in ("conv", "conv_backward_data", "conv_backward_weights")
@@ -291,7 +300,7 @@ def test_bad_input_raises_pytorchs_error(module, inputs):
 
 
 def test_only_modules_are_taken():
-    with pytest.raises(TypeError, match="torch.nn.Module, got dict"):
+    with pytest.raises(TypeError, match="Module, got dict"):
         accelerate({})
 
 

@@ -82,7 +82,7 @@ class Axis(NamedTuple):
         return runs
 
     def _origin(self, cell: int) -> tuple[int | None, int, int]:
-        """The cell that this one repeats, the step to the next one's, and for how many cells that step holds."""
+        """The cell that this one repeats, the step to the next one's, and for how long that holds."""
         size = self.size
         if 0 <= cell < size:
             return cell, 1, size - cell
@@ -116,7 +116,7 @@ def axes_of(sizes: Sequence[int], kernel: Sequence[int], options: dict[str, Any]
             named = {"valid": (0, 0), "full": (reach, reach), "causal": (reach, 0)}
             pads: NDArray[Any] = np.array(named.get(padding, (same // 2, same - same // 2)))
         else:
-            is_per_axis = np.iterable(padding) and len(padding) == rank
+            is_per_axis = np.iterable(padding) and len(list(padding)) == rank
             pads = np.broadcast_to(padding[i] if is_per_axis else padding, 2)
         axes.append(Axis(size, reach + 1, strides[i], int(pads[0]), int(pads[1]), options["padding_mode"]))
     return axes

@@ -53,8 +53,10 @@ def _assembled(
     return window
 
 
-def _with_window(function: Callable[..., Any], count: int, recipe: tuple[Any, ...], *arrays: Array) -> Any:
-    return function(_assembled(*recipe, arrays[count:]), *arrays[:count])  # type: ignore[call-arg]
+def _with_window(
+    function: Callable[..., Any], count: int, recipe: tuple[Index, Any, Any], *arrays: Array
+) -> Any:
+    return function(_assembled(*recipe, arrays[count:]), *arrays[:count])
 
 
 def _summed(shape: Index, dtype: Any, cells: Sequence[tuple[Slices, Slices]], *parts: Array) -> Array:
@@ -98,7 +100,7 @@ class Graph:
     def scatter(
         self, blocks: Sequence[tuple[Any, Sequence[Reach]]], chunks: Sequence[Chunks], dtype: Any
     ) -> None:
-        """The adjoint of `gather`: make each chunk the sum of the cells that stand for its own in the blocks."""
+        """The adjoint of `gather`: make each chunk the sum of the blocks' cells that stand for its own."""
         found: dict[Index, list[Any]] = {index: [] for index in np.ndindex(*map(len, chunks))}
         for block, window in blocks:
             for chunk, source, target in parts_of(window):
@@ -112,4 +114,4 @@ class Graph:
     def array(self, chunks: Sequence[Chunks], dtype: Any, *inputs: Any) -> Any:
         graph = HighLevelGraph.from_collections(self.name, self.tasks, dependencies=inputs)
         meta = np.empty((0,) * len(chunks), dtype)
-        return da.Array(graph, self.name, tuple(chunks), meta=meta)  # type: ignore[no-untyped-call]
+        return da.Array(graph, self.name, tuple(chunks), meta=meta)

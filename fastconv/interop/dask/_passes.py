@@ -5,7 +5,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
-import dask.array
+import dask.array as da
 import numpy as np
 from dask.base import tokenize
 from numpy.typing import DTypeLike
@@ -13,8 +13,6 @@ from numpy.typing import DTypeLike
 import fastconv as fc
 from fastconv.interop.dask._axes import Axis, Chunks, Reach, axes_of
 from fastconv.interop.dask._graph import Array, Graph, windows
-
-_da: Any = dask.array
 
 _DEFAULTS = {
     "stride": 1,
@@ -70,7 +68,7 @@ def _lazy(name: str, value: Any) -> Any:
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill it first")
     if value is None:
         raise TypeError(f"{name} must be an array, got None")
-    array = _da.asarray(value)
+    array = da.asarray(value)
     if np.isnan(array.size):
         raise ValueError(f"{name} has chunks of unknown size; call {name}.compute_chunk_sizes() first")
     return array

@@ -1,8 +1,10 @@
 """Convolution on tensors, with autograd."""
 
 from collections.abc import Callable
+from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +19,8 @@ from fastconv.interop.torch._tensors import (
 )
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+#: NumPy asks for huge pages from this size on. PyTorch does not, and faults can cost more than the sums.
+_HUGE_BYTES = 4 << 20
 
 
 class Layer(NamedTuple):
@@ -63,21 +67,26 @@ def convolve(layer: Layer, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     if shape is None:
         return layer.in_pytorch(x, w, bias)
     if needs_gradient(x, w, bias):
-        y: Tensor = _Convolution.apply(x, w, bias, layer, shape)  # type: ignore[no-untyped-call]
+        y: Tensor = _Convolution.apply(x, w, bias, layer, shape)
         return y
     return _forward(x, w, bias, layer, shape)
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
     steps = tensor.stride()
-    return steps[1] == 1 and steps[2] > 1 and steps[2] >= steps[-1] >= tensor.shape[1]
+    return bool(steps[1] == 1 and steps[2] > 1 and steps[2] >= steps[-1] >= tensor.shape[1])
 
 
 def _empty(shape: Any, x: Tensor, w: Tensor) -> Tensor:
     """In the memory format that PyTorch would give, since the model may go on to `view` it."""
     is_last = x.ndim == w.ndim > 3 and (_is_channels_last(x) or _is_channels_last(w))
     order = _CHANNELS_LAST[x.ndim] if is_last else torch.contiguous_format
-    return torch.empty(shape, dtype=x.dtype, device="cpu", memory_format=order)
+    size = prod(shape) * x.element_size()
+    if size < _HUGE_BYTES:
+        return torch.empty(shape, dtype=x.dtype, device="cpu", memory_format=order)
+    steps = torch.empty(shape, device="meta", memory_format=order).stride()
+    memory, strides = np.empty(size + 64, np.uint8), [step * x.element_size() for step in steps]
+    return torch.from_numpy(np.ndarray(shape, array_of(x).dtype, memory, -memory.ctypes.data % 64, strides))
 
 
 def _forward(x: Tensor, w: Tensor, bias: Tensor | None, layer: Layer, shape: list[int]) -> Tensor:

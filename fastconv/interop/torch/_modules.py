@@ -1,4 +1,4 @@
-"""Subclasses of PyTorch's modules that run on fastconv, and `accelerate`, which gives modules those classes."""
+"""Subclasses of PyTorch's modules that run on fastconv, and `accelerate`, which applies them."""
 
 import copy
 from functools import cache
@@ -34,7 +34,7 @@ class _Conv(_Accelerated):
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         in_pytorch = super()._conv_forward  # type: ignore[misc]
         if not can_take(input, weight, bias):
-            return in_pytorch(input, weight, bias)  # type: ignore[no-any-return]
+            return in_pytorch(input, weight, bias)
         if isinstance(self.padding, str) or self.padding_mode != "zeros":
             last_first = self._reversed_padding_repeated_twice
             pads = tuple(zip(last_first[-2::-2], last_first[::-2], strict=True))
@@ -49,7 +49,7 @@ class _ConvTranspose(_Accelerated):
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         w, bias = self.weight, self.bias
         if self.padding_mode != "zeros" or not isinstance(self.padding, tuple):
-            return super().forward(input, output_size)  # type: ignore[misc,no-any-return]
+            return super().forward(input, output_size)  # type: ignore[misc]
         rank = len(self.kernel_size)
         extra = self._output_padding(
             input, output_size, self.stride, self.padding, self.kernel_size, rank, self.dilation
@@ -57,7 +57,7 @@ class _ConvTranspose(_Accelerated):
         options = (self.stride, self.padding, extra, self.groups, self.dilation)
 
         def in_pytorch(*tensors: Tensor) -> Tensor:
-            return getattr(nn.functional, f"conv_transpose{rank}d")(*tensors, *options)  # type: ignore[no-any-return]
+            return getattr(nn.functional, f"conv_transpose{rank}d")(*tensors, *options)
 
         if not can_take(input, w, bias):
             return in_pytorch(input, w, bias)
@@ -75,7 +75,8 @@ def _per_axis(value: Any, w: Tensor) -> tuple[int, ...]:
 class _Recurrent(_Accelerated):
     def forward(self: Any, input: Any, hx: Any = None) -> Any:
         is_packed = isinstance(input, PackedSequence)
-        x, batch_sizes, order, undo = input if is_packed else (input, None, None, None)
+        fields: Any = input if is_packed else (input, None, None, None)
+        x, batch_sizes, order, undo = fields
         is_pair = self.mode == "LSTM"
         given = [] if hx is None else list(hx) if is_pair and isinstance(hx, tuple | list) else [hx]
         state = weights = None
@@ -93,7 +94,7 @@ class _Recurrent(_Accelerated):
             state = [part.index_select(1, order) for part in state]
         y, *state = run_module(self, x, batch_sizes, state, weights)
         if is_packed:
-            y = PackedSequence(y, batch_sizes, order, undo)  # type: ignore[assignment]
+            y = PackedSequence(y, batch_sizes, order, undo)
             state = state if undo is None else [part.index_select(1, undo) for part in state]
         elif is_single:
             y, state = y[:, 0], [part[:, 0] for part in state]
@@ -116,7 +117,7 @@ def _initial_state(
     return [part[:, None] for part in given] if is_single else given
 
 
-_OVERRIDES = {
+_OVERRIDES: dict[type, type] = {
     **dict.fromkeys((nn.Conv1d, nn.Conv2d, nn.Conv3d), _Conv),
     **dict.fromkeys((nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d), _ConvTranspose),
     **dict.fromkeys((nn.RNN, nn.LSTM, nn.GRU), _Recurrent),
@@ -176,7 +177,7 @@ def accelerate(model: M) -> M:
     for module in model.modules():
         if not isinstance(module, tuple(_OVERRIDES)) or isinstance(module, _Accelerated):
             continue
-        original = type(module)
+        original: Any = type(module)
         if parametrize.is_parametrized(module):
             # PyTorch gave this module a class of its own, and takes it away by going back to its base.
             base = _accelerated_class(original.__bases__[0])

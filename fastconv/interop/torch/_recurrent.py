@@ -28,7 +28,7 @@ _MODES: dict[str, tuple[Callable[..., Any], dict[str, Any], Callable[..., Any]]]
 
 
 class Stack(NamedTuple):
-    """Layers with no dropout between them. Their tensors are x, then each part of the state, then the weights."""
+    """Layers with no dropout between them. They take x, each part of the state, and the weights."""
 
     mode: str
     names: Sequence[str]  #: of the weights
@@ -43,7 +43,7 @@ class Stack(NamedTuple):
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         """y, then each part of the state."""
         if needs_gradient(*tensors):
-            results: Sequence[Tensor] = _Recurrence.apply(self, *tensors)  # type: ignore[no-untyped-call]
+            results: Sequence[Tensor] = _Recurrence.apply(self, *tensors)
             return results
         arguments, options = self.arguments(tensors)
         return self.tensors(*_MODES[self.mode][0](*arguments, **options))

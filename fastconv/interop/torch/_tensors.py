@@ -12,10 +12,10 @@ Array = NDArray[Any]
 
 
 def can_take(first: Any, *others: Any) -> bool:
-    """Whether these are ordinary CPU tensors of one float type, and PyTorch is simply computing. None is skipped."""
+    """Whether these are None or ordinary CPU tensors of one float type, and PyTorch is simply computing."""
     if (
         torch.compiler.is_compiling()
-        or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+        or torch.jit.is_tracing()
         or torch.is_autocast_enabled("cpu")
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
@@ -55,7 +55,7 @@ def tensor_of(array: Array | None) -> Any:
 
 def workers() -> int:
     """PyTorch's own count: both then use one team, which OpenMP would rebuild at each change of size."""
-    return torch.get_num_threads()
+    return int(torch.get_num_threads())
 
 
 def is_plain_backward(*gradients: Tensor | None) -> bool:
@@ -71,7 +71,7 @@ def pytorchs_gradients(
 ) -> list[Tensor | None]:
     """Repeat a forward pass in PyTorch's own operators, and differentiate that."""
     keeps_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):  # type: ignore[no-untyped-call]
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # One input may be another, or be computed from it. Views tell the direct paths apart.
         views = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
         pairs = [pair for pair in zip(function(*views), gradients, strict=True) if pair[1] is not None]
