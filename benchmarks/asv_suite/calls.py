@@ -7,6 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+import fastconv as fc
 from benchmarks import workloads
 from benchmarks.cases import Case, RnnCase, suite_case
 from benchmarks.entrants import LAYOUTS, PASSES, Setup, ours
@@ -76,6 +79,55 @@ class Chain(_Call):
 
     def prepare(self, layers: str) -> Callable[[], Any]:
         return workloads.block_call(chained=layers == "chained")
+
+
+def _images(shape: tuple[int, ...], layout: str) -> np.ndarray:
+    """Channels-first in shape, in either memory order."""
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    return x if layout == "nchw" else np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
+
+
+def _both_ways(function: Any, *args: Any, **options: Any) -> Any:
+    y, backward = fc.vjp(function, *args, **options)
+    return backward(y)
+
+
+class Pools(_Call):
+    param_names = ("case", "layout", "pass")
+    params = (["max 3x3/2", "global average"], list(LAYOUTS), ["forward", "vjp"])
+
+    def prepare(self, case: str, layout: str, pass_name: str) -> Callable[[], Any]:
+        if case == "global average":
+            call = partial(fc.avg_pool, _images((8, 1280, 7, 7), layout), 7)
+        else:
+            call = partial(fc.max_pool, _images((1, 64, 112, 112), layout), 3, stride=2, padding=1)
+        return call if pass_name == "forward" else partial(_both_ways, call.func, *call.args, **call.keywords)
+
+
+class Activations(_Call):
+    param_names = ("op", "pass")
+    params = (["relu", "hardswish", "silu", "gelu"], ["alone", "fused", "vjp"])
+
+    def prepare(self, name: str, pass_name: str) -> Callable[[], Any]:
+        op, x = getattr(fc.ops, name)(), _images((1, 96, 56, 56), "nhwc")
+        if pass_name == "fused":
+            return partial(fc.Conv(np.ones((96, 1, 3, 3), "f"), padding=1, groups=96, post=op), x)
+        return partial(op, x) if pass_name == "alone" else partial(_both_ways, op, x)
+
+
+class Stream(_Call):
+    param_names = ("dilation", "chunk")
+    params = (["1", "512"], ["1", "160"])
+
+    def prepare(self, dilation: str, length: str) -> Callable[[], Any]:
+        layer = fc.Conv(np.ones((64, 64, 3), "f"), dilation=int(dilation), padding="causal")
+        chunk, state = _images((1, 64, int(length)), "nchw"), None
+
+        def call() -> None:
+            nonlocal state
+            _, state = layer.stream(chunk, state)
+
+        return call
 
 
 class Gradients(_Call):

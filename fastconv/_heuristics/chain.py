@@ -1,6 +1,7 @@
 """Which neighbouring layers of a chain run band by band, and in what bands. None of it changes a sum."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from math import ceil, gcd, prod
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ PROGRESS_BYTES = 320
 CALL_CYCLES = 5_000
 #: The allocator gives an array of this size back to the system, so each call pays to map its pages.
 MAPPED_BYTES, MAPPING_CYCLES_PER_BYTE = 32 << 20, 0.3
+#: To fetch what another core wrote, and for that core to take the lines back.
+CROSSING_CYCLES_PER_BYTE = 0.4
 #: Fusing must promise to take at most this share of the time in turn, since both are estimates.
 CLEAR_WIN = 0.95
 
@@ -153,11 +156,15 @@ class Run:
 
     def cycles_in_turn(self) -> float:
         total = sum(member.cycles for member in self.members)
-        for member in self.members[:-1]:
+        for member, reader in pairwise(self.members):
             size = _result_bytes(member.problem)
             resident = (size + _result_bytes(member.problem.adjoint())) / member.workers
             total += 2 * _far_cycles(size / member.workers, resident, self.machine)
             total += (size >= MAPPED_BYTES) * size * MAPPING_CYCLES_PER_BYTE / member.workers
+            by_channels = member.tiling.channels_outer or reader.tiling.channels_outer
+            if by_channels and resident <= 0.75 * self.machine.l2:
+                # Threads that keep to their own channels read most of what they need from other cores.
+                total += size / member.workers * (1 - 1 / member.workers) * CROSSING_CYCLES_PER_BYTE
         return total
 
     def candidates(self) -> Iterator[Bands]:
