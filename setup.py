@@ -8,6 +8,7 @@ import os
 import runpy
 import sysconfig
 import tempfile
+from functools import cache
 from pathlib import Path
 
 from Cython.Build import cythonize
@@ -18,7 +19,8 @@ from setuptools.errors import CompileError, LinkError
 ISA = runpy.run_path("fastconv/_core/isa.py")
 KERNELS = Path("fastconv/_kernels")
 GENERATED = Path("build/cython")
-HEADER = str(KERNELS / "simd.h")
+#: Tiles that are compiled for each dot product, and for which terms.
+DOT_KERNELS = {"gemm": ("uint8", "int8", "int16", "bfloat16"), "dot_lanes": ("uint8", "int8", "int16")}
 MEMORYVIEWS = "fastconv._kernels._memoryviews"
 JOBS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -52,6 +54,12 @@ def is_kernel(source: str) -> bool:
     return "from fastconv._kernels.simd cimport" in Path(source).read_text()
 
 
+@cache
+def headers_of(generated: str) -> list[str]:
+    text = Path(generated).read_text()
+    return [str(header) for header in KERNELS.glob("*.h") if f'"{header.name}"' in text]
+
+
 def compiled(name: str, generated: str, flags: list[str], macros: list[tuple[str, str]]) -> Extension:
     """An extension whose source includes the generated C, so that it has an object file of its own."""
     module = name.rpartition(".")[2]
@@ -65,7 +73,7 @@ def compiled(name: str, generated: str, flags: list[str], macros: list[tuple[str
     return Extension(
         name,
         [str(wrapper)],
-        depends=[generated, HEADER],
+        depends=[generated, *headers_of(generated)],
         include_dirs=[str(KERNELS)],
         extra_compile_args=flags,
         py_limited_api=True,
@@ -77,14 +85,28 @@ def write_if_changed(path: Path, text: str) -> None:
         path.write_text(text)
 
 
+def flavours(kernel: str, isa: str) -> list[tuple[str, str, tuple[str, ...], list[tuple[str, str]]]]:
+    """The name, the C type, the flags and the macros of each variant for one instruction set.
+
+    Kernels named ``narrow_*`` come only in float32, and those named ``dot_*`` only as dot products.
+    """
+    dtypes = {"narrow": ["float32"], "dot": []}.get(kernel.partition("_")[0], ISA["REAL_TYPES"])
+    return [(dtype, ISA["REAL_TYPES"][dtype][0], (), []) for dtype in dtypes] + [
+        (dot.name, "float", dot.flags, [("FC_DOT", "1"), (f"FC_DOT_{dot.name}", "1")])
+        for dot in ISA["dots_for"](isa, sysconfig.get_platform())
+        if dot.terms in DOT_KERNELS.get(kernel, ())
+    ]
+
+
 def variants(kernel: str, generated: str) -> list[Extension]:
     wanted = os.environ.get("FASTCONV_BUILD_ISAS")
     return [
         compiled(
-            ISA["variant_name"](kernel, isa.name, dtype),
+            ISA["variant_name"](kernel, isa.name, name),
             generated,
-            list(isa.flags),
+            [*isa.flags, *flags],
             [
+                *macros,
                 ("FC_REAL", c_type),
                 ("FC_REAL_BYTES", "4" if c_type == "float" else "8"),
                 ("FC_VECTOR_BYTES", str(isa.vector_bytes)),
@@ -93,7 +115,7 @@ def variants(kernel: str, generated: str) -> list[Extension]:
             ],
         )
         for isa in ISA["isas_for"](sysconfig.get_platform())
-        for dtype, (c_type, _) in ISA["REAL_TYPES"].items()
+        for name, c_type, flags, macros in flavours(kernel, isa.name)
         if not wanted or isa.name in wanted.split(",")
     ]
 
@@ -144,6 +166,10 @@ class BuildKernels(build_ext):
         )
         openmp = ["-fopenmp"] if has_openmp else []
         flags = FLAGS + (GCC_FLAGS if is_gcc else CLANG_FLAGS) + openmp
+        for isa in ISA["isas_for"](sysconfig.get_platform()):
+            for needed in {dot.flags for dot in ISA["dots_for"](isa.name, sysconfig.get_platform())}:
+                if needed and not self.accepts("int main(void) {}\n", list(needed)):
+                    self.extensions[:] = [e for e in self.extensions if needed[0] not in e.extra_compile_args]
         # Changed flags must rebuild, so every module depends on a file that lists them.
         stamp = GENERATED / "flags.txt"
         write_if_changed(stamp, repr([self.compiler.compiler_so, flags, ISA["isas_for"]()]))

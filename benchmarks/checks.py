@@ -17,7 +17,8 @@ from fastconv import reference
 from .cases import ConvArrays, ConvCase, RnnArrays, RnnCase, join_state, random_array, split_state
 from .networks import Layer, Network
 
-TOLERANCE = {"float32": 1e-4, "float64": 1e-10}  # of the largest element
+#: Of the largest element. Peers round more than once in 16 bits, and int8 is that of recurrent layers.
+TOLERANCE = {"float32": 1e-4, "float64": 1e-10, "float16": 4e-3, "bfloat16": 3e-2, "int8": 3e-2}
 
 
 class WrongResultError(Exception):
@@ -29,6 +30,7 @@ def check_close(results: Sequence[np.ndarray], expected: Sequence[np.ndarray], d
     if (shapes := [a.shape for a in results]) != (wanted := [a.shape for a in expected]):
         raise WrongResultError(f"results have shapes {shapes}, expected {wanted}")
     for index, (result, truth) in enumerate(zip(results, expected, strict=True)):
+        truth = truth.astype(np.float32) if truth.itemsize == 2 else truth
         error, largest = np.abs(result - truth).max(), np.abs(truth).max()
         if not error <= TOLERANCE[dtype] * largest:
             raise WrongResultError(f"result {index} is off by {error:.3g}, its largest being {largest:.3g}")

@@ -8,6 +8,7 @@ from types import ModuleType
 
 import numpy as np
 
+from . import low_precision
 from .cases import Case, RnnCase
 from .checks import check_close, check_conv, check_rnn
 from .entrants import Entrant, Peers, Setup, ours
@@ -49,10 +50,13 @@ def race_case(case: Case, setup: Setup, peers: Peers, effort: Effort) -> Outcome
     passes = (3 if kind == "rnn" else 2) if setup.gradients else 1
     outcome = Outcome(case.family, case.name, passes * case.flops)
     try:
-        arrays = case.arrays(setup.dtype)
+        arrays = low_precision.arrays_of(case, setup.dtype)
         entrant, outcome.solver = getattr(ours, kind)(case, arrays, setup)
         results = entrant.results()
-        check(case, arrays, results, setup.gradients)
+        if setup.dtype in low_precision.DTYPES:
+            low_precision.check(case, arrays, results, setup.dtype, setup.gradients)
+        else:
+            check(case, arrays, results, setup.gradients)
     except Exception as error:
         outcome.errors[ours.NAME] = describe(error)
         return outcome
@@ -75,7 +79,10 @@ def race_peers(
     for name, module in peers.modules.items():
         try:
             for rival in entrants_of(module):
-                check_close(rival.results(), results, results[0].dtype.name)
+                if results[0].dtype == np.uint8:
+                    low_precision.check_integers(rival.results(), results)
+                else:
+                    check_close(rival.results(), results, results[0].dtype.name)
                 rivals.append(rival)
         except Exception as error:
             outcome.errors[name] = describe(error)

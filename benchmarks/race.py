@@ -16,7 +16,7 @@ from pathlib import Path
 import fastconv as fc
 from fastconv._cli.peak import measure_peak
 
-from . import report
+from . import low_precision, report
 from .cases import FAMILIES, SUITE, Case, load_cases
 from .contest import race_case
 from .entrants import LAYOUTS, PASSES, Setup, load_peers
@@ -45,7 +45,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="nhwc: channels-last for us, both orders for torch and openvino (default); "
         "nchw: C-ordered NCHW for all",
     )
-    add("--dtype", choices=("float32", "float64"), default="float32")
+    add("--dtype", choices=("float32", "float64", *low_precision.DTYPES), default="float32")
     add("--method", default="auto", help="our solver: auto, direct, or a solver's name")
     add("--cases", type=Path, default=SUITE, metavar="FILE", help=f"a file in the format of {SUITE.name}")
     add("--sample", type=positive(int), metavar="N", help="draw this many of the cases")
@@ -57,6 +57,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 def select_cases(args: argparse.Namespace) -> list[Case]:
     gradients = args.pass_name == "gradients"
+    if gradients and args.dtype == "int8":
+        raise ValueError("there are no gradients of int8")
     cases = [
         case
         for case in load_cases(args.cases)
@@ -85,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     say = partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
     outcomes = []
     with fc.config_context(isa=isa):
-        peak = measure_peak(setup.dtype, setup.workers)
+        peak = measure_peak("float64" if setup.dtype == "float64" else "float32", setup.workers)
         say(
             f"{setup.pass_name}, {setup.layout}, {setup.dtype}, {isa}, {setup.workers} workers; "
             f"FMA peak {peak:.0f} GFLOP/s"

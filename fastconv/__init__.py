@@ -25,6 +25,7 @@ from fastconv._api.rnn import gru, lstm, rnn
 from fastconv._api.rnn_layers import GRU, LSTM, RNN
 from fastconv._api.tuning import tune
 from fastconv._core.machine import available_isas
+from fastconv._core.quantized import Quantized
 from fastconv._core.settings import config_context, get_config, set_config
 from fastconv._core.version import VERSION as __version__
 
@@ -35,6 +36,7 @@ __all__ = [
     "Chain",
     "Conv",
     "ConvTranspose",
+    "Quantized",
     "__version__",
     "available_isas",
     "avg_pool",

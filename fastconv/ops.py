@@ -18,12 +18,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._api.dispatch import vjp
 from fastconv._api.elementwise import Elementwise
 from fastconv._api.inputs import Array, as_array
-from fastconv._api.post import RELU, Op, as_ops, plain, with_operand
+from fastconv._api.post import RELU, Op, Program, as_ops, plain, with_operand
+from fastconv._api.quantize import Quantize
+from fastconv._core.quantized import Quantized
 
 _F = TypeVar("_F", bound=Callable[..., Elementwise])
 
@@ -63,9 +66,19 @@ def _activation(name: str, *args: float) -> Elementwise:
     return Elementwise(name, args, (plain(name.upper(), *args),))
 
 
-def _binary(name: str, code: str, a: ArrayLike, alpha: float = 1.0) -> Elementwise:
+def _binary(name: str, code: str, a: ArrayLike | Quantized, alpha: float = 1.0) -> Elementwise:
+    if isinstance(a, Quantized):
+        return Elementwise(name, (a,), _with_quantized(code, a, alpha))
     operand = _operand("a", a)
     return Elementwise(name, (operand,), (with_operand(code, operand, alpha),))
+
+
+def _with_quantized(code: str, a: Quantized, alpha: float) -> Program:
+    """A sum reads the integers where they are. Other ops get a copy of the real values."""
+    if code != "ADD" or a.axis is not None or not a.ndim:
+        return (with_operand(code, _operand("a", a.dequantize()), alpha),)
+    step = with_operand(code, a.values, alpha * a.scale)
+    return (step, with_operand(code, float(-a.zero_point), alpha * a.scale)) if a.zero_point else (step,)
 
 
 @_maker
@@ -214,41 +227,52 @@ def prelu(slope: ArrayLike) -> Elementwise:
 
 
 @_maker
-def add(a: ArrayLike, scale: float = 1.0) -> Elementwise:
+def add(a: ArrayLike | Quantized, scale: float = 1.0) -> Elementwise:
     """``x + scale * a``, with `a` broadcast against the result. ``add(y)`` with ``out=y`` accumulates."""
-    operand = _operand("a", a)
     factor = 1.0 if type(scale) is float and scale == 1.0 else _number("scale", scale)
+    if isinstance(a, Quantized):
+        return Elementwise("add", (a, factor), _with_quantized("ADD", a, factor))
+    operand = _operand("a", a)
     return Elementwise("add", (operand, factor), (with_operand("ADD", operand, factor),))
 
 
 @_maker
-def sub(a: ArrayLike) -> Elementwise:
+def sub(a: ArrayLike | Quantized) -> Elementwise:
     """``x - a``, with `a` broadcast against the result."""
     return _binary("sub", "ADD", a, -1.0)
 
 
 @_maker
-def mul(a: ArrayLike) -> Elementwise:
+def mul(a: ArrayLike | Quantized) -> Elementwise:
     """``x * a``, with `a` broadcast against the result."""
     return _binary("mul", "MUL", a)
 
 
 @_maker
-def div(a: ArrayLike) -> Elementwise:
+def div(a: ArrayLike | Quantized) -> Elementwise:
     """``x / a``, with `a` broadcast against the result."""
     return _binary("div", "DIV", a)
 
 
 @_maker
-def minimum(a: ArrayLike) -> Elementwise:
+def minimum(a: ArrayLike | Quantized) -> Elementwise:
     """``np.minimum(x, a)``, with `a` broadcast against the result."""
     return _binary("minimum", "MINIMUM", a)
 
 
 @_maker
-def maximum(a: ArrayLike) -> Elementwise:
+def maximum(a: ArrayLike | Quantized) -> Elementwise:
     """``np.maximum(x, a)``, with `a` broadcast against the result."""
     return _binary("maximum", "MAXIMUM", a)
+
+
+@_maker
+def quantize(scale: float, zero_point: int = 0, dtype: DTypeLike = np.int8) -> Quantize:
+    """``round(x / scale) + zero_point``, saturated to int8 or uint8. Halves go to the even number.
+
+    It must be the last op of a list, and makes the result a `Quantized`.
+    """
+    return Quantize(scale, zero_point, dtype)
 
 
 __all__ = list(Op.makers)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import helper, numpy_helper
 
 from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase, to_channels_last
+from ..low_precision import IntegerArrays
 from ..networks import Layer, Network
 from . import Setup
 
@@ -54,14 +55,12 @@ class GraphBuilder:
         return names if outputs > 1 else names[0]
 
     def finish(self, outputs: Sequence[str], read: Callable[..., Sequence[np.ndarray]] = list) -> Graph:
+        element = helper.np_dtype_to_tensor_dtype(self.feeds["input0"].dtype)
         graph = helper.make_graph(
             self.nodes,
             "race",
-            [
-                helper.make_tensor_value_info(name, TensorProto.FLOAT, a.shape)
-                for name, a in self.feeds.items()
-            ],
-            [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
+            [helper.make_tensor_value_info(name, element, a.shape) for name, a in self.feeds.items()],
+            [helper.make_tensor_value_info(name, element, None) for name in outputs],
             self.constants,
         )
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
@@ -105,15 +104,46 @@ def conv_graphs(case: ConvCase, arrays: ConvArrays, setup: Setup, order: str = "
         builder.feed_image(arrays.x, order),
         arrays.w,
         arrays.bias,
-        kernel_shape=case.kernel,
-        strides=case.stride,
-        pads=[pair[side] for side in (0, 1) for pair in case.padding],
-        dilations=case.dilation,
-        group=case.groups,
+        **_geometry(case),
     )
+    return _finish_image(builder, y, order)
+
+
+def integer_conv_graphs(case: ConvCase, arrays: IntegerArrays, order: str) -> list[Graph]:
+    """QLinearConv, which has no transposed form."""
+    if case.transposed:
+        return []
+    builder = GraphBuilder()
+    y = builder.node(
+        "QLinearConv",
+        builder.feed_image(arrays.x, order),
+        np.array(arrays.x_scale, np.float32),
+        np.array(arrays.x_zero, np.uint8),
+        arrays.w,
+        arrays.w_scale,
+        np.zeros(case.out_channels, np.int8),
+        np.array(arrays.y_scale, np.float32),
+        np.array(arrays.y_zero, np.uint8),
+        arrays.bias,
+        **_geometry(case),
+    )
+    return _finish_image(builder, y, order)
+
+
+def _geometry(case: ConvCase) -> dict[str, Any]:
+    return {
+        "kernel_shape": case.kernel,
+        "strides": case.stride,
+        "pads": [pair[side] for side in (0, 1) for pair in case.padding],
+        "dilations": case.dilation,
+        "group": case.groups,
+    }
+
+
+def _finish_image(builder: GraphBuilder, y: str, order: str) -> list[Graph]:
     if order == "nchw":
         return [builder.finish([y])]
-    y = builder.node("Transpose", y, perm=[0, *range(2, arrays.x.ndim), 1])
+    y = builder.node("Transpose", y, perm=[0, *range(2, builder.feeds["input0"].ndim), 1])
     return [builder.finish([y], lambda outputs: [np.moveaxis(outputs[0], -1, 1)])]
 
 

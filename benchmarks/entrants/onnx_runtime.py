@@ -8,14 +8,19 @@ import numpy as np
 import onnxruntime
 
 from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase
+from ..low_precision import IntegerArrays
 from ..networks import Network
 from . import Entrant, Setup
-from .onnx_graphs import Graph, conv_graphs, network_graph, rnn_graphs
+from .onnx_graphs import Graph, conv_graphs, integer_conv_graphs, network_graph, rnn_graphs
 
 VERSION = onnxruntime.__version__
 
 
-def conv(case: ConvCase, arrays: ConvArrays, setup: Setup) -> list[Entrant]:
+def conv(case: ConvCase, arrays: ConvArrays | IntegerArrays, setup: Setup) -> list[Entrant]:
+    if isinstance(
+        arrays, IntegerArrays
+    ):  # its integer kernels are channels-last, and it drops the transposes
+        return [_entrant(graph, setup) for graph in integer_conv_graphs(case, arrays, setup.layout)]
     return [_entrant(graph, setup) for graph in conv_graphs(case, arrays, setup)]
 
 

@@ -11,13 +11,14 @@ import numpy as np
 import fastconv as fc
 
 from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase, join_state, split_state, to_channels_last
+from ..low_precision import IntegerArrays
 from ..networks import Block, Layer, Network
 from . import Entrant, Setup
 
 NAME = "fastconv"
 
 
-def conv(case: ConvCase, arrays: ConvArrays, setup: Setup) -> tuple[Entrant, str]:
+def conv(case: ConvCase, arrays: ConvArrays | IntegerArrays, setup: Setup) -> tuple[Entrant, str]:
     channels_last = setup.layout == "nhwc"
     options = {
         **case.options,
@@ -25,13 +26,18 @@ def conv(case: ConvCase, arrays: ConvArrays, setup: Setup) -> tuple[Entrant, str
         "method": setup.method,
         "workers": setup.workers,
     }
-    x, dy = (to_channels_last(a) if channels_last else a for a in (arrays.x, arrays.dy))
-    w, bias = arrays.w, arrays.bias
+    x, w, bias = to_channels_last(arrays.x) if channels_last else arrays.x, arrays.w, arrays.bias
+    if isinstance(arrays, IntegerArrays):
+        x = fc.Quantized(x, arrays.x_scale, arrays.x_zero)
+        w = fc.Quantized(w, arrays.w_scale, axis=None if case.transposed else 0)
+        options["post"] = fc.ops.quantize(arrays.y_scale, arrays.y_zero, np.uint8)
 
-    def channels_first(array: np.ndarray) -> np.ndarray:
+    def channels_first(result: Any) -> np.ndarray:
+        array = result.values if isinstance(result, fc.Quantized) else result
         return np.moveaxis(array, -1, 1) if channels_last else array
 
     if setup.gradients:
+        dy = to_channels_last(arrays.dy) if channels_last else arrays.dy
         data = partial(fc.conv_backward_data, dy, w, x.shape, **options)
         weights = partial(fc.conv_backward_weights, x, dy, w.shape, **options)
         entrant = Entrant(NAME, lambda: (data(), *weights()), lambda out: [channels_first(out[0]), *out[1:]])

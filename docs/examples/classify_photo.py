@@ -1,7 +1,8 @@
 """Name what is in a photo, with a pretrained ResNet-18.
 
 Each batch norm is folded into its convolution, and the ReLUs and skip connections are post-ops, so the
-network is 21 prepared layers and two pools. The weights are Ross Wightman's (timm, Apache-2.0).
+network is 21 prepared layers and two pools. With --int8 it is first calibrated on a few photos, and then
+runs on 8-bit integers. The weights are Ross Wightman's (timm, Apache-2.0).
 """
 
 import argparse
@@ -9,6 +10,7 @@ import json
 import sys
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from _support import Checkpoint, ExampleError, Floats, hub_file, int_from, run
@@ -25,22 +27,48 @@ RESIZED = 256  # The shorter side, before the crop: ImageNet's usual resize.
 MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
 
+#: The photos of scikit-image that --int8 learns the range of each layer's values from.
+CALIBRATION_PHOTOS = ("astronaut.png", "coffee.png", "rocket.jpg", "motorcycle_left.png")
+
+
+def quantizer_for(values: Floats) -> Any:
+    """The op that maps the range of some values to uint8."""
+    span = fc.Quantized.from_float([values.min(), values.max()], np.uint8)
+    return fc.ops.quantize(span.scale, span.zero_point, np.uint8)
+
+
+class Layer:
+    """A convolution that can turn to 8 bits, taking the range of its results from one call."""
+
+    def __init__(self, w: Floats, bias: Floats, **options: Any) -> None:
+        self.conv, self.options = fc.Conv(w, bias, **options), options
+        self.is_calibrating, self.ending = False, []
+
+    def __call__(self, x: Any, *post: Any) -> Any:
+        y = self.conv(x, post=[*post, *self.ending])
+        if self.is_calibrating:
+            # The bias stays real: some channels are nearly dead, and in their tiny steps it would overflow.
+            w = fc.Quantized.from_float(self.conv.w, axis=0)
+            self.conv = fc.Conv(w, self.conv.bias, **self.options)
+            self.is_calibrating, self.ending = False, [quantizer_for(y)]
+        return y
+
 
 def folded_conv(
     checkpoint: Checkpoint, conv: str, norm: str, shape: tuple[int, ...], stride: int, post: str | None = None
-) -> fc.Conv:
+) -> Layer:
     """A convolution and the batch norm after it, as one layer."""
     parts = ("running_mean", "running_var", "weight", "bias")
     mean, var, gamma, beta = (checkpoint.take(f"{norm}.{part}", shape[0]) for part in parts)
     w, bias = fc.fold_batch_norm(checkpoint.take(f"{conv}.weight", *shape), None, mean, var, gamma, beta)
-    return fc.Conv(w, bias, stride=stride, padding=shape[-1] // 2, channels_last=True, post=post)
+    return Layer(w, bias, stride=stride, padding=shape[-1] // 2, channels_last=True, post=post)
 
 
 class Block:
     """Two 3x3 convolutions with a skip connection around them. One that widens also halves the image."""
 
     def __init__(self, checkpoint: Checkpoint, name: str, in_channels: int, out_channels: int) -> None:
-        def layer(conv: str, norm: str, *shape: int, stride: int, post: str | None = None) -> fc.Conv:
+        def layer(conv: str, norm: str, *shape: int, stride: int, post: str | None = None) -> Layer:
             return folded_conv(checkpoint, f"{name}.{conv}", f"{name}.{norm}", shape, stride, post)
 
         stride = 1 if in_channels == out_channels else 2
@@ -50,9 +78,9 @@ class Block:
         if stride == 2:
             self.shortcut = layer("downsample.0", "downsample.1", out_channels, in_channels, 1, 1, stride=2)
 
-    def __call__(self, x: Floats) -> Floats:
+    def __call__(self, x: Any) -> Any:
         skip = x if self.shortcut is None else self.shortcut(x)
-        return self.second(self.first(x), post=[fc.ops.add(skip), "relu"])
+        return self.second(self.first(x), fc.ops.add(skip), "relu")
 
 
 class ResNet18:
@@ -67,12 +95,27 @@ class ResNet18:
             self.blocks.append(Block(checkpoint, f"layer{stage}.1", channels, channels))
         w, bias = checkpoint.take("fc.weight", CLASSES, 512), checkpoint.take("fc.bias", CLASSES)
         self.head = fc.Conv(w[:, :, None, None], bias, channels_last=True)
+        self.quantize = None
         checkpoint.check_all_taken()
 
+    def turn_to_int8(self, images: Floats) -> None:
+        """From now on, run all but the head on 8-bit integers whose ranges suit these images."""
+        for block in self.blocks:
+            for layer in filter(None, (self.stem, block.first, block.second, block.shortcut)):
+                layer.is_calibrating = True
+        self(images)
+        self.quantize = quantizer_for(images)
+
     def __call__(self, images: Floats) -> Floats:
-        x = fc.max_pool(self.stem(images), 3, stride=2, padding=1, channels_last=True)
+        x = self.stem(self.quantize(images) if self.quantize else images)
+        if self.quantize:  # the greatest integer stands for the greatest real value
+            pooled = fc.max_pool(x.values, 3, stride=2, padding=1, channels_last=True)
+            x = fc.Quantized(pooled.astype(np.uint8), x.scale, x.zero_point)
+        else:
+            x = fc.max_pool(x, 3, stride=2, padding=1, channels_last=True)
         for block in self.blocks:
             x = block(x)
+        x = x.dequantize() if self.quantize else x
         return self.head(fc.avg_pool(x, x.shape[1:3], channels_last=True))[:, 0, 0]
 
 
@@ -116,9 +159,9 @@ def class_names() -> dict[str, str]:
     return dict(config["id2label"])
 
 
-def sample_photo() -> Path:
-    """Chelsea the cat, by Stefan van der Walt (CC0), from scikit-image."""
-    return Path(str(files("skimage.data") / "chelsea.png"))
+def sample_photo(name: str = "chelsea.png") -> Path:
+    """A photo from scikit-image; by default Chelsea the cat, by Stefan van der Walt (CC0)."""
+    return Path(str(files("skimage.data") / name))
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -126,10 +169,13 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("photos", nargs="*", type=Path, help="image files (default: scikit-image's cat)")
     parser.add_argument("--weights", type=Path, help=f"a safetensors file (default: download {MODEL})")
     parser.add_argument("--top", type=int_from(1), default=5, help="how many classes to show (default: 5)")
+    parser.add_argument("--int8", action="store_true", help="run on 8-bit integers")
     options = parser.parse_args(arguments)
 
     photos = [(path, load_photo(path)) for path in options.photos or [sample_photo()]]
     model = ResNet18(options.weights or hub_file(MODEL, "model.safetensors"))
+    if options.int8:
+        model.turn_to_int8(np.stack([load_photo(sample_photo(name)) for name in CALIBRATION_PHOTOS]))
     names = class_names()
     for path, image in photos:
         probabilities = softmax(model(image[None])[0])

@@ -20,6 +20,7 @@ from fastconv._api.inputs import (
     type_name,
 )
 from fastconv._api.post import Instruction, Program
+from fastconv._core import settings
 from fastconv._core.problem import ConvProblem, Order
 from fastconv._kernels.program import PostList
 from fastconv._planner import plan_for
@@ -44,6 +45,15 @@ def result_type(dtype: Any, out: Array | None, *inputs: DType) -> DType:
     if out is not None and type_name(out.dtype) != type_name(wanted):
         raise TypeError(f"dtype is {wanted} but out has type {out.dtype}; pass only one of them")
     return wanted
+
+
+def allows_bfloat16(arithmetic: str, x_type: DType, w_type: DType) -> bool:
+    """Whether products may be made in bfloat16. The CPU's flush denormals, so the settings must too."""
+    current = settings.current()
+    if arithmetic != "float32" or not current.flush_denormals:
+        return False
+    names = {type_name(x_type), type_name(w_type)}
+    return names == {"bfloat16"} or (current.float32_math == "bfloat16" and names <= {"bfloat16", "float32"})
 
 
 def flat(array: Array, dtype: DType) -> Array:
@@ -84,8 +94,9 @@ class Described(NamedTuple):
             y_order = Order(x_order.channels_inner, type_name(result) == arithmetic and result.isnative)
         else:
             y_order = frame.order(out, arithmetic)
+        bfloat16 = allows_bfloat16(arithmetic, x.dtype, w_type)
         problem = ConvProblem(
-            *geometry.problem[:12], arithmetic, x_order, y_order, prepared, not is_float(x.dtype)
+            *geometry.problem[:12], arithmetic, x_order, y_order, prepared, not is_float(x.dtype), bfloat16
         )
         return cls(geometry, result, Request(problem, method, workers), problem)
 

@@ -13,7 +13,9 @@ from fastconv._api.frame import Extent
 from fastconv._api.inputs import Array, as_array, checked_out, overlaps
 from fastconv._api.layers import Layer, Ready, check_pickle_format
 from fastconv._api.post import Post, Program, as_ops, instructions_of
+from fastconv._api.quantized_conv import is_quantized
 from fastconv._core.cache import BoundedCache
+from fastconv._core.quantized import Quantized
 from fastconv._kernels.arrays import fingerprint
 from fastconv._kernels.bands import BandedProgram
 from fastconv._kernels.program import PostList
@@ -114,7 +116,7 @@ class Chain:
             raise ValueError("layers must hold at least one layer")
         for i, pair in enumerate(pairwise(found), 1):
             _check_fit(i, *pair)
-        self._layers = tuple(found)
+        self._layers, self._is_quantized = tuple(found), any(layer._is_quantized for layer in found)
         self._stages: BoundedCache[Hashable, list[_Stage]] = BoundedCache(32)
 
     @property
@@ -122,7 +124,9 @@ class Chain:
         """The layers, with those of any inner chain in its place."""
         return self._layers
 
-    def __call__(self, x: ArrayLike, *, post: Post = None, out: Array | None = None) -> Array:
+    def __call__(
+        self, x: ArrayLike | Quantized, *, post: Post = None, out: Array | None = None
+    ) -> Array | Any:
         """Apply the layers.
 
         Parameters
@@ -134,6 +138,12 @@ class Chain:
         out : ndarray, optional
             Where the result goes. It may overlap `x`.
         """
+        if (type(x) is not np.ndarray or post is not None or self._is_quantized) and self._is_in_turn(
+            x, post
+        ):
+            for layer in self._layers[:-1]:
+                x = layer(x)
+            return self._layers[-1](x, post=post, out=out)
         y: Array = x if type(x) is np.ndarray else as_array("x", x)
         key = fingerprint(y, out), circumstances()
         stages = self._stages.get(key) or self._prepare(key, y, out)
@@ -150,6 +160,10 @@ class Chain:
             source, y = y, call.allocate()
             stage.routine.run(source, y, call.axes, stage.packed, stage.posts)
         return y
+
+    def _is_in_turn(self, x: object, post: Post) -> bool:
+        """Layers with anything `Quantized` are not fused."""
+        return self._is_quantized or is_quantized(x, None, as_ops(post))
 
     def _described(self, x: Array, out: Array | None) -> list[Described]:
         described: list[Described] = []
@@ -188,6 +202,8 @@ class Chain:
         return stages if key[0] is None else self._stages.keep(key, stages)
 
     def _describe(self, x: ArrayLike, *, post: Post = None, out: Array | None = None) -> Request:
+        if self._is_in_turn(x, post):
+            raise TypeError("a chain with anything Quantized runs its layers in turn; explain each of them")
         described = self._described(as_array("x", x), out)
         for i, (layer, (geometry, *_)) in enumerate(zip(self._layers, described, strict=True), 1):
             ops = [*layer._ops, *as_ops(post if i == len(described) else None)]

@@ -3,15 +3,19 @@
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from fastconv._api import quantized_conv
 from fastconv._api.call import Call, Described, checked_bias
 from fastconv._api.dispatch import Request, described_by
 from fastconv._api.geometry import Options
 from fastconv._api.inputs import Array, as_array, overlaps
 from fastconv._api.post import Post, as_ops, instructions_of
+from fastconv._api.quantized_conv import is_quantized
 from fastconv._api.window import Padding, PerAxis
 from fastconv._core.cache import BoundedCache
+from fastconv._core.quantized import Quantized
 from fastconv._kernels.arrays import fingerprint
 from fastconv._planner import circumstances
 
@@ -19,8 +23,8 @@ _calls: BoundedCache[Hashable, Call] = BoundedCache(256)
 
 
 def describe_conv(
-    x: ArrayLike,
-    w: ArrayLike,
+    x: ArrayLike | Quantized,
+    w: ArrayLike | Quantized,
     bias: ArrayLike | None = None,
     *,
     post: Post = None,
@@ -30,11 +34,14 @@ def describe_conv(
     workers: int | None = None,
     **options: Any,
 ) -> Described:
+    if is_quantized(x, w, ops := as_ops(post)):
+        options.update(dtype=dtype, method=method, workers=workers)
+        return quantized_conv.describe(describe_conv, x, w, bias, ops, out, options)
     x, w = as_array("x", x), as_array("w", w)
     geometry = Options.of(w.shape, **options).geometry(x.shape)
     checked_bias(bias, geometry.y.channels)
     if post is not None:
-        instructions_of(as_ops(post), geometry.frame.shape(geometry.y), geometry.y.channels)
+        instructions_of(ops, geometry.frame.shape(geometry.y), geometry.y.channels)
     return Described.of(geometry, x, w.dtype, dtype, out, method, workers)
 
 
@@ -67,7 +74,13 @@ def run_once(call: Call, x: Array, w: Array, bias: Array | None, post: Post, out
     return call.run(x, call.pack(w, bias), program, out)
 
 
-def _convolve(x: Any, w: Any, bias: Any, post: Post, out: Array | None, options: dict[str, Any]) -> Array:
+def _convolve(
+    x: Any, w: Any, bias: Any, post: Post, out: Array | None, options: dict[str, Any]
+) -> Array | Any:
+    if type(x) is not np.ndarray or type(w) is not np.ndarray or post is not None:
+        post = as_ops(post)
+        if is_quantized(x, w, post):
+            return quantized_conv.convolve(_convolve, x, w, bias, post, out, options)
     x, w = as_array("x", x), as_array("w", w)
     bias = None if bias is None else as_array("bias", bias)
     key = fingerprint(x, w, bias, out, *options.values()), circumstances()
@@ -81,8 +94,8 @@ def _convolve(x: Any, w: Any, bias: Any, post: Post, out: Array | None, options:
 
 @described_by(_request_conv)
 def conv(
-    x: ArrayLike,
-    w: ArrayLike,
+    x: ArrayLike | Quantized,
+    w: ArrayLike | Quantized,
     bias: ArrayLike | None = None,
     *,
     stride: PerAxis = 1,
@@ -96,18 +109,18 @@ def conv(
     out: Array | None = None,
     method: str = "auto",
     workers: int | None = None,
-) -> Array:
+) -> Array | Any:
     """Cross-correlate `x` with `w` over 1, 2 or 3 spatial axes, as PyTorch and ONNX do.
 
     Parameters
     ----------
     x : array_like
         ``(N, C, *spatial)``, or ``(N, *spatial, C)`` with `channels_last`. ``N`` may be left out.
-        Any strides and any real type.
+        Any strides and any real type. If `x` and `w` are both `Quantized`, the sums are made in integers.
     w : array_like
         ``(K, C // groups, *kernel)``.
     bias : array_like, optional
-        ``(K,)``.
+        ``(K,)``. With `Quantized` `x` and `w`, an int32 bias counts in units of ``x.scale * w.scale``.
     stride, dilation : int or one per spatial axis
     padding : int, str, or an int or a (before, after) pair per spatial axis
         ``"valid"``: none. ``"same"``: ``ceil(size / stride)`` outputs, with the odd cell after.
@@ -123,6 +136,7 @@ def conv(
     dtype : dtype, optional
         The result's type. The default is that of `out`, else ``np.result_type(x, w)``, or float64 for
         integers alone. 16-bit floats are summed in float32. Integer results are rounded and saturated.
+        `Quantized` `x` and `w` give float32, or with ``np.int32`` their exact sums.
     out : ndarray, optional
         Where the result goes. It may overlap any input.
     method : str
@@ -133,7 +147,8 @@ def conv(
     Returns
     -------
     ndarray
-        ``(N, K, *spatial)`` or ``(N, *spatial, K)``, in the memory order of `x`.
+        ``(N, K, *spatial)`` or ``(N, *spatial, K)``, in the memory order of `x`. After `ops.quantize`, it is
+        a `Quantized`.
 
     Notes
     -----
@@ -161,8 +176,8 @@ def conv(
 
 @described_by(_request_transpose)
 def conv_transpose(
-    x: ArrayLike,
-    w: ArrayLike,
+    x: ArrayLike | Quantized,
+    w: ArrayLike | Quantized,
     bias: ArrayLike | None = None,
     *,
     output_padding: PerAxis = 0,
@@ -176,7 +191,7 @@ def conv_transpose(
     out: Array | None = None,
     method: str = "auto",
     workers: int | None = None,
-) -> Array:
+) -> Array | Any:
     """The adjoint of `conv`: each cell of `x` adds a copy of the kernel to the result.
 
     Parameters

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastconv._core.quantized import Quantized
 from fastconv._kernels.arrays import TYPE_NAMES
 
 Array = NDArray[Any]
@@ -44,6 +45,11 @@ def as_array(name: str, value: Any) -> Array:
 def _converted(name: str, value: Any) -> Array:
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(0)")
+    if isinstance(value, Quantized):
+        raise TypeError(
+            f"{name} is Quantized, but real numbers are needed here, and there are no gradients of integers; "
+            f"pass {name}.dequantize()"
+        )
     if value is None:
         raise TypeError(f"{name} must be an array, got None")
     try:

@@ -7,15 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from fastconv._api import quantized_layers
 from fastconv._api.call import Call, Described, checked_bias
 from fastconv._api.dispatch import Request
 from fastconv._api.geometry import Options
 from fastconv._api.inputs import Array, as_array, as_dtype
+from fastconv._api.integer_call import IntegerWeights
 from fastconv._api.post import Op, Post, Program, as_ops, instructions_of
+from fastconv._api.quantized_conv import Ending, is_quantized
 from fastconv._api.stream import Framing, StreamState, advance, check_timeless, framing_of
 from fastconv._api.window import Padding, PerAxis
 from fastconv._core import checks
 from fastconv._core.cache import BoundedCache
+from fastconv._core.quantized import Quantized
 from fastconv._kernels.arrays import fingerprint
 from fastconv._kernels.program import PostList
 from fastconv._planner import checked_method, circumstances
@@ -54,7 +58,7 @@ class Layer:
 
     def _set_up(
         self,
-        w: ArrayLike,
+        w: ArrayLike | Quantized,
         bias: ArrayLike | None,
         post: Post,
         dtype: DTypeLike | None,
@@ -62,29 +66,37 @@ class Layer:
         workers: int | None,
         **options: Any,
     ) -> None:
-        self._w = _frozen(as_array("w", w))
+        self._w = _frozen(w.values if isinstance(w, Quantized) else as_array("w", w))
         self._options = Options.of(self._w.shape, transposed=self._transposed, **options)
         channels = self._options.channels[1]
         self._bias = None if (given := checked_bias(bias, channels)) is None else _frozen(given)
         self._ops = [_owned(op) for op in as_ops(post)]
         instructions_of([op for op in self._ops if any(i[4] for i in op.instructions)], (), channels)
         self._dtype = None if dtype is None else as_dtype(dtype)
-        self._method = checked_method("transposed" if self._transposed else "forward", method)
+        self._integers, kind = None, "transposed" if self._transposed else "forward"
+        if isinstance(w, Quantized):
+            self._integers = IntegerWeights(w._with(self._w), self._bias, self._options)
+            kind = "integer" if str(method).startswith("integer") else kind
+        self._is_quantized = is_quantized(None, w, Ending.of(self._ops, self._dtype, None).ops)
+        self._method = checked_method(kind, method)
         self._workers = checks.worker_count(workers)
         self._ready: BoundedCache[Hashable, Ready] = BoundedCache(32)
         self._packs: BoundedCache[Hashable, Any] = BoundedCache(4)
+        self._quantized: BoundedCache[Hashable, Any] = BoundedCache(64)
 
     @property
-    def w(self) -> Array:
-        """The layer's copy of its weights, read-only."""
-        return self._w
+    def w(self) -> Array | Any:
+        """The layer's copy of its weights, read-only: an array, or a `Quantized`."""
+        return self._w if self._integers is None else self._integers.w
 
     @property
     def bias(self) -> Array | None:
         """The layer's copy of its bias, read-only."""
         return self._bias
 
-    def __call__(self, x: ArrayLike, *, post: Post = None, out: Array | None = None) -> Array:
+    def __call__(
+        self, x: ArrayLike | Quantized, *, post: Post = None, out: Array | None = None
+    ) -> Array | Any:
         """Apply the layer.
 
         Parameters
@@ -96,12 +108,15 @@ class Layer:
         out : ndarray, optional
             Where the result goes.
         """
-        if type(x) is not np.ndarray:
-            x = as_array("x", x)
+        if type(x) is not np.ndarray or post is not None or self._is_quantized:
+            ops = as_ops(post)
+            if self._is_quantized or is_quantized(x, None, ops):
+                return quantized_layers.call(self, x, ops, out)
+            x = x if type(x) is np.ndarray else as_array("x", x)
         key = fingerprint(x, out), circumstances()
         call, packed, program, own = self._ready.get(key) or self._prepare(key, x, out)
         if post is not None:
-            program += instructions_of(as_ops(post), call.shape, call.channels)
+            program += instructions_of(ops, call.shape, call.channels)
         elif out is None:
             y = call.allocate()
             call.routine.run(x, y, call.axes, packed, own)
@@ -161,6 +176,7 @@ class Layer:
         """It shares the weights."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _options=options, _ready=BoundedCache(64), _packs=BoundedCache(4))
+        twin._quantized = BoundedCache(64)
         return twin
 
     def _described(self, x: Array, out: Array | None, shape: tuple[int, ...] | None = None) -> Described:
@@ -185,7 +201,9 @@ class Layer:
             packed = self._packs.keep(key, call.pack(self._w, self._bias))
         return packed
 
-    def _describe(self, x: ArrayLike, *, post: Post = None, out: Array | None = None) -> Request:
+    def _describe(self, x: Any, *, post: Post = None, out: Array | None = None) -> Request:
+        if self._is_quantized or is_quantized(x, None, as_ops(post)):
+            return quantized_layers.describe(self, x, as_ops(post), out)
         described = self._described(as_array("x", x), out)
         geometry = described.geometry
         instructions_of([*self._ops, *as_ops(post)], geometry.frame.shape(geometry.y), geometry.y.channels)
@@ -196,7 +214,7 @@ class Layer:
         post = [(op.name, op.args) for op in self._ops]
         return {
             "format": PICKLE_FORMAT,
-            "w": self._w,
+            "w": self.w,
             "bias": self._bias,
             "post": post,
             "options": {**options, "dtype": self._dtype},
@@ -233,7 +251,7 @@ class Conv(Layer):
 
     def __init__(
         self,
-        w: ArrayLike,
+        w: ArrayLike | Quantized,
         bias: ArrayLike | None = None,
         *,
         stride: PerAxis = 1,
@@ -269,7 +287,7 @@ class ConvTranspose(Layer):
 
     def __init__(
         self,
-        w: ArrayLike,
+        w: ArrayLike | Quantized,
         bias: ArrayLike | None = None,
         *,
         output_padding: PerAxis = 0,

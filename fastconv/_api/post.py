@@ -68,10 +68,18 @@ def as_ops(post: Post) -> list[Op]:
     return [_one_op(item) for item in post] if isinstance(post, (list, tuple)) else [_one_op(post)]
 
 
+def check_ending(ops: Sequence[Op]) -> None:
+    for op in ops[:-1]:
+        if op.name == "quantize":
+            raise ValueError(f"ops.quantize must be the last post-op, but {ops[-1]!r} comes after it")
+
+
 def instructions_of(ops: Sequence[Op], shape: tuple[int, ...], channels: int) -> Program:
     """The instructions of `ops`, if their operands fit a result of this shape and channel count."""
     program: Program = ()
     for op in ops:
+        if op.name == "quantize":
+            check_ending(ops)
         for instruction in op.instructions:
             operand = instruction[3]
             if operand is not None and (instruction[4] or operand.shape != shape):

@@ -13,6 +13,7 @@ class CpuidBits(NamedTuple):
     leaf: int
     register: int  # 0 to 3: EAX, EBX, ECX, EDX
     bits: tuple[int, ...]
+    subleaf: int = 0
 
 
 class Isa(NamedTuple):
@@ -24,6 +25,18 @@ class Isa(NamedTuple):
     registers: int
     cpuid: tuple[CpuidBits, ...] = ()
     os_state: int = 0  # the XCR0 bits of the registers that the operating system must save
+
+
+class Dot(NamedTuple):
+    """A dot product of the narrow terms in each 32-bit word. The tiles are compiled once more for each."""
+
+    name: str
+    isa: str  # the instruction set that it extends
+    terms: str  # the type of the input's terms; those of the weights are as wide, and signed
+    flags: tuple[str, ...] = ()  # a compiler that does not know them leaves the variant out
+    cpuid: tuple[CpuidBits, ...] = ()
+    feature: str = ""  # Linux's name, where there is no CPUID
+    steps: int = 1  # its time, counted in float multiply-adds; 0: it is there to be tested, and never chosen
 
 
 # FMA, MOVBE, OSXSAVE, AVX, F16C; BMI1, AVX2, BMI2; LZCNT.
@@ -38,6 +51,20 @@ _X86 = (
 )
 _OTHER = (Isa("baseline", (), 16, 32),)
 
+_VNNI = ("-mavx512vnni",), (CpuidBits(7, 2, (11,)),)
+_AVX_VNNI = ("-mavxvnni",), (CpuidBits(7, 0, (4,), 1),)
+_ANY_DOTS = (Dot("int16", "baseline", "int16", steps=2), Dot("softbf16", "baseline", "bfloat16", steps=0))
+_X86_DOTS = (
+    Dot("vnni8", "avx512", "uint8", *_VNNI),
+    Dot("vnni16", "avx512", "int16", *_VNNI),
+    Dot("int16", "avx512", "int16", steps=2),
+    Dot("bf16", "avx512", "bfloat16", ("-mavx512bf16",), (CpuidBits(7, 0, (5,), 1),)),
+    Dot("vnni8", "avx2", "uint8", *_AVX_VNNI),
+    Dot("int16", "avx2", "int16", steps=2),
+    *_ANY_DOTS,
+)
+_ARM_DOTS = (Dot("sdot", "baseline", "int8", ("-march=armv8.2-a+dotprod",), feature="asimddp"), *_ANY_DOTS)
+
 #: The C name and the module suffix of each type that kernels compute in.
 REAL_TYPES = {"float32": ("float", "f32"), "float64": ("double", "f64")}
 
@@ -48,6 +75,15 @@ def isas_for(architecture: str | None = None) -> tuple[Isa, ...]:
     return _X86 if name.endswith(("x86_64", "amd64")) else _OTHER
 
 
+def dots_for(isa: str, architecture: str | None = None) -> tuple[Dot, ...]:
+    """The dot products that may extend an instruction set, best first."""
+    name = (architecture or platform.machine()).lower()
+    others = _ARM_DOTS if name.endswith(("aarch64", "arm64")) else _ANY_DOTS
+    return tuple(dot for dot in (_X86_DOTS if isas_for(name) is _X86 else others) if dot.isa == isa)
+
+
 def variant_name(kernel: str, isa: str, dtype: str) -> str:
-    """The module that holds `kernel` compiled for one instruction set and type."""
-    return f"fastconv._kernels.variants.{kernel}_{isa}_{REAL_TYPES[dtype][1]}"
+    """The module that holds `kernel` compiled for one instruction set, and one type or dot product."""
+    return (
+        f"fastconv._kernels.variants.{kernel}_{isa}_{REAL_TYPES[dtype][1] if dtype in REAL_TYPES else dtype}"
+    )

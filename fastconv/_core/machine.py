@@ -3,12 +3,13 @@
 import os
 import platform
 import struct
+import sys
 from functools import cache
 from importlib.util import find_spec
 from typing import NamedTuple
 
 from fastconv._core.cpuid import cpuid, os_state
-from fastconv._core.isa import Isa, isas_for, variant_name
+from fastconv._core.isa import CpuidBits, Dot, Isa, dots_for, isas_for, variant_name
 
 #: The workspace limit when none is set.
 NO_LIMIT = 1 << 62
@@ -25,6 +26,7 @@ class Machine(NamedTuple):
     l3: int
     threads: int = 1
     workspace_limit: int = NO_LIMIT
+    dots: tuple[Dot, ...] = ()  #: best first
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
@@ -34,9 +36,25 @@ class Machine(NamedTuple):
         return 10 if vectors == 1 else self.registers * 3 // 4 // vectors
 
 
+def _has_bits(needs: tuple[CpuidBits, ...]) -> bool:
+    return all(
+        cpuid(need.leaf, need.subleaf)[need.register] >> bit & 1 for need in needs for bit in need.bits
+    )
+
+
 def _supported(isa: Isa) -> bool:
-    return os_state() & isa.os_state == isa.os_state and all(
-        cpuid(need.leaf)[need.register] >> bit & 1 for need in isa.cpuid for bit in need.bits
+    return os_state() & isa.os_state == isa.os_state and _has_bits(isa.cpuid)
+
+
+def available_dots(isa: str) -> tuple[Dot, ...]:
+    """The dot products of an instruction set that this CPU has and this build holds, best first."""
+    is_apple = sys.platform == "darwin"  # all of its Arm CPUs have the dot product
+    return tuple(
+        dot
+        for dot in dots_for(isa)
+        if _has_bits(dot.cpuid)
+        and (not dot.feature or is_apple or dot.feature in _read("/proc/cpuinfo").split())
+        and find_spec(variant_name("gemm", isa, dot.name))
     )
 
 
@@ -80,7 +98,8 @@ def _cache_sizes() -> tuple[int, int, int]:
 def this_machine(isa: str) -> Machine:
     """This CPU, limited to one instruction set and one thread."""
     (found,) = (candidate for candidate in isas_for() if candidate.name == isa)
-    return Machine(isa, found.vector_bytes, found.registers, *_cache_sizes())
+    dots = tuple(dot for dot in available_dots(isa) if dot.steps)
+    return Machine(isa, found.vector_bytes, found.registers, *_cache_sizes(), dots=dots)
 
 
 @cache

@@ -49,6 +49,7 @@ class ConvProblem(NamedTuple):
     y_order: Order = Order(True)
     prepared: bool = False  #: the weights are packed once, for many calls
     exact: bool = False  #: only direct solvers may take it
+    bfloat16: bool = False  #: x and w may be rounded to bfloat16, if they are not that already
 
     @property
     def itemsize(self) -> int:
@@ -124,3 +125,26 @@ class ConvProblem(NamedTuple):
         words = [kind, self.dtype, orders, "prepared" if self.prepared else "plain"]
         words += [self.mode] * (self.mode != "zeros") + ["exact"] * self.exact
         return " ".join([*words, self.descriptor])
+
+
+class IntegerProblem(NamedTuple):
+    """A forward or transposed pass on 8-bit integers. Its scales and post-ops are in float32."""
+
+    conv: ConvProblem
+    #: Whether the weights' zero points are the middle of their type: 0 in int8, or 128 in uint8.
+    is_centred: bool
+
+    @property
+    def kind(self) -> str:
+        return "integer"
+
+    @property
+    def dtype(self) -> str:
+        return "float32"
+
+    @property
+    def flops(self) -> int:
+        return self.conv.flops
+
+    def __str__(self) -> str:
+        return str(self.conv._replace(dtype="int8", exact=False))

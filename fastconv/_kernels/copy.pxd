@@ -12,6 +12,10 @@ ctypedef void (*copy_t)(const Tensor* target, const Tensor* source, const Py_ssi
 ctypedef void (*stage_t)(real* staged, const Tensor* x, const Window* window, const Box* region,
                          const real* fill) noexcept nogil
 
+# The same for cells of `size` bytes, which `move` copies from x and from `fill`.
+ctypedef void (*stage_cells_t)(copy_t move, Py_ssize_t size, char* staged, const Tensor* x, const Window* window,
+                               const Box* region, const char* fill) noexcept nogil
+
 
 cdef inline int real_kind() noexcept nogil:
     return FLOAT32 if REAL_BYTES == 4 else FLOAT64

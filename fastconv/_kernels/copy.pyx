@@ -4,7 +4,7 @@ from fastconv._kernels.convert cimport convert_row, size_of
 from fastconv._kernels.simd cimport (
     LANES, REAL_BYTES, load, load_alternate, load_part, real, splat, store, store_part, transpose, vec,
 )
-from fastconv._kernels.tensor cimport BATCH, CHANNEL, DEPTH, Box, Tensor, ceil_div
+from fastconv._kernels.tensor cimport AXES, BATCH, CHANNEL, DEPTH, Box, Tensor, ceil_div
 from fastconv._kernels.walk cimport Walk, next_plane, start_walk, swap_axes
 from fastconv._kernels.window cimport CIRCULAR, REFLECT, REPLICATE, ZEROS, Axis, Window
 
@@ -207,8 +207,8 @@ cdef inline Run next_run(const Axis* axis, int mode, Py_ssize_t at, Py_ssize_t m
     return run
 
 
-cdef void stage_axis(int i, Tensor* target, Tensor* source, Py_ssize_t* count, const Window* window,
-                     const Box* region, const Tensor* fill, bint is_zero) noexcept nogil:
+cdef void stage_axis(copy_t move, Py_ssize_t size, int i, Tensor* target, Tensor* source, Py_ssize_t* count,
+                     const Window* window, const Box* region, const Tensor* fill, bint is_zero) noexcept nogil:
     """Cut spatial axis `i` into runs, and stage each with the axes after it."""
     cdef const Axis* axis = &window.axis[i]
     cdef char* target_data = target.data
@@ -224,24 +224,32 @@ cdef void stage_axis(int i, Tensor* target, Tensor* source, Py_ssize_t* count, c
                                + done * axis.spacing, cells - done)
                 source.data = source_data + run.first * step
                 source.step[DEPTH + i] = run.step * step
-            target.data = target_data + (segment * axis.segment_step + done * axis.step) * REAL_BYTES
+            target.data = target_data + (segment * axis.segment_step + done * axis.step) * size
             count[DEPTH + i] = run.count
             done += run.count
             if run.is_zero and fill.data == NULL:
                 continue
             if i < 2:
-                stage_axis(i + 1, target, source, count, window, region, fill, run.is_zero)
+                stage_axis(move, size, i + 1, target, source, count, window, region, fill, run.is_zero)
             else:
-                copy(target, fill if run.is_zero else source, count)
+                move(target, fill if run.is_zero else source, count)
     target.data, source.data, source.step[DEPTH + i] = target_data, source_data, step
+
+
+cdef void stage_cells(copy_t move, Py_ssize_t size, char* staged, const Tensor* x, const Window* window,
+                      const Box* region, const char* fill) noexcept nogil:
+    cdef Tensor target = staged_tensor(<real*>staged, window), source = x[0], padding = constant(<real*>fill)
+    cdef Box sizes = region[0]
+    cdef int axis
+    for axis in range(AXES):
+        target.step[axis] = elements(&target, axis) * size
+    source.data += region.start[BATCH] * x.step[BATCH] + region.start[CHANNEL] * x.step[CHANNEL]
+    stage_axis(move, size, 0, &target, &source, sizes.count, window, region, &padding, False)
 
 
 cdef void stage(real* staged, const Tensor* x, const Window* window, const Box* region,
                 const real* fill) noexcept nogil:
-    cdef Tensor target = staged_tensor(staged, window), source = x[0], padding = constant(fill)
-    cdef Box sizes = region[0]
-    source.data += region.start[BATCH] * x.step[BATCH] + region.start[CHANNEL] * x.step[CHANNEL]
-    stage_axis(0, &target, &source, sizes.count, window, region, &padding, False)
+    stage_cells(copy, REAL_BYTES, <char*>staged, x, window, region, <const char*>fill)
 
 
-EXPORTS = {"copy": <size_t>copy, "stage": <size_t>stage}
+EXPORTS = {"copy": <size_t>copy, "stage": <size_t>stage, "stage_cells": <size_t>stage_cells}

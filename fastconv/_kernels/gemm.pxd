@@ -16,6 +16,7 @@ cdef struct Product:
     # c[row, column] = start + the sum, over each tap in order and then each k < depth in order, of
     #     a[a_rows[row] + a_taps[tap] + k * a_step] * b[b_taps[tap] + k * b_step + column]
     # All in elements. Each sum is one chain of multiply-adds, so its bits do not depend on the tile.
+    # In a dot-product variant an element is a word of terms, and only the offsets of a's rows are in bytes.
     Py_ssize_t rows, columns, taps, depth
 
     const real* a

@@ -1,8 +1,8 @@
 """The batch-reduce GEMM tile. Its contract is `Product`, in gemm.pxd."""
 
 from fastconv._kernels.simd cimport (
-    LANES, REAL_BYTES, REGISTERS, at_least, at_most, lane_sum, load, load_part, pinned, prefetch, real,
-    splat, store, store_part, vec,
+    LANES, REAL_BYTES, REGISTERS, at_least, at_most, lane_sum, load, load_part, multiply_add, pinned,
+    prefetch, real, row_at, splat, store, store_part, vec,
 )
 from fastconv._kernels.tensor cimport ceil_div
 
@@ -73,7 +73,7 @@ cdef inline void add_outer_product(int rows, int vectors, const real** a, Py_ssi
         for i in range(rows):
             value = splat(a[i][at])
             for j in range(vectors):
-                sums[i * vectors + j] += value * held[j]
+                sums[i * vectors + j] = multiply_add(sums[i * vectors + j], value, held[j])
     else:
         for i in range(rows):
             held[i] = splat(a[i][at])
@@ -82,7 +82,7 @@ cdef inline void add_outer_product(int rows, int vectors, const real** a, Py_ssi
             if rows > 1:
                 value = pinned(value)
             for i in range(rows):
-                sums[i * vectors + j] += held[i] * value
+                sums[i * vectors + j] = multiply_add(sums[i * vectors + j], held[i], value)
 
 
 cdef inline void store_tile(int rows, int vectors, const Product* p, const Strip* strip, Py_ssize_t row,
@@ -123,7 +123,7 @@ cdef inline void tiles(int rows, int vectors, const Product* p, const Strip* str
         return
     while row < strip.last:
         for i in range(rows):
-            a[i] = p.a + (p.a_rows[row + i] if p.a_rows != NULL else (row + i) * p.a_row_step)
+            a[i] = row_at(p.a, p.a_rows[row + i] if p.a_rows != NULL else (row + i) * p.a_row_step)
         start_tile(rows, vectors, p, strip, row, sums)
         for tap in range(p.taps):
             at = a_taps[tap]

@@ -1,4 +1,4 @@
-/* The only hand-written C: a thin vector layer with the same names on every CPU, and shims for
+/* With narrow.h, the only hand-written C: a thin vector layer with the same names on every CPU, and shims for
  * OpenMP, atomics, the floating-point mode and CPUID. It holds no convolution or RNN loop. */
 #ifndef FASTCONV_SIMD_H
 #define FASTCONV_SIMD_H
@@ -274,6 +274,68 @@ FC_INLINE fc_vec fc_pinned(fc_vec v) {
 #endif
     return v;
 }
+
+/* ---- The multiply-add of the tiles ----
+ * In a dot-product variant (see `Dot` in isa.py) each lane of a and b is a word of two or four narrow
+ * terms, and their products are all added to the lane's sum. Integer sums are int32 bits, and wrap. */
+
+#if defined(FC_DOT_vnni8) || defined(FC_DOT_vnni16) || defined(FC_DOT_bf16)
+#if defined(FC_DOT_vnni8)
+#define FC_DOT_INSTRUCTION "vpdpbusd" /* a is unsigned, b is signed */
+#elif defined(FC_DOT_vnni16)
+#define FC_DOT_INSTRUCTION "vpdpwssd"
+#else
+#define FC_DOT_INSTRUCTION "vdpbf16ps"
+#endif
+/* With the intrinsics, GCC moves the sums between registers at every step. */
+FC_INLINE fc_vec fc_multiply_add(fc_vec sums, fc_vec a, fc_vec b) {
+#ifdef __AVX512F__
+    __asm__(FC_DOT_INSTRUCTION " %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+#else
+    __asm__("%{vex%} " FC_DOT_INSTRUCTION " %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+#endif
+    return sums;
+}
+#elif defined(FC_DOT_sdot)
+FC_INLINE fc_vec fc_multiply_add(fc_vec sums, fc_vec a, fc_vec b) {
+    __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+    return sums;
+}
+#elif defined(FC_DOT_int16) || defined(FC_DOT_softbf16)
+typedef uint32_t fc_words __attribute__((vector_size(FC_VECTOR_BYTES)));
+FC_INLINE fc_vec fc_multiply_add(fc_vec sums, fc_vec a, fc_vec b) {
+    fc_words x = (fc_words)a, y = (fc_words)b;
+#if defined(FC_DOT_softbf16)
+    sums += (fc_vec)(x & 0xFFFF0000) * (fc_vec)(y & 0xFFFF0000);
+    return sums + (fc_vec)(x << 16) * (fc_vec)(y << 16);
+#else
+#if defined(FC_AVX512)
+    x = (fc_words)_mm512_madd_epi16((__m512i)x, (__m512i)y);
+#elif defined(FC_AVX2)
+    x = (fc_words)_mm256_madd_epi16((__m256i)x, (__m256i)y);
+#elif defined(FC_X86)
+    x = (fc_words)_mm_madd_epi16((__m128i)x, (__m128i)y);
+#elif defined(__aarch64__) && FC_VECTOR_BYTES == 16
+    fc_words high;
+    __asm__("smull2 %1.4s, %0.8h, %2.8h\n smull %0.4s, %0.4h, %2.4h\n addp %0.4s, %0.4s, %1.4s"
+            : "+&w"(x), "=&w"(high) : "w"(y));
+#else
+    x = (fc_words)(((fc_ivec)x >> 16) * ((fc_ivec)y >> 16)) +
+        (fc_words)(((fc_ivec)(x << 16) >> 16) * ((fc_ivec)(y << 16) >> 16));
+#endif
+    return fc_pinned((fc_vec)((fc_words)sums + x));
+#endif
+}
+#else
+#define fc_multiply_add(sums, a, b) ((sums) + (a) * (b))
+#endif
+
+/* Where a row of a product's left side starts. Words may start at any byte, so their offsets count bytes. */
+#ifdef FC_DOT
+#define fc_row_at(p, offset) ((const fc_real*)((const char*)(p) + (offset)))
+#else
+#define fc_row_at(p, offset) ((p) + (offset))
+#endif
 
 #endif /* FC_VECTOR_BYTES */
 #endif

@@ -23,6 +23,8 @@ cdef extern from "simd.h" nogil:
     vec load_alternate "fc_load_alternate"(const real* p)
     real lane "fc_lane"(vec v, int i)
     vec pinned "fc_pinned"(vec v)
+    vec multiply_add "fc_multiply_add"(vec sums, vec a, vec b)
+    const real* row_at "fc_row_at"(const real* p, Py_ssize_t offset)
     void prefetch "fc_prefetch"(const void* p)
 
     ivec first_lanes "fc_first_lanes"(Py_ssize_t count)

@@ -118,7 +118,7 @@ class Search:
         """Check a candidate against the first that was screened, and time it briefly."""
         run, outputs = self._trial.bind(self._build(choice)), self._trial.outputs
         for output in outputs:
-            output.fill(nan)
+            output.fill(nan if output.dtype.kind == "f" else 255)
         start = perf_counter()
         run()
         first = max(perf_counter() - start, 1e-9)

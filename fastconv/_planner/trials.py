@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._core.problem import ConvProblem
+from fastconv._core.problem import ConvProblem, IntegerProblem
+from fastconv._core.quantized import Quantized
 from fastconv._core.rnn import RnnProblem, weight_key
 from fastconv._kernels.rnn_ranks import Ranks
 from fastconv._planner import plan_for
 from fastconv._planner.samples import TOLERANCE, Array, RnnSample, in_order, noise, rnn_sample
 from fastconv._planner.search import Run, Trial
 from fastconv._solvers.folding import ALL_AXES
+from fastconv._solvers.integer_packs import BYTES, Scaling
 from fastconv._solvers.protocol import Problem
 from fastconv._solvers.rnn_backward import Arguments
 from fastconv._solvers.rnn_packs import Slots
@@ -35,12 +37,37 @@ def _forward(problem: ConvProblem) -> Trial:
     x, y = _images(problem)
     w = noise((problem.weight_count,), problem.dtype, 2)
     bias = noise((problem.out_channels,), problem.dtype, 3)
+    for array in (x, w) if problem.bfloat16 else ():  # so that rounding them changes nothing
+        array.view(np.uint32)[...] &= 0xFFFF0000
 
     def bind(routine: Any) -> Run:
         if problem.prepared:
             return partial(routine.run, x, y, ALL_AXES, routine.pack(w, bias), None)
         routine.pack(w, bias)  # the first also builds its tables
         return lambda: routine.run(x, y, ALL_AXES, routine.pack(w, bias), None)
+
+    return Trial([y], bind)
+
+
+def _integers(problem: IntegerProblem) -> Trial:
+    """With the usual ending, whose bytes are the same from every solver."""
+    conv, channels = problem.conv, problem.conv.out_channels
+    x, y = (image.view(np.uint8) for image in _images(conv._replace(dtype="int8")))
+    w = Quantized(noise((conv.weight_count,), "int8", 2), 1, int(not problem.is_centred))
+    scaling = Scaling(
+        BYTES, 1, False, np.zeros(channels, np.int32), np.full(channels, 0.01), np.zeros(channels)
+    )
+
+    def bind(routine: Any) -> Run:
+        weights, sums = routine.pack(w)
+        packed = weights, routine.tables(sums, scaling)
+
+        def run() -> None:
+            if routine.fill is not None:
+                routine.fill.run(y, y, ALL_AXES, (None, None), None)
+            routine.run(x, y, ALL_AXES, packed, None)
+
+        return run
 
     return Trial([y], bind)
 
@@ -103,6 +130,8 @@ def _through_time(problem: RnnProblem) -> Trial:
 
 
 def _elements(problem: Any) -> int:
+    if isinstance(problem, IntegerProblem):
+        return _elements(problem.conv) // 4
     if isinstance(problem, RnnProblem):
         net = problem.network
         per_token = (
@@ -119,6 +148,7 @@ def _elements(problem: Any) -> int:
 TRIALS: dict[str, Callable[[Any], Trial]] = {
     "forward": _forward,
     "transposed": _forward,
+    "integer": _integers,
     "weights": _weights,
     "rnn": _recurrence,
     "rnn_backward": _through_time,

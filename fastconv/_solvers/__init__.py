@@ -9,6 +9,7 @@ from fastconv._solvers.depthwise import DepthwiseChannels, DepthwiseWidth
 from fastconv._solvers.depthwise_weights import DepthwiseChannelsWeights, DepthwiseWidthWeights
 from fastconv._solvers.fft import Fft
 from fastconv._solvers.folding import Folding
+from fastconv._solvers.narrow import BFLOAT16_DENSE, INTEGER_SOLVERS
 from fastconv._solvers.plain import Plain, PlainWeights
 from fastconv._solvers.pointwise import Pointwise
 from fastconv._solvers.pool import PoolChannels, PoolGradient, PoolWidth
@@ -32,8 +33,9 @@ _FORWARD: tuple[Solver[Any, Any], ...] = (
 REGISTRY: dict[str, tuple[Solver[Any, Any], ...]] = {
     "rnn": (Fused(), Merged()),
     "rnn_backward": (ThroughTime(),),
-    "forward": _FORWARD,
-    "transposed": tuple(map(Folding, _FORWARD)),
+    "forward": (*_FORWARD, BFLOAT16_DENSE),
+    "transposed": tuple(map(Folding, (*_FORWARD, BFLOAT16_DENSE))),
+    "integer": INTEGER_SOLVERS,
     "weights": (
         Strips(),
         Tiles(),

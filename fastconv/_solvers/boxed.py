@@ -124,12 +124,20 @@ class BoxedSolver(Solver[ConvProblem, C]):
             step = Step(self.kernel(tiling, box, layout, target), layout.window, tiling.extent, tiling.unit)
             kernels[forward] = step, self.panels(forward, own, machine)
         all_pieces = split(problem)
-        packer = Packer(problem, all_pieces, [kernels[piece.problem][1] for piece in all_pieces], target)
+        packer = self.packer(problem, all_pieces, [kernels[piece.problem][1] for piece in all_pieces], target)
         steps = tuple(
             Step(*kernels[piece.problem][0][:4], piece.y_view, weights * itemsize, bias * itemsize)
             for piece, weights, bias in zip(all_pieces, packer.weights_at, packer.bias_at, strict=False)
         )
         program = Program(steps, parts, next(iter(tilings.values()))[1].channels_outer, target)
+        return self.routine(problem, packer, program, target)
+
+    def packer(
+        self, problem: ConvProblem, parts: list[pieces.Piece], panels: list[Panels], target: Target
+    ) -> Packer:
+        return Packer(problem, parts, panels, target)
+
+    def routine(self, problem: ConvProblem, packer: Packer, program: Program, target: Target) -> Routine:
         if pieces.has_gaps(problem):
             return GappedRoutine(packer, program, program_within(problem, True, target))
         return BoxedRoutine(packer, program)

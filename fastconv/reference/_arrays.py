@@ -9,10 +9,18 @@ from numpy.typing import DTypeLike, NDArray
 Array = NDArray[Any]
 
 
+def is_quantized(value: Any) -> bool:
+    return all(hasattr(value, name) for name in ("values", "scale", "zero_point", "axis"))
+
+
 def as_real(value: Any, name: str) -> Array:
     """View `value` as an array of real numbers, keeping its type."""
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array; fill it first")
+    if is_quantized(value):
+        raise TypeError(
+            f"{name} is Quantized, but there are no gradients of integers; pass {name}.dequantize()"
+        )
     only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
     array: Array = np.from_dlpack(value) if only_dlpack else np.asarray(value)
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":

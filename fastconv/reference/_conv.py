@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ._arrays import Array, Layout, as_real, deliver, narrow, result_type, widen
+from ._arrays import Array, Layout, as_real, deliver, is_quantized, narrow, result_type, widen
+from ._integers import centred, real_values, rounded
 from ._layers import Convolution, Layer, Transposed
 from ._post import Post, PostOps
 from ._window import Padding, PerAxis
@@ -30,19 +31,43 @@ class ConvCall:
         workers: int | None = None,
         **geometry: Any,
     ) -> None:
+        self.has_integers, steps = is_quantized(x) or is_quantized(w), None
+        if is_quantized(x) and is_quantized(w):
+            x, w, steps = _as_integers(x, w, kind is Transposed, geometry.get("groups", 1))
+            dtype = np.float32 if dtype is None and out is None else dtype
+        x, w = (real_values(a).astype(np.float32) if is_quantized(a) else a for a in (x, w))
         x, w = as_real(x, "x"), as_real(w, "w")
+        dtype = result_type(x, w, dtype=dtype, out=out)
         self.layout = Layout.of(x, "x", _spatial_axes(w.shape), channels_last)
         self.layer = kind(self.layout.planes_shape(x.shape), w.shape, **geometry)
         self.x, self.w, self.has_bias = self.layout.to_planes(x), widen(w, "w"), bias is not None
         planes = self.layer.forward(self.x, self.w)
-        if bias is not None:
-            planes += widen(bias, "bias", planes.shape[:1]).reshape(-1, *[1] * (planes.ndim - 1))
+        each = (-1, *[1] * (planes.ndim - 1))
+        added = 0 if bias is None else widen(bias, "bias", planes.shape[:1]).reshape(each)
+        counts_steps = bias is None or as_real(bias, "bias").dtype.name == "int32"
+        if steps is None:
+            planes += added
+        elif dtype.name != "int32":
+            planes = (
+                (planes + added) * steps.reshape(each)
+                if counts_steps
+                else planes * steps.reshape(each) + added
+            )
+        elif counts_steps and not post:
+            planes = (planes + added + 2.0**31) % 2.0**32 - 2.0**31
+        else:
+            raise ValueError("dtype=int32 takes no post and only an int32 bias")
         self.sums = self.layout.from_planes(planes)
         self.post = PostOps(post, self.sums.shape, self.layout.channel_axis())
-        self.y = deliver(self.post(self.sums), result_type(x, w, dtype=dtype, out=out), x, out)
+        if self.post.quantize is None:
+            self.y = deliver(self.post(self.sums), dtype, x, out)
+        else:
+            self.y = rounded(self.post(self.sums), self.post.quantize, x, out)
 
     def differentiate(self) -> Callable[..., tuple[Array | None, ...]]:
         """The function from `dy` to ``(dx, dw, dbias)``."""
+        if self.has_integers:
+            raise TypeError("there are no gradients of integers; pass x and w as real values")
         slope, dtype = self.post.slope(self.sums), result_type(self.y)
 
         def backward(dy: ArrayLike, needs: Sequence[bool] = (True, True, True)) -> tuple[Array | None, ...]:
@@ -60,6 +85,13 @@ class ConvCall:
             return dx, dw, dbias
 
         return backward
+
+
+def _as_integers(x: Any, w: Any, transposed: bool, groups: int) -> tuple[Array, Array, Array]:
+    """x and w less their zero points, whose sums are exact in float64, and each output channel's step."""
+    if x.axis is not None or w.axis not in (None, int(transposed)):
+        raise ValueError(f"x must have one scale, and w one or one per index of axis {int(transposed)}")
+    return centred(x), centred(w), np.tile(w.scale, groups if w.axis == 1 else 1) * x.scale
 
 
 def _spatial_axes(w_shape: tuple[int, ...]) -> int:

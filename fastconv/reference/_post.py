@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._arrays import Array, as_real, deliver, result_type, widen
+from ._arrays import Array, as_real, deliver, is_quantized, result_type, widen
+from ._integers import real_values, rounded
 
 
 class PostOp(Protocol):
@@ -125,6 +126,9 @@ class PostOps:
         items: Sequence[Any] = (
             post if isinstance(post, list | tuple) and not hasattr(post, "name") else [post]
         )
+        #: The last op, if it is `quantize`.
+        self.quantize = items[-1] if items and getattr(items[-1], "name", None) == "quantize" else None
+        items = items[: len(items) - (self.quantize is not None)]
         self._steps = [self._bind(item, shape, channel_axis) for item in items]
 
     @staticmethod
@@ -138,7 +142,7 @@ class PostOps:
         given = rule.defaults if isinstance(item, str) else item.args
         if given is None:
             raise ValueError(f"post-op {name!r} needs an argument; pass ops.{name}(...)")
-        args = [widen(arg, f"an argument of {name}") for arg in given]
+        args = [real_values(a) if is_quantized(a) else widen(a, f"an argument of {name}") for a in given]
         for i, arg in enumerate(args):
             if rule.per_channel and arg.ndim:
                 along_channels = [1] * len(shape)
@@ -156,6 +160,8 @@ class PostOps:
 
     def slope(self, y: Array) -> Array:
         """The derivative of the whole list, where its input is `y`."""
+        if self.quantize is not None:
+            raise ValueError("there are no gradients of integers, so vjp takes no quantize")
         total = np.ones_like(y)
         with np.errstate(all="ignore"):
             for name, rule, args in self._steps:
@@ -166,7 +172,7 @@ class PostOps:
         return total
 
 
-def apply_post(y: ArrayLike, post: Post, channels_last: bool = False) -> Array:
+def apply_post(y: ArrayLike, post: Post, channels_last: bool = False) -> Array | Any:
     """Apply post-ops in order.
 
     Parameters
@@ -191,4 +197,6 @@ def apply_post(y: ArrayLike, post: Post, channels_last: bool = False) -> Array:
     """
     y = as_real(y, "y")
     ops = PostOps(post, y.shape, -1 if channels_last else 1)
+    if ops.quantize is not None:
+        return rounded(ops(widen(y, "y")), ops.quantize, y)
     return deliver(ops(widen(y, "y")), result_type(y), y)

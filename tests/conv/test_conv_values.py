@@ -40,7 +40,10 @@ def test_those_layers_reach_every_solver():
     with fc.config_context(workspace_limit=1 << 40):
         plans = [layer_case(name, layer).explain() for name in PASSES for layer in LAYERS]
     reached = {(plan._problem.kind, method) for plan in plans for method in plan.candidates}
-    assert reached == {(kind, solver.name) for kind, _ in reached for solver in REGISTRY[kind]}
+    solvers = {(kind, solver.name) for kind, _ in reached for solver in REGISTRY[kind]}
+    assert reached == {
+        (kind, name) for kind, name in solvers if name != "dense_bfloat16"
+    }  # tests/low_precision
 
 
 @each_pass

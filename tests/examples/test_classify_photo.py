@@ -68,6 +68,13 @@ def test_the_cat_is_an_egyptian_cat(weights, capsys):
     assert float(probability) == pytest.approx(0.97, abs=0.01)
 
 
+def test_the_cat_is_still_named_in_int8(weights, capsys):
+    classify_photo.main(["--int8", "--weights", str(weights), "--top", "1"])
+    probability, label, meaning = capsys.readouterr().out.splitlines()[1].split(maxsplit=2)
+    assert (label, meaning) == ("285", "Egyptian cat")
+    assert float(probability) > 0.5
+
+
 @pytest.mark.parametrize(
     ("orientation", "turn"), [(2, "FLIP_LEFT_RIGHT"), (3, "ROTATE_180"), (6, "ROTATE_90"), (8, "ROTATE_270")]
 )

@@ -1,0 +1,189 @@
+"""Depthwise and small-group convolution of 8-bit integers, with lanes along channels.
+
+Neighbouring taps of one channel are *folded* into a word, so that one dot product serves them all. They run down
+the height if the kernel has any: then the words of one row of outputs roll on to the next, taking in a new term.
+"""
+
+from fastconv._kernels.copy cimport channels_last
+from fastconv._kernels.dot_lanes cimport Line, line_t
+from fastconv._kernels.groups cimport Groups, spread_groups
+from fastconv._kernels.narrow cimport push_term
+from fastconv._kernels.narrow_bytes cimport deliver_t, first_part, next_part, stage_terms_t, starts_of
+from fastconv._kernels.program cimport Call
+from fastconv._kernels.simd cimport LANES, load, real, sibling, splat, store, vec
+from fastconv._kernels.tensor cimport AXES, BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, round_up
+from fastconv._kernels.window cimport Window, region_of
+
+cdef stage_terms_t stage_terms = <stage_terms_t>sibling(__name__, "narrow_bytes", "stage_terms")
+cdef deliver_t deliver = <deliver_t>sibling(__name__, "narrow_bytes", "deliver")
+cdef int CHANNELS_FIRST[AXES]
+CHANNELS_FIRST[:] = [CHANNEL, WIDTH, HEIGHT, DEPTH, BATCH]
+
+cdef struct Job:
+    size_t line                # the tile
+    Groups groups
+    int tile, terms            # outputs in a tile, and terms in a word
+    Py_ssize_t merge           # neighbouring pixels whose channels share a vector
+    Py_ssize_t period, advance  # the row `period` outputs further down starts `advance` taps later
+    Py_ssize_t part[AXES]      # the most outputs that are staged at a time
+    Py_ssize_t staged, words, spread, sums, tables  # byte offsets in scratch
+
+
+cdef inline void push_terms(int bits, int terms, bint rolls, real* words, const char* source, Py_ssize_t step,
+                            Py_ssize_t vectors) noexcept nogil:
+    """Shift `terms` terms, `step` apart, into each word. Call with the first three literal."""
+    cdef Py_ssize_t i
+    cdef vec value
+    cdef int term
+    for i in range(vectors):
+        value = load(words + i * LANES) if rolls else splat(0)
+        for term in range(terms):
+            value = push_term(value, bits, source + i * LANES + term * step)
+        store(words + i * LANES, value)
+
+
+cdef void fold(int capacity, Py_ssize_t terms, Py_ssize_t advance, real* words, const char* source, Py_ssize_t step,
+               Py_ssize_t vectors) noexcept nogil:
+    """Words of `terms` terms, the last in the lowest bits; any room above is idle.
+
+    Unless `advance` is 0, the words still hold the terms that lay so many earlier.
+    """
+    if capacity == 2:
+        if advance == 1 or terms == 1:
+            push_terms(16, 1, True, words, source + (terms - 1) * step, step, vectors)
+        else:
+            push_terms(16, 2, False, words, source, step, vectors)
+    elif advance == 1 or terms == 1:
+        push_terms(8, 1, True, words, source + (terms - 1) * step, step, vectors)
+    elif terms == 2:
+        push_terms(8, 2, False, words, source, step, vectors)
+    elif advance == 2:
+        push_terms(8, 2, True, words, source + (terms - 2) * step, step, vectors)
+    elif terms == 3:
+        push_terms(8, 3, False, words, source, step, vectors)
+    else:
+        push_terms(8, 4, False, words, source, step, vectors)
+
+
+cdef Window stage_part(const Call* call, const Box* outputs, Box* region, char* staged) noexcept nogil:
+    """Stage the input of some outputs, padding and all, with nothing between its cells."""
+    cdef const Groups* groups = &(<const Job*>call.job).groups
+    cdef Py_ssize_t first = outputs.start[CHANNEL], end = first + outputs.count[CHANNEL]
+    cdef Window window = call.window[0]
+    cdef int i
+    region[0] = region_of(&window, outputs)
+    region.start[CHANNEL] = first // groups.out_channels * groups.in_channels
+    region.count[CHANNEL] = ceil_div(end, groups.out_channels) * groups.in_channels - region.start[CHANNEL]
+    window.channel_step, window.batch_step = 1, region.count[CHANNEL]
+    for i in range(2, -1, -1):
+        window.axis[i].step = window.batch_step
+        window.batch_step *= region.count[DEPTH + i]
+    stage_terms(call, staged, 1, window.batch_step * region.count[BATCH], &window, region)
+    return window
+
+
+cdef struct Rows:
+    # The words that one row of outputs reads: `across` rows of them for each tap along the depth.
+    Py_ssize_t across, cells, vectors
+    Py_ssize_t pitch  # words to a cell, as the tile reads them
+    bint is_upright   # terms run down the height
+
+
+cdef Py_ssize_t list_taps(const Job* job, const Window* window, const Rows* rows, Py_ssize_t row_step,
+                          Py_ssize_t* taps) noexcept nogil:
+    """In the order of the packed weights: row of words, word along the width, input of the group."""
+    cdef Py_ssize_t row, j, tap, count = 0, kernel = window.axis[2].kernel
+    for row in range(window.axis[0].kernel * rows.across):
+        tap = 0
+        while tap < kernel:
+            for j in range(job.groups.in_channels):
+                taps[count] = row * row_step + tap * window.axis[2].dilation * rows.pitch + j * LANES
+                count += 1
+            tap += 1 if rows.is_upright else job.terms
+    return count
+
+
+cdef void fold_rows(const Job* job, const Window* window, const Rows* rows, const char* source, Py_ssize_t advance,
+                    real* words) noexcept nogil:
+    cdef int along = 1 if rows.is_upright else 2
+    cdef Py_ssize_t _, j, step = window.axis[along].dilation * window.axis[along].step
+    for _ in range(window.axis[0].kernel):
+        for j in range(rows.across):
+            fold(job.terms, min(<Py_ssize_t>job.terms, window.axis[along].kernel - j * job.terms), advance, words,
+                 source + j * job.terms * step, step, rows.vectors)
+            words += rows.vectors * LANES
+        source += window.axis[0].dilation * window.axis[0].step
+
+
+cdef void spread_rows(const Job* job, const Box* outputs, const Rows* rows, Py_ssize_t count, Py_ssize_t channels,
+                      real* words, real* spread) noexcept nogil:
+    cdef Py_ssize_t sizes[AXES]
+    sizes[BATCH] = sizes[DEPTH] = 1
+    sizes[HEIGHT], sizes[WIDTH] = count, rows.cells
+    cdef Tensor folded = channels_last(words, sizes, channels)
+    folded.step[HEIGHT] = rows.vectors * LANES * sizeof(real)
+    spread_groups(&job.groups, &folded, sizes, outputs.start[CHANNEL],
+                  outputs.start[CHANNEL] + outputs.count[CHANNEL], spread, rows.pitch)
+
+
+cdef void convolve_part(const Call* call, const Box* part, char* scratch) noexcept nogil:
+    cdef const Job* job = <const Job*>call.job
+    cdef Box region, row, outputs = part[0]
+    outputs.start[CHANNEL] *= LANES
+    outputs.count[CHANNEL] *= LANES
+    if job.groups.channels - outputs.start[CHANNEL] - outputs.count[CHANNEL] < LANES:
+        outputs.count[CHANNEL] = job.groups.channels - outputs.start[CHANNEL]
+    cdef Window window = stage_part(call, &outputs, &region, scratch + job.staged)
+    cdef Py_ssize_t channels = outputs.count[CHANNEL], n, d, h, first
+    cdef bint spreads = job.groups.in_channels * job.groups.out_channels > 1
+    cdef real* words = <real*>(scratch + job.words)
+    cdef real* spread = <real*>(scratch + job.spread)
+    cdef Py_ssize_t* taps = <Py_ssize_t*>(scratch + job.tables)
+    cdef const char* plane
+    cdef Line line
+    cdef Rows rows
+    line.vectors, line.x_vector_step = ceil_div(channels, LANES), job.groups.in_channels * LANES
+    rows.is_upright, rows.cells = window.axis[1].kernel > 1, region.count[WIDTH]
+    rows.across = ceil_div(window.axis[1].kernel, job.terms)
+    rows.vectors = ceil_div(rows.cells * region.count[CHANNEL], LANES)
+    rows.pitch = line.vectors * line.x_vector_step if spreads else channels
+    line.tap_count = list_taps(job, &window, &rows, rows.cells * rows.pitch if spreads else rows.vectors * LANES, taps)
+    line.outputs, line.tile, line.taps = ceil_div(outputs.count[WIDTH], job.merge), job.tile, taps
+    line.x_step, line.sums_step = rows.pitch * window.axis[2].stride * job.merge, channels * job.merge
+    line.sums_back = round_up(channels, LANES) - channels if channels > LANES else 0
+    line.x, line.x_back = (spread if spreads else words), (0 if spreads else line.sums_back)
+    line.w = <const real*>call.weights + outputs.start[CHANNEL] * line.tap_count
+    line.start, line.sums = starts_of(call) + outputs.start[CHANNEL], <real*>(scratch + job.sums)
+
+    row = outputs
+    row.count[BATCH] = row.count[DEPTH] = row.count[HEIGHT] = 1
+    for n in range(outputs.count[BATCH]):
+        for d in range(outputs.count[DEPTH]):
+            row.start[BATCH], row.start[DEPTH] = outputs.start[BATCH] + n, outputs.start[DEPTH] + d
+            plane = scratch + job.staged + n * window.batch_step + d * window.axis[0].stride * window.axis[0].step
+            for first in range(min(job.period, outputs.count[HEIGHT])):
+                h = first
+                while h < outputs.count[HEIGHT]:
+                    fold_rows(job, &window, &rows, plane + h * window.axis[1].stride * window.axis[1].step,
+                              job.advance if h > first else 0, words)
+                    if spreads:
+                        spread_rows(job, &outputs, &rows, window.axis[0].kernel * rows.across,
+                                    region.count[CHANNEL], words, spread)
+                    (<line_t>job.line)(&line)
+                    row.start[HEIGHT] = outputs.start[HEIGHT] + h
+                    deliver(call, &row, line.sums, channels * row.count[WIDTH])
+                    h += job.period
+
+
+cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
+    """Weights are [vector, word, lane]. The box counts whole vectors; the last takes the rest."""
+    cdef const Job* job = <const Job*>call.job
+    cdef Box part
+    first_part(box, job.part, &part)
+    convolve_part(call, &part, scratch)
+    while next_part(box, job.part, CHANNELS_FIRST, &part):
+        convolve_part(call, &part, scratch)
+
+
+def channel_lanes(Job job):
+    return <size_t>block, (<char*>&job)[:sizeof(Job)]
