@@ -30,8 +30,12 @@ STAGE_CYCLES = 200
 MEETING_CYCLES, MEMBER_CYCLES = 1000, 40
 #: Cycles for one vector of one gate.
 GATE_CYCLES = 20
+#: A part is cut into pieces if it has work for several, each of so many cycles.
+FEWEST_PIECES, MOST_PIECES, PIECE_CYCLES = 4, 8, 15_000
 #: The size of a `Post` in crew.pxd.
 POST_BYTES = 256
+#: The share of fetching or of multiplying, whichever is shorter, that the other does not hide.
+EXPOSED = 0.25
 #: Rows that keep the arithmetic busy while weights arrive from beyond L2.
 STREAMING_ROWS = 96
 
@@ -52,6 +56,7 @@ class RnnBlocks(NamedTuple):
     groups: int  #: of rows
     rows: int  #: in the largest group
     parts: int  #: of the units
+    share: int  #: pieces of each part, which a quicker thread can take over one by one
     wave: int  #: streams that run side by side
     units: int  #: that are multiplied before their cells are finished
     chunk: int  #: steps whose input products are one GEMM
@@ -158,15 +163,33 @@ class TimeLoop:
         units, chunk = self._units(config, rows), self._chunk(rows, parts)
         weights = (self.state_weights + self.inputs * self.input_columns) / parts
         prefetch = self._missed(weights + 4 * rows * (self.inputs + self.layout.record)) > 0
-        blocks = RnnBlocks(split, groups, rows, parts, wave, units, chunk, prefetch, 1)
-        slice_steps = max(1, int(BURST_CYCLES // self._step_cycles(config, blocks)))
+        blocks = RnnBlocks(split, groups, rows, parts, 1, wave, units, chunk, prefetch, 1)
+        cycles = self._step_cycles(config, blocks)
+        if parts > 1:
+            panels = min(stage.width // self._panel_units(stage, config) for stage in self.stages)
+            share = min(MOST_PIECES, panels // parts, int(cycles) // len(self.stages) // PIECE_CYCLES)
+            blocks = blocks._replace(share=share if share >= FEWEST_PIECES else 1)
+        slice_steps = max(1, int(BURST_CYCLES // cycles))
         chunk = min(chunk, slice_steps)
         return blocks._replace(slice_steps=slice_steps // chunk * chunk, chunk=chunk)
+
+    def _panel_units(self, stage: Stage, config: RnnConfig) -> int:
+        """The fewest units whose columns are whole panels."""
+        return lcm(config.state_panel, stage.gates * self.lanes) // stage.gates
+
+    def grain_of(self, stage: Stage, config: RnnConfig, blocks: RnnBlocks) -> int:
+        """The units at whose multiples a stage is cut into pieces."""
+        return self._panel_units(stage, config) if blocks.share > 1 else self.lanes
+
+    def block_of(self, stage: Stage, config: RnnConfig, blocks: RnnBlocks) -> int:
+        """The units of any stage whose sums fit where those of the first do."""
+        most, unit = blocks.units * self.stages[0].gates // stage.gates, self._panel_units(stage, config)
+        return most if most < unit or most >= stage.width else most // unit * unit
 
     def _units(self, config: RnnConfig, rows: int) -> int:
         """Whole panels whose sums stay in L1; if the depth is cut, enough to repay each block of it."""
         first = self.stages[0]
-        unit = lcm(config.state_panel, first.gates * self.lanes) // first.gates
+        unit = self._panel_units(first, config)
         room = self.machine.l1 // 4 if first.depth <= config.state_depth else self.machine.l2 // 8
         most = room // (rows * first.gates * self.itemsize)
         return min(max(unit, most // unit * unit), round_up(max(s.width for s in self.stages), self.lanes))
@@ -179,6 +202,8 @@ class TimeLoop:
         token = (self.inputs + self.input_columns // parts) * self.itemsize
         if weights + 48 * token <= self.machine.l2 * 3 // 4:
             tokens = 48
+        elif self.state_weights * self.itemsize // parts <= self.machine.l2:
+            tokens = STREAMING_ROWS
         else:
             tokens = min(384, max(STREAMING_ROWS, self.machine.l2 // 2 // (self.inputs * self.itemsize)))
         return min(self.steps, ceil_div(tokens, rows))
@@ -189,7 +214,9 @@ class TimeLoop:
         sums_step = row_step(blocks.units * self.stages[0].gates)
         merged_at = 2 * blocks.rows * self.layout.ring_record
         merged = 0 if self.fused else tokens * self.input_columns
-        bay = blocks.parts * POST_BYTES + round_up((merged_at + merged) * self.itemsize, 2 * CACHE_LINE)
+        bay = blocks.parts * blocks.share * POST_BYTES + round_up(
+            (merged_at + merged) * self.itemsize, 2 * CACHE_LINE
+        )
         own = (1 + self.fused) * blocks.rows * sums_step + padded(blocks.rows) + tokens * staged_step
         return Scratch(staged_step, sums_step, merged_at, bay, own * self.itemsize)
 
@@ -208,11 +235,11 @@ class TimeLoop:
         rows = ceil_div(blocks.rows * 2, 3) if self.problem.ragged else blocks.rows
         cycles = sum(self._stage_cycles(stage, config, blocks, rows) for stage in self.stages)
         state, inputs = self.state_weights / blocks.parts, self.inputs * self.input_columns / blocks.parts
-        if blocks.chunk == 1:
-            return cycles + self._missed(state + inputs) / FAR_RATE
-        merged = blocks.chunk * rows * self.input_columns / blocks.parts
-        per_chunk = min(self._missed(state + inputs + merged), (inputs + 2 * merged + state) * self.itemsize)
-        return cycles + (self._missed(state) + per_chunk / blocks.chunk) / FAR_RATE
+        missed = self._missed(state + inputs)
+        if blocks.chunk > 1:
+            missed = self._missed(state) + (missed - self._missed(state)) / blocks.chunk
+        fetching = missed / FAR_RATE
+        return max(cycles, fetching) + EXPOSED * min(cycles, fetching)
 
     def _missed(self, elements: float) -> float:
         """Bytes that come from beyond L2 in each walk over so many elements."""
@@ -227,7 +254,9 @@ class TimeLoop:
             tokens, panel_vectors = rows * blocks.chunk, config.input_panel // lanes
             product += product_cycles(tokens, vectors, self.inputs, panel_vectors, machine) / blocks.chunk
             product += STAGE_CYCLES / blocks.chunk
-            product += 0 if self.fused else rows * vectors * machine.vector_bytes / L2_RATE / 4
+            product += (
+                0 if self.fused or blocks.chunk > 1 else rows * vectors * machine.vector_bytes / L2_RATE
+            )
         if blocks.parts > 1:
             exchanged = rows * stage.depth * self.itemsize * (blocks.parts - 1) / blocks.parts
             product += MEETING_CYCLES + MEMBER_CYCLES * blocks.parts + exchanged / FAR_RATE

@@ -65,7 +65,8 @@ cdef class Layer:
         job.parts, job.groups, job.rows, job.chunk = blocks.parts, blocks.groups, blocks.rows, blocks.chunk
         job.staged_step, job.sums_step = scratch.staged_step, scratch.sums_step
         job.bay_bytes, job.merged_at = scratch.bay_bytes, scratch.merged_at
-        self.read_stages(loop.stages, blocks.units, input_pack, state_pack)
+        job.share = blocks.share
+        self.read_stages(loop, config, blocks, input_pack, state_pack)
         job.longest = job.last_step = problem.steps
         self.wave, self.slice_steps = blocks.wave, blocks.slice_steps
         read_team(target, &self.team)
@@ -74,16 +75,17 @@ cdef class Layer:
         if self.team.active == 1:
             self.team.size = 1
 
-    cdef int read_stages(self, stages, Py_ssize_t units, input_pack, state_pack) except -1:
+    cdef int read_stages(self, loop, config, blocks, input_pack, state_pack) except -1:
         cdef Stage* stage
         cdef Py_ssize_t i, direction
-        self.job.stage_count = len(stages)
-        for i, given in enumerate(stages):
+        self.job.stage_count = len(loop.stages)
+        for i, given in enumerate(loop.stages):
             stage = self.job.stages + i
             stage.cell = <cell_t>sibling(__name__, "rnn_cells", given.cell)
             stage.gates, stage.width, stage.depth = given.gates, given.width, given.depth
             stage.operand, stage.has_input = given.operand, given.has_input
-            stage.block = units * self.job.stages[0].gates // stage.gates
+            stage.block = loop.block_of(given, config, blocks)
+            stage.grain = loop.grain_of(given, config, blocks)
             for direction in range(self.job.directions):
                 stage.state_at[direction] = state_pack.starts[direction, i]
                 stage.input_at[direction] = input_pack.starts[direction, i] if given.has_input else 0
@@ -144,7 +146,7 @@ cdef class Layer:
             job.first_turn = job.last_turn
             job.last_turn = min(turns, job.first_turn + self.slice_steps)
             for bay in range(streams if job.parts > 1 else 0):
-                memset(posts_of(job, bay), 0, job.parts * sizeof(Post))
+                memset(posts_of(job, bay), 0, job.parts * job.share * sizeof(Post))
             spread(walk_stream, job, streams * job.parts, &self.team)
             if job.last_turn == turns:
                 return 0

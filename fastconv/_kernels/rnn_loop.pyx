@@ -21,19 +21,20 @@ cdef struct Weights:
     const real* bias
     const real* panels
     Py_ssize_t depth, depth_block, panel
-    Py_ssize_t first, last  # the columns of this part
+    Py_ssize_t first, last  # the columns of this part, within which to fetch ahead
     bint is_far             # it does not stay in L2
 
 cdef struct Units:
     Py_ssize_t first, last
 
 
-cdef inline Units part_of(const Job* job, Py_ssize_t width, Py_ssize_t part) noexcept nogil:
-    """One part's share of `width` units, in whole vectors."""
-    if job.parts == 1:
+cdef inline Units units_of(Py_ssize_t width, Py_ssize_t grain, Py_ssize_t index,
+                           Py_ssize_t count) noexcept nogil:
+    """One of `count` runs of `width` units, cut at multiples of `grain`."""
+    if count == 1:
         return Units(0, width)
-    cdef Py_ssize_t vectors = ceil_div(width, LANES)
-    return Units(vectors * part // job.parts * LANES, min(width, vectors * (part + 1) // job.parts * LANES))
+    cdef Py_ssize_t grains = ceil_div(width, grain)
+    return Units(grains * index // count * grain, min(width, grains * (index + 1) // count * grain))
 
 
 cdef inline Weights weights_at(const real* pack, const Stage* stage, Units units, bint biased,
@@ -142,7 +143,7 @@ cdef inline void write_output(const Walk* walk, Py_ssize_t step, Py_ssize_t row,
 
 cdef void write_outputs(const Walk* walk, Py_ssize_t part) noexcept nogil:
     """Copy the step before to `y`. Here the stores' misses hide behind a product, and hold up no crew."""
-    cdef Units units = part_of(walk.job, walk.job.size, part)
+    cdef Units units = units_of(walk.job.size, LANES, part, walk.job.parts)
     cdef Py_ssize_t row
     for row in range(walk.span.rows):
         write_output(walk, walk.step - 1, row, walk.span.old + row * walk.span.record_step, units)
@@ -182,8 +183,8 @@ cdef inline void start_product(Product* p, const Walk* walk, const real* a, Py_s
     p.c, p.c_row_step = c, walk.span.sums_step
 
 
-cdef inline real* prepare_inputs(Walk* walk, Units units, Weights* weights) noexcept nogil:
-    """Stage `x`. Unless fused, merge a chunk's input products, and return those of this step and part."""
+cdef inline real* prepare_inputs(Walk* walk, Units units, Units owned, Weights* weights) noexcept nogil:
+    """Stage `x`. Unless fused, merge a chunk's input products, and return those of this step and piece."""
     cdef const Job* job = walk.job
     cdef const Stage* stage = walk.stage
     cdef Product* p = &walk.of_input
@@ -191,10 +192,12 @@ cdef inline real* prepare_inputs(Walk* walk, Units units, Weights* weights) noex
     cdef Py_ssize_t before = 0 if stage == job.stages else job.stages[0].gates * round_up(stage.width, LANES)
     cdef real* merged = walk.merged + (before + first) * job.chunk * job.rows
     if walk.starts_chunk:
-        weights[0] = weights_at(job.input_pack + stage.input_at[walk.direction], stage, units, True,
+        weights[0] = weights_at(job.input_pack + stage.input_at[walk.direction], stage, owned, True,
                                 job.inputs, &job.of_inputs)
         start_product(p, walk, walk.staged, job.staged_step, walk.span.sums + job.rows * job.sums_step)
-        p.rows = stage_inputs(walk, job.chunk)
+        if walk.staged_rows == 0:
+            walk.staged_rows = stage_inputs(walk, job.chunk)
+        p.rows = walk.staged_rows
     if job.fused:
         walk.span.inputs, walk.span.inputs_step = p.c, p.c_row_step
         return NULL
@@ -205,24 +208,26 @@ cdef inline real* prepare_inputs(Walk* walk, Units units, Weights* weights) noex
     return merged + walk.merged_row * (last - first)
 
 
-cdef void run_stage(void* context, Py_ssize_t part) noexcept nogil:
-    """One part of one stage of one step: its products, block by block, each followed by its cell."""
+cdef void run_stage(void* context, Py_ssize_t piece) noexcept nogil:
+    """One piece of one stage of one step: its products, block by block, each followed by its cell."""
     cdef Walk* walk = <Walk*>context
     cdef const Job* job = walk.job
     cdef const Stage* stage = walk.stage
     cdef Span* span = &walk.span
     cdef bint is_first = stage == job.stages
-    cdef Units units = part_of(job, stage.width, part)
+    cdef Py_ssize_t part = piece if job.share == 1 else piece // job.share
+    cdef Units units = units_of(stage.width, stage.grain, piece, job.parts * job.share)
+    cdef Units owned = units if job.share == 1 else units_of(stage.width, stage.grain, part, job.parts)
     cdef Weights of_inputs, of_states
     cdef const real* merged = NULL
-    if is_first and not job.backward and walk.step > 0:
+    if is_first and not job.backward and walk.step > 0 and piece == part * job.share:
         write_outputs(walk, part)
     if units.first >= units.last:
         return
     read_attention(walk)
     if stage.has_input:
-        merged = prepare_inputs(walk, units, &of_inputs)
-    of_states = weights_at(job.state_pack + stage.state_at[walk.direction], stage, units, not job.backward,
+        merged = prepare_inputs(walk, units, owned, &of_inputs)
+    of_states = weights_at(job.state_pack + stage.state_at[walk.direction], stage, owned, not job.backward,
                            stage.depth, &job.of_states)
     if job.backward:
         start_product(&walk.of_state, walk, gradients_at(walk, walk.step + is_first) + stage.operand,
@@ -260,7 +265,7 @@ cdef inline void move_state(bint entering, Walk* walk, Py_ssize_t part) noexcept
         grid = &job.result[i]
         if entering:
             grid = &job.given[i]
-        units = part_of(job, job.layout.hidden if i else job.size, part)
+        units = units_of(job.layout.hidden if i else job.size, LANES, part, job.parts)
         for row in range(walk.rows if units.first < units.last else 0):
             if job.backward:
                 record = walk.span.carry + row * walk.span.carry_step
@@ -282,8 +287,10 @@ cdef inline void move_state(bint entering, Walk* walk, Py_ssize_t part) noexcept
                 copy_units(record, 1, state, grid.unit, units)
 
 
-cdef void enter(void* context, Py_ssize_t part) noexcept nogil:
-    move_state(True, <Walk*>context, part)
+cdef void enter(void* context, Py_ssize_t piece) noexcept nogil:
+    cdef Walk* walk = <Walk*>context
+    if piece % walk.job.share == 0:
+        move_state(True, walk, piece // walk.job.share)
 
 
 cdef void take_step(Walk* walk, Py_ssize_t step) noexcept nogil:
@@ -305,11 +312,11 @@ cdef void take_step(Walk* walk, Py_ssize_t step) noexcept nogil:
         span.gradient = gradients_at(walk, step + walk.is_closing)
     walk.starts_chunk = job.chunk == 1 or (step - job.first_turn) % job.chunk == 0  # as does a slice
     if walk.starts_chunk:
-        walk.merged_row = 0
+        walk.merged_row = walk.staged_rows = 0
     for i in range(1 if walk.is_closing else job.stage_count):
         walk.stage = job.stages + i
         walk.product_rows = rows_at(walk, step + 1) if job.backward and i == 0 else span.rows
-        run_phase(&walk.member, run_stage, walk)
+        run_phase(&walk.member, run_stage, walk, (step + job.parity) & 1)
     walk.merged_row += span.rows
 
 
@@ -321,6 +328,7 @@ cdef void place(Walk* walk, const Job* job, Py_ssize_t task, char* scratch) noex
     memset(walk, 0, sizeof(Walk))
     walk.job = job
     walk.member.posts, walk.member.size, walk.member.place = posts_of(job, bay), job.parts, task % job.parts
+    walk.member.share = job.share
     walk.direction = stream % job.directions
     if job.lengths == NULL:
         walk.first_rank, walk.rank_step = job.batch * group // job.groups, 1
@@ -328,7 +336,7 @@ cdef void place(Walk* walk, const Job* job, Py_ssize_t task, char* scratch) noex
     else:  # dealt out like cards, so that each group gets long rows and short ones
         walk.first_rank, walk.rank_step = group, job.groups
         walk.rows = ceil_div(job.batch - group, job.groups)
-    walk.ring = <real*>(walk.member.posts + job.parts)
+    walk.ring = <real*>(walk.member.posts + job.parts * job.share)
     walk.merged = walk.ring + job.merged_at
     clear_product(&walk.of_state)
     clear_product(&walk.of_input)
@@ -353,7 +361,7 @@ cdef void walk_stream(const void* context, Py_ssize_t task, char* scratch) noexc
     cdef Py_ssize_t turn
     place(&walk, job, task, scratch)
     if job.first_turn == 0:
-        run_phase(&walk.member, enter, &walk)
+        run_phase(&walk.member, enter, &walk, False)
     for turn in range(job.first_turn, job.last_turn):
         take_step(&walk, job.last_step - 1 - turn if job.backward else turn)
     if job.last_turn == job.last_step - job.first_step + job.backward:

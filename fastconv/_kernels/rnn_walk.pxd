@@ -2,7 +2,8 @@
 #
 # Rows are ranked by length, longest first, so the rows that take a step are always the first ones. A *stream*
 # is one direction of one group of rows, and depends on no other. A crew of threads runs it, each on its own
-# *part* of the units. The streams that run side by side are a *wave*, and each has a *bay* of the scratch.
+# *part* of the units, which is a *share* of so many *pieces*. The streams that run side by side are a *wave*,
+# and each has a *bay* of the scratch.
 #
 # Step s of a row is its time s, or its time length - 1 - s in reverse. Each step of a row writes a *record*,
 # which starts with the new state; the record of step -1 holds the initial state.
@@ -21,7 +22,7 @@ cdef struct Grid:
 cdef struct Stage:
     # One product and the cell that finishes it; see `_heuristics.rnn_layout.Stage`.
     cell_t cell
-    Py_ssize_t gates, width, depth, operand, block
+    Py_ssize_t gates, width, depth, operand, block, grain
     bint has_input
     Py_ssize_t state_at[2]
     Py_ssize_t input_at[2]
@@ -39,7 +40,7 @@ cdef struct Job:
     Py_ssize_t peephole_at[2]
     bint backward, reverse, fused, has_memory
     Tiling of_inputs, of_states
-    Py_ssize_t parts, groups, rows, chunk
+    Py_ssize_t parts, share, groups, rows, chunk
     Py_ssize_t record, gradient_record, ring_record, staged_step, y_direction_step
     Py_ssize_t bay_bytes, merged_at, sums_step
 
@@ -70,6 +71,7 @@ cdef struct Walk:
     Py_ssize_t direction, first_rank, rank_step, rows
     Py_ssize_t step, product_rows
     Py_ssize_t merged_row  # where this step's rows start among the merged input products
+    Py_ssize_t staged_rows  # of the chunk; 0 until this thread has staged them
     bint starts_chunk
     bint is_closing        # backward, before the first step: only the product for the state's gradient
     const real* unfetched  # of the records that the next step needs

@@ -149,10 +149,12 @@ def test_every_way_to_deal_out_the_loop_gives_the_same_bits(
 ):
     call = sample(cell, 7, 5, 9, 50, 2, "concat", ragged=ragged)
     expected = call.both_passes(method=method, workers=1)
-    for groups, parts, wave in [(1, 4, 1), (1, 2, 2), (2, 1, 3), (5, 1, 1), (3, 3, 1)]:
+    for *sizes, share in [(1, 4, 1, 1), (1, 2, 2, 3), (2, 1, 3, 1), (5, 1, 1, 1), (3, 3, 1, 1), (1, 4, 1, 2)]:
 
-        def choices(loop, config, sizes=(groups, parts, wave)):
-            yield loop.blocks(config, *sizes)._replace(slice_steps=3, units=2 * loop.lanes, prefetch=True)
+        def choices(loop, config, sizes=sizes, share=share):
+            yield loop.blocks(config, *sizes)._replace(
+                share=share, slice_steps=3, units=2 * loop.lanes, prefetch=True
+            )
 
         forget_plans()
         monkeypatch.setattr("fastconv._heuristics.rnn.TimeLoop._choices", choices)
