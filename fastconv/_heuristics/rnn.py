@@ -28,6 +28,8 @@ from fastconv._heuristics.threads import (
 STAGE_CYCLES = 200
 #: Cycles for a crew to meet after a stage, and more for each member.
 MEETING_CYCLES, MEMBER_CYCLES = 1000, 40
+#: A crew waits for its slowest member after each stage.
+LOCKSTEP = 1.06
 #: Cycles for one vector of one gate.
 GATE_CYCLES = 20
 #: A part is cut into pieces if it has work for several, each of so many cycles.
@@ -260,4 +262,5 @@ class TimeLoop:
         if blocks.parts > 1:
             exchanged = rows * stage.depth * self.itemsize * (blocks.parts - 1) / blocks.parts
             product += MEETING_CYCLES + MEMBER_CYCLES * blocks.parts + exchanged / FAR_RATE
+            product *= LOCKSTEP
         return cycles + product
