@@ -214,7 +214,7 @@ cdef void run_stage(void* context, Py_ssize_t piece) noexcept nogil:
     cdef const Job* job = walk.job
     cdef const Stage* stage = walk.stage
     cdef Span* span = &walk.span
-    cdef bint is_first = stage == job.stages
+    cdef bint is_first = stage == job.stages, is_fused = stage.has_input and job.fused
     cdef Py_ssize_t part = piece if job.share == 1 else piece // job.share
     cdef Units units = units_of(stage.width, stage.grain, piece, job.parts * job.share)
     cdef Units owned = units if job.share == 1 else units_of(stage.width, stage.grain, part, job.parts)
@@ -243,9 +243,11 @@ cdef void run_stage(void* context, Py_ssize_t piece) noexcept nogil:
         first, last = span.first * stage.gates, round_up(span.last, LANES) * stage.gates
         if merged != NULL:
             span.inputs = merged + first - units.first * stage.gates
-        elif stage.has_input:
+        if is_fused and way > 0:
             multiply_columns(walk, &walk.of_input, &of_inputs, first, last)
         multiply_columns(walk, &walk.of_state, &of_states, first, last)
+        if is_fused and way < 0:  # the mirror of the other way, so that each starts with what is in cache
+            multiply_columns(walk, &walk.of_input, &of_inputs, first, last)
         if job.backward and is_first:
             join_gradients(walk)
         if not walk.is_closing:
