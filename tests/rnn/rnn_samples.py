@@ -66,10 +66,12 @@ class Sample:
         return layer(self.x, self.state, self.lengths, **attention)
 
     def check(self, **options):
-        """Hold the function and both passes of `vjp` to the reference."""
+        """Hold the function and both passes of `vjp` to the reference, on every instruction set."""
         expected = self.both_passes(reference)
-        assert_close(self.run(**options), expected[0])
-        assert_close(self.both_passes(**options), expected)
+        for isa in fc.available_isas():
+            with fc.config_context(isa=isa):
+                assert_close(self.run(**options), expected[0])
+                assert_close(self.both_passes(**options), expected)
 
 
 def sample(

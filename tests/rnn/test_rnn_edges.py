@@ -156,7 +156,7 @@ def swapped(array):
         np.asfortranarray,
     ],
 )
-def test_odd_arrays_give_what_dense_ones_do(isa, cell, odd):
+def test_odd_arrays_give_what_dense_ones_do(cell, odd):
     call = sample(cell, inputs=32, layers=2, direction="concat", ragged=True)
     expected = call.both_passes()
     for name in ("x", "weights", "state", "attention", "dy", "dstate"):

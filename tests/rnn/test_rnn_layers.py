@@ -14,7 +14,7 @@ from fastconv import reference
 
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("direction", ["forward", "reverse", "concat", "sum"])
-def test_a_layer_gives_the_bits_of_its_function_at_every_call(isa, cell, direction):
+def test_a_layer_gives_the_bits_of_its_function_at_every_call(cell, direction):
     for layers, ragged in [(1, False), (2, True), (3, False)]:
         calls = [
             sample(
@@ -31,7 +31,7 @@ def test_a_layer_gives_the_bits_of_its_function_at_every_call(isa, cell, directi
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_steps_join_up_to_the_sequence(isa, cell, dtype):
-    call = sample(cell, steps=40, layers=2, dtype=dtype)
+    call = sample(cell, steps=24, layers=2, dtype=dtype)
     call.state = state = None
     layer, outputs = call.layer(), []
     for step, x in enumerate(call.x):

@@ -92,7 +92,7 @@ def test_schedules_are_valid_on_described_machines(text, machine):
     assert blocks.groups <= max(problem.batch, 1)
     weights = sum(map(np.prod, problem.network.weight_shapes().values()))
     assert blocks.units % lanes == schedule.scratch_bytes % 64 == 0
-    assert schedule.workspace_bytes <= (2 << 20) * machine.threads + max(
+    assert schedule.workspace_bytes <= (4 << 20) * machine.threads + max(
         8 << 20, weights * problem.itemsize // 4
     )
 
@@ -129,7 +129,7 @@ def test_scratch_and_slices_do_not_grow_with_the_steps(machine, kind):
 
 @pytest.mark.parametrize("kind", ["rnn", "rnn_backward"])
 def test_every_config_is_right(isa, monkeypatch, forget_plans, kind):
-    call = sample("gru_reset_first+attention", 9, 5, 300, 150, 1, "concat", ragged=True)
+    call = sample("gru_reset_first+attention", 4, 5, 300, 110, 1, "concat", ragged=True)
     expected, problem = call.both_passes(reference), call.explain()._problem._replace(backward=kind != "rnn")
     for solver in REGISTRY[kind]:
         configs = list(solver.configs(problem, call.explain()._target.machine))

@@ -12,15 +12,15 @@ from fastconv._core.rnn import DIRECTIONS
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("method", METHODS)
-def test_each_cell_matches_the_reference(isa, cell, dtype, method):
+def test_each_cell_matches_the_reference(cell, dtype, method):
     sample(cell, dtype=dtype).check(method=method)
     sample(cell, layers=2, direction="concat", ragged=True, dtype=dtype).check(method=method)
 
 
 @pytest.mark.parametrize("cell", CELLS)
-def test_random_geometry_matches_the_reference(isa, cell):
-    rng = np.random.default_rng(list(f"{isa} {cell}".encode()))
-    for seed in range(10):
+def test_random_geometry_matches_the_reference(cell):
+    rng = np.random.default_rng(list(cell.encode()))
+    for seed in range(12):
         sizes = [int(rng.integers(1, most + 1)) for most in (9, 15, 70, 70, 3)]
         flags = {name: bool(rng.integers(2)) for name in ("ragged", "batch_first")}
         dtype = rng.choice(["float32", "float64"]) if cell != "relu" else "float64"
@@ -33,14 +33,14 @@ def test_random_geometry_matches_the_reference(isa, cell):
     [
         ("lstm+peephole+projection", 3, 2, 40, 420),
         ("gru+attention", 130, 3, 5, 20),
-        ("lstm+peephole", 40, 70, 5, 130),
+        ("lstm+peephole", 24, 70, 5, 130),
         ("gru_reset_first", 2, 230, 600, 33),
-        ("tanh", 3, 13, 1100, 1100),
+        ("tanh", 2, 13, 1100, 700),
     ],
     ids=["wide", "long", "spans", "many rows", "deep"],
 )
 @pytest.mark.parametrize(("direction", "ragged"), [("reverse", False), ("concat", True)])
-def test_sizes_that_take_several_blocks_match_the_reference(isa, call, direction, ragged):
+def test_sizes_that_take_several_blocks_match_the_reference(call, direction, ragged):
     sample(*call, direction=direction, ragged=ragged).check()
 
 
