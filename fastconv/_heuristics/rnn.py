@@ -230,7 +230,7 @@ class TimeLoop:
         """Estimated cycles from the start of the first layer to the end of the last."""
         net = self.problem.network
         waves = ceil_div(blocks.groups * net.directions, blocks.wave)
-        waking = 2 * TEAM_CYCLES if blocks.wave * blocks.parts > 1 else 0
+        waking = TEAM_CYCLES * (2 + self.machine.threads / 16) if blocks.wave * blocks.parts > 1 else 0
         return net.layers * waves * (self.steps * self._step_cycles(config, blocks) + waking)
 
     def _step_cycles(self, config: RnnConfig, blocks: RnnBlocks) -> float:

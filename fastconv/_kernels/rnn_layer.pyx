@@ -7,6 +7,7 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.string cimport memset
 
 from fastconv._kernels.arrays cimport address_of, aligned_bytes, read_tensor
+from fastconv._kernels.copy cimport copy_t
 from fastconv._kernels.crew cimport Post
 from fastconv._kernels.rnn_cells cimport cell_t
 from fastconv._kernels.rnn_walk cimport Grid, Job, Stage, Tiling, posts_of
@@ -15,6 +16,7 @@ from fastconv._kernels.team cimport Team, borrow_scratch, read_team, return_scra
 from fastconv._kernels.tensor cimport Tensor, round_up
 
 cdef task_t walk_stream = <task_t>sibling(__name__, "rnn_loop", "walk_stream")
+cdef copy_t copy = <copy_t>sibling(__name__, "copy", "copy")
 cdef object ndarray = np.ndarray
 
 cdef enum:
@@ -65,7 +67,7 @@ cdef class Layer:
         job.parts, job.groups, job.rows, job.chunk = blocks.parts, blocks.groups, blocks.rows, blocks.chunk
         job.staged_step, job.sums_step = scratch.staged_step, scratch.sums_step
         job.bay_bytes, job.merged_at = scratch.bay_bytes, scratch.merged_at
-        job.share = blocks.share
+        job.share, job.copy = blocks.share, copy
         self.read_stages(loop, config, blocks, input_pack, state_pack)
         job.longest = job.last_step = problem.steps
         self.wave, self.slice_steps = blocks.wave, blocks.slice_steps

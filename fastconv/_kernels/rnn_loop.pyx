@@ -2,19 +2,19 @@
 
 from libc.string cimport memset
 
-from fastconv._kernels.copy cimport copy_t, real_kind
 from fastconv._kernels.crew cimport run_phase
 from fastconv._kernels.gemm cimport START_C, START_ROWS, START_ZERO, Product, clear_product, multiply_t
 from fastconv._kernels.rnn_cells cimport Span
+from fastconv._kernels.rnn_rows cimport (
+    Units, copy_units, read_attention, stage_inputs, units_of, write_output, write_outputs,
+)
 from fastconv._kernels.rnn_walk cimport (
-    Grid, Job, Stage, Tiling, Walk, gradients_at, length_of, posts_of, records_at, row_in, rows_at, sample_of,
-    step_in, time_of,
+    Grid, Job, Stage, Tiling, Walk, gradients_at, length_of, posts_of, records_at, row_in, rows_at, step_in,
 )
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, load_some, real, sibling, splat, store, vec
-from fastconv._kernels.tensor cimport AXES, Tensor, ceil_div, round_up
+from fastconv._kernels.tensor cimport ceil_div, round_up
 
 cdef multiply_t multiply = <multiply_t>sibling(__name__, "gemm", "multiply")
-cdef copy_t copy = <copy_t>sibling(__name__, "copy", "copy")
 
 cdef struct Weights:
     # A packed matrix. `depth_block` of its rows are multiplied at a time.
@@ -23,18 +23,6 @@ cdef struct Weights:
     Py_ssize_t depth, depth_block, panel
     Py_ssize_t first, last  # the columns of this part, within which to fetch ahead
     bint is_far             # it does not stay in L2
-
-cdef struct Units:
-    Py_ssize_t first, last
-
-
-cdef inline Units units_of(Py_ssize_t width, Py_ssize_t grain, Py_ssize_t index,
-                           Py_ssize_t count) noexcept nogil:
-    """One of `count` runs of `width` units, cut at multiples of `grain`."""
-    if count == 1:
-        return Units(0, width)
-    cdef Py_ssize_t grains = ceil_div(width, grain)
-    return Units(grains * index // count * grain, min(width, grains * (index + 1) // count * grain))
 
 
 cdef inline Weights weights_at(const real* pack, const Stage* stage, Units units, bint biased,
@@ -87,66 +75,6 @@ cdef void multiply_columns(Walk* walk, Product* p, const Weights* weights, Py_ss
             start += way * weights.depth
         multiply_panel(walk, p, weights, start)
     p.c = c
-
-
-cdef inline void copy_units(real* target, Py_ssize_t target_step, const real* source, Py_ssize_t source_step,
-                            Units units) noexcept nogil:
-    cdef Py_ssize_t unit = units.first
-    if source_step == 1 and target_step == 1:
-        while unit + LANES <= units.last:
-            store(target + unit, load(source + unit))
-            unit += LANES
-    while unit < units.last:
-        target[unit * target_step] = source[unit * source_step]
-        unit += 1
-
-
-cdef inline void stage_row(const Job* job, real* staged, char* source) noexcept nogil:
-    cdef Tensor given, wanted
-    cdef Py_ssize_t count[AXES]
-    cdef int axis
-    if job.x.kind == real_kind():
-        copy_units(staged, 1, <const real*>source, job.x.step[2] // <Py_ssize_t>REAL_BYTES, Units(0, job.inputs))
-        return
-    for axis in range(AXES):
-        count[axis], given.step[axis], wanted.step[axis] = 1, 0, 0
-    count[AXES - 1], given.step[AXES - 1], wanted.step[AXES - 1] = job.inputs, job.x.step[2], REAL_BYTES
-    given.data, given.kind, wanted.data, wanted.kind = source, job.x.kind, <char*>staged, real_kind()
-    copy(&wanted, &given, count)
-
-
-cdef Py_ssize_t stage_inputs(const Walk* walk, Py_ssize_t steps) noexcept nogil:
-    """Gather the rows of `x` that this step and the next ones read. Returns their number."""
-    cdef const Job* job = walk.job
-    cdef Py_ssize_t step, row, count = 0
-    cdef char* source
-    for step in range(walk.step, walk.step + steps):
-        for row in range(rows_at(walk, step)):
-            source = job.x.data + time_of(walk, step, row) * job.x.step[0]
-            stage_row(job, walk.staged + count * job.staged_step, source + sample_of(walk, row) * job.x.step[1])
-            count += 1
-    return count
-
-
-cdef void read_attention(const Walk* walk) noexcept nogil:
-    cdef Py_ssize_t row
-    if walk.job.attention.data != NULL and not walk.is_closing:
-        for row in range(walk.span.rows):
-            walk.scores[row] = step_in(walk, &walk.job.attention, walk.step, row)[0]
-
-
-cdef inline void write_output(const Walk* walk, Py_ssize_t step, Py_ssize_t row, const real* record,
-                              Units units) noexcept nogil:
-    cdef const Job* job = walk.job
-    copy_units(step_in(walk, &job.y, step, row) + walk.direction * job.y_direction_step, 1, record, 1, units)
-
-
-cdef void write_outputs(const Walk* walk, Py_ssize_t part) noexcept nogil:
-    """Copy the step before to `y`. Here the stores' misses hide behind a product, and hold up no crew."""
-    cdef Units units = units_of(walk.job.size, LANES, part, walk.job.parts)
-    cdef Py_ssize_t row
-    for row in range(walk.span.rows):
-        write_output(walk, walk.step - 1, row, walk.span.old + row * walk.span.record_step, units)
 
 
 cdef void join_gradients(const Walk* walk) noexcept nogil:

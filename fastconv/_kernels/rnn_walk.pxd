@@ -8,6 +8,7 @@
 # Step s of a row is its time s, or its time length - 1 - s in reverse. Each step of a row writes a *record*,
 # which starts with the new state; the record of step -1 holds the initial state.
 
+from fastconv._kernels.copy cimport copy_t
 from fastconv._kernels.crew cimport Member, Post
 from fastconv._kernels.gemm cimport Product
 from fastconv._kernels.rnn_cells cimport Layout, Span, cell_t
@@ -36,6 +37,7 @@ cdef struct Job:
     # What the plan fixes.
     Stage stages[2]
     Layout layout
+    copy_t copy
     Py_ssize_t stage_count, directions, first_slot, inputs, size, batch
     Py_ssize_t peephole_at[2]
     bint backward, reverse, fused, has_memory
