@@ -128,7 +128,7 @@ def test_scratch_and_slices_do_not_grow_with_the_steps(machine, kind):
 
 
 @pytest.mark.parametrize("kind", ["rnn", "rnn_backward"])
-def test_every_config_is_right(isa, monkeypatch, forget_plans, kind):
+def test_every_config_is_right(monkeypatch, forget_plans, kind):
     call = sample("gru_reset_first+attention", 4, 5, 300, 110, 1, "concat", ragged=True)
     expected, problem = call.both_passes(reference), call.explain()._problem._replace(backward=kind != "rnn")
     for solver in REGISTRY[kind]:
