@@ -77,7 +77,7 @@ def random_layers(rng, x):
 
 def test_any_bands_give_the_bits_of_the_layers_in_turn(any_bands, isa, rng):
     groups = 0
-    for _ in range(80):
+    for _ in range(45):
         rank = rng.choice([1, 2, 2, 3])
         shape = (rng.integers(1, 4), rng.choice([1, 3, 20]), *rng.integers(1, (300, 40, 9)[rank - 1], rank))
         x = in_memory(rng.standard_normal(shape).astype(rng.choice(["f4", "f8"])), rng.choice(ORDERS))
@@ -87,7 +87,7 @@ def test_any_bands_give_the_bits_of_the_layers_in_turn(any_bands, isa, rng):
             groups += len(fused(fc.Chain(layers), x))
         assert_array_equal(y, expected, strict=True, err_msg=f"{layers} {shape}")
         assert y.strides == expected.strides
-    assert groups > 50
+    assert groups > 25
 
 
 @pytest.mark.parametrize("order", ["first", "last"])

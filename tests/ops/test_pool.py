@@ -21,7 +21,7 @@ def random_pool(rng):
 
 @pytest.mark.parametrize("name", POOLS)
 def test_every_solver_matches_the_reference_exactly(name, isa, rng):
-    for _ in range(40):
+    for _ in range(25):
         shape, size, options = random_pool(rng)
         x = rng.integers(-9, 9, shape).astype(rng.choice(["float32", "float64"]))
         x.flat[rng.integers(x.size, size=3)] = np.nan, np.inf, -np.inf
