@@ -40,6 +40,8 @@ _PADDING_MODES = {
 #: Making an integer result takes a few passes, which fewer taps than these would not repay.
 _LEAST_INTEGER_TAPS = 3
 _LEAST_INEXACT_TAPS = 7
+#: Of a Gaussian. Finding its weights takes time as the square of this.
+_MOST_REACH = 4096
 
 
 def correlate(
@@ -125,7 +127,7 @@ def gaussian_filter(
     array([ 5.4, 24.2, 39.9, 24.2,  5.4])
     """
     x = np.asarray(input)
-    dtype = _result_type(x, output) if is_worthwhile(6 * x.size) else None
+    dtype = _result_type(x, output) if is_worthwhile(4 * x.size) else None
     passes = None if dtype is None else _gaussian_passes(x.ndim, sigma, order, mode, truncate, radius, axes)
     if not passes:
         options = {"radius": radius, "axes": axes}
@@ -187,18 +189,18 @@ def _filtered(
             arithmetic = FLOAT64
         if out is None and dtype != arithmetic:
             out = np.empty(x.shape, dtype)
-        result = correlated(x, w, border, arithmetic, out=None if out is None else np.asarray(out))
-        return result
+        return correlated(x, w, border, arithmetic, out=None if out is None else np.asarray(out))
     if not _repays_integers(x, w, border) or (whole := truncated(x, w, border, dtype, is_1d)) is None:
         return None
     if out is None:
-        return whole.astype(dtype, copy=False)
+        return whole
     out[...] = whole
     return np.asarray(out)
 
 
 def _repays_integers(x: Array, w: Array, border: Border) -> bool:
-    return w.size >= (_LEAST_INTEGER_TAPS if sums_are_exact(x, w, border) else _LEAST_INEXACT_TAPS)
+    least = _LEAST_INTEGER_TAPS if sums_are_exact(x, w, border) else _LEAST_INEXACT_TAPS
+    return w.size >= least and is_worthwhile(0.2 * x.size * w.size)
 
 
 def _placed(
@@ -270,10 +272,6 @@ def _gaussian_passes(
                 return None
             passes.append((axis, _gaussian_weights(spread, derivative, reach), axis_mode))
     return passes
-
-
-#: Finding the weights takes time as the square of this.
-_MOST_REACH = 4096
 
 
 @lru_cache(maxsize=64, typed=True)

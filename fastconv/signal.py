@@ -37,6 +37,12 @@ _PADDING_MODES = {
 }
 #: Integer sums below this survive the rounding errors of Winograd and FFT in float64.
 _SAFE_IN_TRANSFORMS = 2**36
+#: Up to this many taps, no transform would repay converting integers first.
+_MOST_DIRECT_TAPS = 400
+#: Direct products that take no longer than one of the ``n log n`` steps of SciPy's FFT convolution.
+_PRODUCTS_PER_BUTTERFLY = 40
+#: Transforming block by block pays where the input is this many kernels long.
+_LEAST_BLOCKS = 6
 
 
 def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> Array:
@@ -88,7 +94,7 @@ def correlate2d(
 def _of_any_rank(in1: Array, in2: Array, mode: Any, method: Any, reverse: bool) -> Array | None:
     """The convolution of `in1` with `in2`, reversed or not; None if the call is SciPy's."""
     larger, smaller = max(in1.size, in2.size), min(in1.size, in2.size)
-    if not is_worthwhile(larger * _scipy_nanoseconds_per_cell(in1.ndim, smaller, method)):
+    if not is_worthwhile(larger * _scipy_nanoseconds_per_cell(in1.ndim, smaller)):
         return None
     if not (isinstance(method, str) and method in ("auto", "direct")):
         return None
@@ -102,18 +108,22 @@ def _of_any_rank(in1: Array, in2: Array, mode: Any, method: Any, reverse: bool) 
     return _convolved(x, w, kept, "zeros", 0, method)
 
 
-def _scipy_nanoseconds_per_cell(ndim: int, taps: int, method: Any) -> float:
+def _scipy_nanoseconds_per_cell(ndim: int, taps: int) -> float:
     """A low estimate."""
-    return 0.5 + 0.1 * min(taps, 100) if ndim == 1 else min(10 + 4 * taps, 25)
+    return 0.3 + 0.1 * min(taps, 100) if ndim == 1 else min(10 + 4 * taps, 25)
 
 
 def _beats_scipy(shape: tuple[int, ...], kernel: tuple[int, ...], outputs: int, method: str) -> bool:
-    """A kernel nearly as large as the input leaves nothing to gain over one whole transform."""
-    taps = prod(kernel)
-    full = prod(size + width - 1 for size, width in zip(shape, kernel, strict=True))
+    """A kernel nearly as large as the input leaves nothing to gain over dot products or one whole FFT."""
+    if outputs < 64:
+        return False
     if method == "direct":
-        return outputs >= 64
-    return outputs >= 64 and 0.04 * outputs * taps < 1.0 * full * log2(full)
+        return len(shape) > 1 or outputs <= 1.25 * shape[0]
+    axes = list(zip(shape, kernel, strict=True))
+    cells = prod(size + taps - 1 for size, taps in axes)
+    if outputs * prod(kernel) < _PRODUCTS_PER_BUTTERFLY * cells * log2(cells):
+        return True
+    return cells > 50_000 and all(taps == 1 or size >= _LEAST_BLOCKS * taps for size, taps in axes)
 
 
 def _of_matrices(in1: Array, in2: Array, mode: Any, boundary: Any, fill: Any, reverse: bool) -> Array | None:
@@ -124,7 +134,7 @@ def _of_matrices(in1: Array, in2: Array, mode: Any, boundary: Any, fill: Any, re
         return None
     in2 = np.flip(in2) if reverse else in2
     x, w = (in2, in1) if mode == "valid" and in2.size > in1.size else (in1, in2)
-    if not is_worthwhile(prod(map(len, kept)) * (8 + 1.5 * w.size)):
+    if not is_worthwhile(prod(map(len, kept)) * (8 + 0.5 * w.size + min(w.size, x.size))):
         return None
     return _convolved(x, w, kept, _PADDING_MODES[boundary], fill, "direct")
 
@@ -166,11 +176,9 @@ def _convolved(x: Array, w: Array, kept: list[range], mode: str, fill: Any, meth
     bound = max(magnitude(x), abs(border.fill)) * float(np.abs(w).sum())
     if bound >= EXACT:
         return None
-    if method == "auto" and bound < _SAFE_IN_TRANSFORMS:
-        sums = correlated(x.astype(FLOAT64), w, border, FLOAT64, method)
-        np.rint(sums, out=sums)
+    if method == "auto" and bound < _SAFE_IN_TRANSFORMS and w.size > _MOST_DIRECT_TAPS:
+        x = x.astype(FLOAT64)
     else:
-        sums = correlated(x, w, border, FLOAT64)
-    return sums.astype(np.int32 if bound < 2**31 and dtype.itemsize < 8 else np.int64).astype(
-        dtype, copy=False
-    )
+        method = "direct"
+    whole = np.dtype(np.int32 if bound < 2**31 and dtype.itemsize < 8 else np.int64)
+    return correlated(x, w, border, whole, method).astype(dtype, copy=False)  # the cast wraps, as SciPy's sums do

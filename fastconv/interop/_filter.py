@@ -68,10 +68,10 @@ class Border(NamedTuple):
 def correlated(
     x: Array, w: Array, border: Border, dtype: DType, method: str = "direct", out: Array | None = None
 ) -> Array:
-    """The correlation of `w` with the extended `x`, summed in `dtype`. `fits(w.shape)` must hold."""
+    """The correlation of `w` with the extended `x`, as `dtype`. `fits(w.shape)` must hold."""
     pads = border.pads
     if border.fill and border.mode == "zeros":
-        x, pads = border.around(x, dtype), [(0, 0)] * x.ndim
+        x, pads = border.around(x, dtype if dtype.kind == "f" else FLOAT64), [(0, 0)] * x.ndim
     shape = tuple(size + sum(pad) - taps + 1 for size, pad, taps in zip(x.shape, pads, w.shape, strict=True))
     runs = _runs(w.shape)
     sizes = [prod(x.shape[run]) for run in runs]

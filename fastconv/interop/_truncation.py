@@ -13,6 +13,8 @@ EPSILON = float(np.finfo(np.float64).eps)
 MOST_DOUBT = 0.3
 #: Weights that are whole multiples of this give exact sums of integers.
 _GRAIN = 2.0**-16
+#: Sums that are truncated at a time, so that the temporaries stay in cache.
+_BAND = 1 << 14
 
 
 def sums_are_exact(x: Array, w: Array, border: Border) -> bool:
@@ -21,26 +23,37 @@ def sums_are_exact(x: Array, w: Array, border: Border) -> bool:
 
 
 def truncated(x: Array, w: Array, border: Border, dtype: DType, is_1d: bool) -> Array | None:
-    """The sums as integers that wrap when cast to `dtype`, or None if SciPy has to make them."""
-    bound = max(magnitude(x), abs(border.fill)) * float(np.abs(w).sum())
+    """The truncated sums, wrapped into `dtype`, or None if SciPy has to make them."""
+    largest = float(np.maximum(magnitude(x), abs(border.fill)))
+    bound = largest * float(np.abs(w).sum())
     if not bound < (2**31 - 1 if dtype.itemsize < 8 else EXACT):  # beyond, C leaves the cast undefined
         return None
     whole = np.int32 if bound < 2**31 - 1 else np.int64
     sums = correlated(x, w, border, FLOAT64)
     if sums_are_exact(x, w, border) and bound < EXACT * _GRAIN:
-        return sums.astype(whole)
-    error = 2 * (w.size + 1) * EPSILON * max(bound, magnitude(x) if is_1d else 0)
-    result: Array = np.add(sums, error, out=np.empty(x.shape, whole), casting="unsafe")
-    lower = np.subtract(sums, error, out=np.empty(x.shape, whole), casting="unsafe")
-    doubts = np.flatnonzero(result != lower)
+        return sums.astype(whole).astype(dtype, copy=False)
+    # SciPy's pairs of taps may differ by EPSILON, however small the weights are.
+    error = 2 * (w.size + 1) * EPSILON * max(bound, largest if is_1d else 0)
+    result = np.empty(x.shape, dtype)
+    doubts = _truncate(sums.ravel(), error, whole, result.ravel())
     if doubts.size > max(MOST_DOUBT * x.size, 1000):
         return None
     if doubts.size:
         padded = border.around(x, FLOAT64)
         corners = np.ravel_multi_index(np.unravel_index(doubts, x.shape), padded.shape)
         offsets = np.ravel_multi_index(np.unravel_index(np.arange(w.size), w.shape), padded.shape)
-        result.ravel()[doubts] = _ordered_sums(padded.ravel(), corners, offsets, w.ravel(), is_1d)
+        result.ravel()[doubts] = _ordered_sums(padded.ravel(), corners, offsets, w.ravel(), is_1d).astype(whole)
     return result
+
+
+def _truncate(sums: Array, error: float, whole: type, result: Array) -> Array:
+    """Fill `result`, and return the places where `error` could change it."""
+    doubts = []
+    for start in range(0, sums.size, _BAND):
+        band = sums[start : start + _BAND]
+        result[start : start + _BAND] = upper = (band + error).astype(whole)
+        doubts.append(start + np.flatnonzero(upper != (band - error).astype(whole)))
+    return np.concatenate(doubts)
 
 
 def _ordered_sums(cells: Array, corners: Array, offsets: Array, w: Array, is_1d: bool) -> Array:

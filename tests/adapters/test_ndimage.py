@@ -107,8 +107,12 @@ def test_integer_images_truncate_as_in_scipy(dtype, mode, rng, conv_calls):
     assert len(conv_calls) == 24
 
 
-def test_a_flat_integer_image_is_scipys():
-    assert_same("gaussian_filter", np.full((200, 200), 255, np.uint8), 1.5)
+@unfused
+@pytest.mark.parametrize("flat_rows", [30, 300])
+def test_large_integer_images_agree_however_much_is_flat(flat_rows, rng):
+    x = rng.integers(0, 256, (300, 310), np.uint8)
+    x[-flat_rows:] = 255
+    assert_same("gaussian_filter", x, 1.5)
 
 
 @pytest.mark.parametrize("special", [np.nan, np.inf])
