@@ -42,7 +42,7 @@ _MOST_DIRECT_TAPS = 400
 #: Direct products that take no longer than one of the ``n log n`` steps of SciPy's FFT convolution.
 _PRODUCTS_PER_BUTTERFLY = 40
 #: Transforming block by block pays where the input is this many kernels long.
-_LEAST_BLOCKS = 6
+_LEAST_BLOCKS = 8
 
 
 def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> Array:
@@ -181,4 +181,6 @@ def _convolved(x: Array, w: Array, kept: list[range], mode: str, fill: Any, meth
     else:
         method = "direct"
     whole = np.dtype(np.int32 if bound < 2**31 and dtype.itemsize < 8 else np.int64)
-    return correlated(x, w, border, whole, method).astype(dtype, copy=False)  # the cast wraps, as SciPy's sums do
+    return correlated(x, w, border, whole, method).astype(
+        dtype, copy=False
+    )  # the cast wraps, as SciPy's sums do

@@ -42,7 +42,9 @@ def truncated(x: Array, w: Array, border: Border, dtype: DType, is_1d: bool) -> 
         padded = border.around(x, FLOAT64)
         corners = np.ravel_multi_index(np.unravel_index(doubts, x.shape), padded.shape)
         offsets = np.ravel_multi_index(np.unravel_index(np.arange(w.size), w.shape), padded.shape)
-        result.ravel()[doubts] = _ordered_sums(padded.ravel(), corners, offsets, w.ravel(), is_1d).astype(whole)
+        result.ravel()[doubts] = _ordered_sums(padded.ravel(), corners, offsets, w.ravel(), is_1d).astype(
+            whole
+        )
     return result
 
 
@@ -51,7 +53,8 @@ def _truncate(sums: Array, error: float, whole: type, result: Array) -> Array:
     doubts = []
     for start in range(0, sums.size, _BAND):
         band = sums[start : start + _BAND]
-        result[start : start + _BAND] = upper = (band + error).astype(whole)
+        upper: Array = (band + error).astype(whole)
+        result[start : start + _BAND] = upper
         doubts.append(start + np.flatnonzero(upper != (band - error).astype(whole)))
     return np.concatenate(doubts)
 

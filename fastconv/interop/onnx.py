@@ -21,7 +21,7 @@ from fastconv.interop._hosts import needs_extra
 
 with needs_extra("onnx"):
     from onnx.reference.op_run import OpRun
-    from onnx.reference.ops import op_conv, op_conv_transpose
+    from onnx.reference.ops import op_conv, op_conv_integer, op_conv_transpose, op_qlinear_conv
 
 __all__ = ["OPS"]
 
@@ -123,6 +123,36 @@ class ConvTranspose(op_conv_transpose.ConvTranspose):
         return (longer,)
 
 
+def _quantized(values: Array, scale: Any, zero_point: Array | None, axis: int | None = None) -> fc.Quantized:
+    """ONNX gives one value as a scalar or as a vector of one."""
+    return fc.Quantized(values, np.squeeze(scale), 0 if zero_point is None else np.squeeze(zero_point), axis)
+
+
+class ConvInteger(op_conv_integer.ConvInteger):
+    def _run(
+        self, x: Array, w: Array, x_zero: Array | None = None, w_zero: Array | None = None, **attributes: Any
+    ) -> Any:
+        if w.ndim > _MOST_AXES:
+            return super()._run(x, w, x_zero, w_zero, **attributes)
+        options = _Window(x, w, attributes).forward()
+        return (fc.conv(_quantized(x, 1, x_zero), _quantized(w, 1, w_zero, 0), dtype=np.int32, **options),)
+
+
+class QLinearConv(op_qlinear_conv.QLinearConv):
+    def _run(self, *inputs: Any, **attributes: Any) -> Any:
+        x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = inputs
+        if w.ndim > _MOST_AXES:
+            return super()._run(*inputs, **attributes)
+        y: Any = fc.conv(
+            _quantized(x, x_scale, x_zero),
+            _quantized(w, w_scale, w_zero, 0),
+            *bias,
+            post=fc.ops.quantize(float(y_scale.item()), y_zero.item(), y_zero.dtype),
+            **_Window(x, w, attributes).forward(),
+        )
+        return (y.values,)
+
+
 class _Recurrent(OpRun):
     """ONNX gives the directions an axis, and under ``layout=1`` puts the batch first in states too."""
 
@@ -158,4 +188,4 @@ class LSTM(_Recurrent):
 
 
 #: The operators, each under its class's name.
-OPS: list[type[OpRun]] = [Conv, ConvTranspose, RNN, GRU, LSTM]
+OPS: list[type[OpRun]] = [Conv, ConvTranspose, ConvInteger, QLinearConv, RNN, GRU, LSTM]

@@ -16,7 +16,7 @@ from onnx.reference import ReferenceEvaluator  # noqa: E402
 
 from fastconv.interop.onnx import OPS  # noqa: E402
 
-NAMES = ["Conv", "ConvTranspose", "RNN", "GRU", "LSTM"]
+NAMES = ["Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "RNN", "GRU", "LSTM"]
 AUTO_PADS = ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 
@@ -112,6 +112,34 @@ def test_an_output_shape_trims_or_lengthens(length, auto_pad, expected):
     inputs = {"x": np.array([[[1.0, 2]]]), "w": np.array([[[1.0, 10, 100]]]), "b": np.array([0.5])}
     (y,) = ours(*model_of("ConvTranspose", inputs, strides=[2], output_shape=[length], auto_pad=auto_pad))
     np.testing.assert_array_equal(y.ravel() - 0.5, expected)
+
+
+@pytest.mark.parametrize("auto_pad", AUTO_PADS)
+@pytest.mark.parametrize(("x_type", "w_type"), [("uint8", "uint8"), ("uint8", "int8"), ("int8", "int8")])
+def test_integer_operators_give_what_their_real_values_do(x_type, w_type, auto_pad, rng):
+    """Scales that are powers of two leave no rounding to differ in."""
+    x, w = (
+        rng.integers(0, 256, (2, 4, 8, 9)).astype(x_type),
+        rng.integers(0, 256, (6, 2, 3, 2)).astype(w_type),
+    )
+    x_zero, w_zero = np.array(77, x_type), rng.integers(0, 100, 6).astype(w_type)
+    attributes = some_window(rng, 2, auto_pad)
+    real = {"x": x - np.float32(x_zero), "w": w - np.float32(w_zero)[:, None, None, None]}
+    assert_agrees_with_runtime(*model_of("Conv", real, **attributes), tolerance=1e-4)
+    sums = np.rint(ours(*model_of("Conv", {k: v.astype(float) for k, v in real.items()}, **attributes))[0])
+
+    inputs = {"x": x, "w": w, "x_zero": x_zero, "w_zero": w_zero}
+    (found,) = ours(*model_of("ConvInteger", inputs, **attributes))
+    np.testing.assert_array_equal(found, sums.astype(np.int32), strict=True)
+
+    w_scale, bias = np.float32(2.0 ** rng.integers(-3, 0, 6)), rng.integers(-9999, 9999, 6, np.int32)
+    inputs = {"x": x, "x_scale": np.float32([0.5]), "x_zero": x_zero, "w": w, "w_scale": w_scale}
+    inputs |= {"w_zero": w_zero, "y_scale": np.array(64, "f"), "y_zero": np.array(5, x_type), "bias": bias}
+    scaled = np.rint((sums + bias[:, None, None]) * w_scale[:, None, None] / 128) + 5
+    expected = scaled.clip(np.iinfo(x_type).min, np.iinfo(x_type).max).astype(x_type)
+    np.testing.assert_array_equal(
+        ours(*model_of("QLinearConv", inputs, **attributes))[0], expected, strict=True
+    )
 
 
 def test_four_spatial_axes_go_to_onnxs_own_operator():
