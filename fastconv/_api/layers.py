@@ -124,14 +124,15 @@ class Layer:
         return call.run(x, packed, program, out)
 
     def stream(
-        self, chunk: ArrayLike, state: StreamState | None = None, *, post: Post = None
-    ) -> tuple[Array, StreamState | None]:
+        self, chunk: ArrayLike | Quantized, state: StreamState | None = None, *, post: Post = None
+    ) -> tuple[Array | Any, StreamState | None]:
         """Apply a 1-D layer with ``padding="causal"`` to the next piece of a signal.
 
         Parameters
         ----------
         chunk : array_like
-            As `x`, of any length, even 0. The batch must stay the same.
+            As `x`, of any length, even 0. The batch must stay the same, and so must the scale and
+            zero point of `Quantized` chunks.
         state : optional
             None at the start, and then what the last call returned. It is never changed, so it can be
             kept, pickled, and used again.
@@ -156,13 +157,17 @@ class Layer:
         (array([[10., 21.]]), array([[32.]]))
         """
         framing, inner, causal = self._streaming
-        chunk = as_array("chunk", chunk)
+        if isinstance(chunk, Quantized):
+            if chunk.axis is not None:
+                raise ValueError(f"chunk must have one scale, got one for each index of axis {chunk.axis}")
+            framing = framing._replace(scale=float(chunk.scale), zero_point=int(chunk.zero_point))
+        values = chunk.values if isinstance(chunk, Quantized) else as_array("chunk", chunk)
         if state is None:
-            causal._options.geometry(chunk.shape, "chunk")
-        cells, state = advance(framing, chunk, state)
+            causal._options.geometry(values.shape, "chunk")
+        cells, state = advance(framing, values, state)
         if cells is None:
-            return causal(chunk[framing.cells(0, 0)], post=post), state
-        return inner(cells, post=post), state
+            inner, cells = causal, values[framing.cells(0, 0)]
+        return inner(chunk._with(cells) if isinstance(chunk, Quantized) else cells, post=post), state
 
     @cached_property
     def _streaming(self) -> tuple[Framing, "Layer", "Layer"]:

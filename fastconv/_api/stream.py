@@ -19,6 +19,9 @@ class Framing(NamedTuple):
     stride: int
     channels_last: bool
     replicate: bool  #: the first cell stands for those before it, in place of zero
+    #: What the cells mean, if the chunks are `Quantized`.
+    scale: float = 1.0
+    zero_point: int = 0
 
     def cells(self, start: int, end: int) -> tuple[Any, ...]:
         """An index along time."""
@@ -104,7 +107,10 @@ def _check_state(framing: Framing, chunk: Array, state: object) -> None:
     if not isinstance(state, StreamState):
         raise TypeError(f"state must be None or what stream returned, got {type(state).__name__}")
     if state._framing != framing:
-        raise ValueError("state comes from a layer with another kernel, stride or layout; start with None")
+        raise ValueError(
+            "state comes from a layer with another kernel, stride or layout, or chunks with another scale "
+            "or zero point; start with None"
+        )
     now, before = list(chunk.shape), list(state._buffer.shape)
     if len(now) == len(before):
         before[-1 - framing.channels_last] = now[-1 - framing.channels_last]
@@ -121,13 +127,13 @@ def advance(
     """The cells that give this chunk's outputs, None if it has none; and the next state."""
     if state is not None:
         _check_state(framing, chunk, state)
-    span, stride, last, replicate = framing
+    span, stride, last, replicate, _, zero = framing
     length, cells = chunk.shape[-1 - last], framing.cells
     if not length:
         return None, state
     if state is None:
         padding = _with_length(chunk, framing, span - 1, chunk.dtype)
-        padding[...] = chunk[cells(0, 1)] if replicate else 0
+        padding[...] = chunk[cells(0, 1)] if replicate else zero
         state = StreamState(framing, padding, 0, span - 1)
     buffer, start, end = state._buffer, state._start, state._end
     if end + length > buffer.shape[-1 - last] or buffer.dtype != chunk.dtype or not state._take_room():

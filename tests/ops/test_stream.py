@@ -37,6 +37,16 @@ def test_the_pieces_joined_are_the_whole_result(transposed, rng):
         assert_array_equal(y, expected, strict=True, err_msg=f"{layer} {sizes}")
 
 
+@pytest.mark.parametrize("kind", [fc.Conv, fc.ConvTranspose])
+def test_quantized_chunks_start_from_their_zero_point(kind, rng):
+    w = fc.Quantized(rng.integers(-9, 9, (4, 4, 5), np.int8), 0.5)
+    layer, values = kind(w, stride=2, padding="causal"), rng.integers(0, 256, (1, 4, 30), np.uint8)
+    y, state = streamed(layer, [fc.Quantized(part, 0.25, 77) for part in np.split(values, [0, 1, 2, 9], -1)])
+    assert_array_equal(y, layer(fc.Quantized(values, 0.25, 77)), strict=True)
+    with pytest.raises(ValueError, match="another scale"):
+        layer.stream(fc.Quantized(values, 0.5, 77), state)
+
+
 def test_each_output_comes_as_soon_as_its_input_has():
     layer, state, lengths = fc.Conv(np.ones((1, 1, 4)), stride=3, padding=(3, 0)), None, []
     for size in (0, 1, 1, 1, 0, 1, 6):
