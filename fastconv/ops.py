@@ -16,7 +16,7 @@ array([[1., 0., 3.]])
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -26,6 +26,7 @@ from fastconv._api.elementwise import Elementwise
 from fastconv._api.inputs import Array, as_array
 from fastconv._api.post import RELU, Op, Program, as_ops, plain, with_operand
 from fastconv._api.quantize import Quantize
+from fastconv._core.device import on_device
 from fastconv._core.quantized import Quantized
 
 _F = TypeVar("_F", bound=Callable[..., Elementwise])
@@ -49,13 +50,15 @@ def _number(name: str, value: Any) -> float:
 
 
 def _operand(name: str, value: ArrayLike) -> Array | float:
+    if type(value) is not np.ndarray and on_device(value):
+        return cast(Array, value)
     array = as_array(name, value)
     return array if array.ndim else float(array)
 
 
 def _per_channel(name: str, value: ArrayLike) -> Array | float:
     values = _operand(name, value)
-    if not isinstance(values, float) and values.ndim != 1:
+    if not isinstance(values, float) and values.ndim > 1:
         raise ValueError(
             f"{name} must be a number or one per channel, got shape {values.shape}; use .ravel()"
         )

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._api import quantized_conv
 from fastconv._api.call import Call, Described, checked_bias
-from fastconv._api.dispatch import Request, described_by
+from fastconv._api.dispatch import Request, cuda_calls, described_by, runs_on_device
 from fastconv._api.geometry import Options
 from fastconv._api.inputs import Array, as_array, overlaps
 from fastconv._api.post import Post, as_ops, instructions_of
@@ -79,6 +79,8 @@ def _convolve(
 ) -> Array | Any:
     if type(x) is not np.ndarray or type(w) is not np.ndarray or post is not None:
         post = as_ops(post)
+        if type(x) is not np.ndarray and runs_on_device(x):
+            return cuda_calls().convolve(x, w, bias, post, out, options)
         if is_quantized(x, w, post):
             return quantized_conv.convolve(_convolve, x, w, bias, post, out, options)
     x, w = as_array("x", x), as_array("w", w)

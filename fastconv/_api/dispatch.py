@@ -1,8 +1,12 @@
 """`explain` and `vjp`: each finds the part that a public function registered for it."""
 
 from collections.abc import Callable
+from functools import cache
+from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
+from fastconv._core.device import on_device
+from fastconv._core.quantized import Quantized
 from fastconv._core.rnn import RnnProblem
 from fastconv._planner import Plan, plan_for
 from fastconv._solvers.protocol import Problem
@@ -45,6 +49,17 @@ def vjp_of(function: Callable[..., Any]) -> Callable[[F], F]:
     return register
 
 
+def runs_on_device(x: Any) -> bool:
+    """A call runs where its first array is."""
+    return on_device(x.values if type(x) is Quantized else x)
+
+
+@cache
+def cuda_calls() -> Any:
+    """The CUDA back end. It is imported when an array on a device is first met."""
+    return import_module("fastconv._api.cuda.calls")
+
+
 def _part(function: Any, method: str, table: dict[Callable[..., Any], F], caller: str, others: str) -> F:
     part: F | None = getattr(function, method, None) if not isinstance(function, type) else None
     if part is None and callable(function):
@@ -64,7 +79,10 @@ def describe(caller: str, function: Callable[..., Any], /, *args: Any, **options
                 "gradients, pass fc.conv_backward_data or fc.conv_backward_weights"
             )
         return request._replace(problem=request.problem._replace(backward=True), method="auto")
-    return _part(function, "_describe", _DESCRIBERS, caller, "a prepared layer")(*args, **options)
+    describer = _part(function, "_describe", _DESCRIBERS, caller, "a prepared layer")
+    if runs_on_device(args[0] if args else options.get("x", options.get("dy"))):
+        describer = cuda_calls().describer_of(function) or describer
+    return describer(*args, **options)
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **options: Any) -> Plan:

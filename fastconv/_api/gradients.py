@@ -1,18 +1,19 @@
 """`conv_backward_data` and `conv_backward_weights`."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._api.call import Call, Described, result_type
 from fastconv._api.conv import known_options, run_once
-from fastconv._api.dispatch import Request, described_by
+from fastconv._api.dispatch import Request, cuda_calls, described_by
 from fastconv._api.geometry import Geometry, Options
 from fastconv._api.inputs import Array, arithmetic_type, as_array, is_float
 from fastconv._api.window import Padding, PerAxis, shape_argument
 from fastconv._core.cache import BoundedCache
+from fastconv._core.device import on_device
 from fastconv._kernels.arrays import Allocator, fingerprint
 from fastconv._planner import circumstances, plan_for
 
@@ -27,7 +28,7 @@ def _geometry(x_shape: tuple[int, ...], name: str, dy: Array, options: Options) 
     return geometry
 
 
-def _describe_data(
+def describe_data(
     dy: ArrayLike,
     w: ArrayLike,
     x_shape: Sequence[int],
@@ -45,10 +46,10 @@ def _describe_data(
 
 def _request_data(*args: Any, **options: Any) -> Request:
     known_options("conv_backward_data", options, "padding_mode", "out", "dy", "w", "x_shape")
-    return _describe_data(*args, **options).request
+    return describe_data(*args, **options).request
 
 
-def _describe_weights(
+def describe_weights(
     x: ArrayLike,
     dy: ArrayLike,
     w_shape: Sequence[int],
@@ -74,7 +75,7 @@ def _describe_weights(
 
 def _request_weights(*args: Any, **options: Any) -> Request:
     known_options("conv_backward_weights", options, "padding_mode", "x", "dy", "w_shape")
-    return _describe_weights(*args, **options).request
+    return describe_weights(*args, **options).request
 
 
 class _WeightsCall:
@@ -158,7 +159,6 @@ def conv_backward_data(
     >>> fc.conv_backward_data([[1.0, 2]], [[[1.0, 10]]], (1, 3))
     array([[ 1., 12., 20.]])
     """
-    dy, w = as_array("dy", dy), as_array("w", w)
     options: dict[str, Any] = {
         "stride": stride,
         "padding": padding,
@@ -170,10 +170,13 @@ def conv_backward_data(
         "method": method,
         "workers": workers,
     }
+    if type(dy) is not np.ndarray and on_device(dy):
+        return cast(Array, cuda_calls().backward_data(dy, w, x_shape, out, options))
+    dy, w = as_array("dy", dy), as_array("w", w)
     key = fingerprint(dy, w, x_shape, out, *options.values()), circumstances()
     call = _data_calls.get(key)
     if call is None:
-        call = Call(_describe_data(dy, w, x_shape, out=out, **options))
+        call = Call(describe_data(dy, w, x_shape, out=out, **options))
         if key[0] is not None:
             _data_calls.keep(key, call)
     return run_once(call, dy, w, None, None, out)
@@ -226,7 +229,6 @@ def conv_backward_weights(
     >>> fc.conv_backward_weights([[1.0, 2, 3]], [[1.0, 10]], (1, 1, 2))
     (array([[[21., 32.]]]), array([11.]))
     """
-    x, dy = as_array("x", x), as_array("dy", dy)
     options: dict[str, Any] = {
         "stride": stride,
         "padding": padding,
@@ -238,10 +240,13 @@ def conv_backward_weights(
         "method": method,
         "workers": workers,
     }
+    if type(x) is not np.ndarray and on_device(x):
+        return cast("tuple[Array, Array]", cuda_calls().backward_weights(x, dy, w_shape, options))
+    x, dy = as_array("x", x), as_array("dy", dy)
     key = fingerprint(x, dy, w_shape, *options.values()), circumstances()
     call = _weights_calls.get(key)
     if call is None:
-        call = _WeightsCall(_describe_weights(x, dy, w_shape, **options), shape_argument("w_shape", w_shape))
+        call = _WeightsCall(describe_weights(x, dy, w_shape, **options), shape_argument("w_shape", w_shape))
         if key[0] is not None:
             _weights_calls.keep(key, call)
     return call(x, dy)

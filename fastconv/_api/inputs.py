@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastconv._core.device import misplaced, on_device
 from fastconv._core.quantized import Quantized
 from fastconv._kernels.arrays import TYPE_NAMES
 
@@ -52,6 +53,8 @@ def _converted(name: str, value: Any) -> Array:
         )
     if value is None:
         raise TypeError(f"{name} must be an array, got None")
+    if on_device(value):
+        raise misplaced(name)
     try:
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             return np.from_dlpack(value)
@@ -93,6 +96,8 @@ def arithmetic_type(result: DType, *inputs: DType) -> str:
 def checked_out(out: Any, shape: tuple[int, ...]) -> Array:
     """An ``out`` argument, if a result of this shape can be written to it."""
     if not isinstance(out, np.ndarray) or hasattr(out, "mask"):
+        if on_device(out):
+            raise misplaced("out")
         raise TypeError(f"out must be a plain NumPy array, got {type(out).__name__}")
     if type_name(out.dtype) not in TYPE_NAMES or out.dtype.kind == "b":
         raise TypeError(f"out must have an integer or float type of at most 64 bits, got {out.dtype}")
@@ -100,12 +105,12 @@ def checked_out(out: Any, shape: tuple[int, ...]) -> Array:
         raise ValueError(f"out has shape {out.shape} but the result has shape {shape}")
     if not out.flags.writeable:
         raise ValueError("out is read-only; pass a writeable array, or leave it out")
-    if out.size and not out.flags.forc and _overlaps_itself(out):
+    if out.size and not out.flags.forc and overlaps_itself(out):
         raise ValueError(f"out has elements that share memory (strides {out.strides}); pass a copy")
     return out
 
 
-def _overlaps_itself(array: Array) -> bool:
+def overlaps_itself(array: Array) -> bool:
     span = array.itemsize
     for stride, size in sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1):
         if stride < span:

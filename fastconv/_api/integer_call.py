@@ -9,7 +9,7 @@ import numpy as np
 from fastconv._api.call import Described, apart_from, checked_bias
 from fastconv._api.dispatch import Request
 from fastconv._api.geometry import Geometry, Options
-from fastconv._api.inputs import Array, DType, checked_out, overlaps, type_name
+from fastconv._api.inputs import Array, DType, as_array, checked_out, overlaps, type_name
 from fastconv._api.post import RELU, Op, Program, instructions_of
 from fastconv._api.quantize import Quantize
 from fastconv._core.problem import ConvProblem, IntegerProblem, Order
@@ -95,7 +95,7 @@ def describe_integers(
     prepared: bool = False,
 ) -> Described:
     frame = geometry.frame
-    x_order = frame.order(x.values, type_name(x.dtype))
+    x_order = frame.order(as_array("x", x.values), type_name(x.dtype))
     if out is None:
         y_order = Order(x_order.channels_inner)
     else:

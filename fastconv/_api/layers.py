@@ -66,7 +66,7 @@ class Layer:
         workers: int | None,
         **options: Any,
     ) -> None:
-        self._w = _frozen(w.values if isinstance(w, Quantized) else as_array("w", w))
+        self._w = _frozen(as_array("w", w.values if isinstance(w, Quantized) else w))
         self._options = Options.of(self._w.shape, transposed=self._transposed, **options)
         channels = self._options.channels[1]
         self._bias = None if (given := checked_bias(bias, channels)) is None else _frozen(given)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fastconv._api.inputs import Array
+from fastconv._core.device import misplaced, on_device
 from fastconv._kernels.opcodes import Opcode
 
 _CODES = {name: int(code) for name, code in Opcode.__members__.items()}
@@ -28,7 +29,9 @@ class Op:
         self.name, self.args, self.instructions = name, args, instructions
 
     def __repr__(self) -> str:
-        args = (f"<array {a.shape}>" if isinstance(a, np.ndarray) else repr(a) for a in self.args)
+        args = (
+            f"<array {a.shape}>" if isinstance(a, np.ndarray) or on_device(a) else repr(a) for a in self.args
+        )
         return f"ops.{self.name}({', '.join(args)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -74,7 +77,9 @@ def check_ending(ops: Sequence[Op]) -> None:
             raise ValueError(f"ops.quantize must be the last post-op, but {ops[-1]!r} comes after it")
 
 
-def instructions_of(ops: Sequence[Op], shape: tuple[int, ...], channels: int) -> Program:
+def instructions_of(
+    ops: Sequence[Op], shape: tuple[int, ...], channels: int, on_host: bool = True
+) -> Program:
     """The instructions of `ops`, if their operands fit a result of this shape and channel count."""
     program: Program = ()
     for op in ops:
@@ -82,7 +87,11 @@ def instructions_of(ops: Sequence[Op], shape: tuple[int, ...], channels: int) ->
             check_ending(ops)
         for instruction in op.instructions:
             operand = instruction[3]
-            if operand is not None and (instruction[4] or operand.shape != shape):
+            if operand is None:
+                continue
+            if on_host and type(operand) is not np.ndarray:
+                raise misplaced(f"the operand of ops.{op.name}")
+            if instruction[4] or operand.shape != shape:
                 _check_operand(op.name, operand, instruction[4], shape, channels)
         program += op.instructions
     return program
@@ -92,7 +101,7 @@ def _check_operand(
     name: str, operand: Array, per_channel: bool, shape: tuple[int, ...], channels: int
 ) -> None:
     if per_channel:
-        if len(operand) not in (1, channels):
+        if operand.ndim and len(operand) not in (1, channels):
             raise ValueError(f"ops.{name} has {len(operand)} values but the result has {channels} channels")
     elif operand.ndim > len(shape) or any(
         size not in (1, wanted) for size, wanted in zip(operand.shape[::-1], shape[::-1], strict=False)

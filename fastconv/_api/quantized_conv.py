@@ -100,6 +100,7 @@ class _Checked(NamedTuple):
         shapes = {
             name: value for name, value in options.items() if name not in ("dtype", "method", "workers")
         }
+        as_array("w", w.values)  # they may be on a device
         weights = IntegerWeights(w, bias, Options.of(w.shape, **shapes))
         if (dtype := ending.integer_type(x, weights, out)) is not None:
             return cls(x, weights, None, ending._replace(dtype=dtype))

@@ -1,11 +1,13 @@
 """8-bit integers that stand for real numbers."""
 
-from typing import Any
+import sys
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from fastconv._core import checks
+from fastconv._core.device import misplaced, on_device
 
 Array = NDArray[Any]
 
@@ -32,6 +34,10 @@ def range_of(dtype: np.dtype[Any]) -> tuple[int, int]:
 def _plain_array(name: str, value: Any) -> Array:
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(0)")
+    if type(value) is not np.ndarray and on_device(value):
+        if name == "values" and isinstance(value.dtype, np.dtype):
+            return cast(Array, value)
+        raise misplaced(name)
     only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
     return np.from_dlpack(value) if only_dlpack else np.asarray(value)
 
@@ -89,7 +95,7 @@ class Quantized:
     Parameters
     ----------
     values : array_like of int8 or uint8
-        It is not copied.
+        It is not copied. It may be a CuPy array.
     scale : float, or one per index of `axis`
         Finite and positive.
     zero_point : int, or one per index of `axis`
@@ -183,8 +189,9 @@ class Quantized:
         """The real numbers, as float32 in the memory order of `values`."""
         shape = [-1 if axis == self._axis else 1 for axis in range(self.ndim)]
         reals = self._values.astype(np.float32)
-        reals -= np.asarray(self._zero_point, np.float32).reshape(shape)
-        reals *= np.asarray(self._scale, np.float32).reshape(shape)
+        beside = np.asarray if type(reals) is np.ndarray else sys.modules["cupy"].asarray
+        reals -= beside(np.asarray(self._zero_point, np.float32).reshape(shape))
+        reals *= beside(np.asarray(self._scale, np.float32).reshape(shape))
         return reals
 
     def _with(self, values: Array) -> "Quantized":

@@ -5,6 +5,7 @@ from typing import Any
 
 from fastconv._core import checks, settings
 from fastconv._core.cache import BoundedCache
+from fastconv._core.device import DeviceProblem
 from fastconv._core.machine import cpu_name, usable_cpus
 from fastconv._kernels.team import HAS_OPENMP, max_threads
 from fastconv._planner.plan import Plan
@@ -50,6 +51,11 @@ def plan_for(problem: Problem, method: object = "auto", workers: object = None, 
 
     Only with `measure` does the ``tune`` setting start a search.
     """
+    if type(problem) is DeviceProblem:
+        from fastconv._planner.cuda import device_plan
+
+        checks.worker_count(workers)
+        return device_plan(problem, method, measure)
     method = checked_method(problem.kind, method)
     threads, current = thread_count(workers), settings.current()
     records = RECORDS.of(problem, cpu_name(), current.chosen_isa())

@@ -3,6 +3,7 @@
 from time import perf_counter
 
 from fastconv._core import settings
+from fastconv._core.device import DeviceProblem
 from fastconv._planner import plan_for
 from fastconv._planner.plan import Plan, debug
 from fastconv._planner.records import RECORDS, Record
@@ -21,6 +22,10 @@ def tune_problem(
     problem: Problem, method: str, threads: int, budget: float, exhaustive: bool
 ) -> Outcome | None:
     """None if the problem has no choices, or is too large to run even once."""
+    if type(problem) is DeviceProblem:
+        from fastconv._planner.cuda import tune_on_device
+
+        return tune_on_device(problem, method, budget, exhaustive)
     with RECORDS.searching:
         deadline = perf_counter() + budget
         survey = CpuSurvey(problem, settings.current())

@@ -1,0 +1,1 @@
+"""The convolution functions on arrays of a CUDA device."""

@@ -1,0 +1,1 @@
+"""Tiles and blocks of the CUDA kernels, for a described device."""

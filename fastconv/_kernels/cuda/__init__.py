@@ -1,0 +1,109 @@
+"""The CUDA kernels' sources, and all that is asked of CuPy to compile and launch them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastconv._core.device import Device
+
+FOLDER = Path(__file__).parent
+#: What a kernel may use without asking for more.
+_PLAIN_SHARED = 48 << 10
+
+
+def cupy() -> Any:
+    try:
+        return import_module("cupy")
+    except ImportError as error:
+        raise ImportError(
+            "arrays on a CUDA device need CuPy: pip install 'fastconv[cuda]', or copy them to the host"
+        ) from error
+
+
+@cache
+def device_of(ordinal: int) -> Device:
+    """The limits that a device reports."""
+    cuda = cupy().cuda
+    limits = cuda.Device(ordinal).attributes
+    name = cuda.runtime.getDeviceProperties(ordinal)["name"].decode()
+    transfers = 2 * limits["MemoryClockRate"] / limits["ClockRate"]
+    return Device(
+        name,
+        int(cuda.Device(ordinal).compute_capability),
+        limits["MultiProcessorCount"],
+        limits["MaxThreadsPerBlock"],
+        max(limits["MaxSharedMemoryPerBlock"], limits["MaxSharedMemoryPerBlockOptin"]),
+        limits["MaxThreadsPerMultiProcessor"],
+        limits["MaxBlocksPerMultiprocessor"],
+        limits["MaxSharedMemoryPerMultiprocessor"],
+        limits["MaxRegistersPerMultiprocessor"],
+        limits["MaxGridDimX"],
+        round(transfers * limits["GlobalMemoryBusWidth"] / 8),
+        ordinal,
+    )
+
+
+@cache
+def source(name: str) -> str:
+    """A kernel's text with its headers in place, since CuPy's cache does not look into headers."""
+    seen = set()
+
+    def text_of(file: str) -> str:
+        if file in seen:
+            return ""
+        seen.add(file)
+        text = (FOLDER / file).read_text().replace("#pragma once", "")
+        return re.sub(r'#include "(.+)"', lambda match: text_of(match[1]), text)
+
+    return text_of(f"{name}.cu")
+
+
+def options_of(macros: Mapping[str, int | str]) -> tuple[str, ...]:
+    return tuple(
+        f"-D{name}={value if isinstance(value, str) else int(value)}" for name, value in macros.items()
+    )
+
+
+@lru_cache(512)
+def _compiled(name: str, options: tuple[str, ...], shared_bytes: int, ordinal: int) -> Any:
+    kernel = cupy().RawKernel(source(name), name, ("--std=c++17", *options))
+    kernel.compile()
+    if shared_bytes > _PLAIN_SHARED:
+        kernel.max_dynamic_shared_size_bytes = shared_bytes
+    return kernel
+
+
+class Launch(NamedTuple):
+    """One specialised kernel, and its grid."""
+
+    name: str
+    options: tuple[str, ...]
+    blocks: int
+    threads: int
+    shared_bytes: int
+
+    def bound(self, ordinal: int) -> "Kernel":
+        """Compile it, unless that was done before. The device must be the current one."""
+        return Kernel(self, _compiled(self.name, self.options, self.shared_bytes, ordinal))
+
+
+class Kernel:
+    """Calling it queues the kernel on the current stream."""
+
+    def __init__(self, launch: Launch, function: Any) -> None:
+        self._function, self._shared = function, launch.shared_bytes
+        self._grid, self._block = (launch.blocks,), (launch.threads,)
+
+    def __call__(self, *arguments: Any) -> None:
+        self._function(self._grid, self._block, arguments, shared_mem=self._shared)
+
+
+def by_value(words: Sequence[int] | bytes) -> Any:
+    """A struct of 64-bit words, in the form that CuPy passes by value."""
+    data = words if isinstance(words, bytes) else np.array(words, np.int64).tobytes()
+    return np.frombuffer(bytearray(data), [("words", np.int64, (len(data) // 8,))])

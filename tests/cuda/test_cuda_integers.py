@@ -1,0 +1,79 @@
+"""8-bit convolution on a device, against the reference on the centred integers."""
+
+import numpy as np
+import pytest
+from device_calls import to_device, to_host
+from support.convolutions import FORWARD, assert_equal, case, random_case
+
+import fastconv as fc
+from fastconv import reference
+
+pytestmark = pytest.mark.usefixtures("cupy")
+
+
+def quantized_call(call, rng, x_type=np.uint8, w_type=np.int8):
+    """Random bytes with zero points, an int32 bias, and their exact sums. Scales are powers of two."""
+
+    def bytes_like(like, dtype):
+        array = np.empty_like(like, dtype)
+        array[...] = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, like.shape)
+        return array
+
+    axis = int(call.name == "conv_transpose")
+    x_values, w_values = bytes_like(call.args[0], x_type), bytes_like(call.args[1], w_type)
+    channels = w_values.shape[axis]
+    x = fc.Quantized(x_values, 0.5, 77)
+    w = fc.Quantized(
+        w_values, 2.0 ** -rng.integers(3, 6, channels), bytes_like(np.ones(channels), w_type), axis
+    )
+    zeros = np.reshape(w.zero_point, [-1 if i == axis else 1 for i in range(w.ndim)])
+    bias = rng.integers(-999, 999, channels * call.options.get("groups", 1) ** axis).astype(np.int32)
+    sums = getattr(reference, call.name)(x_values - 77.0, w_values - zeros, bias, **call.options)
+    return [to_device(array) for array in (x, w, bias)], sums
+
+
+def check_sums(call, *args):
+    arrays, sums = quantized_call(call, *args)
+    y = getattr(fc, call.name)(*arrays, dtype=np.int32, **call.options)
+    assert_equal(to_host(y), sums.astype(np.int32), note=str(call))
+
+
+@pytest.mark.parametrize(("name", "order"), [("conv", "nhwc"), ("conv_transpose", "nchw")])
+def test_sums_are_exact_at_borders_and_in_every_phase(rng, name, order):
+    check_sums(case(name, (2, 2), (5, 6), (3, 3), groups=2, stride=2, padding=2, batch=2, order=order), rng)
+
+
+@pytest.mark.parametrize("name", FORWARD)
+@pytest.mark.parametrize("types", [(np.uint8, np.int8), (np.int8, np.uint8)])
+def test_sums_are_exact_on_random_geometry(gpu, rng, name, types):
+    for _ in range(10):
+        check_sums(random_case(rng, name), rng, *types)
+
+
+def test_real_and_quantized_results_are_those_of_the_cpu(rng):
+    (x, w, bias), _ = quantized_call(case("conv", (1, 1), (9,), (3,), groups=4), rng)
+    host = [fc.Quantized(a.values.get(), a.scale, a.zero_point, a.axis) for a in (x, w)] + [bias.get()]
+    post = ["relu", fc.ops.quantize(4.0, 3, np.uint8)]
+    y, expected = (fc.conv(*arrays, groups=4, post=post) for arrays in ((x, w, bias), host))
+    assert (y.scale, y.zero_point) == (4.0, 3)
+    assert_equal(to_host(y.values), expected.values)
+    assert_equal(to_host(y.dequantize()), expected.dequantize())
+    wide = {"groups": 4, "dtype": np.float64}
+    assert_equal(to_host(fc.conv(x, w, bias, **wide)), fc.conv(*host, **wide))
+    assert_equal(to_host(fc.conv(x.dequantize(), w, groups=4)), fc.conv(*host[:2], groups=4))
+
+
+def test_the_plan_counts_the_sums_of_ones_as_workspace(rng):
+    (x, w, _), sums = quantized_call(case("conv", (1, 1), (9,), (3,), groups=4), rng)
+    assert fc.explain(fc.conv, x, w, groups=4).workspace_bytes == 4 * sums.size
+    assert fc.explain(fc.conv, fc.Quantized(x.values, 1.0), w, groups=4).workspace_bytes == 0
+    with pytest.raises(ValueError, match="takes no post"):
+        fc.conv(x, w, groups=4, dtype=np.int32, post="relu")
+    with pytest.raises(TypeError, match="no gradients of integers"):
+        fc.conv_backward_data(to_device(sums), w, x.shape, groups=4)
+
+
+def test_integers_can_be_tuned(gpu, rng, cache_folder):
+    call = case("conv", (1, 1), (20, 20), (3, 3), groups=8, padding=1)
+    assert fc.tune(fc.conv, *quantized_call(call, rng)[0], dtype=np.int32, **call.options).tuned
+    check_sums(call, rng)
