@@ -27,17 +27,17 @@ from fastconv._heuristics.threads import ceil_div, round_up
 
 #: Bounds on the unrolled code: products in one window, sums in a tile, and cells along one axis.
 MOST_PRODUCTS, MOST_SUMS, MOST_CELLS = 2048, 64, 80
-RATES = Rates(0.2, 0.43, 0.011, 26.0, 560.0, 1.6, 1.9, 0.57)
+RATES = Rates(0.2, 0.44, 0.011, 27.0, 570.0, 1.5, 2.0, 0.58)
 #: Instructions: for a thread's place, each trip of its loop, and each load, store and staged weight.
-SETUP, TRIP, LOAD, STORE, STAGE = 60.0, 10.0, 7.0, 2.0, 15.0
+SETUP, TRIP, LOAD, STORE, STAGE = 5.3, 4.2, 8.6, 1.0, 58.0
 #: Cycles of L1 for each line that a load or a store touches, and for each read of weights.
-LOAD_LINE, STORE_LINE, WEIGHT_LINE = 0.81, 3.4, 0.2
+LOAD_LINE, STORE_LINE, WEIGHT_LINE = 0.83, 3.3, 0.2
 #: Waits: for the staged weights, for each trip, and for each load.
-STAGE_WAIT, TRIP_WAIT, LOAD_WAIT = 0.49, 0.48, 0.015
+STAGE_WAIT, TRIP_WAIT, LOAD_WAIT = 0.49, 0.47, 0.016
 #: What more the memory takes if blocks share lines, if stores fill parts of sectors, and for halos.
-NARROW, PARTIAL, HALO = 0.03, 0.053, 0.052
+NARROW, PARTIAL, HALO = 0.029, 0.054, 0.049
 #: Registers: besides these, and for each sum, each weight of a window and each of its cells.
-BASE_REGISTERS, LIVE_SUMS, LIVE_WEIGHTS, LIVE_CELLS = 19.0, 1.3, 0.4, 0.14
+BASE_REGISTERS, LIVE_SUMS, LIVE_WEIGHTS, LIVE_CELLS = 18.0, 1.3, 0.4, 0.16
 
 
 class Config(NamedTuple):
@@ -193,7 +193,7 @@ def work_of(problem: DeviceProblem, config: Config) -> Work:
     input_bytes = _block_input_bytes(problem, config, shape, runs)
     narrow = narrowness(block_outputs * y_size, conv.out_channels * y_size) * conv.y_order.channels_inner
     partial = store_sectors * SECTOR / (WARP * shape.write * y_size) - 1
-    live = LIVE_SUMS * sums + LIVE_WEIGHTS * min(weights, 128) + LIVE_CELLS * min(cells, 128)
+    live = LIVE_SUMS * sums + LIVE_WEIGHTS * min(weights, 128) + LIVE_CELLS * min(cells, 96)
     return Work(
         blocks=blocks,
         threads=threads,

@@ -10,7 +10,8 @@ template <class P> INLINE void start_copy(P* target, const P* from, bool is_real
         if constexpr (sizeof(P) == 16)
             asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes));
         else
-            asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(from), "n"(sizeof(P)), "r"(bytes));
+            asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                         ::"r"(address), "l"(from), "n"(sizeof(P)), "r"(bytes));
         return;
     }
 #endif

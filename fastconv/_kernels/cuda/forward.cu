@@ -7,7 +7,12 @@
 #include "post.cuh"
 #include "window.cuh"
 
-#define AXIS(A) struct A { WINDOW(A); static constexpr bool SLIDES = A##_SLIDES; static constexpr int64 TAP_STEP = A##_TAP_STEP; }
+#define AXIS(A)                                         \
+    struct A {                                          \
+        WINDOW(A);                                      \
+        static constexpr bool SLIDES = A##_SLIDES;      \
+        static constexpr int64 TAP_STEP = A##_TAP_STEP; \
+    }
 AXIS(D);
 AXIS(H);
 AXIS(W);
@@ -49,7 +54,7 @@ template <class Axis> struct Walk {
     }
     INLINE offset place() const {
         if (!TRANSPOSED) return output * offset(Axis::STRIDE) + tap * offset(Axis::DILATION) + offset(Axis::FIRST);
-        if (Axis::SLIDES) return count(output) / count(Axis::STRIDE) + offset(Axis::FIRST);
+        if (Axis::SLIDES) return offset(count(output) / count(Axis::STRIDE)) + offset(Axis::FIRST);
         return (alias + offset(Axis::PAD) - tap * offset(Axis::DILATION)) / offset(Axis::STRIDE);
     }
     INLINE void first_tap() {
@@ -96,8 +101,10 @@ INLINE void stage_weights(SUM* staged, const W_TYPE* w, const Quantization& quan
         const uint32 channel = i / TERMS, term = i % TERMS;
         if (OUT_CHANNELS % BLOCK_OUTPUTS && first + channel >= OUT_CHANNELS) break;
         SUM* target = staged + term * WEIGHT_PITCH + channel;
-        if (same<W_TYPE, SUM>) start_copy(target, reinterpret_cast<const SUM*>(w) + weight_offset(first + channel, term), true);
-        else *target = weight(w, quantization, first + channel, term);
+        if (same<W_TYPE, SUM>)
+            start_copy(target, reinterpret_cast<const SUM*>(w) + weight_offset(first + channel, term), true);
+        else
+            *target = weight(w, quantization, first + channel, term);
     }
 }
 
@@ -116,9 +123,11 @@ INLINE void load_row(Row& row, const X_TYPE* x, const Input& input, bool is_insi
         UNROLLED for (int c = 0; c < LOADED; c += X_INNER ? READ : 1) {
             Pack<X_TYPE, READ> pack = {};
             if (!same<X_TYPE, none> && is_real)
-                pack = *reinterpret_cast<const Pack<X_TYPE, READ>*>(x + along * Input::PIXEL_STEP + c * input.channel_step());
+                pack = *reinterpret_cast<const Pack<X_TYPE, READ>*>(
+                    x + along * Input::PIXEL_STEP + c * input.channel_step());
             UNROLLED for (int i = 0; i < READ; i++)  // an x that is left out is all ones
-                row[X_INNER ? j : j + i][X_INNER ? c + i : c] = same<X_TYPE, none> ? SUM(is_real) : widen<SUM>(pack.at[i]);
+                row[X_INNER ? j : j + i][X_INNER ? c + i : c] =
+                    same<X_TYPE, none> ? SUM(is_real) : widen<SUM>(pack.at[i]);
         }
     }
 }
@@ -134,11 +143,15 @@ INLINE void slide(SUM (&sums)[W::RUN][OUTPUTS], const Row& row, const SUM (&filt
     }
 }
 
-// Adds the products of one window, whose first cell is at `corner`.
-INLINE void add_window(Tile& sums, const Filters& filters, const X_TYPE* x, const Input& input, const Place& corner) {
-    const X_TYPE* first = x + input.at(corner.image, corner.channel, corner.depth, corner.row, corner.column);
-    UNROLLED for (int jd = 0; jd < D::CELLS; jd++)
-    UNROLLED for (int jh = 0; jh < H::CELLS; jh++) {
+// Adds the products of COUNT rows of the window whose first cell is `first`, at `corner`. It recurs because the
+// compiler leaves a loop this long rolled, which would move the tile out of the registers.
+template <int START, int COUNT>
+INLINE void add_rows(Tile& sums, const Filters& filters, const X_TYPE* first, const Input& input, const Place& corner) {
+    if constexpr (COUNT > 1) {
+        add_rows<START, COUNT / 2>(sums, filters, first, input, corner);
+        add_rows<START + COUNT / 2, COUNT - COUNT / 2>(sums, filters, first, input, corner);
+    } else {
+        constexpr int jd = START / H::CELLS, jh = START % H::CELLS;
         const offset d = source<X_BORDER>(corner.depth + offset(jd * D::UNIT), input.d);
         const offset h = source<X_BORDER>(corner.row + offset(jh * H::UNIT), input.h);
         const int64 below = X_BORDER == ZEROS ? input.rows_on(jd * D::UNIT, jh * H::UNIT)
@@ -175,7 +188,8 @@ INLINE Y_TYPE finish(SUM sum, const BIAS_TYPE* __restrict__ bias, const Steps& s
     if constexpr (QUANTIZED) {
         uint32 exact = sum;  // it wraps
         if (quantization.x_zero)
-            exact -= uint32(quantization.x_zero) * quantization.ones[output.at(0, at.channel, at.depth, at.row, at.column)];
+            exact -= uint32(quantization.x_zero)
+                     * quantization.ones[output.at(0, at.channel, at.depth, at.row, at.column)];
         if constexpr (same<BIAS_TYPE, int32>) exact += widen<int32>(bias[at.channel]);
         if (EXACT) return narrow<Y_TYPE>(float64(int32(exact)));
         REAL value = REAL(int32(exact)) * quantization.scale[at.channel];
@@ -206,7 +220,8 @@ INLINE void store_tile(Y_TYPE* y, const Tile& sums, const BIAS_TYPE* __restrict_
                     const Place at = {first.image, first.channel + channel, depth, row, first.column + along + across};
                     pack.at[i] = finish(sums[d][h][j + across][channel], bias, steps, quantization, output, at);
                 }
-                *reinterpret_cast<Pack<Y_TYPE, WRITE>*>(line + along * Output::PIXEL_STEP + k * output.channel_step()) = pack;
+                Y_TYPE* target = line + along * Output::PIXEL_STEP + k * output.channel_step();
+                *reinterpret_cast<Pack<Y_TYPE, WRITE>*>(target) = pack;
             }
         }
     }
@@ -221,7 +236,8 @@ forward(const X_TYPE* __restrict__ x, const W_TYPE* __restrict__ w, const BIAS_T
     const Output output(sizes.y);
 
     uint32 block = blockIdx.x;
-    const offset first_channel = offset(split<uint32>(block, (OUT_CHANNELS + BLOCK_OUTPUTS - 1) / BLOCK_OUTPUTS)) * BLOCK_OUTPUTS;
+    constexpr uint32 CHANNEL_BLOCKS = (OUT_CHANNELS + BLOCK_OUTPUTS - 1) / BLOCK_OUTPUTS;
+    const offset first_channel = offset(split<uint32>(block, CHANNEL_BLOCKS)) * BLOCK_OUTPUTS;
     if constexpr (WEIGHT_PITCH > 0) stage_weights(staged, w, quantization, first_channel);
 
     // Neighbouring threads read neighbouring memory.
@@ -235,8 +251,8 @@ forward(const X_TYPE* __restrict__ x, const W_TYPE* __restrict__ w, const BIAS_T
     first.depth = split_run<D>(tile, output.d);
     first.image = tile;
     if constexpr (WEIGHT_PITCH > 0) finish_copies();
-    if (slot >= CHANNEL_THREADS || lane >= PIXEL_THREADS || first.channel >= OUT_CHANNELS || first.image >= offset(sizes.batch))
-        return;
+    if (slot >= CHANNEL_THREADS || lane >= PIXEL_THREADS) return;
+    if (first.channel >= OUT_CHANNELS || first.image >= offset(sizes.batch)) return;
 
     Tile sums = {};
     const offset first_input = count(first.channel) / GROUP_OUTPUTS * GROUP_INPUTS;
@@ -247,7 +263,9 @@ forward(const X_TYPE* __restrict__ x, const W_TYPE* __restrict__ w, const BIAS_T
         Filters filters;
         load_filters(filters, staged + slot * OUTPUTS, w, quantization, first.channel, c,
                      (d.tap * H::KERNEL + h.tap) * W::KERNEL + v.tap);
-        add_window(sums, filters, x, input, {first.image, first_input + c, d.place(), h.place(), v.place()});
+        const Place corner = {first.image, first_input + c, d.place(), h.place(), v.place()};
+        const X_TYPE* cell = x + input.at(corner.image, corner.channel, corner.depth, corner.row, corner.column);
+        add_rows<0, D::CELLS * H::CELLS>(sums, filters, cell, input, corner);
     }
     store_tile(y, sums, bias, steps, quantization, output, first);
 }

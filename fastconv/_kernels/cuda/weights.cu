@@ -57,7 +57,9 @@ struct Filter {
 // How much of dy lies at or after some place.
 struct Left { offset images, depth, rows, columns; };
 
-template <class Axis> INLINE bool is_real(int output, offset left) { return !Axis::RAGGED || output == 0 || output < left; }
+template <class Axis> INLINE bool is_real(int output, offset left) {
+    return !Axis::RAGGED || output == 0 || output < left;
+}
 
 // Adds one run of outputs. Those beyond dy are skipped: their zeros must not meet a NaN of x.
 INLINE void add_run(SUM (&sums)[SUMS], const X_TYPE* x, const Y_TYPE* y, const Left& left) {
@@ -117,8 +119,10 @@ INLINE int64 destination(const Filter& block, uint32 tile, uint32 sum) {
     return (((channel * GROUP_INPUTS + input) * D::KERNEL + depth) * H::KERNEL + row) * W::KERNEL + column;
 }
 
-// Adds the lanes of each tile: neighbours in a warp by shuffles, the others through shared memory, ROUND sums at a time.
-INLINE void write_partial(SUM* partial, SUM (&sums)[SUMS], SUM* scratch, const Filter& block, uint32 tile, uint32 lane) {
+// Adds the lanes of each tile: neighbours in a warp by shuffles, the others through shared memory,
+// ROUND sums at a time.
+INLINE void write_partial(SUM* partial, SUM (&sums)[SUMS], SUM* scratch, const Filter& block, uint32 tile,
+                          uint32 lane) {
     constexpr uint32 TERMS = LANES / SHUFFLED, PITCH = ROUND | 1;
     UNROLLED for (int distance = 1; distance < SHUFFLED; distance *= 2)
     UNROLLED for (int i = 0; i < SUMS; i++) sums[i] += __shfl_xor_sync(~0u, sums[i], distance);
@@ -192,5 +196,6 @@ weights(const X_TYPE* __restrict__ x, const Y_TYPE* __restrict__ dy, SUM* __rest
         if ((BUFFERS == 1 || box > first) && tile < TILES && lane < LANES)
             add_box(sums, x_box(ready) + x_start, y_box(ready) + y_start, lane, left);
     }
-    write_partial(partials + partial * (WEIGHTS + OUT_CHANNELS), sums, reinterpret_cast<SUM*>(shared), block, tile, lane);
+    SUM* scratch = reinterpret_cast<SUM*>(shared);
+    write_partial(partials + partial * (WEIGHTS + OUT_CHANNELS), sums, scratch, block, tile, lane);
 }
