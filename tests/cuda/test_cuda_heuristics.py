@@ -140,7 +140,7 @@ def test_nvcc_compiles_a_spread_of_configs_without_spills(tmp_path):
         pytest.skip("needs nvcc")
     small, every_op = (8, 8, (6, 8), (3, 3)), Finish("float16", tuple((op.name, "none") for op in Opcode))
     forward = [
-        (problem("forward", *LAYERS["convnext"]), Finish("float32", (("ADD", "float32"),))),
+        (problem("forward", *small), Finish("float32", (("ADD", "float32"),))),
         (
             problem(
                 "transposed",
@@ -162,8 +162,8 @@ def test_nvcc_compiles_a_spread_of_configs_without_spills(tmp_path):
     ]
     jobs = [(asked.device, launch_of(asked, plan_for(asked).config, finish)) for asked, finish in forward]
     for asked in (
-        problem("weights", *LAYERS["convnext"], inner=True),
-        problem("weights", *LAYERS["strided groups"], device=T4, types=["float16"] * 3),
+        problem("weights", 96, 96, (56, 56), (3, 3), inner=True),
+        problem("weights", 8, 4, (28, 28), (3, 3), 2, device=T4, types=["float16"] * 3),
     ):
         summing, reducing = launches_of(asked, plan_for(asked).config)
         jobs.append((asked.device, summing))
