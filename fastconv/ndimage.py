@@ -4,6 +4,7 @@ A call that no kernel takes, that is too small to gain, or that is wrong goes to
 functions therefore raise. They use direct solvers, and keep denormal numbers.
 """
 
+import threading
 from functools import lru_cache
 from typing import Any
 
@@ -42,6 +43,8 @@ _LEAST_INTEGER_TAPS = 3
 _LEAST_INEXACT_TAPS = 7
 #: Of a Gaussian. Finding its weights takes time as the square of this.
 _MOST_REACH = 4096
+_KEPT_SCRATCH_BYTES = 32 << 20
+_local = threading.local()
 
 
 def correlate(
@@ -133,9 +136,21 @@ def gaussian_filter(
         options = {"radius": radius, "axes": axes}
         result: Array = _scipy.gaussian_filter(x, sigma, order, output, mode, cval, truncate, **options)
         return result
+    result = np.asarray(output) if isinstance(output, np.ndarray) else np.empty(x.shape, dtype)
+    targets = (result, _scratch_like(result) if len(passes) > 1 else result)
     for done, (axis, w, axis_mode) in enumerate(passes, 1):
-        x = _filter_1d(False, x, w, axis, output if done == len(passes) else dtype, axis_mode, cval, 0)
-    return x
+        x = _filter_1d(False, x, w, axis, targets[(len(passes) - done) % 2], axis_mode, cval, 0)
+    return result
+
+
+def _scratch_like(array: Array) -> Array:
+    """This thread's own. Fresh memory would take as long to fault in as to filter."""
+    memory = getattr(_local, "scratch", None)
+    if memory is None or memory.size < array.nbytes + 64:
+        memory = np.empty(array.nbytes + 64, np.uint8)
+        if array.nbytes <= _KEPT_SCRATCH_BYTES:
+            _local.scratch = memory
+    return np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % 64)
 
 
 def _filter_nd(
@@ -169,7 +184,7 @@ def _filtered(
     if dtype is None or axes is None or w.ndim != len(axes) or w.dtype.kind not in "biuf" or w.size < 2:
         return None
     placed = _placed(flip, w, x.ndim, axes, _per_axis(origin, len(axes)))
-    if placed is None or not (isinstance(mode, str) and mode in _PADDING_MODES and is_number(cval)):
+    if placed is None or not (_is_mode(mode) and is_number(cval)):
         return None
     w, pads = placed
     border = Border(pads, _PADDING_MODES[mode], float(cval) if mode == "constant" else 0.0)
@@ -234,6 +249,10 @@ def _result_type(x: Array, output: Any) -> DType | None:
     return dtype if dtype is not None and is_real(dtype) and is_readable else None
 
 
+def _is_mode(value: Any) -> bool:
+    return isinstance(value, str) and value in _PADDING_MODES
+
+
 def _is_whole(value: Any) -> bool:
     return isinstance(value, int | np.integer)
 
@@ -265,6 +284,8 @@ def _gaussian_passes(
     passes = []
     for axis, spread, derivative, axis_mode, reach in zip(axes, *columns, strict=True):
         if not (is_number(spread) and spread < np.inf and _is_whole(derivative)):
+            return None
+        if not _is_mode(axis_mode):
             return None
         if spread > 1e-15:
             reach = int(truncate * float(spread) + 0.5) if reach is None else reach

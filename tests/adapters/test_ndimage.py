@@ -169,6 +169,14 @@ def test_what_no_kernel_takes_goes_to_scipy(x, options, conv_calls):
     assert not conv_calls
 
 
+def test_a_gaussian_leaves_earlier_results_alone(rng, conv_calls):
+    images = [rng.random((6,) * ndim) for ndim in (4, 3, 2, 1, 2)]
+    results = [ndimage.gaussian_filter(image, 1) for image in images]
+    for result, image in zip(results, images, strict=True):
+        np.testing.assert_allclose(result, scipy.ndimage.gaussian_filter(image, 1), rtol=1e-12)
+    assert len(conv_calls) == 12
+
+
 def test_only_small_arrays_go_to_scipy(monkeypatch):
     calls = spy_on(monkeypatch, "conv")
     ndimage.convolve(np.ones((8, 8)), np.ones((3, 3)))
