@@ -2,6 +2,7 @@
 
 FASTCONV_BUILD_ISAS=avx2,baseline  builds only those instruction sets, for quick rebuilds.
 FASTCONV_BUILD_OPENMP=0            builds for one thread, as a compiler without OpenMP does.
+FASTCONV_BUILD_SYMBOLS=1           keeps the names of functions, for profilers.
 """
 
 import os
@@ -175,7 +176,7 @@ class BuildKernels(build_ext):
         write_if_changed(stamp, repr([self.compiler.compiler_so, flags, ISA["isas_for"]()]))
         for extension in self.extensions:
             extension.extra_compile_args = flags + extension.extra_compile_args
-            extension.extra_link_args = [*openmp, "-Wl,-x"]
+            extension.extra_link_args = openmp + ([] if os.environ.get("FASTCONV_BUILD_SYMBOLS") else ["-Wl,-x"])
             extension.depends.append(str(stamp))
         super().build_extensions()
 

@@ -27,13 +27,14 @@ class Machine(NamedTuple):
     threads: int = 1
     workspace_limit: int = NO_LIMIT
     dots: tuple[Dot, ...] = ()  #: best first
+    bandwidth: float = 8.0  #: bytes per cycle that one core can stream from beyond its L2
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
 
     def tile_rows(self, vectors: int) -> int:
         """The most rows of a GEMM tile that is `vectors` (1 to 8) wide."""
-        return 10 if vectors == 1 else self.registers * 3 // 4 // vectors
+        return 10 if vectors == 1 else min(8, self.registers * 3 // 4 // vectors)
 
 
 def _has_bits(needs: tuple[CpuidBits, ...]) -> bool:
@@ -99,7 +100,9 @@ def this_machine(isa: str) -> Machine:
     """This CPU, limited to one instruction set and one thread."""
     (found,) = (candidate for candidate in isas_for() if candidate.name == isa)
     dots = tuple(dot for dot in available_dots(isa) if dot.steps)
-    return Machine(isa, found.vector_bytes, found.registers, *_cache_sizes(), dots=dots)
+    # Intel's server cores are a long way round a mesh from their L3; AMD's share theirs in small clusters.
+    bandwidth = 4.5 if "Xeon" in cpu_name() else 14.0 if "AMD" in cpu_name() else 8.0
+    return Machine(isa, found.vector_bytes, found.registers, *_cache_sizes(), dots=dots, bandwidth=bandwidth)
 
 
 @cache

@@ -42,7 +42,7 @@ def _term_cycles(rows: int, vectors: int, panel: int, registers: int, load_cost:
     total = 0.0
     for width, count in ((panel, whole), (rest, 1)):
         if width and count:
-            tiles = ceil_div(rows, 10 if width == 1 else registers * 3 // 4 // width)
+            tiles = ceil_div(rows, 10 if width == 1 else min(8, registers * 3 // 4 // width))
             total += count * tiles * step_cycles(rows / tiles, width, load_cost)
     return total
 
@@ -100,19 +100,21 @@ class DenseTiling(Tiling):
         self.weight_bytes = problem.weight_count * self.itemsize
         self.far_weights = self.weight_bytes + self.budget > machine.l2
         depth, height, width = problem.size
-        self.channels_outer = self.weight_bytes > (
-            problem.batch * problem.in_channels * depth * height * width * self.itemsize
-        )
+        x_bytes = problem.batch * problem.in_channels * depth * height * width * self.itemsize
+        self.channels_outer = self.weight_bytes > x_bytes
+        #: Cycles to bring in an element of x or y, where no arithmetic hides that.
+        self.traffic = stream_cycles(self.itemsize, x_bytes, machine) * 0.6
 
     def share(self, box: Box) -> tuple[float, int]:
         """The groups in a box, and the output channels of each."""
         units = box[CHANNEL]
         return max(1, units / self.group_units), min(self.outputs, units * self.channel_unit)
 
-    def weight_cycles(self, channels: float) -> float:
-        """The part of fetching a box's weights that the arithmetic does not hide."""
+    def with_weights(self, arithmetic: float, channels: float) -> float:
+        """With the time of the arithmetic, which hides most of it, that of fetching a box's weights."""
         size = channels * self.inputs * self.taps * self.itemsize
-        return 0.6 * stream_cycles(size, self.weight_bytes + self.budget // 2, self.machine)
+        fetch = stream_cycles(size, self.weight_bytes + self.budget // 2, self.machine)
+        return max(arithmetic, fetch) + 0.2 * min(arithmetic, fetch)
 
 
 def _staged_pixels(runs: list[Runs], box: Box) -> int:
@@ -194,7 +196,7 @@ class ChannelTiling(DenseTiling):
         if not (problem.y_order.plain and (problem.y_order.channels_inner or problem.out_channels == 1)):
             row = box[HEIGHT] * box[WIDTH] if box[WIDTH] == self.extent[WIDTH] else box[WIDTH]
             total += pixels * channels * move_cycles(problem.y_order, True, channels, row, lanes)
-        return groups * (total + 300) + self.weight_cycles(groups * channels)
+        return self.with_weights(groups * (total + 300), groups * channels)
 
 
 class PixelTiling(DenseTiling):
@@ -269,4 +271,4 @@ class PixelTiling(DenseTiling):
         if not direct or (flat and row > box[WIDTH]):
             pixels = box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]
             total += pixels * channels * move_cycles(problem.y_order, False, channels, box[WIDTH], lanes)
-        return groups * total + self.weight_cycles(groups * channels)
+        return self.with_weights(groups * total, groups * channels)

@@ -26,6 +26,26 @@ class DepthwiseConfig(NamedTuple):
     band_kb: int  #: the cache that a box may fill
 
 
+class VectorConfig(NamedTuple):
+    chunk: int  #: 0: the tile rolls, and does not slide
+    band_kb: int
+    sweep: int  #: vectors of channels that go through all of a box's rows before the next ones do
+    staged: int  #: 1: x is copied to scratch even if it could be read where it is
+
+
+def rotates(problem: ConvProblem, lanes: int) -> bool:
+    """Whether each group's outputs lie in the same lanes as its inputs, so that only the sums need to move."""
+    return problem.in_channels == problem.out_channels and lanes % problem.group_inputs == 0
+
+
+def rolled_rows(problem: ConvProblem, machine: Machine) -> int:
+    """The height of the rolling tile; 0 if there is none for this kernel."""
+    _, height, width = problem.kernel
+    if height != width or width not in (3, 5, 7) or problem.stride[1:] != (1, 1):
+        return 0
+    return (machine.registers - width) // (width + 1)
+
+
 def row_cycles(kernel: int, stride: int, chunk: int, load_cost: float) -> float:
     """One kernel row for a tile of 8 outputs."""
     chunks = kernel // chunk if chunk > 1 else 0
@@ -50,19 +70,24 @@ def tile_for(outputs: int) -> int:
 class VectorTiling(Tiling):
     """Lanes along channels. A box's channels count whole vectors; the last box also takes the rest."""
 
-    def __init__(self, problem: ConvProblem, config: DepthwiseConfig, machine: Machine) -> None:
+    def __init__(self, problem: ConvProblem, config: VectorConfig, machine: Machine) -> None:
         super().__init__(problem, machine)
         self.config, self.budget = config, config.band_kb << 10
         self.inputs, self.outputs = problem.group_inputs, problem.group_outputs
         self.extent = (problem.batch, max(1, problem.out_channels // self.lanes), *problem.output)
-        self.spreads = self.inputs * self.outputs > 1
+        self.spreads = not rotates(problem, self.lanes)
         channels_inner = problem.x_order.channels_inner
         self.in_place = (
-            problem.x_order.plain and channels_inner and (self.spreads or problem.in_channels >= self.lanes)
+            problem.x_order.plain and channels_inner and not config.staged and (self.spreads or problem.in_channels >= self.lanes)
         )
         self.stages = not self.in_place or problem.mode != "zeros"
         self.tile = tile_for(problem.output[2])
         self.unit = (1, 1, 1, 1, self.tile)
+        if config.chunk == 0:
+            self.tile = rolled_rows(problem, machine)
+            if self.tile == 7 and problem.output[1] % 7 and problem.output[1] < 35:
+                self.tile = 4 if problem.dilation[1] == 1 else 7
+            self.unit = (1, 1, 1, min(self.tile * problem.dilation[1], max(64, self.tile)), 1)
         self.channels_outer = not channels_inner
         if not channels_inner or self.spreads or problem.taps > 49:
             self.order = (BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH)
@@ -106,7 +131,7 @@ class VectorTiling(Tiling):
             * box[WIDTH]
             * self.vectors(box)
             * self.machine.vector_bytes,
-            tables + 4 * ceil_div(box[WIDTH], self.tile) * (1 + kernel[2]),
+            tables + 4 * ceil_div(box[WIDTH], 7) * (1 + kernel[2]),
         )
 
     def footprint(self, box: Box) -> int:
@@ -120,9 +145,13 @@ class VectorTiling(Tiling):
         share = box[CHANNEL] / self.extent[CHANNEL]
         vectors = share * ceil_div(problem.out_channels, lanes)
         lines = box[BATCH] * box[DEPTH] * box[HEIGHT]
-        row = row_cycles(kernel[2], problem.stride[2], self.config.chunk, 1.5)
-        tile = (row * kernel[0] * kernel[1] * self.inputs + 25) * self.tile / 8
-        total = lines * (ceil_div(box[WIDTH], self.tile) * (vectors * tile + 10) + 40)
+        if self.config.chunk:
+            row = row_cycles(kernel[2], problem.stride[2], self.config.chunk, 1.5)
+            tile = ((row * kernel[0] * kernel[1] + 10) * self.inputs + 15) * self.tile / 8
+            total = lines * (ceil_div(box[WIDTH], self.tile) * (vectors * tile + 10) + 40)
+        else:
+            columns = min(box[WIDTH] + problem.span(2) - 1, max(problem.size[2], box[WIDTH]))
+            total = lines * vectors * (columns * (0.58 * problem.taps * self.inputs + 2) + 10 * problem.dilation[2])
         depth, height, width = self.region(box)
         cells = box[BATCH] * depth * height * width
         if not self.in_place:

@@ -95,4 +95,4 @@ def stream_cycles(size: float, resident: float, machine: Machine) -> float:
     """To read `size` bytes of a working set of `resident` bytes."""
     if 4 * resident <= 3 * machine.l2:
         return size / 48
-    return size / 10 if 2 * resident <= machine.l3 else size / 6
+    return size / (machine.bandwidth if 3 * resident <= machine.l3 else min(machine.bandwidth, 6) * 0.8)

@@ -20,9 +20,11 @@ from fastconv._heuristics.staging import Runs, move_cycles, odd_lines, spanning,
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
 #: Transforming one vector to or from one point.
-POINT_CYCLES = 3.6
+POINT_CYCLES = 6.0
 #: Setting up the product of one point.
 PRODUCT_CYCLES = 110
+#: Transforming one vector of weights to one point.
+WEIGHT_CYCLES = 3.5
 
 
 class Grid:
@@ -63,35 +65,51 @@ def _pitch(channels: int, lanes: int, itemsize: int) -> int:
     return odd_lines(pitch, itemsize) if pitch * itemsize % 512 == 0 else pitch
 
 
-def forward_config(problem: ConvProblem, size: int, machine: Machine) -> DenseConfig:
-    grid = Grid(problem, size)
+class WinogradConfig(NamedTuple):
+    vectors: int  #: the width of a tile
+    depth_block: int  #: terms of each sum in one pass over a panel
+    band_kb: int  #: the cache that a box may fill
+    late_weights: int  #: 1: each box transforms the weights anew, so that they are fetched at their own size
+
+
+def forward_config(problem: ConvProblem, size: int, machine: Machine, late: bool | None = None) -> WinogradConfig:
+    grid, lanes = Grid(problem, size), machine.lanes(problem.itemsize)
     tiles = grid.counts(Band(problem.batch, *problem.output))[0]
-    panel = best_panel(
-        min(tiles, 48), ceil_div(problem.group_outputs, machine.lanes(problem.itemsize)), machine
-    )
+    panel = best_panel(min(tiles, 48), ceil_div(problem.group_outputs, lanes), machine)
     weights = problem.weight_count // (3 * problem.kernel[1]) * grid.points * problem.itemsize
     # Weights that fit L2 with a band are left their room there. Others stream past as large a band as fits.
-    room = machine.l2 * 7 // 8 - weights
-    band = min(room, machine.l2 // 2) if 4 * room >= machine.l2 else machine.l2 * 3 // 4
-    return DenseConfig(
-        panel, min(problem.group_inputs * problem.kernel[0], depth_for(panel, machine)), band >> 10
-    )
+    room = machine.l2 - weights
+    if late is None:
+        tile_bytes = grid.points * (problem.group_inputs + panel * lanes) * problem.itemsize
+        rows = min(tiles, machine.l2 * 3 // 4 // tile_bytes)
+        hidden = machine.vector_bytes / machine.bandwidth < 0.5 * rows * 0.7 + WEIGHT_CYCLES
+        late = 4 * room < machine.l2 and not (hidden and problem.prepared) and problem.kernel[1] == 3
+    if late:
+        depth = machine.l2 // 4 // (grid.points * panel * machine.vector_bytes)
+        depth = even_block(problem.group_inputs, max(16, min(depth, depth_for(panel, machine))), 16)
+        return WinogradConfig(panel, depth, machine.l2 * 3 // 4 >> 10, 1)
+    band = min(room, machine.l2 * 3 // 4) if 4 * room >= machine.l2 else machine.l2 * 3 // 4
+    depth = min(problem.group_inputs * problem.kernel[0], depth_for(panel, machine))
+    return WinogradConfig(panel, depth, band >> 10, 0)
 
 
 class WinogradTiling(DenseTiling):
-    def __init__(self, problem: ConvProblem, size: int, config: DenseConfig, machine: Machine) -> None:
-        super().__init__(problem, config, machine, config.vectors * machine.lanes(problem.itemsize))
+    def __init__(self, problem: ConvProblem, size: int, config: WinogradConfig, machine: Machine) -> None:
+        super().__init__(problem, DenseConfig(*config[:3]), machine, config.vectors * machine.lanes(problem.itemsize))
         self.grid = grid = Grid(problem, size)
         self.unit = (1, 1, 1, *grid.unit)
         self.pitch = _pitch(self.inputs, self.lanes, self.itemsize)
         self.terms = self.inputs * problem.kernel[0]
-        self.weight_bytes = self.weight_bytes // (3 * problem.kernel[1]) * grid.points
+        #: Between two points of the weights that a box transforms; 0 if they are transformed in advance.
+        self.weight_step = config.late_weights and odd_lines(config.depth_block * self.channel_unit, self.itemsize)
+        self.growth = 1 if config.late_weights else grid.points / (3 * problem.kernel[1])
+        self.weight_bytes = int(self.weight_bytes * self.growth)
         self.far_weights = self.weight_bytes + self.budget > machine.l2
 
     def floor(self) -> Box:
         """Enough tiles to repay fetching the weights, and enough planes to repay their halo."""
         planes = min(self.extent[DEPTH], max(1, 2 * (self.problem.span(0) - 1)))
-        tiles = ceil_div(24 if self.far_weights else 12, planes)
+        tiles = ceil_div(24 if self.far_weights or self.weight_step else 12, planes)
         rows = ceil_div(tiles, self.grid.columns(self.extent[WIDTH])) * self.grid.height_size
         return (1, self.extent[CHANNEL], planes, rows, tiles * self.grid.size)
 
@@ -111,6 +129,7 @@ class WinogradTiling(DenseTiling):
             cells * self.pitch * self.itemsize,
             grid.points * point_step * self.itemsize,
             grid.points * product_step * self.itemsize,
+            grid.points * self.weight_step * self.itemsize,
             prod(band) * round_up(self.share(box)[1], self.lanes) * self.itemsize,
             POINTER * (tiles + 2 * self.problem.kernel[0] + 2 * self.taps),
         )
@@ -127,12 +146,12 @@ class WinogradTiling(DenseTiling):
         groups, channels = self.share(box)
         vectors, passes = ceil_div(channels, lanes), ceil_div(self.terms, self.config.depth_block)
         product = self.terms * term_cycles(tiles, vectors, self.config.vectors, self.machine)
-        product += passes * (
-            tiles * vectors * SUM_CYCLES + PRODUCT_CYCLES * ceil_div(channels, self.channel_unit)
-        )
-        size = channels * self.terms * self.itemsize
+        product += passes * (tiles * vectors * SUM_CYCLES + PRODUCT_CYCLES * ceil_div(channels, self.channel_unit))
+        product += self.terms * vectors * (WEIGHT_CYCLES + 1 if self.weight_step else 1)
+        size = channels * self.inputs * self.taps * self.itemsize * self.growth
         fetch = stream_cycles(size, self.weight_bytes + self.budget // 2, self.machine)
-        total = points * (max(product, fetch) + 0.3 * min(product, fetch))
+        total = max(points * product, fetch) + 0.3 * min(points * product, fetch)
+        total += self.traffic * (cells * self.inputs + prod(band) * channels)
         total += points * POINT_CYCLES * (inputs * ceil_div(self.inputs, lanes) + tiles * vectors) + 1200
         row = box[WIDTH] if self.pitch == problem.in_channels or not problem.x_order.channels_inner else 1
         total += cells * self.inputs * move_cycles(problem.x_order, True, self.inputs, row, lanes)

@@ -33,6 +33,7 @@ cdef struct Product:
     # Unless NULL, the next panel is fetched into L2 while one is multiplied, and `b_next` during the last.
     # That pays if dense panels come from beyond L2.
     const real* b_next
+    Py_ssize_t next_step  # elements of that to fetch for each of b_step; 0: as many
 
     int start_kind
     const real* start

@@ -7,7 +7,7 @@ from fastconv._kernels.simd cimport (
 from fastconv._kernels.tensor cimport ceil_div
 
 cdef enum:
-    MAX_ROWS = 12
+    MAX_ROWS = 10
     MAX_VECTORS = 8
     CACHE_LINE = 64
     SUM_REGISTERS = REGISTERS * 3 // 4
@@ -28,7 +28,7 @@ cdef inline int tile_rows(Py_ssize_t vectors) noexcept nogil:
     """The most rows whose sums fit the registers. `Machine.tile_rows` mirrors this."""
     if vectors == 1:
         return 10
-    return SUM_REGISTERS // vectors
+    return min(8, SUM_REGISTERS // vectors)  # taller tiles would run out of registers for their rows' addresses
 
 
 cdef inline real* c_row(const Product* p, Py_ssize_t row) noexcept nogil:
@@ -162,12 +162,8 @@ cdef inline void specialise(int vectors, const Product* p, const Strip* strip, P
         tiles(8, vectors, p, strip)
     elif rows == 9:
         tiles(9, vectors, p, strip)
-    elif rows == 10:
-        tiles(10, vectors, p, strip)
-    elif rows == 11:
-        tiles(11, vectors, p, strip)
     else:
-        tiles(12, vectors, p, strip)
+        tiles(10, vectors, p, strip)
 
 
 cdef void strip_1(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil:
@@ -210,7 +206,7 @@ cdef inline void aim(const Product* p, Strip* strip, Py_ssize_t way, Py_ssize_t 
     """Share the next panel out among the tiles, each of which fetches at most one line per step."""
     strip.ahead = <const char*>p.b_next
     if p.b_next != NULL:
-        strip.ahead_step = min(<Py_ssize_t>CACHE_LINE, ceil_div(p.b_step * REAL_BYTES, tiles))
+        strip.ahead_step = min(<Py_ssize_t>CACHE_LINE, ceil_div((p.next_step or p.b_step) * REAL_BYTES, tiles))
         if 0 <= strip.column + way * p.panel < p.columns:
             strip.ahead = <const char*>(strip.b + way * p.b_panel_step)
 

@@ -3,7 +3,7 @@
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 
 from fastconv._kernels.arrays cimport address_of, read_tensor
-from fastconv._kernels.team cimport read_team, spread
+from fastconv._kernels.team cimport mirrored, read_team, spread
 from fastconv._kernels.tensor cimport BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ceil_div, viewed
 from fastconv._kernels.window cimport Axis
 
@@ -12,6 +12,8 @@ cdef struct Context:
     Py_ssize_t count
     const Py_ssize_t* parts
     const int* order
+    Py_ssize_t tasks, workers
+    bint backwards
     Call arrays
 
 # The axes in the order in which tasks walk them, the fastest first.
@@ -22,6 +24,8 @@ CHANNELS_OUTER[:] = [WIDTH, HEIGHT, DEPTH, BATCH, CHANNEL]
 
 cdef bytes CHANNEL_AXIS = bytes([CHANNEL])
 cdef Post NO_POST
+# Each call walks its boxes the other way from the last, so it starts where the caches are still warm.
+cdef bint last_backwards = False
 
 
 cdef void* allocate(size_t size) except NULL:
@@ -105,6 +109,8 @@ cdef void run_task(const void* pointer, Py_ssize_t task, char* scratch) noexcept
     cdef Py_ssize_t i
     cdef Box box
     cdef int axis
+    if context.backwards:
+        task = mirrored(task, context.tasks, context.workers)
     for i in range(AXES):
         axis = context.order[i]
         if context.parts[axis] > 1:
@@ -146,6 +152,7 @@ cdef class Program:
 
     def run(self, x, y, bytes axes, tuple packed, PostList post):
         """Compute y. The arrays must be as the plan's problem describes them: nothing is checked here."""
+        global last_backwards
         cdef Context context
         cdef Post ops = NO_POST if post is None else post.post
         cdef Py_ssize_t i
@@ -160,4 +167,6 @@ cdef class Program:
             ops.reads_result |= ops.ops[i].operand.data == context.arrays.y.data
         context.steps, context.count, context.parts = self.steps, self.count, self.parts
         context.order = &CHANNELS_OUTER[0] if self.channels_outer else &CHANNELS_INNER[0]
+        last_backwards = context.backwards = not last_backwards
+        context.tasks, context.workers = self.tasks, self.team.active
         spread(run_task, &context, self.tasks, &self.team)

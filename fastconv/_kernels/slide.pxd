@@ -6,7 +6,9 @@
 from libc.stdint cimport uint32_t
 
 from fastconv._kernels.finish cimport Epilogue
-from fastconv._kernels.simd cimport LANES, at_least, at_most, load, pinned, real, splat, store, vec
+from fastconv._kernels.simd cimport (
+    LANES, at_least, at_most, lane_index, load, load_indices, permute, pinned, real, splat, store, vec,
+)
 
 cdef enum:
     MAX_TILE = 8
@@ -35,6 +37,11 @@ cdef struct Line:
     Py_ssize_t rows
     const Py_ssize_t* x_rows
     const Py_ssize_t* w_rows
+
+    # Groups with as many outputs as inputs stay in their lanes. The taps are added in `turns`, each with
+    # weights of its own, and after each the sums move on by one lane within their group.
+    Py_ssize_t turns, w_turn_step
+    const lane_index* rotation
 
     # Each tile is repeated for `vectors` vectors. The last is moved back, to overlap its neighbour.
     Py_ssize_t vectors, x_vector_step, w_vector_step, x_back, y_back
@@ -92,7 +99,8 @@ cdef inline void slide_tile(int tile, int chunk, int stride, bint broadcast, bin
     """Compute the outputs from `first` on, for every vector."""
     cdef vec sums[MAX_TILE]
     cdef vec start
-    cdef Py_ssize_t count = line.outputs - first, vector, x_offset, y_offset
+    cdef Py_ssize_t count = line.outputs - first, vector, x_offset, y_offset, _
+    cdef const real* w
     cdef real* y
     cdef const real* addend
     cdef int i
@@ -106,11 +114,17 @@ cdef inline void slide_tile(int tile, int chunk, int stride, bint broadcast, bin
             y_offset -= line.y_back
         for i in range(tile):
             sums[i] = start
-        if chunk > 1:
-            slide_pieces(tile, chunk, stride, broadcast, guarded, line, masks, line.x + x_offset,
-                         line.w + vector * line.w_vector_step, sums)
-        slide_pieces(tile, 1, 1, broadcast, guarded, line, masks, line.x + x_offset,
-                     line.w + vector * line.w_vector_step, sums)
+        w = line.w + vector * line.w_vector_step
+        for _ in range(1 if broadcast else line.turns):
+            if chunk > 1:
+                slide_pieces(tile, chunk, stride, broadcast, guarded, line, masks, line.x + x_offset, w, sums)
+            if line.singles:
+                slide_pieces(tile, 1, 1, broadcast, guarded, line, masks, line.x + x_offset, w, sums)
+            if broadcast or line.turns == 1:
+                break
+            for i in range(tile):
+                sums[i] = permute(sums[i], load_indices(line.rotation))
+            w += line.w_turn_step
         if line.addend != NULL:
             addend = line.addend + first * line.addend_step + y_offset
             for i in range(tile):

@@ -25,3 +25,14 @@ cdef int read_team(object target, Team* team) except -1
 cdef int spread(task_t run, const void* context, Py_ssize_t tasks, const Team* team) except -1
 cdef object borrow_scratch(Py_ssize_t size, char** data)
 cdef int return_scratch(object scratch) except -1
+
+
+cdef inline Py_ssize_t first_task(Py_ssize_t thread, Py_ssize_t tasks, Py_ssize_t threads) noexcept nogil:
+    """Where a thread's own share of the tasks starts."""
+    return (tasks * thread + threads - 1) // threads
+
+
+cdef inline Py_ssize_t mirrored(Py_ssize_t task, Py_ssize_t tasks, Py_ssize_t threads) noexcept nogil:
+    """The task as far from the end of the same thread's share as this one is from its start."""
+    cdef Py_ssize_t thread = task * threads // tasks
+    return first_task(thread, tasks, threads) + first_task(thread + 1, tasks, threads) - 1 - task

@@ -161,8 +161,8 @@ cdef int spread(task_t run, const void* context, Py_ssize_t tasks, const Team* t
     cdef bint pending = tasks > 0
     cdef int64_t start, end
     for thread in range(team.active):
-        queues[thread].next = (tasks * thread + team.active - 1) // team.active
-        queues[thread].end = (tasks * (thread + 1) + team.active - 1) // team.active
+        queues[thread].next = first_task(thread, tasks, team.active)
+        queues[thread].end = first_task(thread + 1, tasks, team.active)
     while pending:
         start = 0 if team.size == 1 else now()
         if start <= solo_until:

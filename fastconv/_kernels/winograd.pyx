@@ -2,7 +2,7 @@
 
 from fastconv._kernels.copy cimport channels_last, elements, row_of, stage_t
 from fastconv._kernels.finish cimport Epilogue, epilogue_of, finish_t, writes_directly
-from fastconv._kernels.gemm cimport Product, clear_product, multiply_in_passes, multiply_t
+from fastconv._kernels.gemm cimport START_C, Product, clear_product, multiply_in_passes, multiply_t
 from fastconv._kernels.grouped cimport each_group
 from fastconv._kernels.program cimport Call
 from fastconv._kernels.simd cimport (
@@ -29,8 +29,9 @@ cdef struct Job:
     Py_ssize_t pitch, point_step          # of the transformed input
     Py_ssize_t product_step               # between the products of two points
     Py_ssize_t transformed                # where the transformed weights start, after the plain ones
+    Py_ssize_t weight_step                # unless 0, weights are transformed as they are needed: per point
     bint far_weights                      # they come from beyond L2
-    Py_ssize_t staged, points, products, sums, tables  # byte offsets in scratch
+    Py_ssize_t staged, points, products, weights, sums, tables  # byte offsets in scratch
 
 cdef struct Tile:
     # One tile's outputs in one panel. Steps are in elements.
@@ -156,12 +157,12 @@ cdef void redo_directly(const Call* call, const Tile* tile, const Grid* grid, co
     clear_product(&p)
     p.taps = list_taps(call.window, 3, tables)
     for i in range(p.taps):
-        tables[p.taps + i] = i * job.in_channels * job.panel
+        tables[p.taps + i] = i * job.panel
     p.rows, p.columns, p.depth = job.height_size * job.size, LANES, job.in_channels
     for i in range(p.rows):
         rows[i] = i // job.size * grid.row_gap * grid.height_step + i % job.size * grid.column_gap * grid.width_step
     p.a, p.a_rows, p.a_taps, p.a_step = cells, rows, tables, 1
-    p.b_taps, p.b_step, p.panel = tables + p.taps, job.panel, LANES
+    p.b_taps, p.b_step, p.panel = tables + p.taps, p.taps * job.panel, LANES
     p.c, p.c_row_step = <real*>values, LANES
     for vector in range(ceil_div(tile.channels, LANES)):
         p.b = w + vector * LANES
@@ -205,8 +206,55 @@ cdef inline Py_ssize_t cells_left(Py_ssize_t outputs, Py_ssize_t size, Py_ssize_
     return size if outputs > (size - 1) * gap else ceil_div(outputs, gap)
 
 
+cdef inline Grid weight_grid(int height_size, int size, Py_ssize_t depth_taps, Py_ssize_t channels, Py_ssize_t panel,
+                             Py_ssize_t point_step) noexcept nogil:
+    """One depth tap of plain weights, which are [channel, tap, column]: a tile for each channel."""
+    cdef Grid grid
+    grid.size, grid.height_size, grid.planes = size, height_size, channels
+    grid.images = grid.rows = grid.columns = grid.row_gap = grid.column_gap = 1
+    grid.width_step, grid.height_step, grid.batch_step = panel, 3 * panel, 0
+    grid.depth_step = depth_taps * (9 if height_size > 1 else 3) * panel
+    grid.vectors, grid.pitch, grid.point_step = panel // LANES, panel, point_step
+    return grid
+
+
+cdef void multiply_plain(const Job* job, const Product* whole, const real* w, char* scratch) noexcept nogil:
+    """The products at all points, from a panel of plain weights: a quarter as much to fetch from memory."""
+    cdef Py_ssize_t points = points_of(job.height_size) * points_of(job.size), block, first, tap, point
+    cdef Grid grid = weight_grid(job.height_size, job.size, whole.taps, 0, job.panel, job.weight_step)
+    cdef Py_ssize_t square = grid.depth_step // whole.taps
+    cdef Product p = whole[0]
+    p.taps, p.a_taps, p.next_step, grid.vectors = 1, NULL, ceil_div(square, points), p.columns // LANES
+    for block in range(ceil_div(job.in_channels, job.depth_block)):
+        first = block * job.depth_block
+        p.depth = grid.planes = min(job.depth_block, job.in_channels - first)
+        if job.far_weights:
+            p.b_next = w + (first + p.depth) * grid.depth_step
+        for tap in range(whole.taps):
+            to_points(WEIGHTS, &grid, w + first * grid.depth_step + tap * square, <real*>(scratch + job.weights))
+            for point in range(points):
+                p.a = <real*>(scratch + job.points) + point * job.point_step + whole.a_taps[tap] + first
+                p.b = <real*>(scratch + job.weights) + point * job.weight_step
+                p.c = <real*>(scratch + job.products) + point * job.product_step
+                multiply(&p)
+                if job.far_weights:
+                    p.b_next += p.depth * p.next_step
+            p.start_kind = START_C
+
+
+cdef void multiply_transformed(const Job* job, Product* p, const real* w, char* scratch) noexcept nogil:
+    """The same, from a panel of transformed weights: [point, depth tap, channel, column]."""
+    cdef Py_ssize_t point
+    for point in range(points_of(job.height_size) * points_of(job.size)):
+        p.a = <real*>(scratch + job.points) + point * job.point_step
+        p.b = w + point * p.taps * job.in_channels * job.panel
+        p.c = <real*>(scratch + job.products) + point * job.product_step
+        p.b_next = p.b if job.far_weights else NULL
+        multiply_in_passes(multiply, p, max(1, job.depth_block // p.depth), job.depth_block)
+
+
 cdef void convolve_group(const Call* call, const Box* outputs, Py_ssize_t group, char* scratch) noexcept nogil:
-    """Transformed weights are [group, panel, point, depth tap, channel, column]. Depth taps are summed directly."""
+    """Depth taps are summed directly, in the products."""
     cdef const Job* job = <const Job*>call.job
     cdef Box tiled = whole_tiles(call.window, outputs, job.height_size, job.size)
     cdef Box region = region_of(call.window, &tiled)
@@ -221,7 +269,7 @@ cdef void convolve_group(const Call* call, const Box* outputs, Py_ssize_t group,
     cdef Epilogue epilogue = epilogue_of(call, outputs, CHANNEL)
     if not writes_directly(call, CHANNEL, outputs.count[CHANNEL]):
         sums = channels_last(<real*>(scratch + job.sums), outputs.count, round_up(outputs.count[CHANNEL], LANES))
-    cdef Py_ssize_t plane = grid.rows * grid.columns * job.pitch, block = job.in_channels * job.panel, i, point
+    cdef Py_ssize_t plane = grid.rows * grid.columns * job.pitch, block = job.in_channels * job.panel, i
     cdef Box tiles = outputs[0]
     cdef Product p
     clear_product(&p)
@@ -240,20 +288,18 @@ cdef void convolve_group(const Call* call, const Box* outputs, Py_ssize_t group,
     cdef Py_ssize_t first = outputs.start[CHANNEL] + group * (round_up(job.out_channels, job.panel) - job.out_channels)
     cdef Tile tile
     tile.epilogue = &epilogue
-    p.b = <const real*>call.weights + job.transformed + first * points * p.taps * job.in_channels
+    cdef const real* plain
     for i in range(ceil_div(outputs.count[CHANNEL], job.panel)):
         tile.channels = min(job.panel, outputs.count[CHANNEL] - i * job.panel)
         tile.bias = NULL if call.bias == NULL else <real*>call.bias + first
         p.columns = round_up(tile.channels, LANES)
-        for point in range(points):
-            p.a = <real*>(scratch + job.points) + point * job.point_step
-            p.c = <real*>(scratch + job.products) + point * job.product_step
-            p.b_next = p.b if job.far_weights else NULL
-            multiply_in_passes(multiply, &p, max(1, job.depth_block // p.depth), job.depth_block)
-            p.b += p.taps * block
-        store_panel(call, outputs, &grid, &sums, &tile, i * job.panel,
-                    <const real*>call.weights + first * count_taps(call.window) * job.in_channels,
-                    b_taps + p.taps, scratch)
+        plain = <const real*>call.weights + first * count_taps(call.window) * job.in_channels
+        if job.weight_step:
+            multiply_plain(job, &p, plain, scratch)
+        else:
+            multiply_transformed(job, &p, <const real*>call.weights + job.transformed
+                                 + first * points * p.taps * job.in_channels, scratch)
+        store_panel(call, outputs, &grid, &sums, &tile, i * job.panel, plain, b_taps + p.taps, scratch)
         first += job.panel
     finish(call, outputs, &sums, epilogue.done)
 
@@ -268,40 +314,39 @@ def kernel(Job job):
 
 
 cdef struct Weights:
-    Grid grid  # one tile of one depth tap, whose vectors run on over the input channels
+    Grid grid
     const real* plain
     real* transformed
     Py_ssize_t depth_taps, points, pieces
 
 
 cdef void transform_task(const void* context, Py_ssize_t task, char* scratch) noexcept nogil:
+    """Some of the channels of one panel."""
     cdef const Weights* w = <const Weights*>context
     cdef Grid grid = w.grid
-    cdef Py_ssize_t piece = task % w.pieces, plane = task // w.pieces
-    cdef Py_ssize_t first = grid.vectors * piece // w.pieces
-    grid.vectors = grid.vectors * (piece + 1) // w.pieces - first
-    to_points(WEIGHTS, &grid, w.plain + plane * grid.depth_step + first * LANES,
-              w.transformed + plane // w.depth_taps * w.points * grid.point_step
-              + plane % w.depth_taps * grid.width_step + first * LANES)
+    cdef Py_ssize_t piece = task % w.pieces, panel = task // w.pieces, channels = grid.planes, tap
+    cdef Py_ssize_t first = channels * piece // w.pieces
+    grid.planes = channels * (piece + 1) // w.pieces - first
+    for tap in range(w.depth_taps):
+        to_points(WEIGHTS, &grid,
+                  w.plain + (panel * channels + first) * grid.depth_step + tap * (grid.depth_step // w.depth_taps),
+                  w.transformed + panel * w.points * grid.point_step + (tap * channels + first) * grid.pitch)
 
 
 def transform_weights(real[::1] packed, int size, tuple kernel, Py_ssize_t channels, Py_ssize_t panels,
                       Py_ssize_t panel, target):
-    """Follow the plain weights, which are [panel, tap, channel, column], with the transformed ones."""
+    """Follow the panels of plain weights with the transformed ones."""
     cdef Weights w
     cdef Team team
-    cdef Py_ssize_t height = kernel[1]
-    w.grid.size, w.grid.height_size, w.depth_taps = size, size if height == 3 else 1, kernel[0]
-    w.grid.images = w.grid.planes = w.grid.rows = w.grid.columns = w.grid.row_gap = w.grid.column_gap = 1
-    w.grid.batch_step = w.grid.pitch = 0
-    w.grid.width_step, w.grid.vectors = channels * panel, channels * panel // LANES
-    w.grid.height_step, w.grid.depth_step = 3 * channels * panel, 3 * height * channels * panel
-    w.grid.point_step, w.points = w.depth_taps * channels * panel, points_of(w.grid.height_size) * points_of(size)
-    w.plain, w.transformed = &packed[0], &packed[panels * w.depth_taps * w.grid.depth_step]
-    w.pieces = ceil_div(w.grid.vectors, 128)
+    cdef int height_size = size if kernel[1] == 3 else 1
+    w.depth_taps, w.points, w.pieces = kernel[0], points_of(height_size) * points_of(size), ceil_div(channels, 32)
+    w.grid = weight_grid(height_size, size, w.depth_taps, channels, panel, w.depth_taps * channels * panel)
+    w.plain, w.transformed = &packed[0], &packed[panels * channels * w.grid.depth_step]
     read_team(target, &team)
-    team.scratch_bytes, team.burst = 0, 4096
-    spread(transform_task, &w, panels * w.depth_taps * w.pieces, &team)
+    team.scratch_bytes, team.burst = 0, 1024
+    if panels * w.pieces == 1:
+        team.size = team.active = 1
+    spread(transform_task, &w, panels * w.pieces, &team)
 
 
 EXPORTS = {"to_points": <size_t>to_points}

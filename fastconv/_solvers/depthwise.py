@@ -6,7 +6,7 @@ from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._heuristics import bounds, dense
 from fastconv._heuristics.boxes import Box, Layout
-from fastconv._heuristics.depthwise import DepthwiseConfig, PlaneTiling, VectorTiling, chunks_for
+from fastconv._heuristics.depthwise import DepthwiseConfig, PlaneTiling, VectorConfig, VectorTiling, chunks_for, rolled_rows, rotates
 from fastconv._solvers.boxed import BoxedSolver
 from fastconv._solvers.neighbours import neighbours
 from fastconv._solvers.packing import Panels
@@ -21,10 +21,10 @@ def small_group_fault(problem: ConvProblem, machine: Machine) -> str | None:
     """Why lanes cannot run along the channels of several groups."""
     if problem.groups == 1 and problem.in_channels > 1:
         return "needs more than one group, or one input channel"
-    if problem.group_inputs > MOST_GROUP_INPUTS:
+    if problem.group_inputs > MOST_GROUP_INPUTS and not rotates(problem, machine.lanes(problem.itemsize)):
         return f"needs at most {MOST_GROUP_INPUTS} input channels per group, got {problem.group_inputs}"
     if problem.dilation != (1, 1, 1) or problem.stride[2] > problem.kernel[2]:
-        tiling = VectorTiling(problem, DepthwiseConfig(1, 0), machine)
+        tiling = VectorTiling(problem, VectorConfig(1, 0, 1, 0), machine)
         if tiling.layout(tiling.unit).scratch_bytes > 8 * machine.l2 + problem.taps * 1024:
             return "would stage too much with so wide a stride or dilation"
     return None
@@ -35,7 +35,7 @@ def _varied(chunks: list[int], default: DepthwiseConfig) -> Iterator[DepthwiseCo
     return neighbours(default, chunk=chunks, band_kb=(band // 4, band // 16, band // 2, band * 2))
 
 
-class DepthwiseChannels(BoxedSolver[DepthwiseConfig]):
+class DepthwiseChannels(BoxedSolver[VectorConfig]):
     """Lanes along channels. A vector may span several groups."""
 
     name = "depthwise_channels"
@@ -46,17 +46,23 @@ class DepthwiseChannels(BoxedSolver[DepthwiseConfig]):
     def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
         return small_group_fault(problem, machine)
 
-    def choose(self, problem: ConvProblem, machine: Machine) -> DepthwiseConfig:
-        return DepthwiseConfig(chunks_for(problem, 2)[0], dense.band_kb(machine))
+    def choose(self, problem: ConvProblem, machine: Machine) -> VectorConfig:
+        chunk = 0 if rolled_rows(problem, machine) > 2 and problem.output[1] > 1 else chunks_for(problem, 2)[0]
+        return VectorConfig(chunk, dense.band_kb(machine) // 2, 4, 0)
 
-    def vary(self, problem: ConvProblem, machine: Machine) -> Iterator[DepthwiseConfig]:
-        return _varied(chunks_for(problem, 2), self.choose(problem, machine))
+    def vary(self, problem: ConvProblem, machine: Machine) -> Iterator[VectorConfig]:
+        default = self.choose(problem, machine)
+        bands = (default.band_kb // 4, default.band_kb // 2, default.band_kb * 2)
+        chunks = [*chunks_for(problem, 2), *[0] * (rolled_rows(problem, machine) > 0)]
+        return neighbours(default, chunk=chunks, band_kb=bands, sweep=(1, 2, 4, 1024), staged=(0, 1))
 
-    def tiling(self, problem: ConvProblem, config: DepthwiseConfig, machine: Machine) -> VectorTiling:
+    def tiling(self, problem: ConvProblem, config: VectorConfig, machine: Machine) -> VectorTiling:
         return VectorTiling(problem, config, machine)
 
-    def panels(self, problem: ConvProblem, config: DepthwiseConfig, machine: Machine) -> Panels:
-        return Panels(machine.lanes(problem.itemsize), problem.out_channels, overlap=True)
+    def panels(self, problem: ConvProblem, config: VectorConfig, machine: Machine) -> Panels:
+        lanes = machine.lanes(problem.itemsize)
+        rotated = ("sums" if config.chunk else "inputs") * (problem.group_inputs > 1 and rotates(problem, lanes))
+        return Panels(lanes, problem.out_channels, overlap=True, rotated=rotated)
 
     def kernel(self, tiling: VectorTiling, box: Box, layout: Layout, target: Target) -> Kernel:
         groups = {
@@ -68,7 +74,7 @@ class DepthwiseChannels(BoxedSolver[DepthwiseConfig]):
             "groups": groups,
             "tile": tiling.tile,
             "chunk": tiling.config.chunk,
-            "in_place": tiling.in_place,
+            "sweep": tiling.config.sweep, "in_place": tiling.in_place,
         }
         job.update(zip(("pitch", "spread_pitch"), tiling.pitches(box), strict=True))
         job.update(zip(("staged", "spread", "sums", "tables"), layout.offsets, strict=True))

@@ -21,6 +21,8 @@ class Panels(NamedTuple):
     run: int  #: a new panel starts after this many output channels
     taps_outer: bool = False  #: [panel, tap, channel, lane]
     overlap: bool = False  #: a run's last panel is moved back to be full, if there is room
+    #: [panel, turn, tap, lane], for tiles whose "sums" (slide.pxd) or "inputs" (roll.pxd) move between turns.
+    rotated: str = ""
     #: Winograd's outputs to a tile; its transformed weights follow the panels. 0: none.
     winograd: int = 0
 
@@ -67,7 +69,16 @@ class Packer:
         for i, (piece, layout) in enumerate(zip(self._pieces, self._panels, strict=True)):
             source, channels = weight_map(self._whole, piece), layout.channels(piece.problem)
             biases[self.bias_at[i] : self.bias_at[i] + channels.size] = source.biases[channels].ravel()
-            lanes = np.where(channels < 0, -1, source.outputs[channels])
+            outputs = source.outputs[channels]
+            if layout.rotated:
+                # In turn j, a lane has the input from j lanes back, or else the sum that ends there.
+                size, lane = piece.problem.group_inputs, np.arange(layout.width)
+                back = lane - lane % size + (lane - np.arange(size)[:, None]) % size
+                own = np.broadcast_to(lane, back.shape)
+                ends, inputs = (back, own) if layout.rotated == "sums" else (own, back)
+                outputs = (outputs[:, ends] + inputs % size * source.channel_step).reshape(-1, layout.width)
+                channels = channels[:, ends].reshape(-1, layout.width)
+            lanes = np.where(channels < 0, -1, outputs)
             moves.append(self._move(i, lanes, source.taps, source.channel_step))
         return moves, biases
 
@@ -75,8 +86,10 @@ class Packer:
         problem, layout, target = self._pieces[i].problem, self._panels[i], self._target
         pack, at = target.kernel("pack").pack, slice(self.weights_at[i], self.weights_at[i + 1])
 
+        inputs = 1 if layout.rotated else problem.group_inputs
+
         def move(w: Array, packed: Array) -> None:
-            pack(w, packed[at], lanes, taps, problem.group_inputs, step, layout.taps_outer, target)
+            pack(w, packed[at], lanes, taps, inputs, step, layout.taps_outer, target)
             if layout.winograd:
                 target.kernel("winograd").transform_weights(
                     packed[at], layout.winograd, problem.kernel, problem.group_inputs, *lanes.shape, target

@@ -6,10 +6,9 @@ from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._heuristics import bounds, winograd
 from fastconv._heuristics.boxes import Box, Layout
-from fastconv._heuristics.dense import DenseConfig
 from fastconv._heuristics.partials import MOST_PARTIALS
 from fastconv._heuristics.threads import ceil_div
-from fastconv._heuristics.winograd import GradientConfig, WinogradShares, WinogradTiling
+from fastconv._heuristics.winograd import GradientConfig, WinogradConfig, WinogradShares, WinogradTiling
 from fastconv._solvers.boxed import BoxedSolver
 from fastconv._solvers.neighbours import neighbours
 from fastconv._solvers.packing import Panels
@@ -39,7 +38,7 @@ def _fault(problem: ConvProblem, size: int) -> str | None:
     return None
 
 
-class Winograd(BoxedSolver[DenseConfig]):
+class Winograd(BoxedSolver[WinogradConfig]):
     """A tile with an input or a weight that is not finite is summed again directly."""
 
     direct = False
@@ -54,26 +53,24 @@ class Winograd(BoxedSolver[DenseConfig]):
         products = bounds.peak_cycles(problem, machine) * bounds.winograd_share(problem, self.size)
         return products + bounds.transposing_cycles(problem, True)
 
-    def choose(self, problem: ConvProblem, machine: Machine) -> DenseConfig:
+    def choose(self, problem: ConvProblem, machine: Machine) -> WinogradConfig:
         return winograd.forward_config(problem, self.size, machine)
 
-    def vary(self, problem: ConvProblem, machine: Machine) -> Iterator[DenseConfig]:
+    def vary(self, problem: ConvProblem, machine: Machine) -> Iterator[WinogradConfig]:
         default = self.choose(problem, machine)
         vectors = ceil_div(problem.group_outputs, machine.lanes(problem.itemsize))
-        terms, band = problem.group_inputs * problem.kernel[0], default.band_kb
-        return neighbours(
-            default,
-            vectors=range(2, 1 + min(4, vectors)),
-            depth_block=(terms, max(1, default.depth_block // 2)),
-            band_kb=(band * 2 // 3, band * 3 // 2, band // 3, band * 3),
-        )
+        other = winograd.forward_config(problem, self.size, machine, late=not default.late_weights)
+        yield other
+        for config in (default, other):
+            bands = [config.band_kb * sixths // 6 for sixths in (4, 9, 2, 18)]
+            yield from neighbours(config, vectors=range(2, 1 + min(4, vectors)), band_kb=bands, late_weights=())
 
-    def tiling(self, problem: ConvProblem, config: DenseConfig, machine: Machine) -> WinogradTiling:
+    def tiling(self, problem: ConvProblem, config: WinogradConfig, machine: Machine) -> WinogradTiling:
         return WinogradTiling(problem, self.size, config, machine)
 
-    def panels(self, problem: ConvProblem, config: DenseConfig, machine: Machine) -> Panels:
+    def panels(self, problem: ConvProblem, config: WinogradConfig, machine: Machine) -> Panels:
         width = config.vectors * machine.lanes(problem.itemsize)
-        return Panels(width, problem.group_outputs, True, winograd=self.size)
+        return Panels(width, problem.group_outputs, winograd=0 if config.late_weights else self.size)
 
     def kernel(self, tiling: WinogradTiling, box: Box, layout: Layout, target: Target) -> Kernel:
         problem = tiling.problem
@@ -86,10 +83,11 @@ class Winograd(BoxedSolver[DenseConfig]):
             "depth_block": tiling.config.depth_block,
             "pitch": tiling.pitch,
             "transformed": Panels(tiling.channel_unit, tiling.outputs).elements(problem),
+            "weight_step": tiling.weight_step,
             "far_weights": tiling.far_weights,
         }
         job.update(zip(("point_step", "product_step"), tiling.point_steps(box), strict=True))
-        job.update(zip(("staged", "points", "products", "sums", "tables"), layout.offsets, strict=True))
+        job.update(zip(("staged", "points", "products", "weights", "sums", "tables"), layout.offsets, strict=True))
         kernel: Kernel = target.kernel("winograd").kernel(job)
         return kernel
 
