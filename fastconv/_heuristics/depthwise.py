@@ -89,7 +89,7 @@ class VectorTiling(Tiling):
                 self.tile = 4 if problem.dilation[1] == 1 else 7
             self.unit = (1, 1, 1, min(self.tile * problem.dilation[1], max(64, self.tile)), 1)
         self.channels_outer = not channels_inner
-        if not channels_inner or self.spreads or problem.taps > 49:
+        if not channels_inner or (self.spreads and self.inputs > 1) or problem.taps > 49:
             self.order = (BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH)
 
     def floor(self) -> Box:

@@ -24,7 +24,7 @@ POINT_CYCLES = 6.0
 #: Setting up the product of one point.
 PRODUCT_CYCLES = 110
 #: Transforming one vector of weights to one point.
-WEIGHT_CYCLES = 3.5
+WEIGHT_CYCLES = 5.0
 
 
 class Grid:
@@ -80,10 +80,9 @@ def forward_config(problem: ConvProblem, size: int, machine: Machine, late: bool
     # Weights that fit L2 with a band are left their room there. Others stream past as large a band as fits.
     room = machine.l2 - weights
     if late is None:
+        # Transforming them for every box beats doing so once only while the boxes are few.
         tile_bytes = grid.points * (problem.group_inputs + panel * lanes) * problem.itemsize
-        rows = min(tiles, machine.l2 * 3 // 4 // tile_bytes)
-        hidden = machine.vector_bytes / machine.bandwidth < 0.5 * rows * 0.7 + WEIGHT_CYCLES
-        late = 4 * room < machine.l2 and not (hidden and problem.prepared) and problem.kernel[1] == 3
+        late = not problem.prepared and room < 0 and tiles * tile_bytes < 3 * machine.l2
     if late:
         depth = machine.l2 // 4 // (grid.points * panel * machine.vector_bytes)
         depth = even_block(problem.group_inputs, max(16, min(depth, depth_for(panel, machine))), 16)
@@ -100,6 +99,7 @@ class WinogradTiling(DenseTiling):
         self.unit = (1, 1, 1, *grid.unit)
         self.pitch = _pitch(self.inputs, self.lanes, self.itemsize)
         self.terms = self.inputs * problem.kernel[0]
+        self.in_place = all(problem.x_order) and problem.mode == "zeros" and self.inputs >= self.lanes
         #: Between two points of the weights that a box transforms; 0 if they are transformed in advance.
         self.weight_step = config.late_weights and odd_lines(config.depth_block * self.channel_unit, self.itemsize)
         self.growth = 1 if config.late_weights else grid.points / (3 * problem.kernel[1])
@@ -137,6 +137,8 @@ class WinogradTiling(DenseTiling):
     def footprint(self, box: Box) -> int:
         tiles, inputs, cells = self.grid.counts(Band(box[BATCH], *box[DEPTH:]))
         points = self.grid.points
+        if self.in_place:  # x passes through the cache only once
+            cells = prod(box[DEPTH:]) * box[BATCH]
         return ((cells + inputs * points) * self.pitch + tiles * points * self.channel_unit) * self.itemsize
 
     def cycles(self, box: Box) -> float:
@@ -151,10 +153,11 @@ class WinogradTiling(DenseTiling):
         size = channels * self.inputs * self.taps * self.itemsize * self.growth
         fetch = stream_cycles(size, self.weight_bytes + self.budget // 2, self.machine)
         total = max(points * product, fetch) + 0.3 * min(points * product, fetch)
-        total += self.traffic * (cells * self.inputs + prod(band) * channels)
+        total += self.traffic * prod(band) * (self.inputs + channels)
         total += points * POINT_CYCLES * (inputs * ceil_div(self.inputs, lanes) + tiles * vectors) + 1200
         row = box[WIDTH] if self.pitch == problem.in_channels or not problem.x_order.channels_inner else 1
-        total += cells * self.inputs * move_cycles(problem.x_order, True, self.inputs, row, lanes)
+        if not self.in_place:
+            total += cells * self.inputs * move_cycles(problem.x_order, True, self.inputs, row, lanes)
         if not (problem.y_order.plain and problem.y_order.channels_inner):
             row = box[HEIGHT] * box[WIDTH] if box[WIDTH] == self.extent[WIDTH] else box[WIDTH]
             total += prod(band) * channels * move_cycles(problem.y_order, True, channels, row, lanes)

@@ -93,6 +93,7 @@ cdef void run_band(const Context* context, Box* box, Rows* rows, char* scratch) 
     cdef Py_ssize_t i, last = context.count - 1
     cdef const Stage* stage
     cdef Call call
+    call.heading = 0
     for i in range(last - 1, -1, -1):
         ask(&context.steps[i], &context.steps[i + 1], axis, &rows[i + 1], &rows[i])
     call.y = context.x

@@ -1,5 +1,6 @@
 """Dense and grouped forward convolution on the GEMM tile, with lanes along channels or along pixels."""
 
+from fastconv._kernels.ahead cimport Ahead, fetch_next_input
 from fastconv._kernels.copy cimport channels_last, elements, has_lanes, real_kind, row_of, stage_t, window_over
 from fastconv._kernels.finish cimport Epilogue, epilogue_of, finish_t, writes_directly
 from fastconv._kernels.gemm cimport (
@@ -51,6 +52,7 @@ cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t g
     cdef Box region = input_region(job, &window, outputs, group)
     cdef Tensor sums = moved(&call.y, outputs.start)
     cdef Epilogue epilogue = epilogue_of(call, outputs, -1)
+    cdef Ahead ahead
     cdef Product p
     clear_product(&p)
 
@@ -60,6 +62,8 @@ cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t g
     else:
         p.a = <real*>(scratch + job.staged)
         stage(<real*>p.a, &call.x, &window, &region, &ZERO)
+        ahead.count, p.ahead = 0, &ahead
+        fetch_next_input(&ahead, call, outputs, region.start[CHANNEL], job.in_channels, REAL_BYTES)
     list_pixels(outputs.count, window.batch_step, output_step(&window.axis[0]), output_step(&window.axis[1]),
                 output_step(&window.axis[2]), a_rows)
     # Where a kernel row's taps lie side by side, they make one longer run.

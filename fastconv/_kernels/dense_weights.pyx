@@ -1,5 +1,6 @@
 """The weight gradient on the GEMM tile, which sums over pixels. Lanes run along output or input channels."""
 
+from fastconv._kernels.ahead cimport Ahead
 from fastconv._kernels.copy cimport channels_last, copy_t, stage_t
 from fastconv._kernels.gemm cimport Product, clear_product, multiply_in_passes, multiply_t
 from fastconv._kernels.partials cimport Pass, Share, add_columns, biases_of, list_lines, sums_tensor, weights_of
@@ -54,7 +55,8 @@ cdef void input_lanes(const Pass* p, const Share* share, const Product* swapped,
         multiply_in_passes(multiply, &product, max(1, job.pass_pixels // product.depth), job.pass_pixels)
 
 
-cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* sums, char* scratch) noexcept nogil:
+cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* sums, Ahead* next_band,
+                     char* scratch) noexcept nogil:
     cdef const Job* job = <const Job*>p.job
     cdef Py_ssize_t* x_lines = <Py_ssize_t*>(scratch + job.tables)
     cdef Py_ssize_t lines = list_lines(&p.window, band, x_lines), pixels = pixels_in(band), group, i
@@ -64,6 +66,7 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* s
     cdef Tensor source, target
     cdef Product product
     clear_product(&product)
+    product.ahead = next_band
     for i in range(lines):
         dy_lines[i] = i * band.count[WIDTH] * pitch
     product.taps, product.depth, product.accumulate = lines, band.count[WIDTH], True

@@ -112,7 +112,9 @@ cdef void roll_box(const Vectors* v, Py_ssize_t* tables) noexcept nogil:
     cdef Py_ssize_t* w_planes = tables + deep.kernel * v.inputs
     cdef Py_ssize_t n, d, at, first, end, tap, j
     cdef Strip s
-    s.w, s.bias, s.addend = v.w, v.bias, NULL
+    s.w = v.w
+    s.bias = v.bias
+    s.addend = NULL
     s.epilogue = &v.epilogue
     s.x_step = v.window.axis[2].step * v.window.axis[2].dilation
     s.x_row_step = v.window.axis[1].step * v.window.axis[1].dilation
@@ -122,7 +124,7 @@ cdef void roll_box(const Vectors* v, Py_ssize_t* tables) noexcept nogil:
         s.addend_step = elements(&v.epilogue.addend, WIDTH) * v.window.axis[2].dilation
         s.addend_row_step = elements(&v.epilogue.addend, HEIGHT) * v.window.axis[1].dilation
     s.x_planes, s.w_planes = tables, w_planes
-    s.turns, s.w_turn_step, s.rotation = v.turns, deep.kernel * square, v.rotation
+    s.turns, s.w_turn_step, s.rotation = v.turns, deep.kernel * square, &v.rotation[0]
     for n in range(v.outputs.count[BATCH]):
         for d in range(v.outputs.count[DEPTH]):
             at, s.planes = first_tap(v, 0) + d * deep.stride, 0

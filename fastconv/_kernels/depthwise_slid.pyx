@@ -84,7 +84,8 @@ cdef void slide_box(const Vectors* v, Py_ssize_t* tables) noexcept nogil:
     cdef const Axis* along = &v.window.axis[2]
     cdef Py_ssize_t i
     cdef Line line
-    line.outputs, line.addend = v.outputs.count[WIDTH], NULL
+    line.outputs = v.outputs.count[WIDTH]
+    line.addend = NULL
     line.epilogue = &v.epilogue
     line.x_step, line.x_output_step, line.y_step = along.step, along.step * along.stride, elements(&v.sums, WIDTH)
     line.chunk, line.stride = v.chunk, along.stride
@@ -96,9 +97,11 @@ cdef void slide_box(const Vectors* v, Py_ssize_t* tables) noexcept nogil:
     line.w_rows = line.x_rows + v.inputs * v.window.axis[0].kernel * v.window.axis[1].kernel
     line.masks = <uint32_t*>(line.w_rows + (line.w_rows - line.x_rows))
     list_masks(&line, along, v.tile, first_tap(v, 2), v.region.count[WIDTH], <uint32_t*>line.masks)
-    line.turns, line.w_turn_step, line.rotation = v.turns, count_taps(&v.window) * LANES, v.rotation
+    line.turns, line.w_turn_step, line.rotation = v.turns, count_taps(&v.window) * LANES, &v.rotation[0]
     line.vectors, line.x_vector_step, line.w_vector_step = v.count, v.inputs * LANES, v.w_step
-    line.x_back, line.y_back, line.w, line.bias = v.x_back, v.y_back, v.w, v.bias
+    line.x_back, line.y_back = v.x_back, v.y_back
+    line.w = v.w
+    line.bias = v.bias
     slide_rows(v, &line)
 
 

@@ -1,5 +1,6 @@
 """The weight gradient of depthwise layers and small groups, with lanes along channels or along the width."""
 
+from fastconv._kernels.ahead cimport Ahead
 from fastconv._kernels.copy cimport channels_last, copy_t, planar, stage_t, staged_tensor
 from fastconv._kernels.groups cimport Groups, spread_groups
 from fastconv._kernels.partials cimport Pass, Share, add_columns, biases_of, list_lines, sums_tensor, weights_of
@@ -141,7 +142,7 @@ cdef Window spread_window(const Window* window, Py_ssize_t pitch) noexcept nogil
     return result
 
 
-cdef void channel_lanes_accumulate(const Pass* p, const Share* share, const Box* band, real* sums,
+cdef void channel_lanes_accumulate(const Pass* p, const Share* share, const Box* band, real* sums, Ahead* next_band,
                                    char* scratch) noexcept nogil:
     """A share's outputs count in all groups. Sums are the biases, then [vector, group input, tap, lane]."""
     cdef const Job* job = <const Job*>p.job
@@ -203,7 +204,7 @@ cdef real plane_sum(const real* values, Py_ssize_t count) noexcept nogil:
     return lane_sum(load(total))
 
 
-cdef void width_lanes_accumulate(const Pass* p, const Share* share, const Box* band, real* sums,
+cdef void width_lanes_accumulate(const Pass* p, const Share* share, const Box* band, real* sums, Ahead* next_band,
                                  char* scratch) noexcept nogil:
     """A share has whole groups. Each output channel's sums are [input, tap], then its bias."""
     cdef const Job* job = <const Job*>p.job

@@ -3,6 +3,7 @@
 
 from libc.string cimport memset
 
+from fastconv._kernels.ahead cimport Ahead
 from fastconv._kernels.simd cimport real
 from fastconv._kernels.tensor cimport ceil_div
 
@@ -34,6 +35,7 @@ cdef struct Product:
     # That pays if dense panels come from beyond L2.
     const real* b_next
     Py_ssize_t next_step  # elements of that to fetch for each of b_step; 0: as many
+    Ahead* ahead          # or NULL. Without `b_next`, some of it is fetched, and taken off.
 
     int start_kind
     const real* start

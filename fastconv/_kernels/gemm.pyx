@@ -1,5 +1,6 @@
 """The batch-reduce GEMM tile. Its contract is `Product`, in gemm.pxd."""
 
+from fastconv._kernels.ahead cimport Ahead
 from fastconv._kernels.simd cimport (
     LANES, REAL_BYTES, REGISTERS, at_least, at_most, lane_sum, load, load_part, multiply_add, pinned,
     prefetch, real, row_at, splat, store, store_part, vec,
@@ -10,6 +11,7 @@ cdef enum:
     MAX_ROWS = 10
     MAX_VECTORS = 8
     CACHE_LINE = 64
+    AHEAD_BYTES = 40  # per step of a tile: slow enough to leave the tile its own loads
     SUM_REGISTERS = REGISTERS * 3 // 4
 
 cdef struct Strip:
@@ -202,6 +204,15 @@ cdef strip_t STRIPS[MAX_VECTORS]
 STRIPS[:] = [strip_1, strip_2, strip_3, strip_4, strip_5, strip_6, strip_7, strip_8]
 
 
+cdef inline void take_ahead(Ahead* ahead, Strip* strip, Py_ssize_t steps) noexcept nogil:
+    cdef int top = ahead.count - 1
+    cdef Py_ssize_t left = ahead.end[top] - ahead.start[top]
+    strip.ahead, strip.ahead_step = <const char*>ahead.start[top], AHEAD_BYTES
+    ahead.start[top] += AHEAD_BYTES * steps
+    if left <= AHEAD_BYTES * steps:
+        strip.ahead_step, ahead.count = ceil_div(left, max(steps, 1)), top
+
+
 cdef inline void aim(const Product* p, Strip* strip, Py_ssize_t way, Py_ssize_t tiles) noexcept nogil:
     """Share the next panel out among the tiles, each of which fetches at most one line per step."""
     strip.ahead = <const char*>p.b_next
@@ -209,6 +220,8 @@ cdef inline void aim(const Product* p, Strip* strip, Py_ssize_t way, Py_ssize_t 
         strip.ahead_step = min(<Py_ssize_t>CACHE_LINE, ceil_div((p.next_step or p.b_step) * REAL_BYTES, tiles))
         if 0 <= strip.column + way * p.panel < p.columns:
             strip.ahead = <const char*>(strip.b + way * p.b_panel_step)
+    elif p.ahead != NULL and p.ahead.count:
+        take_ahead(p.ahead, strip, tiles * p.taps * p.depth)
 
 
 cdef void multiply(const Product* p) noexcept nogil:

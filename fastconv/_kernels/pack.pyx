@@ -1,6 +1,6 @@
 """Packs weights into the panels that tiles read."""
 
-from fastconv._kernels.simd cimport LANES, load, real, store, transpose, vec
+from fastconv._kernels.simd cimport LANES, load, load_part, real, store, transpose, vec
 from fastconv._kernels.team cimport Team, read_team, spread
 
 cdef enum:
@@ -11,7 +11,7 @@ cdef struct Packing:
     real* packed
     const Py_ssize_t* lanes
     const Py_ssize_t* taps
-    Py_ssize_t width, tap_count, channels, channel_step
+    Py_ssize_t width, tap_count, tap_span, channels, channel_step
     Py_ssize_t packed_tap_step, packed_channel_step
     Py_ssize_t panels, panels_per_task
     bint dense_rows  # each lane's weights are one run of w
@@ -48,6 +48,22 @@ cdef void spaced_lanes(const Packing* p, const real* w, Py_ssize_t spacing, real
                 target += LANES
 
 
+cdef void short_runs(const Packing* p, const real* w, Py_ssize_t spacing, real* packed) noexcept nogil:
+    """One vector of evenly spaced lanes, each with its taps within a vector's length."""
+    cdef vec block[16]
+    cdef real turned[256]
+    cdef Py_ssize_t channel, tap
+    cdef int i
+    for channel in range(p.channels):
+        for i in range(LANES):
+            block[i] = load_part(w + channel * p.channel_step + i * spacing, p.tap_span)
+        transpose(block)
+        for i in range(LANES):
+            store(turned + i * LANES, block[i])
+        for tap in range(p.tap_count):
+            store(packed + channel * p.packed_channel_step + tap * p.packed_tap_step, load(turned + p.taps[tap] * LANES))
+
+
 cdef void transposed_lanes(const Packing* p, const Py_ssize_t* lanes, real* packed) noexcept nogil:
     """One vector of lanes, each with a run of at least LANES weights."""
     cdef vec block[16]
@@ -77,6 +93,9 @@ cdef void pack_panel(const Packing* p, const Py_ssize_t* lanes, real* packed) no
     if whole and p.dense_rows:
         for i in range(p.width // LANES):
             transposed_lanes(p, lanes + i * LANES, packed + i * LANES)
+    elif whole and even and p.tap_span <= LANES and 4 * p.tap_count >= LANES:
+        for i in range(p.width // LANES):
+            short_runs(p, p.w + lanes[i * LANES], lanes[1] - lanes[0], packed + i * LANES)
     elif whole and even:
         spaced_lanes(p, p.w + lanes[0], lanes[1] - lanes[0], packed)
     else:
@@ -108,8 +127,10 @@ def pack(const real[::1] w, real[::1] packed, const Py_ssize_t[:, ::1] lanes, co
     p.packed_channel_step = p.width * (1 if taps_outer else p.tap_count)
     p.panels_per_task = max(1, PARALLEL_ELEMENTS // 2 // size)
     p.dense_rows = (channels == 1 or channel_step == p.tap_count) and channels * p.tap_count >= LANES
+    p.tap_span = 0
     for tap in range(p.tap_count):
         p.dense_rows &= taps[tap] == tap
+        p.tap_span = max(p.tap_span, taps[tap] + 1)
     read_team(target, &team)
     team.scratch_bytes, team.burst = 0, 1 + (1 << 26) // (size * p.panels_per_task)
     if size * p.panels < PARALLEL_ELEMENTS:

@@ -1,5 +1,6 @@
 # What a weight-gradient kernel is given: a share of dw, and a band of pixels to add to that share's sums.
 
+from fastconv._kernels.ahead cimport Ahead
 from fastconv._kernels.copy cimport constant
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, splat, store, vec
 from fastconv._kernels.tensor cimport BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, list_pixels
@@ -18,7 +19,7 @@ cdef struct Share:
     Py_ssize_t group, groups, input, inputs, output, outputs
 
 # Sums start as zeros, and are laid out as the kernel likes.
-ctypedef void (*accumulate_t)(const Pass* p, const Share* share, const Box* band, real* sums,
+ctypedef void (*accumulate_t)(const Pass* p, const Share* share, const Box* band, real* sums, Ahead* next_band,
                               char* scratch) noexcept nogil
 # Write a share's finished sums to dw, and to dbias if it has the first input.
 ctypedef void (*deliver_t)(const Pass* p, const Share* share, const real* sums, char* scratch) noexcept nogil

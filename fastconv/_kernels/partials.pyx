@@ -2,11 +2,12 @@
 
 from libc.string cimport memset
 
+from fastconv._kernels.ahead cimport Ahead, fetch_later, input_of
 from fastconv._kernels.arrays cimport read_tensor
 from fastconv._kernels.program cimport read_window
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, store, vec
 from fastconv._kernels.team cimport Team, borrow_scratch, read_team, return_scratch, spread
-from fastconv._kernels.tensor cimport AXES, Box, ceil_div
+from fastconv._kernels.tensor cimport AXES, CHANNEL, Box, ceil_div
 
 cdef struct Blocks:
     Py_ssize_t pixels[AXES]       # of dy, with 1 for its channels
@@ -59,6 +60,18 @@ cdef Box find_band(const Blocks* blocks, Py_ssize_t index) noexcept nogil:
     return band
 
 
+cdef void aim_at(const Context* context, const Share* share, Py_ssize_t index, Ahead* ahead) noexcept nogil:
+    cdef const Pass* p = &context.arrays
+    cdef Box outputs = find_band(context.blocks, index)
+    cdef Box inputs = input_of(&p.window, &outputs)
+    outputs.start[CHANNEL] = share.group * p.out_channels + share.output
+    outputs.count[CHANNEL] = (share.groups - 1) * p.out_channels + share.outputs
+    inputs.start[CHANNEL] = share.group * p.in_channels + share.input
+    inputs.count[CHANNEL] = (share.groups - 1) * p.in_channels + share.inputs
+    fetch_later(ahead, &p.dy, &outputs, REAL_BYTES)
+    fetch_later(ahead, &p.x, &inputs, REAL_BYTES)
+
+
 cdef void sum_task(const void* pointer, Py_ssize_t task, char* scratch) noexcept nogil:
     cdef const Context* context = <const Context*>pointer
     cdef const Blocks* blocks = context.blocks
@@ -67,6 +80,7 @@ cdef void sum_task(const void* pointer, Py_ssize_t task, char* scratch) noexcept
     cdef Py_ssize_t first = context.bands * partial // blocks.partials + context.round * blocks.round_bands
     cdef Py_ssize_t end = min(context.bands * (partial + 1) // blocks.partials, first + blocks.round_bands)
     cdef real* sums = <real*>(scratch + blocks.own_sums)
+    cdef Ahead ahead
     cdef Box band
     if blocks.own_sums < 0:
         sums = context.partials + task * blocks.elements
@@ -74,7 +88,10 @@ cdef void sum_task(const void* pointer, Py_ssize_t task, char* scratch) noexcept
         memset(sums, 0, blocks.elements * REAL_BYTES)
     for index in range(first, end):
         band = find_band(blocks, index)
-        context.accumulate(&context.arrays, &share, &band, sums, scratch)
+        ahead.count = 0
+        if index + 1 < (context.bands if context.shares == 1 else end):
+            aim_at(context, &share, index + 1, &ahead)
+        context.accumulate(&context.arrays, &share, &band, sums, &ahead, scratch)
     if blocks.own_sums >= 0:
         context.deliver(&context.arrays, &share, sums, scratch)
 

@@ -23,6 +23,7 @@ cdef struct Call:
     const Window* window
     const Post* post
     const View* view  # the one that `y` was seen through; operands need it too
+    int heading       # a hint: the thread's next box lies after this one (1), before it (-1), or anywhere
 
 # Compute a box of y. The box counts channels in the kernel's own units.
 ctypedef void (*block_t)(const Call* call, const Box* box, char* scratch) noexcept nogil

@@ -81,6 +81,7 @@ cdef void run_step(const Step* step, const Call* arrays, const Box* box, char* s
     call.weights = <const char*>arrays.weights + step.weights_offset
     call.bias = NULL if arrays.bias == NULL else <char*>arrays.bias + step.bias_offset
     call.job, call.window, call.post, call.view = step.job, &step.window, arrays.post, &step.y_view
+    call.heading = arrays.heading
     step.run(&call, box, scratch)
 
 
@@ -168,5 +169,6 @@ cdef class Program:
         context.steps, context.count, context.parts = self.steps, self.count, self.parts
         context.order = &CHANNELS_OUTER[0] if self.channels_outer else &CHANNELS_INNER[0]
         last_backwards = context.backwards = not last_backwards
+        context.arrays.heading = 0 if self.tasks <= self.team.active else -1 if context.backwards else 1
         context.tasks, context.workers = self.tasks, self.team.active
         spread(run_task, &context, self.tasks, &self.team)

@@ -79,34 +79,41 @@ cdef inline void store_column(int rows, const Strip* s, Py_ssize_t column, vec* 
         y += y_row_step
 
 
+cdef inline bint roll_column(int taps, int rows, int phase, const Strip* s, Py_ssize_t column, const real* bias,
+                             vec* sums) noexcept nogil:
+    """Add a column, store the output that it completes, and start the next in its slot. False after the last."""
+    cdef int done = (phase + 1) % taps * rows, i
+    cdef Py_ssize_t plane
+    if s.first_column <= column < s.end_column:
+        for plane in range(s.planes):
+            add_column(taps, rows, phase, s, s.x + column * s.x_step + s.x_planes[plane], s.w + s.w_planes[plane], sums)
+    if column >= taps - 1:
+        store_column(rows, s, column - (taps - 1), sums + done)
+    if taps > 3:
+        for i in range(rows, taps * rows):
+            sums[i] = sums[(i + rows) % (taps * rows)]
+        done = 0
+    for i in range(rows):
+        sums[done + i] = load(bias)
+    return column < s.outputs + taps - 2
+
+
 cdef inline void roll(int taps, int rows, const Strip* s) noexcept nogil:
     """Call with literal `taps` and `rows`. Only the first and last `taps - 1` rows of input may be padding.
 
     Three taps take turns in their slots; more would make too much code, so their sums are moved along.
     """
-    cdef int phases = taps if taps == 3 else 1, phase, i, done
     cdef vec sums[21]
-    cdef vec start = splat(0) if s.bias == NULL else load(s.bias)
     cdef real bias[16]
-    cdef Py_ssize_t column = min(s.first_column, taps - 1), plane
-    store(bias, start)
+    cdef Py_ssize_t column = min(s.first_column, taps - 1)
+    cdef int i
+    store(bias, splat(0) if s.bias == NULL else load(s.bias))
     for i in range(taps * rows):
-        sums[i] = start
-    while True:
-        for phase in range(phases):
-            if s.first_column <= column < s.end_column:
-                for plane in range(s.planes):
-                    add_column(taps, rows, phase, s, s.x + column * s.x_step + s.x_planes[plane],
-                               s.w + s.w_planes[plane], sums)
-            done = (phase + 1) % taps * rows
-            if column >= taps - 1:
-                store_column(rows, s, column - (taps - 1), sums + done)
+        sums[i] = load(bias)
+    if taps == 3:
+        while (roll_column(3, rows, 0, s, column, bias, sums) and roll_column(3, rows, 1, s, column + 1, bias, sums)
+               and roll_column(3, rows, 2, s, column + 2, bias, sums)):
+            column += 3
+    else:
+        while roll_column(taps, rows, 0, s, column, bias, sums):
             column += 1
-            if column == s.outputs + taps - 1:
-                return
-            if phases == 1:
-                for i in range(rows, taps * rows):
-                    sums[i] = sums[(i + rows) % (taps * rows)]
-                done = 0
-            for i in range(rows):
-                sums[done + i] = load(bias)

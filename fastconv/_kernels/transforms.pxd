@@ -4,9 +4,12 @@
 # to rounding as +-1 and +-2 do, and cost the same with fused multiply-adds. F(2, 3) uses 0, +-1 and
 # infinity. A size of 1 stands for an axis that is not transformed. Call with a literal `size`.
 
-from fastconv._kernels.simd cimport load, pinned, real, splat, store, vec
-from fastconv._kernels.tensor cimport BATCH, DEPTH, HEIGHT, WIDTH, Box
-from fastconv._kernels.window cimport Window
+from libc.string cimport memset
+
+from fastconv._kernels.copy cimport has_lanes, stage_t, window_over
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, pinned, real, splat, store, vec
+from fastconv._kernels.tensor cimport BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved
+from fastconv._kernels.window cimport ZEROS, Window, region_of
 
 cdef enum:
     MOST_POINTS = 36
@@ -25,7 +28,11 @@ cdef struct Grid:
     Py_ssize_t images, planes, rows, columns
     Py_ssize_t row_gap, column_gap  # dilation: a tile takes every so many cells
     Py_ssize_t batch_step, depth_step, height_step, width_step
-    Py_ssize_t vectors              # of channels
+    Py_ssize_t vectors, back        # of channels. The last is moved back, to overlap its neighbour.
+    # Unless `zeros` is NULL, it stands for the cells outside these bounds along the depth, height and width.
+    const real* zeros
+    Py_ssize_t first[3]
+    Py_ssize_t end[3]
     Py_ssize_t pitch, point_step    # of the points, which are [point, tile, channel]
 
 # Transform every tile.
@@ -116,9 +123,11 @@ cdef inline void transform_line(int kind, int size, const vec* a, int a_step, ve
 
 
 cdef inline void transform_tile(int kind, int height_size, int size, const real* source, Py_ssize_t row_step,
-                                Py_ssize_t column_step, vec* result, real* target, Py_ssize_t step) noexcept nogil:
+                                Py_ssize_t column_step, const real** table, vec* result, real* target,
+                                Py_ssize_t step) noexcept nogil:
     """Transform the columns of one tile of vectors, and then its rows.
 
+    Unless `table` is a literal NULL, it lists the cells column by column, and `row_step` is added to each.
     The results go row by row to `target`, `step` apart; or to `result`, if that is not a literal NULL.
     """
     cdef bint forth = kind < OUTPUT
@@ -133,7 +142,7 @@ cdef inline void transform_tile(int kind, int height_size, int size, const real*
     for j in range(columns):
         cell = source
         for i in range(rows):
-            line[i] = pinned(load(cell))
+            line[i] = pinned(load(cell if table == NULL else table[j * rows + i] + row_step))
             cell += row_step
         transform_line(kind, height_size, line, 1, middle + j, columns)
         source += column_step
@@ -161,9 +170,9 @@ cdef inline Box whole_tiles(const Window* window, const Box* outputs, int height
 
 
 cdef inline Grid grid_over(const Window* window, const Box* outputs, int height_size, int size) noexcept nogil:
-    """The tiles of `outputs` in cells that are staged as `window` says. The caller adds the last three fields."""
+    """The tiles of `outputs` in cells that are staged as `window` says. The caller adds vectors and points."""
     cdef Grid grid
-    grid.size, grid.height_size = size, height_size
+    grid.size, grid.height_size, grid.back, grid.zeros = size, height_size, 0, NULL
     grid.row_gap, grid.column_gap = window.axis[1].dilation, window.axis[2].dilation
     grid.images, grid.planes = outputs.count[BATCH], outputs.count[DEPTH]
     grid.rows = count_tiles(outputs.count[HEIGHT], height_size, grid.row_gap)
@@ -171,3 +180,35 @@ cdef inline Grid grid_over(const Window* window, const Box* outputs, int height_
     grid.batch_step, grid.depth_step = window.batch_step, window.axis[0].step
     grid.height_step, grid.width_step = window.axis[1].step, window.axis[2].step
     return grid
+
+
+cdef inline Box input_cells(const Window* window, const Box* outputs, int height_size, int size, Py_ssize_t first,
+                            Py_ssize_t channels) noexcept nogil:
+    cdef Box tiled = whole_tiles(window, outputs, height_size, size)
+    cdef Box region = region_of(window, &tiled)
+    region.start[CHANNEL], region.count[CHANNEL] = first, channels
+    return region
+
+
+cdef inline const real* find_input(stage_t stage, const Tensor* x, const Window* window, const Box* outputs,
+                                   const Box* region, real* staged, Grid* grid) noexcept nogil:
+    """The corner of `region`: in x itself if it can be read there, else staged.
+
+    `grid` comes with its sizes and its points, and is set to match.
+    """
+    cdef Py_ssize_t channels = region.count[CHANNEL], pitch = grid.pitch, point_step = grid.point_step
+    cdef bint in_place = window.mode == ZEROS and channels >= LANES and has_lanes(x, CHANNEL, channels)
+    cdef Window own = window_over(window, x) if in_place else window[0]
+    cdef real zero = 0
+    cdef int i
+    grid[0] = grid_over(&own, outputs, grid.height_size, grid.size)
+    grid.planes, grid.vectors = region.count[DEPTH], ceil_div(channels, LANES)
+    grid.pitch, grid.point_step = pitch, point_step
+    if not in_place:
+        stage(staged, x, window, region, &zero)
+        return staged
+    memset(staged, 0, channels * REAL_BYTES)
+    grid.zeros, grid.back = staged, grid.vectors * LANES - channels
+    for i in range(3):
+        grid.first[i], grid.end[i] = -region.start[DEPTH + i], window.axis[i].size - region.start[DEPTH + i]
+    return <real*>moved(x, region.start).data

@@ -1,21 +1,23 @@
 """Forward convolution with Winograd's transforms, a box of tiles at a time."""
 
+from fastconv._kernels.ahead cimport Ahead, fetch_later, fetch_next_input
 from fastconv._kernels.copy cimport channels_last, elements, row_of, stage_t
 from fastconv._kernels.finish cimport Epilogue, epilogue_of, finish_t, writes_directly
 from fastconv._kernels.gemm cimport START_C, Product, clear_product, multiply_in_passes, multiply_t
 from fastconv._kernels.grouped cimport each_group
 from fastconv._kernels.program cimport Call
 from fastconv._kernels.simd cimport (
-    LANES, any_lane, at_least, at_most, is_nan, load, load_some, real, sibling, splat, store_some, vec,
+    LANES, REAL_BYTES, any_lane, at_least, at_most, is_nan, load, load_some, real, sibling, splat, store_some, vec,
 )
 from fastconv._kernels.team cimport Team, read_team, spread
 from fastconv._kernels.tensor cimport (
     BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, list_pixels, moved, round_up,
 )
 from fastconv._kernels.transforms cimport (
-    INPUT, OUTPUT, OUTPUT_GRADIENT, WEIGHTS, Grid, grid_over, points_of, tile_start, transform_tile, whole_tiles,
+    INPUT, MOST_POINTS, OUTPUT, OUTPUT_GRADIENT, WEIGHTS, Grid, find_input, grid_over, input_cells, points_of,
+    tile_start, transform_tile,
 )
-from fastconv._kernels.window cimport count_taps, list_taps, output_step, region_of
+from fastconv._kernels.window cimport count_taps, list_taps, output_step
 
 cdef multiply_t multiply = <multiply_t>sibling(__name__, "gemm", "multiply")
 cdef stage_t stage = <stage_t>sibling(__name__, "copy", "stage")
@@ -45,22 +47,46 @@ cdef struct Tile:
 ctypedef bint (*from_points_t)(const Tile* tile, const real* products, Py_ssize_t step) noexcept nogil
 
 
+cdef inline bint list_cells(int height_size, int size, const Grid* grid, Py_ssize_t d, Py_ssize_t h, Py_ssize_t w,
+                            const real* tile, const real** table) noexcept nogil:
+    """If a tile of input holds padding, list its cells and return True."""
+    cdef int rows = points_of(height_size), i, j
+    cdef bint in_plane = grid.first[0] <= d < grid.end[0], in_column
+    if (in_plane and grid.first[1] <= h and h + (rows - 1) * grid.row_gap < grid.end[1]
+            and grid.first[2] <= w and w + (size + 1) * grid.column_gap < grid.end[2]):
+        return False
+    for j in range(size + 2):
+        in_column = in_plane and grid.first[2] <= w + j * grid.column_gap < grid.end[2]
+        for i in range(rows):
+            table[j * rows + i] = grid.zeros
+            if in_column and grid.first[1] <= h + i * grid.row_gap < grid.end[1]:
+                table[j * rows + i] = tile + i * grid.row_gap * grid.height_step + j * grid.column_gap * grid.width_step
+    return True
+
+
 cdef inline void each_tile(int kind, int height_size, int size, const Grid* grid, const real* cells,
                            real* points) noexcept nogil:
-    cdef Py_ssize_t n, d, h, w, vector
-    cdef const real* row
+    cdef Py_ssize_t n, d, i, j, h, w, vector, at, last = (grid.vectors - 1) * LANES - grid.back
+    cdef Py_ssize_t row_step = grid.row_gap * grid.height_step, column_step = grid.column_gap * grid.width_step
+    cdef Py_ssize_t point_step = grid.point_step
+    cdef const real* table[MOST_POINTS]
     cdef const real* tile
     for n in range(grid.images):
         for d in range(grid.planes):
-            for h in range(grid.rows):
-                row = (cells + n * grid.batch_step + d * grid.depth_step
-                       + tile_start(h, height_size, grid.row_gap) * grid.height_step)
-                for w in range(grid.columns):
-                    tile = row + tile_start(w, size, grid.column_gap) * grid.width_step
-                    for vector in range(grid.vectors):
-                        transform_tile(kind, height_size, size, tile + vector * LANES, grid.row_gap * grid.height_step,
-                                       grid.column_gap * grid.width_step, NULL, points + vector * LANES,
-                                       grid.point_step)
+            for i in range(grid.rows):
+                h = tile_start(i, height_size, grid.row_gap)
+                for j in range(grid.columns):
+                    w = tile_start(j, size, grid.column_gap)
+                    tile = cells + n * grid.batch_step + d * grid.depth_step + h * grid.height_step + w * grid.width_step
+                    if kind == INPUT and grid.zeros != NULL and list_cells(height_size, size, grid, d, h, w, tile, table):
+                        for vector in range(grid.vectors):
+                            at = min(vector * LANES, last)
+                            transform_tile(kind, height_size, size, tile, at, 0, table, NULL, points + at, point_step)
+                    else:
+                        for vector in range(grid.vectors):
+                            at = min(vector * LANES, last)
+                            transform_tile(kind, height_size, size, tile + at, row_step, column_step, NULL, NULL,
+                                           points + at, point_step)
                     points += grid.pitch
 
 
@@ -117,7 +143,7 @@ cdef inline bint from_points(int height_size, int size, const Tile* tile, const 
     cdef int i
     checks[0] = checks[1] = splat(0)
     while channel < tile.channels:
-        transform_tile(OUTPUT, height_size, size, products + channel, (size + 2) * step, step, values, NULL, 0)
+        transform_tile(OUTPUT, height_size, size, products + channel, (size + 2) * step, step, NULL, values, NULL, 0)
         for i in range(height_size * size):
             checks[i % 2] += values[i] * splat(0)
         if tile.rows == height_size and tile.columns == size and channel + LANES <= tile.channels:
@@ -170,8 +196,8 @@ cdef void redo_directly(const Call* call, const Tile* tile, const Grid* grid, co
         store_any_tile(job.size, tile, vector * LANES, values)
 
 
-cdef void store_panel(const Call* call, const Box* outputs, const Grid* grid, const Tensor* sums, Tile* tile,
-                      Py_ssize_t channel, const real* w, Py_ssize_t* tables, char* scratch) noexcept nogil:
+cdef void store_panel(const Call* call, const Box* outputs, const Box* region, Grid* grid, const Tensor* sums,
+                      Tile* tile, Py_ssize_t channel, const real* w, Py_ssize_t* tables, char* scratch) noexcept nogil:
     """Bring back every tile of the panel that starts at `channel` of the box, and has the plain weights `w`."""
     cdef const Job* job = <const Job*>call.job
     cdef const Tensor* addend = &tile.epilogue.addend
@@ -196,6 +222,9 @@ cdef void store_panel(const Call* call, const Box* outputs, const Grid* grid, co
                     if addend.data != NULL:
                         tile.addend = row_of(addend, n, d, h) + x * elements(addend, WIDTH) + channel
                     if not back(tile, products, job.product_step):
+                        if grid.zeros != NULL:  # the direct sums need their padding staged
+                            stage(<real*>(scratch + job.staged), &call.x, call.window, region, &ZERO)
+                            grid[0] = grid_over(call.window, outputs, job.height_size, job.size)
                         redo_directly(call, tile, grid, <real*>(scratch + job.staged) + n * grid.batch_step
                                       + d * output_step(&call.window.axis[0]) + h * grid.height_step
                                       + x * grid.width_step, w, tables)
@@ -210,7 +239,7 @@ cdef inline Grid weight_grid(int height_size, int size, Py_ssize_t depth_taps, P
                              Py_ssize_t point_step) noexcept nogil:
     """One depth tap of plain weights, which are [channel, tap, column]: a tile for each channel."""
     cdef Grid grid
-    grid.size, grid.height_size, grid.planes = size, height_size, channels
+    grid.size, grid.height_size, grid.planes, grid.back = size, height_size, channels, 0
     grid.images = grid.rows = grid.columns = grid.row_gap = grid.column_gap = 1
     grid.width_step, grid.height_step, grid.batch_step = panel, 3 * panel, 0
     grid.depth_step = depth_taps * (9 if height_size > 1 else 3) * panel
@@ -256,14 +285,13 @@ cdef void multiply_transformed(const Job* job, Product* p, const real* w, char* 
 cdef void convolve_group(const Call* call, const Box* outputs, Py_ssize_t group, char* scratch) noexcept nogil:
     """Depth taps are summed directly, in the products."""
     cdef const Job* job = <const Job*>call.job
-    cdef Box tiled = whole_tiles(call.window, outputs, job.height_size, job.size)
-    cdef Box region = region_of(call.window, &tiled)
-    cdef Grid grid = grid_over(call.window, outputs, job.height_size, job.size)
-    region.start[CHANNEL], region.count[CHANNEL] = group * job.in_channels, job.in_channels
-    stage(<real*>(scratch + job.staged), &call.x, call.window, &region, &ZERO)
-    grid.planes, grid.vectors = region.count[DEPTH], ceil_div(job.in_channels, LANES)
-    grid.pitch, grid.point_step = job.pitch, job.point_step
-    to_points(INPUT, &grid, <real*>(scratch + job.staged), <real*>(scratch + job.points))
+    cdef Box region = input_cells(call.window, outputs, job.height_size, job.size, group * job.in_channels,
+                                  job.in_channels)
+    cdef Grid grid
+    grid.height_size, grid.size, grid.pitch, grid.point_step = job.height_size, job.size, job.pitch, job.point_step
+    cdef const real* cells = find_input(stage, &call.x, call.window, outputs, &region, <real*>(scratch + job.staged),
+                                        &grid)
+    to_points(INPUT, &grid, cells, <real*>(scratch + job.points))
 
     cdef Tensor sums = moved(&call.y, outputs.start)
     cdef Epilogue epilogue = epilogue_of(call, outputs, CHANNEL)
@@ -288,6 +316,11 @@ cdef void convolve_group(const Call* call, const Box* outputs, Py_ssize_t group,
     cdef Py_ssize_t first = outputs.start[CHANNEL] + group * (round_up(job.out_channels, job.panel) - job.out_channels)
     cdef Tile tile
     tile.epilogue = &epilogue
+    cdef Ahead ahead
+    ahead.count, p.ahead = 0, &ahead
+    fetch_next_input(&ahead, call, outputs, region.start[CHANNEL], job.in_channels, REAL_BYTES)
+    if sums.data != scratch + job.sums:
+        fetch_later(&ahead, &call.y, outputs, REAL_BYTES)
     cdef const real* plain
     for i in range(ceil_div(outputs.count[CHANNEL], job.panel)):
         tile.channels = min(job.panel, outputs.count[CHANNEL] - i * job.panel)
@@ -299,7 +332,7 @@ cdef void convolve_group(const Call* call, const Box* outputs, Py_ssize_t group,
         else:
             multiply_transformed(job, &p, <const real*>call.weights + job.transformed
                                  + first * points * p.taps * job.in_channels, scratch)
-        store_panel(call, outputs, &grid, &sums, &tile, i * job.panel, plain, b_taps + p.taps, scratch)
+        store_panel(call, outputs, &region, &grid, &sums, &tile, i * job.panel, plain, b_taps + p.taps, scratch)
         first += job.panel
     finish(call, outputs, &sums, epilogue.done)
 

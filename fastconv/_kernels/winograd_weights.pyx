@@ -1,14 +1,16 @@
 """The weight gradient with Winograd's transforms: x and dy go to the points, where their products are summed."""
 
+from fastconv._kernels.ahead cimport Ahead
 from fastconv._kernels.copy cimport channels_last, copy_t, stage_t, window_over
 from fastconv._kernels.gemm cimport Product, clear_product, multiply_in_passes, multiply_t
 from fastconv._kernels.partials cimport Pass, Share, add_columns, biases_of, sums_tensor, weights_of
 from fastconv._kernels.simd cimport LANES, real, sibling
 from fastconv._kernels.tensor cimport BATCH, CHANNEL, DEPTH, Box, Tensor, ceil_div, moved, pixels_in, round_up
 from fastconv._kernels.transforms cimport (
-    INPUT, OUTPUT_GRADIENT, WEIGHT_GRADIENT, Grid, grid_over, points_of, to_points_t, transform_tile, whole_tiles,
+    INPUT, OUTPUT_GRADIENT, WEIGHT_GRADIENT, Grid, find_input, grid_over, input_cells, points_of, to_points_t,
+    transform_tile, whole_tiles,
 )
-from fastconv._kernels.window cimport ZEROS, Window, count_taps, region_of
+from fastconv._kernels.window cimport ZEROS, Window, count_taps
 
 cdef multiply_t multiply = <multiply_t>sibling(__name__, "gemm", "multiply")
 cdef copy_t copy = <copy_t>sibling(__name__, "copy", "copy")
@@ -47,17 +49,18 @@ cdef void transform_dy(const Pass* p, const Box* band, Py_ssize_t first, Py_ssiz
     to_points(OUTPUT_GRADIENT, &grid, staged, <real*>(scratch + job.dy_points))
 
 
-cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* sums, char* scratch) noexcept nogil:
+cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* sums, Ahead* next_band,
+                     char* scratch) noexcept nogil:
     cdef const Job* job = <const Job*>p.job
-    cdef Box tiled = whole_tiles(&p.window, band, job.height_size, job.size)
-    cdef Box region = region_of(&p.window, &tiled)
+    cdef Box region = input_cells(&p.window, band, job.height_size, job.size, 0, share.inputs)
+    cdef const real* cells
     cdef Grid grid = grid_over(&p.window, band, job.height_size, job.size)
     cdef Py_ssize_t points = points_of(job.height_size) * points_of(job.size), biases = round_up(share.outputs, LANES)
     cdef Py_ssize_t group, i, tap, point, channel, plane = grid.rows * grid.columns
     cdef Product product
     clear_product(&product)
-    grid.planes, grid.vectors = region.count[DEPTH], ceil_div(share.inputs, LANES)
-    grid.pitch, grid.point_step = job.x_pitch, job.x_point_step
+    product.ahead = next_band
+    grid.planes, grid.pitch, grid.point_step = region.count[DEPTH], job.x_pitch, job.x_point_step
 
     product.taps, product.depth = band.count[BATCH] * band.count[DEPTH], plane
     if p.window.axis[0].kernel == 1 and p.window.axis[0].stride == 1:  # the planes of x and of dy match
@@ -73,9 +76,9 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* s
     product.b_taps, product.b_step, product.panel = dy_planes, job.panel, job.panel
 
     for group in range(share.group, share.group + share.groups):
-        region.start[CHANNEL], region.count[CHANNEL] = group * p.in_channels + share.input, share.inputs
-        stage(<real*>(scratch + job.staged), &p.x, &p.window, &region, &ZERO)
-        to_points(INPUT, &grid, <real*>(scratch + job.staged), <real*>(scratch + job.x_points))
+        region.start[CHANNEL] = group * p.in_channels + share.input
+        cells = find_input(stage, &p.x, &p.window, band, &region, <real*>(scratch + job.staged), &grid)
+        to_points(INPUT, &grid, cells, <real*>(scratch + job.x_points))
         for i in range(ceil_div(share.outputs, job.panel)):
             channel = i * job.panel
             product.columns = min(job.panel, biases - channel)
@@ -96,7 +99,7 @@ cdef inline void from_points(int height_size, int size, const real* sums, Py_ssi
     cdef Py_ssize_t vector
     for vector in range(outputs // LANES):
         transform_tile(WEIGHT_GRADIENT, height_size, size, sums + vector * LANES, (size + 2) * sum_step, sum_step,
-                       NULL, taps + vector * LANES, outputs)
+                       NULL, NULL, taps + vector * LANES, outputs)
 
 
 cdef void taps_of(const Job* job, const real* sums, real* taps, Py_ssize_t outputs) noexcept nogil:

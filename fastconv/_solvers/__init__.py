@@ -16,11 +16,13 @@ from fastconv._solvers.pool import PoolChannels, PoolGradient, PoolWidth
 from fastconv._solvers.protocol import Solver
 from fastconv._solvers.rnn import Fused, Merged
 from fastconv._solvers.rnn_backward import ThroughTime
+from fastconv._solvers.scatter import DenseScatter
 from fastconv._solvers.winograd import Winograd, WinogradWeights
 
 _FORWARD: tuple[Solver[Any, Any], ...] = (
     DenseChannels(),
     DensePixels(),
+    DenseScatter(),
     DepthwiseChannels(),
     DepthwiseWidth(),
     Winograd(4),

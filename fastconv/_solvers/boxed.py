@@ -11,7 +11,7 @@ from fastconv._heuristics.boxes import Box, Cut, Layout, Tiling, deal, fit_cache
 from fastconv._heuristics.threads import Schedule, burst_of
 from fastconv._kernels.program import PostList, Program
 from fastconv._solvers import pieces
-from fastconv._solvers.packing import Packer, Panels
+from fastconv._solvers.packing import Packer, Packs, Panels
 from fastconv._solvers.pointwise import program_within
 from fastconv._solvers.protocol import Solver, Target
 from fastconv._solvers.routine import Array, Kernel, Routine, Step
@@ -166,7 +166,7 @@ def _largest(problem: ConvProblem) -> ConvProblem:
 class BoxedRoutine:
     writes_once = True
 
-    def __init__(self, packer: Packer, program: Program) -> None:
+    def __init__(self, packer: Packs, program: Program) -> None:
         self.program, self.pack_key, self.pack, self.run = program, packer.key, packer.pack, program.run
 
 

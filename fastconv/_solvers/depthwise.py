@@ -48,7 +48,10 @@ class DepthwiseChannels(BoxedSolver[VectorConfig]):
 
     def choose(self, problem: ConvProblem, machine: Machine) -> VectorConfig:
         chunk = 0 if rolled_rows(problem, machine) > 2 and problem.output[1] > 1 else chunks_for(problem, 2)[0]
-        return VectorConfig(chunk, dense.band_kb(machine) // 2, 4, 0)
+        # Many taps repay an aligned, compact copy.
+        staged = int(problem.taps > 81)
+        sweep = 4 if chunk and problem.taps > 16 else 1024
+        return VectorConfig(chunk, dense.band_kb(machine) // 2, sweep, staged)
 
     def vary(self, problem: ConvProblem, machine: Machine) -> Iterator[VectorConfig]:
         default = self.choose(problem, machine)

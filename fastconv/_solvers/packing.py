@@ -1,8 +1,8 @@
 """Packs the weights of a pass's pieces into one buffer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -43,6 +43,15 @@ class Panels(NamedTuple):
             lanes[-self.width :] -= len(lanes) - self.run
         starts = np.arange(0, problem.out_channels, self.run)[:, None]
         return np.where(lanes < self.run, starts + lanes, -1).reshape(-1, self.width)
+
+
+class Packs(Protocol):
+    """What packs a routine's weights."""
+
+    @property
+    def key(self) -> Hashable: ...
+
+    def pack(self, w: Array, bias: Array | None) -> tuple[Array, Array | None]: ...
 
 
 class Packer:
