@@ -176,7 +176,9 @@ class BuildKernels(build_ext):
         write_if_changed(stamp, repr([self.compiler.compiler_so, flags, ISA["isas_for"]()]))
         for extension in self.extensions:
             extension.extra_compile_args = flags + extension.extra_compile_args
-            extension.extra_link_args = openmp + ([] if os.environ.get("FASTCONV_BUILD_SYMBOLS") else ["-Wl,-x"])
+            extension.extra_link_args = openmp + (
+                [] if os.environ.get("FASTCONV_BUILD_SYMBOLS") else ["-Wl,-x"]
+            )
             extension.depends.append(str(stamp))
         super().build_extensions()
 

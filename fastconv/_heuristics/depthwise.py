@@ -34,7 +34,7 @@ class VectorConfig(NamedTuple):
 
 
 def rotates(problem: ConvProblem, lanes: int) -> bool:
-    """Whether each group's outputs lie in the same lanes as its inputs, so that only the sums need to move."""
+    """Whether each group's outputs lie in the same lanes as its inputs, so that nothing is spread."""
     return problem.in_channels == problem.out_channels and lanes % problem.group_inputs == 0
 
 
@@ -78,7 +78,10 @@ class VectorTiling(Tiling):
         self.spreads = not rotates(problem, self.lanes)
         channels_inner = problem.x_order.channels_inner
         self.in_place = (
-            problem.x_order.plain and channels_inner and not config.staged and (self.spreads or problem.in_channels >= self.lanes)
+            problem.x_order.plain
+            and channels_inner
+            and not config.staged
+            and (self.spreads or problem.in_channels >= self.lanes)
         )
         self.stages = not self.in_place or problem.mode != "zeros"
         self.tile = tile_for(problem.output[2])
@@ -151,7 +154,11 @@ class VectorTiling(Tiling):
             total = lines * (ceil_div(box[WIDTH], self.tile) * (vectors * tile + 10) + 40)
         else:
             columns = min(box[WIDTH] + problem.span(2) - 1, max(problem.size[2], box[WIDTH]))
-            total = lines * vectors * (columns * (0.58 * problem.taps * self.inputs + 2) + 10 * problem.dilation[2])
+            total = (
+                lines
+                * vectors
+                * (columns * (0.58 * problem.taps * self.inputs + 2) + 10 * problem.dilation[2])
+            )
         depth, height, width = self.region(box)
         cells = box[BATCH] * depth * height * width
         if not self.in_place:

@@ -69,7 +69,8 @@ class ScatterTiling(Tiling):
     def cycles(self, box: Box) -> float:
         problem, lanes, vectors = self.problem, self.lanes, self.columns // self.lanes
         depth, height, width = (
-            min(problem.size[i], ceil_div(box[DEPTH + i] + problem.span(i) - 1, problem.stride[i])) for i in range(3)
+            min(problem.size[i], ceil_div(box[DEPTH + i] + problem.span(i) - 1, problem.stride[i]))
+            for i in range(3)
         )
         rows, chunk = problem.kernel[0] * problem.kernel[1], min(width, self.config.chunk)
         run = ceil_div(problem.kernel[2] * self.outputs, lanes)

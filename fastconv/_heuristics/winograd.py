@@ -72,7 +72,9 @@ class WinogradConfig(NamedTuple):
     late_weights: int  #: 1: each box transforms the weights anew, so that they are fetched at their own size
 
 
-def forward_config(problem: ConvProblem, size: int, machine: Machine, late: bool | None = None) -> WinogradConfig:
+def forward_config(
+    problem: ConvProblem, size: int, machine: Machine, late: bool | None = None
+) -> WinogradConfig:
     grid, lanes = Grid(problem, size), machine.lanes(problem.itemsize)
     tiles = grid.counts(Band(problem.batch, *problem.output))[0]
     panel = best_panel(min(tiles, 48), ceil_div(problem.group_outputs, lanes), machine)
@@ -94,14 +96,18 @@ def forward_config(problem: ConvProblem, size: int, machine: Machine, late: bool
 
 class WinogradTiling(DenseTiling):
     def __init__(self, problem: ConvProblem, size: int, config: WinogradConfig, machine: Machine) -> None:
-        super().__init__(problem, DenseConfig(*config[:3]), machine, config.vectors * machine.lanes(problem.itemsize))
+        super().__init__(
+            problem, DenseConfig(*config[:3]), machine, config.vectors * machine.lanes(problem.itemsize)
+        )
         self.grid = grid = Grid(problem, size)
         self.unit = (1, 1, 1, *grid.unit)
         self.pitch = _pitch(self.inputs, self.lanes, self.itemsize)
         self.terms = self.inputs * problem.kernel[0]
         self.in_place = all(problem.x_order) and problem.mode == "zeros" and self.inputs >= self.lanes
         #: Between two points of the weights that a box transforms; 0 if they are transformed in advance.
-        self.weight_step = config.late_weights and odd_lines(config.depth_block * self.channel_unit, self.itemsize)
+        self.weight_step = config.late_weights and odd_lines(
+            config.depth_block * self.channel_unit, self.itemsize
+        )
         self.growth = 1 if config.late_weights else grid.points / (3 * problem.kernel[1])
         self.weight_bytes = int(self.weight_bytes * self.growth)
         self.far_weights = self.weight_bytes + self.budget > machine.l2
@@ -148,7 +154,9 @@ class WinogradTiling(DenseTiling):
         groups, channels = self.share(box)
         vectors, passes = ceil_div(channels, lanes), ceil_div(self.terms, self.config.depth_block)
         product = self.terms * term_cycles(tiles, vectors, self.config.vectors, self.machine)
-        product += passes * (tiles * vectors * SUM_CYCLES + PRODUCT_CYCLES * ceil_div(channels, self.channel_unit))
+        product += passes * (
+            tiles * vectors * SUM_CYCLES + PRODUCT_CYCLES * ceil_div(channels, self.channel_unit)
+        )
         product += self.terms * vectors * (WEIGHT_CYCLES + 1 if self.weight_step else 1)
         size = channels * self.inputs * self.taps * self.itemsize * self.growth
         fetch = stream_cycles(size, self.weight_bytes + self.budget // 2, self.machine)

@@ -97,7 +97,8 @@ cdef void slide_box(const Vectors* v, Py_ssize_t* tables) noexcept nogil:
     line.w_rows = line.x_rows + v.inputs * v.window.axis[0].kernel * v.window.axis[1].kernel
     line.masks = <uint32_t*>(line.w_rows + (line.w_rows - line.x_rows))
     list_masks(&line, along, v.tile, first_tap(v, 2), v.region.count[WIDTH], <uint32_t*>line.masks)
-    line.turns, line.w_turn_step, line.rotation = v.turns, count_taps(&v.window) * LANES, &v.rotation[0]
+    line.turns, line.w_turn_step = v.turns, count_taps(&v.window) * LANES
+    line.rotation = &v.rotation[0]
     line.vectors, line.x_vector_step, line.w_vector_step = v.count, v.inputs * LANES, v.w_step
     line.x_back, line.y_back = v.x_back, v.y_back
     line.w = v.w

@@ -61,7 +61,8 @@ cdef void short_runs(const Packing* p, const real* w, Py_ssize_t spacing, real* 
         for i in range(LANES):
             store(turned + i * LANES, block[i])
         for tap in range(p.tap_count):
-            store(packed + channel * p.packed_channel_step + tap * p.packed_tap_step, load(turned + p.taps[tap] * LANES))
+            store(packed + tap * p.packed_tap_step, load(turned + p.taps[tap] * LANES))
+        packed += p.packed_channel_step
 
 
 cdef void transposed_lanes(const Packing* p, const Py_ssize_t* lanes, real* packed) noexcept nogil:

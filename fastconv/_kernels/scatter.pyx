@@ -52,7 +52,8 @@ cdef void add_stamps(const Stamps* shared, const real* products, Py_ssize_t firs
         start = first + turn - skipped + (turns if turn < skipped else 0)
         for row in range(s.rows):
             pixel = start
-            source, target = products + (start - first) * s.pitch + s.sources[row], sums + s.targets[row] + start * s.step
+            source = products + (start - first) * s.pitch + s.sources[row]
+            target = sums + s.targets[row] + start * s.step
             while pixel < end:
                 i = 0
                 while i < whole:
@@ -122,7 +123,8 @@ cdef void scatter_group(const Call* call, const Box* outputs, Py_ssize_t group, 
     p.b = <const real*>call.weights + group * round_up(columns, job.panel) * job.in_channels
     p.c = <real*>(scratch + job.products)
     cdef Stamps stamps
-    stamps.run, stamps.pitch, stamps.step = axis[2].kernel * job.out_channels, p.columns, axis[2].stride * job.out_channels
+    stamps.run, stamps.pitch = axis[2].kernel * job.out_channels, p.columns
+    stamps.step = axis[2].stride * job.out_channels
     stamps.sources = <Py_ssize_t*>(scratch + job.tables)
     stamps.targets = stamps.sources + axis[0].kernel * axis[1].kernel
 

@@ -51,6 +51,8 @@ cdef inline bint list_cells(int height_size, int size, const Grid* grid, Py_ssiz
                             const real* tile, const real** table) noexcept nogil:
     """If a tile of input holds padding, list its cells and return True."""
     cdef int rows = points_of(height_size), i, j
+    if grid.zeros == NULL:
+        return False
     cdef bint in_plane = grid.first[0] <= d < grid.end[0], in_column
     if (in_plane and grid.first[1] <= h and h + (rows - 1) * grid.row_gap < grid.end[1]
             and grid.first[2] <= w and w + (size + 1) * grid.column_gap < grid.end[2]):
@@ -77,8 +79,9 @@ cdef inline void each_tile(int kind, int height_size, int size, const Grid* grid
                 h = tile_start(i, height_size, grid.row_gap)
                 for j in range(grid.columns):
                     w = tile_start(j, size, grid.column_gap)
-                    tile = cells + n * grid.batch_step + d * grid.depth_step + h * grid.height_step + w * grid.width_step
-                    if kind == INPUT and grid.zeros != NULL and list_cells(height_size, size, grid, d, h, w, tile, table):
+                    tile = cells + n * grid.batch_step + d * grid.depth_step + h * grid.height_step
+                    tile += w * grid.width_step
+                    if kind == INPUT and list_cells(height_size, size, grid, d, h, w, tile, table):
                         for vector in range(grid.vectors):
                             at = min(vector * LANES, last)
                             transform_tile(kind, height_size, size, tile, at, 0, table, NULL, points + at, point_step)

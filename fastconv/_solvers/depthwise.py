@@ -6,7 +6,15 @@ from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._heuristics import bounds, dense
 from fastconv._heuristics.boxes import Box, Layout
-from fastconv._heuristics.depthwise import DepthwiseConfig, PlaneTiling, VectorConfig, VectorTiling, chunks_for, rolled_rows, rotates
+from fastconv._heuristics.depthwise import (
+    DepthwiseConfig,
+    PlaneTiling,
+    VectorConfig,
+    VectorTiling,
+    chunks_for,
+    rolled_rows,
+    rotates,
+)
 from fastconv._solvers.boxed import BoxedSolver
 from fastconv._solvers.neighbours import neighbours
 from fastconv._solvers.packing import Panels
@@ -47,7 +55,9 @@ class DepthwiseChannels(BoxedSolver[VectorConfig]):
         return small_group_fault(problem, machine)
 
     def choose(self, problem: ConvProblem, machine: Machine) -> VectorConfig:
-        chunk = 0 if rolled_rows(problem, machine) > 2 and problem.output[1] > 1 else chunks_for(problem, 2)[0]
+        chunk = (
+            0 if rolled_rows(problem, machine) > 2 and problem.output[1] > 1 else chunks_for(problem, 2)[0]
+        )
         # Many taps repay an aligned, compact copy.
         staged = int(problem.taps > 81)
         sweep = 4 if chunk and problem.taps > 16 else 1024
@@ -64,7 +74,9 @@ class DepthwiseChannels(BoxedSolver[VectorConfig]):
 
     def panels(self, problem: ConvProblem, config: VectorConfig, machine: Machine) -> Panels:
         lanes = machine.lanes(problem.itemsize)
-        rotated = ("sums" if config.chunk else "inputs") * (problem.group_inputs > 1 and rotates(problem, lanes))
+        rotated = ("sums" if config.chunk else "inputs") * (
+            problem.group_inputs > 1 and rotates(problem, lanes)
+        )
         return Panels(lanes, problem.out_channels, overlap=True, rotated=rotated)
 
     def kernel(self, tiling: VectorTiling, box: Box, layout: Layout, target: Target) -> Kernel:
@@ -77,7 +89,8 @@ class DepthwiseChannels(BoxedSolver[VectorConfig]):
             "groups": groups,
             "tile": tiling.tile,
             "chunk": tiling.config.chunk,
-            "sweep": tiling.config.sweep, "in_place": tiling.in_place,
+            "sweep": tiling.config.sweep,
+            "in_place": tiling.in_place,
         }
         job.update(zip(("pitch", "spread_pitch"), tiling.pitches(box), strict=True))
         job.update(zip(("staged", "spread", "sums", "tables"), layout.offsets, strict=True))

@@ -58,12 +58,19 @@ class DenseScatter(Solver[ConvProblem, ScatterConfig]):
         tiling = ScatterTiling(problem, config, machine)
         cut = deal(tiling)
         scratch = tiling.layout(cut.box).scratch_bytes
-        return Schedule(cut.workers, scratch, 0, burst_of(cut.box_cycles), cut.balance, Boxes(cut.parts, cut.box))
+        return Schedule(
+            cut.workers, scratch, 0, burst_of(cut.box_cycles), cut.balance, Boxes(cut.parts, cut.box)
+        )
 
     def build(self, problem: ConvProblem, config: ScatterConfig, target: Target) -> Routine:
         tiling, (parts, box) = ScatterTiling(problem, config, target.machine), target.schedule.blocks
         layout, panel = tiling.layout(box), config.vectors * tiling.lanes
-        job = {"in_channels": tiling.inputs, "out_channels": tiling.outputs, "panel": panel, "chunk": config.chunk}
+        job = {
+            "in_channels": tiling.inputs,
+            "out_channels": tiling.outputs,
+            "panel": panel,
+            "chunk": config.chunk,
+        }
         job.update(zip(("staged", "products", "sums", "tables"), layout.offsets, strict=True))
         step = Step(target.kernel("scatter").kernel(job), layout.window, tiling.extent, tiling.unit)
         return BoxedRoutine(_Packer(problem, panel, target), Program((step,), parts, False, target))
@@ -88,5 +95,7 @@ class _Packer:
         problem, lanes, target = self._problem, self._lanes, self._target
         packed = aligned_bytes(lanes.size * problem.group_inputs * w.itemsize).view(w.dtype)
         step = problem.taps * (problem.group_outputs if problem.kind == "transposed" else 1)
-        target.kernel("pack").pack(w, packed, lanes, np.zeros(1, np.intp), problem.group_inputs, step, False, target)
+        target.kernel("pack").pack(
+            w, packed, lanes, np.zeros(1, np.intp), problem.group_inputs, step, False, target
+        )
         return packed, bias

@@ -63,7 +63,9 @@ class Winograd(BoxedSolver[WinogradConfig]):
         yield other
         for config in (default, other):
             bands = [config.band_kb * sixths // 6 for sixths in (4, 9, 2, 18)]
-            yield from neighbours(config, vectors=range(2, 1 + min(4, vectors)), band_kb=bands, late_weights=())
+            yield from neighbours(
+                config, vectors=range(2, 1 + min(4, vectors)), band_kb=bands, late_weights=()
+            )
 
     def tiling(self, problem: ConvProblem, config: WinogradConfig, machine: Machine) -> WinogradTiling:
         return WinogradTiling(problem, self.size, config, machine)
@@ -87,7 +89,9 @@ class Winograd(BoxedSolver[WinogradConfig]):
             "far_weights": tiling.far_weights,
         }
         job.update(zip(("point_step", "product_step"), tiling.point_steps(box), strict=True))
-        job.update(zip(("staged", "points", "products", "weights", "sums", "tables"), layout.offsets, strict=True))
+        job.update(
+            zip(("staged", "points", "products", "weights", "sums", "tables"), layout.offsets, strict=True)
+        )
         kernel: Kernel = target.kernel("winograd").kernel(job)
         return kernel
 
