@@ -22,6 +22,8 @@ POINTER = 8
 SUM_CYCLES = 2.0
 #: One turn of a tile's loop over taps.
 TAP_CYCLES = 3.0
+#: Measured: kernels with lanes along pixels fall this much further short of their counts than the others.
+PLANAR_PENALTY = 1.25
 
 
 class DenseConfig(NamedTuple):
@@ -265,10 +267,10 @@ class PixelTiling(DenseTiling):
         row = runs[2].cells(box[WIDTH])
         each = move_cycles(problem.x_order, False, self.inputs, row, lanes)
         if problem.stride[2] > 1:
-            each = max(each + 0.1, 0 if problem.stride[2] == 2 and row >= lanes else 1.2)
+            each = max(each + 0.25, 0 if problem.stride[2] == 2 and row >= lanes else 1.2)
         total += _staged_pixels(runs, box) * self.inputs * each
         direct = problem.y_order.plain and (not problem.y_order.channels_inner or problem.out_channels == 1)
         if not direct or (flat and row > box[WIDTH]):
             pixels = box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]
             total += pixels * channels * move_cycles(problem.y_order, False, channels, box[WIDTH], lanes)
-        return self.with_weights(groups * total, groups * channels)
+        return self.with_weights(groups * total * PLANAR_PENALTY, groups * channels)

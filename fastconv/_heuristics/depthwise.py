@@ -5,7 +5,7 @@ from typing import NamedTuple
 from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
-from fastconv._heuristics.dense import POINTER
+from fastconv._heuristics.dense import PLANAR_PENALTY, POINTER
 from fastconv._heuristics.staging import (
     Runs,
     bare_window,
@@ -253,11 +253,11 @@ class PlaneTiling(Tiling):
         planes, row = self.planes(cells, box), runs[2].cells(box[WIDTH])
         each = move_cycles(problem.x_order, False, planes if self.interleaved else 1, row, lanes)
         if problem.stride[2] > 1:
-            each = max(each + 0.1, 0 if problem.stride[2] == 2 and row >= lanes else 1.2)
+            each = max(each + 0.25, 0 if problem.stride[2] == 2 and row >= lanes else 1.2)
         total += cells * row / round_up(row, lanes) * each + 400 / planes
         interleaved = problem.y_order.channels_inner and problem.out_channels > 1
         if interleaved or not problem.y_order.plain or box[WIDTH] < lanes:
             channels = planes * self.multiplier if interleaved else 1
             each = move_cycles(problem.y_order, False, channels, box[WIDTH], lanes)
             total += each * self.multiplier * box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]
-        return total * box[CHANNEL]
+        return total * box[CHANNEL] * PLANAR_PENALTY

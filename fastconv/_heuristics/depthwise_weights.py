@@ -1,12 +1,13 @@
 """Blocks for the weight gradient of depthwise layers and small groups."""
 
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._heuristics.boxes import Box, Layout, lay_out
 from fastconv._heuristics.dense import POINTER
+from fastconv._heuristics.depthwise import rotates
 from fastconv._heuristics.partials import (
     Band,
     ShareTiling,
@@ -19,7 +20,7 @@ from fastconv._heuristics.partials import (
 from fastconv._heuristics.staging import Runs, compact, move_cycles, odd_lines, phased, spanning
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
-#: `MAX_TAPS` of depthwise_weights.pyx.
+#: `MAX_TAPS` of planar_weights.pyx.
 TILE_TAPS = 10
 
 
@@ -39,12 +40,19 @@ def _budget(config: ShareConfig, machine: Machine) -> int:
     return min(config.band_kb << 10, machine.workspace_limit // 3)
 
 
+def reads_in_place(problem: ConvProblem, lanes: int) -> bool:
+    """With lanes along channels. Many taps repay an aligned, compact copy."""
+    plain = all((*problem.x_order, *problem.y_order)) and problem.mode == "zeros"
+    return plain and rotates(problem, lanes) and problem.in_channels >= lanes and problem.taps <= 81
+
+
 def vector_config(problem: ConvProblem, machine: Machine) -> ShareConfig:
     lanes = machine.lanes(problem.itemsize)
-    wide = problem.x_order.channels_inner and problem.taps * problem.group_inputs <= 49
-    most = (320 if wide else 64) // machine.vector_bytes
-    vectors = even_block(ceil_div(problem.out_channels, lanes), most if problem.x_order.channels_inner else 1)
-    return ShareConfig(vectors, machine.l2 // 4 >> 10, partials_for(problem, 1 / lanes, machine))
+    size = 64 if problem.x_order.channels_inner else 0  # of a task's share of a pixel
+    if size and problem.taps * problem.group_inputs <= 81:
+        size = 16384 if reads_in_place(problem, lanes) else 320
+    vectors = even_block(ceil_div(problem.out_channels, lanes), size // machine.vector_bytes)
+    return ShareConfig(vectors, machine.l2 // 4 >> 10, partials_for(problem, 2 / lanes, machine))
 
 
 def plane_config(problem: ConvProblem, machine: Machine) -> ShareConfig:
@@ -61,27 +69,27 @@ class VectorShares(ShareTiling):
     """Lanes along channels. A box's outputs count in all groups."""
 
     def __init__(self, problem: ConvProblem, config: ShareConfig, machine: Machine) -> None:
-        inputs = problem.group_inputs
-        self.spreads = inputs * problem.group_outputs > 1
-        self.problem = problem
+        inputs, lanes = problem.group_inputs, machine.lanes(problem.itemsize)
+        self.spreads, self.in_place = not rotates(problem, lanes), reads_in_place(problem, lanes)
+        self.runs = [spanning(problem, axis) for axis in range(3)]
+        vectors = min(config.channels, ceil_div(problem.out_channels, lanes))
 
         def size(band: Band) -> int:
-            cells = staged_cells(self.runs_of(band), band)
-            return machine.vector_bytes * (
-                (cells + prod(band)) * config.channels + self.spreads * cells * inputs
-            )
+            cells = prod(band) * prod(problem.stride) if self.in_place else staged_cells(self.runs, band)
+            return machine.vector_bytes * ((cells + prod(band)) * vectors + self.spreads * cells * inputs)
 
-        band = fit_band(problem, config.partials, size, _budget(config, machine))
+        budget = config.band_kb * 3 << 9 if self.in_place else _budget(config, machine)
+        unit = (1, 1, 1, min(problem.output[2], 64) if self.in_place else 1)
+        band = fit_band(problem, config.partials, size, budget, unit)
         super().__init__(problem, machine, band, config.partials)
-        self.runs = self.runs_of(band)
-        self.cells = staged_cells(self.runs, band)
+        self.cells = staged_cells(self.runs, self.band)
         self.extent = (self.partials, 1, 1, problem.out_channels, 1)
-        self.unit, self.share = (1, 1, 1, self.lanes, 1), (1, 1, config.channels * self.lanes)
-
-    def runs_of(self, band: Band) -> list[Runs]:
-        if self.spreads:
-            return [spanning(self.problem, axis) for axis in range(3)]
-        return [compact(self.problem, axis, band[1 + axis]) for axis in range(3)]
+        self.unit, self.share = (1, 1, 1, lanes, 1), (1, 1, vectors * lanes)
+        common = gcd(problem.stride[2], problem.dilation[2])
+        self.tap_gap, self.output_gap = problem.stride[2] // common, problem.dilation[2] // common
+        #: About how many tiles one vector's taps make.
+        self.tiles = inputs * max(self.taps / 12, min(self.tap_gap, problem.kernel[2]))
+        self.ahead_step = int(machine.vector_bytes * (1 + prod(problem.stride)) / 2 / self.tiles) + 1
 
     def elements(self, box: Box) -> int:
         return round_up(box[3], self.lanes) * (1 + self.inputs * self.taps)
@@ -92,25 +100,29 @@ class VectorShares(ShareTiling):
             pitch = min(self.problem.groups, channels // self.outputs + 2) * self.inputs
         elif pitch * self.itemsize % 256 == 0:
             pitch = odd_lines(pitch, self.itemsize)
+        size = 0 if self.in_place else self.itemsize
         return lay_out(
             interleaved_window(self.problem, self.runs, self.band, pitch),
-            self.cells * pitch * self.itemsize,
+            self.cells * pitch * size,
             self.spreads * self.cells * self.inputs * self.machine.vector_bytes,
-            self.pixels * channels * self.itemsize,
-            POINTER * (self.pixels // self.band.width + self.inputs * self.taps),
+            self.pixels * channels * size,
         )
 
     def band_cycles(self, box: Box) -> float:
         problem, lanes, band, channels = self.problem, self.lanes, self.band, box[3]
         terms, vectors = self.inputs * self.taps, ceil_div(channels, lanes)
-        total = vectors * (self.pixels * (_tile_cycles(terms, 1.1) * (1 + 1 / band.width) + 1) + 6 * terms)
+        tiles = self.tiles
+        line = band.width * (0.5 * terms + 2.5 * tiles) + 25 * tiles * min(band.width, self.output_gap)
+        total = vectors * (self.pixels / band.width * line + 3 * terms + 60 * tiles) + 300
+        if self.in_place:
+            return total
         if self.spreads:
             total += self.cells * vectors * self.inputs * (1 + ceil_div(self.inputs, self.outputs))
         inputs = ceil_div(channels * self.inputs, self.outputs)
         row = 1 if problem.x_order.channels_inner else band.width
         total += self.cells * inputs * move_cycles(problem.x_order, True, inputs, row, lanes)
         row = 1 if problem.y_order.channels_inner else band.width * band.rows
-        return total + self.pixels * channels * move_cycles(problem.y_order, True, channels, row, lanes) + 900
+        return total + self.pixels * channels * move_cycles(problem.y_order, True, channels, row, lanes) + 600
 
 
 class PlaneShares(ShareTiling):
@@ -148,7 +160,6 @@ class PlaneShares(ShareTiling):
         return lay_out(
             planar_window(self.problem, self.runs, self.band, self.cells),
             box[1] * self.inputs * self.cells * self.itemsize,
-            0,
             box[1] * self.outputs * self.pixels * self.itemsize,
             POINTER * (self.pixels // self.band.width + self.inputs * self.taps),
         )
@@ -156,11 +167,11 @@ class PlaneShares(ShareTiling):
     def band_cycles(self, box: Box) -> float:
         problem, lanes, width = self.problem, self.lanes, self.band.width
         terms, inputs, outputs = self.inputs * self.taps, box[1] * self.inputs, box[1] * self.outputs
-        vectors = self.pixels // width * (ceil_div(width, lanes) + 0.5)
-        load_cost = 1 + self.machine.vector_bytes / 64
+        vectors = self.pixels // width * (ceil_div(width, lanes) + 1)
+        load_cost = 1 + self.machine.vector_bytes / 32
         total = outputs * (vectors * _tile_cycles(terms, load_cost) + ceil_div(terms, TILE_TAPS) * 150 + 60)
         each = move_cycles(problem.x_order, False, inputs, width, lanes)
         if problem.stride[2] > 1:
             each = max(each + 0.1, 0 if problem.stride[2] == 2 and width >= lanes else 1.2)
-        total += inputs * self.cells * each + 900
+        total += inputs * self.cells * each * 1.5 + 900
         return total + outputs * self.pixels * move_cycles(problem.y_order, False, outputs, width, lanes)

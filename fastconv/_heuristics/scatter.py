@@ -11,7 +11,7 @@ from fastconv._heuristics.staging import bare_window, move_cycles
 from fastconv._heuristics.threads import ceil_div, round_up
 
 #: Adding one vector of products to the sums, which lie anywhere in a cache line.
-STAMP_CYCLES = 3.5
+STAMP_CYCLES = 4.5
 
 
 class ScatterConfig(NamedTuple):

@@ -238,7 +238,7 @@ class WinogradShares(ShareTiling):
         _, groups, inputs, outputs, _ = box
         problem, lanes, points = self.problem, self.lanes, self.grid.points
         vectors, passes = ceil_div(outputs, lanes), ceil_div(self.tiles, self.pass_tiles)
-        product = self.tiles * term_cycles(inputs, vectors, self.vectors, self.machine)
+        product = 1.25 * self.tiles * term_cycles(inputs, vectors, self.vectors, self.machine)  # all from L2
         product += passes * (
             inputs * vectors * 2 * SUM_CYCLES + PRODUCT_CYCLES * ceil_div(outputs, self.panel)
         )

@@ -1,250 +1,297 @@
-"""The weight gradient of depthwise layers and small groups, with lanes along channels or along the width."""
+"""The weight gradient of depthwise layers and small groups, with lanes along channels."""
 
 from fastconv._kernels.ahead cimport Ahead
-from fastconv._kernels.copy cimport channels_last, copy_t, planar, stage_t, staged_tensor
+from fastconv._kernels.convert cimport size_of
+from fastconv._kernels.copy cimport channels_last, constant, copy_t, elements, stage_t, staged_tensor, window_over
 from fastconv._kernels.groups cimport Groups, spread_groups
-from fastconv._kernels.partials cimport Pass, Share, add_columns, biases_of, list_lines, sums_tensor, weights_of
+from fastconv._kernels.partials cimport Pass, Share, biases_of, sums_tensor, weights_of
 from fastconv._kernels.simd cimport (
-    LANES, REAL_BYTES, lane_sum, load, load_part, real, sibling, splat, store, store_some, load_some, transpose, vec,
+    LANES, REAL_BYTES, REGISTERS, lane_index, load, load_indices, permute, pinned, prefetch, real, sibling, splat,
+    store, vec,
 )
-from fastconv._kernels.tensor cimport BATCH, CHANNEL, DEPTH, WIDTH, Box, Tensor, ceil_div, moved, pixels_in, round_up
-from fastconv._kernels.window cimport Window, count_taps, list_taps, output_step, region_of
+from fastconv._kernels.tensor cimport (
+    BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, round_up,
+)
+from fastconv._kernels.window cimport Axis, Window, count_taps, region_of
 
 cdef copy_t copy = <copy_t>sibling(__name__, "copy", "copy")
 cdef stage_t stage = <stage_t>sibling(__name__, "copy", "stage")
 cdef real ZERO = 0
 
-cdef enum:
-    MAX_TAPS = 10
-
 cdef struct Job:
     Groups groups
-    Py_ssize_t staged, spread, panels, tables  # byte offsets in scratch
+    bint in_place   # x and dy are read where they are. The last vector is then moved back, to be whole.
+    bint spreads    # x is spread over the lanes of dy. Else a group has the same lanes in both.
+    # Along the width, taps this far apart meet the same cells of x from outputs that far apart.
+    Py_ssize_t tap_gap, output_gap
+    Py_ssize_t ahead_step              # bytes of the next band to fetch, twice for each pixel of each tile
+    Py_ssize_t staged, spread, panels  # byte offsets in scratch
 
-cdef struct Lines:
-    # Lines of `count` vectors, and then one of `tail` lanes. Steps are in elements.
-    Py_ssize_t lines, count, tail
-    const real* x
+cdef struct Band:
+    # One vector of channels over a band. Steps are in elements.
+    const real* x       # the first pixel's first tap
     const real* dy
-    const Py_ssize_t* x_lines
-    Py_ssize_t x_step, dy_step, dy_line_step
+    Window window       # with the steps of x
+    Py_ssize_t at[3]    # where `x` is along each axis; it is padding outside of 0 to the axis's size
+    Py_ssize_t count[5]
+    Py_ssize_t dy_step[5]
+    Py_ssize_t tap_gap, output_gap
+    const lane_index* lanes  # unless NULL, the lanes of dy are permuted so
+    Ahead* ahead
+    Py_ssize_t ahead_step
+
+cdef struct Tile:
+    # Up to three kernel rows, with a run of taps in each.
+    Py_ssize_t depth[3]
+    Py_ssize_t height[3]  # in cells
+    Py_ssize_t tap        # the run's first
+    real* sums            # of the first row's first tap
+    real* bias            # or NULL
 
 
-cdef inline void correlate(int taps, const Lines* lines, const Py_ssize_t* offsets, vec* result) noexcept nogil:
-    """Set `result` to the lane by lane sums of dy times x at each of a literal number of offsets.
-
-    With few taps, odd and even vectors have sums of their own, so that the chains are not too few.
-    """
-    cdef int ways = 2 if taps <= 5 else 1, tap, way
-    cdef vec sums[2 * MAX_TAPS]
-    cdef const real* x[MAX_TAPS]
-    cdef const real* dy
-    cdef Py_ssize_t line, at, left, x_step = lines.x_step, dy_step = lines.dy_step
-    cdef vec value
-    for tap in range(taps):
-        x[tap] = lines.x + offsets[tap]
-    for tap in range(ways * taps):
-        sums[tap] = splat(0)
-    for line in range(lines.lines):
-        at, dy, left = lines.x_lines[line], lines.dy + line * lines.dy_line_step, lines.count
-        while left >= ways:
-            for way in range(ways):
-                value = load(dy)
-                for tap in range(taps):
-                    sums[way * taps + tap] += value * load(x[tap] + at)
-                at += x_step
-                dy += dy_step
-            left -= ways
-        if ways > 1 and left:
-            value = load(dy)
-            for tap in range(taps):
-                sums[tap] += value * load(x[tap] + at)
-            at += x_step
-            dy += dy_step
-        if lines.tail:
-            value = load_part(dy, lines.tail)
-            for tap in range(taps):
-                sums[(ways - 1) * taps + tap] += value * load_part(x[tap] + at, lines.tail)
-    for tap in range(taps):
-        result[tap] = sums[tap] + sums[taps + tap] if ways > 1 else sums[tap]
+cdef inline vec cell_at(bint guarded, const real* x, size_t column, size_t limit) noexcept nogil:
+    if guarded and column >= limit:
+        return splat(0)
+    return pinned(load(x))
 
 
-cdef void correlate_any(Py_ssize_t taps, const Lines* lines, const Py_ssize_t* offsets, vec* result) noexcept nogil:
-    if taps == 1:
-        correlate(1, lines, offsets, result)
-    elif taps == 2:
-        correlate(2, lines, offsets, result)
-    elif taps == 3:
-        correlate(3, lines, offsets, result)
-    elif taps == 4:
-        correlate(4, lines, offsets, result)
-    elif taps == 5:
-        correlate(5, lines, offsets, result)
-    elif taps == 6:
-        correlate(6, lines, offsets, result)
-    elif taps == 7:
-        correlate(7, lines, offsets, result)
-    elif taps == 8:
-        correlate(8, lines, offsets, result)
-    elif taps == 9:
-        correlate(9, lines, offsets, result)
-    else:
-        correlate(10, lines, offsets, result)
+cdef inline void add_pixel(int rows, int taps, int phase, bint guarded, const Band* band, const real** x,
+                           size_t* limits, Py_ssize_t at, size_t column, const real* dy, vec* cells,
+                           vec* sums) noexcept nogil:
+    """Load the cell that the last tap meets into the slot that is free, and add dy's product with every cell."""
+    cdef vec value = pinned(load(dy))
+    cdef int row, tap
+    sums[rows * taps] += value
+    if band.lanes != NULL:
+        value = permute(value, load_indices(band.lanes))
+    for row in range(rows):
+        cells[row * taps + (phase + taps - 1) % taps] = cell_at(guarded, x[row] + at, column, limits[row])
+        for tap in range(taps):
+            sums[row * taps + tap] += value * cells[row * taps + (phase + tap) % taps]
 
 
-cdef void add_lane_sums(vec* values, Py_ssize_t count, real* sums) noexcept nogil:
-    """Add the sum of the lanes of each of `count` values to `sums`."""
-    cdef vec block[16]
-    cdef Py_ssize_t part, left
-    cdef int i
-    for part in range(ceil_div(count, LANES)):
-        left = count - part * LANES
-        for i in range(LANES):
-            block[i] = values[part * LANES + min(i, left - 1)]
-        transpose(block)
-        for i in range(1, LANES):
-            block[0] += block[i]
-        store_some(sums + part * LANES, load_some(sums + part * LANES, left) + block[0], left)
-
-
-cdef void correlate_all(const Lines* lines, const Py_ssize_t* offsets, Py_ssize_t terms, bint by_lane,
-                        real* sums) noexcept nogil:
-    """Add each term's sums to `sums`: a vector each if `by_lane`, else one number."""
-    cdef Py_ssize_t tiles = ceil_div(terms, MAX_TAPS), done = 0, taps, i
-    cdef vec result[MAX_TAPS]
-    while done < terms:
-        taps = ceil_div(terms - done, tiles)
-        correlate_any(taps, lines, offsets + done, result)
-        if by_lane:
+cdef inline void add_line(int rows, int taps, const Band* band, const real** x, size_t* limits, Py_ssize_t column,
+                          const real* dy, Py_ssize_t left, vec* sums) noexcept nogil:
+    """Roll the taps along `left` pixels, loading each cell of x once. The cells take turns in their registers."""
+    cdef Py_ssize_t gap = band.output_gap * band.window.axis[2].stride, x_step = gap * band.window.axis[2].step
+    cdef Py_ssize_t dy_step = band.output_gap * band.dy_step[WIDTH]
+    cdef Py_ssize_t at = (column - band.at[2]) * band.window.axis[2].step
+    cdef vec cells[14]
+    cdef int row, i, top = band.ahead.count - 1
+    cdef size_t ahead = <size_t>dy, ahead_step = 0
+    if top >= 0:  # one vector of each pixel is no pattern that the CPU fetches by itself
+        ahead, ahead_step = band.ahead.start[top], band.ahead_step
+        band.ahead.start[top] += 2 * left * ahead_step
+        band.ahead.count -= band.ahead.start[top] >= band.ahead.end[top]
+    for i in range(taps - 1):
+        for row in range(rows):
+            cells[row * taps + i] = cell_at(True, x[row] + at, column, limits[row])
+        at, column = at + x_step, column + gap
+    cdef Py_ssize_t clear = limits[0]  # turns that start before this column meet no padding
+    for row in range(1, rows):
+        clear = min(clear, <Py_ssize_t>limits[row])
+    clear -= (taps - 1) * gap
+    while left > 0:
+        while left >= taps and 0 <= column < clear:
             for i in range(taps):
-                store(sums + (done + i) * LANES, load(sums + (done + i) * LANES) + result[i])
-        else:
-            add_lane_sums(result, taps, sums + done)
-        done += taps
-        tiles -= 1
+                add_pixel(rows, taps, i, False, band, x, limits, at, 0, dy, cells, sums)
+                prefetch(<char*>ahead)
+                prefetch(<char*>ahead + ahead_step)
+                at, dy, ahead = at + x_step, dy + dy_step, ahead + 2 * ahead_step
+            column, left = column + taps * gap, left - taps
+        for i in range(taps):
+            if left > i:
+                add_pixel(rows, taps, i, True, band, x, limits, at, column, dy, cells, sums)
+                prefetch(<char*>ahead)
+                at, column, dy, ahead = at + x_step, column + gap, dy + dy_step, ahead + 2 * ahead_step
+        left -= taps
 
 
-cdef Py_ssize_t list_terms(const Window* window, Py_ssize_t inputs, Py_ssize_t input_step,
-                           Py_ssize_t* offsets) noexcept nogil:
-    cdef Py_ssize_t taps = list_taps(window, window.axis[2].kernel, offsets), i
-    for i in range(taps, inputs * taps):
-        offsets[i] = offsets[i - taps] + input_step
-    return inputs * taps
+cdef inline void add_tile(int rows, int taps, const Band* band, const Tile* tile) noexcept nogil:
+    """Call with literal `rows` and `taps`."""
+    cdef const Axis* axis = &band.window.axis[0]
+    cdef vec sums[15]
+    cdef const real* x[3]
+    cdef size_t limits[3]
+    cdef size_t depth, height
+    cdef Py_ssize_t n, d, h, first, left
+    cdef real* target
+    cdef int row, i
+    if 2 * rows * taps + 3 > REGISTERS:
+        return
+    for i in range(rows * taps + 1):
+        sums[i] = splat(0)
+    for n in range(band.count[BATCH]):
+        for d in range(band.count[DEPTH]):
+            for h in range(band.count[HEIGHT]):
+                for row in range(rows):
+                    depth, height = d * axis[0].stride + tile.depth[row], h * axis[1].stride + tile.height[row]
+                    x[row] = band.x + (n * band.window.batch_step + <Py_ssize_t>depth * axis[0].step
+                                       + <Py_ssize_t>height * axis[1].step)
+                    limits[row] = axis[2].size * ((depth + <size_t>band.at[0] < <size_t>axis[0].size)
+                                                  & (height + <size_t>band.at[1] < <size_t>axis[1].size))
+                for first in range(min(band.output_gap, band.count[WIDTH])):
+                    left = band.count[WIDTH]
+                    if band.output_gap > 1:
+                        left = ceil_div(left - first, band.output_gap)
+                    add_line(rows, taps, band, x, limits,
+                             band.at[2] + first * axis[2].stride + tile.tap * axis[2].dilation,
+                             band.dy + n * band.dy_step[BATCH] + d * band.dy_step[DEPTH] + h * band.dy_step[HEIGHT]
+                             + first * band.dy_step[WIDTH], left, sums)
+    for row in range(rows):
+        for i in range(taps):
+            target = tile.sums + (row * axis[2].kernel + i * band.tap_gap) * LANES
+            store(target, load(target) + sums[row * taps + i])
+    if tile.bias != NULL:
+        store(tile.bias, load(tile.bias) + sums[rows * taps])
 
 
-cdef Window spread_window(const Window* window, Py_ssize_t pitch) noexcept nogil:
-    """The same layout, with `pitch` elements to a pixel."""
-    cdef Window result = window[0]
-    cdef int i
-    result.batch_step = window.batch_step // window.axis[2].step * pitch
-    for i in range(3):
-        result.axis[i].step = window.axis[i].step // window.axis[2].step * pitch
-    return result
+cdef inline void add_rows(int rows, Py_ssize_t taps, const Band* band, const Tile* tile) noexcept nogil:
+    if taps == 1:
+        add_tile(rows, 1, band, tile)
+    elif taps == 2:
+        add_tile(rows, 2, band, tile)
+    elif taps == 3 or rows == 3:
+        add_tile(rows, 3, band, tile)
+    elif taps == 4:
+        add_tile(rows, 4, band, tile)
+    elif taps == 5:
+        add_tile(rows, 5, band, tile)
+    elif taps == 6:
+        add_tile(rows, 6, band, tile)
+    else:
+        add_tile(rows, 7, band, tile)
 
 
-cdef void channel_lanes_accumulate(const Pass* p, const Share* share, const Box* band, real* sums, Ahead* next_band,
-                                   char* scratch) noexcept nogil:
-    """A share's outputs count in all groups. Sums are the biases, then [vector, group input, tap, lane]."""
+cdef void add_any(Py_ssize_t rows, Py_ssize_t taps, const Band* band, const Tile* tile) noexcept nogil:
+    if rows == 1:
+        add_rows(1, taps, band, tile)
+    elif rows == 2:
+        add_rows(2, taps, band, tile)
+    else:
+        add_rows(3, taps, band, tile)
+
+
+cdef void add_taps(const Band* band, real* sums, real* bias) noexcept nogil:
+    """Add to [tap, lane], and to `bias` unless it is NULL."""
+    cdef const Axis* axis = &band.window.axis[0]
+    cdef Py_ssize_t all_rows = axis[0].kernel * axis[1].kernel, phase, left, taps, row, rows, most, d, h, i
+    cdef Py_ssize_t most_taps = min(7, (REGISTERS - 3) // 2)
+    cdef Tile tile
+    tile.bias = bias
+    for phase in range(min(band.tap_gap, axis[2].kernel)):
+        tile.tap, left = phase, 0
+        while tile.tap + left * band.tap_gap < axis[2].kernel:
+            left += 1
+        while left:
+            taps = left if left <= most_taps else ceil_div(left, ceil_div(left, most_taps))
+            most = 3 if taps <= 3 and 6 * taps + 3 <= REGISTERS else 2 if 4 * taps + 3 <= REGISTERS else 1
+            row = d = h = 0
+            while row < all_rows:
+                rows = min(most, all_rows - row)
+                for i in range(rows):
+                    tile.depth[i], tile.height[i] = d * axis[0].dilation, h * axis[1].dilation
+                    h += 1
+                    if h == axis[1].kernel:
+                        d, h = d + 1, 0
+                tile.sums = sums + (row * axis[2].kernel + tile.tap) * LANES
+                add_any(rows, taps, band, &tile)
+                row, tile.bias = row + rows, NULL
+            tile.tap += taps * band.tap_gap
+            left -= taps
+
+
+cdef inline Py_ssize_t moved_back(const Job* job, Py_ssize_t first) noexcept nogil:
+    """How far before channel `first` its vector starts."""
+    return max(0, first + LANES - job.groups.channels) if job.in_place else 0
+
+
+cdef void accumulate(const Pass* p, const Share* share, const Box* outputs, real* sums, Ahead* next_band,
+                     char* scratch) noexcept nogil:
+    """A share's outputs count in all groups. Each vector's sums are its biases, then [turn, tap, lane].
+
+    A turn has one input of each group if x is spread, and else one output.
+    """
     cdef const Job* job = <const Job*>p.job
     cdef const Groups* groups = &job.groups
-    cdef bint spreads = groups.in_channels * groups.out_channels > 1
-    cdef Py_ssize_t pitch = round_up(share.outputs, LANES), end = share.output + share.outputs, vector, first
-    cdef Box region = region_of(&p.window, band), outputs = band[0]
-    cdef real* staged = <real*>(scratch + job.staged)
+    cdef Py_ssize_t end = share.output + share.outputs, turns = groups.in_channels, taps = count_taps(&p.window)
+    cdef Py_ssize_t vector, turn, first, offset
+    cdef Box region = region_of(&p.window, outputs), box = outputs[0]
+    cdef lane_index lanes[16]
+    cdef Band band
+    cdef int i
     region.start[CHANNEL] = share.output // groups.out_channels * groups.in_channels
     region.count[CHANNEL] = ceil_div(end, groups.out_channels) * groups.in_channels - region.start[CHANNEL]
-    stage(staged, &p.x, &p.window, &region, &ZERO)
-    outputs.start[CHANNEL], outputs.count[CHANNEL] = share.output, share.outputs
-    cdef Tensor source = moved(&p.dy, outputs.start)
-    cdef Tensor target = channels_last(<real*>(scratch + job.panels), outputs.count, pitch)
-    copy(&target, &source, outputs.count)
-    add_columns(<real*>target.data, pixels_in(band), pitch, pitch // LANES, sums)
-
-    cdef Window window = p.window
-    if spreads:
-        window = spread_window(&p.window, groups.in_channels * LANES)
-    cdef Py_ssize_t* x_lines = <Py_ssize_t*>(scratch + job.tables)
-    cdef Lines lines
-    lines.lines, lines.count, lines.tail = list_lines(&window, band, x_lines), band.count[WIDTH], 0
-    lines.x_lines, lines.x_step = x_lines, output_step(&window.axis[2])
-    lines.dy_step, lines.dy_line_step = pitch, pitch * lines.count
-    cdef Py_ssize_t terms = list_terms(&window, groups.in_channels, LANES, x_lines + lines.lines)
-    # Spread as one long row, all staged cells keep their places.
-    region.count[WIDTH] = band.count[BATCH] * p.window.batch_step // p.window.axis[2].step
-    region.count[BATCH] = region.count[DEPTH] = region.count[DEPTH + 1] = 1
-    for vector in range(pitch // LANES):
-        lines.x, lines.dy = staged + vector * LANES, <real*>target.data + vector * LANES
-        if spreads:
-            first = share.output + vector * LANES
-            source = staged_tensor(staged, &p.window)
-            source.data += (first // groups.out_channels * groups.in_channels - region.start[CHANNEL]) * REAL_BYTES
-            lines.x = <real*>(scratch + job.spread)
-            spread_groups(groups, &source, region.count, first, min(end, first + LANES), <real*>lines.x,
-                          groups.in_channels * LANES)
-        correlate_all(&lines, x_lines + lines.lines, terms, True, sums + pitch + vector * terms * LANES)
-
-
-cdef void channel_lanes_deliver(const Pass* p, const Share* share, const real* sums, char* scratch) noexcept nogil:
-    cdef Py_ssize_t taps = count_taps(&p.window), vectors = ceil_div(share.outputs, LANES), vector
-    cdef Box box = biases_of(share.output, share.outputs)
-    cdef Tensor source = sums_tensor(sums, &box, 1, 0, 0), target = moved(&p.dbias, box.start)
-    copy(&target, &source, box.count)
-    for vector in range(vectors):
-        box = weights_of(&p.window, share.output + vector * LANES,
-                         min(<Py_ssize_t>LANES, share.outputs - vector * LANES), 0, p.in_channels)
-        source = sums_tensor(sums + (vectors + vector * p.in_channels * taps) * LANES, &box, 1, taps * LANES, LANES)
-        target = moved(&p.dw, box.start)
-        copy(&target, &source, box.count)
+    box.start[CHANNEL], box.count[CHANNEL] = share.output, share.outputs
+    cdef Tensor x = moved(&p.x, region.start), dy = moved(&p.dy, box.start), given = dy, spread
+    if not job.in_place:
+        x = staged_tensor(<real*>(scratch + job.staged), &p.window)
+        stage(<real*>x.data, &p.x, &p.window, &region, &ZERO)
+        dy = channels_last(<real*>(scratch + job.panels), box.count, round_up(share.outputs, LANES))
+        copy(&dy, &given, box.count)
+    spread = channels_last(<real*>(scratch + job.spread), region.count, turns * LANES)
+    band.window = window_over(&p.window, &spread if job.spreads else &x)
+    band.tap_gap, band.output_gap = job.tap_gap, job.output_gap
+    band.ahead, band.ahead_step = next_band, job.ahead_step
+    band.lanes = &lanes[0] if turns > 1 and not job.spreads else NULL
+    for i in range(5):
+        band.count[i], band.dy_step[i] = box.count[i], elements(&dy, i)
+    for i in range(3):
+        band.at[i] = region.start[DEPTH + i] if job.in_place else 0
+        if not job.in_place:
+            band.window.axis[i].size = region.count[DEPTH + i]
+    for vector in range(ceil_div(share.outputs, LANES)):
+        first = share.output + vector * LANES
+        offset = vector * LANES - moved_back(job, first)
+        band.x, band.dy = <real*>x.data + offset, <real*>dy.data + offset
+        if job.spreads:
+            given = x
+            given.data += (first // groups.out_channels * groups.in_channels - region.start[CHANNEL]) * REAL_BYTES
+            spread_groups(groups, &given, region.count, first, min(end, first + LANES), <real*>spread.data,
+                          turns * LANES)
+        for turn in range(turns):
+            if job.spreads:
+                band.x = <real*>spread.data + turn * LANES
+            for i in range(LANES):
+                lanes[i] = (i & -turns) + turn
+            add_taps(&band, sums + (1 + turn * taps) * LANES, NULL if turn else sums)
+        sums += (1 + turns * taps) * LANES
 
 
-cdef real plane_sum(const real* values, Py_ssize_t count) noexcept nogil:
-    cdef real total[16]
-    store(total, load_part(values + count - count % LANES, count % LANES))
-    add_columns(values, count // LANES, LANES, 1, total)
-    return lane_sum(load(total))
+cdef void deliver_turned(const Pass* p, const real* sums, Py_ssize_t first, Py_ssize_t channels) noexcept nogil:
+    """Sums whose turns are outputs and whose lanes are inputs. dw is dense, so any axes can walk it."""
+    cdef Py_ssize_t taps = count_taps(&p.window), size = p.in_channels
+    cdef Py_ssize_t[5] count = [1, channels // size, size, size, taps]
+    cdef Py_ssize_t[5] source_steps = [0, size, taps * LANES, 1, LANES]
+    cdef Py_ssize_t[5] target_steps = [0, size * size * taps, size * taps, taps, 1]
+    cdef Tensor source = constant(sums), target = p.dw
+    cdef int axis
+    target.data += first * p.dw.step[BATCH]
+    for axis in range(5):
+        source.step[axis] = source_steps[axis] * REAL_BYTES
+        target.step[axis] = target_steps[axis] * size_of(target.kind)
+    copy(&target, &source, count)
 
 
-cdef void width_lanes_accumulate(const Pass* p, const Share* share, const Box* band, real* sums, Ahead* next_band,
-                                 char* scratch) noexcept nogil:
-    """A share has whole groups. Each output channel's sums are [input, tap], then its bias."""
+cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scratch) noexcept nogil:
     cdef const Job* job = <const Job*>p.job
-    cdef Box region = region_of(&p.window, band), outputs = band[0]
-    cdef real* staged = <real*>(scratch + job.staged)
-    region.start[CHANNEL], region.count[CHANNEL] = share.group * p.in_channels, share.groups * p.in_channels
-    stage(staged, &p.x, &p.window, &region, &ZERO)
-    outputs.start[CHANNEL], outputs.count[CHANNEL] = share.group * p.out_channels, share.groups * p.out_channels
-    cdef Tensor source = moved(&p.dy, outputs.start)
-    cdef Tensor target = planar(<real*>(scratch + job.panels), outputs.count, band.count[WIDTH])
-    copy(&target, &source, outputs.count)
-
-    cdef Py_ssize_t* x_lines = <Py_ssize_t*>(scratch + job.tables)
-    cdef Py_ssize_t pixels = pixels_in(band), channel
-    cdef Lines lines
-    lines.lines, lines.x_lines = list_lines(&p.window, band, x_lines), x_lines
-    lines.count, lines.tail = band.count[WIDTH] // LANES, band.count[WIDTH] % LANES
-    lines.x_step, lines.dy_step, lines.dy_line_step = LANES, LANES, band.count[WIDTH]
-    cdef Py_ssize_t terms = list_terms(&p.window, p.in_channels, p.window.channel_step, x_lines + lines.lines)
-    for channel in range(outputs.count[CHANNEL]):
-        lines.x = staged + channel // p.out_channels * p.in_channels * p.window.channel_step
-        lines.dy = <real*>target.data + channel * pixels
-        correlate_all(&lines, x_lines + lines.lines, terms, False, sums)
-        sums[terms] += plane_sum(lines.dy, pixels)
-        sums += terms + 1
+    cdef Py_ssize_t taps = count_taps(&p.window), vector, first, channels
+    cdef const real* own
+    cdef Tensor source, target
+    cdef Box box
+    for vector in range(ceil_div(share.outputs, LANES)):
+        first, channels = share.output + vector * LANES, min(<Py_ssize_t>LANES, share.outputs - vector * LANES)
+        own = sums + vector * (1 + p.in_channels * taps) * LANES + moved_back(job, first)
+        box = biases_of(first, channels)
+        source, target = sums_tensor(own, &box, 1, 0, 0), moved(&p.dbias, box.start)
+        copy(&target, &source, box.count)
+        if p.in_channels > 1 and not job.spreads:
+            deliver_turned(p, own + LANES, first, channels)
+        else:
+            box = weights_of(&p.window, first, channels, 0, p.in_channels)
+            source, target = sums_tensor(own + LANES, &box, 1, taps * LANES, LANES), moved(&p.dw, box.start)
+            copy(&target, &source, box.count)
 
 
-cdef void width_lanes_deliver(const Pass* p, const Share* share, const real* sums, char* scratch) noexcept nogil:
-    cdef Py_ssize_t taps = count_taps(&p.window), terms = p.in_channels * taps
-    cdef Box box = weights_of(&p.window, share.group * p.out_channels, share.groups * p.out_channels, 0, p.in_channels)
-    cdef Tensor source = sums_tensor(sums, &box, terms + 1, taps, 1), target = moved(&p.dw, box.start)
-    copy(&target, &source, box.count)
-    box = biases_of(box.start[BATCH], box.count[BATCH])
-    source, target = sums_tensor(sums + terms, &box, terms + 1, 0, 0), moved(&p.dbias, box.start)
-    copy(&target, &source, box.count)
-
-
-def channel_lanes(Job job):
-    return <size_t>channel_lanes_accumulate, <size_t>channel_lanes_deliver, (<char*>&job)[:sizeof(Job)]
-
-
-def width_lanes(Job job):
-    return <size_t>width_lanes_accumulate, <size_t>width_lanes_deliver, (<char*>&job)[:sizeof(Job)]
+def kernel(Job job):
+    return <size_t>accumulate, <size_t>deliver, (<char*>&job)[:sizeof(Job)]

@@ -12,7 +12,7 @@ from fastconv._heuristics.depthwise_weights import (
     plane_config,
     vector_config,
 )
-from fastconv._heuristics.partials import MOST_PARTIALS, ShareTiling
+from fastconv._heuristics.partials import MOST_PARTIALS
 from fastconv._solvers.depthwise import small_group_fault
 from fastconv._solvers.neighbours import neighbours
 from fastconv._solvers.partials import PartialSolver, ShareKernel
@@ -23,9 +23,6 @@ MOST_GROUP_PAIRS = 32
 
 
 class SmallGroupWeights(PartialSolver[ShareConfig]):
-    #: The kernel's name in its module.
-    entry: str
-
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[ShareConfig]:
         default = self.default_config(problem, machine)
         bands = (default.band_kb // 8, default.band_kb // 2, default.band_kb * 2)
@@ -34,23 +31,11 @@ class SmallGroupWeights(PartialSolver[ShareConfig]):
             if config.partials <= MOST_PARTIALS:
                 yield config
 
-    def kernel(self, tiling: ShareTiling, box: Box, layout: Layout, target: Target) -> ShareKernel:
-        groups = {
-            "in_channels": tiling.inputs,
-            "out_channels": tiling.outputs,
-            "channels": tiling.problem.out_channels,
-        }
-        offsets = dict(zip(("staged", "spread", "panels", "tables"), layout.offsets, strict=True))
-        kernel: ShareKernel = getattr(target.kernel("depthwise_weights"), self.entry)(
-            {"groups": groups, **offsets}
-        )
-        return kernel
-
 
 class DepthwiseChannelsWeights(SmallGroupWeights):
     """Lanes along channels. A vector may span several groups."""
 
-    name, entry = "depthwise_channels", "channel_lanes"
+    name = "depthwise_channels"
 
     def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
         return small_group_fault(problem, machine)
@@ -61,11 +46,25 @@ class DepthwiseChannelsWeights(SmallGroupWeights):
     def tiling(self, problem: ConvProblem, config: ShareConfig, machine: Machine) -> VectorShares:
         return VectorShares(problem, config, machine)
 
+    def kernel(self, tiling: VectorShares, box: Box, layout: Layout, target: Target) -> ShareKernel:
+        channels = tiling.problem.out_channels
+        job = {
+            "groups": {"in_channels": tiling.inputs, "out_channels": tiling.outputs, "channels": channels},
+            "in_place": tiling.in_place,
+            "spreads": tiling.spreads,
+            "ahead_step": tiling.ahead_step,
+            "tap_gap": tiling.tap_gap,
+            "output_gap": tiling.output_gap,
+        }
+        job.update(zip(("staged", "spread", "panels"), layout.offsets, strict=True))
+        kernel: ShareKernel = target.kernel("depthwise_weights").kernel(job)
+        return kernel
+
 
 class DepthwiseWidthWeights(SmallGroupWeights):
     """Lanes along the width: for channels-first memory, and for few channels."""
 
-    name, entry = "depthwise_width", "width_lanes"
+    name = "depthwise_width"
 
     def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
         inputs, outputs = problem.group_inputs, problem.group_outputs
@@ -78,3 +77,8 @@ class DepthwiseWidthWeights(SmallGroupWeights):
 
     def tiling(self, problem: ConvProblem, config: ShareConfig, machine: Machine) -> PlaneShares:
         return PlaneShares(problem, config, machine)
+
+    def kernel(self, tiling: PlaneShares, box: Box, layout: Layout, target: Target) -> ShareKernel:
+        job = dict(zip(("staged", "panels", "tables"), layout.offsets, strict=True))
+        kernel: ShareKernel = target.kernel("planar_weights").kernel(job)
+        return kernel

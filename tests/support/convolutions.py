@@ -266,6 +266,8 @@ def random_case(rng, name, dtype=None):
 #: One layer for each family of solvers and of special paths: channels, size, kernel and options.
 LAYERS = {
     "dense": ((19, 37), (13, 18), (3, 3), {"padding": 1}),
+    "few outputs": ((9, 1), (7, 23), (3, 3), {"padding": 1}),
+    "groups of four": ((4, 4), (9, 12), (3, 3), {"padding": 1, "groups": 9}),
     "pointwise": ((40, 24), (6, 11), (1, 1), {}),
     "strided": ((3, 20), (17, 21), (5, 4), {"stride": 2, "padding": 2}),
     "gapped": ((5, 6), (9, 10), (2, 1), {"stride": 3}),
