@@ -124,7 +124,7 @@ cdef void roll_box(const Vectors* v, Py_ssize_t* tables) noexcept nogil:
         s.addend_step = elements(&v.epilogue.addend, WIDTH) * v.window.axis[2].dilation
         s.addend_row_step = elements(&v.epilogue.addend, HEIGHT) * v.window.axis[1].dilation
     s.x_planes, s.w_planes = tables, w_planes
-    s.turns, s.w_turn_step, s.rotation = v.turns, deep.kernel * square, <lane_index*>&v.rotation[0]
+    s.turns, s.w_turn_step, s.rotation = v.turns, deep.kernel * square, <lane_index*>v.rotation
     for n in range(v.outputs.count[BATCH]):
         for d in range(v.outputs.count[DEPTH]):
             at, s.planes = first_tap(v, 0) + d * deep.stride, 0

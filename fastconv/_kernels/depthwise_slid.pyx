@@ -3,7 +3,7 @@
 from libc.stdint cimport uint32_t
 
 from fastconv._kernels.copy cimport elements, row_of
-from fastconv._kernels.simd cimport LANES
+from fastconv._kernels.simd cimport LANES, lane_index
 from fastconv._kernels.slide cimport Line, slide
 from fastconv._kernels.tensor cimport BATCH, DEPTH, HEIGHT, WIDTH, Tensor, ceil_div
 from fastconv._kernels.vectors cimport Vectors, cells_inside, first_tap
@@ -98,7 +98,7 @@ cdef void slide_box(const Vectors* v, Py_ssize_t* tables) noexcept nogil:
     line.masks = <uint32_t*>(line.w_rows + (line.w_rows - line.x_rows))
     list_masks(&line, along, v.tile, first_tap(v, 2), v.region.count[WIDTH], <uint32_t*>line.masks)
     line.turns, line.w_turn_step = v.turns, count_taps(&v.window) * LANES
-    line.rotation = &v.rotation[0]
+    line.rotation = <lane_index*>v.rotation
     line.vectors, line.x_vector_step, line.w_vector_step = v.count, v.inputs * LANES, v.w_step
     line.x_back, line.y_back = v.x_back, v.y_back
     line.w = v.w
