@@ -69,6 +69,7 @@ class _Dense(_OnWords[WordConfig]):
         yield from neighbours(
             default,
             vectors=range(2, 5) if default.merge == 1 and default.vectors > 1 else (),
+            merge=(),
             depth_block=(depth * 4, max(1, depth // 2)),
             band_kb=(band // 2, band // 4, band * 2),
         )
