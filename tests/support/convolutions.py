@@ -105,7 +105,7 @@ def other_configs(plan, count, rng):
     return [configs[i] for i in rng.permutation(len(configs))[:count]]
 
 
-@dataclass
+@dataclass(repr=False)
 class Case:
     """One call of the function `name`."""
 
@@ -116,7 +116,7 @@ class Case:
     post_error: float = 0.0
     post_gain: float = 1.0
 
-    def __str__(self):
+    def __repr__(self):
         args = [f"{a.dtype}{a.shape}/{a.strides}" if isinstance(a, np.ndarray) else a for a in self.args]
         return f"{self.name} {args} {self.options}"
 
@@ -157,7 +157,7 @@ class Case:
 
     def hold(self, result, plan):
         """Compare a result with the reference."""
-        assert_equal(result, self.expected, self.tolerance(plan), f"{self}\n{plan}")
+        assert_equal(result, self.expected, self.tolerance(plan), (self, plan))
         spoil(result)
 
     def check(self, configs=0, **options):

@@ -5,13 +5,13 @@ Run it from tests/: ``python -m support.fuzz --first 0 --seeds 1000``.
 
 import argparse
 import faulthandler
+import re
 import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-import ml_dtypes
 import numpy as np
 from rnn import rnn_samples
 
@@ -21,111 +21,22 @@ from fastconv._cli import cases as notation
 from fastconv._core import machine
 from fastconv._core.rnn import DIRECTIONS
 from fastconv._kernels import team
+from fastconv._planner import survey
 from support import guards
+from support import integers as bytes_cases
 from support.convolutions import (
-    DISGUISES,
     FORWARD,
     MODES,
     PASSES,
     Case,
     assert_equal,
     case,
-    channels_inner,
     forced,
     integers,
     other_configs,
-    pick,
     random_case,
 )
-
-TYPES = ("float32", "float64", "float16", ml_dtypes.bfloat16, "int8", "int16", "int32", "int64")
-SMOOTH = (
-    "sigmoid",
-    "tanh",
-    "silu",
-    "gelu",
-    "gelu_tanh",
-    "elu",
-    "mish",
-    "softplus",
-    "hardswish",
-    "leaky_relu",
-)
-
-
-class Draw:
-    """One seed's random choices, and its count of the calls that were checked."""
-
-    def __init__(self, seed):
-        self.rng, self.calls = np.random.default_rng(seed), 0
-        self.side = pick(self.rng, None, *guards.SIDES)
-
-    def pick(self, *choices):
-        return pick(self.rng, *choices)
-
-    def chance(self, probability):
-        return self.rng.random() < probability
-
-    def number(self, least, most):
-        return int(self.rng.integers(least, most + 1))
-
-    def placed(self, array):
-        """The same values, lying in memory in any way."""
-        if self.chance(0.3) and array.dtype.kind != "V":
-            array = self.pick(*DISGUISES, *[channels_inner] * 2 * (array.ndim > 2))(array)
-        return guards.guarded(array, self.side) if self.side else array
-
-    def typed(self, array):
-        return self.placed(array.astype(self.pick(*TYPES)) if self.chance(0.15) else array)
-
-    def operand(self, shape):
-        if self.chance(0.4):
-            shape = [self.pick(1, size) for size in shape][self.number(0, len(shape) - 1) :]
-        return self.typed(integers(self.rng, shape))
-
-    def exact_op(self, shape, channels):
-        """An op that keeps small integers whole, and at most triples an error."""
-        kind = self.number(0, 5)
-        if kind < 2:
-            return self.pick("relu", "relu6", "abs", fc.ops.clip(-5, 40))
-        if kind == 2:
-            values = self.typed(integers(self.rng, channels))
-            return self.pick(fc.ops.linear(values, 2), fc.ops.linear(-1, values), fc.ops.prelu(values))
-        binary = self.pick(fc.ops.add, fc.ops.add, fc.ops.sub, fc.ops.mul, fc.ops.minimum, fc.ops.maximum)
-        return binary(self.operand(shape))
-
-    def with_post(self, call, channel_axis):
-        bare = call.expected
-        post = [self.exact_op(bare.shape, bare.shape[channel_axis]) for _ in range(self.number(1, 3))]
-        smooth = (
-            [self.pick(*SMOOTH)] if self.chance(0.3) and bare.dtype.name in ("float32", "float64") else []
-        )
-        call = call.with_options(post=post + smooth)
-        sizes = [np.abs(y.astype(float)).max(initial=1) for y in (bare, call.expected)]
-        call.post_error, call.post_gain = 3e-5 * len(smooth), 30 * max(1, sizes[0] / sizes[1])
-        return call
-
-    def every_solver(self, call, run):
-        """`run` takes a method, and runs the call."""
-        for plan in call.plans():
-            if plan.method != "no_workspace" or plan.flops < 1e6:
-                call.hold(run(plan.method), plan)
-                configs = other_configs(plan, self.number(0, 2), self.rng)
-                for config in configs:
-                    with forced(plan, config):
-                        call.hold(run(plan.method), plan)
-                self.calls += 1 + len(configs)
-
-    def with_out(self, call):
-        out = self.placed(np.full_like(call.expected, 77)) if self.chance(0.5) else None
-        if out is None:
-            return call
-        given, expected = (
-            call.with_options(out=out, **({"dtype": None} if "dtype" in call.options else {})),
-            call.expected,
-        )
-        given.expected = expected.astype(out.dtype)
-        return given
+from support.draws import SMOOTH, TYPES, Draw
 
 
 def convolution(draw):
@@ -151,6 +62,39 @@ def layer_methods(draw, call):
         layer = call.layer(method=method)
         call.hold(layer(x), fc.explain(layer, x))
         draw.calls += 1
+
+
+@contextmanager
+def only_dot(draw, *terms):
+    """Leaves the machine one of its dot products of these terms, and the one that all integers can use."""
+    isa = fc.get_config()["isa"]
+    known = machine.available_dots(isa)
+    chosen = [dot._replace(steps=1) for dot in known if dot.terms in terms]
+    dots = (*([draw.pick(*chosen)] if chosen else []), *(dot for dot in known if dot.name == "int16"))
+    with mock.patch.object(
+        survey, "this_machine", return_value=machine.this_machine(isa)._replace(dots=dots)
+    ):
+        yield
+
+
+def integer_convolution(draw):
+    call = bytes_cases.random_case.__wrapped__(draw.number(0, 1 << 30))
+    x, w = (fc.Quantized(draw.placed(q.values), q.scale, q.zero_point, q.axis) for q in call.arrays[:2])
+    call = call._replace(arrays=(x, w, draw.placed(call.arrays[2])))
+    with only_dot(draw, "uint8", "int8", "int16"):
+        for method in call.methods():
+            options = {"method": method, "workers": draw.pick(1, 2, 3)}
+            plan = fc.explain(getattr(fc, call.name), *call.arrays, **call.options, **options)
+            for config in (plan.config, *other_configs(plan, 2, draw.rng)):
+                with forced(plan, config):
+                    bytes_cases.assert_same(call.run(**options), call.expected)
+                draw.calls += 1
+
+
+def bfloat16_convolution(draw):
+    """Small integers are exact in bfloat16 too."""
+    with only_dot(draw, "bfloat16"), fc.config_context(float32_math="bfloat16"):
+        convolution(draw)
 
 
 def small_layers(draw, rank, count):
@@ -309,7 +253,11 @@ def descriptor(draw):
         assert str(again.problem) == str(found.problem), "".join(text)
 
 
-KINDS = (*[convolution] * 13, pool, chain, stream, gradient, gradient, recurrence, descriptor)
+KINDS = (
+    *[convolution] * 11,
+    *[integer_convolution, gradient] * 2,
+    *(bfloat16_convolution, pool, chain, stream, recurrence, descriptor),
+)
 
 
 @contextmanager
@@ -323,10 +271,10 @@ def cache_sizes(sizes):
         machine.this_machine.cache_clear()
 
 
-def run_seed(seed):
+def run_seed(seed, kinds=KINDS):
     """The kind of call that this seed drew, and how many calls were checked."""
     draw = Draw(seed)
-    kind = draw.pick(*KINDS)
+    kind = draw.pick(*kinds)
     with ExitStack() as stack:
         stack.enter_context(fc.config_context(isa=draw.pick(*fc.available_isas())))
         if kind is chain or draw.chance(0.4):
@@ -336,7 +284,7 @@ def run_seed(seed):
         try:
             kind(draw)
         except Exception as error:
-            error.add_note(f"to repeat it: python -m support.fuzz --first {seed} --seeds 1")
+            error.add_note(f"to repeat it, pass the same --kinds with --first {seed} --seeds 1")
             raise
     return kind.__name__, draw.calls
 
@@ -347,14 +295,18 @@ def main():
     parser.add_argument("--seeds", type=int, default=1000, help="how many seeds")
     parser.add_argument("--seconds", type=float, default=np.inf, help="stop after this time")
     parser.add_argument("--verbose", action="store_true", help="name each seed, to find one that crashes")
+    parser.add_argument("--kinds", default="", help="only the kinds of call whose names match this pattern")
     args = parser.parse_args()
+    kinds = [kind for kind in KINDS if re.search(args.kinds, kind.__name__)]
+    if not kinds or args.seeds < 1:
+        parser.error(f"give at least one seed, and one of: {', '.join({kind.__name__ for kind in KINDS})}")
     faulthandler.enable()
     team.check_scratch(True)
     calls, end = Counter(), time.monotonic() + args.seconds
     for seed in range(args.first, args.first + args.seeds):
         if args.verbose:
             print(seed, file=sys.stderr, flush=True)
-        kind, count = run_seed(seed)
+        kind, count = run_seed(seed, kinds)
         calls[kind] += count
         if time.monotonic() > end:
             break

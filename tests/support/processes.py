@@ -19,7 +19,7 @@ def run_python(program, timeout=120, **environment):
     if os.environ.get("FASTCONV_TEST_EMULATED"):
         pytest.skip("an emulator does not follow a process into its children")
     done = subprocess.run(
-        [sys.executable, "-X", "faulthandler", "-c", textwrap.dedent(program)],
+        [sys.executable, "-P", "-X", "faulthandler", "-c", textwrap.dedent(program)],
         env={**os.environ, "PYTHONPATH": path, **environment},
         capture_output=True,
         text=True,
