@@ -10,7 +10,10 @@ BUILD_REQUIRES := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb
 # pip would compile in a folder that it throws away, so the kernels are left to `build`, which is incremental.
 INSTALL := FASTCONV_BUILD_ISAS=none $(PIP) --no-build-isolation
 
-.PHONY: run test lint race bars asv build clean
+FLAVOURS := sanitize clang serial oldest nehalem haswell arm
+IN_VENV := PATH="$(abspath $(BIN)):$$PATH"
+
+.PHONY: run test lint race bars asv build clean fuzz wheel $(FLAVOURS)
 .NOTPARALLEL:
 
 run: build
@@ -19,10 +22,20 @@ run: build
 test: $(VENV)/extras.stamp build
 	$(BIN)/python -m pytest $(ARGS)
 
+$(FLAVOURS): $(VENV)/extras.stamp
+	$(IN_VENV) tools/test_build.sh $@ $(ARGS)
+
+fuzz: $(VENV)/extras.stamp
+	$(IN_VENV) tools/test_build.sh sanitize fuzz $(ARGS)
+
+wheel: $(VENV)/package.stamp
+	$(INSTALL) -e '.[wheel]'
+	$(IN_VENV) tools/check_wheel.sh
+
 lint: $(VENV)/extras.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PATH="$(abspath $(BIN)):$$PATH" cython-lint fastconv/_kernels
+	$(IN_VENV) cython-lint fastconv/_kernels
 	$(BIN)/mypy
 
 race bars: $(VENV)/extras.stamp build

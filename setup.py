@@ -3,10 +3,14 @@
 FASTCONV_BUILD_ISAS=avx2,baseline  builds only those instruction sets, for quick rebuilds.
 FASTCONV_BUILD_OPENMP=0            builds for one thread, as a compiler without OpenMP does.
 FASTCONV_BUILD_SYMBOLS=1           keeps the names of functions, for profilers.
+FASTCONV_BUILD_SANITIZE=1          adds AddressSanitizer, UBSan and Cython's bounds checks.
+FASTCONV_BUILD_DIR=build/other     keeps this build's files apart from the usual ones.
 """
 
 import os
 import runpy
+import subprocess
+import sys
 import sysconfig
 import tempfile
 from functools import cache
@@ -19,7 +23,9 @@ from setuptools.errors import CompileError, LinkError
 
 ISA = runpy.run_path("fastconv/_core/isa.py")
 KERNELS = Path("fastconv/_kernels")
-GENERATED = Path("build/cython")
+BUILD = os.environ.get("FASTCONV_BUILD_DIR", "build")
+SANITIZE = os.environ.get("FASTCONV_BUILD_SANITIZE") == "1"
+GENERATED = Path(BUILD, "checked" if SANITIZE else "cython")
 #: Tiles that are compiled for each dot product, and for which terms.
 DOT_KERNELS = {"gemm": ("uint8", "int8", "int16", "bfloat16"), "dot_lanes": ("uint8", "int8", "int16")}
 MEMORYVIEWS = "fastconv._kernels._memoryviews"
@@ -27,9 +33,9 @@ JOBS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.
 
 DIRECTIVES = {
     "language_level": 3,
-    "boundscheck": False,
+    "boundscheck": SANITIZE,
     "wraparound": False,
-    "initializedcheck": False,
+    "initializedcheck": SANITIZE,
     "cdivision": True,
     "binding": False,
     "auto_pickle": False,
@@ -47,6 +53,10 @@ GCC_FLAGS = [
     "-Wno-aggressive-loop-optimizations",  # it warns of tile sizes that are never reached
 ]
 CLANG_FLAGS = ["-mllvm", "-unroll-threshold=4000"]
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1", "-g1"] if SANITIZE else []
+#: The compiler's and the linker's flags for OpenMP: the usual ones, then those of Apple's Clang.
+OPENMP_FLAGS = [(["-fopenmp"], ["-fopenmp"]), (["-Xpreprocessor", "-fopenmp"], ["-lomp"])]
+OPENMP_PROBE = "#include <omp.h>\nint main(void) { return omp_get_max_threads(); }\n"
 MACROS = [("Py_LIMITED_API", "0x030B0000"), ("CYTHON_LIMITED_API", "1"), ("CYTHON_CLINE_IN_TRACEBACK", "0")]
 
 
@@ -149,36 +159,41 @@ class BuildKernels(build_ext):
         super().finalize_options()
         self.parallel = self.parallel or JOBS
 
-    def accepts(self, program: str, flags: list[str]) -> bool:
+    def accepts(self, program: str, flags: list[str], link_flags: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "probe.c")
             source.write_text(program)
             try:
                 objects = self.compiler.compile([str(source)], output_dir=folder, extra_postargs=flags)
-                self.compiler.link_executable(objects, "probe", output_dir=folder, extra_postargs=flags)
+                self.compiler.link_executable(objects, "probe", output_dir=folder, extra_postargs=link_flags)
             except (CompileError, LinkError):
                 return False
         return True
 
+    def openmp_flags(self) -> tuple[list[str], list[str]]:
+        if os.environ.get("FASTCONV_BUILD_OPENMP") != "0":
+            link_flags = os.environ.get("LDFLAGS", "").split()
+            for flags, own in OPENMP_FLAGS:
+                if self.accepts(OPENMP_PROBE, flags, link_flags + own):
+                    return flags, own
+            print("warning: this compiler has no OpenMP, so fastconv will run on one thread", file=sys.stderr)
+        return [], []
+
     def build_extensions(self) -> None:
-        is_gcc = self.accepts("#ifdef __clang__\nint no_main;\n#else\nint main(void) {}\n#endif\n", [])
-        has_openmp = os.environ.get("FASTCONV_BUILD_OPENMP") != "0" and self.accepts(
-            "#include <omp.h>\nint main(void) { return omp_get_max_threads(); }\n", ["-fopenmp"]
-        )
-        openmp = ["-fopenmp"] if has_openmp else []
-        flags = FLAGS + (GCC_FLAGS if is_gcc else CLANG_FLAGS) + openmp
+        is_gcc = b"clang" not in subprocess.check_output([*self.compiler.compiler_so, "--version"])
+        openmp, link_openmp = self.openmp_flags()
+        flags = FLAGS + (GCC_FLAGS if is_gcc else CLANG_FLAGS) + openmp + SANITIZERS
         for isa in ISA["isas_for"](sysconfig.get_platform()):
             for needed in {dot.flags for dot in ISA["dots_for"](isa.name, sysconfig.get_platform())}:
-                if needed and not self.accepts("int main(void) {}\n", list(needed)):
+                if needed and not self.accepts("int main(void) {}\n", list(needed), []):
                     self.extensions[:] = [e for e in self.extensions if needed[0] not in e.extra_compile_args]
         # Changed flags must rebuild, so every module depends on a file that lists them.
         stamp = GENERATED / "flags.txt"
         write_if_changed(stamp, repr([self.compiler.compiler_so, flags, ISA["isas_for"]()]))
         for extension in self.extensions:
             extension.extra_compile_args = flags + extension.extra_compile_args
-            extension.extra_link_args = openmp + (
-                [] if os.environ.get("FASTCONV_BUILD_SYMBOLS") else ["-Wl,-x"]
-            )
+            strip = [] if os.environ.get("FASTCONV_BUILD_SYMBOLS") else ["-Wl,-x"]
+            extension.extra_link_args = link_openmp + (SANITIZERS or strip)
             extension.depends.append(str(stamp))
         super().build_extensions()
 
@@ -186,5 +201,5 @@ class BuildKernels(build_ext):
 setup(
     ext_modules=extensions(),
     cmdclass={"build_ext": BuildKernels},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"build": {"build_base": BUILD}, "bdist_wheel": {"py_limited_api": "cp311"}},
 )
