@@ -276,10 +276,10 @@ def _blocks(conv: ConvProblem, tile: Config, general: bool) -> Iterator[Config]:
     else:
         sharing = ceil_div(conv.group_outputs, tile.outputs)
         counts = [count for count in (min(sharing, 4), 1, 2, 4, 8) if count <= slots]
-    # Where a warp shares a small filter, it reads that as fast from L1, and needs no barrier.
-    may_skip = general or (not conv.x_order.channels_inner and conv.group_inputs * conv.taps <= 64)
-    for staged, count, warps in product((True, False)[: 1 + may_skip], dict.fromkeys(counts), (4, 8, 2, 1)):
-        if count <= warps * WARP and (warps > 1 or general):
+    # With channels inner, a block needs many threads along pixels for its halos to meet in L1.
+    sizes = (4, 8, 2, 1) if general else (8, 4) if conv.x_order.channels_inner else (4, 8, 2)
+    for staged, count, warps in product((True, False)[: 1 + general], dict.fromkeys(counts), sizes):
+        if count <= warps * WARP:
             yield tile._replace(warps=warps, channel_threads=count, staged=staged)
 
 
