@@ -8,7 +8,8 @@ from libc.stdint cimport (
 from libc.string cimport memcpy
 
 from fastconv._kernels cimport tensor as t
-from fastconv._kernels.simd cimport real
+from fastconv._kernels.narrow cimport load_bfloat16, load_float16, store_bfloat16, store_float16
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, store
 
 
 cdef inline float from_bits(uint32_t bits) noexcept nogil:
@@ -149,6 +150,29 @@ cdef inline void convert_dense(int kind, bint reading, char* foreign, real* nati
     cdef Py_ssize_t i
     for i in range(count):
         convert_one(kind, reading, foreign + i * size_of(kind), native + i)
+
+
+cdef inline void convert_vector(int kind, bint reading, char* foreign, real* native) noexcept nogil:
+    if reading:
+        store(native, load_float16(foreign) if kind == t.FLOAT16 else load_bfloat16(foreign))
+    elif kind == t.FLOAT16:
+        store_float16(foreign, load(native))
+    else:
+        store_bfloat16(foreign, load(native))
+
+
+cdef inline bint has_vectors(int kind) noexcept nogil:
+    return REAL_BYTES == 4 and kind in (t.FLOAT16, t.BFLOAT16)
+
+
+cdef inline void convert_vectors(int kind, bint reading, char* foreign, real* native,
+                                 Py_ssize_t count) noexcept nogil:
+    """A dense row of at least one vector, of a literal kind that `has_vectors`."""
+    cdef Py_ssize_t i = 0, last = count - LANES
+    while i < last:
+        convert_vector(kind, reading, foreign + 2 * i, native + i)
+        i += LANES
+    convert_vector(kind, reading, foreign + 2 * last, native + last)
 
 
 cdef inline void convert_row(int kind, bint reading, char* foreign, Py_ssize_t foreign_step, char* native,

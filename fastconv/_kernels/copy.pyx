@@ -1,12 +1,15 @@
 """Moves blocks between arrays and scratch: any strides, any type, with padding. See copy.pxd."""
 
-from fastconv._kernels.convert cimport convert_row, size_of
+from fastconv._kernels.convert cimport convert_row, convert_vectors, has_vectors, size_of
 from fastconv._kernels.simd cimport (
     LANES, REAL_BYTES, load, load_alternate, load_part, real, splat, store, store_part, transpose, vec,
 )
-from fastconv._kernels.tensor cimport AXES, BATCH, CHANNEL, DEPTH, Box, Tensor, ceil_div
+from fastconv._kernels.tensor cimport AXES, BATCH, BFLOAT16, CHANNEL, DEPTH, FLOAT16, Box, Tensor, ceil_div
 from fastconv._kernels.walk cimport Walk, next_plane, start_walk, swap_axes
 from fastconv._kernels.window cimport CIRCULAR, REFLECT, REPLICATE, ZEROS, Axis, Window
+
+cdef enum:
+    BUFFER = 2048  # cells that are converted at a time, on their way to another order
 
 ctypedef void (*plane_t)(const Walk* walk) noexcept nogil
 
@@ -145,22 +148,94 @@ cdef plane_t choose_plane(Walk* walk) noexcept nogil:
     return scalar_plane
 
 
-cdef void convert(const Tensor* foreign, const Tensor* native, const Py_ssize_t* count,
-                  bint reading) noexcept nogil:
-    cdef Walk walk
+cdef inline void convert_halves(int kind, bint reading, const Walk* walk) noexcept nogil:
+    cdef Py_ssize_t row, count = walk.count[0], a_step = walk.a_step[1], b_step = walk.b_step[1]
+    cdef char* a = walk.a
+    cdef char* b = walk.b
+    for row in range(walk.count[1]):
+        convert_vectors(kind, reading, a + row * a_step, <real*>(b + row * b_step), count)
+
+
+cdef void convert_plane(int kind, bint reading, const Walk* walk) noexcept nogil:
+    """`a` is of the foreign kind."""
     cdef Py_ssize_t row
     cdef char* a
     cdef char* b
+    if has_vectors(kind) and walk.a_step[0] == 2 and walk.b_step[0] == REAL_BYTES and walk.count[0] >= LANES:
+        if reading and kind == FLOAT16:
+            convert_halves(FLOAT16, True, walk)
+        elif reading:
+            convert_halves(BFLOAT16, True, walk)
+        elif kind == FLOAT16:
+            convert_halves(FLOAT16, False, walk)
+        else:
+            convert_halves(BFLOAT16, False, walk)
+        return
+    for row in range(walk.count[1]):
+        a, b = walk.a + row * walk.a_step[1], walk.b + row * walk.b_step[1]
+        if reading:
+            convert_row(kind, True, a, walk.a_step[0], b, walk.b_step[0], walk.count[0])
+        else:
+            convert_row(kind, False, a, walk.a_step[0], b, walk.b_step[0], walk.count[0])
+
+
+cdef void convert_buffered(int kind, bint reading, const Walk* walk) noexcept nogil:
+    """Convert dense runs, the cells skipped in them too, and leave the change of order to a plain copy."""
+    cdef real buffer[BUFFER]
+    cdef Py_ssize_t size = size_of(kind), spacing = walk.a_step[0] // size, i, j, span
+    cdef Py_ssize_t columns = min(walk.count[0], BUFFER // (spacing * min(walk.count[1], <Py_ssize_t>LANES)))
+    cdef Py_ssize_t rows = BUFFER // (columns * spacing)
+    cdef Py_ssize_t count[AXES]
+    cdef Tensor held = constant(buffer), native = held
+    cdef Walk runs
+    count[0] = count[1] = count[2] = 1
+    held.step[4], native.step[4], native.step[3] = spacing * REAL_BYTES, walk.b_step[0], walk.b_step[1]
+    runs.b, runs.a_step[0], runs.a_step[1], runs.b_step[0] = <char*>buffer, size, walk.a_step[1], REAL_BYTES
+    for i in range(ceil_div(walk.count[1], rows)):
+        for j in range(ceil_div(walk.count[0], columns)):
+            count[3], count[4] = min(rows, walk.count[1] - i * rows), min(columns, walk.count[0] - j * columns)
+            span = (count[4] - 1) * spacing + 1
+            runs.a = walk.a + i * rows * walk.a_step[1] + j * columns * walk.a_step[0]
+            runs.count[0], runs.count[1] = span, count[3]
+            if walk.a_step[1] == span * size:
+                runs.count[0], runs.count[1] = span * count[3], 1
+            runs.b_step[1] = held.step[3] = span * REAL_BYTES
+            native.data = walk.b + i * rows * walk.b_step[1] + j * columns * walk.b_step[0]
+            if reading:
+                convert_plane(kind, True, &runs)
+                copy(&native, &held, count)
+            else:
+                copy(&held, &native, count)
+                convert_plane(kind, False, &runs)
+
+
+cdef bint wants_buffer(Walk* walk, int kind, bint reading) noexcept nogil:
+    """Whether converting cell by cell would be slower. If so, the walk's planes suit `convert_buffered`."""
+    cdef Py_ssize_t size = size_of(kind)
+    cdef int axis
+    if size > 2 or not (walk.a_step[0] == size or (reading and walk.a_step[0] == 2 * size)):
+        return False
+    for axis in range(1, walk.axes):
+        if walk.b_step[axis] == REAL_BYTES and walk.count[axis] > 1:
+            swap_axes(walk, 1, axis)
+    if walk.a_step[0] == size and walk.b_step[0] == REAL_BYTES and walk.count[0] >= LANES:
+        return False
+    return walk.count[0] * walk.count[1] >= 4 * LANES and (
+        walk.count[0] >= LANES or walk.a_step[1] == walk.count[0] * size)
+
+
+cdef void convert(const Tensor* foreign, const Tensor* native, const Py_ssize_t* count,
+                  bint reading) noexcept nogil:
+    cdef Walk walk
     cdef bint more = start_walk(&walk, foreign, native, count, size_of(foreign.kind))
-    if more:
+    cdef bint buffered = more and wants_buffer(&walk, foreign.kind, reading)
+    if more and not buffered:
         lengthen_rows(&walk)
     while more:
-        for row in range(walk.count[1]):
-            a, b = walk.a + row * walk.a_step[1], walk.b + row * walk.b_step[1]
-            if reading:
-                convert_row(foreign.kind, True, a, walk.a_step[0], b, walk.b_step[0], walk.count[0])
-            else:
-                convert_row(foreign.kind, False, a, walk.a_step[0], b, walk.b_step[0], walk.count[0])
+        if buffered:
+            convert_buffered(foreign.kind, reading, &walk)
+        else:
+            convert_plane(foreign.kind, reading, &walk)
         more = next_plane(&walk)
 
 

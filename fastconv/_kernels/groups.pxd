@@ -36,15 +36,18 @@ cdef inline void spread_groups(const Groups* groups, const Tensor* x, const Py_s
     `end`, if there is room.
     """
     cdef lane_index indices[16]
-    cdef Py_ssize_t vector, channel, base, j, n, d, h, lanes = min(end - first, <Py_ssize_t>LANES)
+    cdef Py_ssize_t vector, channel, base, index, place, j, n, d, h, lanes = min(end - first, <Py_ssize_t>LANES)
     cdef const real* source
     cdef real* row
     cdef int i
     for vector in range((end - first + LANES - 1) // LANES):
         channel = min(first + vector * LANES, end - lanes)
         base = channel // groups.out_channels
+        index, place = 0, channel - base * groups.out_channels
         for i in range(LANES):
-            indices[i] = ((channel + min(i, lanes - 1)) // groups.out_channels - base) * groups.in_channels
+            indices[i], place = index, place + (i < lanes - 1)
+            if place == groups.out_channels:
+                index, place = index + groups.in_channels, 0
         source = <const real*>x.data + (base - first // groups.out_channels) * groups.in_channels
         row = target + vector * groups.in_channels * LANES
         for n in range(count[BATCH]):
