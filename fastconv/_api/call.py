@@ -8,6 +8,7 @@ import numpy as np
 from fastconv._api.dispatch import Request
 from fastconv._api.geometry import Geometry
 from fastconv._api.inputs import (
+    HALVES,
     Array,
     DType,
     arithmetic_type,
@@ -91,7 +92,8 @@ class Described(NamedTuple):
         arithmetic = arithmetic_type(result, x.dtype, w_type)
         x_order = frame.order(x, arithmetic)
         if out is None:
-            y_order = Order(x_order.channels_inner, type_name(result) == arithmetic and result.isnative)
+            name = type_name(result) if result.isnative else None
+            y_order = Order(x_order.channels_inner, name == arithmetic, name in HALVES)
         else:
             y_order = frame.order(out, arithmetic)
         bfloat16 = allows_bfloat16(arithmetic, x.dtype, w_type)

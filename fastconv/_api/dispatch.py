@@ -70,6 +70,11 @@ def _part(function: Any, method: str, table: dict[Callable[..., Any], F], caller
     return part
 
 
+def check_real_weights(problem: RnnProblem) -> None:
+    if problem.network.integers:
+        raise TypeError("the weights are Quantized, and there are no gradients of integers; dequantize them")
+
+
 def describe(caller: str, function: Callable[..., Any], /, *args: Any, **options: Any) -> Request:
     if function is vjp:
         request = describe(caller, *args, **options) if args else None
@@ -78,6 +83,7 @@ def describe(caller: str, function: Callable[..., Any], /, *args: Any, **options
                 f"{caller} takes fc.vjp only before fc.rnn, fc.lstm or fc.gru; for a convolution's "
                 "gradients, pass fc.conv_backward_data or fc.conv_backward_weights"
             )
+        check_real_weights(request.problem)
         return request._replace(problem=request.problem._replace(backward=True), method="auto")
     describer = _part(function, "_describe", _DESCRIBERS, caller, "a prepared layer")
     if runs_on_device(args[0] if args else options.get("x", options.get("dy"))):

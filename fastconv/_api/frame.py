@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastconv._api.inputs import Array, DType, type_name
+from fastconv._api.inputs import HALVES, Array, DType, type_name
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, Order, Triple
 from fastconv._kernels.arrays import Allocator
 
@@ -80,8 +80,8 @@ class Frame(NamedTuple):
             inner = self.channels_last
         along = channel if inner and shape[channel] > 1 else first + self.slots[2]
         plain = shape[along] == 1 or strides[along] == array.itemsize
-        native = type_name(array.dtype) == arithmetic and array.dtype.isnative and array.flags.aligned
-        return Order(inner, plain and native)
+        plain, name = plain and array.dtype.isnative and array.flags.aligned, type_name(array.dtype)
+        return Order(inner, plain and name == arithmetic, plain and name in HALVES)
 
     def allocator(self, extent: Extent, dtype: DType, channels_inner: bool) -> Allocator:
         shape, channel = self.shape(extent), self.channel_dimension

@@ -13,7 +13,8 @@ Array = NDArray[Any]
 DType = np.dtype[Any]
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-_FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
+HALVES = ("float16", "bfloat16")
+_FLOAT_NAMES = (*HALVES, "float32", "float64")
 _names: dict[DType, str] = {}
 
 

@@ -31,8 +31,7 @@ class IntegerWeights:
             raise ValueError(f"w has its scales along axis {w.axis}, but its output channels are axis={axis}")
         self.w, self.bias, self.options = w, checked_bias(bias, channels), options
         self.counts_steps = self.bias is not None and type_name(self.bias.dtype) == "int32"
-        middle = range_of(w.dtype)[0] + 128
-        self.is_centred = bool(w.zero_point == middle if w.axis is None else (w.zero_point == middle).all())
+        self.is_centred = w._is_centred()
 
     @cached_property
     def scales(self) -> Array:
@@ -48,15 +47,10 @@ class IntegerWeights:
         terms = self.options.channels[0] // self.options.groups * prod(kernel)
         if terms <= SAFE_TERMS or not self.w.values.size:
             return 255 * 255 * min(terms, SAFE_TERMS)
-        sizes = np.abs(self.centred(np.int16))
+        sizes = np.abs(self.w._centred(np.int16))
         if self.options.transposed:
             sizes = sizes.reshape(self.options.groups, -1, *sizes.shape[1:]).swapaxes(1, 2)
         return 255 * int(sizes.reshape(len(self.scales), -1).sum(axis=1, dtype=np.int64).max())
-
-    def centred(self, dtype: Any) -> Array:
-        shape = [-1 if axis == self.w.axis else 1 for axis in range(self.w.ndim)]
-        centred: Array = np.subtract(self.w.values, np.reshape(self.w.zero_point, shape), dtype=dtype)
-        return centred
 
     def real_bias(self, x_scale: float) -> Array:
         """In float64."""

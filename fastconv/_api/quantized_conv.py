@@ -76,8 +76,7 @@ def widened(x: Quantized, weights: IntegerWeights) -> tuple[Array, Array, Array]
     """x, w and the bias in float64, with the scales in w."""
     w = weights.w
     scales = np.reshape(w.scale, [-1 if axis == w.axis else 1 for axis in range(w.ndim)]) * x.scale
-    centred = np.subtract(x.values, x.zero_point, dtype=np.int16)
-    return centred, weights.centred(FLOAT64) * scales, weights.real_bias(x.scale)
+    return x._centred(np.int16), w._centred(FLOAT64) * scales, weights.real_bias(x.scale)
 
 
 def packed_for(call: IntegerCall, weights: IntegerWeights) -> tuple[Array, Array] | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastconv._api.dispatch import Request
-from fastconv._api.inputs import Array, arithmetic_type, as_array, common_type
+from fastconv._api.inputs import FLOAT32, Array, arithmetic_type, as_array, common_type
 from fastconv._api.rnn_weights import Stack, converted, is_native
 from fastconv._core import checks
 from fastconv._core.rnn import Network, RnnProblem
@@ -74,7 +74,7 @@ class Call:
             raise ValueError(
                 f"attention has shape {attention.shape} but must have {x.shape[:-1]}: x's, less its last axis"
             )
-        self.result_type = common_type(x.dtype, *stack.matrix_types)
+        self.result_type = FLOAT32 if net.integers else common_type(x.dtype, *stack.matrix_types)
         self.dtype = np.dtype(arithmetic_type(self.result_type))
         self.rounds = self.result_type != self.dtype
         self.converts = not all(a is None or is_native(a, self.dtype) for a in (attention, *states))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fastconv._api.dispatch import check_real_weights
 from fastconv._api.inputs import Array, as_array
 from fastconv._api.rnn_call import BATCH_FIRST, TIME_FIRST, Call, as_states
 from fastconv._api.rnn_weights import with_rows
@@ -19,6 +20,7 @@ class Gradients:
 
     def __init__(self, call: Call) -> None:
         self.call = call
+        check_real_weights(call.problem)
         request = call.request._replace(problem=call.problem._replace(backward=True), method="auto")
         self.routine: Backward = request.plan()._routine
         net = call.stack.network

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._api import rnn_formats
@@ -11,7 +10,7 @@ from fastconv._api.dispatch import Request
 from fastconv._api.inputs import Array, as_array
 from fastconv._api.rnn import LstmState, gru_cell, plain_cell
 from fastconv._api.rnn_call import Call, Options, as_attention, as_states
-from fastconv._api.rnn_weights import read_stack, selected, with_rows
+from fastconv._api.rnn_weights import frozen, read_stack, selected, with_rows
 from fastconv._core import checks
 from fastconv._core.cache import BoundedCache
 from fastconv._kernels.arrays import fingerprint
@@ -37,9 +36,7 @@ class _Recurrent(Generic[Given, State]):
         checks.choice("method", options.method, ["auto", "direct", *(s.name for s in REGISTRY["rnn"])])
         checks.worker_count(options.workers)
         self._stack = stack._replace(places={key[len(prefix) :]: at for key, at in stack.places.items()})
-        self._weights = {key[len(prefix) :]: np.array(array, order="C") for key, array in arrays.items()}
-        for array in self._weights.values():
-            array.flags.writeable = False
+        self._weights = {key[len(prefix) :]: frozen(array, True) for key, array in arrays.items()}
         self._options, self._is_pair = options, cell == "lstm"
         self._calls: BoundedCache[Hashable, Call] = BoundedCache(64)
         self._packs: BoundedCache[str, list[Array]] = BoundedCache(6)
@@ -47,9 +44,9 @@ class _Recurrent(Generic[Given, State]):
         self._recent: list[tuple[Call | None, Hashable, Any]] = [(None, None, None)] * 2
 
     @property
-    def weights(self) -> dict[str, Array]:
+    def weights(self) -> dict[str, Array | Any]:
         """The layer's weights under PyTorch's names, less any prefix. They are read-only."""
-        return {key: array.view() for key, array in self._weights.items()}
+        return {key: frozen(array, False) for key, array in self._weights.items()}
 
     @classmethod
     def from_onnx(

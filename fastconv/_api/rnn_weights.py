@@ -8,6 +8,7 @@ import numpy as np
 
 from fastconv._api.inputs import Array, DType, as_array
 from fastconv._core import checks
+from fastconv._core.quantized import Quantized
 from fastconv._core.rnn import GATES, WEIGHT_KINDS, Network, weight_key
 from fastconv._solvers.rnn_packs import Slots
 
@@ -18,7 +19,7 @@ _CELL_NAMES = {1: "a plain RNN", 3: "a GRU", 4: "an LSTM"}
 Place = tuple[int, int, str]
 
 
-def selected(weights: Mapping[str, Any], prefix: str) -> dict[str, Array]:
+def selected(weights: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     """The arrays whose keys start with `prefix`. No others are read."""
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, got {prefix!r}")
@@ -27,13 +28,39 @@ def selected(weights: Mapping[str, Any], prefix: str) -> dict[str, Array]:
             "weights must be a mapping with keys such as 'weight_ih_l0' and 'weight_hh_l0', "
             f"got {type(weights).__name__}; for a PyTorch module, pass its state_dict()"
         )
-    arrays = {}
+    arrays, has_integers = dict[str, Any](), False
     for key in weights.keys():  # noqa: SIM118
         if not isinstance(key, str):
             raise ValueError(f"weights has an unknown key {key!r}; keys must be strings")
         if key.startswith(prefix):
-            arrays[key] = as_array(key, weights[key])
-    return arrays
+            value = weights[key]
+            if isinstance(value, Quantized):
+                arrays[key], has_integers = value, True
+            else:
+                arrays[key] = as_array(key, value)
+    return _all_or_no_integers(arrays) if has_integers else arrays
+
+
+def _all_or_no_integers(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Matrices stay `Quantized` if all of them are, and no sum can wrap. All else is read as real values."""
+    matrices = {key: array for key, array in arrays.items() if array.ndim == 2}
+    for key, matrix in matrices.items():
+        if isinstance(matrix, Quantized) and matrix.axis:
+            raise ValueError(f"{key} has its scales along axis 1, but must have one, or one per row: axis=0")
+    kept = all(isinstance(m, Quantized) and 127 * 255 * m.shape[1] < 1 << 31 for m in matrices.values())
+    return {
+        key: array.dequantize() if isinstance(array, Quantized) and not (kept and key in matrices) else array
+        for key, array in arrays.items()
+    }
+
+
+def frozen(array: Any, copy: bool) -> Any:
+    """A read-only copy or view of an array or a `Quantized`."""
+    if isinstance(array, Quantized):
+        return array._with(frozen(array.values, copy))
+    result = np.array(array, order="C") if copy else array.view()
+    result.flags.writeable = False
+    return result
 
 
 class Stack(NamedTuple):
@@ -56,7 +83,9 @@ def is_native(array: Array, dtype: DType) -> bool:
 
 
 def has_rows(array: Array, dtype: DType) -> bool:
-    """Whether they can read its last axis in vectors."""
+    """Whether they can read its last axis in vectors. `Quantized` matrices are packed as they are."""
+    if type(array) is not np.ndarray:
+        return isinstance(array, Quantized)
     return is_native(array, dtype) and (array.strides[-1] == array.itemsize or array.shape[-1] <= 1)
 
 
@@ -70,7 +99,7 @@ def with_rows(array: Array, dtype: DType) -> Array:
     return array if has_rows(array, dtype) else converted(array, dtype)
 
 
-def read_stack(cell: str, arrays: dict[str, Array], prefix: str, reverse: object, merge: object) -> Stack:
+def read_stack(cell: str, arrays: dict[str, Any], prefix: str, reverse: object, merge: object) -> Stack:
     """Check every key and shape."""
     merge = checks.choice("merge", merge, ("concat", "sum"))
     direction = "reverse" if checks.flag("reverse", reverse) else "forward"
@@ -91,6 +120,9 @@ def read_stack(cell: str, arrays: dict[str, Array], prefix: str, reverse: object
 
     inputs, hidden, projection = _sizes(cell, {kind: keys[0, 0, kind] for kind in needed}, arrays)
     network = Network(cell, inputs, hidden, layers, direction, projection, "weight_peephole" in kinds)
+    integers = [array._is_centred() for array in arrays.values() if isinstance(array, Quantized)]
+    if integers:
+        network = network._replace(integers="centred" if all(integers) else "offset")
     for place, key in sorted(keys.items()):
         _check_shape(network, place, key, arrays[key].shape)
     places = {key: (layer * directions + way, kind) for (layer, way, kind), key in keys.items()}

@@ -32,6 +32,12 @@ class Machine(NamedTuple):
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
 
+    def integer_dot(self, is_centred: bool) -> Dot | None:
+        """The best for 8-bit weights. Less their zero points they need 9 bits, unless those are centred."""
+        return next(
+            (d for d in self.dots if d.terms == "int16" or (is_centred and d.terms.endswith("8"))), None
+        )
+
     def tile_rows(self, vectors: int) -> int:
         """The most rows of a GEMM tile that is `vectors` (1 to 8) wide."""
         return 10 if vectors == 1 else min(8, self.registers * 3 // 4 // vectors)

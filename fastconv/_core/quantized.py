@@ -181,6 +181,10 @@ class Quantized:
         return self._values.ndim
 
     @property
+    def size(self) -> int:
+        return self._values.size
+
+    @property
     def dtype(self) -> np.dtype[Any]:
         """That of `values`."""
         return self._values.dtype
@@ -193,6 +197,17 @@ class Quantized:
         reals -= beside(np.asarray(self._zero_point, np.float32).reshape(shape))
         reals *= beside(np.asarray(self._scale, np.float32).reshape(shape))
         return reals
+
+    def _is_centred(self) -> bool:
+        """Whether every zero point is the middle of the type."""
+        same = self._zero_point == _RANGES[self.dtype][0] + 128
+        return bool(same if self._axis is None else same.all())
+
+    def _centred(self, dtype: DTypeLike) -> Array:
+        """The values less their zero points, in C order."""
+        zeros = np.reshape(self._zero_point, [-1 if axis == self._axis else 1 for axis in range(self.ndim)])
+        centred: Array = np.subtract(self._values, zeros, dtype=dtype, order="C")
+        return centred
 
     def _with(self, values: Array) -> "Quantized":
         """Other values that fit the same scale and zero point. Nothing is checked."""

@@ -185,6 +185,19 @@ class WordTiling(Tiling):
         return total + 0.6 * stream_cycles(weights, self.weight_bytes + self.budget // 2, machine)
 
 
+def may_roll(problem: ConvProblem, machine: Machine) -> bool:
+    """Whether the tile that keeps its words in registers suits a layer, if its result is bytes."""
+    (depth, height, width), stride = problem.kernel, problem.stride[2]
+    return (
+        term_size(machine) == 1
+        and problem.in_channels == problem.out_channels == problem.groups >= machine.lanes(WORD)
+        and (depth, width, problem.dilation, problem.stride[1]) == (1, 3, (1, 1, 1), stride)
+        and 2 <= height <= 4
+        and stride <= 2
+        and problem.y_order.channels_inner
+    )
+
+
 class FoldTiling(Tiling):
     """Lanes along channels, with taps folded into words. A box's channels count whole vectors."""
 
@@ -194,7 +207,7 @@ class FoldTiling(Tiling):
         self.capacity, self.inputs = WORD // term_size(machine), problem.group_inputs
         self.extent = (problem.batch, max(1, problem.out_channels // self.lanes), *problem.output)
         self.spreads = self.inputs * problem.group_outputs > 1
-        self.merge = 1
+        self.merge, self.may_roll = 1, may_roll(problem, machine)
         if not self.spreads and problem.stride[2] == 1:
             self.merge = max(1, self.lanes // problem.out_channels)
         depth, height, width = problem.kernel
@@ -237,7 +250,7 @@ class FoldTiling(Tiling):
         products = self.words * (0.65 if outputs % lanes == 0 or self.spreads else 1.0)
         total = (1.7 * pushes * folded + 1.5 * spread + DELIVERY_CYCLES * sums) / lanes + PART_CYCLES
         total += tiles * self.tile * (1 + products * self.machine.dots[0].steps)
-        total += self.spreads * ceil_div(outputs, lanes) * 30 * lanes
+        total += self.spreads * ceil_div(outputs, lanes) * self.inputs * 20
         cells = problem.span(2, width) * problem.stride[1] * problem.stride[0]
         total += cells * inputs * byte_cycles(problem.x_order, problem.in_channels, self.machine)
         total += sums * byte_cycles(problem.y_order, problem.out_channels, self.machine)
@@ -279,10 +292,11 @@ class FoldTiling(Tiling):
         return lay_out(
             bare_window(problem),
             self.staged_bytes(part) + 3 * problem.dilation[2] * inputs + vector,
-            (folded + beyond * (not self.spreads)) * WORD + vector,
+            (folded + beyond * (not self.spreads)) * WORD + 2 * vector,
             (spread + beyond) * WORD * self.spreads,
             (sums + self.unit[WIDTH] * outputs) * WORD + 4 * vector,
             POINTER * self.words,
+            round_up(outputs, self.lanes) * (1 + self.inputs) * WORD * self.spreads,
         )
 
     def footprint(self, box: Box) -> int:

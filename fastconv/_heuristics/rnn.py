@@ -74,6 +74,7 @@ class Scratch(NamedTuple):
     merged_at: int
     bay_bytes: int
     thread_bytes: int
+    operands_at: tuple[int, int]  #: in bytes: the quantized state and input, if the weights are integers
 
 
 class TimeLoop:
@@ -87,7 +88,13 @@ class TimeLoop:
         self.steps, self.batch = max(problem.steps, 1), max(problem.batch, 1)
         self.inputs = 0 if problem.backward else max(net.inputs, net.inputs_of(net.layers - 1))
         self.input_columns = sum(stage.columns(self.lanes) for stage in self.stages if stage.has_input)
-        self.state_weights = sum(stage.columns(self.lanes) * stage.depth for stage in self.stages)
+        self.dot = machine.integer_dot(net.integers == "centred") if net.integers else None
+        #: The weights in each element of a pack.
+        self.terms = 1 if self.dot is None else 4 if self.dot.terms.endswith("8") else 2
+        self.state_weights = (
+            sum(stage.columns(self.lanes) * stage.depth for stage in self.stages) // self.terms
+        )
+        self.input_weights = self.inputs * self.input_columns // self.terms
 
     def configs(self) -> Iterator[RnnConfig]:
         """The default, and then others."""
@@ -163,7 +170,7 @@ class TimeLoop:
         shared = {"directions": min(wave, directions), "rows": ceil_div(wave, directions), "units": parts}
         split = "+".join(name for name, ways in shared.items() if ways > 1) or "nothing"
         units, chunk = self._units(config, rows), self._chunk(rows, parts)
-        weights = (self.state_weights + self.inputs * self.input_columns) / parts
+        weights = (self.state_weights + self.input_weights) / parts
         prefetch = self._missed(weights + 4 * rows * (self.inputs + self.layout.record)) > 0
         blocks = RnnBlocks(split, groups, rows, parts, 1, wave, units, chunk, prefetch, 1)
         cycles = self._step_cycles(config, blocks)
@@ -200,7 +207,7 @@ class TimeLoop:
         """Few steps if the weights stay in L2 anyway; otherwise enough to repay fetching them."""
         if self.fused or self.problem.backward:
             return 1
-        weights = (self.state_weights + self.inputs * self.input_columns) * self.itemsize // parts
+        weights = (self.state_weights + self.input_weights) * self.itemsize // parts
         token = (self.inputs + self.input_columns // parts) * self.itemsize
         if weights + 48 * token <= self.machine.l2 * 3 // 4:
             tokens = 48
@@ -220,7 +227,15 @@ class TimeLoop:
             (merged_at + merged) * self.itemsize, 2 * CACHE_LINE
         )
         own = (1 + self.fused) * blocks.rows * sums_step + padded(blocks.rows) + tokens * staged_step
-        return Scratch(staged_step, sums_step, merged_at, bay, own * self.itemsize)
+        state_at = own * self.itemsize
+        input_at = state_at + self.operand_bytes(blocks.rows, max(stage.depth for stage in self.stages))
+        end = input_at + self.operand_bytes(tokens, self.inputs)
+        return Scratch(staged_step, sums_step, merged_at, bay, end, (state_at, input_at))
+
+    def operand_bytes(self, rows: int, depth: int) -> int:
+        """Quantized rows and their scales, as narrow_rnn.pyx lays them out."""
+        lines = ceil_div(depth, CACHE_LINE) * 4 // self.terms | 1
+        return 0 if self.dot is None else round_up(4 * rows, CACHE_LINE) + rows * lines * CACHE_LINE
 
     def _workspace(self, blocks: RnnBlocks) -> int:
         scratch = self.scratch(blocks)
@@ -236,7 +251,7 @@ class TimeLoop:
     def _step_cycles(self, config: RnnConfig, blocks: RnnBlocks) -> float:
         rows = ceil_div(blocks.rows * 2, 3) if self.problem.ragged else blocks.rows
         cycles = sum(self._stage_cycles(stage, config, blocks, rows) for stage in self.stages)
-        state, inputs = self.state_weights / blocks.parts, self.inputs * self.input_columns / blocks.parts
+        state, inputs = self.state_weights / blocks.parts, self.input_weights / blocks.parts
         missed = self._missed(state + inputs)
         if blocks.chunk > 1:
             missed = self._missed(state) + (missed - self._missed(state)) / blocks.chunk
@@ -251,10 +266,15 @@ class TimeLoop:
         lanes, machine = self.lanes, self.machine
         vectors = stage.gates * ceil_div(ceil_div(stage.width, lanes), blocks.parts)
         cycles = STAGE_CYCLES + GATE_CYCLES * rows * vectors
-        product = product_cycles(rows, vectors, stage.depth, config.state_panel // lanes, machine)
+        product = product_cycles(
+            rows, vectors, stage.depth // self.terms, config.state_panel // lanes, machine
+        )
         if stage.has_input:
             tokens, panel_vectors = rows * blocks.chunk, config.input_panel // lanes
-            product += product_cycles(tokens, vectors, self.inputs, panel_vectors, machine) / blocks.chunk
+            product += (
+                product_cycles(tokens, vectors, self.inputs // self.terms, panel_vectors, machine)
+                / blocks.chunk
+            )
             product += STAGE_CYCLES / blocks.chunk
             product += (
                 0 if self.fused or blocks.chunk > 1 else rows * vectors * machine.vector_bytes / L2_RATE

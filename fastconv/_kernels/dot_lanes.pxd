@@ -18,3 +18,18 @@ cdef struct Line:
     Py_ssize_t vectors, x_vector_step, x_back, sums_back
 
 ctypedef void (*line_t)(const Line* line) noexcept nogil
+
+cdef struct Plane:
+    # A kernel three cells wide and at most a word high, from staged bytes straight to y's. Steps are in bytes.
+    Py_ssize_t height, width, channels  # at least four outputs wide, and a vector of channels
+    int kernel_height, stride           # the stride, 1 or 2, is that of both axes
+    const char* x                       # its cells lie side by side
+    char* y
+    Py_ssize_t x_row_step, y_row_step, y_step
+    const real* w
+    const real* start
+    const real* multipliers
+    const real* offsets
+    int zero, low, high, flip  # as in `Table` of narrow_bytes.pxd; flip is 128 for int8
+
+ctypedef void (*roll_t)(const Plane* plane) noexcept nogil

@@ -1,6 +1,13 @@
 """The integer tile whose lanes are channels with inputs of their own. Its contract is in dot_lanes.pxd."""
 
-from fastconv._kernels.simd cimport LANES, load, multiply_add, store, vec
+from libc.string cimport memcpy
+
+from fastconv._kernels.narrow cimport byte_vec, clamp_bytes, push_term, splat_byte, sums_to_reals, to_bytes
+from fastconv._kernels.simd cimport LANES, load, multiply_add, splat, store, vec
+from fastconv._kernels.tensor cimport ceil_div
+
+cdef enum:
+    BAND = 8  # rows of a rolling tile: more would have it cross too many pages at once
 
 
 cdef inline void tiles(int tile, int tap_count, const Line* line, const real* x, const real* w, vec start,
@@ -53,4 +60,68 @@ cdef void run_line(const Line* line) noexcept nogil:
         vectors(8, 0, line)
 
 
-EXPORTS = {"line": <size_t>run_line}
+cdef inline void push_row(int cells, vec* words, const char* x, Py_ssize_t x_step) noexcept nogil:
+    cdef int i
+    for i in range(cells):
+        words[i] = push_term(words[i], 8, x)
+        x += x_step
+
+
+cdef inline void roll_tile(int stride, const Plane* plane, const char* x, char* y, Py_ssize_t rows,
+                           Py_ssize_t packed, Py_ssize_t channel) noexcept nogil:
+    """One vector of four columns. Their words stay in registers, and take in `stride` terms for each row."""
+    cdef vec words[9]
+    cdef vec weights[3]
+    cdef vec sums[4]
+    cdef vec start = load(plane.start + packed)
+    cdef vec multipliers = load(plane.multipliers + channel), offsets = load(plane.offsets + channel)
+    cdef byte_vec result
+    cdef int i, tap, cells = 3 * stride + 3
+    for tap in range(3):
+        weights[tap] = load(plane.w + 3 * packed + tap * LANES)
+    for i in range(cells):
+        words[i] = splat(0)
+    for i in range(plane.kernel_height - stride):
+        push_row(cells, words, x, plane.channels)
+        x += plane.x_row_step
+    while rows > 0:
+        for i in range(stride):
+            push_row(cells, words, x, plane.channels)
+            x += plane.x_row_step
+        for i in range(4):
+            sums[i] = start
+            for tap in range(3):
+                sums[i] = multiply_add(sums[i], words[i * stride + tap], weights[tap])
+            sums[i] = sums_to_reals(sums[i]) * multipliers + offsets
+        result = to_bytes(sums[0], sums[1], sums[2], sums[3], plane.zero)
+        result = clamp_bytes(result, splat_byte(plane.low), splat_byte(plane.high)) ^ splat_byte(plane.flip)
+        for i in range(4):
+            memcpy(y + i * plane.y_step, <char*>&result + i * LANES, LANES)
+        y += plane.y_row_step
+        rows -= 1
+
+
+cdef inline void roll_tiles(int stride, const Plane* shared) noexcept nogil:
+    """The last tile of a row, and the last vector of a pixel, overlap their neighbours."""
+    cdef Plane plane = shared[0]
+    cdef Py_ssize_t band = ceil_div(plane.height, ceil_div(plane.height, BAND)), row = 0, tile, vector, column, channel
+    while row < plane.height:
+        for tile in range(ceil_div(plane.width, 4)):
+            column = min(4 * tile, plane.width - 4)
+            for vector in range(ceil_div(plane.channels, LANES)):
+                channel = min(vector * LANES, plane.channels - LANES)
+                roll_tile(stride, &plane,
+                          plane.x + stride * (row * plane.x_row_step + column * plane.channels) + channel,
+                          plane.y + row * plane.y_row_step + column * plane.y_step + channel,
+                          min(band, plane.height - row), vector * LANES, channel)
+        row += band
+
+
+cdef void roll(const Plane* plane) noexcept nogil:
+    if plane.stride == 1:
+        roll_tiles(1, plane)
+    else:
+        roll_tiles(2, plane)
+
+
+EXPORTS = {"line": <size_t>run_line, "roll": <size_t>roll}

@@ -5,13 +5,17 @@ the height if the kernel has any: then the words of one row of outputs roll on t
 """
 
 from fastconv._kernels.copy cimport channels_last
-from fastconv._kernels.dot_lanes cimport Line, line_t
+from fastconv._kernels.dot_lanes cimport Line, Plane, line_t, roll_t
 from fastconv._kernels.groups cimport Groups, spread_groups
 from fastconv._kernels.narrow cimport push_term
-from fastconv._kernels.narrow_bytes cimport deliver_t, first_part, next_part, stage_terms_t, starts_of
+from fastconv._kernels.narrow_bytes cimport (
+    BYTES, OVERHANG, Table, deliver_t, first_part, next_part, stage_terms_t, starts_of,
+)
 from fastconv._kernels.program cimport Call
-from fastconv._kernels.simd cimport LANES, load, real, sibling, splat, store, vec
-from fastconv._kernels.tensor cimport AXES, BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, round_up
+from fastconv._kernels.simd cimport LANES, ivec, lane_index, load, load_indices, permute, real, sibling, splat, store, vec
+from fastconv._kernels.tensor cimport (
+    AXES, BATCH, CHANNEL, DEPTH, HEIGHT, INT8, WIDTH, Box, Tensor, ceil_div, moved, round_up,
+)
 from fastconv._kernels.window cimport Window, region_of
 
 cdef stage_terms_t stage_terms = <stage_terms_t>sibling(__name__, "narrow_bytes", "stage_terms")
@@ -20,13 +24,13 @@ cdef int CHANNELS_FIRST[AXES]
 CHANNELS_FIRST[:] = [CHANNEL, WIDTH, HEIGHT, DEPTH, BATCH]
 
 cdef struct Job:
-    size_t line                # the tile
+    size_t line, roll          # the tiles; `roll` is 0 unless it suits the kernel
     Groups groups
     int tile, terms            # outputs in a tile, and terms in a word
     Py_ssize_t merge           # neighbouring pixels whose channels share a vector
     Py_ssize_t period, advance  # the row `period` outputs further down starts `advance` taps later
     Py_ssize_t part[AXES]      # the most outputs that are staged at a time
-    Py_ssize_t staged, words, spread, sums, tables  # byte offsets in scratch
+    Py_ssize_t staged, words, spread, sums, tables, indices  # byte offsets in scratch
 
 
 cdef inline void push_terms(int bits, int terms, bint rolls, real* words, const char* source, Py_ssize_t step,
@@ -63,6 +67,14 @@ cdef void fold(int capacity, Py_ssize_t terms, Py_ssize_t advance, real* words, 
         push_terms(8, 3, False, words, source, step, vectors)
     else:
         push_terms(8, 4, False, words, source, step, vectors)
+
+
+cdef void fold_along(int bits, real* words, const char* source, Py_ssize_t step, Py_ssize_t first,
+                     Py_ssize_t vectors) noexcept nogil:
+    """From vector `first` on, each word is the one `step` before it, with one more term."""
+    cdef Py_ssize_t i
+    for i in range(first, vectors):
+        store(words + i * LANES, push_term(load(words + i * LANES - step), bits, source + i * LANES))
 
 
 cdef Window stage_part(const Call* call, const Box* outputs, Box* region, char* staged) noexcept nogil:
@@ -107,12 +119,60 @@ cdef void fold_rows(const Job* job, const Window* window, const Rows* rows, cons
                     real* words) noexcept nogil:
     cdef int along = 1 if rows.is_upright else 2
     cdef Py_ssize_t _, j, step = window.axis[along].dilation * window.axis[along].step
+    cdef Py_ssize_t terms, direct = rows.vectors
+    if not rows.is_upright and (step % LANES == 0 or step > 16 * LANES):  # else a load would wait for two stores
+        direct = min(direct, ceil_div(step, LANES))
     for _ in range(window.axis[0].kernel):
         for j in range(rows.across):
-            fold(job.terms, min(<Py_ssize_t>job.terms, window.axis[along].kernel - j * job.terms), advance, words,
-                 source + j * job.terms * step, step, rows.vectors)
+            terms = min(<Py_ssize_t>job.terms, window.axis[along].kernel - j * job.terms)
+            fold(job.terms, terms, advance, words, source + j * job.terms * step, step, direct)
+            if direct < rows.vectors:
+                fold_along(32 // job.terms, words, source + (terms - 1) * step, step, direct, rows.vectors)
             words += rows.vectors * LANES
         source += window.axis[0].dilation * window.axis[0].step
+
+
+cdef bint list_sources(const Groups* groups, const Box* outputs, lane_index* table) noexcept nogil:
+    """For each vector of outputs: where its inputs start, then which of them each lane takes, input by input.
+
+    False if a vector's inputs do not fit one vector.
+    """
+    cdef Py_ssize_t first = outputs.start[CHANNEL], lanes = min(outputs.count[CHANNEL], <Py_ssize_t>LANES)
+    cdef Py_ssize_t vector, channel, group, place, index, j
+    cdef int i
+    for vector in range(ceil_div(outputs.count[CHANNEL], LANES)):
+        channel = first + min(vector * LANES, outputs.count[CHANNEL] - lanes)
+        group, place, index = channel // groups.out_channels, channel % groups.out_channels, 0
+        table[0] = (group - first // groups.out_channels) * groups.in_channels
+        for i in range(LANES):
+            for j in range(groups.in_channels):
+                table[(1 + j) * LANES + i] = index + j
+            place += i < lanes - 1
+            if place == groups.out_channels:
+                index, place = index + groups.in_channels, 0
+        if index + groups.in_channels > LANES:
+            return False
+        table += (1 + groups.in_channels) * LANES
+    return True
+
+
+cdef void permute_rows(Py_ssize_t inputs, const Rows* given, Py_ssize_t count, Py_ssize_t channels,
+                       const lane_index* table, const real* words, real* spread) noexcept nogil:
+    """`spread_rows`, with the table of `list_sources`."""
+    cdef Rows rows = given[0]
+    cdef Py_ssize_t vector, j, row, cell
+    cdef const real* source
+    cdef real* target
+    cdef ivec indices
+    for vector in range(rows.pitch // (inputs * LANES)):
+        for j in range(inputs):
+            indices, target = load_indices(table + (1 + j) * LANES), spread + (vector * inputs + j) * LANES
+            for row in range(count):
+                source = words + row * rows.vectors * LANES + table[0]
+                for cell in range(rows.cells):
+                    store(target, permute(load(source + cell * channels), indices))
+                    target += rows.pitch
+        table += (1 + inputs) * LANES
 
 
 cdef void spread_rows(const Job* job, const Box* outputs, const Rows* rows, Py_ssize_t count, Py_ssize_t channels,
@@ -126,6 +186,30 @@ cdef void spread_rows(const Job* job, const Box* outputs, const Rows* rows, Py_s
                   outputs.start[CHANNEL] + outputs.count[CHANNEL], spread, rows.pitch)
 
 
+cdef bint roll_planes(const Call* call, const Box* outputs, const Window* window, const char* staged) noexcept nogil:
+    """Compute staged outputs with the tile that stores y's bytes itself. False if it cannot."""
+    cdef const Job* job = <const Job*>call.job
+    cdef const Table* table = <const Table*>call.bias
+    cdef Tensor y = moved(&call.y, outputs.start)
+    cdef Py_ssize_t n, d, first = outputs.start[CHANNEL]
+    cdef Plane plane
+    if not job.roll or table.mode != BYTES or y.step[CHANNEL] != 1 or outputs.count[WIDTH] < 4:
+        return False
+    plane.height, plane.width, plane.channels = outputs.count[HEIGHT], outputs.count[WIDTH], outputs.count[CHANNEL]
+    plane.kernel_height, plane.stride = window.axis[1].kernel, window.axis[2].stride
+    plane.x_row_step, plane.y_row_step, plane.y_step = window.axis[1].step, y.step[HEIGHT], y.step[WIDTH]
+    plane.w, plane.start = <const real*>call.weights + 3 * first, starts_of(call) + first
+    plane.multipliers = plane.start + table.lanes
+    plane.offsets = plane.multipliers + table.channels + OVERHANG
+    plane.zero, plane.low, plane.high, plane.flip = table.y_zero, table.low, table.high, 128 * (y.kind == INT8)
+    for n in range(outputs.count[BATCH]):
+        for d in range(outputs.count[DEPTH]):
+            plane.x = staged + n * window.batch_step + d * window.axis[0].stride * window.axis[0].step
+            plane.y = y.data + n * y.step[BATCH] + d * y.step[DEPTH]
+            (<roll_t>job.roll)(&plane)
+    return True
+
+
 cdef void convolve_part(const Call* call, const Box* part, char* scratch) noexcept nogil:
     cdef const Job* job = <const Job*>call.job
     cdef Box region, row, outputs = part[0]
@@ -134,8 +218,12 @@ cdef void convolve_part(const Call* call, const Box* part, char* scratch) noexce
     if job.groups.channels - outputs.start[CHANNEL] - outputs.count[CHANNEL] < LANES:
         outputs.count[CHANNEL] = job.groups.channels - outputs.start[CHANNEL]
     cdef Window window = stage_part(call, &outputs, &region, scratch + job.staged)
+    if roll_planes(call, &outputs, &window, scratch + job.staged):
+        return
     cdef Py_ssize_t channels = outputs.count[CHANNEL], n, d, h, first
     cdef bint spreads = job.groups.in_channels * job.groups.out_channels > 1
+    cdef lane_index* sources = <lane_index*>(scratch + job.indices)
+    cdef bint permutes = spreads and list_sources(&job.groups, &outputs, sources)
     cdef real* words = <real*>(scratch + job.words)
     cdef real* spread = <real*>(scratch + job.spread)
     cdef Py_ssize_t* taps = <Py_ssize_t*>(scratch + job.tables)
@@ -166,7 +254,10 @@ cdef void convolve_part(const Call* call, const Box* part, char* scratch) noexce
                 while h < outputs.count[HEIGHT]:
                     fold_rows(job, &window, &rows, plane + h * window.axis[1].stride * window.axis[1].step,
                               job.advance if h > first else 0, words)
-                    if spreads:
+                    if permutes:
+                        permute_rows(job.groups.in_channels, &rows, window.axis[0].kernel * rows.across,
+                                     region.count[CHANNEL], sources, words, spread)
+                    elif spreads:
                         spread_rows(job, &outputs, &rows, window.axis[0].kernel * rows.across,
                                     region.count[CHANNEL], words, spread)
                     (<line_t>job.line)(&line)

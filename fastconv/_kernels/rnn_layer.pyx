@@ -69,6 +69,11 @@ cdef class Layer:
         job.bay_bytes, job.merged_at = scratch.bay_bytes, scratch.merged_at
         job.share, job.copy = blocks.share, copy
         self.read_stages(loop, config, blocks, input_pack, state_pack)
+        if network.integers:
+            job.integer_product = sibling(__name__, "narrow_rnn", "product")
+            job.integers.tile, job.integers.shift = state_pack.tile, state_pack.shift
+            job.integers.size = 4 // loop.terms
+            job.integers.state_at, job.integers.input_at = scratch.operands_at
         job.longest = job.last_step = problem.steps
         self.wave, self.slice_steps = blocks.wave, blocks.slice_steps
         read_team(target, &self.team)

@@ -4,6 +4,7 @@ from libc.string cimport memset
 
 from fastconv._kernels.crew cimport run_phase
 from fastconv._kernels.gemm cimport START_C, START_ROWS, START_ZERO, Product, clear_product, multiply_t
+from fastconv._kernels.narrow_rnn cimport Weights, integer_product_t
 from fastconv._kernels.rnn_cells cimport Span
 from fastconv._kernels.rnn_rows cimport (
     Units, copy_units, read_attention, stage_inputs, units_of, write_output, write_outputs,
@@ -15,14 +16,6 @@ from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, load_some, real, si
 from fastconv._kernels.tensor cimport ceil_div, round_up
 
 cdef multiply_t multiply = <multiply_t>sibling(__name__, "gemm", "multiply")
-
-cdef struct Weights:
-    # A packed matrix. `depth_block` of its rows are multiplied at a time.
-    const real* bias
-    const real* panels
-    Py_ssize_t depth, depth_block, panel
-    Py_ssize_t first, last  # the columns of this part, within which to fetch ahead
-    bint is_far             # it does not stay in L2
 
 
 cdef inline Weights weights_at(const real* pack, const Stage* stage, Units units, bint biased,
@@ -59,6 +52,10 @@ cdef void multiply_panel(Walk* walk, Product* p, const Weights* weights,
 cdef void multiply_columns(Walk* walk, Product* p, const Weights* weights, Py_ssize_t first,
                            Py_ssize_t last) noexcept nogil:
     """Multiply by the columns from `first` to `last`, which may lie inside panels."""
+    if walk.job.integers.tile:
+        (<integer_product_t>walk.job.integer_product)(
+            &walk.job.integers, &walk.operands[p == &walk.of_input], p, weights, first, last)
+        return
     cdef real* c = p.c
     cdef Py_ssize_t panel = weights.panel, way = -panel if p.descending else panel
     cdef Py_ssize_t column, edge = <size_t>(last - 1 if p.descending else first) // panel * panel
@@ -124,7 +121,7 @@ cdef inline real* prepare_inputs(Walk* walk, Units units, Units owned, Weights* 
                                 job.inputs, &job.of_inputs)
         start_product(p, walk, walk.staged, job.staged_step, walk.span.sums + job.rows * job.sums_step)
         if walk.staged_rows == 0:
-            walk.staged_rows = stage_inputs(walk, job.chunk)
+            walk.staged_rows, walk.operands[1].is_ready = stage_inputs(walk, job.chunk), False
         p.rows = walk.staged_rows
     if job.fused:
         walk.span.inputs, walk.span.inputs_step = p.c, p.c_row_step
@@ -246,6 +243,7 @@ cdef void take_step(Walk* walk, Py_ssize_t step) noexcept nogil:
     for i in range(1 if walk.is_closing else job.stage_count):
         walk.stage = job.stages + i
         walk.product_rows = rows_at(walk, step + 1) if job.backward and i == 0 else span.rows
+        walk.operands[0].is_ready = False
         run_phase(&walk.member, run_stage, walk, (step + job.parity) & 1)
     walk.merged_row += span.rows
 
@@ -273,6 +271,7 @@ cdef void place(Walk* walk, const Job* job, Py_ssize_t task, char* scratch) noex
     span.sums, span.sums_step = <real*>scratch, job.sums_step
     walk.scores = span.sums + (1 + job.fused) * job.rows * job.sums_step
     walk.staged = walk.scores + round_up(job.rows, 16)
+    walk.operands[0].memory, walk.operands[1].memory = scratch + job.integers.state_at, scratch + job.integers.input_at
     span.layout = job.layout
     span.saving = job.tape != NULL
     span.record_step = job.record * walk.rank_step if span.saving else job.ring_record

@@ -11,6 +11,7 @@
 from fastconv._kernels.copy cimport copy_t
 from fastconv._kernels.crew cimport Member, Post
 from fastconv._kernels.gemm cimport Product
+from fastconv._kernels.narrow_rnn cimport Integers, Operand
 from fastconv._kernels.rnn_cells cimport Layout, Span, cell_t
 from fastconv._kernels.simd cimport real
 from fastconv._kernels.tensor cimport Tensor
@@ -45,6 +46,8 @@ cdef struct Job:
     Py_ssize_t parts, share, groups, rows, chunk
     Py_ssize_t record, gradient_record, ring_record, staged_step, y_direction_step
     Py_ssize_t bay_bytes, merged_at, sums_step
+    Integers integers
+    void* integer_product
 
     # One call.
     const real* input_pack
@@ -84,6 +87,7 @@ cdef struct Walk:
     real* scores
     Span span
     Product of_state, of_input
+    Operand operands[2]  # of these two, if the weights are integers
 
 
 cdef inline Post* posts_of(const Job* job, Py_ssize_t bay) noexcept nogil:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastconv._core.problem import Order
+from fastconv._core.quantized import Quantized
 from fastconv._core.rnn import RnnProblem
 from fastconv._kernels.arrays import Allocator
 
@@ -54,10 +55,13 @@ class RnnSample(NamedTuple):
 def rnn_sample(problem: RnnProblem) -> RnnSample:
     """Its weights are small enough that rounding errors fade with time."""
     net, dtype, tokens = problem.network, problem.dtype, (problem.steps, problem.batch)
-    weights = {
+    weights: dict[str, Any] = {
         key: noise(shape, dtype, seed, 0.5 * shape[-1] ** -0.5)
         for seed, (key, shape) in enumerate(net.weight_shapes().items(), 5)
     }
+    if net.integers:
+        byte = np.int8 if net.integers == "centred" else np.uint8
+        weights |= {key: Quantized.from_float(w, byte) for key, w in weights.items() if w.ndim == 2}
     slots = net.layers * net.directions
     states = tuple(
         noise((slots, problem.batch, size), dtype, 3 + i) for i, size in enumerate(net.state_sizes)

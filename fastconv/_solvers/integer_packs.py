@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastconv._core.quantized import Quantized, range_of
+from fastconv._core.quantized import Quantized
 from fastconv._heuristics.threads import round_up
 from fastconv._kernels.arrays import aligned_bytes
 from fastconv._kernels.program import Program
@@ -84,10 +84,12 @@ class IntegerRoutine:
 
     def pack(self, w: Quantized) -> tuple[Array, Array]:
         """The words of w less its zero points, and each lane's response to an input of ones."""
-        values = w.values
-        if self._packer.layouts and self._packer.layouts[0].capacity == 4:
-            terms = values if range_of(values.dtype)[0] else values ^ np.uint8(128)
-        else:
-            shape = [-1 if axis == w.axis else 1 for axis in range(w.ndim)]
-            terms = np.subtract(values, np.reshape(w.zero_point, shape), dtype=np.int16, order="C")
-        return self._packer.pack_terms(terms.ravel())
+        layouts = self._packer.layouts
+        return self._packer.pack_terms(terms_of(w, layouts[0].capacity if layouts else 2))
+
+
+def terms_of(w: Quantized, capacity: int) -> Array:
+    """The values less their zero points, flat, as wide as `capacity` of them to a word allows."""
+    if capacity == 2:
+        return w._centred(np.int16).ravel()
+    return (w.values if w.dtype.kind == "i" else w.values ^ np.uint8(128)).ravel()

@@ -117,7 +117,9 @@ class _Depthwise(_OnWords[FoldConfig]):
         return None
 
     def choose(self, problem: ConvProblem, machine: Machine) -> FoldConfig:
-        return FoldConfig(machine.l1 * 3 // 4 >> 10, dense.band_kb(machine) // 2)
+        return FoldConfig(
+            machine.l1 * (4 if narrow.may_roll(problem, machine) else 1) >> 10, dense.band_kb(machine) // 2
+        )
 
     def vary(self, problem: ConvProblem, machine: Machine) -> Iterable[FoldConfig]:
         row, band = default = self.choose(problem, machine)
@@ -134,6 +136,7 @@ class _Depthwise(_OnWords[FoldConfig]):
         problem = tiling.problem
         job = {
             "line": _tile(target, "dot_lanes", "line"),
+            "roll": _tile(target, "dot_lanes", "roll") if tiling.may_roll else 0,
             "groups": {
                 "in_channels": problem.group_inputs,
                 "out_channels": problem.group_outputs,
@@ -146,18 +149,17 @@ class _Depthwise(_OnWords[FoldConfig]):
             "advance": tiling.advance,
             "part": tiling.part(box),
         }
-        job.update(zip(("staged", "words", "spread", "sums", "tables"), layout.offsets, strict=True))
+        job.update(
+            zip(("staged", "words", "spread", "sums", "tables", "indices"), layout.offsets, strict=True)
+        )
         kernel: Kernel = target.kernel("narrow_depthwise").channel_lanes(job)
         return kernel
 
 
 def _dot_for(problem: IntegerProblem | ConvProblem, machine: Machine) -> Dot | None:
-    """Weights less their zero points need 9 bits, unless they are centred."""
-    if isinstance(problem, ConvProblem):
-        wanted = ["bfloat16"]
-    else:
-        wanted = ["int16", *(("uint8", "int8") if problem.is_centred else ())]
-    return next((dot for dot in machine.dots if dot.terms in wanted), None)
+    if isinstance(problem, IntegerProblem):
+        return machine.integer_dot(problem.is_centred)
+    return next((dot for dot in machine.dots if dot.terms == "bfloat16"), None)
 
 
 class OnDotProduct(Solver[IntegerProblem | ConvProblem, Any]):

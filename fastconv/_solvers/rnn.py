@@ -14,6 +14,7 @@ from fastconv._heuristics.threads import Schedule
 from fastconv._kernels.arrays import aligned_bytes
 from fastconv._kernels.rnn_ranks import Ranks
 from fastconv._solvers.protocol import Solver, Target
+from fastconv._solvers.rnn_integer_packs import IntegerPack
 from fastconv._solvers.rnn_packs import Pack, Slots
 from fastconv._solvers.rnn_tape import Tape
 
@@ -33,11 +34,14 @@ class Forward:
     def __init__(self, loop: TimeLoop, config: RnnConfig, target: Target) -> None:
         self.network, self.record = loop.problem.network, loop.layout.record
         layers, panels = range(self.network.layers), (config.input_panel, config.state_panel)
+        kind = IntegerPack if self.network.integers else Pack
         self.packs = [
-            [Pack(loop, layer, not side, panels[side], target) for layer in layers] for side in (0, 1)
+            [kind(loop, layer, not side, panels[side], target) for layer in layers] for side in (0, 1)
         ]
         #: Routines of one network with the same key can share that side's packed weights.
-        self.pack_keys = [f"{side} {target.machine.isa} {target.dtype} {panels[side]}" for side in (0, 1)]
+        self.pack_keys = [
+            f"{side} {target.machine.isa} {target.dtype} {loop.terms} {panels[side]}" for side in (0, 1)
+        ]
         self.kernel = target.kernel("rnn_layer")
         self.layers = [
             self.kernel.Layer(loop, config, layer, self.packs[0][layer], self.packs[1][layer], target)

@@ -39,7 +39,9 @@ class IntegerPack(Pack):
         """The row in each lane, with the gates of each vector of units side by side; -1 for filler."""
         width = piece.rows // piece.gates
         units = np.arange(round_up(width, self.lanes)).reshape(-1, 1, self.lanes)
-        return np.where(units < width, piece.first_row + width * np.arange(piece.gates)[:, None] + units, -1).ravel()
+        return np.where(
+            units < width, piece.first_row + width * np.arange(piece.gates)[:, None] + units, -1
+        ).ravel()
 
     def _write(self, slots: Slots, memory: Any) -> None:
         reals = memory[: self.bytes].view(np.float32)

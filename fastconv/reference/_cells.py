@@ -27,8 +27,17 @@ class Cell:
     extra_weights: tuple[str, ...] = ()
 
 
+def _operand(weights: Weights, x: Array) -> Array:
+    """The left side of a product. For integer weights, each row is rounded to 127 steps either side of zero."""
+    if not weights["integers"]:
+        return x
+    step = np.abs(x).max(axis=1, keepdims=True) / 127
+    rounded: Array = np.rint(x / np.where(step == 0, 1, step)) * step
+    return rounded
+
+
 def _affine(weights: Weights, kind: str, x: Array, rows: slice = slice(None)) -> Array:
-    y: Array = x @ weights[f"weight_{kind}"][rows].T + weights[f"bias_{kind}"][rows]
+    y: Array = _operand(weights, x) @ weights[f"weight_{kind}"][rows].T + weights[f"bias_{kind}"][rows]
     return y
 
 
@@ -89,7 +98,7 @@ def lstm_cell() -> Cell:
             dc = dnew_c * f + peep(0, di) + peep(1, df)
             return _affine_back(weights, dweights, "ih", x, dsums), (dh, dc), 0
 
-        return (output if projection is None else output @ projection.T, new_c), back
+        return (output if projection is None else _operand(weights, output) @ projection.T, new_c), back
 
     return Cell(step, gates=4, states=2, extra_weights=("weight_hr", "weight_peephole"))
 

@@ -36,6 +36,8 @@ class RecurrentCall:
         workers: int | None = None,
     ) -> None:
         self.cell, self.stack = cell, Stack(cell, weights, prefix, merge)
+        if record and self.stack.has_integers:
+            raise TypeError("there are no gradients of integers; dequantize the weights")
         x = as_real(x, "x")
         if x.ndim not in (2, 3) or x.shape[-1] != self.stack.inputs:
             raise ValueError(f"x must have 2 or 3 axes, the last of size {self.stack.inputs}, got {x.shape}")

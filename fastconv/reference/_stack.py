@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._arrays import Array, as_real, narrow, result_type, widen
+from ._arrays import Array, as_real, is_quantized, narrow, result_type, widen
 from ._cells import Cell, Weights
+from ._integers import real_values
 
 _KEY = re.compile(r"(?P<kind>(?:weight|bias)_[a-z]+)(?:_l(?P<layer>\d+))?(?P<reverse>_reverse)?")
 
@@ -35,14 +37,24 @@ class Stack:
                 if (layer, direction, kind) not in self._keys:
                     raise ValueError(f"weights lacks '{prefix}{kind}_l{layer}{'_reverse' * direction}'")
 
-        self.given = {place: as_real(weights[key], key) for place, key in self._keys.items()}
+        given: dict[tuple[int, int, str], Any] = {place: weights[key] for place, key in self._keys.items()}
+        matrices = [
+            value for (_, _, kind), value in given.items() if kind in ("weight_ih", "weight_hh", "weight_hr")
+        ]
+        self.has_integers = all(map(is_quantized, matrices))
+        self.given = {
+            place: real_values(value).astype(np.float32)
+            if is_quantized(value)
+            else as_real(value, self._keys[place])
+            for place, value in given.items()
+        }
         rows, self.inputs = self.given[0, 0, "weight_ih"].shape
         self.hidden = rows // cell.gates
         self.size = len(self.given[0, 0, "weight_hr"]) if (0, 0, "weight_hr") in self.given else self.hidden
         self.outputs = self.size * (self.directions if merge == "concat" else 1)
         rows = cell.gates * self.hidden
         self.slots: list[Weights] = [
-            {"bias_ih": np.zeros(rows), "bias_hh": np.zeros(rows)}
+            {"bias_ih": np.zeros(rows), "bias_hh": np.zeros(rows), "integers": np.array(self.has_integers)}
             for _ in range(self.layers * self.directions)
         ]
         for (layer, direction, kind), key in self._keys.items():
@@ -57,6 +69,8 @@ class Stack:
 
     def result_type(self, x: Array) -> np.dtype[np.generic]:
         """The common type of `x` and the matrices; as in `conv`, a bias has no say."""
+        if self.has_integers:
+            return np.dtype(np.float32)
         return result_type(x, *(array for array in self.given.values() if array.ndim == 2))
 
     def by_key(self, slots: list[Weights], dtype: np.dtype[np.generic]) -> dict[str, Array]:

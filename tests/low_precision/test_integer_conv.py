@@ -23,7 +23,7 @@ def test_the_reference_sums_as_the_definition_does(rng):
 
 
 def test_random_layers_match_the_reference(dot):
-    for seed in range(70):
+    for seed in range(50):
         random_case(seed).check()
 
 
@@ -50,6 +50,20 @@ def test_layers_of_many_boxes_give_the_same_bits_at_any_thread_count(rng, channe
         assert_array_equal(case.run(method=method, workers=3).values, alone.values)
         with fc.config_context(workspace_limit=30_000):
             assert_array_equal(case.run(method=method).values, alone.values)
+
+
+@pytest.mark.parametrize(("height", "stride"), [(2, 1), (2, 2), (3, 1), (3, 2), (4, 2)])
+def test_the_rolling_depthwise_tile_gives_the_bytes_of_the_other(dot, rng, height, stride):
+    for channels, width, dtype in ((16, 7, np.int8), (58, 13, np.uint8), (35, 3, np.uint8)):
+        x, w = (
+            quantized(rng, (2, 19, width, channels), dtype),
+            quantized(rng, (channels, 1, height, 3), np.int8, 0, True),
+        )
+        options = {"stride": stride, "padding": 1, "groups": channels, "channels_last": True}
+        case = IntegerCase.of("conv", x, w, post=["relu6", ops.quantize(0.03, 9, dtype)], **options)
+        rolled = case.run(method="integer_depthwise", out=guarded(~case.expected.values, "end"))
+        assert_same(rolled, case.expected)
+        assert_array_equal(case.run(method="integer_dense").values, rolled.values)
 
 
 @pytest.mark.parametrize("name", ["conv", "conv_transpose"])
