@@ -15,8 +15,8 @@ import numpy as np
 import fastconv as fc
 from fastconv._core.machine import usable_cpus
 
-from . import guest, workloads
-from .cases import random_array, suite_case, to_channels_last
+from . import guest, low_precision, workloads
+from .cases import Case, load_cases, random_array, suite_case, to_channels_last
 from .checks import ReferenceOperations, check_close, check_conv, check_network, check_rnn
 from .contest import Outcome, race_case, race_peers
 from .entrants import Entrant, Peers, Setup, load_peers, ours
@@ -226,6 +226,27 @@ def growth(conditions: Conditions) -> Iterator[Figure]:
         yield Figure(f"{name}, time", tenfold / usual, "x", at_most=10)
 
 
+def int8_conv(conditions: Conditions) -> Iterator[Figure]:
+    """The time of int8 over that of direct float32, on every convolution of the suite."""
+    for case in _convolutions():
+        yield Figure(_label(case), _over_float32(case, "int8", "direct", conditions), "x", at_most=1)
+
+
+def float16_conv(conditions: Conditions) -> Iterator[Figure]:
+    """The time of float16 over that of float32, on every convolution of the suite."""
+    for case in _convolutions():
+        yield Figure(_label(case), _over_float32(case, "float16", "auto", conditions), "x", at_most=1.3)
+
+
+def int8_lstm(conditions: Conditions) -> Iterator[Figure]:
+    """An LSTM of 512 units at batch 1, with int8 weights against float32 ones."""
+    for steps in (1, 50):
+        case = replace(workloads.WIDE_LSTM, steps=steps)
+        yield Figure(
+            f"speed-up, {steps} steps", 1 / _over_float32(case, "int8", "auto", conditions), "x", at_least=2
+        )
+
+
 BARS = {
     bar.__name__.replace("_", "-"): bar
     for bar in (
@@ -239,10 +260,31 @@ BARS = {
         ragged,
         long_sequence,
         networks,
+        int8_conv,
+        float16_conv,
+        int8_lstm,
         crowded,
         growth,
     )
 }
+
+
+def _convolutions() -> list[Case]:
+    return [case for case in load_cases() if case.family != "rnn"]
+
+
+def _label(case: Case) -> str:
+    return f"{case.family}: {case.name}"
+
+
+def _over_float32(case: Case, dtype: str, method: str, conditions: Conditions) -> float:
+    build, setup = ours.rnn if case.family == "rnn" else ours.conv, replace(conditions.setup, method=method)
+    arrays = low_precision.arrays_of(case, dtype)
+    narrow, wide = build(case, arrays, setup)[0], build(case, case.arrays(), setup)[0]
+    low_precision.check(case, arrays, narrow.results(), dtype, gradients=False)
+    wide.call()
+    narrow_time, wide_time = best_times([narrow, wide], conditions.effort)
+    return narrow_time / wide_time
 
 
 def _race_network(name: str, conditions: Conditions) -> Outcome:

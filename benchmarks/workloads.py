@@ -27,6 +27,7 @@ def square_case(name: str, channels: int, size: int, kernel: int) -> ConvCase:
 
 TINY = square_case("tiny", channels=4, size=4, kernel=3)
 LARGE_KERNEL = square_case("33x33 on 1500x1500", channels=1, size=1500, kernel=33)
+WIDE_LSTM = RnnCase("lstm 512", "lstm", steps=50, batch=1, input=512, hidden=512)
 CHAIN_INPUT = (8, 16, 112, 112)
 
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 import fastconv as fc
-from benchmarks import workloads
+from benchmarks import low_precision, workloads
 from benchmarks.cases import Case, RnnCase, suite_case
 from benchmarks.entrants import LAYOUTS, PASSES, Setup, ours
 
 
 def _call(case: Case, **setup: str) -> Callable[[], Any]:
     build = ours.rnn if isinstance(case, RnnCase) else ours.conv
-    return build(case, case.arrays(), Setup(**setup))[0].call
+    return build(case, low_precision.arrays_of(case, setup.get("dtype", "float32")), Setup(**setup))[0].call
 
 
 class _Call:
@@ -147,6 +147,17 @@ class Recurrent(_Call):
 
     def prepare(self, name: str, pass_name: str) -> Callable[[], Any]:
         return _call(suite_case("rnn", name), pass_name=pass_name)
+
+
+class LowPrecision(_Call):
+    param_names = ("case", "dtype")
+    params = (
+        ["dense: resnet 3x3 28", "depthwise: mobilenet 56", "rnn: gru deepbench 512 b1"],
+        ["int8", "float16"],
+    )
+
+    def prepare(self, case: str, dtype: str) -> Callable[[], Any]:
+        return _call(suite_case(*case.split(": ")), dtype=dtype)
 
 
 class Ragged(_Call):

@@ -154,9 +154,10 @@ def _conv_forward(case: ConvCase, arrays: ConvArrays, order: str) -> Entrant:
 
 
 def _engines(case: ConvCase) -> list[str]:
-    """The default engine, and oneDNN, which is often faster."""
+    """The default, and oneDNN, which is often faster. Both give wrong transposed results, unlike FBGEMM."""
     known = torch.backends.quantized.supported_engines
-    return [engine for engine in ("x86", "onednn") if engine in known] or [torch.backends.quantized.engine]
+    wanted = ("fbgemm",) if case.transposed else ("x86", "onednn")
+    return [engine for engine in wanted if engine in known] or [torch.backends.quantized.engine]
 
 
 def _conv_quantized(case: ConvCase, arrays: IntegerArrays, order: str, engine: str) -> Entrant:

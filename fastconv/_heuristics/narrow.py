@@ -188,12 +188,16 @@ class WordTiling(Tiling):
 def may_roll(problem: ConvProblem, machine: Machine) -> bool:
     """Whether the tile that keeps its words in registers suits a layer, if its result is bytes."""
     (depth, height, width), stride = problem.kernel, problem.stride[2]
+    lanes = machine.lanes(WORD)
+    if height == 1:
+        fits = width <= 4 and stride == 1 and problem.groups % lanes == 0 and problem.groups >= 4 * lanes
+    else:
+        fits = width == 3 and height <= 4 and stride <= 2 and problem.groups >= lanes
     return (
-        term_size(machine) == 1
-        and problem.in_channels == problem.out_channels == problem.groups >= machine.lanes(WORD)
-        and (depth, width, problem.dilation, problem.stride[1]) == (1, 3, (1, 1, 1), stride)
-        and 2 <= height <= 4
-        and stride <= 2
+        fits
+        and term_size(machine) == 1
+        and problem.in_channels == problem.out_channels == problem.groups
+        and (depth, problem.dilation, problem.stride[1]) == (1, (1, 1, 1), stride)
         and problem.y_order.channels_inner
     )
 
@@ -271,6 +275,9 @@ class FoldTiling(Tiling):
             overflow = 1 + min(1, max(0, -left) / room)
             options.append((self.row_cycles(vectors, width) * parts * overflow, -vectors, width))
         _, vectors, width = min(options)
+        if self.may_roll and self.problem.kernel[1] == 1:  # whole pixels, few enough to be staged in L1
+            cells = self.machine.l1 * 2 // 3 // (box[CHANNEL] * self.lanes)
+            vectors, width = -box[CHANNEL], min(box[WIDTH], max(16, min(64, cells // 16 * 16)))
         part = [1, -vectors, 1, 1, width]
         for axis in (HEIGHT, DEPTH, BATCH):
             least = self.staged_bytes(part)

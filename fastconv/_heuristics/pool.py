@@ -60,7 +60,7 @@ class PoolTiling(Tiling):
         run = region[2] * (region[1] if region[2] == problem.size[2] else 1)
         each = move_cycles(problem.x_order, channels_inner, channels, run, self.lanes)
         total = box[BATCH] * channels * prod(region) * (0.1 if self.in_place else each)
-        if problem.y_order != (channels_inner, True):
+        if problem.y_order[:2] != (channels_inner, True):
             run = max(box[HEIGHT] * box[WIDTH], self.lanes if prod(problem.output) == 1 else 0)
             total += prod(box) * move_cycles(problem.y_order, channels_inner, channels, run, self.lanes)
         return total

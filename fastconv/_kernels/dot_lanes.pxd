@@ -21,8 +21,11 @@ ctypedef void (*line_t)(const Line* line) noexcept nogil
 
 cdef struct Plane:
     # A kernel three cells wide and at most a word high, from staged bytes straight to y's. Steps are in bytes.
-    Py_ssize_t height, width, channels  # at least four outputs wide, and a vector of channels
-    int kernel_height, stride           # the stride, 1 or 2, is that of both axes
+    # There are at least four outputs to a row, and a vector of channels. Or else the kernel is one row of at
+    # most a word at stride 1, and the channels are at least four whole vectors.
+    Py_ssize_t height, width, channels
+    int kernel_height, kernel_width
+    int stride                          # 1 or 2, along both axes
     const char* x                       # its cells lie side by side
     char* y
     Py_ssize_t x_row_step, y_row_step, y_step

@@ -2,12 +2,15 @@
 
 from libc.string cimport memcpy
 
-from fastconv._kernels.narrow cimport byte_vec, clamp_bytes, push_term, splat_byte, sums_to_reals, to_bytes
+from fastconv._kernels.narrow cimport (
+    VECTOR_BYTES, byte_vec, clamp_bytes, push_term, splat_byte, store_bytes, sums_to_reals, to_bytes,
+)
 from fastconv._kernels.simd cimport LANES, load, multiply_add, splat, store, vec
 from fastconv._kernels.tensor cimport ceil_div
 
 cdef enum:
     BAND = 8  # rows of a rolling tile: more would have it cross too many pages at once
+    RUN = 16  # the same for its cells along a row
 
 
 cdef inline void tiles(int tile, int tap_count, const Line* line, const real* x, const real* w, vec start,
@@ -67,6 +70,11 @@ cdef inline void push_row(int cells, vec* words, const char* x, Py_ssize_t x_ste
         x += x_step
 
 
+cdef inline byte_vec bytes_of(const Plane* plane, const vec* reals) noexcept nogil:
+    cdef byte_vec result = to_bytes(reals[0], reals[1], reals[2], reals[3], plane.zero)
+    return clamp_bytes(result, splat_byte(plane.low), splat_byte(plane.high)) ^ splat_byte(plane.flip)
+
+
 cdef inline void roll_tile(int stride, const Plane* plane, const char* x, char* y, Py_ssize_t rows,
                            Py_ssize_t packed, Py_ssize_t channel) noexcept nogil:
     """One vector of four columns. Their words stay in registers, and take in `stride` terms for each row."""
@@ -76,16 +84,16 @@ cdef inline void roll_tile(int stride, const Plane* plane, const char* x, char* 
     cdef vec start = load(plane.start + packed)
     cdef vec multipliers = load(plane.multipliers + channel), offsets = load(plane.offsets + channel)
     cdef byte_vec result
-    cdef int i, tap, cells = 3 * stride + 3
+    cdef int i, _, tap, cells = 3 * stride + 3
     for tap in range(3):
         weights[tap] = load(plane.w + 3 * packed + tap * LANES)
     for i in range(cells):
         words[i] = splat(0)
-    for i in range(plane.kernel_height - stride):
+    for _ in range(plane.kernel_height - stride):
         push_row(cells, words, x, plane.channels)
         x += plane.x_row_step
     while rows > 0:
-        for i in range(stride):
+        for _ in range(stride):
             push_row(cells, words, x, plane.channels)
             x += plane.x_row_step
         for i in range(4):
@@ -93,8 +101,7 @@ cdef inline void roll_tile(int stride, const Plane* plane, const char* x, char* 
             for tap in range(3):
                 sums[i] = multiply_add(sums[i], words[i * stride + tap], weights[tap])
             sums[i] = sums_to_reals(sums[i]) * multipliers + offsets
-        result = to_bytes(sums[0], sums[1], sums[2], sums[3], plane.zero)
-        result = clamp_bytes(result, splat_byte(plane.low), splat_byte(plane.high)) ^ splat_byte(plane.flip)
+        result = bytes_of(plane, sums)
         for i in range(4):
             memcpy(y + i * plane.y_step, <char*>&result + i * LANES, LANES)
         y += plane.y_row_step
@@ -117,8 +124,45 @@ cdef inline void roll_tiles(int stride, const Plane* shared) noexcept nogil:
         row += band
 
 
+cdef inline void roll_run(const Plane* plane, const char* x, char* y, Py_ssize_t outputs,
+                          Py_ssize_t channel) noexcept nogil:
+    """Four vectors of neighbouring outputs of one row. Their words take in one term for each."""
+    cdef vec words[4]
+    cdef vec sums[4]
+    cdef Py_ssize_t at, _
+    cdef int i
+    for i in range(4):
+        words[i] = splat(0)
+    for _ in range(plane.kernel_width - 1):
+        push_row(4, words, x, LANES)
+        x += plane.channels
+    for _ in range(outputs):
+        push_row(4, words, x, LANES)
+        for i in range(4):
+            at = channel + i * LANES
+            sums[i] = multiply_add(load(plane.start + at), words[i], load(plane.w + at))
+            sums[i] = sums_to_reals(sums[i]) * load(plane.multipliers + at) + load(plane.offsets + at)
+        store_bytes(y, bytes_of(plane, sums))
+        x += plane.channels
+        y += plane.y_step
+
+
+cdef void roll_rows(const Plane* shared) noexcept nogil:
+    cdef Plane plane = shared[0]
+    cdef Py_ssize_t row, run, block, channel
+    for row in range(plane.height):
+        for run in range(ceil_div(plane.width, RUN)):
+            for block in range(ceil_div(plane.channels, VECTOR_BYTES)):
+                channel = min(block * VECTOR_BYTES, plane.channels - VECTOR_BYTES)
+                roll_run(&plane, plane.x + row * plane.x_row_step + run * RUN * plane.channels + channel,
+                         plane.y + row * plane.y_row_step + run * RUN * plane.y_step + channel,
+                         min(<Py_ssize_t>RUN, plane.width - run * RUN), channel)
+
+
 cdef void roll(const Plane* plane) noexcept nogil:
-    if plane.stride == 1:
+    if plane.kernel_height == 1:
+        roll_rows(plane)
+    elif plane.stride == 1:
         roll_tiles(1, plane)
     else:
         roll_tiles(2, plane)

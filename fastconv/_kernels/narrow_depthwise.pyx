@@ -12,7 +12,9 @@ from fastconv._kernels.narrow_bytes cimport (
     BYTES, OVERHANG, Table, deliver_t, first_part, next_part, stage_terms_t, starts_of,
 )
 from fastconv._kernels.program cimport Call
-from fastconv._kernels.simd cimport LANES, ivec, lane_index, load, load_indices, permute, real, sibling, splat, store, vec
+from fastconv._kernels.simd cimport (
+    LANES, ivec, lane_index, load, load_indices, permute, real, sibling, splat, store, vec,
+)
 from fastconv._kernels.tensor cimport (
     AXES, BATCH, CHANNEL, DEPTH, HEIGHT, INT8, WIDTH, Box, Tensor, ceil_div, moved, round_up,
 )
@@ -193,12 +195,15 @@ cdef bint roll_planes(const Call* call, const Box* outputs, const Window* window
     cdef Tensor y = moved(&call.y, outputs.start)
     cdef Py_ssize_t n, d, first = outputs.start[CHANNEL]
     cdef Plane plane
-    if not job.roll or table.mode != BYTES or y.step[CHANNEL] != 1 or outputs.count[WIDTH] < 4:
+    cdef bint is_flat = window.axis[1].kernel == 1
+    cdef bint is_small = outputs.count[CHANNEL] < 4 * LANES if is_flat else outputs.count[WIDTH] < 4
+    if not job.roll or table.mode != BYTES or y.step[CHANNEL] != 1 or is_small:
         return False
     plane.height, plane.width, plane.channels = outputs.count[HEIGHT], outputs.count[WIDTH], outputs.count[CHANNEL]
-    plane.kernel_height, plane.stride = window.axis[1].kernel, window.axis[2].stride
+    plane.kernel_height, plane.kernel_width = window.axis[1].kernel, window.axis[2].kernel
+    plane.stride = window.axis[2].stride
     plane.x_row_step, plane.y_row_step, plane.y_step = window.axis[1].step, y.step[HEIGHT], y.step[WIDTH]
-    plane.w, plane.start = <const real*>call.weights + 3 * first, starts_of(call) + first
+    plane.w, plane.start = <const real*>call.weights + (1 if is_flat else 3) * first, starts_of(call) + first
     plane.multipliers = plane.start + table.lanes
     plane.offsets = plane.multipliers + table.channels + OVERHANG
     plane.zero, plane.low, plane.high, plane.flip = table.y_zero, table.low, table.high, 128 * (y.kind == INT8)

@@ -28,7 +28,7 @@ class Cell:
 
 
 def _operand(weights: Weights, x: Array) -> Array:
-    """The left side of a product. For integer weights, each row is rounded to 127 steps either side of zero."""
+    """A product's left side. For integer weights, each row is rounded to 127 steps either side of zero."""
     if not weights["integers"]:
         return x
     step = np.abs(x).max(axis=1, keepdims=True) / 127

@@ -52,9 +52,14 @@ def test_layers_of_many_boxes_give_the_same_bits_at_any_thread_count(rng, channe
             assert_array_equal(case.run(method=method).values, alone.values)
 
 
-@pytest.mark.parametrize(("height", "stride"), [(2, 1), (2, 2), (3, 1), (3, 2), (4, 2)])
+@pytest.mark.parametrize(("height", "stride"), [(1, 1), (2, 1), (2, 2), (3, 1), (3, 2), (4, 2)])
 def test_the_rolling_depthwise_tile_gives_the_bytes_of_the_other(dot, rng, height, stride):
-    for channels, width, dtype in ((16, 7, np.int8), (58, 13, np.uint8), (35, 3, np.uint8)):
+    for channels, width, dtype in (
+        (16, 7, np.int8),
+        (58, 13, np.uint8),
+        (35, 3, np.uint8),
+        (80, 37, np.int8),
+    ):
         x, w = (
             quantized(rng, (2, 19, width, channels), dtype),
             quantized(rng, (channels, 1, height, 3), np.int8, 0, True),
