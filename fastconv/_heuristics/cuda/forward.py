@@ -99,12 +99,12 @@ def _shape(problem: DeviceProblem, outputs: int, inputs: int, run: Triple, slide
     depth, height, width = (_window(conv, axis, run[axis], "dhw"[axis] in slides) for axis in range(3))
     loaded = inputs * ceil_div(outputs, conv.group_outputs)
     read = write = 1
-    if conv.x_order == (True, True):
+    if conv.x_order[:2] == (True, True):
         read = pack_size(size_of(problem.x_type), loaded)
     elif conv.x_order.plain and width.unit <= 2 and width.cells > 1:
         read = _row_pack(problem, width, "w" in slides)
         width = width.in_packs(read)
-    if conv.y_order == (True, True):
+    if conv.y_order[:2] == (True, True):
         write = pack_size(size_of(problem.y_type), outputs)
     elif conv.y_order.plain and width.spacing == 1:
         write = pack_size(size_of(problem.y_type), width.run, conv.output[2])
