@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import product, starmap
 from typing import Any, NamedTuple
 
 from fastconv._core.descriptor import NotationError, read_descriptor
@@ -22,7 +22,7 @@ PASSES = {
     "all": ("forward", "backward_data", "backward_weights"),
 }
 DTYPES = ("float32", "float64")
-_ORDERS = {str(order): order for order in map(Order._make, product((True, False), repeat=2))}
+_ORDERS = {str(order): order for order in starmap(Order, product((True, False), repeat=2))}
 #: What each word before a descriptor sets.
 _WORDS: dict[str, tuple[str, Any]] = {
     **{word: ("passes", passes) for word, passes in PASSES.items()},
