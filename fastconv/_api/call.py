@@ -93,7 +93,7 @@ class Described(NamedTuple):
         x_order = frame.order(x, arithmetic)
         if out is None:
             name = type_name(result) if result.isnative else None
-            y_order = Order(x_order.channels_inner, name == arithmetic, name in HALVES)
+            y_order = Order(x_order.channels_inner, name == arithmetic, name not in HALVES)
         else:
             y_order = frame.order(out, arithmetic)
         bfloat16 = allows_bfloat16(arithmetic, x.dtype, w_type)

@@ -81,7 +81,7 @@ class Frame(NamedTuple):
         along = channel if inner and shape[channel] > 1 else first + self.slots[2]
         plain = shape[along] == 1 or strides[along] == array.itemsize
         plain, name = plain and array.dtype.isnative and array.flags.aligned, type_name(array.dtype)
-        return Order(inner, plain and name == arithmetic, plain and name in HALVES)
+        return Order(inner, plain and name == arithmetic, not (plain and name in HALVES))
 
     def allocator(self, extent: Extent, dtype: DType, channels_inner: bool) -> Allocator:
         shape, channel = self.shape(extent), self.channel_dimension

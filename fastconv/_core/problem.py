@@ -18,8 +18,8 @@ class Order(NamedTuple):
     channels_inner: bool
     #: Whether it has the arithmetic's own type, is aligned, and is dense along its inner axis.
     plain: bool = True
-    #: Whether it would be plain, but that it holds 16-bit floats.
-    halves: bool = False
+    #: False if it would be plain, but that it holds 16-bit floats.
+    wide: bool = True
 
     def __str__(self) -> str:
         return ("nhwc" if self.channels_inner else "nchw") + ("" if self.plain else "-strided")

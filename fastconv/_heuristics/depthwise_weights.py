@@ -42,7 +42,7 @@ def _budget(config: ShareConfig, machine: Machine) -> int:
 
 def reads_in_place(problem: ConvProblem, lanes: int) -> bool:
     """With lanes along channels. Many taps repay an aligned, compact copy."""
-    plain = all((*problem.x_order[:2], *problem.y_order[:2])) and problem.mode == "zeros"
+    plain = all((*problem.x_order, *problem.y_order)) and problem.mode == "zeros"
     return plain and rotates(problem, lanes) and problem.in_channels >= lanes and problem.taps <= 81
 
 

@@ -76,7 +76,7 @@ def odd_lines(elements: int, itemsize: int) -> int:
 
 def move_cycles(order: Order, channels_inner: bool, channels: int, width: int, lanes: int) -> float:
     """Per element, to copy rows of `width` pixels between an array and scratch."""
-    if order.halves:  # a change of order takes a second pass
+    if not order.wide:  # a change of order takes a second pass
         passes = order.channels_inner != channels_inner
         return (
             move_cycles(Order(order.channels_inner), channels_inner, channels, width, lanes)

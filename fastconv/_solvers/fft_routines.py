@@ -114,7 +114,7 @@ class FftRoutine(Transformer):
             groups=len(groups),
             output=sizes,
             pad=pad,
-            x_order=problem.x_order._replace(plain=False),
+            x_order=Order(problem.x_order.channels_inner, False),
             y_order=Order(False),
             prepared=False,
         )
