@@ -100,7 +100,7 @@ class DenseTiling(Tiling):
         self.extent = (problem.batch, problem.groups * self.group_units, *problem.output)
         self.budget = config.band_kb << 10
         self.weight_bytes = problem.weight_count * self.itemsize
-        self.far_weights = self.weight_bytes + self.budget > machine.l2
+        self.far_weights = self.weight_bytes > machine.l1  # in a network, even small ones have left L2
         depth, height, width = problem.size
         x_bytes = problem.batch * problem.in_channels * depth * height * width * self.itemsize
         self.channels_outer = self.weight_bytes > x_bytes
