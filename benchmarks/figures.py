@@ -82,6 +82,9 @@ def import_time(conditions: Conditions) -> Iterator[Figure]:
     command = [sys.executable, "-c", TIME_IMPORT]
     runs = [float(subprocess.check_output(command)) for _ in range(2 * conditions.effort.rounds + 1)]
     yield Figure("median time", 1e3 * statistics.median(runs), "ms", at_most=40)
+    command[-1] = TIME_IMPORT.replace("import fastconv", "from fastconv import conv")
+    runs = [float(subprocess.check_output(command)) for _ in range(2 * conditions.effort.rounds + 1)]
+    yield Figure("with the first use of a name", 1e3 * statistics.median(runs), "ms")
 
 
 def scratch(conditions: Conditions) -> Iterator[Figure]:

@@ -1,5 +1,8 @@
 """Convolution and recurrent-network primitives for NumPy arrays, forward and backward."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
 try:
     from fastconv._kernels.team import HAS_OPENMP as _HAS_OPENMP  # noqa: F401
 except ModuleNotFoundError as error:
@@ -10,51 +13,21 @@ except ModuleNotFoundError as error:
         "your own environment. If fastconv is already installed, start Python outside the checkout."
     ) from None
 
-from fastconv import ops
-from fastconv._api import conv_vjp as _conv_vjp  # noqa: F401
-from fastconv._api import pool_vjp as _pool_vjp  # noqa: F401
-from fastconv._api.batch_norm import fold_batch_norm
-from fastconv._api.chain import Chain
-from fastconv._api.conv import conv, conv_transpose
-from fastconv._api.dispatch import explain, vjp
-from fastconv._api.gradients import conv_backward_data, conv_backward_weights
-from fastconv._api.info import show_config
-from fastconv._api.layers import Conv, ConvTranspose
-from fastconv._api.pool import avg_pool, max_pool
-from fastconv._api.rnn import gru, lstm, rnn
-from fastconv._api.rnn_layers import GRU, LSTM, RNN
-from fastconv._api.tuning import tune
-from fastconv._core.machine import available_isas
-from fastconv._core.quantized import Quantized
-from fastconv._core.settings import config_context, get_config, set_config
-from fastconv._core.version import VERSION as __version__
+if TYPE_CHECKING:
+    from fastconv._public import *  # noqa: F403
+    from fastconv._public import __all__ as __all__
+else:
 
-__all__ = [
-    "GRU",
-    "LSTM",
-    "RNN",
-    "Chain",
-    "Conv",
-    "ConvTranspose",
-    "Quantized",
-    "__version__",
-    "available_isas",
-    "avg_pool",
-    "config_context",
-    "conv",
-    "conv_backward_data",
-    "conv_backward_weights",
-    "conv_transpose",
-    "explain",
-    "fold_batch_norm",
-    "get_config",
-    "gru",
-    "lstm",
-    "max_pool",
-    "ops",
-    "rnn",
-    "set_config",
-    "show_config",
-    "tune",
-    "vjp",
-]
+    def __getattr__(name: str) -> object:
+        """The public names are imported when one is first used, as SciPy's submodules are."""
+        if name in ("reference", "signal", "ndimage", "interop"):
+            return _import_module(f"fastconv.{name}")
+        if not name.startswith("_") or name in ("__all__", "__version__"):
+            public = _import_module("fastconv._public")
+            globals().update({each: getattr(public, each) for each in ("__all__", *public.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module 'fastconv' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted(__getattr__("__all__"))

@@ -22,7 +22,7 @@ ROOT = Path(fc.__file__).parent
 #: A module may import from its own row and from the rows below.
 LAYERS = (
     ("__main__", "_cli", "signal", "ndimage", "interop"),
-    ("__init__",),
+    ("__init__", "_public"),
     ("ops",),
     ("_api",),
     ("_planner",),

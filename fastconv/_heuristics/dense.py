@@ -148,12 +148,6 @@ class ChannelTiling(DenseTiling):
     def runs(self, box: Box) -> list[Runs]:
         return [compact(self.problem, i, box[DEPTH + i]) for i in range(3)] if self.sparse else self.spans
 
-    def row_block(self) -> int:
-        """Pixels that meet every panel before the next ones do: few, if all the panels stay in L1."""
-        if self.inputs * self.taps * self.outputs * self.itemsize <= self.machine.l1 * 2 // 3:
-            return 48
-        return 1 << 30
-
     def floor(self) -> Box:
         _, channels, depth, height, width = super().floor()
         enough = ceil_div(96, self.extent[WIDTH])  # pixels to use each panel of weights on

@@ -26,7 +26,6 @@ cdef struct Job:
     Py_ssize_t unit                       # output channels in a unit of the box's channel axis
     Py_ssize_t panel                      # columns of a tile
     Py_ssize_t depth_block                # terms of each sum in one pass, so that a panel stays in L1
-    Py_ssize_t row_block                  # pixels that meet every panel before the next ones do
     bint far_weights                      # they come from beyond L2
     bint flatten                          # pixel lanes run on from one row to the next
     Py_ssize_t staged, sums, tables       # byte offsets in scratch
@@ -91,21 +90,15 @@ cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t g
         p.start_kind, p.start = START_ROWS, <const real*>call.bias + first
     p.clamp, p.low, p.high = epilogue.clamp, epilogue.low, epilogue.high
     cdef Py_ssize_t tap_block = max(1, job.depth_block // p.depth), columns = p.columns
-    if job.row_block < pixels:
-        for i in range(ceil_div(pixels, job.row_block)):
-            p.rows = min(job.row_block, pixels - i * job.row_block)
-            p.a_rows, p.c_rows = a_rows + i * job.row_block, c_rows + i * job.row_block
-            multiply_in_passes(multiply, &p, tap_block, job.depth_block)
-    else:
-        # Panel by panel, the weights are read in the order in which they lie.
-        p.rows, p.a_rows, p.c_rows = pixels, a_rows, c_rows
-        for i in range(ceil_div(columns, job.panel)):
-            p.columns, p.b_next = min(job.panel, columns - i * job.panel), p.b if job.far_weights else NULL
-            multiply_in_passes(multiply, &p, tap_block, job.depth_block)
-            p.b += p.b_panel_step
-            p.c += job.panel
-            if p.start != NULL:
-                p.start += job.panel
+    # Panel by panel, the weights are read in the order in which they lie.
+    p.rows, p.a_rows, p.c_rows = pixels, a_rows, c_rows
+    for i in range(ceil_div(columns, job.panel)):
+        p.columns, p.b_next = min(job.panel, columns - i * job.panel), p.b if job.far_weights else NULL
+        multiply_in_passes(multiply, &p, tap_block, job.depth_block)
+        p.b += p.b_panel_step
+        p.c += job.panel
+        if p.start != NULL:
+            p.start += job.panel
     finish(call, outputs, &sums, epilogue.done)
 
 

@@ -36,7 +36,7 @@ class DenseSolver(BoxedSolver[DenseConfig]):
         )
 
 
-def _job(tiling: DenseTiling, layout: Layout, row_block: int, flatten: bool) -> dict[str, int]:
+def _job(tiling: DenseTiling, layout: Layout, flatten: bool) -> dict[str, int]:
     staged, sums, tables = layout.offsets
     return {
         "in_channels": tiling.inputs,
@@ -44,7 +44,6 @@ def _job(tiling: DenseTiling, layout: Layout, row_block: int, flatten: bool) -> 
         "unit": tiling.channel_unit,
         "panel": tiling.config.vectors * tiling.lanes,
         "depth_block": tiling.config.depth_block,
-        "row_block": row_block,
         "far_weights": tiling.far_weights,
         "flatten": flatten,
         "staged": staged,
@@ -69,7 +68,9 @@ class DenseChannels(DenseSolver):
         vectors = ceil_div(problem.group_outputs, machine.lanes(problem.itemsize))
         panel = dense.best_panel(min(1000, problem.batch * prod(problem.output)), vectors, machine)
         depth = min(problem.group_inputs * problem.taps, dense.depth_for(panel, machine))
-        return DenseConfig(panel, depth, dense.band_kb(machine))
+        # Weights that stay in L2 are cheap to read again, and small boxes leave more of x and y there.
+        near = 2 * problem.weight_count * problem.itemsize <= machine.l2
+        return DenseConfig(panel, depth, dense.band_kb(machine) // (2 if near else 1))
 
     def tiling(self, problem: ConvProblem, config: DenseConfig, machine: Machine) -> ChannelTiling:
         return ChannelTiling(problem, config, machine)
@@ -78,7 +79,7 @@ class DenseChannels(DenseSolver):
         return Panels(config.vectors * machine.lanes(problem.itemsize), problem.group_outputs, True)
 
     def kernel(self, tiling: ChannelTiling, box: Box, layout: Layout, target: Target) -> Kernel:
-        kernel: Kernel = target.kernel("dense").channel_lanes(_job(tiling, layout, tiling.row_block(), False))
+        kernel: Kernel = target.kernel("dense").channel_lanes(_job(tiling, layout, False))
         return kernel
 
 
@@ -107,5 +108,5 @@ class DensePixels(DenseSolver):
 
     def kernel(self, tiling: PixelTiling, box: Box, layout: Layout, target: Target) -> Kernel:
         flatten = tiling.lines(tiling.runs(box), box)[2]
-        kernel: Kernel = target.kernel("dense").pixel_lanes(_job(tiling, layout, 0, flatten))
+        kernel: Kernel = target.kernel("dense").pixel_lanes(_job(tiling, layout, flatten))
         return kernel

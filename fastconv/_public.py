@@ -1,0 +1,50 @@
+"""The public names."""
+
+import fastconv.ops as ops
+from fastconv._api import conv_vjp as _conv_vjp  # noqa: F401
+from fastconv._api import pool_vjp as _pool_vjp  # noqa: F401
+from fastconv._api.batch_norm import fold_batch_norm
+from fastconv._api.chain import Chain
+from fastconv._api.conv import conv, conv_transpose
+from fastconv._api.dispatch import explain, vjp
+from fastconv._api.gradients import conv_backward_data, conv_backward_weights
+from fastconv._api.info import show_config
+from fastconv._api.layers import Conv, ConvTranspose
+from fastconv._api.pool import avg_pool, max_pool
+from fastconv._api.rnn import gru, lstm, rnn
+from fastconv._api.rnn_layers import GRU, LSTM, RNN
+from fastconv._api.tuning import tune
+from fastconv._core.machine import available_isas
+from fastconv._core.quantized import Quantized
+from fastconv._core.settings import config_context, get_config, set_config
+from fastconv._core.version import VERSION as __version__
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Chain",
+    "Conv",
+    "ConvTranspose",
+    "Quantized",
+    "__version__",
+    "available_isas",
+    "avg_pool",
+    "config_context",
+    "conv",
+    "conv_backward_data",
+    "conv_backward_weights",
+    "conv_transpose",
+    "explain",
+    "fold_batch_norm",
+    "get_config",
+    "gru",
+    "lstm",
+    "max_pool",
+    "ops",
+    "rnn",
+    "set_config",
+    "show_config",
+    "tune",
+    "vjp",
+]
