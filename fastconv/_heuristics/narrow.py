@@ -197,7 +197,8 @@ def may_roll(problem: ConvProblem, machine: Machine) -> bool:
         fits
         and term_size(machine) == 1
         and problem.in_channels == problem.out_channels == problem.groups
-        and (depth, problem.dilation, problem.stride[1]) == (1, (1, 1, 1), stride)
+        and (depth, problem.stride[1]) == (1, stride)
+        and (problem.dilation == (1, 1, 1) or (stride == 1 and height > 1))
         and problem.y_order.channels_inner
     )
 

@@ -26,9 +26,9 @@ cdef struct Plane:
     Py_ssize_t height, width, channels
     int kernel_height, kernel_width
     int stride                          # 1 or 2, along both axes
-    const char* x                       # its cells lie side by side
+    const char* x
     char* y
-    Py_ssize_t x_row_step, y_row_step, y_step
+    Py_ssize_t x_row_step, x_step, y_row_step, y_step
     const real* w
     const real* start
     const real* multipliers

@@ -90,11 +90,11 @@ cdef inline void roll_tile(int stride, const Plane* plane, const char* x, char* 
     for i in range(cells):
         words[i] = splat(0)
     for _ in range(plane.kernel_height - stride):
-        push_row(cells, words, x, plane.channels)
+        push_row(cells, words, x, plane.x_step)
         x += plane.x_row_step
     while rows > 0:
         for _ in range(stride):
-            push_row(cells, words, x, plane.channels)
+            push_row(cells, words, x, plane.x_step)
             x += plane.x_row_step
         for i in range(4):
             sums[i] = start
@@ -118,7 +118,7 @@ cdef inline void roll_tiles(int stride, const Plane* shared) noexcept nogil:
             for vector in range(ceil_div(plane.channels, LANES)):
                 channel = min(vector * LANES, plane.channels - LANES)
                 roll_tile(stride, &plane,
-                          plane.x + stride * (row * plane.x_row_step + column * plane.channels) + channel,
+                          plane.x + stride * (row * plane.x_row_step + column * plane.x_step) + channel,
                           plane.y + row * plane.y_row_step + column * plane.y_step + channel,
                           min(band, plane.height - row), vector * LANES, channel)
         row += band
@@ -135,7 +135,7 @@ cdef inline void roll_run(const Plane* plane, const char* x, char* y, Py_ssize_t
         words[i] = splat(0)
     for _ in range(plane.kernel_width - 1):
         push_row(4, words, x, LANES)
-        x += plane.channels
+        x += plane.x_step
     for _ in range(outputs):
         push_row(4, words, x, LANES)
         for i in range(4):
@@ -143,7 +143,7 @@ cdef inline void roll_run(const Plane* plane, const char* x, char* y, Py_ssize_t
             sums[i] = multiply_add(load(plane.start + at), words[i], load(plane.w + at))
             sums[i] = sums_to_reals(sums[i]) * load(plane.multipliers + at) + load(plane.offsets + at)
         store_bytes(y, bytes_of(plane, sums))
-        x += plane.channels
+        x += plane.x_step
         y += plane.y_step
 
 
@@ -154,7 +154,7 @@ cdef void roll_rows(const Plane* shared) noexcept nogil:
         for run in range(ceil_div(plane.width, RUN)):
             for block in range(ceil_div(plane.channels, VECTOR_BYTES)):
                 channel = min(block * VECTOR_BYTES, plane.channels - VECTOR_BYTES)
-                roll_run(&plane, plane.x + row * plane.x_row_step + run * RUN * plane.channels + channel,
+                roll_run(&plane, plane.x + row * plane.x_row_step + run * RUN * plane.x_step + channel,
                          plane.y + row * plane.y_row_step + run * RUN * plane.y_step + channel,
                          min(<Py_ssize_t>RUN, plane.width - run * RUN), channel)
 

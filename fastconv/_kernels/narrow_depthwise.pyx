@@ -189,29 +189,39 @@ cdef void spread_rows(const Job* job, const Box* outputs, const Rows* rows, Py_s
 
 
 cdef bint roll_planes(const Call* call, const Box* outputs, const Window* window, const char* staged) noexcept nogil:
-    """Compute staged outputs with the tile that stores y's bytes itself. False if it cannot."""
+    """Compute staged outputs with the tile that stores y's bytes itself. False if it cannot.
+
+    Outputs that lie a dilation apart make a plane with none.
+    """
     cdef const Job* job = <const Job*>call.job
     cdef const Table* table = <const Table*>call.bias
     cdef Tensor y = moved(&call.y, outputs.start)
-    cdef Py_ssize_t n, d, first = outputs.start[CHANNEL]
+    cdef Py_ssize_t n, d, h, w, first = outputs.start[CHANNEL]
+    cdef Py_ssize_t down = window.axis[1].dilation, along = window.axis[2].dilation
     cdef Plane plane
     cdef bint is_flat = window.axis[1].kernel == 1
-    cdef bint is_small = outputs.count[CHANNEL] < 4 * LANES if is_flat else outputs.count[WIDTH] < 4
+    cdef bint is_small = outputs.count[CHANNEL] < 4 * LANES if is_flat else outputs.count[WIDTH] < 4 * along
     if not job.roll or table.mode != BYTES or y.step[CHANNEL] != 1 or is_small:
         return False
-    plane.height, plane.width, plane.channels = outputs.count[HEIGHT], outputs.count[WIDTH], outputs.count[CHANNEL]
+    plane.channels = outputs.count[CHANNEL]
     plane.kernel_height, plane.kernel_width = window.axis[1].kernel, window.axis[2].kernel
     plane.stride = window.axis[2].stride
-    plane.x_row_step, plane.y_row_step, plane.y_step = window.axis[1].step, y.step[HEIGHT], y.step[WIDTH]
+    plane.x_row_step, plane.x_step = down * window.axis[1].step, along * window.axis[2].step
+    plane.y_row_step, plane.y_step = down * y.step[HEIGHT], along * y.step[WIDTH]
     plane.w, plane.start = <const real*>call.weights + (1 if is_flat else 3) * first, starts_of(call) + first
     plane.multipliers = plane.start + table.lanes
     plane.offsets = plane.multipliers + table.channels + OVERHANG
     plane.zero, plane.low, plane.high, plane.flip = table.y_zero, table.low, table.high, 128 * (y.kind == INT8)
     for n in range(outputs.count[BATCH]):
         for d in range(outputs.count[DEPTH]):
-            plane.x = staged + n * window.batch_step + d * window.axis[0].stride * window.axis[0].step
-            plane.y = y.data + n * y.step[BATCH] + d * y.step[DEPTH]
-            (<roll_t>job.roll)(&plane)
+            for h in range(min(down, outputs.count[HEIGHT])):
+                for w in range(along):
+                    plane.height = ceil_div(outputs.count[HEIGHT] - h, down)
+                    plane.width = ceil_div(outputs.count[WIDTH] - w, along)
+                    plane.x = (staged + n * window.batch_step + d * window.axis[0].stride * window.axis[0].step
+                               + h * window.axis[1].step + w * window.axis[2].step)
+                    plane.y = y.data + n * y.step[BATCH] + d * y.step[DEPTH] + h * y.step[HEIGHT] + w * y.step[WIDTH]
+                    (<roll_t>job.roll)(&plane)
     return True
 
 

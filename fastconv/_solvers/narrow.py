@@ -57,7 +57,9 @@ class _Dense(_OnWords[WordConfig]):
 
     def _config(self, problem: ConvProblem, merge: int, machine: Machine) -> WordConfig:
         panel = narrow.word_panel(problem, merge, machine)
-        return WordConfig(panel, merge, dense.depth_for(panel, machine), dense.band_kb(machine))
+        # Bytes make boxes of many pixels, and so few tasks, which only large weights repay.
+        band = dense.band_kb(machine) // (4 if problem.weight_count < machine.l2 // 8 else 1)
+        return WordConfig(panel, merge, dense.depth_for(panel, machine), band)
 
     def choose(self, problem: ConvProblem, machine: Machine) -> WordConfig:
         return self._config(problem, narrow.merges(problem, machine)[0], machine)

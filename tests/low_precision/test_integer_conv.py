@@ -52,8 +52,11 @@ def test_layers_of_many_boxes_give_the_same_bits_at_any_thread_count(rng, channe
             assert_array_equal(case.run(method=method).values, alone.values)
 
 
-@pytest.mark.parametrize(("height", "stride"), [(1, 1), (2, 1), (2, 2), (3, 1), (3, 2), (4, 2)])
-def test_the_rolling_depthwise_tile_gives_the_bytes_of_the_other(dot, rng, height, stride):
+@pytest.mark.parametrize(
+    ("height", "stride", "dilation"),
+    [(1, 1, 1), (2, 1, 1), (2, 2, 1), (3, 1, 1), (3, 2, 1), (4, 2, 1), (3, 1, (3, 2))],
+)
+def test_the_rolling_depthwise_tile_gives_the_bytes_of_the_other(dot, rng, height, stride, dilation):
     for channels, width, dtype in (
         (16, 7, np.int8),
         (58, 13, np.uint8),
@@ -64,7 +67,13 @@ def test_the_rolling_depthwise_tile_gives_the_bytes_of_the_other(dot, rng, heigh
             quantized(rng, (2, 19, width, channels), dtype),
             quantized(rng, (channels, 1, height, 3), np.int8, 0, True),
         )
-        options = {"stride": stride, "padding": 1, "groups": channels, "channels_last": True}
+        options = {
+            "stride": stride,
+            "dilation": dilation,
+            "padding": 1,
+            "groups": channels,
+            "channels_last": True,
+        }
         case = IntegerCase.of("conv", x, w, post=["relu6", ops.quantize(0.03, 9, dtype)], **options)
         rolled = case.run(method="integer_depthwise", out=guarded(~case.expected.values, "end"))
         assert_same(rolled, case.expected)
