@@ -130,10 +130,11 @@ class WordTiling(Tiling):
         return [image, 1, plane, row, pitch], image * box[BATCH] * prod(run.segments for run in runs)
 
     def part(self, box: Box) -> list[int]:
-        """Sums get the L1 that a panel leaves. Narrow panels go together, to fill a vector with bytes."""
+        """Short sums must stay in L1; long ones need rows to repay each pass. Narrow panels go together."""
         units = min(box[CHANNEL], max(1, 4 // self.config.vectors))
-        room = self.machine.l1 * 3 // 4 - units * self.words * self.panel * WORD
-        pixels = self.config.merge * max(room // (units * self.panel * WORD), 128)
+        columns = units * self.panel * WORD
+        is_short = self.words * columns <= self.machine.l1 // 6
+        pixels = self.config.merge * max(self.machine.l1 // 3 // columns, 48 if is_short else 128)
         part = [1, units, 1, 1, even_block(box[WIDTH], pixels, self.config.merge)]
         pixels //= part[WIDTH]
         for axis in (HEIGHT, DEPTH, BATCH):
