@@ -7,6 +7,8 @@ import device_calls
 import pytest
 from support.convolutions import Case
 
+import fastconv as fc
+
 SHARED = {
     "test_conv_values.py": """
         each_kind_of_layer_matches_the_reference random_geometry_matches_the_reference
@@ -30,8 +32,8 @@ for file, names in SHARED.items():
 
 @pytest.fixture
 def isa():
-    """In place of the CPU's instruction sets."""
-    return "cuda"
+    """Here it only picks the sizes and seeds of the cases."""
+    return fc.available_isas()[0]
 
 
 @pytest.fixture(autouse=True)
