@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.closeness import assert_strictly_close
 
 from fastconv import reference
 
@@ -116,7 +117,7 @@ def test_pools_and_their_gradients_match_pytorch_with_ties(torch, seed, kind):
     dy, expected = run_torch(torch, rng, lambda x: peer(x, size.tolist(), **options), x)
     got = run_in_layout(rng, getattr(reference, f"{kind}_pool"), x, dy, size.tolist(), **options)
     for ours, theirs in zip(got, expected, strict=True):
-        assert_allclose(ours, theirs, atol=1e-14, strict=True)
+        assert_strictly_close(ours, theirs, atol=1e-14)
 
 
 def test_fold_batch_norm_matches_pytorch(torch):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import scipy.ndimage
 from support.adapters import spy_on
+from support.closeness import assert_strictly_close
 
 from fastconv import ndimage
 
@@ -28,7 +29,7 @@ def assert_same(name, *args, tolerance=0, **options):
             getattr(ndimage, name)(*args, **options)
     else:
         result = getattr(ndimage, name)(*args, **options)
-        np.testing.assert_allclose(result, expected, 0, tolerance, err_msg=f"{args} {options}", strict=True)
+        assert_strictly_close(result, expected, 0, tolerance, err_msg=f"{args} {options}")
         assert result.flags.c_contiguous
 
 
@@ -47,12 +48,15 @@ def test_signatures_are_scipys(name):
     ours, theirs = (
         inspect.signature(getattr(module, name)).parameters for module in (ndimage, scipy.ndimage)
     )
-    assert [(p.name, p.kind, p.default) for p in ours.values()] == [
+    assert [(p.name, p.kind, p.default) for p in ours.values() if p.name in theirs or p.name != "axes"] == [
         (p.name, p.kind, p.default) for p in theirs.values()
     ]
 
 
 @pytest.mark.parametrize("name", ["convolve", "correlate"])
+@pytest.mark.skipif(
+    "axes" not in inspect.signature(scipy.ndimage.convolve).parameters, reason="this SciPy has no axes"
+)
 def test_any_mode_origin_axes_and_type_gives_scipys_result(name, rng, conv_calls):
     for _ in range(400):
         x = some_image(rng, ndim := rng.integers(1, 6))

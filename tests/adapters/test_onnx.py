@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from _support import wheel_file
 from support.adapters import spy_on
+from support.closeness import assert_strictly_close
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 onnx = pytest.importorskip("onnx")
@@ -48,7 +49,7 @@ def assert_agrees_with_runtime(model, feeds, tolerance=2e-5):
     session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     for found, expected in zip(ours(model, feeds), session.run(None, feeds), strict=True):
         atol = tolerance * np.abs(expected).max()
-        np.testing.assert_allclose(found, expected, 0, atol, strict=True)
+        assert_strictly_close(found, expected, 0, atol)
 
 
 def normal(rng, *shape):
@@ -176,7 +177,7 @@ def test_recurrent_operators_agree_with_onnx_runtime_in_both_layouts(name, attri
     y, *state = ours(*model_of(name, swapped, outputs, layout=1, **attributes))
     found = [y.transpose(1, 2, 0, 3), *(part.swapaxes(0, 1) for part in state)]
     for result, expected in zip(found, ours(model, feeds), strict=True):
-        np.testing.assert_allclose(result, expected, atol=1e-6, strict=True)
+        assert_strictly_close(result, expected, atol=1e-6)
 
 
 def test_attributes_that_cannot_be_honoured_are_named(rng):

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 import scipy.signal
+from support.closeness import assert_strictly_close
 
 from fastconv import signal
 
@@ -67,7 +68,7 @@ def test_the_automatic_method_agrees_on_large_arrays(shape, kernel, dtype, mode,
     in1, in2 = whole_numbers(rng, shape, dtype), whole_numbers(rng, kernel, dtype)
     result, expected = signal.correlate(in1, in2, mode), scipy.signal.correlate(in1, in2, mode)
     tolerance = {"float32": 5e-5, "float64": 1e-12, "int32": 0}[dtype] * np.abs(expected).max()
-    np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance, strict=True)
+    assert_strictly_close(result, expected, rtol=0, atol=tolerance)
     assert result.flags.c_contiguous
 
 

@@ -2,15 +2,19 @@
 
 import ctypes
 import mmap
+import os
 from contextlib import contextmanager
 
 import numpy as np
 
+import fastconv as fc
 from fastconv._kernels import arrays, team
 
 PAGE = mmap.PAGESIZE
 LINE = 64
 SIDES = ("start", "end")
+#: QEMU 7.2 reads the lanes that an AVX2 load masks out, which no real CPU does.
+_CAN_GUARD = not (os.environ.get("FASTCONV_TEST_EMULATED") and "avx2" in fc.available_isas())
 
 _mprotect = ctypes.CDLL(None, use_errno=True).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -21,7 +25,7 @@ def _bytes_from(size, side):
     room = -(-size // PAGE) * PAGE
     memory = np.frombuffer(mmap.mmap(-1, room + 2 * PAGE, mmap.MAP_PRIVATE), np.uint8)
     memory[PAGE : PAGE + room] = 0xFF
-    for offset in (0, PAGE + room):
+    for offset in (0, PAGE + room) if _CAN_GUARD else ():
         if _mprotect(memory.ctypes.data + offset, PAGE, 0):
             raise OSError(ctypes.get_errno(), "mprotect failed")
     return memory[PAGE + (room - size if side == "end" else 0) :]

@@ -4,10 +4,11 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 import fastconv as fc
 from fastconv import reference
+from support.closeness import assert_strictly_close
 
 BYTES = (np.int8, np.uint8)
 
@@ -31,7 +32,7 @@ def assert_same(result, expected):
     elif expected.dtype.kind == "i":
         assert_array_equal(result, expected, strict=True)
     else:
-        assert_allclose(result, expected, rtol=2e-5, atol=2e-6 * np.abs(expected).max(initial=0), strict=True)
+        assert_strictly_close(result, expected, rtol=2e-5, atol=2e-6 * np.abs(expected).max(initial=0))
 
 
 class IntegerCase(NamedTuple):
