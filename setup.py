@@ -54,6 +54,8 @@ GCC_FLAGS = [
 ]
 CLANG_FLAGS = ["-mllvm", "-unroll-threshold=4000"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1", "-g1"] if SANITIZE else []
+#: The tiles of dot products load words from any byte, on purpose.
+UNALIGNED_WORDS = ["-fno-sanitize=alignment"]
 #: The compiler's and the linker's flags for OpenMP: the usual ones, then those of Apple's Clang.
 OPENMP_FLAGS = [(["-fopenmp"], ["-fopenmp"]), (["-Xpreprocessor", "-fopenmp"], ["-lomp"])]
 OPENMP_PROBE = "#include <omp.h>\nint main(void) { return omp_get_max_threads(); }\n"
@@ -115,7 +117,7 @@ def variants(kernel: str, generated: str) -> list[Extension]:
         compiled(
             ISA["variant_name"](kernel, isa.name, name),
             generated,
-            [*isa.flags, *flags],
+            [*isa.flags, *flags, *(UNALIGNED_WORDS if SANITIZE and macros else [])],
             [
                 *macros,
                 ("FC_REAL", c_type),

@@ -11,7 +11,7 @@ python -m build --quiet --outdir "$work/built"
 mkdir -p dist
 rm -f dist/fastconv-*
 cp "$work"/built/*.tar.gz dist
-python -m auditwheel repair --strip --wheel-dir dist "$work"/built/*.whl
+python -m auditwheel repair --strip -z 9 --wheel-dir dist "$work"/built/*.whl
 wheel=$(ls "$PWD"/dist/*-abi3-*.whl)
 
 cp -r docs/examples "$work/examples"
@@ -22,6 +22,11 @@ clean/bin/pip install --quiet --no-compile "$wheel"
 clean/bin/fastconv info
 clean/bin/fastconv bench
 
+clean/bin/pip install --quiet "${wheel}[examples]"
+clean/bin/python examples/classify_photo.py
+clean/bin/python examples/detect_speech.py
+clean/bin/python examples/train_digits.py
+
 at_most() { # what, its bytes, the limit in MB
     echo "$1: $2 bytes, of at most $3 MB"
     [ "$2" -le "$(($3 * 1000000))" ]
@@ -29,8 +34,3 @@ at_most() { # what, its bytes, the limit in MB
 clean/bin/python -m compileall -q clean/lib/*/site-packages/fastconv
 at_most wheel "$(wc -c < "$wheel")" 4
 at_most installed "$(du -cb clean/lib/*/site-packages/fastconv* | tail -1 | cut -f1)" 12
-
-clean/bin/pip install --quiet "${wheel}[examples]"
-clean/bin/python examples/classify_photo.py
-clean/bin/python examples/detect_speech.py
-clean/bin/python examples/train_digits.py
