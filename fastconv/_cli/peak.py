@@ -10,8 +10,8 @@ from numpy.typing import DTypeLike
 
 from fastconv import _kernels, get_config
 
-_ROUNDS = 1_500_000
-_TRIES = 7
+_ROUNDS = 500_000
+_TRIES = 40  # a shared core is at its best only now and then
 
 
 def measure_peak(dtype: DTypeLike = "float32", workers: int = 1) -> float:

@@ -7,7 +7,7 @@ from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
 from fastconv._heuristics.dense import POINTER, SUM_CYCLES, band_kb, best_panel, term_cycles
-from fastconv._heuristics.staging import bare_window, move_cycles
+from fastconv._heuristics.staging import bare_window, move_cycles, stream_cycles
 from fastconv._heuristics.threads import ceil_div, round_up
 
 #: Adding one vector of products to the sums, which lie anywhere in a cache line.
@@ -77,6 +77,9 @@ class ScatterTiling(Tiling):
         turns = ceil_div(run * lanes, problem.stride[2] * self.outputs)
         pixel = self.inputs * term_cycles(chunk, vectors, self.config.vectors, self.machine) / chunk
         pixel += vectors * SUM_CYCLES + rows * run * STAMP_CYCLES + (200 + 8 * rows * turns) / chunk
+        weights = self.inputs * self.columns * self.itemsize
+        if weights > self.machine.l1:  # every chunk reads them all
+            pixel += stream_cycles(weights, weights, self.machine) / chunk
         if not (problem.x_order.plain and problem.x_order.channels_inner):
             pixel += self.inputs * move_cycles(problem.x_order, False, self.inputs, chunk, lanes)
         total = box[BATCH] * depth * height * (width * pixel + 4 * rows + 30)
