@@ -13,7 +13,7 @@ from support.closeness import assert_strictly_close
 from fastconv import ndimage
 
 MODES = ("reflect", "constant", "nearest", "mirror", "wrap", "grid-mirror")
-TYPES = ("float32", "float64", "uint8", "int8", "uint16", "int32", "int64", ">f8", ">i2")
+TYPES = ("float32", "float64", "uint8", "int8", "uint16", "int32", "int64", np.dtype(">f8"), np.dtype(">i2"))
 
 unfused = pytest.mark.skipif(
     platform.machine() not in ("x86_64", "AMD64"), reason="elsewhere SciPy is built with fused multiply-adds"

@@ -10,6 +10,7 @@ from support.convolutions import FORWARD, MODES, PASSES, assert_equal, case, for
 import fastconv as fc
 from fastconv import reference
 from fastconv._heuristics.fft import LENGTHS, FftConfig
+from fastconv._kernels.team import HAS_OPENMP
 from fastconv._solvers.fft_routines import FftRoutine
 
 #: Channels, size, kernel and options.
@@ -88,7 +89,7 @@ def test_a_transform_that_overflows_is_redone(name):
 def test_the_bits_do_not_depend_on_the_workers(name, rng):
     call = layer(name, "grouped").changed(lambda array: rng.standard_normal(array.shape, "f"))
     with small_blocks(call):
-        assert call.explain(method="fft", workers=3).workers == 3
+        assert call.explain(method="fft", workers=3).workers == (3 if HAS_OPENMP else 1)
         for workers in (2, 3):
             assert_equal(call.run(method="fft", workers=workers), call.run(method="fft", workers=1))
 
