@@ -8,9 +8,6 @@ from fastconv._kernels.simd cimport (
     LANES, at_least, at_most, lane_index, load, load_indices, permute, pinned, real, splat, store, vec,
 )
 
-cdef extern from * nogil:
-    void fetch_to_l1 "__builtin_prefetch"(const void* p)
-
 cdef struct Strip:
     # Rows of outputs. All steps are in elements.
     Py_ssize_t outputs                    # in a row
@@ -73,7 +70,6 @@ cdef inline void store_column(int rows, const Strip* s, Py_ssize_t column, vec* 
         addend = s.addend + column * s.addend_step
         for row in range(rows):
             sums[row] += load(addend)
-            fetch_to_l1(addend + 2 * s.addend_step + LANES - 1)
             addend += s.addend_row_step
     if s.epilogue.clamp:
         for row in range(rows):
