@@ -59,7 +59,16 @@ UNALIGNED_WORDS = ["-fno-sanitize=alignment"]
 #: The compiler's and the linker's flags for OpenMP: the usual ones, then those of Apple's Clang.
 OPENMP_FLAGS = [(["-fopenmp"], ["-fopenmp"]), (["-Xpreprocessor", "-fopenmp"], ["-lomp"])]
 OPENMP_PROBE = "#include <omp.h>\nint main(void) { return omp_get_max_threads(); }\n"
-MACROS = [("Py_LIMITED_API", "0x030B0000"), ("CYTHON_LIMITED_API", "1"), ("CYTHON_CLINE_IN_TRACEBACK", "0")]
+MACROS = [
+    ("Py_LIMITED_API", "0x030B0000"),
+    ("CYTHON_LIMITED_API", "1"),
+    # These three leave out start-up code that each of some 150 modules would repeat.
+    ("CYTHON_CLINE_IN_TRACEBACK", "0"),
+    ("CYTHON_COMPRESS_STRINGS", "0"),
+    ("CYTHON_PEP489_MULTI_PHASE_INIT", "0"),
+]
+#: For a small wheel: no tables for debuggers, no stubs for calls, and no pages of padding.
+SMALL_ELF = (["-fno-asynchronous-unwind-tables", "-fno-plt"], ["-Wl,-z,noseparate-code"])
 
 
 def is_kernel(source: str) -> bool:
@@ -181,10 +190,18 @@ class BuildKernels(build_ext):
             print("warning: this compiler has no OpenMP, so fastconv will run on one thread", file=sys.stderr)
         return [], []
 
+    def size_flags(self) -> tuple[list[str], list[str]]:
+        """The compiler's and the linker's flags that drop what only a debugger or profiler needs."""
+        if SANITIZE:
+            return [], []
+        flags, link_flags = SMALL_ELF if sys.platform == "linux" else ([], [])
+        return flags, link_flags + ([] if os.environ.get("FASTCONV_BUILD_SYMBOLS") else ["-Wl,-x"])
+
     def build_extensions(self) -> None:
         is_gcc = b"clang" not in subprocess.check_output([*self.compiler.compiler_so, "--version"])
         openmp, link_openmp = self.openmp_flags()
-        flags = FLAGS + (GCC_FLAGS if is_gcc else CLANG_FLAGS) + openmp + SANITIZERS
+        small, link_small = self.size_flags()
+        flags = FLAGS + (GCC_FLAGS if is_gcc else CLANG_FLAGS) + openmp + small + SANITIZERS
         for isa in ISA["isas_for"](sysconfig.get_platform()):
             for needed in {dot.flags for dot in ISA["dots_for"](isa.name, sysconfig.get_platform())}:
                 if needed and not self.accepts("int main(void) {}\n", list(needed), []):
@@ -194,8 +211,7 @@ class BuildKernels(build_ext):
         write_if_changed(stamp, repr([self.compiler.compiler_so, flags, ISA["isas_for"]()]))
         for extension in self.extensions:
             extension.extra_compile_args = flags + extension.extra_compile_args
-            strip = [] if os.environ.get("FASTCONV_BUILD_SYMBOLS") else ["-Wl,-x"]
-            extension.extra_link_args = link_openmp + (SANITIZERS or strip)
+            extension.extra_link_args = link_openmp + link_small + SANITIZERS
             extension.depends.append(str(stamp))
         super().build_extensions()
 
