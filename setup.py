@@ -41,6 +41,7 @@ DIRECTIVES = {
     "auto_pickle": False,
 }
 FLAGS = ["-O3", "-g0", "-ffp-contract=fast", "-fno-wrapv", "-fno-math-errno", "-fvisibility=hidden"]
+FLAGS += ["-Wno-unused-function"]  # Cython's decompressor of strings, which MACROS switch off
 # Tiles are loops with literal bounds, and keep their sums in registers only if fully unrolled.
 GCC_FLAGS = [
     "--param=max-completely-peeled-insns=4000",
