@@ -63,10 +63,9 @@ OPENMP_PROBE = "#include <omp.h>\nint main(void) { return omp_get_max_threads();
 MACROS = [
     ("Py_LIMITED_API", "0x030B0000"),
     ("CYTHON_LIMITED_API", "1"),
-    # These three leave out start-up code that each of some 150 modules would repeat.
+    # These two leave out start-up code that each of some 150 modules would repeat.
     ("CYTHON_CLINE_IN_TRACEBACK", "0"),
     ("CYTHON_COMPRESS_STRINGS", "0"),
-    ("CYTHON_PEP489_MULTI_PHASE_INIT", "0"),
 ]
 #: For a small wheel: no tables for debuggers, no stubs for calls, and no pages of padding.
 SMALL_ELF = (["-fno-asynchronous-unwind-tables", "-fno-plt"], ["-Wl,-z,noseparate-code"])
