@@ -15,14 +15,23 @@ from pathlib import Path
 
 import fastconv as fc
 from fastconv._cli.peak import measure_peak
+from fastconv._core.machine import cpu_name
 
-from . import low_precision, report
+from . import chart, low_precision, report
 from .cases import FAMILIES, SUITE, Case, load_cases
 from .contest import race_case
 from .entrants import LAYOUTS, PASSES, Setup, load_peers
 from .options import add_measuring_options, chosen_effort, chosen_isa, names_among, positive
 
 GRADIENT_BATCH = 4
+
+
+def svg_file(text: str) -> Path:
+    """Checked before the race, which takes minutes."""
+    path = Path(text)
+    if path.suffix != ".svg" or path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"needs a file that ends in .svg in an existing folder, got {text}")
+    return path
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -51,6 +60,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--sample", type=positive(int), metavar="N", help="draw this many of the cases")
     add("--seed", type=int, default=0, help="seed of the draw")
     add("--max-batch", type=positive(int), metavar="N", help="cut larger batches down to this")
+    add("--chart", type=svg_file, metavar="FILE.svg", help="also draw the ratios into this file")
     add_measuring_options(parser)
     return parser
 
@@ -84,6 +94,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     setup = Setup(args.pass_name, args.layout, args.dtype, args.method, args.workers)
     effort, isa = chosen_effort(args), chosen_isa(args)
     peers = load_peers(args.peers, isa)
+    if args.chart and not peers.modules:
+        parser.error('--chart needs a peer: pip install ".[peers]"')
     say = partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
     outcomes = []
     with fc.config_context(isa=isa):
@@ -99,6 +111,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     say(*report.summary_lines(outcomes), sep="\n")
     if args.json:
         print(report.to_json(outcomes, peers, **asdict(setup), **asdict(effort), isa=isa, peak_gflops=peak))
+    if args.chart:
+        try:
+            drawing = chart.draw(outcomes, chart.caption(outcomes, peers, setup, cpu_name(), isa))
+            args.chart.write_text(drawing, encoding="utf-8")
+        except (OSError, ValueError) as error:
+            parser.error(f"--chart: {error}")
     return int(any(outcome.errors for outcome in outcomes))
 
 

@@ -7,11 +7,12 @@ import sys
 import threading
 from dataclasses import replace
 from functools import partial
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
-from benchmarks import bars, race, report, timing
+from benchmarks import bars, chart, race, report, timing
 from benchmarks.cases import FAMILIES, load_cases, random_array
 from benchmarks.checks import ReferenceOperations, WrongResultError, check_close, check_conv, check_rnn
 from benchmarks.contest import Outcome, race_peers
@@ -19,6 +20,7 @@ from benchmarks.entrants import PEERS, Entrant, Peers, Setup, load_peers, ours
 from benchmarks.memory import scratch_bytes
 from benchmarks.networks import NETWORKS
 from fastconv import reference
+from fastconv._core.machine import cpu_name
 
 BRIEFLY = ["--rounds", "1", "--time", "0.0001"]
 
@@ -200,6 +202,47 @@ def test_summary_is_the_geometric_mean_and_worst_against_the_fastest_peer():
         Outcome("dense", "behind", seconds=2, peer_seconds={"torch nchw": 5, "openvino nchw": 1}),
     ]
     assert report.summary_lines(outcomes) == ["dense: geometric mean 2.00 of 2, worst 0.50 (behind)"]
+
+
+def drawn(svg, *styles):
+    return [element for element in ElementTree.fromstring(svg).iter() if element.get("class") in styles]
+
+
+def test_bars_of_the_chart_run_from_one_on_a_logarithmic_axis():
+    ratios = {"a < b & c": 2, "far ahead": 8, "behind": 0.25}
+    outcomes = [Outcome("dense", name, seconds=1, peer_seconds={"torch": r}) for name, r in ratios.items()]
+    svg = chart.draw([*outcomes, Outcome("rnn", "failed")], "a caption")
+    ticks = {float(tick.text): float(tick.get("x")) for tick in drawn(svg, "tick")}
+    assert ticks[8] - ticks[1] == pytest.approx(3 * (ticks[2] - ticks[1]), abs=0.3)
+    for bar, ratio in zip(drawn(svg, "ahead", "behind"), ratios.values(), strict=True):
+        ends = float(bar.get("x")), float(bar.get("x")) + float(bar.get("width"))
+        assert ends == pytest.approx(sorted((ticks[1], ticks[ratio])))
+        assert bar.get("class") == ("ahead" if ratio > 1 else "behind")
+    assert [name.text for name in drawn(svg, "name")] == list(ratios)
+    assert "Geometric mean 1.59 of 3, worst 0.25" in svg
+    assert "Left out: 1 of 4" in svg
+
+
+def test_the_chart_shows_the_races_ratios_and_only_the_peers_that_ran(peers, cases_file, capsys):
+    path = cases_file.with_name("race.svg")
+    _, document = run_json(race, capsys, "--cases", cases_file, "--dtype", "float64", "--chart", path)
+    svg = path.read_text(encoding="utf-8")
+    assert [ratio.text for ratio in drawn(svg, "ratio")] == [f"{c['ratio']:.2f}" for c in document["cases"]]
+    assert tuple(family.text.split(":")[0] for family in drawn(svg, "family")) == FAMILIES
+    notes = " ".join(note.text for note in drawn(svg, "note"))
+    assert all(fact in notes for fact in (cpu_name(), "float64", "2 threads", "torch"))
+    assert "openvino" not in notes
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("race.png", ".svg"), ("none/race.svg", "folder"), ("race.svg", "needs a peer")]
+)
+def test_a_chart_that_cannot_be_drawn_is_refused_before_the_race(tmp_path, capsys, name, message):
+    with pytest.raises(SystemExit, match="2"):
+        race.main(["--chart", str(tmp_path / name), "--peers", "none"])
+    printed = capsys.readouterr()
+    assert message in printed.err.splitlines()[-1]
+    assert not printed.out
 
 
 def test_entrants_take_turns():
