@@ -59,6 +59,26 @@ def correlate(
 ) -> Array:
     """Correlate an array with a kernel of as many axes, or of `axes`. See `scipy.ndimage.correlate`.
 
+    Parameters
+    ----------
+    input, weights : array_like
+        The array and the kernel.
+    output : ndarray or dtype, optional
+        Where the result goes, or its type. The default is the type of `input`.
+    mode : {"reflect", "constant", "nearest", "mirror", "wrap"}
+        What lies beyond the edges.
+    cval : scalar
+        What ``"constant"`` puts there.
+    origin : int or one per axis
+        Shifts the kernel from its centred place.
+    axes : tuple of int, optional
+        The axes to filter. The default is all.
+
+    Returns
+    -------
+    ndarray
+        Of the shape of `input`.
+
     Examples
     --------
     >>> from fastconv import ndimage
@@ -79,7 +99,19 @@ def convolve(
     *,
     axes: Any = None,
 ) -> Array:
-    """Convolve an array with a kernel of as many axes, or of `axes`. See `scipy.ndimage.convolve`."""
+    """Convolve an array with a kernel of as many axes, or of `axes`. See `scipy.ndimage.convolve`.
+
+    Parameters
+    ----------
+    input, weights, output, mode, cval, origin, axes
+        As for `correlate`.
+
+    Examples
+    --------
+    >>> from fastconv import ndimage
+    >>> ndimage.convolve([1, 2, 3], [1, 10], mode="constant")
+    array([12, 23, 30])
+    """
     return _filter_nd(True, np.asarray(input), np.asarray(weights), output, mode, cval, origin, axes)
 
 
@@ -92,7 +124,21 @@ def correlate1d(
     cval: Any = 0.0,
     origin: int = 0,
 ) -> Array:
-    """Correlate an array with a vector along one axis. See `scipy.ndimage.correlate1d`."""
+    """Correlate an array with a vector along one axis. See `scipy.ndimage.correlate1d`.
+
+    Parameters
+    ----------
+    input, weights, output, mode, cval, origin
+        As for `correlate`.
+    axis : int
+        The axis to filter.
+
+    Examples
+    --------
+    >>> from fastconv import ndimage
+    >>> ndimage.correlate1d([[1, 2, 3]], [1, 10], mode="nearest")
+    array([[11, 21, 32]])
+    """
     return _filter_1d(False, np.asarray(input), np.asarray(weights), axis, output, mode, cval, origin)
 
 
@@ -105,7 +151,19 @@ def convolve1d(
     cval: Any = 0.0,
     origin: int = 0,
 ) -> Array:
-    """Convolve an array with a vector along one axis. See `scipy.ndimage.convolve1d`."""
+    """Convolve an array with a vector along one axis. See `scipy.ndimage.convolve1d`.
+
+    Parameters
+    ----------
+    input, weights, axis, output, mode, cval, origin
+        As for `correlate1d`.
+
+    Examples
+    --------
+    >>> from fastconv import ndimage
+    >>> ndimage.convolve1d([[1, 2, 3]], [1, 10], mode="nearest")
+    array([[12, 23, 33]])
+    """
     return _filter_1d(True, np.asarray(input), np.asarray(weights), axis, output, mode, cval, origin)
 
 
@@ -122,6 +180,19 @@ def gaussian_filter(
     axes: Any = None,
 ) -> Array:
     """Filter with a Gaussian or its derivatives, one axis after another. See `scipy.ndimage.gaussian_filter`.
+
+    Parameters
+    ----------
+    input, output, mode, cval, axes
+        As for `correlate`. `mode` may be one per axis.
+    sigma : float or one per axis
+        The standard deviation.
+    order : int or one per axis
+        The derivative; 0 for the Gaussian itself.
+    truncate : float
+        The kernel's radius, in standard deviations.
+    radius : int or one per axis, optional
+        The kernel's radius in cells, in place of `truncate`.
 
     Examples
     --------

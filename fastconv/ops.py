@@ -216,7 +216,15 @@ def pow(exponent: float) -> Elementwise:
 
 @_maker
 def linear(scale: ArrayLike, shift: ArrayLike) -> Elementwise:
-    """``x * scale + shift``. Each is a number, or has one value per channel in either layout."""
+    """``x * scale + shift``. Each is a number, or has one value per channel in either layout.
+
+    Examples
+    --------
+    >>> import fastconv as fc
+    >>> fc.ops.linear([1, 10], 0.5)([[[1.0, 2], [1.0, 2]]])
+    array([[[ 1.5,  2.5],
+            [10.5, 20.5]]])
+    """
     factor, term = _per_channel("scale", scale), _per_channel("shift", shift)
     steps = with_operand("MUL", factor, per_channel=True), with_operand("ADD", term, per_channel=True)
     return Elementwise("linear", (factor, term), steps)
@@ -231,7 +239,22 @@ def prelu(slope: ArrayLike) -> Elementwise:
 
 @_maker
 def add(a: ArrayLike | Quantized, scale: float = 1.0) -> Elementwise:
-    """``x + scale * a``, with `a` broadcast against the result. ``add(y)`` with ``out=y`` accumulates."""
+    """``x + scale * a``, with `a` broadcast against the result. ``add(y)`` with ``out=y`` accumulates.
+
+    Parameters
+    ----------
+    a : array_like or Quantized
+        Of any real type and strides. It is not copied, so the op sees later changes to it.
+    scale : float
+        Multiplies `a`.
+
+    Examples
+    --------
+    >>> import numpy as np, fastconv as fc
+    >>> y = np.array([[10.0, 20]])
+    >>> fc.conv([[1.0, 2]], [[[3.0]]], post=fc.ops.add(y), out=y)
+    array([[13., 26.]])
+    """
     factor = 1.0 if type(scale) is float and scale == 1.0 else _number("scale", scale)
     if isinstance(a, Quantized):
         return Elementwise("add", (a, factor), _with_quantized("ADD", a, factor))
@@ -274,6 +297,21 @@ def quantize(scale: float, zero_point: int = 0, dtype: DTypeLike = np.int8) -> Q
     """``round(x / scale) + zero_point``, saturated to int8 or uint8. Halves go to the even number.
 
     It must be the last op of a list, and makes the result a `Quantized`.
+
+    Parameters
+    ----------
+    scale : float
+        Finite and positive.
+    zero_point : int
+        The value that stands for zero.
+    dtype : {np.int8, np.uint8}
+        The type of the values.
+
+    Examples
+    --------
+    >>> import fastconv as fc
+    >>> fc.conv([[1.0, 2, 100]], [[[1.0]]], post=fc.ops.quantize(0.5)).values
+    array([[  2,   4, 127]], dtype=int8)
     """
     return Quantize(scale, zero_point, dtype)
 

@@ -48,6 +48,20 @@ _LEAST_BLOCKS = 8
 def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> Array:
     """Convolve two arrays with the same number of axes. See `scipy.signal.convolve`.
 
+    Parameters
+    ----------
+    in1, in2 : array_like
+        The arrays.
+    mode : {"full", "same", "valid"}
+        Every overlap, the size of `in1`, or only whole overlaps.
+    method : {"auto", "direct", "fft"}
+        ``"auto"`` may use Winograd or the FFT. ``"fft"`` always goes to SciPy.
+
+    Returns
+    -------
+    ndarray
+        In the common type of the arrays.
+
     Examples
     --------
     >>> from fastconv import signal
@@ -60,7 +74,19 @@ def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "
 
 
 def correlate(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> Array:
-    """Cross-correlate two arrays with the same number of axes. See `scipy.signal.correlate`."""
+    """Cross-correlate two arrays with the same number of axes. See `scipy.signal.correlate`.
+
+    Parameters
+    ----------
+    in1, in2, mode, method
+        As for `convolve`.
+
+    Examples
+    --------
+    >>> from fastconv import signal
+    >>> signal.correlate([1, 2, 3], [1, 10])
+    array([10, 21, 32,  3])
+    """
     in1, in2 = np.asarray(in1), np.asarray(in2)
     result = _of_any_rank(in1, in2, mode, method, reverse=True)
     return _scipy.correlate(in1, in2, mode, method) if result is None else result
@@ -70,6 +96,22 @@ def convolve2d(
     in1: ArrayLike, in2: ArrayLike, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
 ) -> Array:
     """Convolve two matrices, with a direct solver. See `scipy.signal.convolve2d`.
+
+    Parameters
+    ----------
+    in1, in2 : array_like
+        The matrices.
+    mode : {"full", "same", "valid"}
+        As for `convolve`.
+    boundary : {"fill", "wrap", "symm"}
+        What lies beyond the edges of `in1`.
+    fillvalue : scalar
+        What ``"fill"`` puts there.
+
+    Returns
+    -------
+    ndarray
+        In the common type of the matrices.
 
     Examples
     --------
@@ -85,7 +127,19 @@ def convolve2d(
 def correlate2d(
     in1: ArrayLike, in2: ArrayLike, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
 ) -> Array:
-    """Cross-correlate two matrices, with a direct solver. See `scipy.signal.correlate2d`."""
+    """Cross-correlate two matrices, with a direct solver. See `scipy.signal.correlate2d`.
+
+    Parameters
+    ----------
+    in1, in2, mode, boundary, fillvalue
+        As for `convolve2d`.
+
+    Examples
+    --------
+    >>> from fastconv import signal
+    >>> signal.correlate2d([[1, 2, 3]], [[1, 10]], mode="valid")
+    array([[21, 32]])
+    """
     in1, in2 = np.asarray(in1), np.asarray(in2)
     result = _of_matrices(in1, in2, mode, boundary, fillvalue, reverse=True)
     return _scipy.correlate2d(in1, in2, mode, boundary, fillvalue) if result is None else result

@@ -137,6 +137,11 @@ class Chain:
             Runs after the last layer's own.
         out : ndarray, optional
             Where the result goes. It may overlap `x`.
+
+        Returns
+        -------
+        ndarray
+            The last layer's result.
         """
         if (type(x) is not np.ndarray or post is not None or self._is_quantized) and self._is_in_turn(
             x, post

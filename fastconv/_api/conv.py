@@ -152,6 +152,11 @@ def conv(
         ``(N, K, *spatial)`` or ``(N, *spatial, K)``, in the memory order of `x`. After `ops.quantize`, it is
         a `Quantized`.
 
+    See Also
+    --------
+    Conv : The prepared layer.
+    vjp : The result together with its gradients.
+
     Notes
     -----
     The weights are packed on every call. `Conv` packs them once, and is faster for repeated use.
@@ -216,6 +221,10 @@ def conv_transpose(
     -------
     ndarray
         ``(N, K, *spatial)`` or ``(N, *spatial, K)``, in the memory order of `x`.
+
+    See Also
+    --------
+    ConvTranspose : The prepared layer.
 
     Examples
     --------

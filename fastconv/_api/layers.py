@@ -107,6 +107,11 @@ class Layer:
             Runs after the layer's own.
         out : ndarray, optional
             Where the result goes.
+
+        Returns
+        -------
+        ndarray
+            What the function returns.
         """
         if type(x) is not np.ndarray or post is not None or self._is_quantized:
             ops = as_ops(post)
@@ -241,7 +246,11 @@ class Conv(Layer):
     """`conv` with fixed weights and options: the fast way to run a layer more than once.
 
     It copies the weights and packs them on first use. It can be pickled, and shared between threads.
-    The parameters are those of `conv`.
+
+    Parameters
+    ----------
+    w, bias, stride, padding, dilation, groups, padding_mode, channels_last, post, dtype, method, workers
+        As for `conv`.
 
     Examples
     --------
@@ -278,6 +287,11 @@ class Conv(Layer):
 
 class ConvTranspose(Layer):
     """`conv_transpose` with fixed weights and options. See `Conv`.
+
+    Parameters
+    ----------
+    w, bias, stride, padding, output_padding, dilation, groups, channels_last, post, dtype, method, workers
+        As for `conv_transpose`.
 
     Examples
     --------

@@ -158,7 +158,15 @@ def avg_pool(
 ) -> Array:
     """The mean of each window, channel by channel. Padding counts as zeros, as in PyTorch.
 
-    The parameters and the result are as for `max_pool`. For a global pool, pass the image's size.
+    Parameters
+    ----------
+    x, size, stride, padding, channels_last, out, method, workers
+        As for `max_pool`. For a global pool, pass the image's size.
+
+    Returns
+    -------
+    ndarray
+        As for `max_pool`.
 
     Examples
     --------

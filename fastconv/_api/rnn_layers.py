@@ -77,9 +77,17 @@ class _Recurrent(Generic[Given, State]):
 
     @classmethod
     def from_keras(cls, weights: Sequence[ArrayLike], **options: Any) -> Self:
-        """Make a batch-first layer from the ``get_weights()`` of a Keras layer, bidirectional or not.
+        """Make a batch-first layer from the weights of a Keras layer, bidirectional or not.
 
-        `options` are this class's own. A GRU's `linear_before_reset` follows from the shape of its bias.
+        Parameters
+        ----------
+        weights : list of array_like
+            What the Keras layer's ``get_weights()`` returns.
+        **options
+            This class's own. A GRU's `linear_before_reset` follows from the shape of its bias.
+
+        Notes
+        -----
         Weights say nothing of activations, so Keras's defaults are assumed.
         """
         converted, options = rnn_formats.from_keras(cls._gates, weights, options)
@@ -88,11 +96,37 @@ class _Recurrent(Generic[Given, State]):
     def __call__(
         self, x: ArrayLike, state: Given | None = None, lengths: ArrayLike | None = None
     ) -> tuple[Array, State]:
-        """Run whole sequences, and return ``(y, state)``. The arguments are those of the function."""
+        """Run whole sequences.
+
+        Parameters
+        ----------
+        x, state, lengths
+            As for the function: `rnn` or `lstm`.
+
+        Returns
+        -------
+        y, state
+            As for the function.
+        """
         return self._run(x, state, None, lengths, False)
 
     def step(self, x: ArrayLike, state: Given | None = None) -> tuple[Array, State]:
-        """Run one step on `x` of shape ``(N, inputs)`` or ``(inputs,)``, and return ``(y, state)``."""
+        """Run one step.
+
+        Parameters
+        ----------
+        x : array_like
+            ``(N, inputs)`` or ``(inputs,)``.
+        state : optional
+            What the last call returned. The default is zeros.
+
+        Returns
+        -------
+        y : ndarray
+            The last layer's output, laid out as `x` is.
+        state
+            For the next call.
+        """
         return self._run(x, state, None, None, True)
 
     def _run(self, x: Any, state: Any, attention: Any, lengths: Any, is_step: bool) -> tuple[Array, Any]:
@@ -153,9 +187,14 @@ class _Recurrent(Generic[Given, State]):
 
 
 class RNN(_Recurrent[ArrayLike, Array]):
-    """A plain recurrent network whose weights are packed once. The arguments are those of `rnn`.
+    """A plain recurrent network whose weights are packed once.
 
     It owns a copy of its weights, can be pickled, and can be shared between threads.
+
+    Parameters
+    ----------
+    weights, activation, batch_first, reverse, merge, prefix, method, workers
+        As for `rnn`.
 
     Examples
     --------
@@ -185,9 +224,14 @@ class RNN(_Recurrent[ArrayLike, Array]):
 
 
 class LSTM(_Recurrent[LstmState, tuple[Array, Array]]):
-    """A long short-term memory network whose weights are packed once. The arguments are those of `lstm`.
+    """A long short-term memory network whose weights are packed once.
 
     It owns a copy of its weights, can be pickled, and can be shared between threads.
+
+    Parameters
+    ----------
+    weights, batch_first, reverse, merge, prefix, method, workers
+        As for `lstm`.
 
     Examples
     --------
@@ -217,9 +261,14 @@ class LSTM(_Recurrent[LstmState, tuple[Array, Array]]):
 
 
 class GRU(_Recurrent[ArrayLike, Array]):
-    """A network of gated recurrent units whose weights are packed once. The arguments are those of `gru`.
+    """A network of gated recurrent units whose weights are packed once.
 
     It owns a copy of its weights, can be pickled, and can be shared between threads.
+
+    Parameters
+    ----------
+    weights, linear_before_reset, batch_first, reverse, merge, prefix, method, workers
+        As for `gru`.
 
     Examples
     --------
@@ -255,11 +304,39 @@ class GRU(_Recurrent[ArrayLike, Array]):
         *,
         attention: ArrayLike | None = None,
     ) -> tuple[Array, Array]:
-        """Run whole sequences, and return ``(y, h)``. The arguments are those of `gru`."""
+        """Run whole sequences.
+
+        Parameters
+        ----------
+        x, state, lengths, attention
+            As for `gru`.
+
+        Returns
+        -------
+        y, h : ndarray
+            As for `gru`.
+        """
         return self._run(x, state, attention, lengths, False)
 
     def step(
         self, x: ArrayLike, state: ArrayLike | None = None, attention: ArrayLike | None = None
     ) -> tuple[Array, Array]:
-        """Run one step on `x` of shape ``(N, inputs)`` or ``(inputs,)``, and return ``(y, h)``."""
+        """Run one step.
+
+        Parameters
+        ----------
+        x : array_like
+            ``(N, inputs)`` or ``(inputs,)``.
+        state : optional
+            What the last call returned. The default is zeros.
+        attention : array_like, optional
+            Shaped as `x` less its last axis.
+
+        Returns
+        -------
+        y : ndarray
+            The last layer's output, laid out as `x` is.
+        state
+            For the next call.
+        """
         return self._run(x, state, attention, None, True)

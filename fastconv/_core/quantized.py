@@ -133,6 +133,19 @@ class Quantized:
 
         int8 is symmetric, from -127 to 127. uint8 spans the least value to the greatest, zero included.
 
+        Parameters
+        ----------
+        a : array_like
+            The real numbers.
+        dtype : {np.int8, np.uint8}
+            The type of the values.
+        axis : int, optional
+            The axis whose indices each get a scale and a zero point.
+
+        Returns
+        -------
+        Quantized
+
         Examples
         --------
         >>> import fastconv as fc
@@ -174,14 +187,17 @@ class Quantized:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of `values`."""
         return self._values.shape
 
     @property
     def ndim(self) -> int:
+        """That of `values`."""
         return self._values.ndim
 
     @property
     def size(self) -> int:
+        """That of `values`."""
         return self._values.size
 
     @property

@@ -193,9 +193,21 @@ def conv_backward_data(
     workers: int | None = 1,
     **options: Any,
 ) -> Any:
-    """`fastconv.conv_backward_data`, chunk by chunk, with the arguments described in `conv`.
+    """`fastconv.conv_backward_data`, chunk by chunk. Nothing is computed yet.
 
-    The result has about one chunk for each of `dy`'s.
+    Parameters
+    ----------
+    dy : dask.array.Array or array_like
+        With any chunks.
+    x_shape : sequence of int
+        The shape of the input.
+    w, dtype, workers, **options
+        As for `conv`.
+
+    Returns
+    -------
+    dask.array.Array
+        With about one chunk for each of `dy`'s.
     """
     options, dy, w = _options("conv_backward_data", options, workers), _lazy("dy", dy), _whole("w", w)
     fc.explain(fc.conv_backward_data, _stand_in(dy), _stand_in(w), x_shape, dtype=dtype, **options)
@@ -221,10 +233,21 @@ def conv_backward_weights(
     workers: int | None = 1,
     **options: Any,
 ) -> tuple[Any, Any]:
-    """`fastconv.conv_backward_weights`, with the arguments described in `conv`.
+    """`fastconv.conv_backward_weights`, chunk by chunk. The chunks' gradients are added in a tree.
 
-    The gradients of the chunks are added in a tree. `x` and `dy` need not be chunked alike. The results,
-    ``(dw, dbias)``, share their work: compute them together, with `dask.compute`.
+    Parameters
+    ----------
+    x, dy : dask.array.Array or array_like
+        They need not be chunked alike.
+    w_shape : sequence of int
+        ``(K, C // groups, *kernel)``.
+    dtype, workers, **options
+        As for `conv`.
+
+    Returns
+    -------
+    dw, dbias : dask.array.Array
+        They share their work: compute them together, with `dask.compute`.
     """
     options, x, dy = _options("conv_backward_weights", options, workers), _lazy("x", x), _lazy("dy", dy)
     fc.explain(fc.conv_backward_weights, _stand_in(x), _stand_in(dy), w_shape, dtype=dtype, **options)
