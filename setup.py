@@ -13,6 +13,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
+from setuptools.modified import newer_group
 
 ISA = runpy.run_path("fastconv/_core/isa.py")
 KERNELS = Path("fastconv/_kernels")
@@ -71,6 +73,14 @@ MACROS = [
 SMALL_ELF = (["-fno-asynchronous-unwind-tables", "-fno-plt"], ["-Wl,-z,noseparate-code"])
 
 
+class Variants(Extension):
+    """One library with all the variants of a kernel. It is much smaller than a file for each."""
+
+    def __init__(self, kernel: str, modules: list[Extension]) -> None:
+        super().__init__(f"{ISA['VARIANTS']}.{kernel}", [], py_limited_api=True)
+        self.modules = modules
+
+
 def is_kernel(source: str) -> bool:
     """Whether a source computes with the vector type, and so needs a variant per instruction set."""
     return "from fastconv._kernels.simd cimport" in Path(source).read_text()
@@ -88,8 +98,10 @@ def compiled(name: str, generated: str, flags: list[str], macros: list[tuple[str
     wrapper = GENERATED / "modules" / f"{module}.c"
     wrapper.parent.mkdir(parents=True, exist_ok=True)
     lines = [f"#define {macro} {value}" for macro, value in MACROS + macros]
-    if module != Path(generated).stem:
-        lines.append(f"#define PyInit_{Path(generated).stem} PyInit_{module}")
+    if module != (stem := Path(generated).stem):
+        is_main = f"__pyx_module_is_main_{'__'.join(KERNELS.parts)}__{stem}"
+        lines.append(f"#define PyInit_{stem} PyInit_{module}")
+        lines += [f"#define {symbol} {symbol}_{module}" for symbol in (is_main, "fastconv_variant")]
     lines.append(f'#include "{os.path.relpath(generated, wrapper.parent)}"\n')
     write_if_changed(wrapper, "\n".join(lines))
     return Extension(
@@ -157,7 +169,9 @@ def extensions() -> list[Extension]:
     result = []
     for module in modules:
         if module.name in sources and is_kernel(sources[module.name]):
-            result += variants(module.name.rpartition(".")[2], module.sources[0])
+            kernel = module.name.rpartition(".")[2]
+            if found := variants(kernel, module.sources[0]):
+                result.append(Variants(kernel, found))
         else:
             result.append(compiled(module.name, module.sources[0], [], []))
     return result
@@ -197,22 +211,50 @@ class BuildKernels(build_ext):
         flags, link_flags = SMALL_ELF if sys.platform == "linux" else ([], [])
         return flags, link_flags + ([] if os.environ.get("FASTCONV_BUILD_SYMBOLS") else ["-Wl,-x"])
 
+    def unknown_flags(self) -> set[str]:
+        """Those of the dot products that this compiler does not have."""
+        platform = sysconfig.get_platform()
+        dots = [dot for isa in ISA["isas_for"](platform) for dot in ISA["dots_for"](isa.name, platform)]
+        flags = {flag for dot in dots for flag in dot.flags}
+        return {flag for flag in flags if not self.accepts("int main(void) {}\n", [flag], [])}
+
+    def object_of(self, module: Extension) -> str:
+        (path,) = self.compiler.object_filenames(module.sources, output_dir=self.build_temp)
+        return path
+
+    def compile_variant(self, module: Extension) -> None:
+        if self.force or newer_group(module.sources + module.depends, self.object_of(module), "newer"):
+            self.compiler.compile(
+                module.sources,
+                output_dir=self.build_temp,
+                include_dirs=module.include_dirs,
+                debug=self.debug,
+                extra_postargs=module.extra_compile_args,
+            )
+
     def build_extensions(self) -> None:
         is_gcc = b"clang" not in subprocess.check_output([*self.compiler.compiler_so, "--version"])
         openmp, link_openmp = self.openmp_flags()
         small, link_small = self.size_flags()
         flags = FLAGS + (GCC_FLAGS if is_gcc else CLANG_FLAGS) + openmp + small + SANITIZERS
-        for isa in ISA["isas_for"](sysconfig.get_platform()):
-            for needed in {dot.flags for dot in ISA["dots_for"](isa.name, sysconfig.get_platform())}:
-                if needed and not self.accepts("int main(void) {}\n", list(needed), []):
-                    self.extensions[:] = [e for e in self.extensions if needed[0] not in e.extra_compile_args]
+        link_flags, unknown = link_openmp + link_small + SANITIZERS, self.unknown_flags()
         # Changed flags must rebuild, so every module depends on a file that lists them.
         stamp = GENERATED / "flags.txt"
-        write_if_changed(stamp, repr([self.compiler.compiler_so, flags, ISA["isas_for"]()]))
-        for extension in self.extensions:
+        write_if_changed(stamp, repr([self.compiler.compiler_so, flags, link_flags, ISA["isas_for"]()]))
+        modules = []
+        for library in (extension for extension in self.extensions if isinstance(extension, Variants)):
+            kept = [module for module in library.modules if unknown.isdisjoint(module.extra_compile_args)]
+            modules += kept
+            library.extra_objects = [self.object_of(module) for module in kept]
+            listing = GENERATED / "modules" / f"{library.name}.txt"  # so that another choice links again
+            write_if_changed(listing, repr(library.extra_objects))
+            library.depends += [*library.extra_objects, str(listing)]
+        for extension in self.extensions + modules:
             extension.extra_compile_args = flags + extension.extra_compile_args
-            extension.extra_link_args = link_openmp + link_small + SANITIZERS
+            extension.extra_link_args = link_flags
             extension.depends.append(str(stamp))
+        with ThreadPoolExecutor(self.parallel) as pool:
+            list(pool.map(self.compile_variant, modules))
         super().build_extensions()
 
 

@@ -7,6 +7,7 @@ import importlib
 import pkgutil
 import shutil
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from support.processes import run_python
 
 import fastconv as fc
 from fastconv import _kernels
-from fastconv._core.isa import REAL_TYPES, isas_for
+from fastconv._core.isa import REAL_TYPES, isas_for, variant_name
 from fastconv._kernels import variants
 
 ROOT = Path(fc.__file__).parent
@@ -86,15 +87,20 @@ def test_heuristics_use_no_array_and_no_clock():
 @pytest.mark.parametrize("dtype", REAL_TYPES)
 def test_each_variant_has_the_lanes_and_the_type_of_its_name(isa, dtype):
     (vector_bytes,) = (known.vector_bytes for known in isas_for() if known.name == isa)
-    suffix, itemsize = f"_{isa}_{REAL_TYPES[dtype][1]}", np.dtype(dtype).itemsize
-    names = [
-        module.name for module in pkgutil.iter_modules(variants.__path__) if module.name.endswith(suffix)
-    ]
-    assert "gemm" + suffix in names
-    for name in names:
-        module = _kernels.load(name.removesuffix(suffix), isa, dtype)
-        reported = (ctypes.c_int * 3).in_dll(ctypes.CDLL(module.__file__), "fastconv_variant")
-        assert list(reported) == [vector_bytes // itemsize, itemsize, vector_bytes], name
+    itemsize = np.dtype(dtype).itemsize
+    libraries = [library.name for library in pkgutil.iter_modules(variants.__path__)]
+    kernels = [kernel for kernel in libraries if find_spec(variant_name(kernel, isa, dtype))]
+    assert "gemm" in kernels
+    for kernel in kernels:
+        module = _kernels.load(kernel, isa, dtype)
+        symbol = "fastconv_variant_" + module.__name__.rpartition(".")[2]
+        reported = (ctypes.c_int * 3).in_dll(ctypes.CDLL(module.__file__), symbol)
+        assert list(reported) == [vector_bytes // itemsize, itemsize, vector_bytes], kernel
+
+
+def test_a_variant_that_was_not_built_is_not_found():
+    assert find_spec(variant_name("gemm", "mmx", "float32")) is None
+    assert find_spec(variant_name("unknown", fc.available_isas()[0], "float32")) is None
 
 
 def test_an_unbuilt_checkout_says_how_to_build_it(tmp_path):

@@ -67,6 +67,8 @@ _ARM_DOTS = (Dot("sdot", "baseline", "int8", ("-march=armv8.2-a+dotprod",), feat
 
 #: The C name and the module suffix of each type that kernels compute in.
 REAL_TYPES = {"float32": ("float", "f32"), "float64": ("double", "f64")}
+#: The package of the compiled kernels.
+VARIANTS = "fastconv._kernels.variants"
 
 
 def isas_for(architecture: str | None = None) -> tuple[Isa, ...]:
@@ -84,6 +86,4 @@ def dots_for(isa: str, architecture: str | None = None) -> tuple[Dot, ...]:
 
 def variant_name(kernel: str, isa: str, dtype: str) -> str:
     """The module that holds `kernel` compiled for one instruction set, and one type or dot product."""
-    return (
-        f"fastconv._kernels.variants.{kernel}_{isa}_{REAL_TYPES[dtype][1] if dtype in REAL_TYPES else dtype}"
-    )
+    return f"{VARIANTS}.{kernel}_{isa}_{REAL_TYPES[dtype][1] if dtype in REAL_TYPES else dtype}"
