@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
+from itertools import combinations
 
 from .contest import Outcome
 from .entrants import Peers, Setup
@@ -100,8 +101,10 @@ def _height(families: Sequence[Family]) -> int:
 
 
 def _two_columns(families: list[Family]) -> list[list[Family]]:
-    """The families in order, cut where the columns are most even."""
-    cuts = ([families[:i], families[i:]] for i in range(len(families), 0, -1))
+    """The families dealt into the most even columns, with the first on the left."""
+    first, *others = families
+    rights = (right for count in range(len(families)) for right in combinations(others, count))
+    cuts = ([[first, *(f for f in others if f not in right)], list(right)] for right in rights)
     return [column for column in min(cuts, key=lambda cut: max(map(_height, cut))) if column]
 
 
