@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
-EXTRAS ?= torch,onnx,dask,peers,examples,test,lint,bench
+EXTRAS ?= torch,onnx,dask,peers,examples,test,lint,docs,bench
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
@@ -13,7 +13,7 @@ INSTALL := FASTCONV_BUILD_ISAS=none $(PIP) --no-build-isolation
 FLAVOURS := sanitize clang serial oldest nehalem haswell arm
 IN_VENV := PATH="$(abspath $(BIN)):$$PATH"
 
-.PHONY: run test lint race bars asv build clean fuzz wheel $(FLAVOURS)
+.PHONY: run test lint docs race bars asv build clean fuzz wheel $(FLAVOURS)
 .NOTPARALLEL:
 
 run: build
@@ -37,6 +37,10 @@ lint: $(VENV)/extras.stamp
 	$(BIN)/ruff format --check .
 	$(IN_VENV) cython-lint fastconv/_kernels
 	$(BIN)/mypy
+
+docs: $(VENV)/extras.stamp build
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/html $(ARGS)
+	@echo "The manual is at build/html/index.html"
 
 race bars: $(VENV)/extras.stamp build
 	$(BIN)/python -m benchmarks.$@ $(ARGS)

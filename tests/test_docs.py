@@ -1,22 +1,29 @@
 """The manual's examples run, and its links lead somewhere.
 
-The Python blocks of a page run in order, in one namespace. A block is only compiled if the line before it is
-a comment such as ``<!-- not run: needs a GPU -->``.
+The Python blocks of a page run in order, in one namespace; without CuPy, NumPy stands in for it. Of the shell
+blocks, the ``fastconv`` commands run. Those that install, build or race are checked as far as is quick.
 """
 
+import argparse
 import re
+import shlex
+import tomllib
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 import fastconv as fc
+from fastconv import _cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-BLOCK = re.compile(r"^(?P<skip><!-- not run: .+ -->\n)?```python\n(?P<code>(?s:.*?))^```$", re.MULTILINE)
+BLOCK = re.compile(r"^```python\n(?P<code>.*?)^```$", re.MULTILINE | re.DOTALL)
+SHELL = re.compile(r"^```sh\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FENCED = re.compile(r"^```.*?^```$", re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"\]\((?![a-z]+:)([^)\s]+)\)")
-OPTIONAL_PACKAGES = ("dask", "ml_dtypes", "onnx", "torch")
+OPTIONAL_PACKAGES = ("dask", "keras", "ml_dtypes", "onnx", "torch")
 
 
 def read(page):
@@ -39,6 +46,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:keras.*")
 @pytest.mark.usefixtures("cache_folder")
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python" in read(page)], ids=name_of)
 def test_examples_run(page, tmp_path, monkeypatch):
@@ -47,15 +55,56 @@ def test_examples_run(page, tmp_path, monkeypatch):
     assert len(blocks) == text.count("```python")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(fc, "tune", lambda *args, **options: tune(*args, **{**options, "budget": 0.1}))
+    monkeypatch.setenv("KERAS_BACKEND", "torch")
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
     with fc.config_context():  # ends what an example sets
         for block in blocks:
-            lines_before = "\n" * text.count("\n", 0, block.start("code"))
-            code = compile(lines_before + block["code"], str(page), "exec")
-            if not block["skip"]:
-                for package in OPTIONAL_PACKAGES:
-                    if re.search(rf"^(import|from) .*\b{package}\b", block["code"], re.MULTILINE):
-                        pytest.importorskip(package)
-                exec(code, namespace)
+            code = "\n" * text.count("\n", 0, block.start("code")) + block["code"]
+            for package in OPTIONAL_PACKAGES:
+                if re.search(rf"^(import|from) .*\b{package}\b", code, re.MULTILINE):
+                    pytest.importorskip(package)
+            if not find_spec("cupy"):
+                code = code.replace("import cupy", "import numpy")
+            exec(compile(code, str(page), "exec"), namespace)
+
+
+def commands(start):
+    """The words after `start`, of each line of a shell block that begins so."""
+    lines = [line for page in PAGES for block in SHELL.findall(read(page)) for line in block.splitlines()]
+    found = [line.removeprefix(start).partition(" > ")[0] for line in lines if line.startswith(start)]
+    assert found
+    return [shlex.split(line, comments=True) for line in found]
+
+
+@pytest.mark.usefixtures("cache_folder")
+def test_fastconv_commands_run():
+    briefly = {"bench": ["--time", "0.001", "--no-check"], "tune": ["--budget", "0.1"]}
+    for words in commands("fastconv "):
+        assert _cli.main(words + briefly.get(words[0], [])) == 0, words
+
+
+def test_programs_take_the_options_shown(monkeypatch):
+    class ParsedError(Exception):
+        pass
+
+    def parse_and_stop(parser, argv=None):
+        assert parser.parse_known_args(argv)[1] == []
+        raise ParsedError
+
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
+    for name, *words in commands("python -m benchmarks."):
+        with pytest.raises(ParsedError):
+            import_module(f"benchmarks.{name}").main(words)
+    for name, *_ in commands("python docs/examples/"):
+        assert (ROOT / "docs" / "examples" / name).is_file()
+
+
+def test_the_targets_and_extras_shown_exist():
+    rules = " ".join(re.findall(r"^(?:\.PHONY:|FLAVOURS :=)(.*)", read(ROOT / "Makefile"), re.MULTILINE))
+    assert {target for target, *_ in commands("make ")} <= set(rules.split())
+    extras = tomllib.loads(read(ROOT / "pyproject.toml"))["project"]["optional-dependencies"]
+    assert {words[0] for words in commands("pip install ")} <= {".", *(f".[{name}]" for name in extras)}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -70,4 +119,4 @@ def test_links_resolve(page):
 
 def test_the_readme_lists_every_page():
     listed = {target for target, _ in links(ROOT / "README.md")}
-    assert {page.resolve() for page in PAGES[1:]} <= listed
+    assert {page.resolve() for page in PAGES[1:] if page.name != "index.md"} <= listed
