@@ -1,14 +1,43 @@
-# The value and the gradient of each post-op in opcodes.pxd. Every value keeps a NaN.
+# The code, the value and the gradient of each post-op that kernels know. Every value keeps a NaN.
 
 from libc.math cimport INFINITY, NAN, fabs, floor
 
-from fastconv._kernels.opcodes cimport Opcode
+from fastconv._kernels.opcodes cimport FUSED_ADD, FUSED_CLIP
 from fastconv._kernels.rnn_gates cimport Power, sigmoid, tanh, two_to
 from fastconv._kernels.simd cimport (
     REAL_BYTES, absolute, at_least, at_most, copy_sign, equal, is_nan, less, less_equal, nearest, select,
     splat, square_root, vec,
 )
 from fastconv._kernels.vmath cimport exp, exp_negative, expm1_negative, log, log1p_unit
+
+# x is the value, and a the operand.
+cpdef enum Opcode:
+    CLIP = FUSED_CLIP  # to [alpha, beta]
+    ADD = FUSED_ADD    # x + alpha * a
+    OPEN_CLIP          # CLIP, with a gradient of zero at the bounds
+    MUL
+    DIV
+    MINIMUM
+    MAXIMUM
+    PRELU              # a is the slope
+    LEAKY_RELU         # alpha is the slope
+    ELU
+    SIGMOID
+    TANH
+    SILU
+    GELU
+    GELU_TANH
+    HARDSIGMOID        # alpha * x + beta, clipped to [0, 1]
+    HARDSWISH
+    MISH
+    SOFTPLUS
+    EXP
+    LOG
+    SQRT
+    SQUARE
+    ABS
+    ROUND
+    POW                # alpha is the exponent
 
 
 cdef inline vec clip(vec x, double low, double high) noexcept nogil:

@@ -1,7 +1,7 @@
 # The contract of finish.pyx, and the share of the post-ops that tiles do themselves.
 
 from fastconv._kernels.copy cimport has_lanes
-from fastconv._kernels.opcodes cimport Opcode
+from fastconv._kernels.opcodes cimport FUSED_ADD, FUSED_CLIP
 from fastconv._kernels.program cimport Call, PostOp
 from fastconv._kernels.simd cimport real
 from fastconv._kernels.tensor cimport Box, Tensor, moved, viewed
@@ -29,13 +29,13 @@ cdef inline Epilogue epilogue_of(const Call* call, const Box* box, int add_axis)
     cdef Tensor operand
     epilogue.done, epilogue.addend.data, epilogue.clamp = 0, NULL, False
     epilogue.low = epilogue.high = 0
-    if add_axis >= 0 and call.post.count and op.code == Opcode.ADD and op.alpha == 1 and op.operand.data != NULL:
+    if add_axis >= 0 and call.post.count and op.code == FUSED_ADD and op.alpha == 1 and op.operand.data != NULL:
         operand = viewed(&op.operand, call.view)
         if has_lanes(&operand, add_axis, 0):
             epilogue.addend = moved(&operand, box.start)
             epilogue.done = 1
             op += 1
-    if epilogue.done < call.post.count and op.code == Opcode.CLIP and not op.gradient:
+    if epilogue.done < call.post.count and op.code == FUSED_CLIP and not op.gradient:
         epilogue.clamp, epilogue.low, epilogue.high = True, op.alpha, op.beta
         epilogue.done += 1
     return epilogue

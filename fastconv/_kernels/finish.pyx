@@ -1,8 +1,7 @@
 """Applies post-ops to a block while it is in cache. See finish.pxd."""
 
-from fastconv._kernels.activations cimport gradient_of, value_of
+from fastconv._kernels.activations cimport Opcode, gradient_of, value_of
 from fastconv._kernels.copy cimport channels_last, constant, copy_t, planar, real_kind
-from fastconv._kernels.opcodes cimport Opcode
 from fastconv._kernels.simd cimport (
     LANES, REAL_BYTES, load, load_part, load_some, sibling, splat, store, store_part, store_some, vec,
 )

@@ -279,8 +279,3 @@ def saturate(Py_ssize_t rounds, double factor=0.5):
 
 
 EXPORTS = {"multiply": <size_t>multiply}
-VARIANT = {
-    "lanes": <int>LANES,
-    "itemsize": <int>REAL_BYTES,
-    "tile_rows": (tile_rows(1), tile_rows(2), tile_rows(3), tile_rows(4)),
-}
