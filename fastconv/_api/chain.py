@@ -11,9 +11,10 @@ from fastconv._api.call import Call, Described, apart_from
 from fastconv._api.dispatch import Request
 from fastconv._api.frame import Extent
 from fastconv._api.inputs import Array, as_array, checked_out, overlaps
-from fastconv._api.layers import Layer, Ready, check_pickle_format
+from fastconv._api.layers import Layer, Ready
 from fastconv._api.post import Post, Program, as_ops, instructions_of
 from fastconv._api.quantized_conv import is_quantized
+from fastconv._api.stored import PICKLE_FORMAT, check_pickle_format
 from fastconv._core.cache import BoundedCache
 from fastconv._core.quantized import Quantized
 from fastconv._kernels.arrays import fingerprint
@@ -21,8 +22,6 @@ from fastconv._kernels.bands import BandedProgram
 from fastconv._kernels.program import PostList
 from fastconv._planner import circumstances, plan_for, thread_count
 from fastconv._solvers.chain import ChainProblem, Link
-
-PICKLE_FORMAT = 1
 
 
 class _Stage(NamedTuple):
@@ -219,7 +218,7 @@ class Chain:
         return {"format": PICKLE_FORMAT, "layers": self._layers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_pickle_format(state, PICKLE_FORMAT)
+        check_pickle_format("Chain", state.get("format"))
         Chain.__init__(self, state["layers"])
 
     def __repr__(self) -> str:

@@ -15,6 +15,7 @@ from fastconv._api.inputs import Array, as_array, as_dtype
 from fastconv._api.integer_call import IntegerWeights
 from fastconv._api.post import Op, Post, Program, as_ops, instructions_of
 from fastconv._api.quantized_conv import Ending, is_quantized
+from fastconv._api.stored import PICKLE_FORMAT, check_pickle_format, frozen
 from fastconv._api.stream import Framing, StreamState, advance, check_timeless, framing_of
 from fastconv._api.window import Padding, PerAxis
 from fastconv._core import checks
@@ -24,31 +25,15 @@ from fastconv._kernels.arrays import fingerprint
 from fastconv._kernels.program import PostList
 from fastconv._planner import checked_method, circumstances
 
-PICKLE_FORMAT = 1
-
 #: A call, its packed weights, and the layer's own post-ops as instructions and as kernels read them.
 Ready = tuple[Call, Any, Program, PostList | None]
-
-
-def _frozen(array: Array) -> Array:
-    copy = np.array(array, order="C")
-    copy.flags.writeable = False
-    return copy
 
 
 def _owned(op: Op) -> Op:
     """Values per channel are weights too, so the layer copies them. Operands stay the caller's."""
     if not any(instruction[4] for instruction in op.instructions):
         return op
-    return Op.makers[op.name](*(_frozen(arg) if isinstance(arg, np.ndarray) else arg for arg in op.args))
-
-
-def check_pickle_format(state: dict[str, Any], known: int) -> None:
-    if state.get("format") != known:
-        raise ValueError(
-            f"this layer was pickled in format {state.get('format')!r}, but this release reads "
-            f"format {known}; upgrade fastconv"
-        )
+    return Op.makers[op.name](*(frozen(arg) if isinstance(arg, np.ndarray) else arg for arg in op.args))
 
 
 class Layer:
@@ -66,10 +51,10 @@ class Layer:
         workers: int | None,
         **options: Any,
     ) -> None:
-        self._w = _frozen(as_array("w", w.values if isinstance(w, Quantized) else w))
+        self._w: Array = frozen(as_array("w", w.values if isinstance(w, Quantized) else w))
         self._options = Options.of(self._w.shape, transposed=self._transposed, **options)
         channels = self._options.channels[1]
-        self._bias = None if (given := checked_bias(bias, channels)) is None else _frozen(given)
+        self._bias = None if (given := checked_bias(bias, channels)) is None else frozen(given)
         self._ops = [_owned(op) for op in as_ops(post)]
         instructions_of([op for op in self._ops if any(i[4] for i in op.instructions)], (), channels)
         self._dtype = None if dtype is None else as_dtype(dtype)
@@ -231,7 +216,7 @@ class Layer:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_pickle_format(state, PICKLE_FORMAT)
+        check_pickle_format(type(self).__name__, state.get("format"))
         post = [Op.makers[name](*args) for name, args in state["post"]]
         self._set_up(state["w"], state["bias"], post, **state["options"])
 

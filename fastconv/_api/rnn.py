@@ -13,14 +13,17 @@ from fastconv._api.rnn_gradients import Gradients
 from fastconv._api.rnn_weights import has_rows, read_stack, selected, with_rows
 from fastconv._core import checks
 from fastconv._core.cache import BoundedCache
+from fastconv._core.cells import CELLS
 from fastconv._kernels.arrays import fingerprint
 from fastconv._planner import circumstances
 
 LstmState = tuple[ArrayLike | None, ArrayLike | None]
 
+_ACTIVATIONS = [name for name, cell in CELLS.items() if cell.function == "rnn"]
+
 
 def plain_cell(activation: object) -> str:
-    return checks.choice("activation", activation, ("tanh", "relu", "sigmoid"))
+    return checks.choice("activation", activation, _ACTIVATIONS)
 
 
 def gru_cell(linear_before_reset: object) -> str:
@@ -57,7 +60,7 @@ class _Arguments:
         options: Options,
     ) -> None:
         self.x, self.arrays, self.lengths = as_array("x", x), selected(weights, prefix), lengths
-        self.has_state, self.states = state is not None, as_states("state", state, cell == "lstm")
+        self.has_state, self.states = state is not None, as_states("state", state, CELLS[cell].has_memory)
         self.attention, ragged = as_attention(attention), lengths is not None
         mark = fingerprint(self.x, self.states, self.attention, *options, *self.arrays.values())
         key = (mark, cell, prefix, ragged, tuple(self.arrays), circumstances())
@@ -75,7 +78,8 @@ class _Arguments:
             arrays = {key: with_rows(array, self.call.dtype) for key, array in arrays.items()}
         return self.call.stack.slots(arrays)
 
-    def describe(self) -> Request:
+    @property
+    def request(self) -> Request:
         self.call.ranks(self.lengths)
         return self.call.request
 
@@ -89,8 +93,6 @@ class _Arguments:
 
 
 def _shared(lengths: Any = None, prefix: str = "", **options: Any) -> tuple[Any, str, Options]:
-    if unknown := options.keys() - Options._fields:
-        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
     return lengths, prefix, Options(**options)
 
 
@@ -275,7 +277,7 @@ def gru(
 
 
 def _register(function: Callable[..., Any], check: Callable[..., _Arguments]) -> None:
-    described_by(lambda *args, **options: check(*args, **options).describe())(function)
+    described_by(check)(function)
     vjp_of(function)(lambda *args, **options: check(*args, **options).vjp())
 
 

@@ -85,7 +85,7 @@ class Call:
         self.problem, self.stack = problem, stack
         self.new_y = Allocator((*x.shape[:-1], net.outputs), self.dtype)
         self.new_states = [Allocator(shape, self.dtype) for shape in self.state_shapes]
-        self.is_pair = net.cell == "lstm"
+        self.is_pair = net.traits.has_memory
 
     def check_states(self, name: str, states: States) -> None:
         for part, state, shape in zip("hc", states, self.state_shapes, strict=False):

@@ -10,15 +10,12 @@ from fastconv._api.dispatch import Request
 from fastconv._api.inputs import Array, as_array
 from fastconv._api.rnn import LstmState, gru_cell, plain_cell
 from fastconv._api.rnn_call import Call, Options, as_attention, as_states
-from fastconv._api.rnn_weights import frozen, read_stack, selected, with_rows
+from fastconv._api.rnn_weights import read_stack, selected, with_rows
+from fastconv._api.stored import PICKLE_FORMAT, check_pickle_format, frozen
 from fastconv._core import checks
 from fastconv._core.cache import BoundedCache
 from fastconv._kernels.arrays import fingerprint
-from fastconv._planner import circumstances
-from fastconv._solvers import REGISTRY
-
-#: The version of what a layer pickles.
-PICKLE_FORMAT = 1
+from fastconv._planner import checked_method, circumstances
 
 Given = TypeVar("Given")
 State = TypeVar("State")
@@ -33,11 +30,11 @@ class _Recurrent(Generic[Given, State]):
         arrays = selected(weights, prefix)
         stack = read_stack(cell, arrays, prefix, options.reverse, options.merge)
         checks.flag("batch_first", options.batch_first)
-        checks.choice("method", options.method, ["auto", "direct", *(s.name for s in REGISTRY["rnn"])])
+        checked_method("rnn", options.method)
         checks.worker_count(options.workers)
         self._stack = stack._replace(places={key[len(prefix) :]: at for key, at in stack.places.items()})
-        self._weights = {key[len(prefix) :]: frozen(array, True) for key, array in arrays.items()}
-        self._options, self._is_pair = options, cell == "lstm"
+        self._weights = {key[len(prefix) :]: frozen(array) for key, array in arrays.items()}
+        self._options, self._is_pair = options, stack.network.traits.has_memory
         self._calls: BoundedCache[Hashable, Call] = BoundedCache(64)
         self._packs: BoundedCache[str, list[Array]] = BoundedCache(6)
         # Of sequences and of steps: the last call, its circumstances, and its shortcut once it has recurred.
@@ -46,7 +43,7 @@ class _Recurrent(Generic[Given, State]):
     @property
     def weights(self) -> dict[str, Array | Any]:
         """The layer's weights under PyTorch's names, less any prefix. They are read-only."""
-        return {key: frozen(array, False) for key, array in self._weights.items()}
+        return {key: frozen(array, copy=False) for key, array in self._weights.items()}
 
     @classmethod
     def from_onnx(
@@ -162,7 +159,7 @@ class _Recurrent(Generic[Given, State]):
         return self._packs.keep(call.routine.pack_keys[side], call.routine.pack(side, slots))
 
     def _describe(self, x: Any, state: Any = None, lengths: Any = None, *, attention: Any = None) -> Request:
-        if attention is not None and self._gates != 3:
+        if attention is not None and not self._stack.network.traits.takes_attention:
             raise TypeError("only a GRU takes attention")
         arrays = (as_array("x", x), as_states("state", state, self._is_pair), as_attention(attention))
         call = Call(self._stack, self._options, *arrays, lengths is not None)
@@ -174,11 +171,7 @@ class _Recurrent(Generic[Given, State]):
         return {"format": PICKLE_FORMAT, "cell": cell, "weights": self._weights, "options": options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("format") != PICKLE_FORMAT:
-            raise ValueError(
-                f"this {type(self).__name__} was pickled in format {state.get('format')!r}, but this release "
-                f"of fastconv reads format {PICKLE_FORMAT}; upgrade fastconv to load it"
-            )
+        check_pickle_format(type(self).__name__, state.get("format"))
         self._prepare(state["cell"], state["weights"], "", Options(**state["options"]))
 
     def __repr__(self) -> str:
@@ -205,6 +198,7 @@ class RNN(_Recurrent[ArrayLike, Array]):
     (array([7.]), array([[7.]]))
     """
 
+    __module__ = "fastconv"  # pickles name the public class
     _gates = 1
 
     def __init__(
@@ -244,6 +238,7 @@ class LSTM(_Recurrent[LstmState, tuple[Array, Array]]):
     ((2, 8), (1, 2, 8))
     """
 
+    __module__ = "fastconv"
     _gates = 4
 
     def __init__(
@@ -279,6 +274,7 @@ class GRU(_Recurrent[ArrayLike, Array]):
     array([4., 1.])
     """
 
+    __module__ = "fastconv"
     _gates = 3
 
     def __init__(

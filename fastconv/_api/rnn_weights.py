@@ -8,12 +8,13 @@ import numpy as np
 
 from fastconv._api.inputs import Array, DType, as_array
 from fastconv._core import checks
+from fastconv._core.cells import CELLS
 from fastconv._core.quantized import Quantized
-from fastconv._core.rnn import GATES, WEIGHT_KINDS, Network, weight_key
+from fastconv._core.rnn import WEIGHT_KINDS, Network, weight_key
 from fastconv._solvers.rnn_packs import Slots
 
 _KEY = r"((?:weight|bias)_[a-z]+)(?:_l(0|[1-9][0-9]{0,8}))?(_reverse)?"
-_CELL_NAMES = {1: "a plain RNN", 3: "a GRU", 4: "an LSTM"}
+_TITLES = {"rnn": "a plain RNN", "gru": "a GRU", "lstm": "an LSTM"}
 
 #: A weight's layer, direction and kind.
 Place = tuple[int, int, str]
@@ -36,8 +37,13 @@ def selected(weights: Mapping[str, Any], prefix: str) -> dict[str, Any]:
             value = weights[key]
             if isinstance(value, Quantized):
                 arrays[key], has_integers = value, True
-            else:
+                continue
+            try:
                 arrays[key] = as_array(key, value)
+            except TypeError:
+                if re.fullmatch(_KEY, key[len(prefix) :]):
+                    raise
+                arrays[key] = np.empty(0)  # `read_stack` refuses the key, which says more than its type does
     return _all_or_no_integers(arrays) if has_integers else arrays
 
 
@@ -52,15 +58,6 @@ def _all_or_no_integers(arrays: dict[str, Any]) -> dict[str, Any]:
         key: array.dequantize() if isinstance(array, Quantized) and not (kept and key in matrices) else array
         for key, array in arrays.items()
     }
-
-
-def frozen(array: Any, copy: bool) -> Any:
-    """A read-only copy or view of an array or a `Quantized`."""
-    if isinstance(array, Quantized):
-        return array._with(frozen(array.values, copy))
-    result = np.array(array, order="C") if copy else array.view()
-    result.flags.writeable = False
-    return result
 
 
 class Stack(NamedTuple):
@@ -129,8 +126,13 @@ def read_stack(cell: str, arrays: dict[str, Any], prefix: str, reverse: object, 
     return Stack(network, places, tuple({array.dtype for array in arrays.values() if array.ndim == 2}))
 
 
+def _title(cell: str) -> str:
+    function = CELLS[cell].function
+    return _TITLES.get(function, f"fc.{function}")
+
+
 def _keys_by_place(cell: str, arrays: dict[str, Array], prefix: str) -> dict[Place, str]:
-    kinds = WEIGHT_KINDS if cell == "lstm" else WEIGHT_KINDS[:4]
+    kinds = WEIGHT_KINDS + CELLS[cell].extra_weights
     keys: dict[Place, str] = {}
     for key in arrays:
         found = re.fullmatch(_KEY, key[len(prefix) :])
@@ -138,7 +140,7 @@ def _keys_by_place(cell: str, arrays: dict[str, Array], prefix: str) -> dict[Pla
             owner = next((known[: known.rfind("weight_ih")] for known in arrays if "weight_ih" in known), "")
             mend = f"; to read only one module's keys, pass prefix={owner!r}" * (len(owner) > len(prefix))
             raise ValueError(
-                f"weights has an unknown key {key!r}; {_CELL_NAMES[GATES[cell]]} takes {', '.join(kinds)}, "
+                f"weights has an unknown key {key!r}; {_title(cell)} takes {', '.join(kinds)}, "
                 f"each followed by _l0, _l1, ... and perhaps _reverse{mend}"
             )
         place = (int(found[2] or 0), int(bool(found[3])), found[1])
@@ -152,7 +154,7 @@ def _sizes(cell: str, keys: dict[str, str], arrays: dict[str, Array]) -> tuple[i
     for key in keys.values():
         if arrays[key].ndim != 2 or arrays[key].size == 0:
             raise ValueError(f"{key} must be a matrix that is not empty, got shape {arrays[key].shape}")
-    gates, shapes = GATES[cell], {kind: arrays[key].shape for kind, key in keys.items()}
+    gates, shapes = CELLS[cell].gates, {kind: arrays[key].shape for kind, key in keys.items()}
     rows, size = shapes["weight_hh"]
     if "weight_hr" in shapes and rows % gates == 0:
         return shapes["weight_ih"][1], rows // gates, size
@@ -160,12 +162,12 @@ def _sizes(cell: str, keys: dict[str, str], arrays: dict[str, Array]) -> tuple[i
         mend = ""
         if size == gates * rows:
             mend = "; if it is transposed, as in Keras, use from_keras"
-        elif rows % size == 0 and rows // size in _CELL_NAMES:
-            mend = f"; this shape fits {_CELL_NAMES[rows // size]}"
-        elif cell == "lstm" and "weight_hr" not in shapes:
+        elif fitting := [name for name, other in CELLS.items() if rows == other.gates * size]:
+            mend = f"; this shape fits {_title(fitting[0])}"
+        elif "weight_hr" in CELLS[cell].extra_weights and "weight_hr" not in shapes:
             mend = f"; a projection needs {keys['weight_hh'].replace('weight_hh', 'weight_hr')} too"
         raise ValueError(
-            f"{keys['weight_hh']} has shape {(rows, size)} but {_CELL_NAMES[gates]} "
+            f"{keys['weight_hh']} has shape {(rows, size)} but {_title(cell)} "
             f"needs ({gates} * hidden, hidden){mend}"
         )
     return shapes["weight_ih"][1], size, 0
@@ -181,6 +183,6 @@ def _check_shape(network: Network, place: Place, key: str, shape: tuple[int, ...
         other = network._replace(direction="sum" if network.direction == "concat" else "concat")
         mend = f"; it would fit merge={other.direction!r}" * (shape == other.shapes_of(layer)[kind])
     raise ValueError(
-        f"{key} has shape {shape} but must have {expected} in {_CELL_NAMES[network.gates]} "
+        f"{key} has shape {shape} but must have {expected} in {_title(network.cell)} "
         f"of {network.hidden} hidden units{mend}"
     )

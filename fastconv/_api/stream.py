@@ -8,8 +8,7 @@ import numpy as np
 from fastconv._api.geometry import Options
 from fastconv._api.inputs import Array, common_type
 from fastconv._api.post import Op
-
-PICKLE_FORMAT = 1
+from fastconv._api.stored import PICKLE_FORMAT, check_pickle_format
 
 
 class Framing(NamedTuple):
@@ -91,8 +90,8 @@ class StreamState:
 
 
 def restored_state(version: int, framing: tuple[Any, ...], kept: Array, skipped: int) -> StreamState:
-    if version != PICKLE_FORMAT:
-        raise ValueError(f"this state has format {version!r}, but this release reads format {PICKLE_FORMAT}")
+    """Pickles name this function and its module, so neither may move."""
+    check_pickle_format("state", version)
     own = Framing(*framing)
     return StreamState(own, kept, skipped, kept.shape[-1 - own.channels_last])
 

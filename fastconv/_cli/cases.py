@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from itertools import product, starmap
 from typing import Any, NamedTuple
 
+from fastconv._core.cells import CELLS
 from fastconv._core.descriptor import NotationError, read_descriptor
 from fastconv._core.problem import PADDING_MODES, ConvProblem, Order
-from fastconv._core.rnn import GATES, RnnProblem, parse_rnn_problem
+from fastconv._core.rnn import RnnProblem, parse_rnn_problem
 
 #: The convolution passes that each choice of ``--pass`` stands for.
 PASSES = {
@@ -30,7 +31,7 @@ _WORDS: dict[str, tuple[str, Any]] = {
     **{word: ("orders", (order, order)) for word, order in _ORDERS.items()},
     **{f"{x}:{y}": ("orders", (_ORDERS[x], _ORDERS[y])) for x, y in product(_ORDERS, repeat=2)},
     **{word: ("mode", word) for word in PADDING_MODES},
-    **{word: ("cell", word) for word in GATES},
+    **{word: ("cell", word) for word in CELLS},
     "rnn": ("passes", ("forward",)),
     "rnn_backward": ("passes", ("backward_data",)),
     "prepared": ("prepared", True),
@@ -148,7 +149,7 @@ def _convolutions(token: Token, terms: Terms) -> Iterator[Case]:
             problem, name = read_descriptor(token[0], pass_name == "transposed")
         except NotationError as error:
             if "slc" in token[0]:
-                raise NotationError(f"a cell must come first: {', '.join(GATES)}", *token.span()) from None
+                raise NotationError(f"a cell must come first: {', '.join(CELLS)}", *token.span()) from None
             raise error.moved(token.start()) from None
         x_order, y_order = terms.orders
         prepared = terms.prepared and pass_name == problem.kind

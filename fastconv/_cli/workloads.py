@@ -116,13 +116,13 @@ def _convolution(pass_name: str, problem: ConvProblem, method: str) -> Workload:
 
 def _recurrence(problem: RnnProblem, method: str) -> Workload:
     net, sample = problem.network, rnn_sample(problem)
-    name = {1: "rnn", 3: "gru", 4: "lstm"}[net.gates]
+    name = net.traits.function
     options: dict[str, Any] = {"reverse": net.direction == "reverse"}
     options |= {"merge": "sum"} if net.direction == "sum" else {}
     options |= {"activation": net.cell} if name == "rnn" else {}
     options |= {"linear_before_reset": net.cell == "gru"} if name == "gru" else {}
     per_call = {"lengths": sample.lengths} | ({"attention": sample.attention} if problem.attention else {})
-    state = sample.states if name == "lstm" else sample.states[0]
+    state = sample.states if net.traits.has_memory else sample.states[0]
     args, twin = (sample.x, sample.weights, state), getattr(reference, name)
     if problem.backward:
         record = partial(fc.vjp, getattr(fc, name), *args, **options, **per_call, method=method)

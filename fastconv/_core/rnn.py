@@ -3,12 +3,12 @@
 import re
 from typing import NamedTuple
 
-#: The gates of each cell. "gru" applies its reset after the state product, and "gru_reset_first" before.
-GATES = {"tanh": 1, "relu": 1, "sigmoid": 1, "lstm": 4, "gru": 3, "gru_reset_first": 3}
+from fastconv._core.cells import CELLS, Cell
+
 #: "concat" and "sum" are bidirectional.
 DIRECTIONS = ("forward", "reverse", "concat", "sum")
-#: The arrays of one direction of one layer, by PyTorch's names.
-WEIGHT_KINDS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "weight_peephole")
+#: The arrays that each direction of each layer may have, by PyTorch's names. A cell may add to them.
+WEIGHT_KINDS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 class Network(NamedTuple):
@@ -25,8 +25,12 @@ class Network(NamedTuple):
     integers: str = ""
 
     @property
+    def traits(self) -> Cell:
+        return CELLS[self.cell]
+
+    @property
     def gates(self) -> int:
-        return GATES[self.cell]
+        return CELLS[self.cell].gates
 
     @property
     def directions(self) -> int:
@@ -45,7 +49,7 @@ class Network(NamedTuple):
     @property
     def state_sizes(self) -> tuple[int, ...]:
         """The widths of `h` and, in an LSTM, of `c`."""
-        return (self.size, self.hidden) if self.cell == "lstm" else (self.size,)
+        return (self.size, self.hidden) if self.traits.has_memory else (self.size,)
 
     def inputs_of(self, layer: int) -> int:
         return self.outputs if layer else self.inputs
@@ -120,7 +124,7 @@ class RnnProblem(NamedTuple):
 
 
 _NOTATION = (
-    rf"(rnn|rnn_backward) (float32|float64) ({'|'.join(GATES)}) "
+    rf"(rnn|rnn_backward) (float32|float64) ({'|'.join(CELLS)}) "
     r"(?:l([1-9]\d*))?t(\d+)mb(\d+)slc([1-9]\d*)dhc([1-9]\d*)(?:dic([1-9]\d*))?((?: \S+)*)"
 )
 
@@ -131,17 +135,19 @@ def parse_rnn_problem(text: str) -> RnnProblem:
     if found is None:
         raise ValueError(
             f"{text!r} is not a recurrent problem such as 'rnn float32 lstm l2t50mb32slc128dhc256 concat'; "
-            f"the cells are {', '.join(GATES)}"
+            f"the cells are {', '.join(CELLS)}"
         )
     kind, dtype, cell, *sizes, rest = found.groups()
     layers, steps, batch, inputs, hidden, projection = (int(number or 0) for number in sizes)
     words = rest.split()
     direction = next((word for word in words if word in DIRECTIONS), "forward")
-    allowed = [direction, "ragged"] + ["peephole"] * (cell == "lstm") + ["attention"] * (GATES[cell] == 3)
+    extras = CELLS[cell].extra_weights
+    allowed = [direction, "ragged"] + ["peephole"] * ("weight_peephole" in extras)
+    allowed += ["attention"] * CELLS[cell].takes_attention
     for word in words:
         if word not in allowed:
             raise ValueError(f"{text!r} cannot take {word!r}")
-    if projection and cell != "lstm":
+    if projection and "weight_hr" not in extras:
         raise ValueError(f"{text!r} has a projection (dic), which only an lstm can have")
     network = Network(cell, inputs, hidden, layers or 1, direction, projection, "peephole" in words)
     return RnnProblem(network, steps, batch, dtype, "ragged" in words, "attention" in words, kind != "rnn")

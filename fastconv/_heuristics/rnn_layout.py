@@ -1,4 +1,4 @@
-"""What one step of each recurrent cell consists of, and where its values lie."""
+"""What one step of a recurrent cell consists of, and where its values lie. It follows from its `Cell`."""
 
 from typing import NamedTuple
 
@@ -24,29 +24,27 @@ class Layout(NamedTuple):
     A record starts with `h`. A gradient record starts with the gradients of the input product.
     """
 
-    memory: int  #: an LSTM's `c`; the update gate of a GRU that resets first
+    memory: int  #: `c`; or what else a cell's first kernel leaves for its late one
     middle: int  #: the operand of a step's second product: `h` before the projection, or ``r * h``
     saved: int  #: the gates, which only a tape keeps
     ring_record: int  #: a record's size without them
     record: int
-    second: int  #: gradients of the projection, or of a GRU's state product
+    second: int  #: gradients of the projection, or of a separate state product
     extra: int  #: the terms that add up to the gradient of the peepholes or of the attention
     gradient_record: int
 
 
 def layout_of(problem: RnnProblem) -> Layout:
-    net = problem.network
+    net, cell = problem.network, problem.network.traits
     hidden = padded(net.hidden)
-    resets_first = net.cell == "gru_reset_first"
-    has_memory, has_middle = net.cell == "lstm" or resets_first, net.projection > 0 or resets_first
+    has_memory, has_middle = cell.has_memory or cell.late_gates > 0, net.projection + cell.late_gates > 0
     memory = padded(net.size)
     middle = memory + hidden if has_middle else 0
     saved = memory + (has_memory + has_middle) * hidden
-    saved_gates = {"lstm": 4, "gru": 4, "gru_reset_first": 3}.get(net.cell, 0)
     second = padded(net.gates * net.hidden)
-    extra = second + padded(3 * net.hidden if net.cell == "gru" else net.projection)
+    extra = second + padded(net.gates * net.hidden if cell.separate_products else net.projection)
     terms = (3 if net.peephole else problem.attention) * net.hidden
-    record = row_step(saved + saved_gates * hidden)
+    record = row_step(saved + cell.saved * hidden)
     return Layout(memory, middle, saved, row_step(saved), record, second, extra, row_step(extra + terms))
 
 
@@ -71,32 +69,32 @@ def stages_of(problem: RnnProblem) -> tuple[Stage, ...]:
 
 
 def _forward_stages(net: Network, layout: Layout) -> tuple[Stage, ...]:
-    hidden = net.hidden
-    if net.cell == "gru_reset_first":
-        return (
-            Stage("reset", 2, hidden, hidden, 0, has_input=True),
-            Stage("blend", 1, hidden, hidden, layout.middle, first_row=2 * hidden, has_input=True),
-        )
-    gates = Stage(net.cell, net.gates, hidden, net.size, 0, has_input=True)
+    hidden, late = net.hidden, net.traits.late_gates
+    first = Stage(net.cell, net.gates - late, hidden, net.size, 0, has_input=True)
+    if late:
+        name, rows = f"{net.cell}_late", first.gates * hidden
+        return first, Stage(name, late, hidden, hidden, layout.middle, first_row=rows, has_input=True)
     if net.projection:
-        return gates, Stage("projection", 1, net.size, hidden, layout.middle, "weight_hr")
-    return (gates,)
+        return first, Stage("projection", 1, net.size, hidden, layout.middle, "weight_hr")
+    return (first,)
 
 
 def _backward_stages(net: Network, layout: Layout) -> tuple[Stage, ...]:
-    hidden = net.hidden
-    if net.cell == "gru_reset_first":
+    """Each kernel follows the product that gives the gradient of its result."""
+    hidden, back = net.hidden, f"{net.cell}_back"
+    of_state = _state_gradient(net, layout)
+    rows, field = of_state.rows, of_state.field
+    if net.traits.late_gates:
         return (
-            Stage("blend_back", 1, hidden, 2 * hidden, 0),
-            Stage("reset_back", 1, hidden, hidden, 2 * hidden, first_row=2 * hidden),
+            Stage(f"{net.cell}_late_back", 1, hidden, rows, field),
+            Stage(back, 1, hidden, net.gates * hidden - rows, field + rows, first_row=rows),
         )
     if net.projection:
         return (
-            Stage("projection_back", 1, net.size, 4 * hidden, 0),
-            Stage("lstm_back", 1, hidden, net.size, layout.second, "weight_hr"),
+            Stage("projection_back", 1, net.size, rows, field),
+            Stage(back, 1, hidden, net.size, layout.second, "weight_hr"),
         )
-    operand = layout.second if net.cell == "gru" else 0
-    return (Stage(f"{net.cell}_back", 1, hidden, net.gates * hidden, operand),)
+    return (Stage(back, 1, hidden, rows, field),)
 
 
 class WeightGradient(NamedTuple):
@@ -109,15 +107,19 @@ class WeightGradient(NamedTuple):
     operand: str  #: "x", "h" (of the step before) or "middle"
 
 
+def _state_gradient(net: Network, layout: Layout) -> WeightGradient:
+    """Of the gates that multiply `h`."""
+    rows = (net.gates - net.traits.late_gates) * net.hidden
+    return WeightGradient("weight_hh", 0, rows, layout.second if net.traits.separate_products else 0, "h")
+
+
 def weight_gradients_of(problem: RnnProblem) -> tuple[WeightGradient, ...]:
     net, layout = problem.network, layout_of(problem)
-    hidden, rows = net.hidden, net.gates * net.hidden
-    products = [WeightGradient("weight_ih", 0, rows, 0, "x")]
-    if net.cell == "gru_reset_first":
-        products.append(WeightGradient("weight_hh", 0, 2 * hidden, 0, "h"))
-        products.append(WeightGradient("weight_hh", 2 * hidden, hidden, 2 * hidden, "middle"))
-    else:
-        products.append(WeightGradient("weight_hh", 0, rows, layout.second if net.cell == "gru" else 0, "h"))
+    rows, of_state = net.gates * net.hidden, _state_gradient(net, layout)
+    products = [WeightGradient("weight_ih", 0, rows, 0, "x"), of_state]
+    if net.traits.late_gates:
+        first = of_state.rows
+        products.append(WeightGradient("weight_hh", first, rows - first, of_state.field + first, "middle"))
     if net.projection:
         products.append(WeightGradient("weight_hr", 0, net.size, layout.second, "middle"))
     return tuple(products)

@@ -60,7 +60,7 @@ cdef class Layer:
         job.directions, job.first_slot = network.directions, layer * network.directions
         job.inputs, job.size, job.batch = network.inputs_of(layer), network.size, problem.batch
         job.backward, job.reverse = problem.backward, network.direction == "reverse"
-        job.fused, job.has_memory = loop.fused, network.cell == "lstm"
+        job.fused, job.has_memory = loop.fused, network.traits.has_memory
         job.y_direction_step = 0 if problem.backward and network.direction == "sum" else network.size
         job.of_inputs = Tiling(config.input_panel, config.input_depth, blocks.prefetch)
         job.of_states = Tiling(config.state_panel, config.state_depth, blocks.prefetch)

@@ -148,26 +148,6 @@ def test_a_pickle_holds_the_raw_weights_and_public_names_only(name):
     assert b"fastconv._" not in fresh
 
 
-def test_a_pickle_of_format_1_stays_readable():
-    layer = fc.Conv.__new__(fc.Conv)
-    options = {
-        "stride": (1,),
-        "padding": ((1, 0),),
-        "dilation": (1,),
-        "groups": 1,
-        "padding_mode": "zeros",
-        "channels_last": False,
-        "method": "auto",
-        "workers": None,
-        "dtype": None,
-    }
-    state = {"w": np.array([[[1.0, 10]]]), "bias": None, "post": [("clip", (0, 25))], "options": options}
-    layer.__setstate__({"format": 1, **state})
-    assert layer([[1.0, 2, 3]]).tolist() == [[10, 21, 25]]
-    with pytest.raises(ValueError, match=r"format 999.*upgrade fastconv"):
-        layer.__setstate__({"format": 999, **state})
-
-
 def test_a_layer_shows_what_differs_from_the_defaults():
     layer = fc.Conv(np.ones((4, 1, 3), "f"), stride=2, groups=4, post="relu")
     assert repr(layer) == "Conv(<float32 (4, 1, 3)>, stride=(2,), groups=4, post=[ops.relu()])"

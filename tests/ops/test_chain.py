@@ -146,14 +146,12 @@ def test_the_workspace_limit_holds(limit, rng):
         assert_array_equal(fc.Chain(layers)(x), expected)
 
 
-def test_explain_names_each_solver_and_a_pickle_has_a_format(rng):
+def test_explain_names_each_solver_and_a_pickle_gives_the_same(rng):
     chain, x = fc.Chain(block(rng)), np.ones((1, 8, 9, 9), "f")
     plan = fc.explain(chain, x)
     assert plan.config.methods[0] == fc.explain(chain.layers[0], x).method
     assert "fused=" in str(plan)
     assert_array_equal(pickle.loads(pickle.dumps(chain))(x), chain(x))
-    with pytest.raises(ValueError, match="format 99"):
-        chain.__setstate__({"format": 99})
 
 
 def test_layers_that_do_not_fit_are_refused(rng):

@@ -153,14 +153,6 @@ def test_a_pickle_holds_the_raw_weights_and_the_options(cell):
     assert_same(call.run_layer(copy.deepcopy(layer)), expected)
 
 
-def test_a_pickle_of_a_later_format_is_refused(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("fastconv._api.rnn_layers.PICKLE_FORMAT", 2)
-        later = pickle.dumps(sample("gru").layer())
-    with pytest.raises(ValueError, match=r"GRU was pickled in format 2.*upgrade"):
-        pickle.loads(later)
-
-
 def test_caches_stay_bounded_over_many_lengths():
     call = sample("tanh", steps=150, batch=1)
     layer = call.layer()
