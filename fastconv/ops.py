@@ -22,7 +22,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._api.dispatch import vjp
-from fastconv._api.elementwise import Elementwise
+from fastconv._api.elementwise import Differentiable, Elementwise
 from fastconv._api.inputs import Array, as_array
 from fastconv._api.post import RELU, Op, Program, as_ops, plain, with_operand
 from fastconv._api.quantize import Quantize
@@ -44,7 +44,12 @@ def _maker(function: _F) -> _F:
 
 def _number(name: str, value: Any) -> float:
     array = as_array(name, value)
-    if array.ndim or math.isnan(number := float(array)):
+    if array.ndim:
+        raise ValueError(
+            f"{name} must be one number, got shape {array.shape}; to run an op on an array, make the op and "
+            "then call it, as in ops.elu()(x)"
+        )
+    if math.isnan(number := float(array)):
         raise ValueError(f"{name} must be one number, got {value!r}")
     return number
 
@@ -66,7 +71,7 @@ def _per_channel(name: str, value: ArrayLike) -> Array | float:
 
 
 def _activation(name: str, *args: float) -> Elementwise:
-    return Elementwise(name, args, (plain(name.upper(), *args),))
+    return Differentiable(name, args, (plain(name.upper(), *args),))
 
 
 def _binary(name: str, code: str, a: ArrayLike | Quantized, alpha: float = 1.0) -> Elementwise:
@@ -87,13 +92,13 @@ def _with_quantized(code: str, a: Quantized, alpha: float) -> Program:
 @_maker
 def relu() -> Elementwise:
     """``max(x, 0)``."""
-    return Elementwise("relu", (), (RELU,))
+    return Differentiable("relu", (), (RELU,))
 
 
 @_maker
 def relu6() -> Elementwise:
     """``min(max(x, 0), 6)``."""
-    return Elementwise("relu6", (), (plain("CLIP", 0.0, 6.0),))
+    return Differentiable("relu6", (), (plain("CLIP", 0.0, 6.0),))
 
 
 @_maker
@@ -227,7 +232,7 @@ def linear(scale: ArrayLike, shift: ArrayLike) -> Elementwise:
     """
     factor, term = _per_channel("scale", scale), _per_channel("shift", shift)
     steps = with_operand("MUL", factor, per_channel=True), with_operand("ADD", term, per_channel=True)
-    return Elementwise("linear", (factor, term), steps)
+    return Differentiable("linear", (factor, term), steps)
 
 
 @_maker

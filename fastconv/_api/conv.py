@@ -1,6 +1,7 @@
 """`conv` and `conv_transpose`."""
 
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._api import quantized_conv
 from fastconv._api.call import Call, Described, checked_bias
-from fastconv._api.dispatch import Request, cuda_calls, described_by, runs_on_device
+from fastconv._api.dispatch import cuda_calls, described_by, runs_on_device
 from fastconv._api.geometry import Options
 from fastconv._api.inputs import Array, as_array, overlaps
 from fastconv._api.post import Post, as_ops, instructions_of
@@ -45,26 +46,6 @@ def describe_conv(
     return Described.of(geometry, x, w.dtype, dtype, out, method, workers)
 
 
-def known_options(function: str, options: dict[str, Any], *own: str) -> dict[str, Any]:
-    """Keywords on their way to `function`, which takes `own` besides those that all passes share."""
-    known = ("stride", "padding", "dilation", "groups", "channels_last", "dtype", "method", "workers", *own)
-    for name in options.keys() - known:
-        raise TypeError(f"{function} takes no argument {name!r}; it takes {', '.join(known)}")
-    return options
-
-
-def _request_conv(*args: Any, **options: Any) -> Request:
-    return describe_conv(*args, **known_options("conv", options, "padding_mode", *_ARRAYS)).request
-
-
-def _request_transpose(*args: Any, **options: Any) -> Request:
-    known_options("conv_transpose", options, "output_padding", *_ARRAYS)
-    return describe_conv(*args, transposed=True, **options).request
-
-
-_ARRAYS = ("x", "w", "bias", "post", "out")
-
-
 def run_once(call: Call, x: Array, w: Array, bias: Array | None, post: Post, out: Array | None) -> Array:
     """Pack the weights and run. Nothing of them is kept."""
     program = () if post is None else instructions_of(as_ops(post), call.shape, call.channels)
@@ -94,7 +75,7 @@ def _convolve(
     return run_once(call, x, w, bias, post, out)
 
 
-@described_by(_request_conv)
+@described_by(describe_conv)
 def conv(
     x: ArrayLike | Quantized,
     w: ArrayLike | Quantized,
@@ -181,7 +162,7 @@ def conv(
     return _convolve(x, w, bias, post, out, options)
 
 
-@described_by(_request_transpose)
+@described_by(partial(describe_conv, transposed=True))
 def conv_transpose(
     x: ArrayLike | Quantized,
     w: ArrayLike | Quantized,

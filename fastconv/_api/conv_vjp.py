@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._api.call import result_type
-from fastconv._api.conv import conv, conv_transpose, known_options
+from fastconv._api.conv import conv, conv_transpose
 from fastconv._api.dispatch import vjp_of
 from fastconv._api.elementwise import checked_gradient, record, sweep
-from fastconv._api.gradients import conv_backward_data, conv_backward_weights
+from fastconv._api.gradients import channel_sums, conv_backward_data, conv_backward_weights
 from fastconv._api.inputs import Array, arithmetic_type, as_array, checked_out, common_type, overlaps
 from fastconv._api.post import Post, Program, as_ops, check_differentiable, instructions_of
 from fastconv._api.window import Window, is_sequence, per_axis
@@ -45,7 +45,8 @@ class _Backward:
             dy = sweep(self.slopes, dy, self.options.get("workers"), None, real)
         dx, dw, dbias = self.gradients(dy, needs_dx, needs_dw)
         if needs_dbias and dbias is None:
-            dbias = self.channel_sums(dy)
+            options = {name: self.options.get(name) for name in ("dtype", "method", "workers")}
+            dbias = channel_sums(dy, self.rank, self.channels_last, **options)
         return dx, dw, dbias if needs_dbias else None
 
     def gradients(self, dy: Array, needs_dx: bool, needs_dw: bool) -> Gradients:
@@ -54,15 +55,6 @@ class _Backward:
         if not needs_dw:
             return dx, None, None
         return dx, *conv_backward_weights(self.x, dy, self.w.shape, **self.options)
-
-    def channel_sums(self, dy: Array) -> Array:
-        """The bias gradient of a 1x1 layer on one channel of zeros."""
-        shape = list(dy.shape)
-        channels, shape[-1 - self.later_axes] = shape[-1 - self.later_axes], 1
-        zeros = np.broadcast_to(np.zeros((), dy.dtype), shape)
-        options = {name: self.options.get(name) for name in ("dtype", "method", "workers")}
-        w_shape = (channels, 1, *(1,) * self.rank)
-        return conv_backward_weights(zeros, dy, w_shape, channels_last=self.channels_last, **options)[1]  # type: ignore[arg-type]
 
 
 class _TransposedBackward(_Backward):
@@ -115,9 +107,6 @@ def _conv_vjp(
     **options: Any,
 ) -> tuple[Array, _Backward]:
     transposed = function is conv_transpose
-    known_options(
-        function.__name__, options, "output_padding" if transposed else "padding_mode", "post", "out"
-    )
     ops = as_ops(post)
     check_differentiable(ops)
     x, w = as_array("x", x), as_array("w", w)

@@ -1,8 +1,9 @@
 """`explain` and `vjp`: each finds the part that a public function registered for it."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
+from inspect import signature
 from typing import Any, NamedTuple, TypeVar
 
 from fastconv._core.device import on_device
@@ -29,11 +30,14 @@ _DESCRIBERS: dict[Callable[..., Any], Callable[..., Request]] = {}
 _VJPS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
-def described_by(describe: Callable[..., Request]) -> Callable[[F], F]:
-    """Register what turns a public function's arguments into a request. Layers have ``_describe``."""
+def described_by(describe: Callable[..., Any]) -> Callable[[F], F]:
+    """Register what checks a public function's arguments, and returns something with their ``request``.
+
+    Layers have ``_describe``.
+    """
 
     def register(function: F) -> F:
-        _DESCRIBERS[function] = describe
+        _DESCRIBERS[function] = lambda *args, **options: describe(*args, **options).request
         return function
 
     return register
@@ -58,6 +62,21 @@ def runs_on_device(x: Any) -> bool:
 def cuda_calls() -> Any:
     """The CUDA back end. It is imported when an array on a device is first met."""
     return import_module("fastconv._api.cuda.calls")
+
+
+@lru_cache(maxsize=256)
+def _check_arguments(function: Callable[..., Any], positional: int, keywords: tuple[str, ...]) -> None:
+    """Refuse what `function` itself would, and in its name rather than in that of its part."""
+    known = signature(function)
+    for name in keywords:
+        if name not in known.parameters:
+            raise TypeError(
+                f"{function.__name__} takes no argument {name!r}; it takes {', '.join(known.parameters)}"
+            )
+    try:
+        known.bind(*range(positional), **dict.fromkeys(keywords))
+    except TypeError as error:
+        raise TypeError(f"{function.__name__} cannot take these arguments: {error}") from None
 
 
 def _part(function: Any, method: str, table: dict[Callable[..., Any], F], caller: str, others: str) -> F:
@@ -86,6 +105,8 @@ def describe(caller: str, function: Callable[..., Any], /, *args: Any, **options
         check_real_weights(request.problem)
         return request._replace(problem=request.problem._replace(backward=True), method="auto")
     describer = _part(function, "_describe", _DESCRIBERS, caller, "a prepared layer")
+    if function in _DESCRIBERS:
+        _check_arguments(function, len(args), tuple(options))
     if runs_on_device(args[0] if args else options.get("x", options.get("dy"))):
         describer = cuda_calls().describer_of(function) or describer
     return describer(*args, **options)
@@ -144,7 +165,8 @@ def vjp(function: Callable[..., Any], /, *args: Any, **options: Any) -> tuple[An
     >>> dx, dw, dbias
     (array([[[1., 2., 2., 1.]]]), array([[[3., 3.]]]), None)
     """
-    result: tuple[Any, Callable[..., Any]] = _part(function, "_vjp", _VJPS, "vjp", "an activation")(
-        *args, **options
-    )
+    rule = _part(function, "_vjp", _VJPS, "vjp", "an activation")
+    if function in _VJPS:
+        _check_arguments(function, len(args), tuple(options))
+    result: tuple[Any, Callable[..., Any]] = rule(*args, **options)
     return result

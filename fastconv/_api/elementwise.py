@@ -204,3 +204,10 @@ class Elementwise(Op):
             return (sweep(program, checked_gradient(dy, shape), workers, None, dtype),)
 
         return y, backward
+
+
+class Differentiable(Elementwise):
+    """An op that `vjp` takes: an activation, or `linear`."""
+
+    __slots__ = ()
+    has_gradient = True

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._api.call import Call, Described, result_type
-from fastconv._api.conv import known_options, run_once
+from fastconv._api.conv import run_once
 from fastconv._api.dispatch import Request, cuda_calls, described_by
 from fastconv._api.geometry import Geometry, Options
 from fastconv._api.inputs import Array, arithmetic_type, as_array, is_float
@@ -44,11 +44,6 @@ def describe_data(
     return Described.of(geometry.adjoint(), dy, w.dtype, dtype, out, method, workers)
 
 
-def _request_data(*args: Any, **options: Any) -> Request:
-    known_options("conv_backward_data", options, "padding_mode", "out", "dy", "w", "x_shape")
-    return describe_data(*args, **options).request
-
-
 def describe_weights(
     x: ArrayLike,
     dy: ArrayLike,
@@ -73,11 +68,6 @@ def describe_weights(
     return Described(geometry, result, Request(problem, method, workers), problem)
 
 
-def _request_weights(*args: Any, **options: Any) -> Request:
-    known_options("conv_backward_weights", options, "padding_mode", "x", "dy", "w_shape")
-    return describe_weights(*args, **options).request
-
-
 class _WeightsCall:
     """A checked and planned weight gradient. It keeps no array."""
 
@@ -92,8 +82,9 @@ class _WeightsCall:
         dw, dbias = self._dw(), self._dbias()
         if self._described.geometry.is_empty:
             dw[...] = dbias[...] = 0
-            if dy.size:  # only the bias met dy: as the weights of an input of zeros would have it
-                self._bias_alone(dy, dbias)
+            if dy.size:  # only the bias met dy
+                frame, _, y, _ = self._described.geometry
+                dbias = channel_sums(dy, len(y.sizes), frame.channels_last, dtype=dbias.dtype)
             return dw, dbias
         dw_view, dbias_view = dw.reshape(self._five), dbias.reshape(-1, 1, 1, 1, 1)
         self._plan._routine(x, dy, self._axes, dw_view, dbias_view)
@@ -103,20 +94,21 @@ class _WeightsCall:
             plan_for(problem, "direct", workers)._routine(x, dy, self._axes, dw_view, dbias_view)
         return dw, dbias
 
-    def _bias_alone(self, dy: Array, dbias: Array) -> None:
-        frame, _, y, _ = self._described.geometry
-        zeros = np.broadcast_to(np.zeros((), dy.dtype), frame.shape(y._replace(channels=1)))
-        w_shape = (y.channels, 1, *(1,) * len(y.sizes))
-        dbias[...] = conv_backward_weights(
-            zeros, dy, w_shape, channels_last=frame.channels_last, dtype=dbias.dtype
-        )[1]
+
+def channel_sums(dy: Array, rank: int, channels_last: bool, **options: Any) -> Array:
+    """The bias gradient alone: that of a 1x1 layer on one channel of zeros."""
+    shape, axis = list(dy.shape), -1 if channels_last else -1 - rank
+    channels, shape[axis] = shape[axis], 1
+    zeros = np.broadcast_to(np.zeros((), dy.dtype), shape)
+    w_shape = (channels, 1, *(1,) * rank)
+    return conv_backward_weights(zeros, dy, w_shape, channels_last=channels_last, **options)[1]
 
 
 _data_calls: BoundedCache[Hashable, Call] = BoundedCache(256)
 _weights_calls: BoundedCache[Hashable, _WeightsCall] = BoundedCache(256)
 
 
-@described_by(_request_data)
+@described_by(describe_data)
 def conv_backward_data(
     dy: ArrayLike,
     w: ArrayLike,
@@ -182,7 +174,7 @@ def conv_backward_data(
     return run_once(call, dy, w, None, None, out)
 
 
-@described_by(_request_weights)
+@described_by(describe_weights)
 def conv_backward_weights(
     x: ArrayLike,
     dy: ArrayLike,

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._api.call import Described
-from fastconv._api.dispatch import Request, described_by
+from fastconv._api.dispatch import described_by
 from fastconv._api.frame import Frame
 from fastconv._api.geometry import Options
 from fastconv._api.inputs import Array, as_array, checked_out, overlaps
@@ -95,11 +95,7 @@ def pool_call(kind: str, x: Array, size: PerAxis, **options: Any) -> PoolCall:
     return call
 
 
-def _request(kind: str, *args: Any, **options: Any) -> Request:
-    return describe_pool(kind, *args, **options).request
-
-
-@described_by(partial(_request, "max_pool"))
+@described_by(partial(describe_pool, "max_pool"))
 def max_pool(
     x: ArrayLike,
     size: PerAxis,
@@ -144,7 +140,7 @@ def max_pool(
     ).run(x, out)  # fmt: skip
 
 
-@described_by(partial(_request, "avg_pool"))
+@described_by(partial(describe_pool, "avg_pool"))
 def avg_pool(
     x: ArrayLike,
     size: PerAxis,

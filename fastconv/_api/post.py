@@ -24,6 +24,7 @@ class Op:
     __slots__ = ("args", "instructions", "name")
     #: The function that makes each op, by name. `fastconv.ops` fills it.
     makers: ClassVar[dict[str, Callable[..., "Op"]]] = {}
+    has_gradient: ClassVar[bool] = False
 
     def __init__(self, name: str, args: tuple[Any, ...], instructions: Program) -> None:
         self.name, self.args, self.instructions = name, args, instructions
@@ -135,7 +136,7 @@ def gradient_of(op: Op, x: Array) -> Instruction:
 
 def check_differentiable(ops: Sequence[Op]) -> None:
     for op in ops:
-        if op.name in ("prelu", "add", "sub", "mul", "div", "minimum", "maximum", "quantize"):
+        if not op.has_gradient:
             raise ValueError(
                 f"vjp takes only activations and linear as ops, got {op!r}; apply it to the result yourself"
             )

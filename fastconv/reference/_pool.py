@@ -24,6 +24,7 @@ class PoolCall(ABC):
         padding: Padding = 0,
         channels_last: bool = False,
         out: Array | None = None,
+        method: str = "auto",
         workers: int | None = None,
     ) -> None:
         x = as_real(x, "x")
@@ -102,6 +103,7 @@ def max_pool(
     padding: Padding = 0,
     channels_last: bool = False,
     out: Array | None = None,
+    method: str = "auto",
     workers: int | None = None,
 ) -> Array:
     """The largest value of each window, with ``-inf`` as padding; see `fastconv.max_pool`.
@@ -123,6 +125,7 @@ def avg_pool(
     padding: Padding = 0,
     channels_last: bool = False,
     out: Array | None = None,
+    method: str = "auto",
     workers: int | None = None,
 ) -> Array:
     """The mean of each window, with zeros as padding; see `fastconv.avg_pool`.
