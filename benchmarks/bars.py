@@ -11,18 +11,21 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 
 import fastconv as fc
 
 from . import figures as core
 from .adapters import ADAPTER_BARS
+from .balance import balance
+from .cases import SUITE
 from .contest import describe
 from .entrants import Setup
 from .figures import Conditions, Figure
 from .options import add_measuring_options, chosen_effort, chosen_isa, names_among
 from .report import peer_lines
 
-BARS = {**core.BARS, **ADAPTER_BARS}
+BARS = {**core.BARS, **ADAPTER_BARS, "balance": balance}
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -33,6 +36,7 @@ def make_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("bars", nargs="*", type=names_among(BARS), metavar="BAR", help="default: all")
+    parser.add_argument("--cases", type=Path, default=SUITE, help="for the bars that go through the suite")
     add_measuring_options(parser)
     return parser
 
@@ -47,7 +51,8 @@ def figure_line(figure: Figure) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
-    conditions = Conditions(Setup(workers=args.workers), chosen_effort(args), args.peers, chosen_isa(args))
+    setup = Setup(workers=args.workers)
+    conditions = Conditions(setup, chosen_effort(args), args.peers, chosen_isa(args), args.cases)
     say = partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
     say(f"float32, {conditions.isa}, {args.workers} workers")
     figures, errors = [], {}

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ import fastconv as fc
 from fastconv._core.machine import usable_cpus
 
 from . import guest, low_precision, workloads
-from .cases import Case, load_cases, random_array, suite_case, to_channels_last
+from .cases import SUITE, Case, load_cases, random_array, suite_case, to_channels_last
 from .checks import ReferenceOperations, check_close, check_conv, check_network, check_rnn
 from .contest import Outcome, race_case, race_peers
 from .entrants import Entrant, Peers, Setup, load_peers, ours
@@ -62,6 +63,7 @@ class Conditions:
     effort: Effort
     peer_names: list[str]
     isa: str
+    cases: Path = SUITE
 
     @cached_property
     def peers(self) -> Peers:
@@ -231,13 +233,13 @@ def growth(conditions: Conditions) -> Iterator[Figure]:
 
 def int8_conv(conditions: Conditions) -> Iterator[Figure]:
     """The time of int8 over that of direct float32, on every convolution of the suite."""
-    for case in _convolutions():
+    for case in _convolutions(conditions):
         yield Figure(_label(case), _over_float32(case, "int8", "direct", conditions), "x", at_most=1)
 
 
 def float16_conv(conditions: Conditions) -> Iterator[Figure]:
     """The time of float16 over that of float32, on every convolution of the suite."""
-    for case in _convolutions():
+    for case in _convolutions(conditions):
         yield Figure(_label(case), _over_float32(case, "float16", "auto", conditions), "x", at_most=1.3)
 
 
@@ -272,8 +274,8 @@ BARS = {
 }
 
 
-def _convolutions() -> list[Case]:
-    return [case for case in load_cases() if case.family != "rnn"]
+def _convolutions(conditions: Conditions) -> list[Case]:
+    return [case for case in load_cases(conditions.cases) if case.family != "rnn"]
 
 
 def _label(case: Case) -> str:

@@ -4,7 +4,7 @@ import os
 import platform
 import struct
 import sys
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -29,6 +29,9 @@ class Machine(NamedTuple):
     dots: tuple[Dot, ...] = ()  #: best first
     bandwidth: float = 8.0  #: bytes per cycle that one core can stream from beyond its L2
 
+    def alone(self) -> "Machine":
+        return self if self.threads == 1 else with_threads(self, 1)
+
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
 
@@ -39,8 +42,17 @@ class Machine(NamedTuple):
         )
 
     def tile_rows(self, vectors: int) -> int:
-        """The most rows of a GEMM tile that is `vectors` (1 to 8) wide."""
-        return 10 if vectors == 1 else min(8, self.registers * 3 // 4 // vectors)
+        return tile_rows(vectors, self.registers)
+
+
+@lru_cache(maxsize=16)
+def with_threads(machine: Machine, threads: int) -> Machine:
+    return machine._replace(threads=threads)
+
+
+def tile_rows(vectors: int, registers: int) -> int:
+    """The most rows of a GEMM tile that is `vectors` (1 to 8) wide."""
+    return 10 if vectors == 1 else min(8, registers * 3 // 4 // vectors)
 
 
 def _has_bits(needs: tuple[CpuidBits, ...]) -> bool:

@@ -1,12 +1,14 @@
 """Cuts a result into boxes that fit the cache and keep the threads busy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from math import gcd, prod
+from collections.abc import Callable, Sequence
+from math import prod
+from operator import le
 from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
+from fastconv._heuristics.rounds import Parts, Rounds
 from fastconv._heuristics.staging import Window
 from fastconv._heuristics.threads import CACHE_LINE, TEAM_CYCLES, ceil_div, useful_threads
 
@@ -17,6 +19,8 @@ Box = Sequence[int]
 BOX_CYCLES = 500
 #: No box may take longer, so that Ctrl-C is seen in time.
 LONGEST_BOX_CYCLES = 200_000_000
+#: A team would rather keep rows whole: threads that share one share cache lines too.
+CUT_ROWS = 1.02
 
 
 class Layout(NamedTuple):
@@ -49,6 +53,10 @@ class Tiling(ABC):
     channels_outer = False
     #: The cache that a box should fit.
     budget: int
+    #: The longest task over the mean, of those whose boxes have one size.
+    skew = 1.0
+    #: Whether a team's box may be longer along some axis than that of one thread.
+    may_grow = True
 
     def __init__(self, problem: ConvProblem, machine: Machine) -> None:
         self.problem, self.machine = problem, machine
@@ -75,9 +83,17 @@ class Tiling(ABC):
     def box_of(self, parts: Box) -> list[int]:
         """The largest box when each axis is cut into `parts`."""
         return [
-            extent if count == 1 else min(extent, ceil_div(ceil_div(extent, unit), count) * unit)
+            extent if count == 1 else min(extent, -(-extent // (unit * count)) * unit)
             for extent, unit, count in zip(self.extent, self.unit, parts, strict=True)
         ]
+
+    def cut(self, parts: tuple[int, ...]) -> "Cut":
+        box = self.box_of(parts)
+        return Cut(parts, tuple(box), self.cycles(box) + BOX_CYCLES)
+
+    def most_parts(self) -> tuple[int, ...]:
+        """The units along each axis."""
+        return tuple(map(ceil_div, self.extent, self.unit))
 
 
 class Cut(NamedTuple):
@@ -111,6 +127,11 @@ def _shrink(tiling: Tiling, box: list[int], floor: Box, measure: Callable[[Box],
         size = smallest
 
 
+def _most_scratch(tiling: Tiling) -> int:
+    machine = tiling.machine
+    return min(max(4 * tiling.budget, machine.l2), machine.workspace_limit // machine.threads)
+
+
 def fit_cache(tiling: Tiling) -> Cut:
     """The cut for one thread."""
     machine, box = tiling.machine, list(tiling.extent)
@@ -119,7 +140,7 @@ def fit_cache(tiling: Tiling) -> Cut:
     def scratch(box: Box) -> int:
         return tiling.layout(box).scratch_bytes
 
-    most = min(max(4 * tiling.budget, machine.l2), machine.workspace_limit // machine.threads)
+    most = _most_scratch(tiling)
     _shrink(tiling, box, tiling.unit, scratch, most)
     if most < machine.l2:  # a tight limit must hold although padding makes scratch grow in steps
         while scratch(box) > most and (axis := _first_divisible(tiling, box)) is not None:
@@ -146,37 +167,53 @@ def work_share(tiling: Tiling, cut: Cut) -> float:
 
 def _makespan(tiling: Tiling, cut: Cut, threads: int) -> float:
     """When the last thread is done. With many rounds, smaller boxes make up for the larger."""
-    rounds = ceil_div(prod(cut.parts), threads)
-    return cut.box_cycles * (1 + (rounds - 1) * work_share(tiling, cut))
+    return cut.box_cycles * (1 + (prod(cut.parts) - 1) // threads * work_share(tiling, cut))
 
 
-def _finer(tiling: Tiling, cut: Cut, threads: int) -> Iterator[Cut]:
-    """Cuts with more parts along one axis, so that the tasks come nearer to a multiple of the threads."""
-    for axis, count in enumerate(cut.parts):
-        units = ceil_div(tiling.extent[axis], tiling.unit[axis])
-        if units == count:
-            continue
-        missing = threads // gcd(prod(cut.parts) // count, threads)
-        counts = {min(units, (count // missing + 1) * missing), min(units, 2 * count)}
-        for more in counts if threads > 2 else (min(counts),):
-            parts = (*cut.parts[:axis], more, *cut.parts[axis + 1 :])
-            box = tiling.box_of(parts)
-            yield Cut(parts, tuple(box), tiling.cycles(box) + BOX_CYCLES)
-
-
-def deal(tiling: Tiling, repeats: int = 1, start: Cut | None = None) -> Cut:
-    """The cut for the machine's threads, no coarser than `start`. Each task computes `repeats` boxes."""
-    cut = whole = start or fit_cache(tiling)
-    work = cut.cycles * work_share(tiling, cut)
-    threads = useful_threads(work * repeats, tiling.machine)
+def _for_few(tiling: Tiling, cut: Cut, threads: int) -> tuple[float, Cut]:
+    """One or two threads. Add parts along one axis after another, for an even count, while that pays."""
     time = _makespan(tiling, cut, threads)
-    while threads > 1 and time * threads > 1.04 * cut.cycles * work_share(tiling, cut):
-        finer = [(_makespan(tiling, other, threads), other) for other in _finer(tiling, cut, threads)]
+    while threads == 2 and 2 * time > 1.04 * cut.cycles * work_share(tiling, cut):
+        finer = []
+        for axis, (count, units) in enumerate(zip(cut.parts, tiling.most_parts(), strict=True)):
+            if count != units:
+                step = 1 + prod(cut.parts) // count % 2
+                more = min(units, (count // step + 1) * step)
+                other = tiling.cut((*cut.parts[:axis], more, *cut.parts[axis + 1 :]))
+                finer.append((_makespan(tiling, other, 2), other))
         if not finer or min(finer)[0] > 0.99 * time:
             break
         time, cut = min(finer)
     workers = min(threads, prod(cut.parts))
-    if workers > 1 and time * repeats + TEAM_CYCLES > work * repeats:
-        return whole
-    balance = cut.cycles * work_share(tiling, cut) / (time * workers)
-    return cut._replace(workers=workers, balance=min(1.0, balance))
+    balance = min(1.0, cut.cycles * work_share(tiling, cut) / (time * workers))
+    return time, Cut(cut.parts, cut.box, cut.box_cycles, workers, balance)
+
+
+def _for_team(tiling: Tiling, start: Cut, threads: int) -> tuple[float, Cut]:
+    def cycles(parts: Parts) -> float:
+        return (tiling.cycles(tiling.box_of(parts)) + BOX_CYCLES) * (CUT_ROWS if parts[WIDTH] > 1 else 1)
+
+    def fits(parts: Parts) -> bool:
+        """A box may outgrow the first along one axis, if it shrinks enough along others."""
+        box = tiling.box_of(parts)
+        return all(map(le, box, start.box)) or (
+            tiling.may_grow
+            and tiling.footprint(box) <= max(tiling.budget, tiling.footprint(start.box))
+            and tiling.layout(box).scratch_bytes
+            <= max(_most_scratch(tiling), tiling.layout(start.box).scratch_bytes)
+            and cycles(parts) <= LONGEST_BOX_CYCLES
+        )
+
+    found = Rounds(tiling.most_parts(), threads, tiling.skew, cycles, fits).quickest(start.parts)
+    workers = min(threads, prod(found.parts))
+    box = tuple(tiling.box_of(found.parts))
+    return found.time, Cut(found.parts, box, found.box_cycles, workers, found.balance * threads / workers)
+
+
+def deal(tiling: Tiling, repeats: int = 1, start: Cut | None = None) -> Cut:
+    """The cut for the machine's threads, from the `start` for one. Each task computes `repeats` boxes."""
+    whole = start or fit_cache(tiling)
+    work = whole.cycles * work_share(tiling, whole)
+    threads = useful_threads(work * repeats, tiling.machine)
+    time, cut = (_for_few if threads <= 2 else _for_team)(tiling, whole, threads)
+    return whole if cut.workers > 1 and time * repeats + TEAM_CYCLES > work * repeats else cut

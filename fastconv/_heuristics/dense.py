@@ -3,7 +3,7 @@
 from functools import cache
 from typing import NamedTuple
 
-from fastconv._core.machine import Machine
+from fastconv._core.machine import Machine, tile_rows
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
 from fastconv._heuristics.staging import (
@@ -44,7 +44,7 @@ def _term_cycles(rows: int, vectors: int, panel: int, registers: int, load_cost:
     total = 0.0
     for width, count in ((panel, whole), (rest, 1)):
         if width and count:
-            tiles = ceil_div(rows, 10 if width == 1 else min(8, registers * 3 // 4 // width))
+            tiles = ceil_div(rows, tile_rows(width, registers))
             total += count * tiles * step_cycles(rows / tiles, width, load_cost)
     return total
 

@@ -191,7 +191,10 @@ class GemmShares(ShareTiling):
         self.interleaved = tile.input_lanes or problem.x_order.channels_inner
         inputs, outputs = channels
         input_unit = self.lanes if inputs >= self.lanes and self.interleaved else 1
-        self.unit = (1, 1, input_unit, self.lanes if tile.input_lanes else self.panel, 1)
+        self.dy_pitch = self.lanes if tile.input_lanes else self.panel
+        self.unit = (1, 1, input_unit, self.dy_pitch, 1)
+        if not tile.input_lanes:
+            self.thin_units = ((1, 1, input_unit, self.lanes, 1), (1, 1, 1, self.lanes, 1))
         whole = inputs == self.inputs and outputs >= self.outputs
         groups = cache_share(problem, machine) // 8 // self.group_elements(inputs, outputs) if whole else 1
         self.share = (max(1, groups), inputs, outputs)
@@ -217,7 +220,7 @@ class GemmShares(ShareTiling):
         return lay_out(
             window,
             (staged + self.lanes) * self.itemsize,
-            self.pixels * round_up(outputs, self.unit[3]) * self.itemsize,
+            self.pixels * round_up(outputs, self.dy_pitch) * self.itemsize,
             POINTER * (2 * self.pixels // self.band.width + self.taps * (1 + 2 * inputs)),
         )
 

@@ -219,6 +219,7 @@ class Blocking:
             burst,
             thread_balance(tasks, workers),
             Items(tuple(self.parts), tuple(self.item)),
+            tasks,
         )
 
 

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics.boxes import BOX_CYCLES, Box, Cut, Tiling
+from fastconv._heuristics.boxes import Box, Cut, Tiling, deal
+from fastconv._heuristics.rounds import ENOUGH_ROUNDS
 from fastconv._heuristics.staging import Runs, Window, window_of
-from fastconv._heuristics.threads import ceil_div, even_block
+from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
 MOST_PARTIALS = 16
 #: Zeroing, storing and adding up one element of one partial.
@@ -99,13 +100,17 @@ def planar_window(problem: ConvProblem, runs: Sequence[Runs], band: Band, channe
 class ShareTiling(Tiling):
     """A box is (1 partial, groups, inputs, outputs, 1): one task. No sum depends on it."""
 
+    may_grow = False
     #: The groups, inputs and outputs of a task on one thread.
     share: tuple[int, int, int]
+    #: Ever smaller values for `unit`, which fill the register tile less well.
+    thin_units: tuple[tuple[int, ...], ...] = ()
 
     def __init__(self, problem: ConvProblem, machine: Machine, band: Band, partials: int) -> None:
         super().__init__(problem, machine)
         self.band, self.pixels, self.bands = band, prod(band), band_count(problem, band)
         self.partials = min(partials, self.bands)
+        self.skew = round_up(self.bands, self.partials) / self.bands
         self.inputs, self.outputs, self.taps = problem.group_inputs, problem.group_outputs, problem.taps
         self.extent = (self.partials, problem.groups, self.inputs, self.outputs, 1)
 
@@ -124,6 +129,12 @@ class ShareTiling(Tiling):
         return bands * self.band_cycles(box) + self.elements(box) * (PARTIAL_CYCLES + 0.6 / self.partials)
 
     def first_cut(self) -> Cut:
-        parts = (self.partials, *map(ceil_div, self.extent[1:4], self.share), 1)
-        box = self.box_of(parts)
-        return Cut(parts, tuple(box), self.cycles(box) + BOX_CYCLES)
+        return self.cut((self.partials, *map(ceil_div, self.extent[1:4], self.share), 1))
+
+    def dealt(self) -> Cut:
+        """The cut for the machine's threads. Shares have thin tiles only if a team would lack tasks."""
+        threads = self.machine.threads
+        for unit in self.thin_units:
+            if threads > 2 and prod(self.most_parts()) < ENOUGH_ROUNDS * threads:
+                self.unit = unit
+        return deal(self, start=self.first_cut())

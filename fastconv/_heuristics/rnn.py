@@ -1,10 +1,12 @@
 """Blocks, threads and scratch of the recurrent layers' time loop. rnn_walk.pxd has its terms."""
 
 from collections.abc import Iterator
-from math import lcm
+from functools import cache
+from itertools import compress
+from math import inf, lcm
 from typing import NamedTuple
 
-from fastconv._core.machine import Machine
+from fastconv._core.machine import NO_LIMIT, Machine
 from fastconv._core.rnn import RnnProblem
 from fastconv._heuristics.rnn_layout import Stage, layout_of, padded, row_step, stages_of
 from fastconv._heuristics.rnn_products import (
@@ -77,6 +79,11 @@ class Scratch(NamedTuple):
     operands_at: tuple[int, int]  #: in bytes: the quantized state and input, if the weights are integers
 
 
+@cache
+def _split_name(*shared: bool) -> str:
+    return "+".join(compress(("directions", "rows", "units"), shared)) or "nothing"
+
+
 class TimeLoop:
     """The time loop of a problem on a machine. `fused`: each step makes its own input product."""
 
@@ -95,6 +102,7 @@ class TimeLoop:
             sum(stage.columns(self.lanes) * stage.depth for stage in self.stages) // self.terms
         )
         self.input_weights = self.inputs * self.input_columns // self.terms
+        self._steps: dict[tuple[RnnConfig, int, int, int], float] = {}
 
     def configs(self) -> Iterator[RnnConfig]:
         """The default, and then others."""
@@ -105,11 +113,12 @@ class TimeLoop:
         state_panels = ranked_panels(rows, vectors, first.depth, machine)
         input_panels = ranked_panels(input_rows, vectors, max(self.inputs, 1), machine)
         best = self._config(state_panels[0], input_panels[0])
+        yield best
         others = [self._config(vectors, input_panels[0]) for vectors in state_panels[1:]]
         others += [self._config(state_panels[0], vectors) for vectors in input_panels[1:3]]
         others += [best._replace(state_depth=depth) for depth in (96, 256) if depth < best.state_depth]
         others += [best._replace(input_depth=depth) for depth in (96, 256) if depth < best.input_depth]
-        yield from dict.fromkeys([best, *others])
+        yield from (config for config in dict.fromkeys(others) if config != best)
 
     def _config(self, state_vectors: int, input_vectors: int) -> RnnConfig:
         state_panel, input_panel = state_vectors * self.lanes, input_vectors * self.lanes
@@ -121,30 +130,53 @@ class TimeLoop:
         return RnnConfig(state_panel, state_depth, input_panel, input_depth)
 
     def schedule(self, config: RnnConfig) -> Schedule:
-        blocks = min(self._choices(config), key=lambda blocks: self._rank(config, blocks))
+        blocks = self.quickest(config)
         scratch = self.scratch(blocks)
         streams = blocks.groups * self.problem.network.directions
         balance = thread_balance(streams, blocks.wave) * thread_balance(self.batch, blocks.groups)
-        balance *= thread_balance(ceil_div(self.stages[0].width, self.lanes), blocks.parts)
-        workers = blocks.wave * blocks.parts
-        return Schedule(workers, scratch.thread_bytes, blocks.wave * scratch.bay_bytes, 1, balance, blocks)
+        vectors = ceil_div(self.stages[0].width, self.lanes)
+        balance *= thread_balance(vectors, blocks.parts)
+        workers, shared = blocks.wave * blocks.parts, blocks.wave * scratch.bay_bytes
+        pieces = self.problem.network.directions * self.batch * vectors
+        return Schedule(workers, scratch.thread_bytes, shared, 1, balance, blocks, pieces)
 
-    def _rank(self, config: RnnConfig, blocks: RnnBlocks) -> tuple[int, float]:
-        return max(0, self._workspace(blocks) - self.machine.workspace_limit), self.cycles(config, blocks)
+    def quickest(self, config: RnnConfig) -> RnnBlocks:
+        """Of the choices that come nearest to fitting the workspace limit; of equals, the first."""
+        choices, limit = list(dict.fromkeys(self._choices())), self.machine.workspace_limit
+        if len(choices) == 1:
+            return self._within_limit(config, *choices[0])
+        best, found = (inf, inf, 0), {}
+        for least, i in sorted([(self._least_cycles(*choice), i) for i, choice in enumerate(choices)]):
+            if limit == NO_LIMIT and least > best[1]:
+                break
+            found[i] = blocks = self._within_limit(config, *choices[i])
+            excess = 0 if limit == NO_LIMIT else max(0, self._workspace(blocks) - limit)
+            best = min(best, (excess, self.cycles(config, blocks), i))
+        return found[best[2]]
 
-    def _choices(self, config: RnnConfig) -> Iterator[RnnBlocks]:
-        """For each size of crew, the fewest groups of rows, and as many as keep every thread busy."""
+    def _least_cycles(self, groups: int, parts: int, wave: int) -> float:
+        """A lower bound on `cycles`: the products at their peak or at L2's rate, and the meetings."""
+        net, rows = self.problem.network, -(-self.batch // groups) * (2 / 3 if self.problem.ragged else 1)
+        state, inputs = self.state_weights / parts, self.input_weights / parts
+        step = max(state * rows / self.lanes / 2, state * self.itemsize / L2_RATE)
+        step += inputs * rows / self.lanes / 2 + (parts > 1) * (MEETING_CYCLES + MEMBER_CYCLES * parts)
+        return net.layers * -(-groups * net.directions // wave) * self.steps * step * (self.terms == 1)
+
+    def _choices(self) -> Iterator[tuple[int, int, int]]:
+        """Groups, parts and wave: for each size of crew, the fewest groups, and as many as keep all busy."""
         threads, directions = self.machine.threads, self.problem.network.directions
         most_parts = min(threads, ceil_div(self.problem.network.hidden, self.lanes))
         fewest = ceil_div(self.batch, self._most_rows())
-        for parts in sorted({min(most_parts, threads // crews) for crews in range(1, threads + 1)} | {1}):
+        for parts in (
+            sorted({min(most_parts, threads // n) for n in range(1, threads + 1)}) if threads > 1 else ()
+        ):
             crews = threads // parts
             side_by_side = ceil_div(crews, directions)
             counts = {fewest, round_up(fewest, side_by_side), round_up(fewest, crews)}
             counts |= {max(fewest, side_by_side >> shift) for shift in range(1, side_by_side.bit_length())}
             for groups in sorted({min(count, self.batch) for count in counts}):
-                yield self._within_limit(config, groups, parts, min(crews, groups * directions))
-        yield self._within_limit(config, fewest, 1, 1)
+                yield groups, parts, min(crews, groups * directions)
+        yield fewest, 1, 1
 
     def _most_rows(self) -> int:
         """Rows whose records stay in L2 beside the weights."""
@@ -154,7 +186,8 @@ class TimeLoop:
     def _within_limit(self, config: RnnConfig, groups: int, parts: int, wave: int) -> RnnBlocks:
         """Shrink the chunk, and then the groups, until the workspace fits."""
         blocks = self.blocks(config, groups, parts, wave)
-        while self._workspace(blocks) > self.machine.workspace_limit:
+        limit = self.machine.workspace_limit
+        while limit != NO_LIMIT and self._workspace(blocks) > limit:
             if blocks.chunk > 1:
                 blocks = blocks._replace(chunk=blocks.chunk // 2)
             elif blocks.rows > 1:
@@ -167,20 +200,19 @@ class TimeLoop:
 
     def blocks(self, config: RnnConfig, groups: int, parts: int, wave: int) -> RnnBlocks:
         rows, directions = ceil_div(self.batch, groups), self.problem.network.directions
-        shared = {"directions": min(wave, directions), "rows": ceil_div(wave, directions), "units": parts}
-        split = "+".join(name for name, ways in shared.items() if ways > 1) or "nothing"
+        split = _split_name(min(wave, directions) > 1, wave > directions, parts > 1)
         units, chunk = self._units(config, rows), self._chunk(rows, parts)
         weights = (self.state_weights + self.input_weights) / parts
         prefetch = self._missed(weights + 4 * rows * (self.inputs + self.layout.record)) > 0
-        blocks = RnnBlocks(split, groups, rows, parts, 1, wave, units, chunk, prefetch, 1)
-        cycles = self._step_cycles(config, blocks)
+        cycles, share = self._step_cycles(config, rows, parts, chunk), 1
         if parts > 1:
-            panels = min(stage.width // self._panel_units(stage, config) for stage in self.stages)
+            panels = min([stage.width // self._panel_units(stage, config) for stage in self.stages])
             share = min(MOST_PIECES, panels // parts, int(cycles) // len(self.stages) // PIECE_CYCLES)
-            blocks = blocks._replace(share=share if share >= FEWEST_PIECES else 1)
+            share = share if share >= FEWEST_PIECES else 1
         slice_steps = max(1, int(BURST_CYCLES // cycles))
         chunk = min(chunk, slice_steps)
-        return blocks._replace(slice_steps=slice_steps // chunk * chunk, chunk=chunk)
+        slice_steps -= slice_steps % chunk
+        return RnnBlocks(split, groups, rows, parts, share, wave, units, chunk, prefetch, slice_steps)
 
     def _panel_units(self, stage: Stage, config: RnnConfig) -> int:
         """The fewest units whose columns are whole panels."""
@@ -246,41 +278,42 @@ class TimeLoop:
         net = self.problem.network
         waves = ceil_div(blocks.groups * net.directions, blocks.wave)
         waking = TEAM_CYCLES * (2 + self.machine.threads / 16) if blocks.wave * blocks.parts > 1 else 0
-        return net.layers * waves * (self.steps * self._step_cycles(config, blocks) + waking)
+        step = self._step_cycles(config, blocks.rows, blocks.parts, blocks.chunk)
+        return net.layers * waves * (self.steps * step + waking)
 
-    def _step_cycles(self, config: RnnConfig, blocks: RnnBlocks) -> float:
-        rows = ceil_div(blocks.rows * 2, 3) if self.problem.ragged else blocks.rows
-        cycles = sum(self._stage_cycles(stage, config, blocks, rows) for stage in self.stages)
-        state, inputs = self.state_weights / blocks.parts, self.input_weights / blocks.parts
-        missed = self._missed(state + inputs)
-        if blocks.chunk > 1:
-            missed = self._missed(state) + (missed - self._missed(state)) / blocks.chunk
-        fetching = missed / FAR_RATE
-        return max(cycles, fetching) + EXPOSED * min(cycles, fetching)
+    def _step_cycles(self, config: RnnConfig, rows: int, parts: int, chunk: int) -> float:
+        key = config, rows, parts, chunk
+        if key not in self._steps:
+            rows = ceil_div(rows * 2, 3) if self.problem.ragged else rows
+            cycles = sum([self._stage_cycles(stage, config, rows, parts, chunk) for stage in self.stages])
+            state, inputs = self.state_weights / parts, self.input_weights / parts
+            missed = self._missed(state + inputs)
+            if chunk > 1 and missed:
+                missed = self._missed(state) + (missed - self._missed(state)) / chunk
+            fetching = missed / FAR_RATE
+            self._steps[key] = max(cycles, fetching) + EXPOSED * min(cycles, fetching)
+        return self._steps[key]
 
     def _missed(self, elements: float) -> float:
         """Bytes that come from beyond L2 in each walk over so many elements."""
         return max(0, elements * self.itemsize - self.machine.l2 * 3 // 4)
 
-    def _stage_cycles(self, stage: Stage, config: RnnConfig, blocks: RnnBlocks, rows: int) -> float:
+    def _stage_cycles(self, stage: Stage, config: RnnConfig, rows: int, parts: int, chunk: int) -> float:
         lanes, machine = self.lanes, self.machine
-        vectors = stage.gates * ceil_div(ceil_div(stage.width, lanes), blocks.parts)
+        vectors = stage.gates * ceil_div(ceil_div(stage.width, lanes), parts)
         cycles = STAGE_CYCLES + GATE_CYCLES * rows * vectors
         product = product_cycles(
             rows, vectors, stage.depth // self.terms, config.state_panel // lanes, machine
         )
         if stage.has_input:
-            tokens, panel_vectors = rows * blocks.chunk, config.input_panel // lanes
+            tokens, panel_vectors = rows * chunk, config.input_panel // lanes
             product += (
-                product_cycles(tokens, vectors, self.inputs // self.terms, panel_vectors, machine)
-                / blocks.chunk
+                product_cycles(tokens, vectors, self.inputs // self.terms, panel_vectors, machine) / chunk
             )
-            product += STAGE_CYCLES / blocks.chunk
-            product += (
-                0 if self.fused or blocks.chunk > 1 else rows * vectors * machine.vector_bytes / L2_RATE
-            )
-        if blocks.parts > 1:
-            exchanged = rows * stage.depth * self.itemsize * (blocks.parts - 1) / blocks.parts
-            product += MEETING_CYCLES + MEMBER_CYCLES * blocks.parts + exchanged / FAR_RATE
+            product += STAGE_CYCLES / chunk
+            product += 0 if self.fused or chunk > 1 else rows * vectors * machine.vector_bytes / L2_RATE
+        if parts > 1:
+            exchanged = rows * stage.depth * self.itemsize * (parts - 1) / parts
+            product += MEETING_CYCLES + MEMBER_CYCLES * parts + exchanged / FAR_RATE
             product *= LOCKSTEP
         return cycles + product

@@ -1,7 +1,7 @@
 """Blocks, threads and scratch of the recurrent layers' backward pass."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.rnn import RnnProblem
@@ -46,9 +46,13 @@ class BackwardPass:
         steps = max(SPAN_TOKENS * (2 if is_large else 1) // loop.batch, machine.l2 // self.step_bytes)
         span = even_block(loop.steps, min(steps, machine.workspace_limit // 2 // self.step_bytes))
         depth = even_block(PRODUCT_DEPTH, machine.workspace_limit // 2 // (160 * loop.itemsize), 16)
-        configs = [BackwardConfig(c.state_panel, c.state_depth, depth, span) for c in loop.configs()]
-        configs += [configs[0]._replace(span=even_block(loop.steps, most)) for most in (span // 2, 4 * span)]
-        yield from dict.fromkeys([*configs, configs[0]._replace(product_depth=max(16, depth // 2))])
+        of_loop = loop.configs()
+        best = BackwardConfig(*next(of_loop)[:2], depth, span)
+        yield best
+        others = [BackwardConfig(c.state_panel, c.state_depth, depth, span) for c in of_loop]
+        others += [best._replace(span=even_block(loop.steps, most)) for most in (span // 2, 4 * span)]
+        others.append(best._replace(product_depth=max(16, depth // 2)))
+        yield from (config for config in dict.fromkeys(others) if config != best)
 
     def span_bytes(self, config: BackwardConfig) -> int:
         return config.span * self.step_bytes
@@ -60,26 +64,36 @@ class BackwardPass:
     def products(self, config: BackwardConfig, threads: int) -> list[list[Product]]:
         """For the first layer and for any later one: each weight's gradient, and last the input's."""
         net, tokens = self.problem.network, config.span * self.loop.batch
-        machine, layers = self._rest(config, threads), []
+        machine, parts = self._rest(config, threads), weight_gradients_of(self.problem)
+        found: dict[tuple[int, int, int, bool], Product] = {}
 
-        def product(rows: int, columns: int, depth: int, transposed: bool) -> Product:
-            sizes = (rows, columns, depth, config.product_depth)
-            return rows, columns, matmul_blocks(*sizes, transposed, self.problem.itemsize, machine)
+        def product(*key: Any) -> Product:
+            if key not in found:
+                rows, columns, depth, transposed = key
+                sizes = (rows, columns, depth, config.product_depth)
+                found[key] = rows, columns, matmul_blocks(*sizes, transposed, self.problem.itemsize, machine)
+            return found[key]
 
+        layers = []
         for layer in range(min(2, net.layers)):
             widths = {"x": net.inputs_of(layer), "h": net.size, "middle": net.hidden}
-            parts = weight_gradients_of(self.problem)
             of_weights = [product(part.rows, widths[part.operand], tokens, True) for part in parts]
             layers.append([*of_weights, product(tokens, widths["x"], net.gates * net.hidden, False)])
         return layers
 
     def schedule(self, config: BackwardConfig) -> Schedule:
-        threads = self.machine.threads
-        loop = TimeLoop(self.problem, False, self._rest(config, threads)).schedule(config.of_loop)
-        workers = max(loop.workers, *(blocks.workers for blocks in self._blocks(config, threads)))
-        needs = [blocks.workers * blocks.scratch_bytes for blocks in self._blocks(config, workers)]
-        workspace = self.span_bytes(config) + max(loop.workspace_bytes, *needs)
-        return loop._replace(workers=workers, scratch_bytes=0, shared_bytes=workspace)
-
-    def _blocks(self, config: BackwardConfig, threads: int) -> list[MatmulBlocks]:
-        return [blocks for layer in self.products(config, threads) for _, _, blocks in layer]
+        threads, net = self.machine.threads, self.problem.network
+        time_loop = TimeLoop(self.problem, False, self._rest(config, threads))
+        loop, products = time_loop.schedule(config.of_loop), self.products(config, threads)
+        workers = max(loop.workers, *[blocks.workers for layer in products for _, _, blocks in layer])
+        if workers < threads:
+            products = self.products(config, workers)
+        time = time_loop.cycles(config.of_loop, loop.blocks)
+        busy, needs = time * loop.workers * loop.balance, loop.workspace_bytes
+        for layers, layer in zip((1, net.layers - 1), products, strict=False):
+            for _, _, blocks in layer:
+                cycles = blocks.cycles * layers * net.directions * time_loop.steps / config.span
+                busy, time = busy + cycles, time + cycles / (blocks.workers * blocks.balance)
+                needs = max(needs, blocks.workers * blocks.scratch_bytes)
+        workspace = self.span_bytes(config) + needs
+        return Schedule(workers, 0, workspace, loop.burst, busy / (time * workers), loop.blocks, loop.pieces)

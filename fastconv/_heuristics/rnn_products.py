@@ -1,8 +1,10 @@
 """The cost of the recurrent layers' products, and the blocks of those that follow the backward loop."""
 
+from functools import lru_cache
+from math import inf
 from typing import NamedTuple
 
-from fastconv._core.machine import Machine
+from fastconv._core.machine import Machine, tile_rows
 from fastconv._heuristics.rnn_layout import ALIGNMENT
 from fastconv._heuristics.threads import (
     BURST_CYCLES,
@@ -11,6 +13,7 @@ from fastconv._heuristics.threads import (
     ceil_div,
     even_block,
     round_up,
+    thread_balance,
     useful_threads,
 )
 
@@ -27,22 +30,29 @@ PANEL_VECTORS = (4, 3, 2, 6, 8)
 def product_cycles(rows: int, vectors: int, depth: int, panel_vectors: int, machine: Machine) -> float:
     """Cycles for `rows` by `vectors` of results, if the weights are in L2."""
     whole, tail = divmod(vectors, panel_vectors)
-    cycles = whole * _panel_cycles(rows, panel_vectors, depth, machine)
-    return cycles + (_panel_cycles(rows, tail, depth, machine) if tail else 0)
+    tiles, term, sums = _tiles(rows, panel_vectors, machine.registers, machine.vector_bytes)
+    cycles = whole * (tiles * (depth * term + sums + TILE_CYCLES))
+    if tail:
+        tiles, term, sums = _tiles(rows, tail, machine.registers, machine.vector_bytes)
+        cycles += tiles * (depth * term + sums + TILE_CYCLES)
+    return cycles
 
 
-def _panel_cycles(rows: int, vectors: int, depth: int, machine: Machine) -> float:
-    tiles = ceil_div(rows, machine.tile_rows(vectors))
+@lru_cache(maxsize=1024)
+def _tiles(rows: int, vectors: int, registers: int, vector_bytes: int) -> tuple[int, float, float]:
+    """The tiles of one panel, the cycles of one term of each, and its sums."""
+    tiles = ceil_div(rows, tile_rows(vectors, registers))
     height = rows / max(tiles, 1)
     multiplying, loading = height * vectors / 2, (height + vectors) / 2
-    streaming = vectors * machine.vector_bytes / L2_RATE
+    streaming = vectors * vector_bytes / L2_RATE
     # Tall tiles run out of registers for their rows' addresses, and load those too.
     issuing = (height * vectors + height + vectors + 4 + 2 * max(0, height - 8)) / 4
     limits = (multiplying, loading, streaming, issuing, FMA_LATENCY)
     # The units overlap, but not perfectly.
-    return tiles * (depth * (0.9 * max(limits) + 0.1 * sum(limits)) + height * vectors + TILE_CYCLES)
+    return tiles, 0.9 * max(limits) + 0.1 * sum(limits), height * vectors
 
 
+@lru_cache(maxsize=256)
 def ranked_panels(rows: int, vectors: int, depth: int, machine: Machine) -> list[int]:
     """Panel widths in vectors, the quickest first."""
 
@@ -71,6 +81,7 @@ class MatmulBlocks(NamedTuple):
     burst: int
     scratch_bytes: int
     cycles: float  #: on one thread
+    balance: float  #: of the workers
 
 
 def matmul_blocks(
@@ -90,32 +101,33 @@ def matmul_blocks(
         panels = column_block // panel * (panel * block + ALIGNMENT)
         return round_up((turned + panels) * itemsize, CACHE_LINE)
 
-    def fits(row_block: int, column_block: int) -> bool:
-        cached = ((row_block + column_block) * block + row_block * column_block) * itemsize
-        allowed = machine.workspace_limit // workers
-        return cached <= machine.l2 * 3 // 4 and scratch_bytes(row_block, column_block) <= allowed
-
-    def elapsed(blocks: tuple[int, int]) -> float:
-        row_block, column_block = blocks
-        tasks = ceil_div(rows, row_block) * ceil_div(columns, column_block)
-        multiplying = row_block * column_block / lanes / 2
-        packing = (row_block + column_block) * itemsize / FAR_RATE
-        return ceil_div(tasks, workers) * (multiplying + packing)
-
-    choices = [(r, c) for r in _cuts(rows, ALIGNMENT) for c in _cuts(columns, panel) if fits(r, c)]
-    row_block, column_block = min(choices, key=elapsed, default=(ALIGNMENT, panel))
+    cache, allowed = machine.l2 * 3 // 4 // itemsize, machine.workspace_limit // workers
+    least, row_block, column_block = inf, ALIGNMENT, panel
+    widths, even_share = _cuts(columns, panel), 0.999 * rows * columns / workers
+    for height in _cuts(rows, ALIGNMENT):
+        for width in widths:
+            if (height + width) * block + height * width <= cache:
+                # For one term of a task: multiplying, and packing.
+                task = height * width / lanes / 2 + (height + width) * itemsize / FAR_RATE
+                if even_share * task > least * height * width:
+                    break  # and narrower blocks pack still more
+                elapsed = ceil_div(ceil_div(rows, height) * ceil_div(columns, width), workers) * task
+                if elapsed < least and scratch_bytes(height, width) <= allowed:
+                    least, row_block, column_block = elapsed, height, width
     tasks = ceil_div(rows, row_block) * ceil_div(columns, column_block)
     depth_slice = block * max(1, int(BURST_CYCLES * tasks * depth // (cycles * block)))
     burst = burst_of(cycles / tasks * min(1, depth_slice / depth))
-    scratch = scratch_bytes(row_block, column_block)
+    scratch, workers = scratch_bytes(row_block, column_block), min(workers, tasks)
+    balance = thread_balance(tasks, workers)
     return MatmulBlocks(
-        row_block, column_block, block, panel, depth_slice, min(workers, tasks), burst, scratch, cycles
+        row_block, column_block, block, panel, depth_slice, workers, burst, scratch, cycles, balance
     )
 
 
+@lru_cache(maxsize=256)
 def _cuts(total: int, unit: int) -> list[int]:
     """Block sizes that cut `total` evenly, the largest first."""
     units = ceil_div(total, unit)
     sizes = {ceil_div(units, ceil_div(units, most)) for most in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48)}
     sizes |= {ceil_div(units, count) for count in (1, 2, 4, 6, 8)}
-    return sorted((size * unit for size in sizes), reverse=True)
+    return sorted([size * unit for size in sizes], reverse=True)

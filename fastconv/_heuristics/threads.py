@@ -20,6 +20,7 @@ class Schedule(NamedTuple):
     burst: int = 1  #: tasks that a worker runs between two looks for Ctrl-C
     balance: float = 1.0  #: share of the workers' time spent working
     blocks: Any = None  #: the solver's own record of how it cut the work
+    pieces: int = 1  #: the most tasks that the config allows to run side by side
 
     @property
     def workspace_bytes(self) -> int:

@@ -5,7 +5,7 @@ from itertools import chain
 from math import inf
 from typing import Any
 
-from fastconv._core.machine import Machine, cpu_name, this_machine
+from fastconv._core.machine import Machine, cpu_name, this_machine, with_threads
 from fastconv._core.settings import Settings
 from fastconv._planner.plan import Choice, Plan, debug
 from fastconv._planner.records import Record, Scope
@@ -120,17 +120,16 @@ class CpuSurvey(Survey):
         self._flush_denormals = settings.flush_denormals
 
     def scope(self, method: str) -> Scope:
-
         return Scope(cpu_name(), self.machine.isa, repr(self.problem), method, self.scope_limit)
 
     def plan(self, choice: Choice, threads: int) -> Plan:
         """Deal the work out, and idle threads until it fits the workspace limit."""
         problem, machine = self.problem, self.machine
-        schedule = choice.solver.schedule(problem, choice.config, machine._replace(threads=threads))
+        schedule = choice.solver.schedule(problem, choice.config, with_threads(machine, threads))
         fewer = threads
         while schedule.workspace_bytes > machine.workspace_limit:
             fewer = max(1, min(fewer, schedule.workers) - 1)
-            schedule = choice.solver.schedule(problem, choice.config, machine._replace(threads=fewer))
+            schedule = choice.solver.schedule(problem, choice.config, with_threads(machine, fewer))
         team = threads if schedule.workers > 1 else 1
         target = Target(machine, problem.dtype, schedule, team, self._flush_denormals)
         return Plan(problem, choice, target, tuple(self.solvers), self.declined)

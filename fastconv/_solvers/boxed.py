@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable
 from functools import lru_cache
+from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 from fastconv._core.machine import NO_LIMIT, Machine
@@ -29,6 +30,12 @@ class Boxes(NamedTuple):
 
     parts: tuple[int, ...]
     box: tuple[int, ...]
+
+
+def boxed_schedule(tiling: Tiling, cut: Cut, scratch_bytes: int, steps: int = 1) -> Schedule:
+    """Each task computes one box of each of `steps` pieces."""
+    burst, boxes = burst_of(cut.box_cycles * steps), Boxes(cut.parts, cut.box)
+    return Schedule(cut.workers, scratch_bytes, 0, burst, cut.balance, boxes, prod(tiling.most_parts()))
 
 
 class BoxedSolver(Solver[ConvProblem, C]):
@@ -112,8 +119,7 @@ class BoxedSolver(Solver[ConvProblem, C]):
             start = _fitted(self, _largest(problem), config, machine._replace(threads=1))[1]
         cut = deal(tilings[0], steps, start)
         scratch = max(tiling.layout(tiling.box_of(cut.parts)).scratch_bytes for tiling in tilings)
-        burst = burst_of(cut.box_cycles * steps)
-        return Schedule(cut.workers, scratch, 0, burst, cut.balance, Boxes(cut.parts, cut.box))
+        return boxed_schedule(tilings[0], cut, scratch, steps)
 
     def build(self, problem: ConvProblem, config: C, target: Target) -> Routine:
         machine, parts, itemsize = target.machine, target.schedule.blocks.parts, problem.itemsize

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._heuristics.bounds import peak_cycles
-from fastconv._heuristics.boxes import LONGEST_BOX_CYCLES, Box, Layout, deal, work_share
+from fastconv._heuristics.boxes import LONGEST_BOX_CYCLES, Box, Layout, work_share
 from fastconv._heuristics.partials import Band, ShareTiling
 from fastconv._heuristics.threads import CACHE_LINE, Schedule, burst_of, ceil_div, round_up
 from fastconv._solvers.protocol import Solver, Target
@@ -49,16 +49,17 @@ class PartialSolver(Solver[ConvProblem, C]):
 
     def schedule(self, problem: ConvProblem, config: C, machine: Machine) -> Schedule:
         tiling = self.tiling(problem, config, machine)
-        cut = deal(tiling, start=tiling.first_cut())
+        cut = tiling.dealt()
         bands = ceil_div(tiling.bands, tiling.partials)
         round_bands = min(bands, max(1, int(bands * LONGEST_BOX_CYCLES / cut.box_cycles)))
         shares = Shares(tiling.partials, tiling.band, cut.box[1:4], round_bands)
         scratch, sums = tiling.layout(cut.box).scratch_bytes, _sums_bytes(tiling, cut.box)
         burst = burst_of(cut.box_cycles * round_bands / bands)
+        pieces = prod(tiling.most_parts())
         if _is_one_task(tiling, shares):
-            return Schedule(cut.workers, scratch + sums, 0, burst, cut.balance, shares)
+            return Schedule(cut.workers, scratch + sums, 0, burst, cut.balance, shares, pieces)
         tasks = prod(map(ceil_div, tiling.extent, cut.box))
-        return Schedule(cut.workers, scratch, tasks * sums, burst, cut.balance, shares)
+        return Schedule(cut.workers, scratch, tasks * sums, burst, cut.balance, shares, pieces)
 
     def build(self, problem: ConvProblem, config: C, target: Target) -> WeightsRoutine:
         tiling, shares = self.tiling(problem, config, target.machine), target.schedule.blocks

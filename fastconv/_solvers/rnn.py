@@ -1,6 +1,7 @@
 """Recurrent layers, forward: input products merged over many steps, or fused with each state product."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -26,6 +27,8 @@ Axes = tuple[bytes, bytes, bytes]
 Packs = tuple[list[Array], list[Array]]
 #: A shortcut's results share their memory, so a kept state pins this much at most.
 SHORTCUT_BYTES = 128 << 10
+
+_time_loop = lru_cache(maxsize=2)(TimeLoop)
 
 
 class Forward:
@@ -122,14 +125,14 @@ class Merged(Solver[RnnProblem, RnnConfig]):
         return None
 
     def default_config(self, problem: RnnProblem, machine: Machine) -> RnnConfig:
-        return next(TimeLoop(problem, self.fused, machine).configs())
+        return next(_time_loop(problem, self.fused, machine).configs())
 
     def configs(self, problem: RnnProblem, machine: Machine) -> Iterable[RnnConfig]:
         return islice(TimeLoop(problem, self.fused, machine).configs(), 1, None)
 
     def cost(self, problem: RnnProblem, config: RnnConfig, machine: Machine) -> float:
-        loop = TimeLoop(problem, self.fused, machine._replace(threads=1))
-        return loop.cycles(config, loop.schedule(config).blocks)
+        loop = _time_loop(problem, self.fused, machine.alone())
+        return loop.cycles(config, loop.quickest(config))
 
     def schedule(self, problem: RnnProblem, config: RnnConfig, machine: Machine) -> Schedule:
         return TimeLoop(problem, self.fused, machine).schedule(config)

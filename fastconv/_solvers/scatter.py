@@ -10,10 +10,10 @@ from fastconv._core.problem import ConvProblem
 from fastconv._heuristics import bounds, scatter
 from fastconv._heuristics.boxes import deal, fit_cache, work_share
 from fastconv._heuristics.scatter import ScatterConfig, ScatterTiling
-from fastconv._heuristics.threads import Schedule, burst_of, round_up
+from fastconv._heuristics.threads import Schedule, round_up
 from fastconv._kernels.arrays import aligned_bytes
 from fastconv._kernels.program import Program
-from fastconv._solvers.boxed import PACK_CYCLES, BoxedRoutine, Boxes
+from fastconv._solvers.boxed import PACK_CYCLES, BoxedRoutine, boxed_schedule
 from fastconv._solvers.neighbours import neighbours
 from fastconv._solvers.pieces import Offsets
 from fastconv._solvers.protocol import Solver, Target
@@ -57,10 +57,7 @@ class DenseScatter(Solver[ConvProblem, ScatterConfig]):
     def schedule(self, problem: ConvProblem, config: ScatterConfig, machine: Machine) -> Schedule:
         tiling = ScatterTiling(problem, config, machine)
         cut = deal(tiling)
-        scratch = tiling.layout(cut.box).scratch_bytes
-        return Schedule(
-            cut.workers, scratch, 0, burst_of(cut.box_cycles), cut.balance, Boxes(cut.parts, cut.box)
-        )
+        return boxed_schedule(tiling, cut, tiling.layout(cut.box).scratch_bytes)
 
     def build(self, problem: ConvProblem, config: ScatterConfig, target: Target) -> Routine:
         tiling, (parts, box) = ScatterTiling(problem, config, target.machine), target.schedule.blocks

@@ -151,13 +151,13 @@ def test_every_way_to_deal_out_the_loop_gives_the_same_bits(
     expected = call.both_passes(method=method, workers=1)
     for *sizes, share in [(1, 4, 1, 1), (1, 2, 2, 3), (2, 1, 3, 1), (5, 1, 1, 1), (3, 3, 1, 1), (1, 4, 1, 2)]:
 
-        def choices(loop, config, sizes=sizes, share=share):
-            yield loop.blocks(config, *sizes)._replace(
+        def quickest(loop, config, sizes=sizes, share=share):
+            return loop.blocks(config, *sizes)._replace(
                 share=share, slice_steps=3, units=2 * loop.lanes, prefetch=True
             )
 
         forget_plans()
-        monkeypatch.setattr("fastconv._heuristics.rnn.TimeLoop._choices", choices)
+        monkeypatch.setattr("fastconv._heuristics.rnn.TimeLoop.quickest", quickest)
         assert_same(
             (call.run(method=method, workers=4), call.both_passes(method=method, workers=4)),
             (expected[0], expected),
