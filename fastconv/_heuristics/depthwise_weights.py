@@ -46,6 +46,13 @@ def reads_in_place(problem: ConvProblem, lanes: int) -> bool:
     return plain and rotates(problem, lanes) and problem.in_channels >= lanes and problem.taps <= 81
 
 
+def least_staged_bytes(problem: ConvProblem, machine: Machine) -> int:
+    """With lanes along channels, a copy has every cell from an output's first tap to its last."""
+    if reads_in_place(problem, machine.lanes(problem.itemsize)):
+        return 0
+    return prod(map(problem.span, range(3))) * machine.vector_bytes
+
+
 def vector_config(problem: ConvProblem, machine: Machine) -> ShareConfig:
     lanes = machine.lanes(problem.itemsize)
     size = 64 if problem.x_order.channels_inner else 0  # of a task's share of a pixel

@@ -9,6 +9,7 @@ from fastconv._heuristics.depthwise_weights import (
     PlaneShares,
     ShareConfig,
     VectorShares,
+    least_staged_bytes,
     plane_config,
     vector_config,
 )
@@ -38,7 +39,11 @@ class DepthwiseChannelsWeights(SmallGroupWeights):
     name = "depthwise_channels"
 
     def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
-        return small_group_fault(problem, machine)
+        if fault := small_group_fault(problem, machine):
+            return fault
+        if least_staged_bytes(problem, machine) > 8 * machine.l2 + problem.taps * 1024:
+            return "would stage too much with so wide a dilation"
+        return None
 
     def default_config(self, problem: ConvProblem, machine: Machine) -> ShareConfig:
         return vector_config(problem, machine)
