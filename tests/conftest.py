@@ -1,3 +1,5 @@
+import signal
+
 import numpy as np
 import pytest
 
@@ -32,3 +34,11 @@ def isa(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def ctrl_c():
+    """SIGINT raises `KeyboardInterrupt`. A process that a shell started in the background ignores it."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)

@@ -127,6 +127,7 @@ def test_memory_stays_within_the_planned_workspace(size, kernel, limit):
         assert peak <= fc.explain(conv, x).workspace_bytes <= (limit or 32 << 20)
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_stops_it_between_blocks(monkeypatch):
     call, started, transformed = layer("conv", "depthwise"), [], FftRoutine._transformed
 

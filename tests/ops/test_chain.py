@@ -37,6 +37,15 @@ def any_bands(monkeypatch, rng):
     _planner._plans.clear()
 
 
+@pytest.fixture
+def always_pays(monkeypatch):
+    """Fuses all that can be fused, in the heuristic's own bands. Whether that pays depends on the CPU."""
+    monkeypatch.setattr(heuristic.Run, "cycles_in_turn", lambda run: 1e12 * len(run.members))
+    _planner._plans.clear()
+    yield
+    _planner._plans.clear()
+
+
 def block(rng, channels=8, wide=48, stride=1, **options):
     def layer(shape, **own):
         w, bias = rng.integers(-1, 2, shape).astype("f"), rng.integers(-1, 2, shape[0])
@@ -91,7 +100,7 @@ def test_any_bands_give_the_bits_of_the_layers_in_turn(any_bands, isa, rng):
 
 
 @pytest.mark.parametrize("order", ["first", "last"])
-def test_a_large_block_is_fused_and_exact_at_any_thread_count(order, rng):
+def test_a_fused_block_is_exact_at_any_thread_count_and_makes_no_intermediate(order, always_pays, rng):
     layers = block(rng, 16, 96, stride=2)
     x = in_memory(rng.integers(-2, 3, (2, 16, 112, 112)).astype("f"), order)
     chain, expected = fc.Chain(layers), in_turn(layers, x)
@@ -104,6 +113,12 @@ def test_a_large_block_is_fused_and_exact_at_any_thread_count(order, rng):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak < 96 * 112 * 112 * 4
+
+
+def test_a_large_channels_last_block_is_fused_unasked(rng):
+    x = in_memory(np.ones((2, 16, 112, 112), "f"), "last")
+    with fc.config_context(workers=2):
+        assert fused(fc.Chain(block(rng, 16, 96, stride=2)), x) == [(0, 3)]
 
 
 def test_the_block_matches_the_reference_with_a_skip_and_in_place(any_bands, rng):

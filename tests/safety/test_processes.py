@@ -204,10 +204,9 @@ ENDLESS = {
 
 @pytest.mark.plain_memory
 @pytest.mark.parametrize("name", ENDLESS)
-def test_ctrl_c_stops_a_long_call_and_leaves_the_library_usable(calls, name):
+def test_ctrl_c_stops_a_long_call_and_leaves_the_library_usable(calls, name, ctrl_c):
     """The timer's thread can send the signal only if the call has released the GIL."""
     expected, timer = all_bytes(calls), threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     start = time.thread_time()
     timer.start()
     try:
@@ -215,7 +214,6 @@ def test_ctrl_c_stops_a_long_call_and_leaves_the_library_usable(calls, name):
             ENDLESS[name]()
     finally:
         timer.cancel()
-        signal.signal(signal.SIGINT, previous)
     assert time.thread_time() - start < 3
     assert all_bytes(calls) == expected
 
