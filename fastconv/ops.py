@@ -15,7 +15,7 @@ array([[1., 0., 3.]])
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -36,7 +36,20 @@ def _vjp_by_name(name: str, /, *args: Any, **options: Any) -> Any:
     return vjp(*as_ops(name), *args, **options)  # type: ignore[arg-type]
 
 
+def _without_arguments(function: _F) -> _F:
+    @wraps(function)
+    def make(*args: Any) -> Elementwise:
+        if args:
+            name = function.__name__
+            raise TypeError(f"ops.{name} takes no argument; to run it on an array, call ops.{name}()(x)")
+        return function()
+
+    return cast(_F, make)
+
+
 def _maker(function: _F) -> _F:
+    if not function.__code__.co_argcount:
+        function = _without_arguments(function)
     Op.makers[function.__name__] = function
     function._vjp = partial(_vjp_by_name, function.__name__)  # type: ignore[attr-defined]
     return function

@@ -15,6 +15,7 @@ from fastconv._api.layers import Layer, Ready
 from fastconv._api.post import Post, Program, as_ops, instructions_of
 from fastconv._api.quantized_conv import is_quantized
 from fastconv._api.stored import PICKLE_FORMAT, check_pickle_format
+from fastconv._core import checks
 from fastconv._core.cache import BoundedCache
 from fastconv._core.quantized import Quantized
 from fastconv._kernels.arrays import fingerprint
@@ -107,7 +108,7 @@ class Chain:
         for layer in layers:
             if not isinstance(layer, Layer | Chain):
                 raise TypeError(
-                    f"each layer must be a Conv, ConvTranspose or Chain, got {layer!r}; "
+                    f"each layer must be a Conv, ConvTranspose or Chain, got {checks.shown(layer)}; "
                     "an op goes into the post= of the layer before it"
                 )
             found += layer.layers if isinstance(layer, Chain) else [layer]

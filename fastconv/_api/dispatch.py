@@ -6,6 +6,7 @@ from importlib import import_module
 from inspect import signature
 from typing import Any, NamedTuple, TypeVar
 
+from fastconv._core import checks
 from fastconv._core.device import on_device
 from fastconv._core.quantized import Quantized
 from fastconv._core.rnn import RnnProblem
@@ -85,7 +86,7 @@ def _part(function: Any, method: str, table: dict[Callable[..., Any], F], caller
         part = table.get(function)
     if part is None:
         names = ", ".join(f"fc.{known.__name__}" for known in table)
-        raise TypeError(f"{caller} takes one of {names}, or {others}; got {function!r}")
+        raise TypeError(f"{caller} takes one of {names}, or {others}; got {checks.shown(function)}")
     return part
 
 
@@ -156,6 +157,12 @@ def vjp(function: Callable[..., Any], /, *args: Any, **options: Any) -> tuple[An
     backward : callable
         Takes the gradient of the result, and returns a tuple with the gradient of each array
         argument. It can be called any number of times.
+
+        - Convolutions: ``backward(dy, needs=(True, True, True))`` gives ``(dx, dw, dbias)``, with None where
+          `needs` has False or there was no bias. Their `post` may hold only activations and `ops.linear`.
+        - Recurrent functions: ``backward(dy, dstate=None)`` gives ``(dx, dweights, dstate)``, and then
+          the gradient of any attention. None stands for zeros in either argument.
+        - Pools and activations: ``backward(dy)`` gives ``(dx,)``.
 
     Examples
     --------

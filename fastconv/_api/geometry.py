@@ -53,7 +53,11 @@ class Options(NamedTuple):
     ) -> "Options":
         form = "(C, K // groups, *kernel)" if transposed else "(K, C // groups, *kernel)"
         if not 3 <= len(w_shape) <= 5 or 0 in w_shape[2:]:
-            raise ValueError(f"w must be {form} with 1 to 3 kernel axes, none empty, got shape {w_shape}")
+            is_bare = len(w_shape) in (1, 2)
+            raise ValueError(
+                f"w must be {form} with 1 to 3 kernel axes, none empty, got shape {w_shape}"
+                + "; for one kernel on one channel, pass x[None] and w[None, None]" * is_bare
+            )
         window = Window.of(w_shape[2:], stride, dilation, padding)
         groups = checks.integer("groups", groups, 1)
         if w_shape[0] % groups:
@@ -143,4 +147,9 @@ class Options(NamedTuple):
             and self.w_shape[0] % groups == 0
         ):
             return f"{message}; for groups of {self.w_shape[1]}, pass groups={groups}"
-        return f"{message} ({name} is {shape}, w is {self.w_shape}, groups={self.groups})"
+        message += f" ({name} is {shape}, w is {self.w_shape}, groups={self.groups})"
+        if self.channels_last and found == (
+            self.w_shape[-1] if self.transposed else self.w_shape[-2] * self.groups
+        ):
+            message += "; if w has its channels last too, pass np.moveaxis(w, (-1, -2), (0, 1))"
+        return message

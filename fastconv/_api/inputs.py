@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastconv._core import checks
 from fastconv._core.device import misplaced, on_device
 from fastconv._core.quantized import Quantized
 from fastconv._kernels.arrays import TYPE_NAMES
@@ -59,10 +60,13 @@ def _converted(name: str, value: Any) -> Array:
     try:
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             return np.from_dlpack(value)
-        return np.asarray(value)
+        array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError, BufferError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(f"{name} cannot be read as an array: {error}") from error
+    if array.dtype.kind == "O" and not array.ndim and not isinstance(value, np.ndarray | int):
+        raise TypeError(f"{name} must be an array, got {type(value).__name__}")
+    return array
 
 
 def as_dtype(value: Any) -> DType:
@@ -70,7 +74,7 @@ def as_dtype(value: Any) -> DType:
     try:
         dtype: DType = np.dtype(value)
     except (TypeError, ValueError):
-        raise TypeError(f"dtype must be a NumPy type, got {value!r}") from None
+        raise TypeError(f"dtype must be a NumPy type, got {checks.shown(value)}") from None
     if type_name(dtype) not in TYPE_NAMES or dtype.kind == "b":
         raise TypeError(f"dtype must be an integer or float type of at most 64 bits, got {dtype}")
     return dtype

@@ -71,7 +71,7 @@ class Layer:
 
     @property
     def w(self) -> Array | Any:
-        """The layer's copy of its weights, read-only: an array, or a `Quantized`."""
+        """The layer's copy of its weights, read-only. It is an array or a `Quantized`."""
         return self._w if self._integers is None else self._integers.w
 
     @property

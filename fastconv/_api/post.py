@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fastconv._api.inputs import Array
+from fastconv._core import checks
 from fastconv._core.device import misplaced, on_device
 from fastconv._kernels.opcodes import Opcode
 
@@ -63,7 +64,9 @@ def _one_op(item: Any) -> Op:
     name = getattr(item, "__name__", None)
     if name in Op.makers and Op.makers[name] is item:
         return _by_name(name)
-    raise TypeError(f"post must be an op of fc.ops, an op's name, or a list of these; got {item!r}")
+    raise TypeError(
+        f"post must be an op of fc.ops, an op's name, or a list of these; got {checks.shown(item)}"
+    )
 
 
 def as_ops(post: Post) -> list[Op]:

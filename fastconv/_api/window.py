@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastconv._core import checks
+from fastconv._core.problem import PADDING_MODES
 
 PerAxis = Any  #: an int, or one per spatial axis
 Padding = Any  #: a name, an int, or an int or a pair per spatial axis
@@ -30,13 +31,15 @@ def per_axis(name: str, value: PerAxis, rank: int, least: int = 1) -> tuple[int,
     if not is_sequence(value):
         return (_cells(name, value, least),) * rank
     if len(value) != rank:
-        raise ValueError(f"{name} must be an int, or one for each of the {rank} spatial axes, got {value!r}")
+        raise ValueError(
+            f"{name} must be an int, or one for each of the {rank} spatial axes, got {checks.shown(value)}"
+        )
     return tuple(_cells(name, item, least) for item in value)
 
 
 def shape_argument(name: str, value: Any) -> tuple[int, ...]:
     if not is_sequence(value):
-        raise TypeError(f"{name} must be a sequence of integers, got {value!r}")
+        raise TypeError(f"{name} must be a sequence of integers, got {checks.shown(value)}")
     if isinstance(value, np.ndarray) and value.ndim > 1:
         raise TypeError(f"{name} must be a shape, got an array of shape {value.shape}; pass its .shape")
     return tuple(checks.integer(f"each size in {name}", size, 0) for size in value)
@@ -44,6 +47,11 @@ def shape_argument(name: str, value: Any) -> tuple[int, ...]:
 
 def checked_padding(padding: Padding, rank: int) -> str | Pads:
     if isinstance(padding, str):
+        if padding in PADDING_MODES:
+            raise ValueError(
+                f"padding says how much to pad, got {padding!r}; pass padding='same' or a number, "
+                f"and padding_mode={padding!r}"
+            )
         return checks.choice("padding", padding, PADDING_NAMES)
     if not is_sequence(padding):
         return ((_cells("padding", padding, 0),) * 2,) * rank
@@ -51,7 +59,7 @@ def checked_padding(padding: Padding, rank: int) -> str | Pads:
     if len(items) != rank or any(is_sequence(item) and len(item) != 2 for item in items):
         raise ValueError(
             f"padding must have an int or a (before, after) pair for each of the {rank} spatial axes, "
-            f"got {padding!r}"
+            f"got {checks.shown(padding)}"
         )
     pairs = (per_axis("padding", item, 2, 0) for item in items)
     return tuple((before, after) for before, after in pairs)

@@ -10,6 +10,13 @@ import numpy as np
 MAX_WORKERS = 1024
 
 
+def shown(value: object) -> str:
+    """A wrong argument, for a message. An array's contents would bury the rest of it."""
+    if isinstance(value, np.ndarray) and value.size > 8:
+        return f"an array of shape {value.shape}"
+    return repr(value)
+
+
 def integer(name: str, value: Any, least: int | None = None) -> int:
     """`value` as an int. Floats and bools are refused, even whole ones."""
     try:
@@ -17,7 +24,7 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
             raise TypeError
         number = operator.index(value)
     except TypeError:
-        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+        raise TypeError(f"{name} must be an integer, got {shown(value)}") from None
     if least is not None and number < least:
         raise ValueError(f"{name} must be at least {least}, got {number}")
     return number
@@ -25,14 +32,14 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
 
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
+        raise TypeError(f"{name} must be True or False, got {shown(value)}")
     return bool(value)
 
 
 def choice(name: str, value: object, known: Collection[str]) -> str:
     if not isinstance(value, str) or value not in known:
         error = ValueError if isinstance(value, str) else TypeError
-        raise error(f"{name} must be one of {', '.join(map(repr, known))}, got {value!r}")
+        raise error(f"{name} must be one of {', '.join(map(repr, known))}, got {shown(value)}")
     return str(value)
 
 

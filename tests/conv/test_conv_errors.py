@@ -197,3 +197,28 @@ def test_a_forced_method_fails_with_the_reason_that_explain_gives(name):
         with pytest.raises(ValueError, match=method) as caught:
             call.run(method=method)
         assert reason in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "message"),
+    [
+        (lambda x, w: fc.conv(x[0, 0], w[0, 0]), ValueError, r"pass x\[None\] and w\[None, None\]$"),
+        (lambda x, w: fc.conv(x, w, padding="reflect"), ValueError, "and padding_mode='reflect'$"),
+        (lambda x, w: fc.Conv({"weight": w}), TypeError, "^w must be an array, got dict$"),
+        (lambda x, w: fc.ops.relu(x), TypeError, r"call ops.relu\(\)\(x\)$"),
+        (lambda x, w: fc.vjp(fc.conv(x, w)), TypeError, r"got an array of shape \(1, 6, 4, 4\)$"),
+        (lambda x, w: fc.conv(x, w, post=x), TypeError, r"got an array of shape \(1, 3, 8, 8\)$"),
+        (lambda x, w: fc.conv(x, w, groups=w), TypeError, r"got an array of shape \(6, 3, 5, 5\)$"),
+    ],
+)
+def test_a_newcomers_mistake_is_put_plainly(mistake, error, message):
+    with pytest.raises(error, match=message):
+        mistake(ones(1, 3, 8, 8), ones(6, 3, 5, 5))
+
+
+@pytest.mark.parametrize(("name", "channels"), [("conv", (3, 6)), ("conv_transpose", (6, 3))])
+def test_the_mend_for_a_kernel_of_keras_works(name, channels):
+    x, w, function = ones(1, 8, 8, 3), ones(5, 5, *channels), getattr(fc, name)
+    with pytest.raises(ValueError, match=r"pass np.moveaxis\(w, \(-1, -2\), \(0, 1\)\)$"):
+        function(x, w, channels_last=True)
+    assert function(x, np.moveaxis(w, (-1, -2), (0, 1)), channels_last=True).shape[-1] == 6
