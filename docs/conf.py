@@ -22,6 +22,7 @@ default_role = "py:obj"  # in a docstring, `conv` is a link if there is such a n
 add_module_names = False
 toc_object_entries_show_parents = "hide"
 autodoc_typehints = "none"  # the docstrings give the types
+autodoc_preserve_defaults = True
 autodoc_member_order = "bysource"
 autosummary_generate = False
 napoleon_google_docstring = False
