@@ -227,7 +227,10 @@ def test_the_chart_shows_the_races_ratios_and_only_the_peers_that_ran(peers, cas
     path = cases_file.with_name("race.svg")
     _, document = run_json(race, capsys, "--cases", cases_file, "--dtype", "float64", "--chart", path)
     svg = path.read_text(encoding="utf-8")
-    assert [ratio.text for ratio in drawn(svg, "ratio")] == [f"{c['ratio']:.2f}" for c in document["cases"]]
+    shown = zip(drawn(svg, "name"), drawn(svg, "ratio"), strict=True)
+    assert sorted((name.text, ratio.text) for name, ratio in shown) == sorted(
+        (case["name"], f"{case['ratio']:.2f}") for case in document["cases"]
+    )
     assert sorted(family.text.split(":")[0] for family in drawn(svg, "family")) == sorted(FAMILIES)
     notes = " ".join(note.text for note in drawn(svg, "note"))
     assert all(fact in notes for fact in (cpu_name(), "float64", "2 threads", "torch"))
