@@ -20,12 +20,6 @@ def lane_waste(problem: ConvProblem, machine: Machine) -> float:
     return round_up(problem.group_outputs, machine.lanes(problem.itemsize)) / problem.group_outputs
 
 
-def winograd_share(problem: ConvProblem, size: int) -> float:
-    """The multiplications of F(size, 3) over those of the direct sums."""
-    share = (size + 2) / (3 * size)
-    return share * share if problem.kernel[1] == 3 else share
-
-
 def transposing_cycles(problem: ConvProblem, channels_inner: bool) -> float:
     """To bring x and y of a forward pass to and from a kernel's own order."""
     sides = ((problem.x_order, problem.in_channels), (problem.y_order, problem.out_channels))

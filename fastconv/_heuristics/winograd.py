@@ -16,53 +16,39 @@ from fastconv._heuristics.dense import (
     term_cycles,
 )
 from fastconv._heuristics.partials import Band, ShareTiling, fit_band, interleaved_window, partials_for
-from fastconv._heuristics.staging import Runs, move_cycles, odd_lines, spanning, stream_cycles
+from fastconv._heuristics.staging import move_cycles, odd_lines, stream_cycles
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
+from fastconv._heuristics.tile_grid import Grid, grid_of
 
 #: Transforming one vector to or from one point.
 POINT_CYCLES = 6.0
+#: Finding a tile, and what of it is padding.
+TILE_CYCLES = 25
 #: Setting up the product of one point.
 PRODUCT_CYCLES = 110
 #: Transforming one vector of weights to one point.
 WEIGHT_CYCLES = 5.0
 
 
-class Grid:
-    """The tiles of F(size, 3) over the width, and over the height too if the kernel has rows."""
-
-    def __init__(self, problem: ConvProblem, size: int) -> None:
-        self.problem, self.size = problem, size
-        self.height_size = size if problem.kernel[1] == 3 else 1
-        self.points = (size + 2) * (size + 2 if problem.kernel[1] == 3 else 1)
-        _, self.row_gap, self.column_gap = problem.dilation
-        #: The outputs of a run of interleaved tiles, along the height and the width.
-        self.unit = (self.height_size * self.row_gap, size * self.column_gap)
-
-    def rows(self, outputs: int) -> int:
-        return outputs // self.unit[0] * self.row_gap + min(self.row_gap, outputs % self.unit[0])
-
-    def columns(self, outputs: int) -> int:
-        return outputs // self.unit[1] * self.column_gap + min(self.column_gap, outputs % self.unit[1])
-
-    def whole(self, band: Band) -> Band:
-        """A bound on the outputs that a band's tiles cover."""
-        return Band(band[0], band[1], round_up(band[2], self.unit[0]), round_up(band[3], self.unit[1]))
-
-    def counts(self, band: Band) -> tuple[int, int, int]:
-        """The tiles of outputs, the tiles of input, and the staged cells."""
-        images, planes, rows, width = band
-        plane, depth = images * self.rows(rows) * self.columns(width), self.problem.span(0, planes)
-        rows, width = round_up(rows, self.unit[0]), round_up(width, self.unit[1])
-        cells = (rows + (2 * self.row_gap if self.height_size > 1 else 0)) * (width + 2 * self.column_gap)
-        return plane * planes, plane * depth, images * depth * cells
-
-    def runs(self) -> list[Runs]:
-        return [spanning(self.problem, axis) for axis in range(3)]
-
-
-def _pitch(channels: int, lanes: int, itemsize: int) -> int:
-    pitch = round_up(channels, lanes)
+def _pitch(channels: int, parts: int, lanes: int, itemsize: int) -> int:
+    """Of a tile at one point. Each part is stored in whole vectors, from where the last one ends."""
+    pitch = round_up((parts - 1) * channels + round_up(channels, lanes), lanes)
     return odd_lines(pitch, itemsize) if pitch * itemsize % 512 == 0 else pitch
+
+
+def _cell_pitch(channels: int, lanes: int, itemsize: int) -> int:
+    """Of the staged input. A vector may run on into the next cells, or a vector past the last."""
+    return channels if channels < lanes else _pitch(channels, 1, lanes, itemsize)
+
+
+def least_cycles(grid: Grid, machine: Machine) -> float:
+    """A bound on the products and the transforms of any pass."""
+    problem = grid.problem
+    lanes = machine.lanes(problem.itemsize)
+    inputs, outputs = problem.group_inputs, ceil_div(problem.group_outputs, lanes)
+    point = grid.parts * inputs * problem.kernel[0] * outputs / 2 + POINT_CYCLES * outputs
+    point += POINT_CYCLES * grid.parts * ceil_div(inputs, lanes)
+    return problem.groups * grid.tiles * grid.points * point
 
 
 class WinogradConfig(NamedTuple):
@@ -73,42 +59,43 @@ class WinogradConfig(NamedTuple):
 
 
 def forward_config(
-    problem: ConvProblem, size: int, machine: Machine, late: bool | None = None
+    problem: ConvProblem, points: int, machine: Machine, late: bool | None = None
 ) -> WinogradConfig:
-    grid, lanes = Grid(problem, size), machine.lanes(problem.itemsize)
-    tiles = grid.counts(Band(problem.batch, *problem.output))[0]
+    grid, lanes = grid_of(problem, points), machine.lanes(problem.itemsize)
+    tiles, inputs = grid.tiles, grid.parts * problem.group_inputs
     panel = best_panel(min(tiles, 48), ceil_div(problem.group_outputs, lanes), machine)
-    weights = problem.weight_count // (3 * problem.kernel[1]) * grid.points * problem.itemsize
+    weights = int(problem.weight_count * grid.growth) * problem.itemsize
     # Weights that fit L2 with a band are left their room there. Others stream past as large a band as fits.
     room = machine.l2 - weights
     if late is None:
         # Transforming them for every box beats doing so once only while the boxes are few.
-        tile_bytes = grid.points * (problem.group_inputs + panel * lanes) * problem.itemsize
+        tile_bytes = grid.points * (inputs + panel * lanes) * problem.itemsize
         late = not problem.prepared and room < 0 and tiles * tile_bytes < 3 * machine.l2
     if late:
         depth = machine.l2 // 4 // (grid.points * panel * machine.vector_bytes)
         depth = even_block(problem.group_inputs, max(16, min(depth, depth_for(panel, machine))), 16)
         return WinogradConfig(panel, depth, machine.l2 * 3 // 4 >> 10, 1)
     band = min(room, machine.l2 * 3 // 4) if 4 * room >= machine.l2 else machine.l2 * 3 // 4
-    depth = min(problem.group_inputs * problem.kernel[0], depth_for(panel, machine))
+    depth = min(inputs * problem.kernel[0], depth_for(panel, machine))
     return WinogradConfig(panel, depth, band >> 10, 0)
 
 
 class WinogradTiling(DenseTiling):
-    def __init__(self, problem: ConvProblem, size: int, config: WinogradConfig, machine: Machine) -> None:
+    def __init__(self, problem: ConvProblem, points: int, config: WinogradConfig, machine: Machine) -> None:
         super().__init__(
             problem, DenseConfig(*config[:3]), machine, config.vectors * machine.lanes(problem.itemsize)
         )
-        self.grid = grid = Grid(problem, size)
+        self.grid = grid = grid_of(problem, points)
         self.unit = (1, 1, 1, *grid.unit)
-        self.pitch = _pitch(self.inputs, self.lanes, self.itemsize)
-        self.terms = self.inputs * problem.kernel[0]
+        self.pitch = _pitch(self.inputs, grid.parts, self.lanes, self.itemsize)
+        self.cell_pitch = _cell_pitch(self.inputs, self.lanes, self.itemsize)
+        self.terms = self.inputs * grid.parts * problem.kernel[0]
         self.in_place = all(problem.x_order) and problem.mode == "zeros" and self.inputs >= self.lanes
         #: Between two points of the weights that a box transforms; 0 if they are transformed in advance.
         self.weight_step = config.late_weights and odd_lines(
             config.depth_block * self.channel_unit, self.itemsize
         )
-        self.growth = 1 if config.late_weights else grid.points / (3 * problem.kernel[1])
+        self.growth = 1 if config.late_weights else grid.growth
         self.weight_bytes = int(self.weight_bytes * self.growth)
         self.far_weights = self.weight_bytes + self.budget > machine.l2
 
@@ -116,23 +103,23 @@ class WinogradTiling(DenseTiling):
         """Enough tiles to repay fetching the weights, and enough planes to repay their halo."""
         planes = min(self.extent[DEPTH], max(1, 2 * (self.problem.span(0) - 1)))
         tiles = ceil_div(24 if self.far_weights or self.weight_step else 12, planes)
-        rows = ceil_div(tiles, self.grid.columns(self.extent[WIDTH])) * self.grid.height_size
-        return (1, self.extent[CHANNEL], planes, rows, tiles * self.grid.size)
+        rows = ceil_div(tiles, self.grid.width.tiles(self.extent[WIDTH])) * self.grid.height.size
+        return (1, self.extent[CHANNEL], planes, rows, tiles * self.grid.width.size)
 
     def point_steps(self, box: Box) -> tuple[int, int]:
         """Between two points of the transformed input, and of the products."""
-        tiles, inputs, _ = self.grid.counts(Band(box[BATCH], *box[DEPTH:]))
+        tiles, inputs, _ = self.grid.counts(box[BATCH], *box[DEPTH:])
         return odd_lines(inputs * self.pitch, self.itemsize), odd_lines(
             tiles * self.channel_unit, self.itemsize
         )
 
     def layout(self, box: Box) -> Layout:
         grid, band = self.grid, Band(box[BATCH], *box[DEPTH:])
-        tiles, _, cells = grid.counts(band)
+        tiles, _, cells = grid.counts(*band)
         point_step, product_step = self.point_steps(box)
         return lay_out(
-            interleaved_window(self.problem, grid.runs(), grid.whole(band), self.pitch),
-            cells * self.pitch * self.itemsize,
+            interleaved_window(grid.staged_problem, grid.runs, grid.whole(band), self.cell_pitch),
+            (cells * self.cell_pitch + self.lanes) * self.itemsize,
             grid.points * point_step * self.itemsize,
             grid.points * product_step * self.itemsize,
             grid.points * self.weight_step * self.itemsize,
@@ -141,18 +128,21 @@ class WinogradTiling(DenseTiling):
         )
 
     def footprint(self, box: Box) -> int:
-        tiles, inputs, cells = self.grid.counts(Band(box[BATCH], *box[DEPTH:]))
+        tiles, inputs, cells = self.grid.counts(box[BATCH], *box[DEPTH:])
         points = self.grid.points
         if self.in_place:  # x passes through the cache only once
-            cells = prod(box[DEPTH:]) * box[BATCH]
-        return ((cells + inputs * points) * self.pitch + tiles * points * self.channel_unit) * self.itemsize
+            cells = prod(box[DEPTH:]) * box[BATCH] * prod(self.problem.stride[1:])
+        at_points = inputs * self.pitch + tiles * self.channel_unit
+        return (cells * self.cell_pitch + points * at_points) * self.itemsize
 
     def cycles(self, box: Box) -> float:
         problem, lanes, points = self.problem, self.lanes, self.grid.points
         band = Band(box[BATCH], *box[DEPTH:])
-        tiles, inputs, cells = self.grid.counts(band)
+        tiles, inputs, cells = self.grid.counts(*band)
         groups, channels = self.share(box)
         vectors, passes = ceil_div(channels, lanes), ceil_div(self.terms, self.config.depth_block)
+        if self.weight_step:
+            passes = self.terms // self.inputs * ceil_div(self.inputs, self.config.depth_block)
         product = self.terms * term_cycles(tiles, vectors, self.config.vectors, self.machine)
         product += passes * (
             tiles * vectors * SUM_CYCLES + PRODUCT_CYCLES * ceil_div(channels, self.channel_unit)
@@ -162,8 +152,12 @@ class WinogradTiling(DenseTiling):
         fetch = stream_cycles(size, self.weight_bytes + self.budget // 2, self.machine)
         total = max(points * product, fetch) + 0.3 * min(points * product, fetch)
         total += self.traffic * prod(band) * (self.inputs + channels)
+        inputs *= self.grid.parts
         total += points * POINT_CYCLES * (inputs * ceil_div(self.inputs, lanes) + tiles * vectors) + 1200
-        row = box[WIDTH] if self.pitch == problem.in_channels or not problem.x_order.channels_inner else 1
+        total += TILE_CYCLES * (inputs + tiles * ceil_div(channels, self.channel_unit))
+        row = (
+            box[WIDTH] if self.cell_pitch == problem.in_channels or not problem.x_order.channels_inner else 1
+        )
         if not self.in_place:
             total += cells * self.inputs * move_cycles(problem.x_order, True, self.inputs, row, lanes)
         if not (problem.y_order.plain and problem.y_order.channels_inner):
@@ -179,43 +173,42 @@ class GradientConfig(NamedTuple):
     partials: int
 
 
-def gradient_config(problem: ConvProblem, size: int, machine: Machine) -> GradientConfig:
+def gradient_config(problem: ConvProblem, points: int, machine: Machine) -> GradientConfig:
     """The sums fill up to half of L2, and a band's points most of the rest."""
-    lanes, grid = machine.lanes(problem.itemsize), Grid(problem, size)
+    lanes, grid = machine.lanes(problem.itemsize), grid_of(problem, points)
     budget = min(machine.l2, machine.workspace_limit) // 2
-    pairs = max(lanes * lanes, budget // (grid.points * problem.kernel[0] * problem.itemsize))
+    pairs = max(lanes * lanes, budget // (grid.points * grid.parts * problem.kernel[0] * problem.itemsize))
     most = max(isqrt(pairs), pairs // problem.group_inputs)
     outputs = even_block(problem.group_outputs, most, lanes)
     inputs = even_block(problem.group_inputs, pairs // outputs, lanes)
-    growth = grid.points / (3 * problem.kernel[1])
-    partials = partials_for(problem, 1 / lanes / (grid.size * grid.height_size), machine, growth)
+    partials = partials_for(problem, 1 / lanes / (grid.height.size * grid.width.size), machine, grid.growth)
     return GradientConfig(inputs, outputs, budget * 7 // 8 >> 10, partials)
 
 
 class WinogradShares(ShareTiling):
-    def __init__(self, problem: ConvProblem, size: int, config: GradientConfig, machine: Machine) -> None:
-        self.grid = grid = Grid(problem, size)
+    def __init__(self, problem: ConvProblem, points: int, config: GradientConfig, machine: Machine) -> None:
+        self.grid = grid = grid_of(problem, points)
         lanes = machine.lanes(problem.itemsize)
         inputs, outputs = min(config.inputs, problem.group_inputs), min(config.outputs, problem.group_outputs)
-        self.vectors = best_panel(inputs, ceil_div(outputs, lanes), machine)
+        self.vectors = best_panel(inputs * grid.parts, ceil_div(outputs, lanes), machine)
         self.panel, self.pass_tiles = self.vectors * lanes, depth_for(self.vectors, machine)
 
         def size_of(band: Band) -> int:
-            tiles, input_tiles, _ = grid.counts(band)
-            return (
-                grid.points * (input_tiles * round_up(inputs, lanes) + tiles * self.panel) * problem.itemsize
-            )
+            tiles, input_tiles, _ = grid.counts(*band)
+            pitch = round_up(inputs * grid.parts, lanes)
+            return grid.points * (input_tiles * pitch + tiles * self.panel) * problem.itemsize
 
         planes = min(problem.output[0], max(1, 2 * (problem.span(0) - 1)))
         band = fit_band(problem, config.partials, size_of, config.band_kb << 10, (1, planes, *grid.unit))
         super().__init__(problem, machine, band, config.partials)
-        self.tiles, self.input_tiles, self.cells = grid.counts(band)
+        self.tiles, self.input_tiles, self.cells = grid.counts(*band)
         self.unit, self.share = (1, 1, lanes, lanes, 1), (1, inputs, outputs)
 
     def steps(self, box: Box) -> tuple[int, int, int, int]:
         """The pitch of x, and the steps between two points of x, of dy and of the sums."""
-        pitch = _pitch(box[2], self.lanes, self.itemsize)
-        sizes = (self.input_tiles * pitch, self.tiles * self.panel, box[2] * round_up(box[3], self.lanes))
+        pitch = _pitch(box[2], self.grid.parts, self.lanes, self.itemsize)
+        sums = self.grid.parts * box[2] * round_up(box[3], self.lanes)
+        sizes = (self.input_tiles * pitch, self.tiles * self.panel, sums)
         x_step, dy_step, sum_step = (odd_lines(size, self.itemsize) for size in sizes)
         return pitch, x_step, dy_step, sum_step
 
@@ -224,11 +217,12 @@ class WinogradShares(ShareTiling):
         return box[1] * (round_up(box[3], self.lanes) + sums)
 
     def layout(self, box: Box) -> Layout:
-        pitch, x_step, dy_step, _ = self.steps(box)
+        _, x_step, dy_step, _ = self.steps(box)
+        pitch = _cell_pitch(box[2], self.lanes, self.itemsize)
         whole, delivered = self.grid.whole(self.band), self.lanes * self.taps * round_up(box[3], self.lanes)
         return lay_out(
-            interleaved_window(self.problem, self.grid.runs(), whole, pitch),
-            max(self.cells * pitch, prod(whole) * self.panel, delivered) * self.itemsize,
+            interleaved_window(self.grid.staged_problem, self.grid.runs, whole, pitch),
+            max(self.cells * pitch + self.lanes, prod(whole) * self.panel, delivered) * self.itemsize,
             self.grid.points * x_step * self.itemsize,
             self.grid.points * dy_step * self.itemsize,
             2 * POINTER * self.band.images * self.band.planes,
@@ -238,12 +232,13 @@ class WinogradShares(ShareTiling):
         _, groups, inputs, outputs, _ = box
         problem, lanes, points = self.problem, self.lanes, self.grid.points
         vectors, passes = ceil_div(outputs, lanes), ceil_div(self.tiles, self.pass_tiles)
-        product = 1.25 * self.tiles * term_cycles(inputs, vectors, self.vectors, self.machine)  # all from L2
-        product += passes * (
-            inputs * vectors * 2 * SUM_CYCLES + PRODUCT_CYCLES * ceil_div(outputs, self.panel)
-        )
+        parts, panels = self.grid.parts, ceil_div(outputs, self.panel)
+        rows = parts * inputs
+        product = 1.25 * self.tiles * term_cycles(rows, vectors, self.vectors, self.machine)  # all from L2
+        product += passes * (rows * vectors * 2 * SUM_CYCLES + PRODUCT_CYCLES * panels)
         total = points * (problem.kernel[0] * product + POINT_CYCLES * self.tiles * vectors) + 2000
-        total += points * POINT_CYCLES * self.input_tiles * ceil_div(inputs, lanes)
+        total += parts * self.input_tiles * (points * POINT_CYCLES * ceil_div(inputs, lanes) + TILE_CYCLES)
+        total += self.tiles * panels * TILE_CYCLES
         row = 1 if problem.x_order.channels_inner else self.band.width
         total += self.cells * inputs * move_cycles(problem.x_order, True, inputs, row, lanes)
         each = move_cycles(problem.y_order, True, min(outputs, self.panel), row, lanes)

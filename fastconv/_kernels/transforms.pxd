@@ -1,18 +1,16 @@
-# Winograd's transforms for three taps, in one dimension, and where tiles lie.
+# Winograd's transforms, of one line and of one tile of vectors.
 #
-# F(4, 3) interpolates at 0, +-NEAR, +-FAR and infinity. These points lose about a quarter as much
-# to rounding as +-1 and +-2 do, and cost the same with fused multiply-adds. F(2, 3) uses 0, +-1 and
-# infinity. A size of 1 stands for an axis that is not transformed. Call with a literal `size`.
+# Six points are 0, +-NEAR, +-FAR and infinity. These lose about a quarter as much to rounding as +-1 and
+# +-2 do, and cost the same with fused multiply-adds. Four points are 0, +-1 and infinity. One point stands for
+# an axis that is not transformed. With p points, a line of r taps gives p + 1 - r outputs.
+#
+# Call with a literal `kind` and literal counts of points. Counts of cells are best literal, but need not be.
 
-from libc.string cimport memset
-
-from fastconv._kernels.copy cimport has_lanes, stage_t, window_over
-from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, pinned, real, splat, store, vec
-from fastconv._kernels.tensor cimport BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved
-from fastconv._kernels.window cimport ZEROS, Window, region_of
+from fastconv._kernels.simd cimport load, pinned, real, splat, store, vec
 
 cdef enum:
-    MOST_POINTS = 36
+    MOST_POINTS = 6  # of a line
+    MOST_CELLS = 5   # of its taps, or of its outputs
 
 cdef enum:
     # What is transformed. The first three go to the points, and the last two come back.
@@ -22,193 +20,150 @@ cdef enum:
     OUTPUT = 3
     WEIGHT_GRADIENT = 4
 
-cdef struct Grid:
-    # The tiles over staged, channels-last cells. Steps are in elements.
-    int size, height_size  # outputs of a tile along the width, and along the height: the same, or 1
-    Py_ssize_t images, planes, rows, columns
-    Py_ssize_t row_gap, column_gap  # dilation: a tile takes every so many cells
-    Py_ssize_t batch_step, depth_step, height_step, width_step
-    Py_ssize_t vectors, back        # of channels. The last is moved back, to overlap its neighbour.
-    # Unless `zeros` is NULL, it stands for the cells outside these bounds along the depth, height and width.
-    const real* zeros
-    Py_ssize_t first[3]
-    Py_ssize_t end[3]
-    Py_ssize_t pitch, point_step    # of the points, which are [point, tile, channel]
-
-# Transform every tile.
-ctypedef void (*to_points_t)(int kind, const Grid* grid, const real* cells, real* points) noexcept nogil
+cdef struct Cells:
+    # The side of a tile that is not its points. Taps beyond those present are zero.
+    int rows, columns, present_rows, present_columns
 
 
-cdef inline int points_of(int size) noexcept nogil:
-    return 1 if size == 1 else size + 2
+cdef inline Cells whole_cells(int rows, int columns) noexcept nogil:
+    cdef Cells cells
+    cells.rows = cells.present_rows = rows
+    cells.columns = cells.present_columns = columns
+    return cells
 
 
-cdef inline int cells_of(int kind, int size) noexcept nogil:
-    """The length of a transform's other side."""
-    if size == 1:
+cdef inline double position(int points, int pair) noexcept nogil:
+    """The positive point of the first or the second pair."""
+    return 1 if points == 4 else 1.5 if pair else 0.625
+
+
+cdef inline double scale_of(int kind, int points, int pair) noexcept nogil:
+    """Interpolation's divisor at a pair of points, or at zero if `pair` is -1. The weights carry it."""
+    cdef double own = position(points, pair > 0), other = position(points, pair <= 0)
+    if kind != WEIGHTS and kind != WEIGHT_GRADIENT:
         return 1
-    return size + 2 if kind == INPUT else 3 if kind == WEIGHTS or kind == WEIGHT_GRADIENT else size
+    if points == 4:
+        return 1 if pair < 0 else 0.5
+    own, other = own * own, other * other
+    return 1 / (own * other) if pair < 0 else 1 / (2 * own * (own - other))
 
 
-cdef inline Py_ssize_t count_tiles(Py_ssize_t outputs, int size, Py_ssize_t gap) noexcept nogil:
-    """Each run of `size * gap` outputs holds `gap` interleaved tiles."""
-    return outputs // (size * gap) * gap + min(gap, outputs % (size * gap))
-
-
-cdef inline Py_ssize_t tile_start(Py_ssize_t tile, int size, Py_ssize_t gap) noexcept nogil:
-    return tile * size if gap == 1 else tile // gap * gap * size + tile % gap
-
-
-cdef inline void transform_4(int kind, const vec* a, int a_step, vec* b, int b_step) noexcept nogil:
-    cdef double near = 0.625, far = 1.5
+cdef inline void spread_input(int points, const vec* a, vec* b, int step) noexcept nogil:
+    cdef double near = position(points, 0), far = position(points, 1)
     cdef double near2 = near * near, far2 = far * far
-    cdef double zero_scale = 1 / (near2 * far2)
-    cdef double near_scale = 1 / (2 * near2 * (near2 - far2)), far_scale = 1 / (2 * far2 * (far2 - near2))
-    cdef vec near_even, near_odd, far_even, far_odd
-    if kind == OUTPUT or kind == WEIGHT_GRADIENT:
-        near_even, near_odd = a[a_step] + a[2 * a_step], a[a_step] - a[2 * a_step]
-        far_even, far_odd = a[3 * a_step] + a[4 * a_step], a[3 * a_step] - a[4 * a_step]
-        if kind == OUTPUT:
-            b[0] = a[0] + near_even + far_even
-            b[b_step] = splat(near) * near_odd + splat(far) * far_odd
-            b[2 * b_step] = splat(near2) * near_even + splat(far2) * far_even
-            b[3 * b_step] = a[5 * a_step] + splat(near * near2) * near_odd + splat(far * far2) * far_odd
-        else:
-            b[0] = splat(zero_scale) * a[0] + splat(near_scale) * near_even + splat(far_scale) * far_even
-            b[b_step] = splat(near * near_scale) * near_odd + splat(far * far_scale) * far_odd
-            b[2 * b_step] = a[5 * a_step] + splat(near2 * near_scale) * near_even + splat(far2 * far_scale) * far_even
+    cdef vec even, odd
+    if points == 4:
+        b[0], b[step], b[2 * step], b[3 * step] = a[0] - a[2], a[1] + a[2], a[2] - a[1], a[3] - a[1]
         return
-    if kind == INPUT:
-        b[0] = a[4 * a_step] + splat(near2 * far2) * a[0] - splat(near2 + far2) * a[2 * a_step]
-        b[5 * b_step] = a[5 * a_step] + splat(near2 * far2) * a[a_step] - splat(near2 + far2) * a[3 * a_step]
-        near_even, near_odd = a[4 * a_step] - splat(far2) * a[2 * a_step], a[3 * a_step] - splat(far2) * a[a_step]
-        far_even, far_odd = a[4 * a_step] - splat(near2) * a[2 * a_step], a[3 * a_step] - splat(near2) * a[a_step]
-    elif kind == WEIGHTS:
-        b[0], b[5 * b_step] = splat(zero_scale) * a[0], a[2 * a_step]
-        near_even, near_odd = splat(near_scale) * (a[0] + splat(near2) * a[2 * a_step]), splat(near_scale) * a[a_step]
-        far_even, far_odd = splat(far_scale) * (a[0] + splat(far2) * a[2 * a_step]), splat(far_scale) * a[a_step]
-    else:
-        b[0], b[5 * b_step] = a[0], a[3 * a_step]
-        near_even, near_odd = a[0] + splat(near2) * a[2 * a_step], a[a_step] + splat(near2) * a[3 * a_step]
-        far_even, far_odd = a[0] + splat(far2) * a[2 * a_step], a[a_step] + splat(far2) * a[3 * a_step]
-    b[b_step], b[2 * b_step] = near_even + splat(near) * near_odd, near_even - splat(near) * near_odd
-    b[3 * b_step], b[4 * b_step] = far_even + splat(far) * far_odd, far_even - splat(far) * far_odd
+    b[0] = a[4] + splat(near2 * far2) * a[0] - splat(near2 + far2) * a[2]
+    b[5 * step] = a[5] + splat(near2 * far2) * a[1] - splat(near2 + far2) * a[3]
+    even, odd = a[4] - splat(far2) * a[2], a[3] - splat(far2) * a[1]
+    b[step], b[2 * step] = even + splat(near) * odd, even - splat(near) * odd
+    even, odd = a[4] - splat(near2) * a[2], a[3] - splat(near2) * a[1]
+    b[3 * step], b[4 * step] = even + splat(far) * odd, even - splat(far) * odd
 
 
-cdef inline void transform_2(int kind, const vec* a, int a_step, vec* b, int b_step) noexcept nogil:
-    cdef vec even, odd, half = splat(0.5)
-    if kind == INPUT:
-        b[0], b[b_step] = a[0] - a[2 * a_step], a[a_step] + a[2 * a_step]
-        b[2 * b_step], b[3 * b_step] = a[2 * a_step] - a[a_step], a[3 * a_step] - a[a_step]
-    elif kind == WEIGHTS:
-        even, odd = half * (a[0] + a[2 * a_step]), half * a[a_step]
-        b[0], b[b_step], b[2 * b_step], b[3 * b_step] = a[0], even + odd, even - odd, a[2 * a_step]
-    elif kind == OUTPUT_GRADIENT:
-        b[0], b[b_step], b[2 * b_step], b[3 * b_step] = a[0], a[0] + a[a_step], a[0] - a[a_step], a[a_step]
-    else:
-        even, odd = a[a_step] + a[2 * a_step], a[a_step] - a[2 * a_step]
-        if kind == OUTPUT:
-            b[0], b[b_step] = a[0] + even, odd + a[3 * a_step]
-        else:
-            b[0], b[b_step], b[2 * b_step] = a[0] + half * even, half * odd, a[3 * a_step] + half * even
+cdef inline void evaluate(int kind, int points, int cells, const vec* a, vec* b, int step) noexcept nogil:
+    """The polynomial with 2 or more coefficients `a`, at each point."""
+    cdef vec even, odd, last = a[1]
+    cdef double x, scale
+    cdef int pair, i
+    for i in range(2, points - 1):
+        if i < cells:
+            last = a[i]
+    for pair in range(points // 2 - 1):
+        x, scale = position(points, pair), scale_of(kind, points, pair)
+        even, odd = a[0], a[1]
+        if cells > 2:
+            even += splat(x * x) * a[2]
+        if points > 4 and cells > 3:
+            odd += splat(x * x) * a[3]
+        if points > 4 and cells > 4:
+            even += splat(x * x * x * x) * a[4]
+        even *= splat(scale)
+        b[(2 * pair + 1) * step] = even + splat(x * scale) * odd
+        b[(2 * pair + 2) * step] = even - splat(x * scale) * odd
+    b[0], b[(points - 1) * step] = splat(scale_of(kind, points, -1)) * a[0], last
 
 
-cdef inline void transform_line(int kind, int size, const vec* a, int a_step, vec* b, int b_step) noexcept nogil:
-    if size == 4:
-        transform_4(kind, a, a_step, b, b_step)
-    elif size == 2:
-        transform_2(kind, a, a_step, b, b_step)
-    else:
+cdef inline void line_to_points(int kind, int points, int cells, const vec* a, vec* b, int step) noexcept nogil:
+    if points == 1:
         b[0] = a[0]
+    elif kind == INPUT:
+        spread_input(points, a, b, step)
+    else:
+        evaluate(kind, points, cells, a, b, step)
 
 
-cdef inline void transform_tile(int kind, int height_size, int size, const real* source, Py_ssize_t row_step,
-                                Py_ssize_t column_step, const real** table, vec* result, real* target,
+cdef inline void line_from_points(int kind, int points, int cells, const vec* a, vec* b, int step) noexcept nogil:
+    """The transpose of `evaluate`."""
+    cdef vec halves[4]
+    cdef double factors[2]
+    cdef vec total
+    cdef int pair, i
+    if points == 1:
+        b[0] = a[0]
+        return
+    for pair in range(points // 2 - 1):
+        halves[2 * pair], halves[2 * pair + 1] = a[2 * pair + 1] + a[2 * pair + 2], a[2 * pair + 1] - a[2 * pair + 2]
+        factors[pair] = scale_of(kind, points, pair)
+    for i in range(points - 1):
+        if i < 2 or i < cells:
+            total = splat(factors[0]) * halves[i % 2]
+            if i == 0:
+                total += splat(scale_of(kind, points, -1)) * a[0]
+            elif i == cells - 1:
+                total += a[points - 1]
+            if points > 4:
+                total += splat(factors[1]) * halves[2 + i % 2]
+            b[i * step] = total
+        for pair in range(points // 2 - 1):
+            factors[pair] *= position(points, pair)
+
+
+cdef inline void tile_to_points(int kind, int height_points, int points, Cells cells, const real* source,
+                                Py_ssize_t row_step, Py_ssize_t column_step, const real** table, real* target,
                                 Py_ssize_t step) noexcept nogil:
-    """Transform the columns of one tile of vectors, and then its rows.
+    """Transform the columns of one tile, and then its rows. The points go row by row to `target`, `step` apart.
 
     Unless `table` is a literal NULL, it lists the cells column by column, and `row_step` is added to each.
-    The results go row by row to `target`, `step` apart; or to `result`, if that is not a literal NULL.
     """
-    cdef bint forth = kind < OUTPUT
-    cdef int rows = cells_of(kind, height_size) if forth else points_of(height_size)
-    cdef int columns = cells_of(kind, size) if forth else points_of(size)
-    cdef int new_rows = points_of(height_size) if forth else cells_of(kind, height_size)
-    cdef int new_columns = points_of(size) if forth else cells_of(kind, size)
-    cdef vec line[6]
-    cdef vec middle[MOST_POINTS]
+    cdef vec line[MOST_POINTS]
+    cdef vec middle[MOST_POINTS * MOST_POINTS]
+    cdef int most_rows = height_points if kind == INPUT else max(1, height_points - 1)
+    cdef int most_columns = points if kind == INPUT else max(1, points - 1)
     cdef const real* cell
     cdef int i, j
-    for j in range(columns):
+    for j in range(most_columns):
+        if j < 2 or j < cells.columns:
+            cell = source
+            for i in range(most_rows):
+                line[i] = splat(0)
+                if i < cells.present_rows and j < cells.present_columns:
+                    line[i] = pinned(load(cell if table == NULL else table[j * height_points + i] + row_step))
+                cell += row_step
+            line_to_points(kind, height_points, cells.rows, line, middle + j, points)
+            source += column_step
+    for i in range(height_points):
+        line_to_points(kind, points, cells.columns, middle + i * points, line, 1)
+        for j in range(points):
+            store(target, line[j])
+            target += step
+
+
+cdef inline void tile_from_points(int kind, int height_points, int points, Cells cells, const real* source,
+                                  Py_ssize_t step, vec* result) noexcept nogil:
+    """The reverse, from points that are `step` apart. The rows of `result` are MOST_CELLS apart."""
+    cdef vec line[MOST_POINTS]
+    cdef vec middle[MOST_CELLS * MOST_POINTS]
+    cdef const real* cell
+    cdef int i, j
+    for j in range(points):
         cell = source
-        for i in range(rows):
-            line[i] = pinned(load(cell if table == NULL else table[j * rows + i] + row_step))
-            cell += row_step
-        transform_line(kind, height_size, line, 1, middle + j, columns)
-        source += column_step
-    for i in range(new_rows):
-        transform_line(kind, size, middle + i * columns, 1, line, 1)
-        for j in range(new_columns):
-            if result != NULL:
-                result[i * new_columns + j] = line[j]
-            else:
-                store(target, line[j])
-                target += step
-
-
-cdef inline Box whole_tiles(const Window* window, const Box* outputs, int height_size, int size) noexcept nogil:
-    """The outputs, with those beyond them that their last tiles also cover."""
-    cdef Box box = outputs[0]
-    cdef Py_ssize_t gap, last
-    cdef int i, cells
-    for i in range(1, 3):
-        cells = size if i == 2 else height_size
-        gap = window.axis[i].dilation
-        last = count_tiles(outputs.count[DEPTH + i], cells, gap) - 1
-        box.count[DEPTH + i] = tile_start(last, cells, gap) + (cells - 1) * gap + 1
-    return box
-
-
-cdef inline Grid grid_over(const Window* window, const Box* outputs, int height_size, int size) noexcept nogil:
-    """The tiles of `outputs` in cells that are staged as `window` says. The caller adds vectors and points."""
-    cdef Grid grid
-    grid.size, grid.height_size, grid.back, grid.zeros = size, height_size, 0, NULL
-    grid.row_gap, grid.column_gap = window.axis[1].dilation, window.axis[2].dilation
-    grid.images, grid.planes = outputs.count[BATCH], outputs.count[DEPTH]
-    grid.rows = count_tiles(outputs.count[HEIGHT], height_size, grid.row_gap)
-    grid.columns = count_tiles(outputs.count[WIDTH], size, grid.column_gap)
-    grid.batch_step, grid.depth_step = window.batch_step, window.axis[0].step
-    grid.height_step, grid.width_step = window.axis[1].step, window.axis[2].step
-    return grid
-
-
-cdef inline Box input_cells(const Window* window, const Box* outputs, int height_size, int size, Py_ssize_t first,
-                            Py_ssize_t channels) noexcept nogil:
-    cdef Box tiled = whole_tiles(window, outputs, height_size, size)
-    cdef Box region = region_of(window, &tiled)
-    region.start[CHANNEL], region.count[CHANNEL] = first, channels
-    return region
-
-
-cdef inline const real* find_input(stage_t stage, const Tensor* x, const Window* window, const Box* outputs,
-                                   const Box* region, real* staged, Grid* grid) noexcept nogil:
-    """The corner of `region`: in x itself if it can be read there, else staged.
-
-    `grid` comes with its sizes and its points, and is set to match.
-    """
-    cdef Py_ssize_t channels = region.count[CHANNEL], pitch = grid.pitch, point_step = grid.point_step
-    cdef bint in_place = window.mode == ZEROS and channels >= LANES and has_lanes(x, CHANNEL, channels)
-    cdef Window own = window_over(window, x) if in_place else window[0]
-    cdef real zero = 0
-    cdef int i
-    grid[0] = grid_over(&own, outputs, grid.height_size, grid.size)
-    grid.planes, grid.vectors = region.count[DEPTH], ceil_div(channels, LANES)
-    grid.pitch, grid.point_step = pitch, point_step
-    if not in_place:
-        stage(staged, x, window, region, &zero)
-        return staged
-    memset(staged, 0, channels * REAL_BYTES)
-    grid.zeros, grid.back = staged, grid.vectors * LANES - channels
-    for i in range(3):
-        grid.first[i], grid.end[i] = -region.start[DEPTH + i], window.axis[i].size - region.start[DEPTH + i]
-    return <real*>moved(x, region.start).data
+        for i in range(height_points):
+            line[i] = pinned(load(cell))
+            cell += points * step
+        line_from_points(kind, height_points, cells.rows, line, middle + j, points)
+        source += step
+    for i in range(cells.rows):
+        line_from_points(kind, points, cells.columns, middle + i * points, result + i * MOST_CELLS, 1)

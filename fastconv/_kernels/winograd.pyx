@@ -6,18 +6,17 @@ from fastconv._kernels.finish cimport Epilogue, epilogue_of, finish_t, writes_di
 from fastconv._kernels.gemm cimport START_C, Product, clear_product, multiply_in_passes, multiply_t
 from fastconv._kernels.grouped cimport each_group
 from fastconv._kernels.program cimport Call
-from fastconv._kernels.simd cimport (
-    LANES, REAL_BYTES, any_lane, at_least, at_most, is_nan, load, load_some, real, sibling, splat, store_some, vec,
-)
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, real, sibling, vec
 from fastconv._kernels.team cimport Team, read_team, spread
 from fastconv._kernels.tensor cimport (
     BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, list_pixels, moved, round_up,
 )
-from fastconv._kernels.transforms cimport (
-    INPUT, MOST_POINTS, OUTPUT, OUTPUT_GRADIENT, WEIGHTS, Grid, find_input, grid_over, input_cells, points_of,
-    tile_start, transform_tile,
+from fastconv._kernels.tile_grid cimport (
+    Grid, Line, choose_taps, count_parts, count_points, count_tiles, input_cells, tile_start, transform_input,
 )
-from fastconv._kernels.window cimport count_taps, list_taps, output_step
+from fastconv._kernels.tile_loops cimport Tile, each_tile, from_points, is_square, store_tile, turned
+from fastconv._kernels.transforms cimport INPUT, MOST_CELLS, OUTPUT_GRADIENT, WEIGHTS
+from fastconv._kernels.window cimport Axis, count_taps, list_taps, output_step
 
 cdef multiply_t multiply = <multiply_t>sibling(__name__, "gemm", "multiply")
 cdef stage_t stage = <stage_t>sibling(__name__, "copy", "stage")
@@ -25,7 +24,7 @@ cdef finish_t finish = <finish_t>sibling(__name__, "finish", "finish")
 cdef real ZERO = 0
 
 cdef struct Job:
-    int size, height_size
+    Line lines[2]
     Py_ssize_t in_channels, out_channels  # of one group
     Py_ssize_t panel, depth_block
     Py_ssize_t pitch, point_step          # of the transformed input
@@ -35,237 +34,178 @@ cdef struct Job:
     bint far_weights                      # they come from beyond L2
     Py_ssize_t staged, points, products, weights, sums, tables  # byte offsets in scratch
 
-cdef struct Tile:
-    # One tile's outputs in one panel. Steps are in elements.
-    Py_ssize_t rows, columns, channels
-    const real* bias    # or NULL
-    const real* addend  # or NULL
-    real* y
-    Py_ssize_t y_row_step, y_column_step, addend_row_step, addend_column_step
-    const Epilogue* epilogue
-
-ctypedef bint (*from_points_t)(const Tile* tile, const real* products, Py_ssize_t step) noexcept nogil
+cdef struct Source:
+    # What a tile needs to be summed again directly.
+    Box region
+    bint is_staged
+    const real* w  # the panel's plain weights
+    Py_ssize_t* tables
 
 
-cdef inline bint list_cells(int height_size, int size, const Grid* grid, Py_ssize_t d, Py_ssize_t h, Py_ssize_t w,
-                            const real* tile, const real** table) noexcept nogil:
-    """If a tile of input holds padding, list its cells and return True."""
-    cdef int rows = points_of(height_size), i, j
-    if grid.zeros == NULL:
-        return False
-    cdef bint in_plane = grid.first[0] <= d < grid.end[0], in_column
-    if (in_plane and grid.first[1] <= h and h + (rows - 1) * grid.row_gap < grid.end[1]
-            and grid.first[2] <= w and w + (size + 1) * grid.column_gap < grid.end[2]):
-        return False
-    for j in range(size + 2):
-        in_column = in_plane and grid.first[2] <= w + j * grid.column_gap < grid.end[2]
-        for i in range(rows):
-            table[j * rows + i] = grid.zeros
-            if in_column and grid.first[1] <= h + i * grid.row_gap < grid.end[1]:
-                table[j * rows + i] = tile + i * grid.row_gap * grid.height_step + j * grid.column_gap * grid.width_step
-    return True
-
-
-cdef inline void each_tile(int kind, int height_size, int size, const Grid* grid, const real* cells,
-                           real* points) noexcept nogil:
-    cdef Py_ssize_t n, d, i, j, h, w, vector, at, last = (grid.vectors - 1) * LANES - grid.back
-    cdef Py_ssize_t row_step = grid.row_gap * grid.height_step, column_step = grid.column_gap * grid.width_step
-    cdef Py_ssize_t point_step = grid.point_step
-    cdef const real* table[MOST_POINTS]
-    cdef const real* tile
-    for n in range(grid.images):
-        for d in range(grid.planes):
-            for i in range(grid.rows):
-                h = tile_start(i, height_size, grid.row_gap)
-                for j in range(grid.columns):
-                    w = tile_start(j, size, grid.column_gap)
-                    tile = cells + n * grid.batch_step + d * grid.depth_step + h * grid.height_step
-                    tile += w * grid.width_step
-                    if kind == INPUT and list_cells(height_size, size, grid, d, h, w, tile, table):
-                        for vector in range(grid.vectors):
-                            at = min(vector * LANES, last)
-                            transform_tile(kind, height_size, size, tile, at, 0, table, NULL, points + at, point_step)
-                    else:
-                        for vector in range(grid.vectors):
-                            at = min(vector * LANES, last)
-                            transform_tile(kind, height_size, size, tile + at, row_step, column_step, NULL, NULL,
-                                           points + at, point_step)
-                    points += grid.pitch
-
-
-cdef inline void by_size(int kind, const Grid* grid, const real* cells, real* points) noexcept nogil:
-    if grid.height_size == 4:
-        each_tile(kind, 4, 4, grid, cells, points)
-    elif grid.height_size == 2:
-        each_tile(kind, 2, 2, grid, cells, points)
-    elif grid.size == 4:
-        each_tile(kind, 1, 4, grid, cells, points)
-    else:
-        each_tile(kind, 1, 2, grid, cells, points)
-
-
-cdef void to_points(int kind, const Grid* grid, const real* cells, real* points) noexcept nogil:
-    if kind == INPUT:
-        by_size(INPUT, grid, cells, points)
-    elif kind == WEIGHTS:
-        by_size(WEIGHTS, grid, cells, points)
-    else:
-        by_size(OUTPUT_GRADIENT, grid, cells, points)
-
-
-cdef inline void store_tile(int height_size, int size, bint whole, const Tile* tile, Py_ssize_t channel,
-                            vec* values) noexcept nogil:
-    """Add the bias and the addend to one vector of channels, clamp, and store. A `whole` tile needs no checks."""
-    cdef Py_ssize_t lanes = LANES if whole else tile.channels - channel
-    cdef vec bias = splat(0) if tile.bias == NULL else load(tile.bias + channel), value
-    cdef vec low = splat(tile.epilogue.low), high = splat(tile.epilogue.high)
-    cdef Py_ssize_t i, j
-    cdef Tile t = tile[0]
-    cdef bint clamp = tile.epilogue.clamp
-    for i in range(height_size if whole else t.rows):
-        for j in range(size if whole else t.columns):
-            value = values[i * size + j] + bias
-            if t.addend != NULL:
-                value += load_some(t.addend + i * t.addend_row_step + j * t.addend_column_step + channel, lanes)
-            if clamp:
-                value = at_most(at_least(value, low), high)
-            store_some(t.y + i * t.y_row_step + j * t.y_column_step + channel, value, lanes)
-
-
-cdef void store_any_tile(int size, const Tile* tile, Py_ssize_t channel, vec* values) noexcept nogil:
-    store_tile(0, size, False, tile, channel, values)
-
-
-cdef inline bint from_points(int height_size, int size, const Tile* tile, const real* products,
-                             Py_ssize_t step) noexcept nogil:
-    """Transform back and store. False if anything was not finite."""
-    cdef vec values[16]
-    cdef vec spare[16]
-    cdef vec checks[2]
-    cdef Py_ssize_t channel = 0
-    cdef int i
-    checks[0] = checks[1] = splat(0)
-    while channel < tile.channels:
-        transform_tile(OUTPUT, height_size, size, products + channel, (size + 2) * step, step, NULL, values, NULL, 0)
-        for i in range(height_size * size):
-            checks[i % 2] += values[i] * splat(0)
-        if tile.rows == height_size and tile.columns == size and channel + LANES <= tile.channels:
-            store_tile(height_size, size, True, tile, channel, values)
+cdef inline void by_shape(int kind, const Grid* grid, const real* cells, real* points) noexcept nogil:
+    """The tiles of 3 by 3 kernels have loops of their own."""
+    cdef int large = 3 if kind == WEIGHTS else 4, small = 3 if kind == WEIGHTS else 2
+    if grid.height.points == 6:
+        if kind == INPUT or is_square(grid, large):
+            each_tile(kind, 6, 6, large, grid, cells, points)
         else:
-            for i in range(height_size * size):
-                spare[i] = values[i]
-            store_any_tile(size, tile, channel, spare)
-        channel += LANES
-    return not any_lane(is_nan(checks[0] + checks[1]))
+            each_tile(kind, 6, 6, 0, grid, cells, points)
+    elif grid.height.points == 4:
+        if kind == INPUT or is_square(grid, small):
+            each_tile(kind, 4, 4, small, grid, cells, points)
+        else:
+            each_tile(kind, 4, 4, 0, grid, cells, points)
+    elif grid.width.points == 6:
+        each_tile(kind, 1, 6, 0, grid, cells, points)
+    elif grid.width.points == 4:
+        each_tile(kind, 1, 4, 0, grid, cells, points)
+    else:
+        each_tile(kind, 1, 1, 0, grid, cells, points)
+
+
+cdef void to_points(int kind, const Grid* upright, const real* cells, real* points) noexcept nogil:
+    cdef Grid grid = turned(upright)
+    if kind == INPUT:
+        by_shape(INPUT, &grid, cells, points)
+    elif kind == WEIGHTS:
+        by_shape(WEIGHTS, &grid, cells, points)
+    else:
+        by_shape(OUTPUT_GRADIENT, &grid, cells, points)
+
+
+cdef bint from_6x6(const Tile* tile, const real* products, Py_ssize_t step) noexcept nogil:
+    if tile.height == tile.width == tile.rows == tile.columns == 4 and tile.channels % LANES == 0:
+        return from_points(6, 6, 4, tile, products, step)
+    return from_points(6, 6, 0, tile, products, step)
 
 
 cdef bint from_4x4(const Tile* tile, const real* products, Py_ssize_t step) noexcept nogil:
-    return from_points(4, 4, tile, products, step)
+    if tile.height == tile.width == tile.rows == tile.columns == 2 and tile.channels % LANES == 0:
+        return from_points(4, 4, 2, tile, products, step)
+    return from_points(4, 4, 0, tile, products, step)
 
 
-cdef bint from_2x2(const Tile* tile, const real* products, Py_ssize_t step) noexcept nogil:
-    return from_points(2, 2, tile, products, step)
+cdef bint from_row(const Tile* tile, const real* products, Py_ssize_t step, Py_ssize_t points) noexcept nogil:
+    if points == 6:
+        return from_points(1, 6, 0, tile, products, step)
+    if points == 4:
+        return from_points(1, 4, 0, tile, products, step)
+    return from_points(1, 1, 0, tile, products, step)
 
 
-cdef bint from_4(const Tile* tile, const real* products, Py_ssize_t step) noexcept nogil:
-    return from_points(1, 4, tile, products, step)
+cdef inline bint bring_back(const Job* job, const Tile* tile, const real* products) noexcept nogil:
+    cdef Py_ssize_t height_points = job.lines[0].points, points = job.lines[1].points
+    cdef Tile row
+    if height_points == 1:
+        return from_row(tile, products, job.product_step, points)
+    if points == 1:
+        row = tile[0]
+        row.width, row.rows, row.columns = tile.height, 1, tile.rows
+        row.y_column_step, row.addend_column_step = tile.y_row_step, tile.addend_row_step
+        return from_row(&row, products, job.product_step, height_points)
+    if points == 6:
+        return from_6x6(tile, products, job.product_step)
+    return from_4x4(tile, products, job.product_step)
 
 
-cdef bint from_2(const Tile* tile, const real* products, Py_ssize_t step) noexcept nogil:
-    return from_points(1, 2, tile, products, step)
-
-
-cdef void redo_directly(const Call* call, const Tile* tile, const Grid* grid, const real* cells, const real* w,
-                        Py_ssize_t* tables) noexcept nogil:
+cdef void redo_directly(const Call* call, const Tile* tile, Source* source, Py_ssize_t corner,
+                        char* scratch) noexcept nogil:
     """Sum a tile's products themselves, so that a NaN or an infinity stays within its windows."""
     cdef const Job* job = <const Job*>call.job
-    cdef Py_ssize_t rows[16]
-    cdef vec values[16]
-    cdef Py_ssize_t i, vector
+    cdef Py_ssize_t a_rows[MOST_CELLS * MOST_CELLS]
+    cdef Py_ssize_t c_rows[MOST_CELLS * MOST_CELLS]
+    cdef vec values[MOST_CELLS * MOST_CELLS]
+    cdef Py_ssize_t i, row, column, vector
     cdef Product p
+    if not source.is_staged:
+        stage(<real*>(scratch + job.staged), &call.x, call.window, &source.region, &ZERO)
+        source.is_staged = True
     clear_product(&p)
-    p.taps = list_taps(call.window, 3, tables)
+    p.taps = list_taps(call.window, call.window.axis[2].kernel, source.tables)
     for i in range(p.taps):
-        tables[p.taps + i] = i * job.panel
-    p.rows, p.columns, p.depth = job.height_size * job.size, LANES, job.in_channels
+        source.tables[p.taps + i] = i * job.panel
+    p.rows, p.columns, p.depth = tile.rows * tile.columns, LANES, job.in_channels
     for i in range(p.rows):
-        rows[i] = i // job.size * grid.row_gap * grid.height_step + i % job.size * grid.column_gap * grid.width_step
-    p.a, p.a_rows, p.a_taps, p.a_step = cells, rows, tables, 1
-    p.b_taps, p.b_step, p.panel = tables + p.taps, p.taps * job.panel, LANES
-    p.c, p.c_row_step = <real*>values, LANES
+        row, column = i // tile.columns, i % tile.columns
+        a_rows[i] = (row * job.lines[0].gap * output_step(&call.window.axis[1])
+                     + column * job.lines[1].gap * output_step(&call.window.axis[2]))
+        c_rows[i] = (row * MOST_CELLS + column) * LANES
+    p.a, p.a_rows, p.a_taps, p.a_step = <real*>(scratch + job.staged) + corner, a_rows, source.tables, 1
+    p.b_taps, p.b_step, p.panel = source.tables + p.taps, p.taps * job.panel, LANES
+    p.c, p.c_rows = <real*>values, c_rows
     for vector in range(ceil_div(tile.channels, LANES)):
-        p.b = w + vector * LANES
+        p.b = source.w + vector * LANES
         multiply(&p)
-        store_any_tile(job.size, tile, vector * LANES, values)
+        store_tile(0, tile, vector * LANES, values)
 
 
-cdef void store_panel(const Call* call, const Box* outputs, const Box* region, Grid* grid, const Tensor* sums,
-                      Tile* tile, Py_ssize_t channel, const real* w, Py_ssize_t* tables, char* scratch) noexcept nogil:
-    """Bring back every tile of the panel that starts at `channel` of the box, and has the plain weights `w`."""
+cdef inline Py_ssize_t cells_left(const Line* line, Py_ssize_t outputs) noexcept nogil:
+    return line.size if outputs > (line.size - 1) * line.gap else ceil_div(outputs, line.gap)
+
+
+cdef void store_panel(const Call* call, const Box* outputs, const Box* tiles, const Tensor* sums, Tile* tile,
+                      Py_ssize_t channel, Source* source, char* scratch) noexcept nogil:
+    """Bring back every tile of the panel that starts at `channel` of the box."""
     cdef const Job* job = <const Job*>call.job
+    cdef const Line* height = &job.lines[0]
+    cdef const Line* width = &job.lines[1]
+    cdef const Axis* axes = &call.window.axis[0]
     cdef const Tensor* addend = &tile.epilogue.addend
     cdef const real* products = <real*>(scratch + job.products)
-    cdef from_points_t back = ((from_4x4 if job.size == 4 else from_2x2) if job.height_size > 1
-                               else (from_4 if job.size == 4 else from_2))
-    cdef Py_ssize_t n, d, i, j, h, x
-    tile.y_row_step, tile.y_column_step = elements(sums, HEIGHT) * grid.row_gap, elements(sums, WIDTH) * grid.column_gap
+    cdef Py_ssize_t n, d, i, j, h, w
+    tile.height, tile.width = height.size, width.size
+    tile.y_row_step, tile.y_column_step = elements(sums, HEIGHT) * height.gap, elements(sums, WIDTH) * width.gap
     tile.addend, tile.addend_row_step, tile.addend_column_step = NULL, 0, 0
     if addend.data != NULL:
-        tile.addend_row_step = elements(addend, HEIGHT) * grid.row_gap
-        tile.addend_column_step = elements(addend, WIDTH) * grid.column_gap
+        tile.addend_row_step = elements(addend, HEIGHT) * height.gap
+        tile.addend_column_step = elements(addend, WIDTH) * width.gap
     for n in range(outputs.count[BATCH]):
         for d in range(outputs.count[DEPTH]):
-            for i in range(grid.rows):
-                h = tile_start(i, job.height_size, grid.row_gap)
-                tile.rows = cells_left(outputs.count[HEIGHT] - h, job.height_size, grid.row_gap)
-                for j in range(grid.columns):
-                    x = tile_start(j, job.size, grid.column_gap)
-                    tile.columns = cells_left(outputs.count[WIDTH] - x, job.size, grid.column_gap)
-                    tile.y = row_of(sums, n, d, h) + x * elements(sums, WIDTH) + channel
+            for i in range(tiles.count[HEIGHT]):
+                h = tile_start(i, height.size, height.gap)
+                tile.rows = cells_left(height, outputs.count[HEIGHT] - h)
+                for j in range(tiles.count[WIDTH]):
+                    w = tile_start(j, width.size, width.gap)
+                    tile.columns = cells_left(width, outputs.count[WIDTH] - w)
+                    tile.y = row_of(sums, n, d, h) + w * elements(sums, WIDTH) + channel
                     if addend.data != NULL:
-                        tile.addend = row_of(addend, n, d, h) + x * elements(addend, WIDTH) + channel
-                    if not back(tile, products, job.product_step):
-                        if grid.zeros != NULL:  # the direct sums need their padding staged
-                            stage(<real*>(scratch + job.staged), &call.x, call.window, region, &ZERO)
-                            grid[0] = grid_over(call.window, outputs, job.height_size, job.size)
-                        redo_directly(call, tile, grid, <real*>(scratch + job.staged) + n * grid.batch_step
-                                      + d * output_step(&call.window.axis[0]) + h * grid.height_step
-                                      + x * grid.width_step, w, tables)
+                        tile.addend = row_of(addend, n, d, h) + w * elements(addend, WIDTH) + channel
+                    if not bring_back(job, tile, products):
+                        redo_directly(call, tile, source, n * call.window.batch_step + d * output_step(&axes[0])
+                                      + h * output_step(&axes[1]) + w * output_step(&axes[2]), scratch)
                     products += job.panel
 
 
-cdef inline Py_ssize_t cells_left(Py_ssize_t outputs, Py_ssize_t size, Py_ssize_t gap) noexcept nogil:
-    return size if outputs > (size - 1) * gap else ceil_div(outputs, gap)
-
-
-cdef inline Grid weight_grid(int height_size, int size, Py_ssize_t depth_taps, Py_ssize_t channels, Py_ssize_t panel,
-                             Py_ssize_t point_step) noexcept nogil:
-    """One depth tap of plain weights, which are [channel, tap, column]: a tile for each channel."""
+cdef void transform_term(const Line* lines, const Axis* axes, Py_ssize_t term, const real* w, Py_ssize_t channels,
+                         Py_ssize_t panel, Py_ssize_t columns, real* points, Py_ssize_t point_step) noexcept nogil:
+    """Bring one term of plain weights, which are [channel, tap, column], to [point, channel, column]."""
     cdef Grid grid
-    grid.size, grid.height_size, grid.planes, grid.back = size, height_size, channels, 0
-    grid.images = grid.rows = grid.columns = grid.row_gap = grid.column_gap = 1
-    grid.width_step, grid.height_step, grid.batch_step = panel, 3 * panel, 0
-    grid.depth_step = depth_taps * (9 if height_size > 1 else 3) * panel
-    grid.vectors, grid.pitch, grid.point_step = panel // LANES, panel, point_step
-    return grid
+    w += choose_taps(&grid, lines, axes, term, panel)
+    grid.images, grid.batch_step, grid.planes = 1, 0, channels
+    grid.depth_step = axes[0].kernel * axes[1].kernel * axes[2].kernel * panel
+    grid.vectors, grid.back, grid.width.pitch, grid.point_step = columns // LANES, 0, panel, point_step
+    to_points(WEIGHTS, &grid, w, points)
 
 
-cdef void multiply_plain(const Job* job, const Product* whole, const real* w, char* scratch) noexcept nogil:
-    """The products at all points, from a panel of plain weights: a quarter as much to fetch from memory."""
-    cdef Py_ssize_t points = points_of(job.height_size) * points_of(job.size), block, first, tap, point
-    cdef Grid grid = weight_grid(job.height_size, job.size, whole.taps, 0, job.panel, job.weight_step)
-    cdef Py_ssize_t square = grid.depth_step // whole.taps
+cdef void multiply_plain(const Call* call, const Product* whole, const real* w, char* scratch) noexcept nogil:
+    """The products at all points, from a panel of plain weights: several times less to fetch from memory."""
+    cdef const Job* job = <const Job*>call.job
+    cdef Py_ssize_t points = count_points(job.lines), parts = count_parts(job.lines), taps = count_taps(call.window)
+    cdef Py_ssize_t block, first, term, point
+    cdef const real* a
     cdef Product p = whole[0]
-    p.taps, p.a_taps, p.next_step, grid.vectors = 1, NULL, ceil_div(square, points), p.columns // LANES
+    p.taps, p.a_taps, p.next_step = 1, NULL, ceil_div(taps * job.panel, whole.taps * parts * points)
     for block in range(ceil_div(job.in_channels, job.depth_block)):
         first = block * job.depth_block
-        p.depth = grid.planes = min(job.depth_block, job.in_channels - first)
+        p.depth = min(job.depth_block, job.in_channels - first)
         if job.far_weights:
-            p.b_next = w + (first + p.depth) * grid.depth_step
-        for tap in range(whole.taps):
-            to_points(WEIGHTS, &grid, w + first * grid.depth_step + tap * square, <real*>(scratch + job.weights))
+            p.b_next = w + (first + p.depth) * taps * job.panel
+        for term in range(whole.taps * parts):
+            transform_term(job.lines, &call.window.axis[0], term, w + first * taps * job.panel, p.depth, job.panel,
+                           p.columns, <real*>(scratch + job.weights), job.weight_step)
+            a = <real*>(scratch + job.points) + whole.a_taps[term // parts] + term % parts * job.in_channels + first
             for point in range(points):
-                p.a = <real*>(scratch + job.points) + point * job.point_step + whole.a_taps[tap] + first
+                p.a = a + point * job.point_step
                 p.b = <real*>(scratch + job.weights) + point * job.weight_step
                 p.c = <real*>(scratch + job.products) + point * job.product_step
                 multiply(&p)
@@ -275,67 +215,68 @@ cdef void multiply_plain(const Job* job, const Product* whole, const real* w, ch
 
 
 cdef void multiply_transformed(const Job* job, Product* p, const real* w, char* scratch) noexcept nogil:
-    """The same, from a panel of transformed weights: [point, depth tap, channel, column]."""
+    """The same, from a panel of transformed weights: [point, term, channel, column]."""
     cdef Py_ssize_t point
-    for point in range(points_of(job.height_size) * points_of(job.size)):
+    for point in range(count_points(job.lines)):
         p.a = <real*>(scratch + job.points) + point * job.point_step
-        p.b = w + point * p.taps * job.in_channels * job.panel
+        p.b = w + point * p.taps * p.depth * job.panel
         p.c = <real*>(scratch + job.products) + point * job.product_step
         p.b_next = p.b if job.far_weights else NULL
         multiply_in_passes(multiply, p, max(1, job.depth_block // p.depth), job.depth_block)
 
 
 cdef void convolve_group(const Call* call, const Box* outputs, Py_ssize_t group, char* scratch) noexcept nogil:
-    """Depth taps are summed directly, in the products."""
+    """Depth taps and the kernel's parts are summed directly, in the products."""
     cdef const Job* job = <const Job*>call.job
-    cdef Box region = input_cells(call.window, outputs, job.height_size, job.size, group * job.in_channels,
-                                  job.in_channels)
-    cdef Grid grid
-    grid.height_size, grid.size, grid.pitch, grid.point_step = job.height_size, job.size, job.pitch, job.point_step
-    cdef const real* cells = find_input(stage, &call.x, call.window, outputs, &region, <real*>(scratch + job.staged),
-                                        &grid)
-    to_points(INPUT, &grid, cells, <real*>(scratch + job.points))
+    cdef Source source
+    source.region = input_cells(job.lines, call.window, outputs)
+    source.region.start[CHANNEL], source.region.count[CHANNEL] = group * job.in_channels, job.in_channels
+    source.is_staged = transform_input(stage, to_points, job.lines, &call.x, call.window, outputs, &source.region,
+                                       <real*>(scratch + job.staged), <real*>(scratch + job.points), job.pitch,
+                                       job.point_step)
 
     cdef Tensor sums = moved(&call.y, outputs.start)
     cdef Epilogue epilogue = epilogue_of(call, outputs, CHANNEL)
     if not writes_directly(call, CHANNEL, outputs.count[CHANNEL]):
         sums = channels_last(<real*>(scratch + job.sums), outputs.count, round_up(outputs.count[CHANNEL], LANES))
-    cdef Py_ssize_t plane = grid.rows * grid.columns * job.pitch, block = job.in_channels * job.panel, i
     cdef Box tiles = outputs[0]
+    tiles.count[HEIGHT] = count_tiles(&job.lines[0], outputs.count[HEIGHT])
+    tiles.count[WIDTH] = count_tiles(&job.lines[1], outputs.count[WIDTH])
+    cdef Py_ssize_t row = tiles.count[WIDTH] * job.pitch, plane = tiles.count[HEIGHT] * row, i
     cdef Product p
     clear_product(&p)
-    tiles.count[HEIGHT], tiles.count[WIDTH] = 1, grid.rows * grid.columns
-    p.rows, p.taps = tiles.count[BATCH] * tiles.count[DEPTH] * tiles.count[WIDTH], call.window.axis[0].kernel
+    p.rows = tiles.count[BATCH] * tiles.count[DEPTH] * tiles.count[HEIGHT] * tiles.count[WIDTH]
+    p.taps, p.depth = call.window.axis[0].kernel, count_parts(job.lines) * job.in_channels
     cdef Py_ssize_t* a_rows = <Py_ssize_t*>(scratch + job.tables)
     cdef Py_ssize_t* a_taps = a_rows + p.rows
     cdef Py_ssize_t* b_taps = a_taps + p.taps
-    list_pixels(tiles.count, grid.planes * plane, call.window.axis[0].stride * plane, 0, job.pitch, a_rows)
+    source.tables = b_taps + p.taps
+    list_pixels(tiles.count, source.region.count[DEPTH] * plane, call.window.axis[0].stride * plane, row, job.pitch,
+                a_rows)
     for i in range(p.taps):
-        a_taps[i], b_taps[i] = i * call.window.axis[0].dilation * plane, i * block
-    p.a_rows, p.a_taps, p.b_taps, p.depth, p.a_step = a_rows, a_taps, b_taps, job.in_channels, 1
+        a_taps[i], b_taps[i] = i * call.window.axis[0].dilation * plane, i * p.depth * job.panel
+    p.a_rows, p.a_taps, p.b_taps, p.a_step = a_rows, a_taps, b_taps, 1
     p.b_step = p.panel = p.c_row_step = job.panel
 
-    cdef Py_ssize_t points = points_of(job.height_size) * points_of(job.size)
     cdef Py_ssize_t first = outputs.start[CHANNEL] + group * (round_up(job.out_channels, job.panel) - job.out_channels)
     cdef Tile tile
     tile.epilogue = &epilogue
     cdef Ahead ahead
     ahead.count, p.ahead = 0, &ahead
-    fetch_next_input(&ahead, call, outputs, region.start[CHANNEL], job.in_channels, REAL_BYTES)
+    fetch_next_input(&ahead, call, outputs, source.region.start[CHANNEL], job.in_channels, REAL_BYTES)
     if sums.data != scratch + job.sums:
         fetch_later(&ahead, &call.y, outputs, REAL_BYTES)
-    cdef const real* plain
     for i in range(ceil_div(outputs.count[CHANNEL], job.panel)):
         tile.channels = min(job.panel, outputs.count[CHANNEL] - i * job.panel)
         tile.bias = NULL if call.bias == NULL else <real*>call.bias + first
         p.columns = round_up(tile.channels, LANES)
-        plain = <const real*>call.weights + first * count_taps(call.window) * job.in_channels
+        source.w = <const real*>call.weights + first * count_taps(call.window) * job.in_channels
         if job.weight_step:
-            multiply_plain(job, &p, plain, scratch)
+            multiply_plain(call, &p, source.w, scratch)
         else:
             multiply_transformed(job, &p, <const real*>call.weights + job.transformed
-                                 + first * points * p.taps * job.in_channels, scratch)
-        store_panel(call, outputs, &region, &grid, &sums, &tile, i * job.panel, plain, b_taps + p.taps, scratch)
+                                 + first * count_points(job.lines) * p.taps * p.depth, scratch)
+        store_panel(call, outputs, &tiles, &sums, &tile, i * job.panel, &source, scratch)
         first += job.panel
     finish(call, outputs, &sums, epilogue.done)
 
@@ -350,34 +291,36 @@ def kernel(Job job):
 
 
 cdef struct Weights:
-    Grid grid
+    Line lines[2]
+    Axis axes[3]  # only their kernels
     const real* plain
     real* transformed
-    Py_ssize_t depth_taps, points, pieces
+    Py_ssize_t channels, panel, taps, terms, pieces
 
 
 cdef void transform_task(const void* context, Py_ssize_t task, char* scratch) noexcept nogil:
     """Some of the channels of one panel."""
     cdef const Weights* w = <const Weights*>context
-    cdef Grid grid = w.grid
-    cdef Py_ssize_t piece = task % w.pieces, panel = task // w.pieces, channels = grid.planes, tap
-    cdef Py_ssize_t first = channels * piece // w.pieces
-    grid.planes = channels * (piece + 1) // w.pieces - first
-    for tap in range(w.depth_taps):
-        to_points(WEIGHTS, &grid,
-                  w.plain + (panel * channels + first) * grid.depth_step + tap * (grid.depth_step // w.depth_taps),
-                  w.transformed + panel * w.points * grid.point_step + (tap * channels + first) * grid.pitch)
+    cdef Py_ssize_t piece = task % w.pieces, panel = task // w.pieces, point_step = w.terms * w.channels * w.panel
+    cdef Py_ssize_t first = w.channels * piece // w.pieces, count = w.channels * (piece + 1) // w.pieces - first, term
+    for term in range(w.terms):
+        transform_term(w.lines, w.axes, term, w.plain + (panel * w.channels + first) * w.taps * w.panel, count,
+                       w.panel, w.panel, w.transformed + panel * count_points(w.lines) * point_step
+                       + (term * w.channels + first) * w.panel, point_step)
 
 
-def transform_weights(real[::1] packed, int size, tuple kernel, Py_ssize_t channels, Py_ssize_t panels,
-                      Py_ssize_t panel, target):
+def transform_weights(real[::1] packed, Line height, Line width, tuple kernel, Py_ssize_t channels,
+                      Py_ssize_t panels, Py_ssize_t panel, target):
     """Follow the panels of plain weights with the transformed ones."""
     cdef Weights w
     cdef Team team
-    cdef int height_size = size if kernel[1] == 3 else 1
-    w.depth_taps, w.points, w.pieces = kernel[0], points_of(height_size) * points_of(size), ceil_div(channels, 32)
-    w.grid = weight_grid(height_size, size, w.depth_taps, channels, panel, w.depth_taps * channels * panel)
-    w.plain, w.transformed = &packed[0], &packed[panels * channels * w.grid.depth_step]
+    cdef int i
+    w.lines[0], w.lines[1], w.channels, w.panel, w.taps = height, width, channels, panel, 1
+    for i in range(3):
+        w.axes[i].kernel = kernel[i]
+        w.taps *= w.axes[i].kernel
+    w.terms, w.pieces = w.axes[0].kernel * count_parts(w.lines), ceil_div(channels, 32)
+    w.plain, w.transformed = &packed[0], &packed[panels * channels * w.taps * panel]
     read_team(target, &team)
     team.scratch_bytes, team.burst = 0, 1024
     if panels * w.pieces == 1:

@@ -4,12 +4,16 @@ from fastconv._kernels.ahead cimport Ahead
 from fastconv._kernels.copy cimport channels_last, copy_t, stage_t, window_over
 from fastconv._kernels.gemm cimport Product, clear_product, multiply_in_passes, multiply_t
 from fastconv._kernels.partials cimport Pass, Share, add_columns, biases_of, sums_tensor, weights_of
-from fastconv._kernels.simd cimport LANES, real, sibling
-from fastconv._kernels.tensor cimport BATCH, CHANNEL, DEPTH, Box, Tensor, ceil_div, moved, pixels_in, round_up
-from fastconv._kernels.transforms cimport (
-    INPUT, OUTPUT_GRADIENT, WEIGHT_GRADIENT, Grid, find_input, grid_over, input_cells, points_of, to_points_t,
-    transform_tile, whole_tiles,
+from fastconv._kernels.simd cimport LANES, real, sibling, store, vec
+from fastconv._kernels.tensor cimport (
+    BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, pixels_in, round_up,
 )
+from fastconv._kernels.tile_grid cimport (
+    Grid, Line, choose_taps, count_parts, count_points, count_tiles, grid_over, input_cells, to_points_t,
+    transform_input, whole_tiles,
+)
+from fastconv._kernels.tile_loops cimport cells_of, is_square, turned
+from fastconv._kernels.transforms cimport MOST_CELLS, OUTPUT_GRADIENT, WEIGHT_GRADIENT, Cells, tile_from_points
 from fastconv._kernels.window cimport ZEROS, Window, count_taps
 
 cdef multiply_t multiply = <multiply_t>sibling(__name__, "gemm", "multiply")
@@ -19,11 +23,11 @@ cdef to_points_t to_points = <to_points_t>sibling(__name__, "winograd", "to_poin
 cdef real ZERO = 0
 
 cdef struct Job:
-    int size, height_size
+    Line lines[2]
     Py_ssize_t panel, pass_tiles
     Py_ssize_t x_pitch, x_point_step, dy_point_step
     Py_ssize_t sum_step        # between the sums of two points
-    Py_ssize_t group_elements  # of the sums: the biases in whole vectors, then [depth tap, point, input, output]
+    Py_ssize_t group_elements  # of the sums: whole vectors of biases, then [depth tap, point, part, input, output]
     Py_ssize_t staged, x_points, dy_points, tables  # byte offsets in scratch
 
 
@@ -31,7 +35,7 @@ cdef void transform_dy(const Pass* p, const Box* band, Py_ssize_t first, Py_ssiz
                        char* scratch) noexcept nogil:
     """Bring `count` channels of dy to the points. Tiles that reach past the band are filled with zeros."""
     cdef const Job* job = <const Job*>p.job
-    cdef Box region = whole_tiles(&p.window, band, job.height_size, job.size)
+    cdef Box region = whole_tiles(job.lines, band)
     cdef Py_ssize_t pitch = round_up(count, LANES)
     cdef real* staged = <real*>(scratch + job.staged)
     region.start[CHANNEL], region.count[CHANNEL] = first, count
@@ -44,23 +48,21 @@ cdef void transform_dy(const Pass* p, const Box* band, Py_ssize_t first, Py_ssiz
     stage(staged, &p.dy, &window, &region, &ZERO)
     if bias_sums != NULL:
         add_columns(staged, pixels_in(&region), pitch, pitch // LANES, bias_sums)
-    cdef Grid grid = grid_over(&window, band, job.height_size, job.size)
-    grid.vectors, grid.pitch, grid.point_step = pitch // LANES, job.panel, job.dy_point_step
+    cdef Grid grid = grid_over(job.lines, &window, band, count, job.panel, job.dy_point_step)
     to_points(OUTPUT_GRADIENT, &grid, staged, <real*>(scratch + job.dy_points))
 
 
 cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* sums, Ahead* next_band,
                      char* scratch) noexcept nogil:
     cdef const Job* job = <const Job*>p.job
-    cdef Box region = input_cells(&p.window, band, job.height_size, job.size, 0, share.inputs)
-    cdef const real* cells
-    cdef Grid grid = grid_over(&p.window, band, job.height_size, job.size)
-    cdef Py_ssize_t points = points_of(job.height_size) * points_of(job.size), biases = round_up(share.outputs, LANES)
-    cdef Py_ssize_t group, i, tap, point, channel, plane = grid.rows * grid.columns
+    cdef Box region = input_cells(job.lines, &p.window, band)
+    cdef Py_ssize_t points = count_points(job.lines), biases = round_up(share.outputs, LANES)
+    cdef Py_ssize_t plane = count_tiles(&job.lines[0], band.count[HEIGHT])
+    cdef Py_ssize_t group, i, tap, point, channel
+    plane *= count_tiles(&job.lines[1], band.count[WIDTH])
     cdef Product product
     clear_product(&product)
     product.ahead = next_band
-    grid.planes, grid.pitch, grid.point_step = region.count[DEPTH], job.x_pitch, job.x_point_step
 
     product.taps, product.depth = band.count[BATCH] * band.count[DEPTH], plane
     if p.window.axis[0].kernel == 1 and p.window.axis[0].stride == 1:  # the planes of x and of dy match
@@ -68,17 +70,17 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* s
     cdef Py_ssize_t* x_planes = <Py_ssize_t*>(scratch + job.tables)
     cdef Py_ssize_t* dy_planes = x_planes + product.taps
     for i in range(product.taps):
-        x_planes[i] = plane * job.x_pitch * (i // band.count[DEPTH] * grid.planes
+        x_planes[i] = plane * job.x_pitch * (i // band.count[DEPTH] * region.count[DEPTH]
                                              + i % band.count[DEPTH] * p.window.axis[0].stride)
         dy_planes[i] = i * plane * job.panel
-    product.rows, product.accumulate, product.c_row_step = share.inputs, True, biases
+    product.rows, product.accumulate, product.c_row_step = count_parts(job.lines) * share.inputs, True, biases
     product.a_taps, product.a_row_step, product.a_step = x_planes, 1, job.x_pitch
     product.b_taps, product.b_step, product.panel = dy_planes, job.panel, job.panel
 
     for group in range(share.group, share.group + share.groups):
-        region.start[CHANNEL] = group * p.in_channels + share.input
-        cells = find_input(stage, &p.x, &p.window, band, &region, <real*>(scratch + job.staged), &grid)
-        to_points(INPUT, &grid, cells, <real*>(scratch + job.x_points))
+        region.start[CHANNEL], region.count[CHANNEL] = group * p.in_channels + share.input, share.inputs
+        transform_input(stage, to_points, job.lines, &p.x, &p.window, band, &region, <real*>(scratch + job.staged),
+                        <real*>(scratch + job.x_points), job.x_pitch, job.x_point_step)
         for i in range(ceil_div(share.outputs, job.panel)):
             channel = i * job.panel
             product.columns = min(job.panel, biases - channel)
@@ -94,45 +96,59 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* s
         sums += job.group_elements
 
 
-cdef inline void from_points(int height_size, int size, const real* sums, Py_ssize_t sum_step, real* taps,
-                             Py_ssize_t outputs) noexcept nogil:
-    cdef Py_ssize_t vector
-    for vector in range(outputs // LANES):
-        transform_tile(WEIGHT_GRADIENT, height_size, size, sums + vector * LANES, (size + 2) * sum_step, sum_step,
-                       NULL, NULL, taps + vector * LANES, outputs)
+cdef inline void to_taps(int height_points, int points, int square, const Grid* grid, const real* sums,
+                         real* taps) noexcept nogil:
+    cdef vec values[MOST_CELLS * MOST_CELLS]
+    cdef Cells cells = cells_of(square, grid)
+    cdef Py_ssize_t channel, vector, at, outputs = grid.vectors * LANES
+    cdef int i, j
+    for channel in range(grid.planes):
+        for vector in range(grid.vectors):
+            tile_from_points(WEIGHT_GRADIENT, height_points, points, cells, sums + channel * outputs + vector * LANES,
+                             grid.point_step, values)
+            at = channel * grid.depth_step + vector * LANES
+            for i in range(cells.present_rows):
+                for j in range(cells.present_columns):
+                    store(taps + at + i * grid.height.step + j * grid.width.step, values[i * MOST_CELLS + j])
 
 
-cdef void taps_of(const Job* job, const real* sums, real* taps, Py_ssize_t outputs) noexcept nogil:
-    """Set [tap, output] for one input and one depth tap."""
-    if job.height_size == 4:
-        from_points(4, 4, sums, job.sum_step, taps, outputs)
-    elif job.height_size == 2:
-        from_points(2, 2, sums, job.sum_step, taps, outputs)
-    elif job.size == 4:
-        from_points(1, 4, sums, job.sum_step, taps, outputs)
+cdef void taps_of(const Grid* upright, const real* sums, real* taps) noexcept nogil:
+    """Set one term's taps in [input, tap, output], for the inputs that are the grid's planes."""
+    cdef Grid grid = turned(upright)
+    if grid.height.points == 6 and is_square(&grid, 3):
+        to_taps(6, 6, 3, &grid, sums, taps)
+    elif grid.height.points == 6:
+        to_taps(6, 6, 0, &grid, sums, taps)
+    elif grid.height.points == 4:
+        to_taps(4, 4, 0, &grid, sums, taps)
+    elif grid.width.points == 6:
+        to_taps(1, 6, 0, &grid, sums, taps)
     else:
-        from_points(1, 2, sums, job.sum_step, taps, outputs)
+        to_taps(1, 4, 0, &grid, sums, taps)
 
 
 cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scratch) noexcept nogil:
     """Scratch holds the taps of one vector's worth of inputs at a time."""
     cdef const Job* job = <const Job*>p.job
     cdef Py_ssize_t biases = round_up(share.outputs, LANES), taps = count_taps(&p.window)
-    cdef Py_ssize_t points = points_of(job.height_size) * points_of(job.size), depth_taps = p.window.axis[0].kernel
-    cdef Py_ssize_t group, output, part, first, channel, tap
+    cdef Py_ssize_t plane = count_points(job.lines) * job.sum_step, parts = count_parts(job.lines)
+    cdef Py_ssize_t group, output, block, first, term, at
     cdef real* staged = <real*>(scratch + job.staged)
     cdef Tensor source, target
     cdef Box box
+    cdef Grid grid
+    grid.vectors, grid.depth_step, grid.point_step = biases // LANES, taps * biases, job.sum_step
     for group in range(share.group, share.group + share.groups):
         output = group * p.out_channels + share.output
-        for part in range(ceil_div(share.inputs, LANES)):
-            first = part * LANES
+        for block in range(ceil_div(share.inputs, LANES)):
+            first = block * LANES
             box = weights_of(&p.window, output, share.outputs, share.input + first,
                              min(<Py_ssize_t>LANES, share.inputs - first))
-            for channel in range(box.count[CHANNEL]):
-                for tap in range(depth_taps):
-                    taps_of(job, sums + (1 + first + channel) * biases + tap * points * job.sum_step,
-                            staged + (channel * taps + tap * (taps // depth_taps)) * biases, biases)
+            grid.planes = box.count[CHANNEL]
+            for term in range(p.window.axis[0].kernel * parts):
+                at = choose_taps(&grid, job.lines, p.window.axis, term, biases)
+                taps_of(&grid, sums + term // parts * plane + (1 + term % parts * share.inputs + first) * biases,
+                        staged + at)
             source, target = sums_tensor(staged, &box, 1, taps * biases, biases), moved(&p.dw, box.start)
             copy(&target, &source, box.count)
         if share.input == 0:

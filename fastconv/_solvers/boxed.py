@@ -68,14 +68,18 @@ class BoxedSolver(Solver[ConvProblem, C]):
         return 0.0
 
     def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
-        if problem.kind == "forward":
-            return self.least(problem, machine)
-        largest = _largest(problem)
-        return (
-            self.least(largest, machine)
-            * sum(piece.problem.flops for piece in split(problem))
-            / largest.flops
-        )
+        return self.least(largest_piece(problem), machine) * self._pieces_worth(problem)
+
+    def work(self, problem: ConvProblem) -> float:
+        """A measure to which the times of a pass's pieces are proportional."""
+        return problem.flops
+
+    def _pieces_worth(self, problem: ConvProblem) -> float:
+        """The time of all pieces over that of the largest."""
+        parts = split(problem)
+        if len(parts) < 2:
+            return 1
+        return sum(self.work(piece.problem) for piece in parts) / self.work(parts[0].problem)
 
     def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
         parts = split(problem)
@@ -85,26 +89,26 @@ class BoxedSolver(Solver[ConvProblem, C]):
         return None
 
     def default_config(self, problem: ConvProblem, machine: Machine) -> C:
-        return self.choose(_largest(problem), machine)
+        return self.choose(largest_piece(problem), machine)
 
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterable[C]:
-        return self.vary(_largest(problem), machine)
+        return self.vary(largest_piece(problem), machine)
 
     def cost(self, problem: ConvProblem, config: C, machine: Machine) -> float:
-        largest = _largest(problem)
+        largest = largest_piece(problem)
         tiling, cut = _fitted(self, largest, config, machine)
         cycles = cut.cycles * work_share(tiling, cut)
         if not problem.prepared:
             panels = self.panels(largest, config, machine)
             if panels.width > 1 or problem.kind == "transposed":
                 cycles += 4000 + panels.elements(largest) * PACK_CYCLES * (1 if panels.width > 1 else 3)
-        return cycles * max(1, sum(piece.problem.flops for piece in split(problem)) / largest.flops)
+        return cycles * self._pieces_worth(problem)
 
     def _tilings(
         self, problem: ConvProblem, config: C, machine: Machine
     ) -> dict[ConvProblem, tuple[C, Tiling]]:
         """A config serves the pieces that have the largest one's kernel and channels."""
-        largest, found = _largest(problem), {}
+        largest, found = largest_piece(problem), {}
         for forward in {piece.problem: None for piece in split(problem)}:
             alike = forward.kernel == largest.kernel and forward.out_channels == largest.out_channels
             own = config if alike else self.choose(forward, machine)
@@ -116,7 +120,7 @@ class BoxedSolver(Solver[ConvProblem, C]):
         steps = max(1, len(split(problem)))
         start = None
         if machine.workspace_limit == NO_LIMIT:  # the cut for one thread then serves any number
-            start = _fitted(self, _largest(problem), config, machine._replace(threads=1))[1]
+            start = _fitted(self, largest_piece(problem), config, machine._replace(threads=1))[1]
         cut = deal(tilings[0], steps, start)
         scratch = max(tiling.layout(tiling.box_of(cut.parts)).scratch_bytes for tiling in tilings)
         return boxed_schedule(tilings[0], cut, scratch, steps)
@@ -158,7 +162,7 @@ def _fitted(
     return tiling, fit_cache(tiling)
 
 
-def _largest(problem: ConvProblem) -> ConvProblem:
+def largest_piece(problem: ConvProblem) -> ConvProblem:
     """The piece with most work. If no tap reaches any output, a stand-in with next to none."""
     parts = split(problem)
     if parts:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
+from math import prod
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from fastconv._core.problem import ConvProblem
 from fastconv._heuristics.threads import ceil_div, round_up
+from fastconv._heuristics.tile_grid import Line
 from fastconv._kernels.arrays import aligned_bytes
 from fastconv._solvers.pieces import Offsets, Piece, weight_map
 from fastconv._solvers.protocol import Target
@@ -23,8 +25,8 @@ class Panels(NamedTuple):
     overlap: bool = False  #: a run's last panel is moved back to be full, if there is room
     #: [panel, turn, tap, lane], for tiles whose "sums" (slide.pxd) or "inputs" (roll.pxd) move between turns.
     rotated: str = ""
-    #: Winograd's outputs to a tile; its transformed weights follow the panels. 0: none.
-    winograd: int = 0
+    #: Winograd's lines along the height and the width, if its transformed weights follow the panels.
+    winograd: tuple[Line, ...] = ()
 
     def lanes(self, problem: ConvProblem) -> int:
         return problem.out_channels // self.run * round_up(self.run, self.width)
@@ -32,8 +34,7 @@ class Panels(NamedTuple):
     def elements(self, problem: ConvProblem) -> int:
         taps = problem.taps
         if self.winograd:
-            points = self.winograd + 2
-            taps += problem.kernel[0] * points * (points if problem.kernel[1] == 3 else 1)
+            taps += problem.kernel[0] * prod(line.points * line.parts for line in self.winograd)
         return self.lanes(problem) * problem.group_inputs * taps
 
     def channels(self, problem: ConvProblem) -> Offsets:
@@ -96,12 +97,13 @@ class Packer:
         pack, at = target.kernel("pack").pack, slice(self.weights_at[i], self.weights_at[i + 1])
 
         inputs = 1 if layout.rotated else problem.group_inputs
+        lines = [line._asdict() for line in layout.winograd]
 
         def move(w: Array, packed: Array) -> None:
             pack(w, packed[at], lanes, taps, inputs, step, layout.taps_outer, target)
-            if layout.winograd:
+            if lines:
                 target.kernel("winograd").transform_weights(
-                    packed[at], layout.winograd, problem.kernel, problem.group_inputs, *lanes.shape, target
+                    packed[at], *lines, problem.kernel, problem.group_inputs, *lanes.shape, target
                 )
 
         return move

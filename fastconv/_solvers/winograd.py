@@ -1,6 +1,7 @@
-"""Winograd's F(4, 3) and F(2, 3): 3-tap layers with a quarter to two thirds of the multiplications."""
+"""Winograd's solvers, named for the outputs of a 3-tap tile: F(4, 3) has six points, and F(2, 3) four."""
 
 from collections.abc import Iterator
+from math import gcd
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
@@ -8,8 +9,9 @@ from fastconv._heuristics import bounds, winograd
 from fastconv._heuristics.boxes import Box, Layout
 from fastconv._heuristics.partials import MOST_PARTIALS
 from fastconv._heuristics.threads import ceil_div
+from fastconv._heuristics.tile_grid import Grid, grid_of
 from fastconv._heuristics.winograd import GradientConfig, WinogradConfig, WinogradShares, WinogradTiling
-from fastconv._solvers.boxed import BoxedSolver
+from fastconv._solvers.boxed import BoxedSolver, largest_piece
 from fastconv._solvers.neighbours import neighbours
 from fastconv._solvers.packing import Panels
 from fastconv._solvers.partials import PartialSolver, ShareKernel
@@ -18,24 +20,43 @@ from fastconv._solvers.routine import Kernel
 
 #: With fewer channels in a group, the transforms cost more than they save.
 LEAST_CHANNELS = 4
-#: A run of tiles is staged whole, so its size is bounded.
+#: A run of tiles is staged and transformed whole, so its size is bounded.
 MOST_CELLS = 1 << 15
+MOST_PARTS = 64
 
 
-def _fault(problem: ConvProblem, size: int) -> str | None:
-    if problem.kernel[2] != 3 or problem.kernel[1] not in (1, 3):
-        return f"needs a kernel that ends in 3 by 3 or 1 by 3, got {problem.spatial(problem.kernel)}"
-    if problem.stride[1:] != (1, 1):
-        return f"needs stride 1, got {problem.spatial(problem.stride)}"
+def _idle(problem: ConvProblem) -> str | None:
+    """Why there is nothing to transform."""
+    kernel, stride, dilation = problem.kernel, problem.stride, problem.dilation
+    if any(kernel[i] * gcd(stride[i], dilation[i]) > stride[i] for i in (1, 2)):
+        return None
+    return f"needs windows that overlap along the height or the width, got {_geometry(problem)}"
+
+
+def _geometry(problem: ConvProblem) -> str:
+    return f"kernel {problem.spatial(problem.kernel)} at stride {problem.spatial(problem.stride)}"
+
+
+def _fault(problem: ConvProblem, points: int) -> str | None:
     if problem.exact:
         return "needs a float x, since integers are summed exactly"
-    if min(problem.group_inputs, problem.group_outputs) < LEAST_CHANNELS:
-        return f"needs at least {LEAST_CHANNELS} input and output channels per group"
-    _, rows, columns = problem.dilation
-    planes = problem.span(0, min(2, problem.output[0]))
-    if planes * rows * columns * winograd.Grid(problem, size).points > MOST_CELLS:
+    if problem.group_outputs < LEAST_CHANNELS:
+        return f"needs at least {LEAST_CHANNELS} output channels per group"
+    if points == 4 and (max(problem.kernel[1:]) > 3 or problem.stride[1:] != (1, 1)):
+        return f"needs stride 1 and at most 3 taps along the height and the width, got {_geometry(problem)}"
+    grid = grid_of(problem, points)
+    if grid.parts > MOST_PARTS:
+        return f"would cut the kernel into {grid.parts} parts, and takes at most {MOST_PARTS}"
+    if problem.group_inputs * grid.parts < LEAST_CHANNELS:
+        return f"needs at least {ceil_div(LEAST_CHANNELS, grid.parts)} input channels per group"
+    _, tiles, cells = grid.counts(1, min(2, problem.output[0]), *grid.unit)
+    if max(cells, tiles * grid.points * grid.parts) > MOST_CELLS:
         return "would stage too much with so wide a stride or dilation"
     return None
+
+
+def _lines(grid: Grid) -> list[dict[str, int]]:
+    return [grid.height._asdict(), grid.width._asdict()]
 
 
 class Winograd(BoxedSolver[WinogradConfig]):
@@ -44,22 +65,32 @@ class Winograd(BoxedSolver[WinogradConfig]):
     direct = False
 
     def __init__(self, size: int) -> None:
-        self.size, self.name = size, f"winograd_{size}"
+        self.points, self.name = size + 2, f"winograd_{size}"
+
+    def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
+        """The smaller stride phases of a transposed pass may have nothing to transform."""
+        if reason := _idle(largest_piece(problem)):
+            return reason if problem.kind == "forward" else f"{reason} in a stride phase"
+        return super().decline(problem, machine)
+
+    def work(self, problem: ConvProblem) -> float:
+        grid = grid_of(problem, self.points)
+        return grid.tiles * grid.points * grid.parts * problem.kernel[0] * problem.out_channels
 
     def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
-        return _fault(problem, self.size)
+        return _fault(problem, self.points)
 
     def least(self, problem: ConvProblem, machine: Machine) -> float:
-        products = bounds.peak_cycles(problem, machine) * bounds.winograd_share(problem, self.size)
-        return products + bounds.transposing_cycles(problem, True)
+        cycles = winograd.least_cycles(grid_of(problem, self.points), machine)
+        return cycles + bounds.transposing_cycles(problem, True)
 
     def choose(self, problem: ConvProblem, machine: Machine) -> WinogradConfig:
-        return winograd.forward_config(problem, self.size, machine)
+        return winograd.forward_config(problem, self.points, machine)
 
     def vary(self, problem: ConvProblem, machine: Machine) -> Iterator[WinogradConfig]:
         default = self.choose(problem, machine)
         vectors = ceil_div(problem.group_outputs, machine.lanes(problem.itemsize))
-        other = winograd.forward_config(problem, self.size, machine, late=not default.late_weights)
+        other = winograd.forward_config(problem, self.points, machine, late=not default.late_weights)
         yield other
         for config in (default, other):
             bands = [config.band_kb * sixths // 6 for sixths in (4, 9, 2, 18)]
@@ -68,17 +99,18 @@ class Winograd(BoxedSolver[WinogradConfig]):
             )
 
     def tiling(self, problem: ConvProblem, config: WinogradConfig, machine: Machine) -> WinogradTiling:
-        return WinogradTiling(problem, self.size, config, machine)
+        return WinogradTiling(problem, self.points, config, machine)
 
     def panels(self, problem: ConvProblem, config: WinogradConfig, machine: Machine) -> Panels:
         width = config.vectors * machine.lanes(problem.itemsize)
-        return Panels(width, problem.group_outputs, winograd=0 if config.late_weights else self.size)
+        grid = grid_of(problem, self.points)
+        lines = () if config.late_weights else (grid.height, grid.width)
+        return Panels(width, problem.group_outputs, winograd=lines)
 
     def kernel(self, tiling: WinogradTiling, box: Box, layout: Layout, target: Target) -> Kernel:
         problem = tiling.problem
         job = {
-            "size": self.size,
-            "height_size": tiling.grid.height_size,
+            "lines": _lines(tiling.grid),
             "in_channels": tiling.inputs,
             "out_channels": tiling.outputs,
             "panel": tiling.channel_unit,
@@ -102,16 +134,16 @@ class WinogradWeights(PartialSolver[GradientConfig]):
     direct = False
 
     def __init__(self, size: int) -> None:
-        self.size, self.name = size, f"winograd_{size}"
+        self.points, self.name = size + 2, f"winograd_{size}"
 
     def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
-        return _fault(problem, self.size)
+        return _idle(problem) or _fault(problem, self.points)
 
     def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
-        return bounds.peak_cycles(problem, machine) * bounds.winograd_share(problem, self.size)
+        return winograd.least_cycles(grid_of(problem, self.points), machine)
 
     def default_config(self, problem: ConvProblem, machine: Machine) -> GradientConfig:
-        return winograd.gradient_config(problem, self.size, machine)
+        return winograd.gradient_config(problem, self.points, machine)
 
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[GradientConfig]:
         most = (2 * problem.group_inputs - 1, 2 * problem.group_outputs - 1, machine.l2 >> 9, MOST_PARTIALS)
@@ -120,12 +152,11 @@ class WinogradWeights(PartialSolver[GradientConfig]):
                 yield config
 
     def tiling(self, problem: ConvProblem, config: GradientConfig, machine: Machine) -> WinogradShares:
-        return WinogradShares(problem, self.size, config, machine)
+        return WinogradShares(problem, self.points, config, machine)
 
     def kernel(self, tiling: WinogradShares, box: Box, layout: Layout, target: Target) -> ShareKernel:
         job = {
-            "size": self.size,
-            "height_size": tiling.grid.height_size,
+            "lines": _lines(tiling.grid),
             "panel": tiling.panel,
             "pass_tiles": tiling.pass_tiles,
             "group_elements": tiling.elements(box) // box[1],
