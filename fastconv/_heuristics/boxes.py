@@ -75,6 +75,10 @@ class Tiling(ABC):
     def cycles(self, box: Box) -> float:
         """Estimated time of one box."""
 
+    def most_scratch(self) -> int:
+        """The bytes beyond which a box is cut although it is below its floor."""
+        return max(4 * self.budget, self.machine.l2)
+
     def floor(self) -> Box:
         """Below this size, cutting costs more in halos and idle lanes than the cache gives back."""
         halo = [(self.problem.span(i) - 1) // self.problem.stride[i] for i in range(3)]
@@ -129,7 +133,7 @@ def _shrink(tiling: Tiling, box: list[int], floor: Box, measure: Callable[[Box],
 
 def _most_scratch(tiling: Tiling) -> int:
     machine = tiling.machine
-    return min(max(4 * tiling.budget, machine.l2), machine.workspace_limit // machine.threads)
+    return min(tiling.most_scratch(), machine.workspace_limit // machine.threads)
 
 
 def fit_cache(tiling: Tiling) -> Cut:

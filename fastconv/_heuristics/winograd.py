@@ -22,12 +22,14 @@ from fastconv._heuristics.tile_grid import Grid, grid_of
 
 #: Transforming one vector to or from one point.
 POINT_CYCLES = 6.0
-#: Finding a tile, and what of it is padding.
+#: Finding a tile of input, and what of it is padding.
 TILE_CYCLES = 25
 #: Setting up the product of one point.
 PRODUCT_CYCLES = 110
 #: Transforming one vector of weights to one point.
 WEIGHT_CYCLES = 5.0
+#: Of one thread.
+MOST_SCRATCH = 8 << 20
 
 
 def _pitch(channels: int, parts: int, lanes: int, itemsize: int) -> int:
@@ -99,10 +101,15 @@ class WinogradTiling(DenseTiling):
         self.weight_bytes = int(self.weight_bytes * self.growth)
         self.far_weights = self.weight_bytes + self.budget > machine.l2
 
+    def most_scratch(self) -> int:
+        """Points that spill to L3 cost less than transforming the input again, or fetching the weights again."""
+        return max(super().most_scratch(), min(self.machine.l3 // 4, MOST_SCRATCH))
+
     def floor(self) -> Box:
         """Enough tiles to repay fetching the weights, and enough planes to repay their halo."""
         planes = min(self.extent[DEPTH], max(1, 2 * (self.problem.span(0) - 1)))
-        tiles = ceil_div(24 if self.far_weights or self.weight_step else 12, planes)
+        beyond_l3 = 3 * self.weight_bytes > self.machine.l3
+        tiles = ceil_div(48 if beyond_l3 else 24 if self.far_weights or self.weight_step else 12, planes)
         rows = ceil_div(tiles, self.grid.width.tiles(self.extent[WIDTH])) * self.grid.height.size
         return (1, self.extent[CHANNEL], planes, rows, tiles * self.grid.width.size)
 
@@ -150,11 +157,14 @@ class WinogradTiling(DenseTiling):
         product += self.terms * vectors * (WEIGHT_CYCLES + 1 if self.weight_step else 1)
         size = channels * self.inputs * self.taps * self.itemsize * self.growth
         fetch = stream_cycles(size, self.weight_bytes + self.budget // 2, self.machine)
+        spilled = points * inputs * self.pitch * self.itemsize
+        if spilled > self.machine.l2:  # each panel fetches the points again
+            fetch += stream_cycles(spilled, spilled, self.machine) * ceil_div(channels, self.channel_unit)
         total = max(points * product, fetch) + 0.3 * min(points * product, fetch)
         total += self.traffic * prod(band) * (self.inputs + channels)
         inputs *= self.grid.parts
         total += points * POINT_CYCLES * (inputs * ceil_div(self.inputs, lanes) + tiles * vectors) + 1200
-        total += TILE_CYCLES * (inputs + tiles * ceil_div(channels, self.channel_unit))
+        total += TILE_CYCLES * inputs
         row = (
             box[WIDTH] if self.cell_pitch == problem.in_channels or not problem.x_order.channels_inner else 1
         )

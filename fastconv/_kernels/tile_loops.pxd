@@ -3,24 +3,27 @@
 # `height_points` and `points` are literals. So is `square`: the cells along each side, or 0 if they vary.
 # A tile that is transformed along its height alone is turned, so that it looks like a row.
 
-from fastconv._kernels.finish cimport Epilogue
 from fastconv._kernels.simd cimport (
     LANES, any_lane, at_least, at_most, is_nan, load, load_some, real, splat, store_some, vec,
 )
-from fastconv._kernels.tile_grid cimport Grid, Side, tile_start
+from fastconv._kernels.tensor cimport ceil_div
+from fastconv._kernels.tile_grid cimport Grid, Line, Side, tile_start
 from fastconv._kernels.transforms cimport (
-    INPUT, MOST_CELLS, MOST_POINTS, OUTPUT, Cells, tile_from_points, tile_to_points, whole_cells,
+    INPUT, MOST_CELLS, MOST_POINTS, OUTPUT, Cells, columns_from_points, line_from_points, tile_to_points, whole_cells,
 )
 
-cdef struct Tile:
-    # One tile's outputs in one panel. Steps are in elements.
-    int height, width
-    Py_ssize_t rows, columns, channels  # those that y has
+cdef struct Run:
+    # The outputs of one row of tiles in one panel, from its first. Steps are in elements.
+    const Line* lines
+    Py_ssize_t rows, outputs, channels  # that y has: along a tile's height, along the whole row, and in the panel
     const real* bias    # or NULL
     const real* addend  # or NULL
     real* y
-    Py_ssize_t y_row_step, y_column_step, addend_row_step, addend_column_step
-    const Epilogue* epilogue
+    Py_ssize_t y_row_step, y_step, addend_row_step, addend_step  # between a tile's rows, and neighbouring outputs
+    const real* products
+    Py_ssize_t pitch, point_step
+    bint clamp
+    real low, high
 
 
 cdef inline bint holds(const Side* side, Py_ssize_t start, int cell) noexcept nogil:
@@ -99,43 +102,59 @@ cdef inline bint is_square(const Grid* grid, int cells) noexcept nogil:
     return grid.height.cells == grid.width.cells == grid.height.present == grid.width.present == cells
 
 
-cdef inline vec store_tile(int square, const Tile* tile, Py_ssize_t channel, const vec* values) noexcept nogil:
-    """Add the bias and the addend to one vector of channels, clamp, and store. A `square` tile must be whole.
-
-    Returns NaN in the lanes where a value was not finite.
-    """
-    cdef Py_ssize_t lanes = LANES if square else tile.channels - channel
-    cdef vec bias = splat(0) if tile.bias == NULL else load(tile.bias + channel), value, row_check
-    cdef vec low = splat(tile.epilogue.low), high = splat(tile.epilogue.high), check = splat(0)
-    cdef Py_ssize_t i, j
-    cdef Tile t = tile[0]
-    cdef bint clamp = tile.epilogue.clamp
-    for i in range(square if square else t.rows):
-        row_check = splat(0)
-        for j in range(square if square else t.columns):
-            value = values[i * MOST_CELLS + j]
-            row_check += value * splat(0)
-            value += bias
-            if t.addend != NULL:
-                value += load_some(t.addend + i * t.addend_row_step + j * t.addend_column_step + channel, lanes)
-            if clamp:
-                value = at_most(at_least(value, low), high)
-            store_some(t.y + i * t.y_row_step + j * t.y_column_step + channel, value, lanes)
-        check += row_check
-    return check
+cdef inline Py_ssize_t cells_left(const Line* line, Py_ssize_t outputs) noexcept nogil:
+    return line.size if outputs > (line.size - 1) * line.gap else ceil_div(outputs, line.gap)
 
 
-cdef inline bint from_points(int height_points, int points, int square, const Tile* tile, const real* products,
-                             Py_ssize_t step) noexcept nogil:
-    """Transform back and store. False if anything was not finite."""
-    cdef vec values[MOST_CELLS * MOST_CELLS]
-    cdef vec check = splat(0)
-    cdef Cells cells = whole_cells(square, square)
-    cdef Py_ssize_t channel = 0
-    if not square:
-        cells = whole_cells(1 if height_points == 1 else tile.height, tile.width)
-    while channel < tile.channels:
-        tile_from_points(OUTPUT, height_points, points, cells, products + channel, step, values)
-        check += store_tile(square, tile, channel, values)
-        channel += LANES
+cdef inline void store_output(const Run* run, vec value, Py_ssize_t at, Py_ssize_t addend_at,
+                              Py_ssize_t lanes) noexcept nogil:
+    """Add the addend to a value that has its bias, clamp, and store."""
+    if run.addend != NULL:
+        value += load_some(run.addend + addend_at, lanes)
+    if run.clamp:
+        value = at_most(at_least(value, splat(run.low)), splat(run.high))
+    store_some(run.y + at, value, lanes)
+
+
+cdef inline bint from_points(int height_points, int points, int square, bint whole_vectors, const Run* shared,
+                             Py_ssize_t first, Py_ssize_t end) noexcept nogil:
+    """Transform some tiles of a run back, and store them. False if anything was not finite."""
+    cdef Run run = shared[0]
+    cdef Line along = run.lines[1]
+    cdef bint is_turned = along.points < points
+    cdef int height = square if square else 1 if height_points == 1 else run.lines[0].size
+    cdef int width = square if square else run.lines[0].size if is_turned else along.size
+    cdef Py_ssize_t y_step = run.y_row_step if is_turned else run.y_step * along.gap
+    cdef Py_ssize_t addend_step = run.addend_row_step if is_turned else run.addend_step * along.gap
+    cdef Py_ssize_t w = tile_start(first, along.size, along.gap), phase = w % along.gap
+    cdef Py_ssize_t tile, channel, columns, lanes, at, addend_at, i
+    cdef vec middle[MOST_CELLS * MOST_POINTS]
+    cdef vec line[MOST_CELLS]
+    cdef vec check = splat(0), row_check, bias
+    cdef int j
+    for tile in range(first, end):
+        columns = run.rows if is_turned else cells_left(&along, run.outputs - w)
+        channel = 0
+        while channel < run.channels:
+            lanes = LANES if whole_vectors else run.channels - channel
+            bias = splat(0) if run.bias == NULL else load(run.bias + channel)
+            at, addend_at = w * run.y_step + channel, w * run.addend_step + channel
+            columns_from_points(OUTPUT, height_points, points, height, run.products + tile * run.pitch + channel,
+                                run.point_step, middle)
+            for i in range(height if square or height_points == 1 else run.rows):
+                if square and i >= run.rows:
+                    break
+                line_from_points(OUTPUT, points, width, middle + i * points, line, 1)
+                row_check = line[0] * splat(0)
+                for j in range(square if square else max(1, points - 1)):
+                    if j == 0 or j < columns:
+                        if j:
+                            row_check += line[j] * splat(0)
+                        store_output(&run, line[j] + bias, at + j * y_step, addend_at + j * addend_step, lanes)
+                check += row_check
+                at, addend_at = at + run.y_row_step, addend_at + run.addend_row_step
+            channel += LANES
+        w, phase = w + 1, phase + 1
+        if phase == along.gap:
+            w, phase = w + (along.size - 1) * along.gap, 0
     return not any_lane(is_nan(check))

@@ -151,11 +151,10 @@ cdef inline void tile_to_points(int kind, int height_points, int points, Cells c
             target += step
 
 
-cdef inline void tile_from_points(int kind, int height_points, int points, Cells cells, const real* source,
-                                  Py_ssize_t step, vec* result) noexcept nogil:
-    """The reverse, from points that are `step` apart. The rows of `result` are MOST_CELLS apart."""
+cdef inline void columns_from_points(int kind, int height_points, int points, int rows, const real* source,
+                                     Py_ssize_t step, vec* middle) noexcept nogil:
+    """Bring back the columns of a tile whose points are `step` apart. Each row of `middle` is then a line of points."""
     cdef vec line[MOST_POINTS]
-    cdef vec middle[MOST_CELLS * MOST_POINTS]
     cdef const real* cell
     cdef int i, j
     for j in range(points):
@@ -163,7 +162,5 @@ cdef inline void tile_from_points(int kind, int height_points, int points, Cells
         for i in range(height_points):
             line[i] = pinned(load(cell))
             cell += points * step
-        line_from_points(kind, height_points, cells.rows, line, middle + j, points)
+        line_from_points(kind, height_points, rows, line, middle + j, points)
         source += step
-    for i in range(cells.rows):
-        line_from_points(kind, points, cells.columns, middle + i * points, result + i * MOST_CELLS, 1)

@@ -6,7 +6,7 @@ from fastconv._kernels.finish cimport Epilogue, epilogue_of, finish_t, writes_di
 from fastconv._kernels.gemm cimport START_C, Product, clear_product, multiply_in_passes, multiply_t
 from fastconv._kernels.grouped cimport each_group
 from fastconv._kernels.program cimport Call
-from fastconv._kernels.simd cimport LANES, REAL_BYTES, real, sibling, vec
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, sibling, splat, vec
 from fastconv._kernels.team cimport Team, read_team, spread
 from fastconv._kernels.tensor cimport (
     BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, list_pixels, moved, round_up,
@@ -14,7 +14,7 @@ from fastconv._kernels.tensor cimport (
 from fastconv._kernels.tile_grid cimport (
     Grid, Line, choose_taps, count_parts, count_points, count_tiles, input_cells, tile_start, transform_input,
 )
-from fastconv._kernels.tile_loops cimport Tile, each_tile, from_points, is_square, store_tile, turned
+from fastconv._kernels.tile_loops cimport Run, cells_left, each_tile, from_points, is_square, store_output, turned
 from fastconv._kernels.transforms cimport INPUT, MOST_CELLS, OUTPUT_GRADIENT, WEIGHTS
 from fastconv._kernels.window cimport Axis, count_taps, list_taps, output_step
 
@@ -73,49 +73,37 @@ cdef void to_points(int kind, const Grid* upright, const real* cells, real* poin
         by_shape(OUTPUT_GRADIENT, &grid, cells, points)
 
 
-cdef bint from_6x6(const Tile* tile, const real* products, Py_ssize_t step) noexcept nogil:
-    if tile.height == tile.width == tile.rows == tile.columns == 4 and tile.channels % LANES == 0:
-        return from_points(6, 6, 4, tile, products, step)
-    return from_points(6, 6, 0, tile, products, step)
-
-
-cdef bint from_4x4(const Tile* tile, const real* products, Py_ssize_t step) noexcept nogil:
-    if tile.height == tile.width == tile.rows == tile.columns == 2 and tile.channels % LANES == 0:
-        return from_points(4, 4, 2, tile, products, step)
-    return from_points(4, 4, 0, tile, products, step)
-
-
-cdef bint from_row(const Tile* tile, const real* products, Py_ssize_t step, Py_ssize_t points) noexcept nogil:
+cdef bint bring_back(const Run* run, Py_ssize_t first, Py_ssize_t end) noexcept nogil:
+    """`from_points`, for any shape of tile."""
+    cdef const Line* lines = run.lines
+    cdef Py_ssize_t points = count_points(lines)
+    cdef bint whole_vectors = run.channels % LANES == 0
+    if points == 36:
+        if lines[0].size == lines[1].size == 4 and whole_vectors:
+            return from_points(6, 6, 4, True, run, first, end)
+        return from_points(6, 6, 0, False, run, first, end)
+    if points == 16:
+        if lines[0].size == lines[1].size == 2 and whole_vectors:
+            return from_points(4, 4, 2, True, run, first, end)
+        return from_points(4, 4, 0, False, run, first, end)
     if points == 6:
-        return from_points(1, 6, 0, tile, products, step)
+        if whole_vectors:
+            return from_points(1, 6, 0, True, run, first, end)
+        return from_points(1, 6, 0, False, run, first, end)
     if points == 4:
-        return from_points(1, 4, 0, tile, products, step)
-    return from_points(1, 1, 0, tile, products, step)
+        return from_points(1, 4, 0, False, run, first, end)
+    return from_points(1, 1, 0, False, run, first, end)
 
 
-cdef inline bint bring_back(const Job* job, const Tile* tile, const real* products) noexcept nogil:
-    cdef Py_ssize_t height_points = job.lines[0].points, points = job.lines[1].points
-    cdef Tile row
-    if height_points == 1:
-        return from_row(tile, products, job.product_step, points)
-    if points == 1:
-        row = tile[0]
-        row.width, row.rows, row.columns = tile.height, 1, tile.rows
-        row.y_column_step, row.addend_column_step = tile.y_row_step, tile.addend_row_step
-        return from_row(&row, products, job.product_step, height_points)
-    if points == 6:
-        return from_6x6(tile, products, job.product_step)
-    return from_4x4(tile, products, job.product_step)
-
-
-cdef void redo_directly(const Call* call, const Tile* tile, Source* source, Py_ssize_t corner,
+cdef void redo_directly(const Call* call, const Run* run, Py_ssize_t tile, Source* source, Py_ssize_t corner,
                         char* scratch) noexcept nogil:
     """Sum a tile's products themselves, so that a NaN or an infinity stays within its windows."""
     cdef const Job* job = <const Job*>call.job
-    cdef Py_ssize_t a_rows[MOST_CELLS * MOST_CELLS]
-    cdef Py_ssize_t c_rows[MOST_CELLS * MOST_CELLS]
-    cdef vec values[MOST_CELLS * MOST_CELLS]
-    cdef Py_ssize_t i, row, column, vector
+    cdef const Line* along = &job.lines[1]
+    cdef Py_ssize_t w = tile_start(tile, along.size, along.gap), step = output_step(&call.window.axis[2])
+    cdef Py_ssize_t i, row, column, vector, at
+    cdef vec values[MOST_CELLS]
+    cdef vec bias
     cdef Product p
     if not source.is_staged:
         stage(<real*>(scratch + job.staged), &call.x, call.window, &source.region, &ZERO)
@@ -124,56 +112,49 @@ cdef void redo_directly(const Call* call, const Tile* tile, Source* source, Py_s
     p.taps = list_taps(call.window, call.window.axis[2].kernel, source.tables)
     for i in range(p.taps):
         source.tables[p.taps + i] = i * job.panel
-    p.rows, p.columns, p.depth = tile.rows * tile.columns, LANES, job.in_channels
-    for i in range(p.rows):
-        row, column = i // tile.columns, i % tile.columns
-        a_rows[i] = (row * job.lines[0].gap * output_step(&call.window.axis[1])
-                     + column * job.lines[1].gap * output_step(&call.window.axis[2]))
-        c_rows[i] = (row * MOST_CELLS + column) * LANES
-    p.a, p.a_rows, p.a_taps, p.a_step = <real*>(scratch + job.staged) + corner, a_rows, source.tables, 1
+    p.rows, p.columns, p.depth = cells_left(along, run.outputs - w), LANES, job.in_channels
+    p.a, p.a_taps = <real*>(scratch + job.staged) + corner + w * step, source.tables
+    p.a_row_step, p.a_step = along.gap * step, 1
     p.b_taps, p.b_step, p.panel = source.tables + p.taps, p.taps * job.panel, LANES
-    p.c, p.c_rows = <real*>values, c_rows
-    for vector in range(ceil_div(tile.channels, LANES)):
-        p.b = source.w + vector * LANES
-        multiply(&p)
-        store_tile(0, tile, vector * LANES, values)
+    p.c, p.c_row_step = <real*>values, LANES
+    for row in range(run.rows):
+        for vector in range(ceil_div(run.channels, LANES)):
+            at = vector * LANES
+            p.b, bias = source.w + at, splat(0) if run.bias == NULL else load(run.bias + at)
+            multiply(&p)
+            for i in range(p.rows):
+                column = w + i * along.gap
+                store_output(run, values[i] + bias, row * run.y_row_step + column * run.y_step + at,
+                             row * run.addend_row_step + column * run.addend_step + at, run.channels - at)
+        p.a += job.lines[0].gap * output_step(&call.window.axis[1])
 
 
-cdef inline Py_ssize_t cells_left(const Line* line, Py_ssize_t outputs) noexcept nogil:
-    return line.size if outputs > (line.size - 1) * line.gap else ceil_div(outputs, line.gap)
-
-
-cdef void store_panel(const Call* call, const Box* outputs, const Box* tiles, const Tensor* sums, Tile* tile,
-                      Py_ssize_t channel, Source* source, char* scratch) noexcept nogil:
+cdef void store_panel(const Call* call, const Box* outputs, const Box* tiles, const Tensor* sums, const Tensor* addend,
+                      Run* run, Py_ssize_t channel, Source* source, char* scratch) noexcept nogil:
     """Bring back every tile of the panel that starts at `channel` of the box."""
     cdef const Job* job = <const Job*>call.job
     cdef const Line* height = &job.lines[0]
-    cdef const Line* width = &job.lines[1]
     cdef const Axis* axes = &call.window.axis[0]
-    cdef const Tensor* addend = &tile.epilogue.addend
-    cdef const real* products = <real*>(scratch + job.products)
-    cdef Py_ssize_t n, d, i, j, h, w
-    tile.height, tile.width = height.size, width.size
-    tile.y_row_step, tile.y_column_step = elements(sums, HEIGHT) * height.gap, elements(sums, WIDTH) * width.gap
-    tile.addend, tile.addend_row_step, tile.addend_column_step = NULL, 0, 0
+    cdef Py_ssize_t n, d, i, j, h
+    run.lines, run.outputs = height, outputs.count[WIDTH]
+    run.products, run.pitch, run.point_step = <real*>(scratch + job.products), job.panel, job.product_step
+    run.y_row_step, run.y_step = elements(sums, HEIGHT) * height.gap, elements(sums, WIDTH)
+    run.addend, run.addend_row_step, run.addend_step = NULL, 0, 0
     if addend.data != NULL:
-        tile.addend_row_step = elements(addend, HEIGHT) * height.gap
-        tile.addend_column_step = elements(addend, WIDTH) * width.gap
+        run.addend_row_step, run.addend_step = elements(addend, HEIGHT) * height.gap, elements(addend, WIDTH)
     for n in range(outputs.count[BATCH]):
         for d in range(outputs.count[DEPTH]):
             for i in range(tiles.count[HEIGHT]):
                 h = tile_start(i, height.size, height.gap)
-                tile.rows = cells_left(height, outputs.count[HEIGHT] - h)
-                for j in range(tiles.count[WIDTH]):
-                    w = tile_start(j, width.size, width.gap)
-                    tile.columns = cells_left(width, outputs.count[WIDTH] - w)
-                    tile.y = row_of(sums, n, d, h) + w * elements(sums, WIDTH) + channel
-                    if addend.data != NULL:
-                        tile.addend = row_of(addend, n, d, h) + w * elements(addend, WIDTH) + channel
-                    if not bring_back(job, tile, products):
-                        redo_directly(call, tile, source, n * call.window.batch_step + d * output_step(&axes[0])
-                                      + h * output_step(&axes[1]) + w * output_step(&axes[2]), scratch)
-                    products += job.panel
+                run.rows, run.y = cells_left(height, outputs.count[HEIGHT] - h), row_of(sums, n, d, h) + channel
+                if addend.data != NULL:
+                    run.addend = row_of(addend, n, d, h) + channel
+                if not bring_back(run, 0, tiles.count[WIDTH]):
+                    for j in range(tiles.count[WIDTH]):
+                        if not bring_back(run, j, j + 1):
+                            redo_directly(call, run, j, source, n * call.window.batch_step
+                                          + d * output_step(&axes[0]) + h * output_step(&axes[1]), scratch)
+                run.products += tiles.count[WIDTH] * job.panel
 
 
 cdef void transform_term(const Line* lines, const Axis* axes, Py_ssize_t term, const real* w, Py_ssize_t channels,
@@ -259,24 +240,24 @@ cdef void convolve_group(const Call* call, const Box* outputs, Py_ssize_t group,
     p.b_step = p.panel = p.c_row_step = job.panel
 
     cdef Py_ssize_t first = outputs.start[CHANNEL] + group * (round_up(job.out_channels, job.panel) - job.out_channels)
-    cdef Tile tile
-    tile.epilogue = &epilogue
+    cdef Run run
+    run.clamp, run.low, run.high = epilogue.clamp, epilogue.low, epilogue.high
     cdef Ahead ahead
     ahead.count, p.ahead = 0, &ahead
     fetch_next_input(&ahead, call, outputs, source.region.start[CHANNEL], job.in_channels, REAL_BYTES)
     if sums.data != scratch + job.sums:
         fetch_later(&ahead, &call.y, outputs, REAL_BYTES)
     for i in range(ceil_div(outputs.count[CHANNEL], job.panel)):
-        tile.channels = min(job.panel, outputs.count[CHANNEL] - i * job.panel)
-        tile.bias = NULL if call.bias == NULL else <real*>call.bias + first
-        p.columns = round_up(tile.channels, LANES)
+        run.channels = min(job.panel, outputs.count[CHANNEL] - i * job.panel)
+        run.bias = NULL if call.bias == NULL else <real*>call.bias + first
+        p.columns = round_up(run.channels, LANES)
         source.w = <const real*>call.weights + first * count_taps(call.window) * job.in_channels
         if job.weight_step:
             multiply_plain(call, &p, source.w, scratch)
         else:
             multiply_transformed(job, &p, <const real*>call.weights + job.transformed
                                  + first * count_points(job.lines) * p.taps * p.depth, scratch)
-        store_panel(call, outputs, &tiles, &sums, &tile, i * job.panel, &source, scratch)
+        store_panel(call, outputs, &tiles, &sums, &epilogue.addend, &run, i * job.panel, &source, scratch)
         first += job.panel
     finish(call, outputs, &sums, epilogue.done)
 

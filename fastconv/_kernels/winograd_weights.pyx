@@ -13,7 +13,9 @@ from fastconv._kernels.tile_grid cimport (
     transform_input, whole_tiles,
 )
 from fastconv._kernels.tile_loops cimport cells_of, is_square, turned
-from fastconv._kernels.transforms cimport MOST_CELLS, OUTPUT_GRADIENT, WEIGHT_GRADIENT, Cells, tile_from_points
+from fastconv._kernels.transforms cimport (
+    MOST_CELLS, MOST_POINTS, OUTPUT_GRADIENT, WEIGHT_GRADIENT, Cells, columns_from_points, line_from_points,
+)
 from fastconv._kernels.window cimport ZEROS, Window, count_taps
 
 cdef multiply_t multiply = <multiply_t>sibling(__name__, "gemm", "multiply")
@@ -98,18 +100,21 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* s
 
 cdef inline void to_taps(int height_points, int points, int square, const Grid* grid, const real* sums,
                          real* taps) noexcept nogil:
-    cdef vec values[MOST_CELLS * MOST_CELLS]
+    cdef vec middle[MOST_CELLS * MOST_POINTS]
+    cdef vec line[MOST_CELLS]
     cdef Cells cells = cells_of(square, grid)
     cdef Py_ssize_t channel, vector, at, outputs = grid.vectors * LANES
     cdef int i, j
     for channel in range(grid.planes):
         for vector in range(grid.vectors):
-            tile_from_points(WEIGHT_GRADIENT, height_points, points, cells, sums + channel * outputs + vector * LANES,
-                             grid.point_step, values)
-            at = channel * grid.depth_step + vector * LANES
-            for i in range(cells.present_rows):
-                for j in range(cells.present_columns):
-                    store(taps + at + i * grid.height.step + j * grid.width.step, values[i * MOST_CELLS + j])
+            columns_from_points(WEIGHT_GRADIENT, height_points, points, cells.rows,
+                                sums + channel * outputs + vector * LANES, grid.point_step, middle)
+            for i in range(1 if height_points == 1 else cells.present_rows):
+                line_from_points(WEIGHT_GRADIENT, points, cells.columns, middle + i * points, line, 1)
+                at = channel * grid.depth_step + vector * LANES + i * grid.height.step
+                for j in range(points - 1):
+                    if j < cells.present_columns:
+                        store(taps + at + j * grid.width.step, line[j])
 
 
 cdef void taps_of(const Grid* upright, const real* sums, real* taps) noexcept nogil:
