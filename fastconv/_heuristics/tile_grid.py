@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastconv._core.problem import ConvProblem
 from fastconv._heuristics.partials import Band
-from fastconv._heuristics.staging import Runs
+from fastconv._heuristics.staging import spanning
 from fastconv._heuristics.threads import round_up
 
 
@@ -30,11 +30,6 @@ class Line(NamedTuple):
 
     def tiles(self, outputs: int) -> int:
         return _interleaved(outputs, self.size, self.gap)
-
-    @property
-    def last_tap(self) -> int:
-        chunk, phase = divmod(self.parts - 1, self.tap_step)
-        return ((chunk + 1) * self.taps - 1) * self.tap_step + phase
 
 
 @lru_cache(maxsize=256)
@@ -71,11 +66,7 @@ class Grid:
         self.points, self.parts = height.points * width.points, height.parts * width.parts
         #: The outputs of a run of interleaved tiles, along the height and the width.
         self.unit = (height.size * height.gap, width.size * width.gap)
-        self.runs = (
-            Runs(1, 1, stride[0], problem.span(0)),
-            Runs(1, 1, stride[1], height.last_tap * dilation[1] + 1),
-            Runs(1, 1, stride[2], width.last_tap * dilation[2] + 1),
-        )
+        self.runs = [spanning(problem, axis) for axis in range(3)]
         #: Of the whole layer.
         self.tiles = problem.batch * output[0] * height.tiles(output[1]) * width.tiles(output[2])
         #: The transformed weights over the plain ones.

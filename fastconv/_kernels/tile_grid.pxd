@@ -18,7 +18,8 @@ cdef struct Side:
     Py_ssize_t step        # elements between two cells
     Py_ssize_t first, end  # the cells that are not padding
     Py_ssize_t pitch       # elements between the points of two tiles
-    int points, cells, present
+    int points, cells
+    int present            # cells that count: a kernel's last parts may have fewer taps, and so need less input
 
 cdef struct Grid:
     # Tiles over channels-last cells, whose points are [point, tile, channel].
@@ -70,15 +71,8 @@ cdef inline Box whole_tiles(const Line* lines, const Box* outputs) noexcept nogi
 
 
 cdef inline Box input_cells(const Line* lines, const Window* window, const Box* outputs) noexcept nogil:
-    """What the tiles read: the last part's taps may run on past the kernel's."""
     cdef Box tiled = whole_tiles(lines, outputs)
-    cdef Box region = region_of(window, &tiled)
-    cdef Py_ssize_t last
-    cdef int i
-    for i in range(2):
-        last = first_tap(&lines[i], lines[i].parts - 1) + (lines[i].taps - 1) * lines[i].tap_step
-        region.count[DEPTH + 1 + i] += (last + 1 - window.axis[1 + i].kernel) * window.axis[1 + i].dilation
-    return region
+    return region_of(window, &tiled)
 
 
 cdef inline Side side_over(const Line* line, Py_ssize_t outputs, Py_ssize_t step, Py_ssize_t pitch) noexcept nogil:
@@ -106,6 +100,7 @@ cdef inline Py_ssize_t choose_part(Side* side, const Line* line, const Axis* axi
     """Make a side walk one part's input, in a region from `start`. Returns where that begins, in elements."""
     cdef Py_ssize_t cell = first_tap(line, part) * axis.dilation
     side.stride, side.first, side.end = axis.stride, -start - cell, axis.size - start - cell
+    side.present = line.size + taps_present(line, axis, part) - 1
     return cell * side.step
 
 

@@ -30,24 +30,27 @@ cdef inline bint holds(const Side* side, Py_ssize_t start, int cell) noexcept no
     return side.first <= start + cell * side.gap * side.stride < side.end
 
 
-cdef inline bint list_cells(int height_points, int points, const Grid* grid, Py_ssize_t d, Py_ssize_t h, Py_ssize_t w,
-                            const real* tile, Py_ssize_t row_step, Py_ssize_t column_step,
-                            const real** table) noexcept nogil:
-    """If a tile of input holds padding, list its cells and return True."""
-    cdef int i, j
-    if grid.zeros == NULL:
-        return False
-    cdef bint in_plane = grid.first_plane <= d < grid.end_plane, in_column
-    if (in_plane and holds(&grid.height, h, 0) and holds(&grid.height, h, height_points - 1)
-            and holds(&grid.width, w, 0) and holds(&grid.width, w, points - 1)):
-        return False
+cdef inline bint has_padding(const Grid* grid, Py_ssize_t d, Py_ssize_t h, Py_ssize_t w) noexcept nogil:
+    return grid.zeros != NULL and not (
+        grid.first_plane <= d < grid.end_plane and holds(&grid.height, h, 0) and holds(&grid.width, w, 0)
+        and holds(&grid.height, h, grid.height.present - 1) and holds(&grid.width, w, grid.width.present - 1))
+
+
+cdef inline void list_cells(int height_points, int points, bint padded, const Grid* grid, Py_ssize_t d, Py_ssize_t h,
+                            Py_ssize_t w, const real* tile, const real** table) noexcept nogil:
+    """List a tile of input. A cell that only absent taps would read may hold anything, so it repeats the last."""
+    cdef Py_ssize_t row_step = grid.height.gap * grid.height.stride * grid.height.step
+    cdef Py_ssize_t column_step = grid.width.gap * grid.width.stride * grid.width.step
+    cdef bint in_column
+    cdef int i, j, row, column
     for j in range(points):
-        in_column = in_plane and holds(&grid.width, w, j)
+        column = min(j, grid.width.present - 1)
+        in_column = padded and grid.first_plane <= d < grid.end_plane and holds(&grid.width, w, column)
         for i in range(height_points):
+            row = min(i, grid.height.present - 1)
             table[j * height_points + i] = grid.zeros
-            if in_column and holds(&grid.height, h, i):
-                table[j * height_points + i] = tile + i * row_step + j * column_step
-    return True
+            if not padded or in_column and holds(&grid.height, h, row):
+                table[j * height_points + i] = tile + row * row_step + column * column_step
 
 
 cdef inline Cells cells_of(int square, const Grid* grid) noexcept nogil:
@@ -60,15 +63,20 @@ cdef inline Cells cells_of(int square, const Grid* grid) noexcept nogil:
 
 cdef inline void each_tile(int kind, int height_points, int points, int square, const Grid* grid, const real* source,
                            real* target) noexcept nogil:
-    cdef Py_ssize_t n, d, i, j, h, w, vector, at, last = (grid.vectors - 1) * LANES - grid.back
+    cdef Py_ssize_t n, d, i, j, h, w, vector, at, shift, last = (grid.vectors - 1) * LANES - grid.back
     cdef Py_ssize_t row_step = grid.height.gap * grid.height.stride * grid.height.step
     cdef Py_ssize_t column_step = grid.width.gap * grid.width.stride * grid.width.step
     cdef Py_ssize_t plane = max(grid.height.tiles * grid.height.pitch, grid.width.tiles * grid.width.pitch)
     cdef Py_ssize_t point_step = grid.point_step
     cdef Cells cells = whole_cells(height_points, points) if kind == INPUT else cells_of(square, grid)
-    cdef const real* table[MOST_POINTS * MOST_POINTS]
+    cdef bint is_short = kind == INPUT and (grid.height.present < height_points or grid.width.present < points)
+    cdef const real* border[MOST_POINTS * MOST_POINTS]
+    cdef const real* inner[MOST_POINTS * MOST_POINTS]
+    cdef const real** table
     cdef const real* tile
     cdef real* own
+    if is_short:
+        list_cells(height_points, points, False, grid, 0, 0, 0, source, inner)
     for n in range(grid.images):
         for d in range(grid.planes):
             for i in range(grid.height.tiles):
@@ -78,11 +86,17 @@ cdef inline void each_tile(int kind, int height_points, int points, int square, 
                     tile = source + n * grid.batch_step + d * grid.depth_step + h * grid.height.step
                     tile += w * grid.width.step
                     own = target + i * grid.height.pitch + j * grid.width.pitch
-                    if kind == INPUT and list_cells(height_points, points, grid, d, h, w, tile, row_step, column_step,
-                                                    table):
+                    table, shift = NULL, tile - source
+                    if is_short:
+                        table = inner
+                    if kind == INPUT and has_padding(grid, d, h, w):
+                        list_cells(height_points, points, True, grid, d, h, w, tile, border)
+                        table, shift = border, 0
+                    if kind == INPUT and table != NULL:
                         for vector in range(grid.vectors):
                             at = min(vector * LANES, last)
-                            tile_to_points(kind, height_points, points, cells, tile, at, 0, table, own + at, point_step)
+                            tile_to_points(kind, height_points, points, cells, tile, shift + at, 0, table, own + at,
+                                           point_step)
                     else:
                         for vector in range(grid.vectors):
                             at = min(vector * LANES, last)
