@@ -60,6 +60,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--sample", type=positive(int), metavar="N", help="draw this many of the cases")
     add("--seed", type=int, default=0, help="seed of the draw")
     add("--max-batch", type=positive(int), metavar="N", help="cut larger batches down to this")
+    add("--max-gflop", type=positive(float), metavar="N", help="draw only from cases of at most this work")
     add("--chart", type=svg_file, metavar="FILE.svg", help="also draw the ratios into this file")
     add_measuring_options(parser)
     return parser
@@ -69,19 +70,20 @@ def select_cases(args: argparse.Namespace) -> list[Case]:
     gradients = args.pass_name == "gradients"
     if gradients and args.dtype == "int8":
         raise ValueError("there are no gradients of int8")
+    least = GRADIENT_BATCH if gradients else 1
     cases = [
-        case
+        replace(case, batch=max(least, min(case.batch, args.max_batch or case.batch)))
         for case in load_cases(args.cases)
         if case.family in args.family
         and any(text in case.name for text in args.name or [""])
         and not (gradients and case.family == "transposed")
     ]
+    cases = [case for case in cases if not args.max_gflop or case.flops <= args.max_gflop * 1e9]
     if not cases:
-        raise ValueError(f"no case in {args.cases} fits --family, --name and --pass")
+        raise ValueError(f"no case in {args.cases} fits --family, --name, --pass and --max-gflop")
     if args.sample and args.sample < len(cases):
         cases = [cases[i] for i in sorted(random.Random(args.seed).sample(range(len(cases)), args.sample))]
-    least = GRADIENT_BATCH if gradients else 1
-    return [replace(case, batch=max(least, min(case.batch, args.max_batch or case.batch))) for case in cases]
+    return cases
 
 
 def main(argv: Sequence[str] | None = None) -> int:

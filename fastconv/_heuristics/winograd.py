@@ -102,7 +102,7 @@ class WinogradTiling(DenseTiling):
         self.far_weights = self.weight_bytes + self.budget > machine.l2
 
     def most_scratch(self) -> int:
-        """Points that spill to L3 cost less than transforming the input again, or fetching the weights again."""
+        """Points that spill to L3 cost less than transforming the input or fetching the weights again."""
         return max(super().most_scratch(), min(self.machine.l3 // 4, MOST_SCRATCH))
 
     def floor(self) -> Box:
