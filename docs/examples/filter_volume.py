@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from _support import ExampleError, Floats, int_from, run
 
-SAMPLE_CHUNKS = (16, 256, 256)
+SAMPLE_CHUNKS = (8, 256, 512)
 SAMPLE_SIDE = 512
 
 

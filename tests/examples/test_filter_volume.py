@@ -17,7 +17,7 @@ def test_a_volume_larger_than_both_workers_memory_is_smoothed(tmp_path, capsys):
     assert list(tmp_path.iterdir()) == [output]
     signs = 1.0 - np.arange(640) // 20 % 2 * 2
     deep, wide = (scipy.ndimage.gaussian_filter1d(signs[:size], 1, radius=2) for size in (640, 512))
-    # The edge of this part passes through every chunk of two columns, and its faces meet their corners.
+    # This part crosses every face between chunks along the first two axes, and the edges where they meet.
     expected = np.einsum("i,j,k", deep, wide[250:265], wide[:45])
     np.testing.assert_allclose(zarr.open_array(output, mode="r")[:, 250:265, :45], expected, atol=1e-5)
 
