@@ -23,9 +23,13 @@ from fastconv._api.inputs import (
 from fastconv._api.post import Instruction, Program
 from fastconv._core import settings
 from fastconv._core.problem import ConvProblem, Order
+from fastconv._kernels.arrays import Allocator
 from fastconv._kernels.program import PostList
 from fastconv._planner import plan_for
 from fastconv._solvers.routine import Routine
+
+#: A result of more elements is allocated before it is planned, so that one that cannot be fails at once.
+VAST = 1 << 32
 
 
 def checked_bias(bias: Any, channels: int) -> Array | None:
@@ -72,6 +76,7 @@ class Described(NamedTuple):
     dtype: DType  #: of the result
     request: Request
     problem: ConvProblem
+    has_out: bool = False
 
     @classmethod
     def of(
@@ -100,7 +105,15 @@ class Described(NamedTuple):
         problem = ConvProblem(
             *geometry.problem[:12], arithmetic, x_order, y_order, prepared, not is_float(x.dtype), bfloat16
         )
-        return cls(geometry, result, Request(problem, method, workers), problem)
+        return cls(geometry, result, Request(problem, method, workers), problem, out is not None)
+
+    def allocator(self) -> Allocator:
+        """Of the result. With `out`, such as a file larger than memory, it is never called."""
+        frame, _, y, _ = self.geometry
+        allocate = frame.allocator(y, self.dtype, self.problem.y_order.channels_inner)
+        if not self.has_out and prod(allocate.shape) > VAST:
+            allocate()
+        return allocate
 
 
 class _BiasAlone:
@@ -128,10 +141,8 @@ class Call:
     def __init__(self, described: Described) -> None:
         geometry, problem = described.geometry, described.problem
         self.described, self.axes, self.channels = described, geometry.frame.axes, geometry.y.channels
-        self.allocate = geometry.frame.allocator(geometry.y, described.dtype, problem.y_order.channels_inner)
+        self.allocate = described.allocator()
         self.shape, self.real = self.allocate.shape, np.dtype(problem.dtype)
-        if prod(self.shape) > 1 << 32:
-            self.allocate()  # a result that cannot be allocated must fail before it is planned
         self.plan = described.request.plan()
         self.routine: Routine = _BiasAlone(described) if geometry.is_empty else self.plan._routine
 
@@ -154,13 +165,9 @@ class Call:
 
 def apart_from(out: Array, instruction: Instruction, may_be_out: bool = True) -> Instruction:
     """The instruction, with a copy of its operand if writing `out` would change that before it is read."""
-    operand = instruction[3]
-    if (
-        operand is None
-        or (operand is out and may_be_out and not instruction[4])
-        or not overlaps(operand, out)
-    ):
+    operand, in_place = instruction.operand, may_be_out and not instruction.per_channel
+    if operand is None or (in_place and operand is out) or not overlaps(operand, out):
         return instruction
-    if may_be_out and not instruction[4] and operand.__array_interface__ == out.__array_interface__:
+    if in_place and operand.__array_interface__ == out.__array_interface__:
         return instruction
-    return (*instruction[:3], operand.copy(order="K"), *instruction[4:])
+    return instruction.reading(operand.copy(order="K"), instruction.per_channel)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._api.call import apart_from
+from fastconv._api.call import VAST, apart_from
 from fastconv._api.dispatch import Request
 from fastconv._api.inputs import (
     Array,
@@ -54,8 +54,8 @@ class _Sweep:
         sizes = [1] * _AXES
         for axis, size in zip(self.axes, x.shape, strict=True):
             sizes[axis] *= size or 1
-        if prod(sizes) > 1 << 32 and out is None:
-            self.allocate()  # a result that cannot be allocated must fail before it is planned
+        if prod(sizes) > VAST and out is None:
+            self.allocate()
         batch, channels, depth, height, width = sizes
         image, planar = (depth, height, width), Order(False)
         problem = ConvProblem(
@@ -96,21 +96,22 @@ def sweep(
 
 def _sweep_slices(program: Program, x: Array, out: Array, workers: object) -> None:
     """For more dimensions than kernels have: merge those that can be, and loop over any that are left."""
-    arrays = [out, x, *(instruction[3] for instruction in program if instruction[3] is not None)]
+    arrays = [out, x, *(i.operand for i in program if i.operand is not None)]
     access: Any = [["readwrite"], *[["readonly"]] * (len(arrays) - 1)]
     views = np.nditer(arrays, ["external_loop"], access).itviews
     for index in np.ndindex(views[0].shape[:-_AXES]):
         y, source, *operands = (view[(*index, ...)] for view in views)
-        sliced = tuple(i if i[3] is None else (*i[:3], operands.pop(0), *i[4:]) for i in program)
+        sliced = tuple(i if i.operand is None else i.reading(operands.pop(0)) for i in program)
         sweep(sliced, source, workers, y)
 
 
 def broadcasting(program: Program, later_axes: int) -> Program:
     """The same, with values per channel as plain operands. `later_axes` follow the channel axis."""
-    ones = (1,) * later_axes
-    return tuple(
-        [(*i[:3], i[3].reshape(-1, *ones), False, i[5]) if i[4] and i[3] is not None else i for i in program]
-    )
+    shape, steps = (-1, *(1,) * later_axes), list(program)
+    for i, step in enumerate(program):
+        if step.per_channel and step.operand is not None:
+            steps[i] = step.reading(step.operand.reshape(shape))
+    return tuple(steps)
 
 
 def checked_gradient(dy: ArrayLike, shape: tuple[int, ...]) -> Array:

@@ -72,7 +72,7 @@ def _ending_of(ops: list[Op], program: Program) -> _Ending:
         return _Ending(None, None)
     low, high = -inf, inf
     for code, least, most, *_ in program[: -len(last.instructions)]:
-        if code != RELU[0]:
+        if code != RELU.code:
             return _Ending(last.args[:2], None)
         low, high = min(max(low, least), most), min(max(high, least), most)
     return _Ending(last.args[:2], (low, high))
@@ -95,9 +95,8 @@ def describe_integers(
     else:
         y_order = frame.order(checked_out(out, frame.shape(geometry.y)), type_name(out.dtype))
     conv = ConvProblem(*geometry.problem[:12], "float32", x_order, y_order, prepared, True)
-    return Described(
-        geometry, dtype, Request(IntegerProblem(conv, weights.is_centred), method, workers), conv
-    )
+    request = Request(IntegerProblem(conv, weights.is_centred), method, workers)
+    return Described(geometry, dtype, request, conv, out is not None)
 
 
 class IntegerCall:
@@ -106,10 +105,8 @@ class IntegerCall:
     def __init__(self, described: Described) -> None:
         geometry, problem = described.geometry, described.problem
         self.dtype, self.axes, self.channels = described.dtype, geometry.frame.axes, geometry.y.channels
-        self.allocate = geometry.frame.allocator(geometry.y, self.dtype, problem.y_order.channels_inner)
+        self.allocate = described.allocator()
         self.shape = self.allocate.shape
-        if prod(self.shape) > 1 << 32:
-            self.allocate()  # a result that cannot be allocated must fail before it is planned
         plan = described.request.plan()
         self.routine: IntegerRoutine | None = None if geometry.is_empty else plan._routine
         if self.routine is None:

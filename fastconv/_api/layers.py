@@ -31,7 +31,7 @@ Ready = tuple[Call, Any, Program, PostList | None]
 
 def _owned(op: Op) -> Op:
     """Values per channel are weights too, so the layer copies them. Operands stay the caller's."""
-    if not any(instruction[4] for instruction in op.instructions):
+    if not any(instruction.per_channel for instruction in op.instructions):
         return op
     return Op.makers[op.name](*(frozen(arg) if isinstance(arg, np.ndarray) else arg for arg in op.args))
 
@@ -56,7 +56,7 @@ class Layer:
         channels = self._options.channels[1]
         self._bias = None if (given := checked_bias(bias, channels)) is None else frozen(given)
         self._ops = [_owned(op) for op in as_ops(post)]
-        instructions_of([op for op in self._ops if any(i[4] for i in op.instructions)], (), channels)
+        instructions_of([op for op in self._ops if any(i.per_channel for i in op.instructions)], (), channels)
         self._dtype = None if dtype is None else as_dtype(dtype)
         self._integers, kind = None, "transposed" if self._transposed else "forward"
         if isinstance(w, Quantized):

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from functools import partial
-from math import inf, prod
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -63,9 +63,7 @@ class PoolCall:
     def __init__(self, described: Described) -> None:
         geometry, problem = described.geometry, described.problem
         self.described, self.axes = described, geometry.frame.axes
-        self.allocate = geometry.frame.allocator(geometry.y, described.dtype, problem.y_order.channels_inner)
-        if prod(self.allocate.shape) > 1 << 32:
-            self.allocate()  # a result that cannot be allocated must fail before it is planned
+        self.allocate = described.allocator()
         self.program = described.request.plan()._routine
         self.padding = (-inf if problem.kind == "max_pool" else 0.0) if geometry.is_empty else None
 

@@ -28,7 +28,7 @@ class _Gradient:
     """The way back through one call. Kernels get dy, and the number of each winner, with channels inner."""
 
     def __init__(self, call: PoolCall) -> None:
-        geometry, result, request, problem = call.described
+        geometry, result, request, problem, _ = call.described
         self.call, self.workers, self.taps = call, request.workers, problem.taps
         self.largest = problem.kind == "max_pool"
         self.real = np.dtype(problem.dtype)

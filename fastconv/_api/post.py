@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import inf
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,22 @@ from fastconv._kernels.opcodes import Opcode
 
 _CODES = {name: int(code) for name, code in Opcode.__members__.items()}
 
-#: The code, alpha, beta, the operand (None: beta), whether that has one value per channel, and whether
-#: the op's gradient is meant. See `PostOp` in program.pxd.
-Instruction = tuple[int, float, float, Array | None, bool, bool]
+
+class Instruction(NamedTuple):
+    """One step of an op, as `PostOp` in program.pxd holds it."""
+
+    code: int
+    alpha: float
+    beta: float
+    operand: Array | None = None  #: None: `beta` stands for it
+    per_channel: bool = False  #: whether the operand has one value per channel
+    gradient: bool = False  #: whether the op's gradient is meant
+
+    def reading(self, operand: Array, per_channel: bool = False) -> "Instruction":
+        """The same step with another operand."""
+        return Instruction(self.code, self.alpha, self.beta, operand, per_channel, self.gradient)
+
+
 Program = tuple[Instruction, ...]
 
 
@@ -90,13 +103,13 @@ def instructions_of(
         if op.name == "quantize":
             check_ending(ops)
         for instruction in op.instructions:
-            operand = instruction[3]
+            operand = instruction.operand
             if operand is None:
                 continue
             if on_host and type(operand) is not np.ndarray:
                 raise misplaced(f"the operand of ops.{op.name}")
-            if instruction[4] or operand.shape != shape:
-                _check_operand(op.name, operand, instruction[4], shape, channels)
+            if instruction.per_channel or operand.shape != shape:
+                _check_operand(op.name, operand, instruction.per_channel, shape, channels)
         program += op.instructions
     return program
 
@@ -118,23 +131,24 @@ def _check_operand(
 
 
 def plain(code: str, alpha: float = 0.0, beta: float = 0.0) -> Instruction:
-    return _CODES[code], alpha, beta, None, False, False
+    return Instruction(_CODES[code], alpha, beta)
 
 
 def with_operand(
     code: str, operand: Array | float, alpha: float = 1.0, per_channel: bool = False
 ) -> Instruction:
     if isinstance(operand, float):
-        return _CODES[code], alpha, operand, None, False, False
-    return _CODES[code], alpha, 0.0, operand, per_channel, False
+        return Instruction(_CODES[code], alpha, operand)
+    return Instruction(_CODES[code], alpha, 0.0, operand, per_channel)
 
 
 def gradient_of(op: Op, x: Array) -> Instruction:
     """What multiplies a gradient by the slope of an activation, or of `linear`, at `x`."""
     if op.name == "linear":
         return op.instructions[0]
-    code, alpha, beta = op.instructions[0][:3]
-    return _CODES["OPEN_CLIP"] if op.name in ("relu", "relu6") else code, alpha, beta, x, False, True
+    (step,) = op.instructions
+    code = _CODES["OPEN_CLIP"] if op.name in ("relu", "relu6") else step.code
+    return Instruction(code, step.alpha, step.beta, x, gradient=True)
 
 
 def check_differentiable(ops: Sequence[Op]) -> None:

@@ -55,7 +55,7 @@ def framing_of(options: Options) -> tuple[Framing, Options]:
 
 def check_timeless(ops: Sequence[Op], framing: Framing) -> None:
     for op in ops:
-        operands = [i[3] for i in op.instructions if i[3] is not None and not i[4]]
+        operands = [i.operand for i in op.instructions if i.operand is not None and not i.per_channel]
         if any((1, *operand.shape)[-1 - framing.channels_last] != 1 for operand in operands):
             raise ValueError(
                 f"the operand of the layer's {op!r} varies in time; pass its pieces to stream as post="

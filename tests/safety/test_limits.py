@@ -1,6 +1,7 @@
 """Sizes past 32 bits work. Sizes that cannot work are refused at once, under a cap on memory."""
 
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -162,3 +163,19 @@ def test_vast_strides_and_dilations_cost_nothing(isa, mode, groups, axis):
             call = Case(name, args, far)
             call.expected = Case(name, args, near).expected
             call.check()
+
+
+@pytest.mark.parametrize("name", ["conv", "integer conv", "max_pool"])
+def test_no_result_is_allocated_beside_a_vast_out(name, monkeypatch):
+    """It may be a file that is larger than memory."""
+    monkeypatch.setattr("fastconv._api.call.VAST", 0)
+    x, w = np.ones((1, 1, 1021, 1019), np.int8), np.ones((1, 1, 1, 1), np.int8)
+    arguments = {"conv": (x, w), "integer conv": (fc.Quantized(x, 1), fc.Quantized(w, 1)), "max_pool": (x, 1)}
+    out = np.zeros(x.shape, np.float32)
+    with fc.config_context(workers=1, workspace_limit=out.nbytes // 8):
+        tracemalloc.start()
+        getattr(fc, name.split()[-1])(*arguments[name], out=out)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < out.nbytes
+    assert (out == 1).all()
