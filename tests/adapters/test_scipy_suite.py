@@ -1,6 +1,7 @@
 """SciPy's installed tests of the functions that have adapters, run against the adapters."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.processes import run_python
@@ -20,19 +21,30 @@ SUITES = {
 }
 
 
-@pytest.mark.parametrize("package", SUITES)
-def test_scipys_own_tests_pass(package, tmp_path):
-    module, selection, least_calls = SUITES[package]
-    (tmp_path / "pytest.ini").touch()
+def run_suite(package, folder):
+    module, selection, _ = SUITES[package]
+    (folder / "pytest.ini").touch()
     arguments = ["-q", "-p", "support.adapters", "-p", "no:cacheprovider", "--assert=plain", "--tb=short"]
-    arguments += ["-c", str(tmp_path / "pytest.ini"), "--disable-warnings", "-m", "not slow", "-k", selection]
+    arguments += ["-c", str(folder / "pytest.ini"), "--disable-warnings", "-m", "not slow", "-k", selection]
     program = f"""
         import os, pathlib, sys, pytest, scipy
-        os.chdir({str(tmp_path)!r})
+        os.chdir({str(folder)!r})
         root = pathlib.Path(scipy.__file__).parent
         path = root / "{package}" / "tests" / "{module}.py"
         sys.exit(pytest.main([*{arguments!r}, f"--confcutdir={{root}}", str(path)]))
     """
-    output = run_python(program, timeout=300, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    return run_python(program, timeout=300, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Side by side, since each keeps only one core busy."""
+    with ThreadPoolExecutor() as pool:
+        return {name: pool.submit(run_suite, name, tmp_path_factory.mktemp(name)) for name in SUITES}
+
+
+@pytest.mark.parametrize("package", SUITES)
+def test_scipys_own_tests_pass(package, runs):
+    output = runs[package].result()
     print(output[-200:])
-    assert int(re.search(r"calls of fastconv: (\d+)", output)[1]) >= least_calls
+    assert int(re.search(r"calls of fastconv: (\d+)", output)[1]) >= SUITES[package][2]

@@ -5,6 +5,7 @@ import gc
 import io
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -325,9 +326,8 @@ def test_parametrized_weights(calls):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("imports", ["torch, fastconv", "fastconv, torch"])
-def test_both_libraries_share_one_pool_of_threads(imports):
-    program = f"""
+def test_both_libraries_share_one_pool_of_threads_in_either_order_of_imports():
+    program = """
         import os, {imports}
         from fastconv.interop.torch import accelerate
         torch.set_num_threads(3)
@@ -338,4 +338,6 @@ def test_both_libraries_share_one_pool_of_threads(imports):
         accelerate(model)(x).sum().backward()
         print(set(os.listdir("/proc/self/task")) == threads)
     """
-    assert run_python(program) == "True"
+    programs = [program.format(imports=names) for names in ("torch, fastconv", "fastconv, torch")]
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(run_python, programs)) == ["True", "True"]
