@@ -204,9 +204,11 @@ class WinogradShares(ShareTiling):
         self.panel, self.pass_tiles = self.vectors * lanes, depth_for(self.vectors, machine)
 
         def size_of(band: Band) -> int:
-            tiles, input_tiles, _ = grid.counts(*band)
+            """Of its points; or of its staged input, where a wide stride makes that larger."""
+            tiles, input_tiles, cells = grid.counts(*band)
             pitch = round_up(inputs * grid.parts, lanes)
-            return grid.points * (input_tiles * pitch + tiles * self.panel) * problem.itemsize
+            transformed = grid.points * (input_tiles * pitch + tiles * self.panel)
+            return max(transformed, cells * inputs) * problem.itemsize
 
         planes = min(problem.output[0], max(1, 2 * (problem.span(0) - 1)))
         band = fit_band(problem, config.partials, size_of, config.band_kb << 10, (1, planes, *grid.unit))
