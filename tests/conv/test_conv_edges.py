@@ -7,6 +7,7 @@ from support.convolutions import (
     LAYERS,
     PASSES,
     Case,
+    as_tuple,
     assert_equal,
     case,
     channels_inner,
@@ -171,3 +172,17 @@ def test_denormals_are_flushed_inside_a_call_only(name):
     result = call.run(workers=2)
     assert (result[0] if isinstance(result, tuple) else result).item() == 0
     assert tiny * np.float32(2) > 0
+
+
+@each_pass
+@pytest.mark.parametrize("layer", ["dense", "depthwise", "long"])
+def test_no_solver_multiplies_by_denormal_weights(name, layer):
+    """Such products are slow. With this input they would also be far from zero."""
+    call = layer_case(name, layer, bias=False)
+    call.args[0][...] = 1e30
+    call.args[1][...] = 0
+    call.args[1].flat[::2] = 1e-41
+    for plan in call.plans():
+        result = call.run(method=plan.method, workers=2)
+        assert not as_tuple(result)[0].any(), plan.method
+        assert np.float32(1e-41) * np.float32(2) > 0

@@ -40,6 +40,8 @@ class Draw:
 
     def placed(self, array):
         """The same values, lying in memory in any way."""
+        if isinstance(array, fc.Quantized):
+            return fc.Quantized(self.placed(array.values), array.scale, array.zero_point, array.axis)
         if self.chance(0.3) and array.dtype.kind != "V":
             array = self.pick(*DISGUISES, *[channels_inner] * 2 * (array.ndim > 2))(array)
         return guards.guarded(array, self.side) if self.side else array

@@ -79,8 +79,7 @@ def only_dot(draw, *terms):
 
 def integer_convolution(draw):
     call = bytes_cases.random_case.__wrapped__(draw.number(0, 1 << 30))
-    x, w = (fc.Quantized(draw.placed(q.values), q.scale, q.zero_point, q.axis) for q in call.arrays[:2])
-    call = call._replace(arrays=(x, w, draw.placed(call.arrays[2])))
+    call = call._replace(arrays=tuple(map(draw.placed, call.arrays)))
     with only_dot(draw, "uint8", "int8", "int16"):
         for method in call.methods():
             options = {"method": method, "workers": draw.pick(1, 2, 3)}
@@ -195,18 +194,22 @@ def pool(draw):
     draw.every_solver(call, lambda method: call.run(method=method))
 
 
-def recurrence(draw):
-    cell = draw.pick(*rnn_samples.CELLS)
+def random_recurrence(draw, cell, dtype):
     sizes = [draw.number(1, most) for most in (5, 14, 50, 50, 2)]
-    call = rnn_samples.sample(
+    return rnn_samples.sample(
         cell,
         *sizes,
         draw.pick(*DIRECTIONS),
         ragged=draw.chance(0.5),
         batch_first=draw.chance(0.5),
-        dtype="float64" if cell == "relu" or draw.chance(0.3) else "float32",
+        dtype=dtype,
         seed=draw.number(0, 1 << 30),
     )
+
+
+def recurrence(draw):
+    cell = draw.pick(*rnn_samples.CELLS)
+    call = random_recurrence(draw, cell, "float64" if cell == "relu" or draw.chance(0.3) else "float32")
     expected = call.both_passes(reference)
     call.x, call.dy = draw.placed(call.x), draw.placed(call.dy)
     if draw.side:
@@ -222,6 +225,33 @@ def recurrence(draw):
             with forced(plan, config):
                 rnn_samples.assert_close(call.run(**options), expected[0])
             draw.calls += 1
+
+
+def integer_recurrence(draw):
+    call = random_recurrence(draw, draw.pick(*rnn_samples.CELLS), "float32")
+    dtype, axis = draw.pick(*bytes_cases.BYTES), draw.pick(None, 0)
+    call.weights = {
+        key: draw.placed(fc.Quantized.from_float(w, dtype, axis) if w.ndim == 2 else w)
+        for key, w in call.weights.items()
+    }
+    expected = call.run(reference)
+    call.x = draw.placed(call.x)
+
+    def hold(result):
+        """A value near a half may round the other way. That moves its own sample a little, and is rare."""
+        rnn_samples.assert_close(result, expected, 0.05)
+        errors = np.abs(result[0] - expected[0]).max((1 if call.options["batch_first"] else 0, 2))
+        assert np.sum(errors > 1e-4) <= 2 + errors.size // 3
+        draw.calls += 1
+
+    with only_dot(draw, "uint8", "int8", "int16"):
+        for method in call.explain().candidates:
+            options = {"method": method, "workers": draw.pick(1, 2, 3)}
+            plan = call.explain(**options)
+            hold(call.run_layer(call.layer(**options)))
+            for config in (plan.config, *other_configs(plan, 2, draw.rng)):
+                with forced(plan, config):
+                    hold(call.run(**options))
 
 
 DESCRIPTORS = (
@@ -256,7 +286,7 @@ def descriptor(draw):
 KINDS = (
     *[convolution] * 11,
     *[integer_convolution, gradient] * 2,
-    *(bfloat16_convolution, pool, chain, stream, recurrence, descriptor),
+    *(bfloat16_convolution, pool, chain, stream, recurrence, integer_recurrence, descriptor),
 )
 
 
