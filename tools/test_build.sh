@@ -14,11 +14,17 @@ folder=build/$flavour
 python=(python)
 select="not examples"
 ignored=()
-need_peers=(--ignore-glob "tests/adapters/test_"{torch,onnx,dask}"*")
+need_peers=(--ignore-glob="tests/adapters/test_"{torch,onnx,dask}"*")
 test_extra=(pytest threadpoolctl ml_dtypes hypothesis)
 
 build() {
     FASTCONV_BUILD_DIR=$folder env "$@" python setup.py --quiet build --build-lib "$folder/lib"
+}
+
+# It shares its object files with `make build`.
+usual_build() {
+    folder=build/usual
+    build FASTCONV_BUILD_DIR=build
 }
 
 emulate() {
@@ -61,8 +67,7 @@ serial)
     build FASTCONV_BUILD_OPENMP=0
     ;;
 oldest)
-    folder=build/usual
-    build
+    usual_build
     python -m venv build/oldest
     read -ra pins < <(python -c 'import tomllib
 print(*(name.replace(">=", "==") for name in tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]))')
@@ -71,8 +76,7 @@ print(*(name.replace(">=", "==") for name in tomllib.load(open("pyproject.toml",
     ignored=("${need_peers[@]}")
     ;;
 nehalem | haswell)
-    folder=build/usual
-    build
+    usual_build
     emulate qemu-x86_64 -cpu "${flavour^},check=off" "$(command -v python)"
     ;;
 arm)
