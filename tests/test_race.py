@@ -7,12 +7,13 @@ import sys
 import threading
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
-from benchmarks import bars, chart, race, report, timing
+from benchmarks import balance, bars, chart, new_shapes, race, report, timing
 from benchmarks.cases import FAMILIES, load_cases, random_array
 from benchmarks.checks import ReferenceOperations, WrongResultError, check_close, check_conv, check_rnn
 from benchmarks.contest import Outcome, race_peers
@@ -295,3 +296,19 @@ def test_bars_report_each_figure_against_its_limit(capsys):
     assert (status, document["errors"]) == (0, {})
     assert [figure["bar"] for figure in document["figures"]] == ["overhead"] + 5 * ["post-ops"]
     assert all(figure["met"] == (figure["value"] <= figure["at_most"]) for figure in document["figures"])
+
+
+def test_the_balance_bar_counts_the_plans_that_have_the_work(capsys, tmp_path):
+    geometry = {"kernel": [1], "stride": [1], "pad": [[0, 0]], "dilation": [1], "groups": 1}
+    layers = [{"name": "", "n": 1, "c": 512, "k": 512, "spatial": [size], **geometry} for size in (1, 8192)]
+    (tmp_path / "cases.json").write_text(json.dumps({"conv": layers}))
+    _, document = run_json(bars, capsys, "balance", "--cases", str(tmp_path / "cases.json"))
+    figures = {figure["label"]: figure for figure in document["figures"]}
+    assert figures["128 cores, plans with the work"]["value"] == 3 * 2 * 3  # passes, orders and machines
+    assert figures["128 cores, worst divisible"]["met"]
+
+
+def test_a_stream_of_new_shapes_never_repeats_a_problem():
+    for draw in new_shapes.KINDS.values():
+        problems = [each for case in islice(new_shapes.fresh(draw), 200) for each in balance.passes(case)]
+        assert len(set(problems)) == len(problems) >= 400

@@ -6,10 +6,10 @@ from math import prod
 from operator import le
 from typing import NamedTuple
 
-from fastconv._core.machine import Machine
+from fastconv._core.machine import Machine, with_threads
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
 from fastconv._heuristics.rounds import Parts, Rounds
-from fastconv._heuristics.staging import Window
+from fastconv._heuristics.staging import Window, reach_of
 from fastconv._heuristics.threads import CACHE_LINE, TEAM_CYCLES, ceil_div, useful_threads
 
 #: A count for each of the five axes.
@@ -67,6 +67,9 @@ class Tiling(ABC):
     def layout(self, box: Box) -> Layout:
         """Scratch for any box up to this size."""
 
+    def scratch_bytes(self, box: Box) -> int:
+        return self.layout(box).scratch_bytes
+
     @abstractmethod
     def footprint(self, box: Box) -> int:
         """The bytes that should stay in cache while a box is computed."""
@@ -81,15 +84,17 @@ class Tiling(ABC):
 
     def floor(self) -> Box:
         """Below this size, cutting costs more in halos and idle lanes than the cache gives back."""
-        halo = [(self.problem.span(i) - 1) // self.problem.stride[i] for i in range(3)]
-        return (1, self.extent[CHANNEL], max(1, halo[0]), max(1, 2 * halo[1]), max(32, 4 * halo[2]))
+        depth, height, width = reach_of(self.problem).halo
+        return (1, self.extent[CHANNEL], depth or 1, 2 * height or 1, max(32, 4 * width))
 
     def box_of(self, parts: Box) -> list[int]:
         """The largest box when each axis is cut into `parts`."""
-        return [
-            extent if count == 1 else min(extent, -(-extent // (unit * count)) * unit)
-            for extent, unit, count in zip(self.extent, self.unit, parts, strict=True)
-        ]
+        box = list(self.extent)
+        for axis, count in enumerate(parts):
+            if count > 1:
+                unit = self.unit[axis]
+                box[axis] = min(box[axis], -(-box[axis] // (unit * count)) * unit)
+        return box
 
     def cut(self, parts: tuple[int, ...]) -> "Cut":
         box = self.box_of(parts)
@@ -113,22 +118,20 @@ class Cut(NamedTuple):
         return prod(self.parts) * self.box_cycles
 
 
-def _shrink(tiling: Tiling, box: list[int], floor: Box, measure: Callable[[Box], float], most: float) -> None:
-    """Cut axis after axis until `measure` is at most `most`. It is about linear in each count."""
-    size = measure(box)
+def _shrink(
+    tiling: Tiling, box: list[int], floor: Box, measure: Callable[[Box], float], size: float, most: float
+) -> None:
+    """Cut axis after axis until `measure`, which is `size`, is at most `most`. It is about linear in each."""
     for axis in tiling.order:
-        if size <= most:
-            return
         unit, count = tiling.unit[axis], box[axis]
-        least = ceil_div(floor[axis], unit) * unit
-        if count <= least:
-            continue
-        box[axis] = least
-        smallest = measure(box)
-        if smallest < most:
-            box[axis] += int((most - smallest) * (count - least) // (size - smallest)) // unit * unit
-            return
-        size = smallest
+        least = -(-floor[axis] // unit) * unit
+        if count > least:
+            box[axis] = least
+            smallest = measure(box)
+            if smallest <= most:
+                box[axis] += int((most - smallest) * (count - least) // (size - smallest)) // unit * unit
+                return
+            size = smallest
 
 
 def _most_scratch(tiling: Tiling) -> int:
@@ -138,26 +141,20 @@ def _most_scratch(tiling: Tiling) -> int:
 
 def fit_cache(tiling: Tiling) -> Cut:
     """The cut for one thread."""
-    machine, box = tiling.machine, list(tiling.extent)
-    _shrink(tiling, box, tiling.floor(), tiling.footprint, tiling.budget)
-
-    def scratch(box: Box) -> int:
-        return tiling.layout(box).scratch_bytes
-
-    most = _most_scratch(tiling)
-    _shrink(tiling, box, tiling.unit, scratch, most)
-    if most < machine.l2:  # a tight limit must hold although padding makes scratch grow in steps
-        while scratch(box) > most and (axis := _first_divisible(tiling, box)) is not None:
+    box, most = list(tiling.extent), _most_scratch(tiling)
+    if (size := tiling.footprint(box)) > tiling.budget:
+        _shrink(tiling, box, tiling.floor(), tiling.footprint, size, tiling.budget)
+    if (size := tiling.scratch_bytes(box)) > most:
+        _shrink(tiling, box, tiling.unit, tiling.scratch_bytes, size, most)
+    if most < tiling.machine.l2:  # a tight limit must hold although padding makes scratch grow in steps
+        while tiling.scratch_bytes(box) > most and (axis := _first_divisible(tiling, box)) is not None:
             box[axis] = max(tiling.unit[axis], box[axis] * 3 // 4 // tiling.unit[axis] * tiling.unit[axis])
-    parts = [ceil_div(extent, count) for extent, count in zip(tiling.extent, box, strict=True)]
-    box = tiling.box_of(parts)
-    cycles = tiling.cycles(box)
-    if cycles > LONGEST_BOX_CYCLES:
-        _shrink(tiling, box, tiling.unit, tiling.cycles, LONGEST_BOX_CYCLES)
-        parts = [ceil_div(extent, count) for extent, count in zip(tiling.extent, box, strict=True)]
-        box = tiling.box_of(parts)
-        cycles = tiling.cycles(box)
-    return Cut(tuple(parts), tuple(box), cycles + BOX_CYCLES)
+    cut = tiling.cut(tuple(map(ceil_div, tiling.extent, box)))
+    if (cycles := cut.box_cycles - BOX_CYCLES) > LONGEST_BOX_CYCLES:
+        box = list(cut.box)
+        _shrink(tiling, box, tiling.unit, tiling.cycles, cycles, LONGEST_BOX_CYCLES)
+        cut = tiling.cut(tuple(map(ceil_div, tiling.extent, box)))
+    return cut
 
 
 def _first_divisible(tiling: Tiling, box: Box) -> int | None:
@@ -203,8 +200,7 @@ def _for_team(tiling: Tiling, start: Cut, threads: int) -> tuple[float, Cut]:
         return all(map(le, box, start.box)) or (
             tiling.may_grow
             and tiling.footprint(box) <= max(tiling.budget, tiling.footprint(start.box))
-            and tiling.layout(box).scratch_bytes
-            <= max(_most_scratch(tiling), tiling.layout(start.box).scratch_bytes)
+            and tiling.scratch_bytes(box) <= max(_most_scratch(tiling), tiling.scratch_bytes(start.box))
             and cycles(parts) <= LONGEST_BOX_CYCLES
         )
 
@@ -214,10 +210,15 @@ def _for_team(tiling: Tiling, start: Cut, threads: int) -> tuple[float, Cut]:
     return found.time, Cut(found.parts, box, found.box_cycles, workers, found.balance * threads / workers)
 
 
-def deal(tiling: Tiling, repeats: int = 1, start: Cut | None = None) -> Cut:
-    """The cut for the machine's threads, from the `start` for one. Each task computes `repeats` boxes."""
+def deal(tiling: Tiling, repeats: int = 1, start: Cut | None = None, threads: int = 0) -> Cut:
+    """The cut for `threads`, or for the machine's, from the `start` for one.
+
+    Each task computes `repeats` boxes.
+    """
     whole = start or fit_cache(tiling)
     work = whole.cycles * work_share(tiling, whole)
-    threads = useful_threads(work * repeats, tiling.machine)
+    threads = useful_threads(
+        work * repeats, with_threads(tiling.machine, threads) if threads else tiling.machine
+    )
     time, cut = (_for_few if threads <= 2 else _for_team)(tiling, whole, threads)
     return whole if cut.workers > 1 and time * repeats + TEAM_CYCLES > work * repeats else cut

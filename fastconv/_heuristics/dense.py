@@ -1,6 +1,6 @@
 """Blocks for dense and grouped layers on the GEMM tile."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from fastconv._core.machine import Machine, tile_rows
@@ -8,10 +8,10 @@ from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvPro
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
 from fastconv._heuristics.staging import (
     Runs,
-    compact,
     move_cycles,
     odd_lines,
-    phased,
+    reach_of,
+    staged_cells,
     stream_cycles,
     window_of,
 )
@@ -59,12 +59,19 @@ def term_cycles(rows: int, vectors: int, panel: int, machine: Machine, load_cost
     return scale * _term_cycles(rows, vectors, panel, machine.registers, load_cost)
 
 
+@lru_cache(maxsize=1024)
+def _quickest_width(
+    widths: tuple[int, ...], rows: int, vectors: int, machine: Machine, load_cost: float
+) -> int:
+    return min(widths, key=lambda width: round(term_cycles(rows, vectors, width, machine, load_cost), 1))
+
+
 def best_panel(rows: int, vectors: int, machine: Machine) -> int:
     """The tile width with the least time. Of equals, the one that loads least."""
     widths = (4, 3, 2) if machine.registers > 16 else (2, 3)
     if vectors <= widths[0]:
         return vectors
-    return min(widths, key=lambda width: round(term_cycles(rows, vectors, width, machine), 1))
+    return _quickest_width(widths, rows, vectors, machine, 1.0)
 
 
 def pixel_panel(problem: ConvProblem, machine: Machine) -> int:
@@ -73,7 +80,7 @@ def pixel_panel(problem: ConvProblem, machine: Machine) -> int:
     if rows * 4 < sums:
         return min(8, sums // rows)
     widths = (3, 4, 2) if machine.registers > 16 else (2, 3)
-    return min(widths, key=lambda width: round(term_cycles(rows, 12, width, machine, 2.0), 1))
+    return _quickest_width(widths, rows, 12, machine, 2.0)
 
 
 def depth_for(panel_vectors: int, machine: Machine) -> int:
@@ -85,6 +92,11 @@ def band_kb(machine: Machine) -> int:
     return machine.l2 // 2 >> 10
 
 
+def traffic_cycles(itemsize: int, x_bytes: int, machine: Machine) -> float:
+    """To bring in an element of x or y, where no arithmetic hides that."""
+    return stream_cycles(itemsize, x_bytes, machine) * 0.6
+
+
 def tables_bytes(taps: int, pixels: int = 0) -> int:
     return 2 * POINTER * (taps + pixels)
 
@@ -94,18 +106,17 @@ class DenseTiling(Tiling):
 
     def __init__(self, problem: ConvProblem, config: DenseConfig, machine: Machine, unit: int) -> None:
         super().__init__(problem, machine)
-        self.config, self.channel_unit = config, unit
+        self.config, self.channel_unit, self.reach = config, unit, reach_of(problem)
         self.inputs, self.outputs, self.taps = problem.group_inputs, problem.group_outputs, problem.taps
         self.group_units = ceil_div(self.outputs, unit)
         self.extent = (problem.batch, problem.groups * self.group_units, *problem.output)
         self.budget = config.band_kb << 10
-        self.weight_bytes = problem.weight_count * self.itemsize
+        self.weight_bytes = problem.out_channels * self.inputs * self.taps * self.itemsize
         self.far_weights = self.weight_bytes > machine.l1  # in a network, even small ones have left L2
         depth, height, width = problem.size
         x_bytes = problem.batch * problem.in_channels * depth * height * width * self.itemsize
         self.channels_outer = self.weight_bytes > x_bytes
-        #: Cycles to bring in an element of x or y, where no arithmetic hides that.
-        self.traffic = stream_cycles(self.itemsize, x_bytes, machine) * 0.6
+        self.traffic = traffic_cycles(self.itemsize, x_bytes, machine)
 
     def share(self, box: Box) -> tuple[float, int]:
         """The groups in a box, and the output channels of each."""
@@ -117,13 +128,6 @@ class DenseTiling(Tiling):
         size = channels * self.inputs * self.taps * self.itemsize
         fetch = stream_cycles(size, self.weight_bytes + self.budget // 2, self.machine)
         return max(arithmetic, fetch) + 0.2 * min(arithmetic, fetch)
-
-
-def _staged_pixels(runs: list[Runs], box: Box) -> int:
-    pixels = box[BATCH]
-    for run, count in zip(runs, box[DEPTH:], strict=True):
-        pixels *= run.segments * ((count - 1) * run.pitch + run.halo)
-    return pixels
 
 
 class ChannelTiling(DenseTiling):
@@ -142,11 +146,9 @@ class ChannelTiling(DenseTiling):
                 for i in range(3)
             )
         )
-        self.sparse = problem.dilation != (1, 1, 1) or any(map(int.__gt__, problem.stride, problem.kernel))
-        self.spans = [Runs(1, 1, problem.stride[i], problem.span(i)) for i in range(3)]
 
     def runs(self, box: Box) -> list[Runs]:
-        return [compact(self.problem, i, box[DEPTH + i]) for i in range(3)] if self.sparse else self.spans
+        return self.reach.compact(box[DEPTH:])
 
     def floor(self) -> Box:
         _, channels, depth, height, width = super().floor()
@@ -162,7 +164,7 @@ class ChannelTiling(DenseTiling):
         pixels = box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]
         return lay_out(
             window,
-            0 if self.in_place else _staged_pixels(runs, box) * self.pitch * self.itemsize,
+            0 if self.in_place else staged_cells(runs, box[BATCH], *box[DEPTH:]) * self.pitch * self.itemsize,
             pixels * round_up(self.share(box)[1], self.lanes) * self.itemsize,
             tables_bytes(self.taps, pixels),
         )
@@ -170,7 +172,7 @@ class ChannelTiling(DenseTiling):
     def footprint(self, box: Box) -> int:
         pixels = box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]
         groups, channels = self.share(box)
-        inputs = _staged_pixels(self.runs(box), box) * self.inputs
+        inputs = staged_cells(self.runs(box), box[BATCH], *box[DEPTH:]) * self.inputs
         return int(groups * (inputs + pixels * channels) * self.itemsize) + pixels * 2 * POINTER
 
     def cycles(self, box: Box) -> float:
@@ -188,7 +190,7 @@ class ChannelTiling(DenseTiling):
                 spans[2].cells(box[WIDTH]) if problem.groups == 1 or not problem.x_order.channels_inner else 1
             )
             each = move_cycles(problem.x_order, True, self.inputs, row, lanes)
-            total += _staged_pixels(spans, box) * self.inputs * each + 600
+            total += staged_cells(spans, box[BATCH], *box[DEPTH:]) * self.inputs * each + 600
         if not (problem.y_order.plain and (problem.y_order.channels_inner or problem.out_channels == 1)):
             row = box[HEIGHT] * box[WIDTH] if box[WIDTH] == self.extent[WIDTH] else box[WIDTH]
             total += pixels * channels * move_cycles(problem.y_order, True, channels, row, lanes)
@@ -203,7 +205,7 @@ class PixelTiling(DenseTiling):
         self.unit = (1, 1, 1, 1, self.lanes)
 
     def runs(self, box: Box) -> list[Runs]:
-        return [phased(self.problem, i, box[DEPTH + i]) for i in range(3)]
+        return self.reach.phased(box[DEPTH:])
 
     def floor(self) -> Box:
         _, channels, depth, height, width = super().floor()
@@ -244,7 +246,8 @@ class PixelTiling(DenseTiling):
     def footprint(self, box: Box) -> int:
         pixels = box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]
         return (
-            2 * _staged_pixels(self.runs(box), box) * self.inputs + pixels * self.share(box)[1]
+            2 * staged_cells(self.runs(box), box[BATCH], *box[DEPTH:]) * self.inputs
+            + pixels * self.share(box)[1]
         ) * self.itemsize
 
     def cycles(self, box: Box) -> float:
@@ -262,7 +265,7 @@ class PixelTiling(DenseTiling):
         each = move_cycles(problem.x_order, False, self.inputs, row, lanes)
         if problem.stride[2] > 1:
             each = max(each + 0.25, 0 if problem.stride[2] == 2 and row >= lanes else 1.2)
-        total += _staged_pixels(runs, box) * self.inputs * each
+        total += staged_cells(runs, box[BATCH], *box[DEPTH:]) * self.inputs * each
         direct = problem.y_order.plain and (not problem.y_order.channels_inner or problem.out_channels == 1)
         if not direct or (flat and row > box[WIDTH]):
             pixels = box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]

@@ -1,6 +1,7 @@
 """Blocks for the weight gradient on the GEMM tile."""
 
-from math import isqrt
+from functools import lru_cache
+from math import isqrt, prod
 from typing import NamedTuple
 
 from fastconv._core.machine import Machine
@@ -14,10 +15,9 @@ from fastconv._heuristics.partials import (
     interleaved_window,
     partials_for,
     planar_window,
-    staged_cells,
     whole_band,
 )
-from fastconv._heuristics.staging import Runs, compact, move_cycles, odd_lines
+from fastconv._heuristics.staging import move_cycles, odd_lines, reach_of, staged_cells
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
 
@@ -65,6 +65,7 @@ def input_tile(problem: ConvProblem, machine: Machine) -> Tile:
     )
 
 
+@lru_cache(maxsize=2)
 def best_tile(problem: ConvProblem, machine: Machine) -> Tile:
     """Lanes along output channels, unless they are too few to fill them."""
     lanes, terms = machine.lanes(problem.itemsize), problem.group_inputs * problem.taps
@@ -84,6 +85,7 @@ def cache_share(problem: ConvProblem, machine: Machine) -> int:
     return min(machine.l2 // 4, machine.workspace_limit // 4) // problem.itemsize
 
 
+@lru_cache(maxsize=2)
 def channel_share(problem: ConvProblem, tile: Tile, machine: Machine) -> tuple[int, int]:
     """The inputs and outputs of a task: about as many of each, since both are staged anew for every task."""
     lanes = machine.lanes(problem.itemsize)
@@ -97,20 +99,17 @@ def channel_share(problem: ConvProblem, tile: Tile, machine: Machine) -> tuple[i
     ), outputs
 
 
-def band_runs(problem: ConvProblem, band: Band) -> list[Runs]:
-    return [compact(problem, axis, band[1 + axis]) for axis in range(3)]
-
-
+@lru_cache(maxsize=2)
 def band_for(problem: ConvProblem, inputs: int, outputs: int, partials: int, machine: Machine) -> Band:
-    padded = round_up(outputs, machine.lanes(problem.itemsize))
+    padded, reach = round_up(outputs, machine.lanes(problem.itemsize)), reach_of(problem)
 
     def size(band: Band) -> int:
-        pixels = band.images * band.planes * band.rows * band.width
-        return staged_cells(band_runs(problem, band), band) * inputs + pixels * (padded + 4 // band.width)
+        return staged_cells(reach.compact(band[1:]), *band) * inputs + prod(band) * (padded + 4 // band[3])
 
     return fit_band(problem, partials, size, cache_share(problem, machine))
 
 
+@lru_cache(maxsize=2)
 def dense_partials(problem: ConvProblem, machine: Machine) -> int:
     lanes = machine.lanes(problem.itemsize)
     return partials_for(
@@ -158,12 +157,12 @@ def default_tiles(problem: ConvProblem, machine: Machine) -> TileConfig:
     """Start from a partial's pixels with all channels. Shrink the channels, then the rows, then the width."""
     tile, partials = best_tile(problem, machine), dense_partials(problem, machine)
     lanes, budget = machine.lanes(problem.itemsize), 2 * cache_share(problem, machine)
-    image = Band(1, *problem.output)
-    cells, pixels = staged_cells(band_runs(problem, image), image), image.planes * image.rows * image.width
+    image = problem.output
+    cells, pixels, taps = staged_cells(reach_of(problem).compact(image), 1, *image), prod(image), problem.taps
     inputs, outputs = problem.group_inputs, problem.group_outputs
     least_inputs, least_outputs = channel_share(problem, tile, machine)
     unit = lanes if tile.input_lanes else tile.vectors * lanes
-    while inputs * (outputs * problem.taps + cells) + outputs * pixels > budget:
+    while inputs * (outputs * taps + cells) + outputs * pixels > budget:
         if outputs > least_outputs and (outputs > inputs or inputs == least_inputs):
             outputs = max(least_outputs, outputs // 2 // unit * unit)
         elif inputs > least_inputs:
@@ -186,8 +185,8 @@ class GemmShares(ShareTiling):
         super().__init__(problem, machine, band, partials)
         self.tile, self.panel = tile, tile.vectors * self.lanes
         self.pass_pixels = depth_for(tile.vectors, machine)
-        self.runs = band_runs(problem, band)
-        self.cells = staged_cells(self.runs, band)
+        self.runs = reach_of(problem).compact(band[1:])
+        self.cells = staged_cells(self.runs, *band)
         self.interleaved = tile.input_lanes or problem.x_order.channels_inner
         inputs, outputs = channels
         input_unit = self.lanes if inputs >= self.lanes and self.interleaved else 1

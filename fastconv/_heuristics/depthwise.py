@@ -1,5 +1,6 @@
 """Blocks for depthwise layers and small groups."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from fastconv._core.machine import Machine
@@ -9,9 +10,9 @@ from fastconv._heuristics.dense import PLANAR_PENALTY, POINTER
 from fastconv._heuristics.staging import (
     Runs,
     bare_window,
-    compact,
     move_cycles,
-    phased,
+    reach_of,
+    staged_cells,
     window_of,
 )
 from fastconv._heuristics.threads import ceil_div, round_up
@@ -46,6 +47,7 @@ def rolled_rows(problem: ConvProblem, machine: Machine) -> int:
     return (machine.registers - width) // (width + 1)
 
 
+@lru_cache(maxsize=256)
 def row_cycles(kernel: int, stride: int, chunk: int, load_cost: float) -> float:
     """One kernel row for a tile of 8 outputs."""
     chunks = kernel // chunk if chunk > 1 else 0
@@ -54,12 +56,15 @@ def row_cycles(kernel: int, stride: int, chunk: int, load_cost: float) -> float:
     return chunks * sliding + (kernel - chunks * chunk) * max(5.5, (8 * load_cost + 1) / 1.8)
 
 
-def chunks_for(problem: ConvProblem, axis: int) -> list[int]:
+def chunks_for(problem: ConvProblem, axis: int) -> tuple[int, ...]:
     """The valid chunks along an axis, the best first."""
-    kernel, stride = problem.kernel[axis], problem.stride[axis]
-    sliding = CHUNKS.get(stride, ()) if problem.dilation[axis] == 1 else ()
-    chunks = [chunk for chunk in reversed(sliding) if chunk <= kernel]
-    return sorted([*chunks, 1], key=lambda chunk: row_cycles(kernel, stride, chunk, 1.5))
+    return _chunks(problem.kernel[axis], problem.stride[axis]) if problem.dilation[axis] == 1 else (1,)
+
+
+@lru_cache(maxsize=64)
+def _chunks(kernel: int, stride: int) -> tuple[int, ...]:
+    chunks = [chunk for chunk in reversed(CHUNKS.get(stride, ())) if chunk <= kernel]
+    return tuple(sorted([*chunks, 1], key=lambda chunk: row_cycles(kernel, stride, chunk, 1.5)))
 
 
 def tile_for(outputs: int) -> int:
@@ -75,7 +80,7 @@ class VectorTiling(Tiling):
         self.config, self.budget = config, config.band_kb << 10
         self.inputs, self.outputs = problem.group_inputs, problem.group_outputs
         self.extent = (problem.batch, max(1, problem.out_channels // self.lanes), *problem.output)
-        self.spreads = not rotates(problem, self.lanes)
+        self.spreads, self.spans = not rotates(problem, self.lanes), reach_of(problem).spans
         channels_inner = problem.x_order.channels_inner
         self.in_place = (
             problem.x_order.plain
@@ -106,9 +111,9 @@ class VectorTiling(Tiling):
 
     def region(self, box: Box) -> list[int]:
         """The most input cells that a box reads along each axis. Zero padding is not staged."""
-        problem = self.problem
-        spans = [problem.span(i, box[DEPTH + i]) for i in range(3)]
-        return list(map(min, spans, problem.size)) if problem.mode == "zeros" else spans
+        depth, height, width = self.spans
+        spans = [depth.cells(box[DEPTH]), height.cells(box[HEIGHT]), width.cells(box[WIDTH])]
+        return list(map(min, spans, self.problem.size)) if self.problem.mode == "zeros" else spans
 
     def pitches(self, box: Box) -> tuple[int, int]:
         """Elements to a pixel of the staged input, and of the input spread over the lanes."""
@@ -182,6 +187,7 @@ class PlaneTiling(Tiling):
     def __init__(self, problem: ConvProblem, config: DepthwiseConfig, machine: Machine) -> None:
         super().__init__(problem, machine)
         self.config, self.budget = config, config.band_kb << 10
+        self.reach = reach_of(problem)
         self.multiplier, self.along_rows = problem.group_outputs, config.chunk == 0
         self.extent = (problem.batch, problem.in_channels, *problem.output)
         self.tile = tile_for(
@@ -196,17 +202,13 @@ class PlaneTiling(Tiling):
         return (batch, channels, 2 * depth, max(2 * height, 8), max(width, 16 * self.lanes))
 
     def runs(self, box: Box) -> list[Runs]:
-        problem = self.problem
-        rows = compact(problem, 1, box[HEIGHT])
-        if self.config.chunk > 1:
-            rows = Runs(1, 1, problem.stride[1], problem.span(1))
-        return [compact(problem, 0, box[DEPTH]), rows, phased(problem, 2, box[WIDTH])]
+        runs = self.reach.planar(box[DEPTH:])
+        return [runs[0], self.reach.spans[1], runs[2]] if self.config.chunk > 1 else runs
 
     def plane_cells(self, runs: list[Runs], box: Box) -> int:
         """The staged elements of one channel."""
-        cells = box[BATCH] * runs[0].cells(box[DEPTH]) * runs[1].cells(box[HEIGHT])
-        segments = runs[0].segments * runs[1].segments * runs[2].segments
-        return segments * cells * round_up(runs[2].cells(box[WIDTH]), self.lanes)
+        row = runs[2].cells(box[WIDTH])
+        return staged_cells(runs, box[BATCH], *box[DEPTH:]) // row * round_up(row, self.lanes)
 
     def planes(self, cells: int, box: Box) -> int:
         """Channels staged at a time: as many as stay in L1, or whole pixels if they are interleaved."""

@@ -15,9 +15,8 @@ from fastconv._heuristics.partials import (
     interleaved_window,
     partials_for,
     planar_window,
-    staged_cells,
 )
-from fastconv._heuristics.staging import Runs, compact, move_cycles, odd_lines, phased, spanning
+from fastconv._heuristics.staging import move_cycles, odd_lines, reach_of, staged_cells
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
 #: `MAX_TAPS` of planar_weights.pyx.
@@ -78,18 +77,18 @@ class VectorShares(ShareTiling):
     def __init__(self, problem: ConvProblem, config: ShareConfig, machine: Machine) -> None:
         inputs, lanes = problem.group_inputs, machine.lanes(problem.itemsize)
         self.spreads, self.in_place = not rotates(problem, lanes), reads_in_place(problem, lanes)
-        self.runs = [spanning(problem, axis) for axis in range(3)]
+        self.runs = reach_of(problem).spans
         vectors = min(config.channels, ceil_div(problem.out_channels, lanes))
 
         def size(band: Band) -> int:
-            cells = prod(band) * prod(problem.stride) if self.in_place else staged_cells(self.runs, band)
+            cells = prod(band) * prod(problem.stride) if self.in_place else staged_cells(self.runs, *band)
             return machine.vector_bytes * ((cells + prod(band)) * vectors + self.spreads * cells * inputs)
 
         budget = config.band_kb * 3 << 9 if self.in_place else _budget(config, machine)
         unit = (1, 1, 1, min(problem.output[2], 64) if self.in_place else 1)
         band = fit_band(problem, config.partials, size, budget, unit)
         super().__init__(problem, machine, band, config.partials)
-        self.cells = staged_cells(self.runs, self.band)
+        self.cells = staged_cells(self.runs, *band)
         self.extent = (self.partials, 1, 1, problem.out_channels, 1)
         self.unit, self.share = (1, 1, 1, lanes, 1), (1, 1, vectors * lanes)
         common = gcd(problem.stride[2], problem.dilation[2])
@@ -136,29 +135,21 @@ class PlaneShares(ShareTiling):
     """Lanes along the width. A box has whole groups."""
 
     def __init__(self, problem: ConvProblem, config: ShareConfig, machine: Machine) -> None:
-        self.problem = problem
+        reach = reach_of(problem)
 
         def size(band: Band) -> int:
-            elements = staged_cells(self.runs_of(band), band) * problem.group_inputs
+            elements = staged_cells(reach.planar(band[1:]), *band) * problem.group_inputs
             return (elements + prod(band) * problem.group_outputs) * config.channels * problem.itemsize
 
         unit = (1, 1, 1, machine.lanes(problem.itemsize))
         band = fit_band(problem, config.partials, size, _budget(config, machine), unit)
         super().__init__(problem, machine, band, config.partials)
-        self.runs = self.runs_of(band)
-        self.cells = staged_cells(self.runs, band)
+        self.runs = reach.planar(band[1:])
+        self.cells = staged_cells(self.runs, *band)
         self.unit, self.share = (
             (1, 1, self.inputs, self.outputs, 1),
             (config.channels, self.inputs, self.outputs),
         )
-
-    def runs_of(self, band: Band) -> list[Runs]:
-        problem = self.problem
-        return [
-            compact(problem, 0, band.planes),
-            compact(problem, 1, band.rows),
-            phased(problem, 2, band.width),
-        ]
 
     def elements(self, box: Box) -> int:
         return box[1] * self.outputs * (1 + self.inputs * self.taps)

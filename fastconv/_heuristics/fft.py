@@ -1,12 +1,13 @@
 """Blocks for the FFT solver. A *block* is one transform; an *item* is the blocks that one task takes."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
-from math import log2, prod, sqrt
+from functools import lru_cache
+from math import ceil, log2, prod, sqrt
 from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
+from fastconv._heuristics.staging import reach_of
 from fastconv._heuristics.threads import (
     CACHE_LINE,
     Schedule,
@@ -37,6 +38,9 @@ MOST_RUN, MOST_PARTIALS = 128, 8
 _RUN_CELLS = 1 << 23
 
 
+Lengths = tuple[int, int, int]
+
+
 class FftConfig(NamedTuple):
     """A block's length along each axis, 1 where there is no transform; and the size of an item's blocks."""
 
@@ -64,18 +68,32 @@ def _axis_cycles(length: int, lines: int, itemsize: int, machine: Machine) -> fl
     return cycles * ((1 - alone) * spill + alone * (0.9 + 0.4 * width))
 
 
+def _move_cycles(problem: ConvProblem) -> float:
+    """Per cell of a block: staging a group's inputs, and storing its outputs."""
+    staging = STAGE_CYCLES * (2 if problem.x_order.channels_inner and problem.in_channels > 1 else 1)
+    storing = STORE_CYCLES * (2 if problem.y_order.channels_inner and problem.out_channels > 1 else 1)
+    return problem.group_inputs * staging + problem.group_outputs * storing
+
+
+def _least_rates(problem: ConvProblem, machine: Machine) -> tuple[float, float]:
+    """Lower bounds on the cycles for each cell of every block, and for each cell of one: the kernels'."""
+    inputs, outputs, itemsize = problem.group_inputs, problem.group_outputs, problem.itemsize
+    transform = (3 - problem.kernel.count(1)) * AXIS_CYCLES * (1 if itemsize == 4 else 1.7)
+    products = inputs * outputs * PRODUCT_CYCLES * itemsize / machine.vector_bytes
+    kernels = 0 if problem.prepared else inputs * problem.out_channels * (transform + STAGE_CYCLES)
+    return (inputs + outputs) * transform + products + _move_cycles(problem), kernels
+
+
 def least_cycles(problem: ConvProblem, machine: Machine) -> float:
-    """As if blocks did not overlap."""
-    axes = 3 - problem.kernel.count(1)
-    transform = axes * AXIS_CYCLES * (1 if problem.dtype == "float32" else 1.7)
-    cells = problem.batch * prod(problem.output) * prod(strides_of(problem))
-    pairs = problem.in_channels * problem.out_channels // problem.groups
-    products = pairs * PRODUCT_CYCLES * problem.itemsize / machine.vector_bytes
-    return (
-        CALL_CYCLES
-        + ITEM_CYCLES
-        + cells * ((problem.in_channels + problem.out_channels) * transform + products)
-    )
+    """As if blocks did not overlap, and the kernels' were no larger than the kernels."""
+    cells, kernel = problem.batch * problem.groups, 1
+    for outputs, stride, span in zip(
+        problem.output, strides_of(problem), reach_of(problem).spans, strict=True
+    ):
+        cells *= (outputs - 1) * min(stride, span.halo) + span.halo
+        kernel *= span.halo
+    of_blocks, of_kernels = _least_rates(problem, machine)
+    return CALL_CYCLES + ITEM_CYCLES + cells * of_blocks + kernel * of_kernels
 
 
 class Blocking:
@@ -83,7 +101,7 @@ class Blocking:
 
     def __init__(self, problem: ConvProblem, config: FftConfig) -> None:
         self.problem, self.lengths, self.strides = problem, config[:3], strides_of(problem)
-        self.spans = [problem.span(axis) for axis in range(3)]
+        self.spans = [span.halo for span in reach_of(problem).spans]
         #: The outputs of a block along each axis.
         self.steps = [
             (n - span) // s + 1 for n, span, s in zip(self.lengths, self.spans, self.strides, strict=True)
@@ -98,6 +116,17 @@ class Blocking:
         self.item = self._item(config.item_kb << 10)
         self.parts = list(map(ceil_div, self.extent, self.item))
         self.items: int = prod(self.parts)
+        #: The kernels that are transformed at a time.
+        self.filters = min(
+            problem.groups * self.pairs, round_up(max(1, (256 << 10) // self.spectrum_bytes), 4)
+        )
+        self.runs = self._runs() if problem.kind == "weights" else (1, 1)
+        #: That can run at once.
+        self.tasks = (
+            self.parts[0] * min(MOST_PARTIALS, self.runs[1]) if problem.kind == "weights" else self.items
+        )
+        self.scratch_bytes = self._scratch_bytes()
+        self._cycles: dict[tuple[int, int], float] = {}
 
     def _item(self, budget: int) -> list[int]:
         problem, item = self.problem, [1] * 5
@@ -130,7 +159,7 @@ class Blocking:
             * self.spectrum_bytes
         )
 
-    def scratch_bytes(self) -> int:
+    def _scratch_bytes(self) -> int:
         """An item's buffers, SciPy's lines, and what delivering a result needs."""
         problem = self.problem
         staged = problem.group_inputs * prod(
@@ -142,14 +171,10 @@ class Blocking:
             * self.spectrum_bytes
         )
         if problem.kind == "weights":
-            buffers += self.weights_bytes() + 2 * self.filters() * self.spectrum_bytes
+            buffers += self.weights_bytes() + 2 * self.filters * self.spectrum_bytes
         return round_up(buffers + 3 * _SIDE_BY_SIDE * max(self.lengths) + (128 << 10), CACHE_LINE)
 
-    def filters(self) -> int:
-        """The kernels that are transformed at a time."""
-        return min(self.problem.groups * self.pairs, round_up(max(1, (256 << 10) // self.spectrum_bytes), 4))
-
-    def runs(self) -> tuple[int, int]:
+    def _runs(self) -> tuple[int, int]:
         """The weight gradient's items in one run, and the runs of each part of the groups."""
         items = self.items // self.parts[0]
         problem = self.problem
@@ -167,49 +192,44 @@ class Blocking:
     def _transform_cycles(self, arrays: int, machine: Machine) -> float:
         """Per cell, where `arrays` blocks are transformed together."""
         cells, itemsize = arrays * self.cells, self.problem.itemsize
-        return sum(_axis_cycles(n, cells // n, itemsize, machine) for n in self.lengths if n > 1)
+        return sum([_axis_cycles(n, cells // n, itemsize, machine) for n in self.lengths if n > 1])
 
     def cycles(self, machine: Machine) -> float:
+        key = machine.l2, machine.vector_bytes
+        if key not in self._cycles:
+            self._cycles[key] = self._estimate(machine)
+        return self._cycles[key]
+
+    def _estimate(self, machine: Machine) -> float:
         problem, together = self.problem, prod(self.item)
         inputs, outputs = problem.group_inputs, problem.group_outputs
-        transforms = sum(n * self._transform_cycles(n * together, machine) for n in (inputs, outputs))
-        moves = (
-            inputs * STAGE_CYCLES * (2 if problem.x_order.channels_inner and problem.in_channels > 1 else 1)
+        transforms = inputs * (each := self._transform_cycles(inputs * together, machine))
+        transforms += outputs * (
+            each if outputs == inputs else self._transform_cycles(outputs * together, machine)
         )
-        moves += (
-            outputs * STORE_CYCLES * (2 if problem.y_order.channels_inner and problem.out_channels > 1 else 1)
-        )
+        moves = _move_cycles(problem)
         products = self.pairs * PRODUCT_CYCLES * self.spectrum_bytes / machine.vector_bytes
         total = prod(self.extent) * (self.cells * (transforms + moves) + products)
         weights = self.item[0] * self.pairs * self.spectrum_bytes
         total += self.items * (ITEM_CYCLES + weights / (24 if 2 * weights < machine.l2 else 2.3))
-        total *= 1.0 if self.scratch_bytes() < 6 * machine.l2 else 1.15
+        total *= 1.0 if self.scratch_bytes < 6 * machine.l2 else 1.15
         filters = problem.groups * self.pairs
-        once = filters * self.cells * (self._transform_cycles(self.filters(), machine) + STAGE_CYCLES)
-        once += ITEM_CYCLES / 2 * ceil_div(filters, self.filters())
+        once = filters * self.cells * (self._transform_cycles(self.filters, machine) + STAGE_CYCLES)
+        once += ITEM_CYCLES / 2 * ceil_div(filters, self.filters)
         return (
-            CALL_CYCLES
-            + total
-            + once * (self.runs()[1] if problem.kind == "weights" else not problem.prepared)
+            CALL_CYCLES + total + once * (self.runs[1] if problem.kind == "weights" else not problem.prepared)
         )
 
-    def tasks(self) -> int:
-        """That can run at once."""
-        return (
-            self.parts[0] * min(MOST_PARTIALS, self.runs()[1])
-            if self.problem.kind == "weights"
-            else self.items
-        )
-
-    def coarseness(self) -> float:
-        """What idle threads would cost. Blocks must suit any thread count, so a few are assumed."""
-        return 0.4 + 0.3 / thread_balance(self.tasks(), 2) + 0.3 / sqrt(thread_balance(self.tasks(), 4))
+    def cost(self, machine: Machine) -> float:
+        """With what idle threads would cost. Blocks must suit any thread count, so a few are assumed."""
+        idle = 0.4 + 0.3 / thread_balance(self.tasks, 2) + 0.3 / sqrt(thread_balance(self.tasks, 4))
+        return self.cycles(machine) * idle
 
     def schedule(self, machine: Machine) -> Schedule:
-        tasks, shared, problem = self.tasks(), 0, self.problem
+        tasks, shared, problem = self.tasks, 0, self.problem
         if problem.kind == "weights":
             shared = 8 * (tasks // self.parts[0] + 2) * (problem.weight_count + problem.out_channels)
-        scratch = self.scratch_bytes()
+        scratch = self.scratch_bytes
         workers = max(1, min(machine.threads, tasks, (machine.workspace_limit - shared) // scratch))
         burst = burst_of(self.cycles(machine) / tasks)
         return Schedule(
@@ -223,6 +243,9 @@ class Blocking:
         )
 
 
+blocking_of = lru_cache(maxsize=16)(Blocking)
+
+
 class Items(NamedTuple):
     """Along the groups, the images and each axis: the items, and the blocks in one."""
 
@@ -230,38 +253,96 @@ class Items(NamedTuple):
     blocks: tuple[int, ...]
 
 
-def _lengths(problem: ConvProblem, ratio: float) -> list[int]:
-    """Blocks near `ratio` times the kernel, evened out over the outputs."""
-    lengths, least = [], 256 if problem.kernel.count(1) == 2 else 16
-    for axis, stride in enumerate(strides_of(problem)):
-        span, outputs = problem.span(axis), problem.output[axis]
-        wanted = _fast_length(max(int(ratio * span), least if ratio > 3 else 0))
-        step = even_block(outputs, (wanted - span) // stride + 1)
-        lengths.append(1 if span == 1 else _fast_length((step - 1) * stride + span))
-    return lengths
+def _lengths(problem: ConvProblem, ratios: tuple[float, ...]) -> list[Lengths]:
+    """Blocks near each of `ratios` times the kernel, evened out over the outputs."""
+    axes: dict[tuple[int, ...], list[int]] = {}
+    least, spans = 256 if problem.kernel.count(1) == 2 else 16, reach_of(problem).spans
+    keys = [
+        (span.halo, *rest) for span, *rest in zip(spans, strides_of(problem), problem.output, strict=True)
+    ]
+    for span, stride, outputs in set(keys):
+        axes[span, stride, outputs] = (
+            [1] * len(ratios)
+            if span == 1
+            else [
+                _fast_length((even_block(outputs, step) - 1) * stride + span)
+                for step in _steps(span, stride, least, ratios)
+            ]
+        )
+    return list(dict.fromkeys(zip(axes[keys[0]], axes[keys[1]], axes[keys[2]], strict=True)))
 
 
-def candidates(problem: ConvProblem, machine: Machine) -> Iterator[FftConfig]:
-    """The configs within bounds, the cheapest first; else only the smallest."""
+@lru_cache(maxsize=64)
+def _steps(span: int, stride: int, least: int, ratios: tuple[float, ...]) -> list[int]:
+    """The outputs of blocks that are near `ratios` times the kernel."""
+    lengths = [_fast_length(max(int(ratio * span), least if ratio > 3 else 0)) for ratio in ratios]
+    return [(length - span) // stride + 1 for length in lengths]
+
+
+def _item_sizes(problem: ConvProblem, lengths: Lengths, machine: Machine) -> list[int]:
+    """In kilobytes, the largest first."""
+    channels, cells, longest = problem.group_inputs + problem.group_outputs, prod(lengths), max(lengths)
+    block_kb = ceil_div(channels * (cells + 2 * cells // longest) * problem.itemsize, 1 << 10)
+    # Four blocks fill the tile of products, and SciPy's vectors if each block is one line.
+    blocks = (8, 4, 0) if channels > 8 else (4, 0) if longest == cells else (0,)
+    return list(dict.fromkeys([max(machine.l2 >> 11, count * block_kb) for count in blocks]))
+
+
+def _costs(problem: ConvProblem, lengths: Lengths, machine: Machine) -> dict[FftConfig, float]:
+    """The configs with these lengths that are within bounds. Small items are a last resort."""
     most = min(MOST_BYTES, machine.workspace_limit)
     most_weights = max(2 * MOST_BYTES, 4 * problem.weight_count * problem.itemsize)
-    channels = problem.group_inputs + problem.group_outputs
+    inputs, outputs, spectrum = problem.group_inputs, problem.group_outputs, prod(lengths) * problem.itemsize
+    held = inputs * outputs * spectrum * (1 if problem.kind == "weights" else problem.groups)
+    if (
+        held > (most if problem.kind == "weights" else most_weights)
+        or (2 * inputs + 3 * outputs) * spectrum > most
+    ):
+        return {}
+    sizes = _item_sizes(problem, lengths, machine)
     costs: dict[FftConfig, float] = {}
-    for lengths in dict.fromkeys(tuple(_lengths(problem, ratio)) for ratio in _RATIOS):
-        block_kb = ceil_div(
-            channels * (prod(lengths) + 2 * prod(lengths) // max(lengths)) * problem.itemsize, 1 << 10
-        )
-        # Four blocks fill the tile of products, and SciPy's vectors if each block is one line.
-        blocks = (8, 4) if channels > 8 else (4,) if max(lengths) == prod(lengths) else ()
-        sizes = dict.fromkeys(max(machine.l2 >> 11, count * block_kb) for count in (*blocks, 0))
-        for item_kb in (*sizes, machine.l2 >> 13, 0):
-            if item_kb in sizes or not any(config[:3] == lengths for config in costs):
-                config = FftConfig(lengths[0], lengths[1], lengths[2], item_kb)
-                blocking = Blocking(problem, config)
-                if blocking.scratch_bytes() <= most and blocking.weights_bytes() <= most_weights:
-                    costs[config] = blocking.cycles(machine) * blocking.coarseness()
-    if not costs:
-        tight = machine.workspace_limit < MOST_BYTES
-        depth, height, width = _lengths(problem, 1 if tight or channels > 8 else 1.5)
-        costs[FftConfig(depth, height, width, 0)] = 0
-    yield from sorted(costs, key=costs.__getitem__)
+    for item_kb in (*sizes, machine.l2 >> 13, 0):
+        if item_kb in sizes or not costs:
+            config = FftConfig(*lengths, item_kb)
+            blocking = blocking_of(problem, config)
+            if blocking.weights_bytes() <= most_weights and blocking.scratch_bytes <= most:
+                costs[config] = blocking.cost(machine)
+    return costs
+
+
+def _smallest(problem: ConvProblem, machine: Machine) -> FftConfig:
+    is_tight = machine.workspace_limit < MOST_BYTES or problem.group_inputs + problem.group_outputs > 8
+    return FftConfig(*_lengths(problem, (1 if is_tight else 1.5,))[0], 0)
+
+
+def candidates(problem: ConvProblem, machine: Machine) -> list[FftConfig]:
+    """The configs within bounds, the cheapest first; else only the smallest."""
+    costs: dict[FftConfig, float] = {}
+    for lengths in _lengths(problem, _RATIOS):
+        costs |= _costs(problem, lengths, machine)
+    return sorted(costs, key=costs.__getitem__) or [_smallest(problem, machine)]
+
+
+def cheapest(problem: ConvProblem, machine: Machine) -> FftConfig:
+    """The first of `candidates`. Lengths that a lower bound rules out are not worked out."""
+    (of_blocks, of_kernels), spans = _least_rates(problem, machine), reach_of(problem).spans
+    axes = list(zip(problem.output, strides_of(problem), [span.halo for span in spans], strict=True))
+    cell_kb = (problem.group_inputs + problem.group_outputs) * problem.itemsize / 1024
+    bounds = []
+    for i, lengths in enumerate(_lengths(problem, _RATIOS)):
+        blocks, cells = problem.batch * problem.groups, prod(lengths)
+        for (outputs, stride, span), length in zip(axes, lengths, strict=True):
+            blocks *= -(-outputs // ((length - span) // stride + 1))
+        room = max(1, _item_sizes(problem, lengths, machine)[0] // (cells * cell_kb))
+        items = ceil(blocks / room)
+        runs = 2 if problem.kind == "weights" and problem.groups == 1 and items > 1 else 1
+        kernels = 0 if problem.prepared else runs * (cells * of_kernels + ITEM_CYCLES / 2)
+        bounds.append((cells * blocks * of_blocks + items * ITEM_CYCLES + kernels, i, lengths))
+    best = None
+    for bound, i, lengths in sorted(bounds):
+        if best and bound + CALL_CYCLES > best[0]:
+            break
+        for config, cost in _costs(problem, lengths, machine).items():
+            if best is None or (cost, i) < best[:2]:
+                best = cost, i, config
+    return best[2] if best else _smallest(problem, machine)

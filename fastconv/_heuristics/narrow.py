@@ -12,7 +12,7 @@ from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvPro
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
 from fastconv._heuristics.dense import POINTER, SUM_CYCLES, TAP_CYCLES, best_panel, term_cycles
 from fastconv._heuristics.depthwise import tile_for
-from fastconv._heuristics.staging import Runs, bare_window, compact, move_cycles, stream_cycles, window_of
+from fastconv._heuristics.staging import Runs, bare_window, move_cycles, reach_of, stream_cycles, window_of
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
 WORD = 4
@@ -119,7 +119,7 @@ class WordTiling(Tiling):
         )
 
     def runs(self, box: Box) -> list[Runs]:
-        return [compact(self.problem, i, box[DEPTH + i]) for i in range(3)]
+        return reach_of(self.problem).compact(box[DEPTH:])
 
     def steps(self, runs: list[Runs], box: Box) -> tuple[list[int], int]:
         """The staged steps of the five axes, and all staged cells. Every tap starts a whole word."""

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics.boxes import Box, Cut, Tiling, deal
+from fastconv._heuristics.boxes import Box, Cut, Tiling
 from fastconv._heuristics.rounds import ENOUGH_ROUNDS
-from fastconv._heuristics.staging import Runs, Window, window_of
+from fastconv._heuristics.staging import Runs, Window, reach_of, window_of
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
 MOST_PARTIALS = 16
@@ -31,7 +31,7 @@ def whole_band(problem: ConvProblem) -> Band:
 
 
 def band_count(problem: ConvProblem, band: Band) -> int:
-    return prod(map(ceil_div, whole_band(problem), band))
+    return prod(map(ceil_div, (problem.batch, *problem.output), band))
 
 
 def partials_for(problem: ConvProblem, pixel_cycles: float, machine: Machine, growth: float = 1) -> int:
@@ -39,7 +39,7 @@ def partials_for(problem: ConvProblem, pixel_cycles: float, machine: Machine, gr
 
     Each has `growth` times as many sums as there are weights.
     """
-    work = prod(whole_band(problem)) * pixel_cycles
+    work = problem.batch * prod(problem.output) * pixel_cycles
     size = (problem.weight_count * growth + 1024) * problem.itemsize
     most = min(MOST_PARTIALS, work * 0.02 / PARTIAL_CYCLES, min(machine.workspace_limit / 3, 64 << 20) / size)
     return 1 << max(1, int(min(most, problem.flops / 200_000))).bit_length() - 1
@@ -56,29 +56,22 @@ def fit_band(
 
     It drops images first, then planes, then rows; only then are rows cut into chunks.
     """
-    band = list(whole_band(problem))
-    most_pixels = ceil_div(prod(band), partials)
-    halo = (problem.span(1) - 1) // problem.stride[1]
+    band = [problem.batch, *problem.output]
+    most_pixels, full = ceil_div(prod(band), partials), size(Band(*band))
+    halo = reach_of(problem).halo[1]
     for axis, least in ((0, 1), (1, 1), (2, halo), (3, 32), (2, 1), (3, 1)):
-        count, full, pixels = band[axis], size(Band(*band)), prod(band)
+        count, pixels, least = band[axis], prod(band), max(least, unit[axis])
         if full <= budget and pixels <= most_pixels:
             break
-        least = max(least, unit[axis])
         if count > least:
-            band[axis] = least
-            smallest = size(Band(*band))
-            most = most_pixels * count // pixels
+            most, smallest = most_pixels * count // pixels, None
             if full > budget:
+                band[axis] = least
+                smallest = size(Band(*band))
                 most = min(most, least + (budget - smallest) * (count - least) // max(1, full - smallest))
             band[axis] = min(count, even_block(count, max(least, most), unit[axis]))
+            full = smallest if smallest is not None and band[axis] == least else size(Band(*band))
     return Band(*band)
-
-
-def staged_cells(runs: Sequence[Runs], band: Band) -> int:
-    cells = band.images
-    for run, count in zip(runs, band[1:], strict=True):
-        cells *= run.segments * ((count - 1) * run.pitch + run.halo)
-    return cells
 
 
 def interleaved_window(problem: ConvProblem, runs: Sequence[Runs], band: Band, pitch: int) -> Window:
@@ -110,6 +103,7 @@ class ShareTiling(Tiling):
         super().__init__(problem, machine)
         self.band, self.pixels, self.bands = band, prod(band), band_count(problem, band)
         self.partials = min(partials, self.bands)
+        self.mean_bands = problem.batch * prod(problem.output) / self.pixels / self.partials
         self.skew = round_up(self.bands, self.partials) / self.bands
         self.inputs, self.outputs, self.taps = problem.group_inputs, problem.group_outputs, problem.taps
         self.extent = (self.partials, problem.groups, self.inputs, self.outputs, 1)
@@ -125,16 +119,16 @@ class ShareTiling(Tiling):
         return self.layout(box).scratch_bytes + self.elements(box) * self.itemsize
 
     def cycles(self, box: Box) -> float:
-        bands = prod(whole_band(self.problem)) / self.pixels / self.partials
-        return bands * self.band_cycles(box) + self.elements(box) * (PARTIAL_CYCLES + 0.6 / self.partials)
+        return self.mean_bands * self.band_cycles(box) + self.elements(box) * (
+            PARTIAL_CYCLES + 0.6 / self.partials
+        )
 
     def first_cut(self) -> Cut:
         return self.cut((self.partials, *map(ceil_div, self.extent[1:4], self.share), 1))
 
-    def dealt(self) -> Cut:
-        """The cut for the machine's threads. Shares have thin tiles only if a team would lack tasks."""
-        threads = self.machine.threads
+    def team_cut(self) -> Cut:
+        """`first_cut`, after thinning the tiles if the machine's threads would lack tasks."""
         for unit in self.thin_units:
-            if threads > 2 and prod(self.most_parts()) < ENOUGH_ROUNDS * threads:
+            if prod(self.most_parts()) < ENOUGH_ROUNDS * self.machine.threads:
                 self.unit = unit
-        return deal(self, start=self.first_cut())
+        return self.first_cut()

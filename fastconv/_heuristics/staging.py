@@ -1,11 +1,12 @@
 """How input is laid out when it is staged in scratch, and what moving data costs."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
 from fastconv._core.machine import Machine
-from fastconv._core.problem import PADDING_MODES, ConvProblem, Order
+from fastconv._core.problem import PADDING_MODES, ConvProblem, Order, Triple
 
 
 class Window(NamedTuple):
@@ -29,43 +30,91 @@ class Runs(NamedTuple):
         return (outputs - 1) * self.pitch + self.halo
 
 
-def spanning(problem: ConvProblem, axis: int) -> Runs:
-    """Every cell from the first tap to the last."""
-    return Runs(1, 1, problem.stride[axis], problem.span(axis))
+_SINGLE_CELLS = (Runs(1, 1, 1, 1),) * 3
 
 
-def phased(problem: ConvProblem, axis: int, outputs: int) -> Runs:
-    """Runs in which outputs are neighbours: one per stride phase, or per tap if that is less."""
-    kernel, stride, dilation = problem.kernel[axis], problem.stride[axis], problem.dilation[axis]
+class _Choices(NamedTuple):
+    """The ways to stage one axis."""
+
+    span: Runs  #: every cell from the first tap to the last
+    phases: Runs
+    taps: Runs
+    is_dense: bool  #: whether every cell of the span is read
+
+    def phased(self, outputs: int) -> Runs:
+        """Runs in which outputs are neighbours: one per stride phase, or per tap if that is less."""
+        _, phases, taps, _ = self
+        return taps if taps.segments * outputs < phases.segments * (outputs - 1 + phases.halo) else phases
+
+    def compact(self, outputs: int) -> Runs:
+        """The span, unless much of it is never read."""
+        if self.is_dense:
+            return self.span
+        runs = self.phased(outputs)
+        return runs if 3 * runs.segments * runs.cells(outputs) < 2 * self.span.cells(outputs) else self.span
+
+
+def _choices(kernel: int, stride: int, dilation: int) -> _Choices:
     segments = min(kernel, stride // gcd(stride, dilation))
     halo = (kernel - 1) // segments * segments * dilation // stride + 1
-    if kernel * outputs < segments * (outputs - 1 + halo):
-        return Runs(kernel, stride, 1, 1)
-    return Runs(segments, stride, 1, halo)
+    span = Runs(1, 1, stride, (kernel - 1) * dilation + 1)
+    is_dense = dilation == 1 and stride <= kernel
+    return _Choices(span, Runs(segments, stride, 1, halo), Runs(kernel, stride, 1, 1), is_dense)
 
 
-def compact(problem: ConvProblem, axis: int, outputs: int) -> Runs:
-    """The span, unless much of it is never read."""
-    span = spanning(problem, axis)
-    if problem.dilation[axis] == 1 and problem.stride[axis] <= problem.kernel[axis]:
-        return span
-    runs = phased(problem, axis, outputs)
-    return runs if 3 * runs.segments * runs.cells(outputs) < 2 * span.cells(outputs) else span
+class Reach:
+    """What a kernel reads along the three axes. It does not depend on a layer's sizes, so it is kept."""
+
+    def __init__(self, kernel: Triple, stride: Triple, dilation: Triple) -> None:
+        self.axes = axes = tuple(map(_choices, kernel, stride, dilation))
+        self.spans = [axis.span for axis in axes]
+        #: The outputs' worth of cells that neighbouring boxes both read.
+        self.halo = [(span.halo - 1) // span.pitch for span in self.spans]
+        self.is_dense, self.is_unit = all(axis.is_dense for axis in axes), stride == dilation == (1, 1, 1)
+
+    def compact(self, outputs: Sequence[int]) -> list[Runs]:
+        return self.spans if self.is_dense else list(map(_Choices.compact, self.axes, outputs))
+
+    def phased(self, outputs: Sequence[int]) -> list[Runs]:
+        return self.spans if self.is_unit else list(map(_Choices.phased, self.axes, outputs))
+
+    def planar(self, outputs: Sequence[int]) -> list[Runs]:
+        """Compact, but phased along the width."""
+        if self.is_unit:
+            return self.spans
+        depth, height, width = self.axes
+        return [depth.compact(outputs[0]), height.compact(outputs[1]), width.phased(outputs[2])]
+
+
+_reach = lru_cache(maxsize=256)(Reach)
+
+
+def reach_of(problem: ConvProblem) -> Reach:
+    return _reach(problem.kernel, problem.stride, problem.dilation)
+
+
+def staged_cells(runs: Sequence[Runs], images: int, planes: int, rows: int, width: int) -> int:
+    """The input cells of so many outputs, in all segments."""
+    (a, _, a_pitch, a_halo), (b, _, b_pitch, b_halo), (c, _, c_pitch, c_halo) = runs
+    cells = ((planes - 1) * a_pitch + a_halo) * ((rows - 1) * b_pitch + b_halo)
+    return images * a * b * c * cells * ((width - 1) * c_pitch + c_halo)
 
 
 def window_of(problem: ConvProblem, runs: Sequence[Runs], steps: Sequence[int], segment_step: int) -> Window:
     """`steps` has the five axes' steps in one segment; whole segments lie `segment_step` apart."""
-    axes = []
-    for i in (2, 1, 0):
-        geometry = problem.size[i], problem.kernel[i], problem.stride[i], problem.dilation[i], problem.pad[i]
-        axes.append((*geometry, runs[i].segments, runs[i].spacing, steps[2 + i], segment_step))
-        segment_step *= runs[i].segments
-    return Window((axes[2], axes[1], axes[0]), PADDING_MODES.index(problem.mode), steps[0], steps[1])
+    depth, height, width = zip(problem.size, problem.kernel, problem.stride, problem.dilation, problem.pad)  # noqa: B905
+    height_step = segment_step * runs[2].segments
+    axes = (
+        depth + runs[0][:2] + (steps[2], height_step * runs[1].segments),
+        height + runs[1][:2] + (steps[3], height_step),
+        width + runs[2][:2] + (steps[4], segment_step),
+    )
+    return Window(axes, PADDING_MODES.index(problem.mode), steps[0], steps[1])
 
 
 def bare_window(problem: ConvProblem) -> Window:
     """The geometry alone, for kernels that find their own steps."""
-    return window_of(problem, (Runs(1, 1, 1, 1),) * 3, (0,) * 5, 0)
+    return window_of(problem, _SINGLE_CELLS, (0, 0, 0, 0, 0), 0)
 
 
 def odd_lines(elements: int, itemsize: int) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastconv._core.problem import ConvProblem
 from fastconv._heuristics.partials import Band
-from fastconv._heuristics.staging import spanning
+from fastconv._heuristics.staging import reach_of
 from fastconv._heuristics.threads import round_up
 
 
@@ -66,7 +66,7 @@ class Grid:
         self.points, self.parts = height.points * width.points, height.parts * width.parts
         #: The outputs of a run of interleaved tiles, along the height and the width.
         self.unit = (height.size * height.gap, width.size * width.gap)
-        self.runs = [spanning(problem, axis) for axis in range(3)]
+        self.runs = reach_of(problem).spans
         #: Of the whole layer.
         self.tiles = problem.batch * output[0] * height.tiles(output[1]) * width.tiles(output[2])
         #: The transformed weights over the plain ones.

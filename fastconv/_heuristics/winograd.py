@@ -14,6 +14,7 @@ from fastconv._heuristics.dense import (
     best_panel,
     depth_for,
     term_cycles,
+    traffic_cycles,
 )
 from fastconv._heuristics.partials import Band, ShareTiling, fit_band, interleaved_window, partials_for
 from fastconv._heuristics.staging import move_cycles, odd_lines, stream_cycles
@@ -28,6 +29,8 @@ TILE_CYCLES = 25
 PRODUCT_CYCLES = 110
 #: Transforming one vector of weights to one point.
 WEIGHT_CYCLES = 5.0
+#: The gradient's terms take this much longer, since they all come from L2.
+GRADIENT_TERM = 1.25
 #: Of one thread.
 MOST_SCRATCH = 8 << 20
 
@@ -43,14 +46,30 @@ def _cell_pitch(channels: int, lanes: int, itemsize: int) -> int:
     return channels if channels < lanes else _pitch(channels, 1, lanes, itemsize)
 
 
-def least_cycles(grid: Grid, machine: Machine) -> float:
-    """A bound on the products and the transforms of any pass."""
+def _least_cycles(grid: Grid, machine: Machine, per_term: float, per_sum: float) -> float:
+    """A bound on the products and the transforms."""
     problem = grid.problem
     lanes = machine.lanes(problem.itemsize)
     inputs, outputs = problem.group_inputs, ceil_div(problem.group_outputs, lanes)
-    point = grid.parts * inputs * problem.kernel[0] * outputs / 2 + POINT_CYCLES * outputs
+    point = outputs * (grid.parts * inputs * problem.kernel[0] * per_term + POINT_CYCLES + per_sum)
     point += POINT_CYCLES * grid.parts * ceil_div(inputs, lanes)
     return problem.groups * grid.tiles * grid.points * point
+
+
+def least_forward_cycles(grid: Grid, machine: Machine) -> float:
+    problem = grid.problem
+    x_bytes = problem.batch * problem.in_channels * prod(problem.size) * problem.itemsize
+    elements = problem.batch * prod(problem.output) * (problem.in_channels + problem.out_channels)
+    finding = problem.groups * grid.tiles * grid.parts * TILE_CYCLES
+    return (
+        _least_cycles(grid, machine, 0.5, SUM_CYCLES)
+        + finding
+        + elements * traffic_cycles(problem.itemsize, x_bytes, machine)
+    )
+
+
+def least_gradient_cycles(grid: Grid, machine: Machine) -> float:
+    return _least_cycles(grid, machine, 0.5 * GRADIENT_TERM, 0)
 
 
 class WinogradConfig(NamedTuple):
@@ -246,7 +265,7 @@ class WinogradShares(ShareTiling):
         vectors, passes = ceil_div(outputs, lanes), ceil_div(self.tiles, self.pass_tiles)
         parts, panels = self.grid.parts, ceil_div(outputs, self.panel)
         rows = parts * inputs
-        product = 1.25 * self.tiles * term_cycles(rows, vectors, self.vectors, self.machine)  # all from L2
+        product = GRADIENT_TERM * self.tiles * term_cycles(rows, vectors, self.vectors, self.machine)
         product += passes * (rows * vectors * 2 * SUM_CYCLES + PRODUCT_CYCLES * panels)
         total = points * (problem.kernel[0] * product + POINT_CYCLES * self.tiles * vectors) + 2000
         total += parts * self.input_tiles * (points * POINT_CYCLES * ceil_div(inputs, lanes) + TILE_CYCLES)

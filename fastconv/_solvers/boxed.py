@@ -22,7 +22,31 @@ C = TypeVar("C")
 #: Packing one weight, for a call that does not keep its pack.
 PACK_CYCLES = 1.0
 
-split = lru_cache(maxsize=8)(pieces.split)
+
+class _Split:
+    """A pass's pieces, and what every solver asks about them."""
+
+    def __init__(self, problem: ConvProblem) -> None:
+        self.pieces = pieces.split(problem)
+        #: The pieces' problems, the largest first.
+        self.forwards = list(dict.fromkeys([piece.problem for piece in self.pieces]))
+        alike: dict[Any, list[ConvProblem]] = {}
+        for forward, _, _, _ in self.pieces:
+            alike.setdefault(
+                (forward.out_channels, forward.output, forward.kernel, forward.dilation), []
+            ).append(forward)
+        #: One for all that differ only in their padding, and their count.
+        self.sorts = [(group[0], len(group)) for group in alike.values()]
+        if self.pieces:
+            self.largest = self.pieces[0].problem
+        else:
+            ones = (1, 1, 1)
+            self.largest = problem._replace(
+                kind="forward", output=ones, kernel=ones, stride=ones, dilation=ones, pad=(0, 0, 0)
+            )
+
+
+_split = lru_cache(maxsize=8)(_Split)
 
 
 class Boxes(NamedTuple):
@@ -43,7 +67,7 @@ class BoxedSolver(Solver[ConvProblem, C]):
 
     @abstractmethod
     def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
-        """`decline`, for a forward problem."""
+        """`decline`, for a forward problem. It does not depend on `pad`."""
 
     @abstractmethod
     def choose(self, problem: ConvProblem, machine: Machine) -> C:
@@ -68,24 +92,28 @@ class BoxedSolver(Solver[ConvProblem, C]):
         return 0.0
 
     def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
-        return self.least(largest_piece(problem), machine) * self._pieces_worth(problem)
+        if problem.kind == "forward":
+            return self.least(problem, machine)
+        split = _split(problem)
+        return self.least(split.largest, machine) * self._pieces_worth(split)
 
     def work(self, problem: ConvProblem) -> float:
         """A measure to which the times of a pass's pieces are proportional."""
         return problem.flops
 
-    def _pieces_worth(self, problem: ConvProblem) -> float:
+    def _pieces_worth(self, split: _Split) -> float:
         """The time of all pieces over that of the largest."""
-        parts = split(problem)
-        if len(parts) < 2:
-            return 1
-        return sum(self.work(piece.problem) for piece in parts) / self.work(parts[0].problem)
+        if len(split.sorts) < 2:
+            return len(split.pieces) or 1
+        return sum([self.work(forward) * count for forward, count in split.sorts]) / self.work(split.largest)
 
     def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
-        parts = split(problem)
-        for forward in {piece.problem: None for piece in parts}:
+        if problem.kind == "forward":
+            return self.refuse(problem, machine)
+        split = _split(problem)
+        for forward, _ in split.sorts:
             if reason := self.refuse(forward, machine):
-                return reason if len(parts) == 1 else f"{reason} in a stride phase"
+                return reason if len(split.pieces) == 1 else f"{reason} in a stride phase"
         return None
 
     def default_config(self, problem: ConvProblem, machine: Machine) -> C:
@@ -102,38 +130,28 @@ class BoxedSolver(Solver[ConvProblem, C]):
             panels = self.panels(largest, config, machine)
             if panels.width > 1 or problem.kind == "transposed":
                 cycles += 4000 + panels.elements(largest) * PACK_CYCLES * (1 if panels.width > 1 else 3)
-        return cycles * self._pieces_worth(problem)
-
-    def _tilings(
-        self, problem: ConvProblem, config: C, machine: Machine
-    ) -> dict[ConvProblem, tuple[C, Tiling]]:
-        """A config serves the pieces that have the largest one's kernel and channels."""
-        largest, found = largest_piece(problem), {}
-        for forward in {piece.problem: None for piece in split(problem)}:
-            alike = forward.kernel == largest.kernel and forward.out_channels == largest.out_channels
-            own = config if alike else self.choose(forward, machine)
-            found[forward] = own, self.tiling(forward, own, machine)
-        return found or {largest: (config, self.tiling(largest, config, machine))}
+        return cycles * self._pieces_worth(_split(problem)) if problem.kind != "forward" else cycles
 
     def schedule(self, problem: ConvProblem, config: C, machine: Machine) -> Schedule:
-        tilings = [tiling for _, tiling in self._tilings(problem, config, machine).values()]
-        steps = max(1, len(split(problem)))
-        start = None
+        split, start, threads = _split(problem), None, machine.threads
         if machine.workspace_limit == NO_LIMIT:  # the cut for one thread then serves any number
-            start = _fitted(self, largest_piece(problem), config, machine._replace(threads=1))[1]
-        cut = deal(tilings[0], steps, start)
-        scratch = max(tiling.layout(tiling.box_of(cut.parts)).scratch_bytes for tiling in tilings)
+            machine = machine.alone()
+            start = _fitted(self, split.largest, config, machine)[1]
+        tilings = [tiling for _, tiling in _tilings(self, problem, config, machine).values()]
+        steps = len(split.pieces) or 1
+        cut = deal(tilings[0], steps, start, threads)
+        scratch = max([tiling.scratch_bytes(tiling.box_of(cut.parts)) for tiling in tilings])
         return boxed_schedule(tilings[0], cut, scratch, steps)
 
     def build(self, problem: ConvProblem, config: C, target: Target) -> Routine:
         machine, parts, itemsize = target.machine, target.schedule.blocks.parts, problem.itemsize
-        tilings, kernels = self._tilings(problem, config, machine), {}
+        tilings, kernels = _tilings(self, problem, config, machine), {}
         for forward, (own, tiling) in tilings.items():
             box = tiling.box_of(parts)
             layout = tiling.layout(box)
             step = Step(self.kernel(tiling, box, layout, target), layout.window, tiling.extent, tiling.unit)
             kernels[forward] = step, self.panels(forward, own, machine)
-        all_pieces = split(problem)
+        all_pieces = _split(problem).pieces
         packer = self.packer(problem, all_pieces, [kernels[piece.problem][1] for piece in all_pieces], target)
         steps = tuple(
             Step(*kernels[piece.problem][0][:4], piece.y_view, weights * itemsize, bias * itemsize)
@@ -153,24 +171,35 @@ class BoxedSolver(Solver[ConvProblem, C]):
         return BoxedRoutine(packer, program)
 
 
+@lru_cache(maxsize=16)
+def _tiling(solver: BoxedSolver[Any], problem: ConvProblem, config: Any, machine: Machine) -> Tiling:
+    return solver.tiling(problem, config, machine)
+
+
+def _tilings(
+    solver: BoxedSolver[C], problem: ConvProblem, config: C, machine: Machine
+) -> dict[ConvProblem, tuple[C, Tiling]]:
+    """A config serves the pieces that have the largest one's kernel and channels."""
+    split, found = _split(problem), {}
+    for forward in split.forwards or [split.largest]:
+        alike = forward.kernel == split.largest.kernel and forward.out_channels == split.largest.out_channels
+        own = config if alike else solver.choose(forward, machine)
+        found[forward] = own, _tiling(solver, forward, own, machine)
+    return found
+
+
 @lru_cache(maxsize=8)
 def _fitted(
     solver: BoxedSolver[Any], problem: ConvProblem, config: Any, machine: Machine
 ) -> tuple[Tiling, Cut]:
     """Costing a solver finds this cut, and scheduling it starts from it."""
-    tiling = solver.tiling(problem, config, machine)
+    tiling = _tiling(solver, problem, config, machine)
     return tiling, fit_cache(tiling)
 
 
 def largest_piece(problem: ConvProblem) -> ConvProblem:
     """The piece with most work. If no tap reaches any output, a stand-in with next to none."""
-    parts = split(problem)
-    if parts:
-        return parts[0].problem
-    ones = (1, 1, 1)
-    return problem._replace(
-        kind="forward", output=ones, kernel=ones, stride=ones, dilation=ones, pad=(0, 0, 0)
-    )
+    return problem if problem.kind == "forward" else _split(problem).largest
 
 
 class BoxedRoutine:

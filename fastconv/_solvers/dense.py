@@ -58,8 +58,7 @@ class DenseChannels(DenseSolver):
     name = "dense_channels"
 
     def least(self, problem: ConvProblem, machine: Machine) -> float:
-        sums = bounds.peak_cycles(problem, machine) * bounds.lane_waste(problem, machine)
-        return sums + bounds.transposing_cycles(problem, True) * (problem.groups == 1)
+        return bounds.dense_channels(problem, machine)
 
     def widths(self, problem: ConvProblem, machine: Machine) -> range:
         return range(2, 1 + min(4, ceil_div(problem.group_outputs, machine.lanes(problem.itemsize))))
@@ -89,8 +88,7 @@ class DensePixels(DenseSolver):
     name = "dense_pixels"
 
     def least(self, problem: ConvProblem, machine: Machine) -> float:
-        sums = bounds.peak_cycles(problem, machine)
-        return sums + bounds.transposing_cycles(problem, False) * (problem.groups == 1)
+        return bounds.dense_pixels(problem, machine)
 
     def widths(self, problem: ConvProblem, machine: Machine) -> range:
         return range(2, 1 + max(4, min(8, machine.registers * 3 // 4 // problem.group_outputs)))

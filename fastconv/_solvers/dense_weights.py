@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
+from fastconv._heuristics import bounds
 from fastconv._heuristics import dense_weights as blocks
 from fastconv._heuristics.boxes import Box, Layout
 from fastconv._heuristics.dense_weights import GemmShares, StripConfig, Tile, TileConfig
@@ -17,6 +18,9 @@ C = TypeVar("C")
 
 
 class GemmWeights(PartialSolver[C]):
+    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
+        return bounds.gemm_weights(problem, machine)
+
     def kernel(self, tiling: GemmShares, box: Box, layout: Layout, target: Target) -> ShareKernel:
         job = {
             "input_lanes": tiling.tile.input_lanes,

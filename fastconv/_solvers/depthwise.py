@@ -49,7 +49,7 @@ class DepthwiseChannels(BoxedSolver[VectorConfig]):
     name = "depthwise_channels"
 
     def least(self, problem: ConvProblem, machine: Machine) -> float:
-        return bounds.peak_cycles(problem, machine) + bounds.transposing_cycles(problem, True)
+        return bounds.depthwise_channels(problem, machine)
 
     def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
         return small_group_fault(problem, machine)
@@ -104,7 +104,7 @@ class DepthwiseWidth(BoxedSolver[DepthwiseConfig]):
     name = "depthwise_width"
 
     def least(self, problem: ConvProblem, machine: Machine) -> float:
-        return bounds.peak_cycles(problem, machine) + bounds.transposing_cycles(problem, False)
+        return bounds.depthwise_width(problem, machine)
 
     def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
         if problem.group_inputs > 1:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
+from fastconv._heuristics import bounds
 from fastconv._heuristics.boxes import Box, Layout
 from fastconv._heuristics.depthwise_weights import (
     PlaneShares,
@@ -45,6 +46,9 @@ class DepthwiseChannelsWeights(SmallGroupWeights):
             return "would stage too much with so wide a dilation"
         return None
 
+    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
+        return bounds.depthwise_channels(problem, machine)
+
     def default_config(self, problem: ConvProblem, machine: Machine) -> ShareConfig:
         return vector_config(problem, machine)
 
@@ -76,6 +80,9 @@ class DepthwiseWidthWeights(SmallGroupWeights):
         if inputs * outputs > MOST_GROUP_PAIRS:
             return f"needs at most {MOST_GROUP_PAIRS} pairs of channels per group, got {inputs} by {outputs}"
         return None
+
+    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
+        return bounds.width_weights(problem, machine)
 
     def default_config(self, problem: ConvProblem, machine: Machine) -> ShareConfig:
         return plane_config(problem, machine)

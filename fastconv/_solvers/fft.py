@@ -1,14 +1,14 @@
 """Convolution through `scipy.fft`, in overlapping blocks: for long kernels."""
 
 from collections.abc import Iterable
-from itertools import islice
 from math import prod
 from typing import Any
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._heuristics import fft
-from fastconv._heuristics.fft import Blocking, FftConfig
+from fastconv._heuristics.fft import FftConfig, blocking_of
+from fastconv._heuristics.staging import reach_of
 from fastconv._heuristics.threads import Schedule
 from fastconv._solvers.protocol import Solver, Target
 
@@ -28,7 +28,7 @@ class Fft(Solver[ConvProblem, FftConfig]):
         if problem.kernel == (1, 1, 1):
             return "needs a kernel of more than one tap"
         if problem.stride != (1, 1, 1) or problem.dilation != (1, 1, 1):
-            spans = [problem.span(axis) for axis in range(3)]
+            spans = [span.halo for span in reach_of(problem).spans]
             if any(stride > max(4, span) for stride, span in zip(problem.stride, spans, strict=True)):
                 return "needs strides of at most 4, or of at most the kernel's span"
             if prod(spans) > MOST_DILATION * problem.taps:
@@ -39,20 +39,19 @@ class Fft(Solver[ConvProblem, FftConfig]):
         return fft.least_cycles(problem, machine)
 
     def default_config(self, problem: ConvProblem, machine: Machine) -> FftConfig:
-        return next(fft.candidates(problem, machine))
+        return fft.cheapest(problem, machine)
 
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterable[FftConfig]:
-        return islice(fft.candidates(problem, machine), 1, None)
+        return fft.candidates(problem, machine)[1:]
 
     def cost(self, problem: ConvProblem, config: FftConfig, machine: Machine) -> float:
-        blocking = Blocking(problem, config)
-        return blocking.cycles(machine) * blocking.coarseness()
+        return blocking_of(problem, config).cost(machine)
 
     def schedule(self, problem: ConvProblem, config: FftConfig, machine: Machine) -> Schedule:
-        return Blocking(problem, config).schedule(machine)
+        return blocking_of(problem, config).schedule(machine)
 
     def build(self, problem: ConvProblem, config: FftConfig, target: Target) -> Any:
         # Few programs need these, and every program pays for what `import fastconv` loads.
         from fastconv._solvers.fft_routines import FftRoutine, FftWeights
 
-        return (FftWeights if problem.kind == "weights" else FftRoutine)(Blocking(problem, config), target)
+        return (FftWeights if problem.kind == "weights" else FftRoutine)(blocking_of(problem, config), target)

@@ -41,7 +41,7 @@ class FftRoutine(Transformer):
 
     def pack(self, w: Array, bias: Array | None) -> Spectra:
         problem, blocking = self.problem, self.blocking
-        inputs, outputs, at_once = problem.group_inputs, problem.group_outputs, blocking.filters()
+        inputs, outputs, at_once = problem.group_inputs, problem.group_outputs, blocking.filters
         kernels = w.reshape(-1, *problem.kernel)
         spectra = np.empty((len(kernels), *self.spectrum_shape), self.complex_type)
         if problem.kind == "transposed":
@@ -152,7 +152,7 @@ class FftWeights(Transformer):
 
     def __call__(self, x: Array, dy: Array, axes: bytes, dw: Array, dbias: Array) -> None:
         x, dy = five_axes(x, axes), five_axes(dy, axes)
-        problem, runs = self.problem, self.blocking.runs()[1]
+        problem, runs = self.problem, self.blocking.runs[1]
         slots = min(fft.MOST_PARTIALS, runs)
         partials = np.zeros((slots, *dw.shape)), np.zeros((slots, *dbias.shape))
         for first in range(0, runs, slots):
@@ -170,7 +170,7 @@ class FftWeights(Transformer):
         inputs, outputs = problem.group_inputs, problem.group_outputs
         (part, slot), run, items = (
             divmod(task, len(wave)),
-            blocking.runs()[0],
+            blocking.runs[0],
             blocking.items // blocking.parts[0],
         )
         groups = blocking.boxes(part * items)[0]
@@ -193,8 +193,8 @@ class FftWeights(Transformer):
                 )
                 del of_x, of_dy
             kernels = dw.reshape(-1, *problem.kernel)
-            for first in range(0, len(kernels), blocking.filters()):
-                own = slice(first, first + blocking.filters())
+            for first in range(0, len(kernels), blocking.filters):
+                own = slice(first, first + blocking.filters)
                 kernels[own] += self.back(spectra[own], problem.kernel, problem.dilation)
 
     def _gradient_blocks(self, dy: Array, outputs: list[range], dbias: Array) -> Array:

@@ -2,14 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics.bounds import peak_cycles
-from fastconv._heuristics.boxes import LONGEST_BOX_CYCLES, Box, Layout, work_share
+from fastconv._heuristics.boxes import LONGEST_BOX_CYCLES, Box, Cut, Layout, deal, work_share
 from fastconv._heuristics.partials import Band, ShareTiling
 from fastconv._heuristics.threads import CACHE_LINE, Schedule, burst_of, ceil_div, round_up
 from fastconv._solvers.protocol import Solver, Target
@@ -39,17 +38,17 @@ class PartialSolver(Solver[ConvProblem, C]):
     @abstractmethod
     def kernel(self, tiling: Any, box: Box, layout: Layout, target: Target) -> ShareKernel: ...
 
-    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
-        return peak_cycles(problem, machine)
-
     def cost(self, problem: ConvProblem, config: C, machine: Machine) -> float:
-        tiling = self.tiling(problem, config, machine)
-        cut = tiling.first_cut()
+        tiling, cut = _fitted(self, problem, config, machine)
         return cut.cycles * work_share(tiling, cut)
 
     def schedule(self, problem: ConvProblem, config: C, machine: Machine) -> Schedule:
-        tiling = self.tiling(problem, config, machine)
-        cut = tiling.dealt()
+        if machine.threads <= 2:  # the tiling for one thread serves
+            tiling, cut = _fitted(self, problem, config, machine.alone())
+        else:
+            tiling = self.tiling(problem, config, machine)
+            cut = tiling.team_cut()
+        cut = deal(tiling, start=cut, threads=machine.threads)
         bands = ceil_div(tiling.bands, tiling.partials)
         round_bands = min(bands, max(1, int(bands * LONGEST_BOX_CYCLES / cut.box_cycles)))
         shares = Shares(tiling.partials, tiling.band, cut.box[1:4], round_bands)
@@ -79,6 +78,15 @@ class PartialSolver(Solver[ConvProblem, C]):
         }
         kernel = self.kernel(tiling, box, layout, target)
         return partial(module.run, module.blocks_of(blocks), kernel, layout.window, target)
+
+
+@lru_cache(maxsize=8)
+def _fitted(
+    solver: PartialSolver[Any], problem: ConvProblem, config: Any, machine: Machine
+) -> tuple[ShareTiling, Cut]:
+    """Costing a solver finds this cut, and scheduling it starts from it."""
+    tiling = solver.tiling(problem, config, machine)
+    return tiling, tiling.first_cut()
 
 
 def _sums_bytes(tiling: ShareTiling, box: Box) -> int:

@@ -1,6 +1,7 @@
 """Splits a pass into forward problems over views of its arrays, and packs their weights."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import groupby, product
 from math import gcd
 from typing import Any, NamedTuple
@@ -69,7 +70,11 @@ class _Phase(NamedTuple):
 
 def _phases(problem: ConvProblem, axis: int) -> list[_Phase]:
     kernel, stride, dilation = problem.kernel[axis], problem.stride[axis], problem.dilation[axis]
-    pad, output = problem.pad[axis], problem.output[axis]
+    return _axis_phases(kernel, stride, dilation, problem.pad[axis], problem.output[axis])
+
+
+@lru_cache(maxsize=64)
+def _axis_phases(kernel: int, stride: int, dilation: int, pad: int, output: int) -> list[_Phase]:
     common = gcd(stride, dilation)
     phases = []
     for tap in range(min(kernel, stride // common)):
@@ -131,4 +136,4 @@ def split(problem: ConvProblem) -> list[Piece]:
         for channel in range(problem.out_channels):
             view = View((0, channel, *first), (1, 1, *problem.stride), (BATCH, WIDTH, DEPTH, HEIGHT, WIDTH))
             pieces.append(Piece(forward, view, taps, phases))
-    return sorted(pieces, key=lambda piece: -piece.problem.flops)
+    return sorted(pieces, key=lambda piece: -piece.problem.flops) if len(pieces) > 1 else pieces

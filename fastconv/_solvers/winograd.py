@@ -28,8 +28,9 @@ MOST_PARTS = 64
 def _idle(problem: ConvProblem) -> str | None:
     """Why there is nothing to transform."""
     kernel, stride, dilation = problem.kernel, problem.stride, problem.dilation
-    if any(kernel[i] * gcd(stride[i], dilation[i]) > stride[i] for i in (1, 2)):
-        return None
+    for i in (1, 2):
+        if kernel[i] * gcd(stride[i], dilation[i]) > stride[i]:
+            return None
     return f"needs windows that overlap along the height or the width, got {_geometry(problem)}"
 
 
@@ -81,8 +82,12 @@ class Winograd(BoxedSolver[WinogradConfig]):
         return _fault(problem, self.points)
 
     def least(self, problem: ConvProblem, machine: Machine) -> float:
-        cycles = winograd.least_cycles(grid_of(problem, self.points), machine)
-        return cycles + bounds.transposing_cycles(problem, True)
+        cycles = winograd.least_forward_cycles(grid_of(problem, self.points), machine)
+        return cycles + bounds.transposing_cycles(problem, True, machine)
+
+    def cost(self, problem: ConvProblem, config: WinogradConfig, machine: Machine) -> float:
+        """The mean box counts a tile at the edge by its outputs, but it takes the time of a whole one."""
+        return max(super().cost(problem, config, machine), self.least_cost(problem, machine))
 
     def choose(self, problem: ConvProblem, machine: Machine) -> WinogradConfig:
         return winograd.forward_config(problem, self.points, machine)
@@ -140,7 +145,7 @@ class WinogradWeights(PartialSolver[GradientConfig]):
         return _idle(problem) or _fault(problem, self.points)
 
     def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
-        return winograd.least_cycles(grid_of(problem, self.points), machine)
+        return winograd.least_gradient_cycles(grid_of(problem, self.points), machine)
 
     def default_config(self, problem: ConvProblem, machine: Machine) -> GradientConfig:
         return winograd.gradient_config(problem, self.points, machine)

@@ -7,6 +7,7 @@ import pytest
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem, Order
+from fastconv._heuristics import fft
 from fastconv._heuristics.threads import even_block, thread_balance
 from fastconv._solvers import REGISTRY
 
@@ -101,3 +102,24 @@ def test_depthwise_lanes_follow_the_memory_order(machine):
 def test_blocks_and_threads_share_evenly():
     assert [even_block(100, 64), even_block(100, 64, 16), even_block(5, 64, 4)] == [50, 64, 8]
     assert [thread_balance(8, 4), thread_balance(9, 4), thread_balance(1, 4)] == [1, 0.75, 0.25]
+
+
+@each_machine
+@each_layer
+def test_lower_bounds_are_below_the_costs(machine, layer):
+    alone = machine._replace(threads=1)
+    for problem in passes(layer):
+        for solver in applying(problem, alone):
+            cost = solver.cost(problem, solver.default_config(problem, alone), alone)
+            assert solver.least_cost(problem, alone) <= cost, (solver.name, problem)
+
+
+@each_machine
+def test_the_fft_skips_no_block_that_is_cheapest(machine, rng):
+    for _ in range(30):
+        channels, size, kernel = (int(rng.choice(c)) for c in ((1, 1, 3, 12), range(40, 2000), range(5, 40)))
+        forward = image_layer(
+            int(rng.integers(1, 4)), channels, channels, size, kernel, int(rng.choice((1, 1, 2)))
+        )
+        for problem in (forward, forward.adjoint(), forward._replace(kind="weights")):
+            assert fft.cheapest(problem, machine) == fft.candidates(problem, machine)[0], problem
