@@ -84,8 +84,10 @@ class ConvProblem(NamedTuple):
 
     def spatial(self, values: Triple) -> tuple[int, ...]:
         """Values per axis for a message: without the leading axes along which nothing happens."""
-        first = next((i for i in range(2) if self.size[i] * self.output[i] * self.kernel[i] > 1), 2)
-        return values[first:]
+        for axis in (0, 1):
+            if self.size[axis] * self.output[axis] * self.kernel[axis] > 1:
+                return values[axis:]
+        return values[2:]
 
     def adjoint(self) -> "ConvProblem":
         """The pass that carries a gradient from this one's y back to its x."""

@@ -40,6 +40,11 @@ def lay_out(window: Window, *sizes: int) -> Layout:
     return Layout(window, tuple(offsets), end)
 
 
+def total_bytes(sizes: Sequence[int]) -> int:
+    """The scratch of `lay_out`, for a tiling that can skip its window."""
+    return sum([size + -size % CACHE_LINE for size in sizes])
+
+
 class Tiling(ABC):
     """What boxes of one problem need and cost, under one config. The choice of box never changes a sum."""
 
@@ -182,9 +187,9 @@ def _for_few(tiling: Tiling, cut: Cut, threads: int) -> tuple[float, Cut]:
                 more = min(units, (count // step + 1) * step)
                 other = tiling.cut((*cut.parts[:axis], more, *cut.parts[axis + 1 :]))
                 finer.append((_makespan(tiling, other, 2), other))
-        if not finer or min(finer)[0] > 0.99 * time:
+        if not finer or (best := min(finer))[0] > 0.99 * time:
             break
-        time, cut = min(finer)
+        time, cut = best
     workers = min(threads, prod(cut.parts))
     balance = min(1.0, cut.cycles * work_share(tiling, cut) / (time * workers))
     return time, Cut(cut.parts, cut.box, cut.box_cycles, workers, balance)

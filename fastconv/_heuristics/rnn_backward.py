@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fastconv._core.machine import Machine
+from fastconv._core.machine import NO_LIMIT, Machine, with_threads
 from fastconv._core.rnn import RnnProblem
 from fastconv._heuristics.rnn import RnnConfig, TimeLoop
 from fastconv._heuristics.rnn_layout import weight_gradients_of
@@ -58,6 +58,8 @@ class BackwardPass:
         return config.span * self.step_bytes
 
     def _rest(self, config: BackwardConfig, threads: int) -> Machine:
+        if self.machine.workspace_limit == NO_LIMIT:
+            return with_threads(self.machine, threads)
         limit = max(0, self.machine.workspace_limit - self.span_bytes(config))
         return self.machine._replace(threads=threads, workspace_limit=limit)
 

@@ -1,5 +1,6 @@
 """What one step of a recurrent cell consists of, and where its values lie. It follows from its `Cell`."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from fastconv._core.rnn import Network, RnnProblem
@@ -34,6 +35,7 @@ class Layout(NamedTuple):
     gradient_record: int
 
 
+@lru_cache(maxsize=4)
 def layout_of(problem: RnnProblem) -> Layout:
     net, cell = problem.network, problem.network.traits
     hidden = padded(net.hidden)
@@ -64,6 +66,7 @@ class Stage(NamedTuple):
         return self.gates * round_up(self.width, lanes)
 
 
+@lru_cache(maxsize=4)
 def stages_of(problem: RnnProblem) -> tuple[Stage, ...]:
     return (_backward_stages if problem.backward else _forward_stages)(problem.network, layout_of(problem))
 

@@ -12,7 +12,8 @@ from fastconv._heuristics.threads import round_up
 
 def _interleaved(count: int, size: int, gap: int) -> int:
     """The sets that cover `count` things, when each takes `size` of them, `gap` apart."""
-    return count // (size * gap) * gap + min(gap, count % (size * gap))
+    runs, rest = divmod(count, size * gap)
+    return runs * gap + (rest if rest < gap else gap)
 
 
 class Line(NamedTuple):
@@ -29,7 +30,7 @@ class Line(NamedTuple):
     parts: int
 
     def tiles(self, outputs: int) -> int:
-        return _interleaved(outputs, self.size, self.gap)
+        return -(-outputs // self.size) if self.gap == 1 else _interleaved(outputs, self.size, self.gap)
 
 
 @lru_cache(maxsize=256)
@@ -80,9 +81,8 @@ class Grid:
         """The tiles of outputs, the tiles of input, and the staged cells, of a band."""
         plane = images * self.height.tiles(rows) * self.width.tiles(width)
         depth = self.runs[0].cells(planes)
-        cells = self.runs[1].cells(round_up(rows, self.unit[0])) * self.runs[2].cells(
-            round_up(width, self.unit[1])
-        )
+        rows, width = rows + -rows % self.unit[0], width + -width % self.unit[1]
+        cells = self.runs[1].cells(rows) * self.runs[2].cells(width)
         return plane * planes, plane * depth, images * depth * cells
 
     @cached_property

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
-from fastconv._heuristics.boxes import Box, Layout, lay_out
+from fastconv._heuristics.boxes import Box, Layout, lay_out, total_bytes
 from fastconv._heuristics.dense import (
     POINTER,
     SUM_CYCLES,
@@ -134,24 +134,31 @@ class WinogradTiling(DenseTiling):
 
     def point_steps(self, box: Box) -> tuple[int, int]:
         """Between two points of the transformed input, and of the products."""
-        tiles, inputs, _ = self.grid.counts(box[BATCH], *box[DEPTH:])
-        return odd_lines(inputs * self.pitch, self.itemsize), odd_lines(
-            tiles * self.channel_unit, self.itemsize
+        return self._point_steps(*self.grid.counts(box[BATCH], *box[DEPTH:])[:2])
+
+    def _point_steps(self, tiles: int, inputs: int) -> tuple[int, int]:
+        size = self.itemsize
+        return odd_lines(inputs * self.pitch, size), odd_lines(tiles * self.channel_unit, size)
+
+    def _buffers(self, box: Box) -> tuple[int, ...]:
+        tiles, inputs, cells = self.grid.counts(box[BATCH], *box[DEPTH:])
+        point_step, product_step = self._point_steps(tiles, inputs)
+        return (
+            (cells * self.cell_pitch + self.lanes) * self.itemsize,
+            self.grid.points * point_step * self.itemsize,
+            self.grid.points * product_step * self.itemsize,
+            self.grid.points * self.weight_step * self.itemsize,
+            box[BATCH] * prod(box[DEPTH:]) * round_up(self.share(box)[1], self.lanes) * self.itemsize,
+            POINTER * (tiles + 2 * self.problem.kernel[0] + 2 * self.taps),
         )
+
+    def scratch_bytes(self, box: Box) -> int:
+        return total_bytes(self._buffers(box))
 
     def layout(self, box: Box) -> Layout:
         grid, band = self.grid, Band(box[BATCH], *box[DEPTH:])
-        tiles, _, cells = grid.counts(*band)
-        point_step, product_step = self.point_steps(box)
-        return lay_out(
-            interleaved_window(grid.staged_problem, grid.runs, grid.whole(band), self.cell_pitch),
-            (cells * self.cell_pitch + self.lanes) * self.itemsize,
-            grid.points * point_step * self.itemsize,
-            grid.points * product_step * self.itemsize,
-            grid.points * self.weight_step * self.itemsize,
-            prod(band) * round_up(self.share(box)[1], self.lanes) * self.itemsize,
-            POINTER * (tiles + 2 * self.problem.kernel[0] + 2 * self.taps),
-        )
+        window = interleaved_window(grid.staged_problem, grid.runs, grid.whole(band), self.cell_pitch)
+        return lay_out(window, *self._buffers(box))
 
     def footprint(self, box: Box) -> int:
         tiles, inputs, cells = self.grid.counts(box[BATCH], *box[DEPTH:])
@@ -163,7 +170,7 @@ class WinogradTiling(DenseTiling):
 
     def cycles(self, box: Box) -> float:
         problem, lanes, points = self.problem, self.lanes, self.grid.points
-        band = Band(box[BATCH], *box[DEPTH:])
+        band = (box[BATCH], *box[DEPTH:])
         tiles, inputs, cells = self.grid.counts(*band)
         groups, channels = self.share(box)
         vectors, passes = ceil_div(channels, lanes), ceil_div(self.terms, self.config.depth_block)

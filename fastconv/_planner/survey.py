@@ -69,9 +69,8 @@ class Survey:
         allowed = self.allowed(method)
         if len(allowed) == 1:
             return self.default_of(allowed[0])
-        bounds = sorted(
-            (solver.least_cost(self.problem, self.machine), i) for i, solver in enumerate(allowed)
-        )
+        problem, machine = self.problem, self.machine
+        bounds = sorted([(solver.least_cost(problem, machine), i) for i, solver in enumerate(allowed)])
         best = (inf, bounds[0][1])
         for bound, i in bounds:
             if bound > best[0]:

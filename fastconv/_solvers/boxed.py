@@ -19,8 +19,8 @@ from fastconv._solvers.routine import Array, Kernel, Routine, Step
 
 C = TypeVar("C")
 
-#: Packing one weight, for a call that does not keep its pack.
-PACK_CYCLES = 1.0
+#: For a call that does not keep its pack: starting to pack, and packing one weight.
+PACK_START_CYCLES, PACK_CYCLES = 4000, 1.0
 
 
 class _Split:
@@ -37,6 +37,7 @@ class _Split:
             ).append(forward)
         #: One for all that differ only in their padding, and their count.
         self.sorts = [(group[0], len(group)) for group in alike.values()]
+        self.worths: dict[object, float] = {}
         if self.pieces:
             self.largest = self.pieces[0].problem
         else:
@@ -105,7 +106,10 @@ class BoxedSolver(Solver[ConvProblem, C]):
         """The time of all pieces over that of the largest."""
         if len(split.sorts) < 2:
             return len(split.pieces) or 1
-        return sum([self.work(forward) * count for forward, count in split.sorts]) / self.work(split.largest)
+        if self not in split.worths:
+            works = [self.work(forward) * count for forward, count in split.sorts]
+            split.worths[self] = sum(works) / (works[0] / split.sorts[0][1])
+        return split.worths[self]
 
     def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
         if problem.kind == "forward":
@@ -129,7 +133,9 @@ class BoxedSolver(Solver[ConvProblem, C]):
         if not problem.prepared:
             panels = self.panels(largest, config, machine)
             if panels.width > 1 or problem.kind == "transposed":
-                cycles += 4000 + panels.elements(largest) * PACK_CYCLES * (1 if panels.width > 1 else 3)
+                cycles += PACK_START_CYCLES + panels.elements(largest) * PACK_CYCLES * (
+                    1 if panels.width > 1 else 3
+                )
         return cycles * self._pieces_worth(_split(problem)) if problem.kind != "forward" else cycles
 
     def schedule(self, problem: ConvProblem, config: C, machine: Machine) -> Schedule:

@@ -13,7 +13,7 @@ from fastconv._heuristics.scatter import ScatterConfig, ScatterTiling
 from fastconv._heuristics.threads import Schedule, round_up
 from fastconv._kernels.arrays import aligned_bytes
 from fastconv._kernels.program import Program
-from fastconv._solvers.boxed import PACK_CYCLES, BoxedRoutine, boxed_schedule
+from fastconv._solvers.boxed import PACK_CYCLES, PACK_START_CYCLES, BoxedRoutine, boxed_schedule
 from fastconv._solvers.neighbours import neighbours
 from fastconv._solvers.pieces import Offsets
 from fastconv._solvers.protocol import Solver, Target
@@ -51,7 +51,7 @@ class DenseScatter(Solver[ConvProblem, ScatterConfig]):
     def cost(self, problem: ConvProblem, config: ScatterConfig, machine: Machine) -> float:
         tiling = ScatterTiling(problem, config, machine)
         cut = fit_cache(tiling)
-        packing = 0 if problem.prepared else 4000 + 2 * PACK_CYCLES * problem.weight_count
+        packing = 0 if problem.prepared else PACK_START_CYCLES + 2 * PACK_CYCLES * problem.weight_count
         return cut.cycles * work_share(tiling, cut) + packing
 
     def schedule(self, problem: ConvProblem, config: ScatterConfig, machine: Machine) -> Schedule:

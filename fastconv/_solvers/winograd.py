@@ -11,7 +11,7 @@ from fastconv._heuristics.partials import MOST_PARTIALS
 from fastconv._heuristics.threads import ceil_div
 from fastconv._heuristics.tile_grid import Grid, grid_of
 from fastconv._heuristics.winograd import GradientConfig, WinogradConfig, WinogradShares, WinogradTiling
-from fastconv._solvers.boxed import BoxedSolver, largest_piece
+from fastconv._solvers.boxed import PACK_CYCLES, PACK_START_CYCLES, BoxedSolver, largest_piece
 from fastconv._solvers.neighbours import neighbours
 from fastconv._solvers.packing import Panels
 from fastconv._solvers.partials import PartialSolver, ShareKernel
@@ -82,7 +82,12 @@ class Winograd(BoxedSolver[WinogradConfig]):
         return _fault(problem, self.points)
 
     def least(self, problem: ConvProblem, machine: Machine) -> float:
-        cycles = winograd.least_forward_cycles(grid_of(problem, self.points), machine)
+        grid = grid_of(problem, self.points)
+        cycles = winograd.least_forward_cycles(grid, machine)
+        if not problem.prepared:
+            weights = problem.weight_count
+            may_be_late = weights * grid.growth * problem.itemsize > machine.l2
+            cycles += PACK_START_CYCLES + PACK_CYCLES * weights * (1 if may_be_late else 1 + grid.growth)
         return cycles + bounds.transposing_cycles(problem, True, machine)
 
     def cost(self, problem: ConvProblem, config: WinogradConfig, machine: Machine) -> float:
