@@ -5,6 +5,7 @@ from math import prod
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._heuristics.dense import PLANAR_PENALTY, SUM_CYCLES, TAP_CYCLES
+from fastconv._heuristics.padding import real_taps
 from fastconv._heuristics.threads import round_up
 
 #: For each row of a tile that is one vector wide, which the decoder bounds.
@@ -39,7 +40,8 @@ def _sizes(problem: ConvProblem, machine: Machine) -> tuple[int, int, int, int, 
 def dense_channels(problem: ConvProblem, machine: Machine) -> float:
     lanes, inputs, outputs, taps, pixels = _sizes(problem, machine)
     vectors = -(-outputs // lanes)
-    total = pixels * (2 + vectors * (inputs * taps * (_NARROW_TERM if vectors == 1 else 0.5) + SUM_CYCLES))
+    terms = inputs * taps * real_taps(problem)[0]
+    total = pixels * vectors * (terms * (_NARROW_TERM if vectors == 1 else 0.5) + SUM_CYCLES)
     return total + (transposing_cycles(problem, True, machine) if problem.groups == 1 else 0)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from fastconv._core.machine import Machine, tile_rows
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
+from fastconv._heuristics.padding import LONE_TAP_CYCLES, RELOAD_CYCLES, reads_padding, real_taps
 from fastconv._heuristics.staging import (
     Runs,
     move_cycles,
@@ -30,6 +31,7 @@ class DenseConfig(NamedTuple):
     vectors: int  #: the width of a tile
     depth_block: int  #: terms of each sum in one pass over a panel
     band_kb: int  #: the cache that a box may fill
+    skip_padding: int = 0  #: 1: taps are added one by one, each only where it is not on zero padding
 
 
 def step_cycles(rows: float, vectors: int, load_cost: float = 1.0) -> float:
@@ -114,7 +116,7 @@ class DenseTiling(Tiling):
         self.weight_bytes = problem.out_channels * self.inputs * self.taps * self.itemsize
         self.far_weights = self.weight_bytes > machine.l1  # in a network, even small ones have left L2
         depth, height, width = problem.size
-        x_bytes = problem.batch * problem.in_channels * depth * height * width * self.itemsize
+        self.x_bytes = x_bytes = problem.batch * problem.in_channels * depth * height * width * self.itemsize
         self.channels_outer = self.weight_bytes > x_bytes
         self.traffic = traffic_cycles(self.itemsize, x_bytes, machine)
 
@@ -141,11 +143,10 @@ class ChannelTiling(DenseTiling):
         self.in_place = (
             problem.x_order.plain
             and (problem.x_order.channels_inner or problem.in_channels == 1)
-            and all(
-                problem.pad[i] <= 0 and problem.span(i, problem.output[i]) - problem.pad[i] <= problem.size[i]
-                for i in range(3)
-            )
+            and (config.skip_padding == 1 or not reads_padding(problem))
         )
+        if 4 * self.weight_bytes <= machine.l2 < self.x_bytes and problem.in_channels >= problem.out_channels:
+            self.far_weights = False  # tiles fetch only one thing ahead, and here x matters more
 
     def runs(self, box: Box) -> list[Runs]:
         return self.reach.compact(box[DEPTH:])
@@ -184,6 +185,10 @@ class ChannelTiling(DenseTiling):
         runs = self.taps // problem.kernel[2] if problem.dilation[2] == 1 else self.taps
         passes = ceil_div(terms, self.config.depth_block)
         total += pixels * (2 + vectors * (passes * SUM_CYCLES + runs * TAP_CYCLES / 20))
+        if self.config.skip_padding:
+            products, taps = real_taps(problem)
+            total += self.taps * pixels * (2 + vectors * RELOAD_CYCLES)
+            total = total * products + self.taps * taps * LONE_TAP_CYCLES + pixels * vectors * SUM_CYCLES
         if not self.in_place:
             spans = self.runs(box)
             row = (

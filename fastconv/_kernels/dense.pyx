@@ -4,7 +4,7 @@ from fastconv._kernels.ahead cimport Ahead, fetch_next_input
 from fastconv._kernels.copy cimport channels_last, elements, has_lanes, real_kind, row_of, stage_t, window_over
 from fastconv._kernels.finish cimport Epilogue, epilogue_of, finish_t, writes_directly
 from fastconv._kernels.gemm cimport (
-    START_ROWS, START_SPLAT, Product, clear_product, multiply_in_passes, multiply_t,
+    START_C, START_ROWS, START_SPLAT, Product, clear_product, even_block, multiply_in_passes, multiply_t,
 )
 from fastconv._kernels.grouped cimport each_group
 from fastconv._kernels.program cimport Call
@@ -13,7 +13,7 @@ from fastconv._kernels.tensor cimport (
     BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, list_pixels, moved, pixels_in, round_up,
 )
 from fastconv._kernels.window cimport (
-    Window, count_taps, is_inside, list_taps, output_step, region_of, tap_offset,
+    Axis, Window, count_taps, is_inside, list_taps, output_step, region_of, tap_offset,
 )
 
 cdef multiply_t multiply = <multiply_t>sibling(__name__, "gemm", "multiply")
@@ -27,6 +27,7 @@ cdef struct Job:
     Py_ssize_t panel                      # columns of a tile
     Py_ssize_t depth_block                # terms of each sum in one pass, so that a panel stays in L1
     bint far_weights                      # they come from beyond L2
+    bint skip_padding                     # channel lanes: each tap is added only where it reads x itself
     bint flatten                          # pixel lanes run on from one row to the next
     Py_ssize_t staged, sums, tables       # byte offsets in scratch
 
@@ -36,6 +37,59 @@ cdef inline Box input_region(const Job* job, const Window* window, const Box* ou
     cdef Box region = region_of(window, outputs)
     region.start[CHANNEL], region.count[CHANNEL] = group * job.in_channels, job.in_channels
     return region
+
+
+cdef inline bint keep_readers(const Window* window, const Box* outputs, const Py_ssize_t* tap, int i,
+                              Box* readers) noexcept nogil:
+    """Along axis `i`, the outputs of a box, counted from its corner, for which a tap is not padding. False if none."""
+    cdef const Axis* axis = &window.axis[i]
+    cdef Py_ssize_t cell = outputs.start[DEPTH + i] * axis.stride + tap[i] * axis.dilation - axis.pad
+    cdef Py_ssize_t first = ceil_div(max(0, -cell), axis.stride)
+    cdef Py_ssize_t end = min(outputs.count[DEPTH + i], ceil_div(max(0, axis.size - cell), axis.stride))
+    readers.start[DEPTH + i], readers.count[DEPTH + i] = first, end - first
+    return first < end
+
+
+cdef void add_tap(const Job* job, const Window* window, const Box* readers, const Py_ssize_t* tap,
+                  const Tensor* sums, const Product* whole) noexcept nogil:
+    cdef Product p = whole[0]
+    cdef Py_ssize_t first = 0, depth = even_block(job.in_channels, job.depth_block)
+    cdef int i
+    list_pixels(readers.count, window.batch_step, output_step(&window.axis[0]), output_step(&window.axis[1]),
+                output_step(&window.axis[2]), <Py_ssize_t*>p.a_rows)
+    list_pixels(readers.count, elements(sums, BATCH), elements(sums, DEPTH), elements(sums, HEIGHT),
+                elements(sums, WIDTH), <Py_ssize_t*>p.c_rows)
+    for i in range(3):
+        p.a += tap_offset(&window.axis[i], tap[i]) + readers.start[DEPTH + i] * output_step(&window.axis[i])
+        p.c += readers.start[DEPTH + i] * elements(sums, DEPTH + i)
+    p.b += ((tap[0] * window.axis[1].kernel + tap[1]) * window.axis[2].kernel + tap[2]) * job.in_channels * job.panel
+    p.rows = pixels_in(readers)
+    while first < job.in_channels:
+        p.depth = min(depth, job.in_channels - first)
+        p.b_next = p.b + p.depth * job.panel if job.far_weights else NULL
+        multiply(&p)
+        p.a, p.b, first = p.a + depth, p.b + depth * job.panel, first + depth
+
+
+cdef void multiply_real_taps(const Job* job, const Window* window, const Box* outputs, const Tensor* sums,
+                             Product* p) noexcept nogil:
+    """Start every sum, and then add each tap to the outputs that have input under it."""
+    cdef Box readers = outputs[0]
+    cdef Py_ssize_t tap[3]
+    cdef Py_ssize_t d, h, w
+    p.taps, p.depth, p.a_taps, p.ahead = 1, 0, NULL, NULL
+    multiply(p)
+    p.start_kind = START_C
+    for d in range(window.axis[0].kernel):
+        tap[0] = d
+        if keep_readers(window, outputs, tap, 0, &readers):
+            for h in range(window.axis[1].kernel):
+                tap[1] = h
+                if keep_readers(window, outputs, tap, 1, &readers):
+                    for w in range(window.axis[2].kernel):
+                        tap[2] = w
+                        if keep_readers(window, outputs, tap, 2, &readers):
+                            add_tap(job, window, &readers, tap, sums, p)
 
 
 cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t group,
@@ -55,12 +109,13 @@ cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t g
     cdef Product p
     clear_product(&p)
 
-    if has_lanes(&call.x, CHANNEL, job.in_channels) and is_inside(&window, outputs):
+    if has_lanes(&call.x, CHANNEL, job.in_channels) and (job.skip_padding or is_inside(&window, outputs)):
         p.a = <real*>moved(&call.x, region.start).data
         window = window_over(&window, &call.x)
     else:
         p.a = <real*>(scratch + job.staged)
         stage(<real*>p.a, &call.x, &window, &region, &ZERO)
+    if not job.far_weights:
         ahead.count, p.ahead = 0, &ahead
         fetch_next_input(&ahead, call, outputs, region.start[CHANNEL], job.in_channels, REAL_BYTES)
     list_pixels(outputs.count, window.batch_step, output_step(&window.axis[0]), output_step(&window.axis[1]),
@@ -88,10 +143,14 @@ cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t g
         p.columns = round_up(p.columns, LANES)
     if call.bias != NULL:
         p.start_kind, p.start = START_ROWS, <const real*>call.bias + first
+    p.rows, p.a_rows, p.c_rows = pixels, a_rows, c_rows
+    if job.skip_padding:
+        multiply_real_taps(job, &window, outputs, &sums, &p)
+        finish(call, outputs, &sums, 0)
+        return
     p.clamp, p.low, p.high = epilogue.clamp, epilogue.low, epilogue.high
     cdef Py_ssize_t tap_block = max(1, job.depth_block // p.depth), columns = p.columns
     # Panel by panel, the weights are read in the order in which they lie.
-    p.rows, p.a_rows, p.c_rows = pixels, a_rows, c_rows
     for i in range(ceil_div(columns, job.panel)):
         p.columns, p.b_next = min(job.panel, columns - i * job.panel), p.b if job.far_weights else NULL
         multiply_in_passes(multiply, &p, tap_block, job.depth_block)

@@ -2,8 +2,8 @@
 
 from fastconv._kernels.ahead cimport Ahead
 from fastconv._kernels.simd cimport (
-    LANES, REAL_BYTES, REGISTERS, at_least, at_most, lane_sum, load, load_part, multiply_add, pinned,
-    prefetch, real, row_at, splat, store, store_part, vec,
+    ADDS_IN_PLACE, LANES, REAL_BYTES, REGISTERS, add_in_place, at_least, at_most, lane_sum, load, load_part,
+    multiply_add, pinned, prefetch, real, row_at, splat, store, store_part, vec,
 )
 from fastconv._kernels.tensor cimport ceil_div
 
@@ -11,7 +11,8 @@ cdef enum:
     MAX_ROWS = 10
     MAX_VECTORS = 8
     CACHE_LINE = 64
-    AHEAD_BYTES = 40  # per step of a tile: slow enough to leave the tile its own loads
+    BUNCH = 4
+    AHEAD_BYTES = 16 + 24 * (REGISTERS // 32)  # per step of a tile: slow enough to leave the tile its own loads
     SUM_REGISTERS = REGISTERS * 3 // 4
 
 cdef struct Strip:
@@ -87,6 +88,21 @@ cdef inline void add_outer_product(int rows, int vectors, const real** a, Py_ssi
                 sums[i * vectors + j] = multiply_add(sums[i * vectors + j], held[i], value)
 
 
+cdef inline void add_bunch(int rows, int vectors, const real** a, Py_ssize_t at, const real* b,
+                           vec* sums) noexcept nogil:
+    """BUNCH outer products, of neighbours in each row of a and rows of a dense panel."""
+    cdef vec held[MAX_VECTORS]
+    cdef vec value
+    cdef int i, j, k
+    for k in range(BUNCH):
+        for j in range(vectors):
+            held[j] = load(b + (k * vectors + j) * LANES)
+        for i in range(rows):
+            value = splat(a[i][at + k])
+            for j in range(vectors):
+                sums[i * vectors + j] = add_in_place(sums[i * vectors + j], value, held[j])
+
+
 cdef inline void store_tile(int rows, int vectors, const Product* p, const Strip* strip, Py_ssize_t row,
                             vec* sums) noexcept nogil:
     cdef int i, j
@@ -120,6 +136,12 @@ cdef inline void tiles(int rows, int vectors, const Product* p, const Strip* str
     cdef Py_ssize_t tap, at, left, row = strip.first
     cdef const real* b
     cdef const char* ahead = strip.ahead
+    cdef Py_ssize_t ahead_step = 0 if ahead == NULL else strip.ahead_step
+    # The usual tile on a dense panel takes its steps in bunches. That leaves the decoder less to do, which counts
+    # when a core's other thread is busy.
+    cdef bint bunched = (ADDS_IN_PLACE and 2 <= vectors <= 3 and rows == tile_rows(vectors) and depth >= 4 * BUNCH
+                         and a_step == 1 and b_step == vectors * LANES and BUNCH * ahead_step <= CACHE_LINE)
+    cdef const char* bunch_ahead = <const char*>strip.b if ahead == NULL else ahead
     cdef int i
     if rows > tile_rows(vectors):
         return
@@ -131,11 +153,16 @@ cdef inline void tiles(int rows, int vectors, const Product* p, const Strip* str
             at = a_taps[tap]
             b = strip.b + b_taps[tap]
             left = depth
-            if vectors > 1 and ahead != NULL:
+            while bunched and left >= BUNCH:
+                prefetch(bunch_ahead)
+                add_bunch(rows, vectors, a, at, b, sums)
+                at, b, left = at + BUNCH, b + BUNCH * vectors * LANES, left - BUNCH
+                bunch_ahead += BUNCH * ahead_step
+            if vectors > 1 and ahead != NULL and not bunched:
                 while left > 0:
                     prefetch(ahead)
                     add_outer_product(rows, vectors, a, at, b, sums)
-                    at, b, ahead, left = at + a_step, b + b_step, ahead + strip.ahead_step, left - 1
+                    at, b, ahead, left = at + a_step, b + b_step, ahead + ahead_step, left - 1
             while left > 0:
                 add_outer_product(rows, vectors, a, at, b, sums)
                 at += a_step

@@ -167,7 +167,20 @@ FC_INLINE void fc_store_part(fc_real* p, fc_vec v, ptrdiff_t count) {
 #if defined(FC_AVX512)
     FC_X86(mask_storeu)(p, (1u << count) - 1, v);
 #elif defined(FC_AVX2)
-    FC_X86(maskstore)(p, (__m256i)fc_first_lanes(count), v);
+    /* In halves, since a masked store takes AMD's AVX2 cores a dozen cycles. */
+    size_t bytes = (size_t)count * FC_REAL_BYTES;
+    __m128i rest = _mm256_castsi256_si128((__m256i)v);
+    char* at = (char*)p;
+    if (bytes >= 32) {
+        if (count > 0) fc_store(p, v);
+        return;
+    }
+    if (bytes & 16) _mm_storeu_si128((__m128i*)at, rest), rest = _mm256_extracti128_si256((__m256i)v, 1), at += 16;
+    if (bytes & 8) _mm_storeu_si64(at, rest), rest = _mm_srli_si128(rest, 8), at += 8;
+    if (bytes & 4) {
+        int32_t last = _mm_cvtsi128_si32(rest);
+        memcpy(at, &last, 4);
+    }
 #else
     for (int i = 0; i < FC_LANES; i++)
         if (i < count) p[i] = v[i];
@@ -328,6 +341,22 @@ FC_INLINE fc_vec fc_multiply_add(fc_vec sums, fc_vec a, fc_vec b) {
 }
 #else
 #define fc_multiply_add(sums, a, b) ((sums) + (a) * (b))
+#endif
+
+/* The same sum, kept in its own register. An unrolled tile that needs all 16 would otherwise be spilled. */
+#if defined(FC_AVX2) && !defined(FC_DOT)
+#define FC_ADDS_IN_PLACE 1
+FC_INLINE fc_vec fc_add_in_place(fc_vec sums, fc_vec a, fc_vec b) {
+#if FC_REAL_BYTES == 4
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+#else
+    __asm__("vfmadd231pd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+#endif
+    return sums;
+}
+#else
+#define FC_ADDS_IN_PLACE 0
+#define fc_add_in_place fc_multiply_add
 #endif
 
 /* Where a row of a product's left side starts. Words may start at any byte, so their offsets count bytes. */

@@ -13,6 +13,7 @@ cdef extern from "simd.h" nogil:
         LANES "FC_LANES"
         BLOCK_LANES "FC_BLOCK"
         REGISTERS "FC_REGISTERS"
+        ADDS_IN_PLACE "FC_ADDS_IN_PLACE"
         REAL_BYTES "FC_REAL_BYTES"
 
     vec splat "fc_splat"(real value)
@@ -24,10 +25,10 @@ cdef extern from "simd.h" nogil:
     real lane "fc_lane"(vec v, int i)
     vec pinned "fc_pinned"(vec v)
     vec multiply_add "fc_multiply_add"(vec sums, vec a, vec b)
+    vec add_in_place "fc_add_in_place"(vec sums, vec a, vec b)
     const real* row_at "fc_row_at"(const real* p, Py_ssize_t offset)
     void prefetch "fc_prefetch"(const void* p)
 
-    ivec first_lanes "fc_first_lanes"(Py_ssize_t count)
     ivec less "fc_less"(vec a, vec b)
     ivec less_equal "fc_less_equal"(vec a, vec b)
     ivec equal "fc_equal"(vec a, vec b)

@@ -5,7 +5,7 @@ from math import prod
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics import bounds, dense
+from fastconv._heuristics import bounds, dense, padding
 from fastconv._heuristics.boxes import Box, Layout
 from fastconv._heuristics.dense import ChannelTiling, DenseConfig, DenseTiling, PixelTiling
 from fastconv._heuristics.threads import ceil_div
@@ -33,6 +33,7 @@ class DenseSolver(BoxedSolver[DenseConfig]):
             vectors=self.widths(problem, machine),
             depth_block=[min(terms, other) for other in (depth * 4, terms, max(1, depth // 2))],
             band_kb=(band // 2, band // 4, band * 2),
+            skip_padding=(),
         )
 
 
@@ -45,6 +46,7 @@ def _job(tiling: DenseTiling, layout: Layout, flatten: bool) -> dict[str, int]:
         "panel": tiling.config.vectors * tiling.lanes,
         "depth_block": tiling.config.depth_block,
         "far_weights": tiling.far_weights,
+        "skip_padding": tiling.config.skip_padding,
         "flatten": flatten,
         "staged": staged,
         "sums": sums,
@@ -69,7 +71,14 @@ class DenseChannels(DenseSolver):
         depth = min(problem.group_inputs * problem.taps, dense.depth_for(panel, machine))
         # Weights that stay in L2 are cheap to read again, and small boxes leave more of x and y there.
         near = 2 * problem.weight_count * problem.itemsize <= machine.l2
-        return DenseConfig(panel, depth, dense.band_kb(machine) // (2 if near else 1))
+        band = dense.band_kb(machine) // (2 if near else 1)
+        return DenseConfig(panel, depth, band, int(padding.should_skip(problem, machine)))
+
+    def vary(self, problem: ConvProblem, machine: Machine) -> Iterator[DenseConfig]:
+        if padding.real_taps(problem)[0] < 1:
+            default = self.choose(problem, machine)
+            yield default._replace(skip_padding=1 - default.skip_padding)
+        yield from super().vary(problem, machine)
 
     def tiling(self, problem: ConvProblem, config: DenseConfig, machine: Machine) -> ChannelTiling:
         return ChannelTiling(problem, config, machine)

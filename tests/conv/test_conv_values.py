@@ -163,3 +163,20 @@ def test_post_ops_follow_the_bias_on_every_solver(isa, rng, name, layer, order):
     scale = integers(rng, shape[-1 if order == "nhwc" else 1])
     call.with_options(post=[fc.ops.add(skip), "relu"]).check()
     call.with_options(post=["abs", fc.ops.linear(scale, 2), fc.ops.sub(row), fc.ops.maximum(skip)]).check()
+
+
+@pytest.mark.parametrize("order", ["nchw", "nhwc"])
+@pytest.mark.parametrize(
+    ("size", "kernel", "options"),
+    [
+        ((7, 7), (1, 1), {"stride": 2, "padding": 3}),
+        ((9, 9), (3, 3), {"dilation": 6, "padding": 6, "groups": 2}),
+        ((3, 4, 5), (3, 5, 7), {"stride": (1, 2, 3), "padding": [(1, 1), (9, 0), (2, 8)]}),
+        ((2,), (3,), {"stride": 5, "padding": [(4, 4)]}),
+    ],
+)
+def test_taps_on_padding_are_skipped_with_the_same_sums(isa, size, kernel, options, order):
+    call = case("conv", (70, 37), size, kernel, batch=2, order=order, post="relu", **options)
+    plan = call.explain(method="dense_channels")
+    assert plan.config.skip_padding
+    call.hold(call.run(method=plan.method), plan)
