@@ -5,7 +5,7 @@
 
 from fastconv._kernels.finish cimport Epilogue
 from fastconv._kernels.simd cimport (
-    LANES, at_least, at_most, lane_index, load, load_indices, permute, pinned, real, splat, store, vec,
+    LANES, add_in_place, at_least, at_most, lane_index, load, load_indices, permute, pinned, real, splat, store, vec,
 )
 
 cdef struct Strip:
@@ -38,7 +38,7 @@ cdef inline void add_column(int taps, int rows, int phase, const Strip* s, const
     cdef vec cells[9]
     cdef vec weight
     cdef Py_ssize_t turn = 1
-    cdef int row, i, j
+    cdef int row, i, j, at
     for row in range(rows + taps - 1):
         if (row < taps - 1 or row >= rows) and not s.first_row <= row < s.end_row:
             cells[row] = splat(0)
@@ -52,7 +52,8 @@ cdef inline void add_column(int taps, int rows, int phase, const Strip* s, const
                 if rows > 1:
                     weight = pinned(weight)
                 for row in range(rows):
-                    sums[(phase + taps - j) % taps * rows + row] += weight * cells[row + i]
+                    at = (phase + taps - j) % taps * rows + row
+                    sums[at] = add_in_place(sums[at], weight, cells[row + i])
         if turn == s.turns:
             break
         for row in range(rows + taps - 1):

@@ -141,11 +141,58 @@ cdef inline void slide_tile(int tile, int chunk, int stride, bint broadcast, bin
             y += line.y_step
 
 
+cdef inline uint32_t middle_cells(int tile, int chunk, int stride) noexcept nogil:
+    """The mask of a tile's cells, less those that "same" padding takes at the ends of a row."""
+    return (<uint32_t>1 << (tile - 1) * stride + chunk - chunk // 2) - (<uint32_t>1 << chunk // 2)
+
+
+cdef inline void slide_plain_tile(int tile, int chunk, int stride, const Line* shared, uint32_t mask,
+                                  Py_ssize_t first) noexcept nogil:
+    """`slide_tile` for one chunk, one turn and all the middle cells, with none of the others' bookkeeping."""
+    cdef Line line = shared[0]
+    cdef Epilogue epilogue = line.epilogue[0]
+    cdef vec sums[MAX_TILE]
+    cdef vec start
+    cdef const real* x = line.x + first * line.x_output_step
+    cdef const real* w = line.w
+    cdef const real* addend
+    cdef real* y
+    cdef Py_ssize_t at = 0, last = (line.vectors - 1) * LANES, row
+    cdef int i
+    mask |= middle_cells(tile, chunk, stride)
+    while at <= last:
+        start = splat(0) if line.bias == NULL else load(line.bias + at)
+        if at == last:
+            x, at, last = x - line.x_back, at - line.y_back, -1
+        for i in range(tile):
+            sums[i] = start
+        for row in range(line.rows):
+            slide_row(tile, chunk, stride, False, True, mask, x + line.x_rows[row], line.x_step, w + line.w_rows[row],
+                      LANES, sums)
+        if line.addend != NULL:
+            addend = line.addend + first * line.addend_step + at
+            for i in range(tile):
+                sums[i] += load(addend)
+                addend += line.addend_step
+        if epilogue.clamp:
+            for i in range(tile):
+                sums[i] = at_most(at_least(sums[i], splat(epilogue.low)), splat(epilogue.high))
+        y = line.y + first * line.y_step + at
+        for i in range(tile):
+            store(y, sums[i])
+            y += line.y_step
+        x, w, at = x + line.x_vector_step, w + line.w_vector_step, at + LANES
+
+
 cdef inline void slide_line(int tile, int chunk, int stride, bint broadcast, const Line* line) noexcept nogil:
     cdef const uint32_t* masks = line.masks
     cdef Py_ssize_t first = 0
+    cdef uint32_t middle = middle_cells(tile, chunk, stride)
+    cdef bint plain = not broadcast and 1 < chunk < 7 and line.chunks == line.turns == 1 and not line.singles
     while first < line.outputs:
-        if not broadcast and masks[0]:
+        if plain and first + tile <= line.outputs and masks[1] & middle == middle:
+            slide_plain_tile(tile, chunk, stride, line, masks[1], first)
+        elif not broadcast and masks[0]:
             slide_tile(tile, chunk, stride, False, True, line, masks + 1, first)
         else:
             slide_tile(tile, chunk, stride, broadcast, False, line, NULL, first)

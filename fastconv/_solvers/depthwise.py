@@ -55,9 +55,10 @@ class DepthwiseChannels(BoxedSolver[VectorConfig]):
         return small_group_fault(problem, machine)
 
     def choose(self, problem: ConvProblem, machine: Machine) -> VectorConfig:
-        chunk = (
-            0 if rolled_rows(problem, machine) > 2 and problem.output[1] > 1 else chunks_for(problem, 2)[0]
-        )
+        chunk = chunks_for(problem, 2)[0]
+        # With 16 registers the rolling tile is short, and beats only single taps.
+        if rolled_rows(problem, machine) > 2 and problem.output[1] > 1:
+            chunk *= machine.registers == 16 and chunk > 1
         # Many taps repay an aligned, compact copy.
         staged = int(problem.taps > 81)
         sweep = 4 if chunk and problem.taps > 16 else 1024
