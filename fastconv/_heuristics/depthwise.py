@@ -18,7 +18,7 @@ from fastconv._heuristics.staging import (
 from fastconv._heuristics.threads import ceil_div, round_up
 
 #: The runs of taps that slide.pxd has tiles for, by stride.
-CHUNKS = {1: (3, 4, 5, 7), 2: (3, 5, 7)}
+CHUNKS = {1: (2, 3, 4, 5, 7), 2: (3, 5, 7)}
 TILES = (8, 7)
 
 

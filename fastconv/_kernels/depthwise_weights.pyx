@@ -6,8 +6,8 @@ from fastconv._kernels.copy cimport channels_last, constant, copy_t, elements, s
 from fastconv._kernels.groups cimport Groups, spread_groups
 from fastconv._kernels.partials cimport Pass, Share, biases_of, sums_tensor, weights_of
 from fastconv._kernels.simd cimport (
-    LANES, REAL_BYTES, REGISTERS, lane_index, load, load_indices, permute, pinned, prefetch, real, sibling, splat,
-    store, vec,
+    LANES, REAL_BYTES, REGISTERS, add_in_place, lane_index, load, load_indices, permute, pinned, prefetch, real,
+    sibling, splat, store, vec,
 )
 from fastconv._kernels.tensor cimport (
     BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, round_up,
@@ -17,6 +17,9 @@ from fastconv._kernels.window cimport Axis, Window, count_taps, region_of
 cdef copy_t copy = <copy_t>sibling(__name__, "copy", "copy")
 cdef stage_t stage = <stage_t>sibling(__name__, "copy", "stage")
 cdef real ZERO = 0
+
+cdef enum:
+    MOST_TAPS = 7  # in a row of a tile
 
 cdef struct Job:
     Groups groups
@@ -49,62 +52,64 @@ cdef struct Tile:
     real* bias            # or NULL
 
 
-cdef inline vec cell_at(bint guarded, const real* x, size_t column, size_t limit) noexcept nogil:
-    if guarded and column >= limit:
-        return splat(0)
-    return pinned(load(x))
-
-
-cdef inline void add_pixel(int rows, int taps, int phase, bint guarded, const Band* band, const real** x,
-                           size_t* limits, Py_ssize_t at, size_t column, const real* dy, vec* cells,
-                           vec* sums) noexcept nogil:
-    """Load the cell that the last tap meets into the slot that is free, and add dy's product with every cell."""
-    cdef vec value = pinned(load(dy))
+cdef inline void add_column(int rows, int taps, int phase, bint guarded, const Band* band, const real** x,
+                            size_t* limits, Py_ssize_t at, size_t column, const real* dy, size_t pixel, size_t pixels,
+                            vec* recent, vec* sums) noexcept nogil:
+    """Load dy at `pixel` into the slot that is free. Then tap t meets this column's cells from t pixels back."""
+    cdef vec cell
     cdef int row, tap
-    sums[rows * taps] += value
-    if band.lanes != NULL:
-        value = permute(value, load_indices(band.lanes))
+    if not guarded or pixel < pixels:
+        recent[phase] = pinned(load(dy))
+        sums[rows * taps] += recent[phase]
+        if band.lanes != NULL:
+            recent[phase] = permute(recent[phase], load_indices(band.lanes))
     for row in range(rows):
-        cells[row * taps + (phase + taps - 1) % taps] = cell_at(guarded, x[row] + at, column, limits[row])
+        cell = splat(0)
+        if not guarded or column < limits[row]:
+            cell = pinned(load(x[row] + at))
         for tap in range(taps):
-            sums[row * taps + tap] += value * cells[row * taps + (phase + tap) % taps]
+            if not guarded or pixel - tap < pixels:
+                sums[row * taps + tap] = add_in_place(sums[row * taps + tap], recent[(phase + taps - tap) % taps], cell)
 
 
 cdef inline void add_line(int rows, int taps, const Band* band, const real** x, size_t* limits, Py_ssize_t column,
-                          const real* dy, Py_ssize_t left, vec* sums) noexcept nogil:
-    """Roll the taps along `left` pixels, loading each cell of x once. The cells take turns in their registers."""
+                          const real* dy, Py_ssize_t pixels, vec* sums) noexcept nogil:
+    """Roll along a line, loading each cell of x and of dy once. The last few of dy take turns in their registers."""
     cdef Py_ssize_t gap = band.output_gap * band.window.axis[2].stride, x_step = gap * band.window.axis[2].step
-    cdef Py_ssize_t dy_step = band.output_gap * band.dy_step[WIDTH]
+    cdef Py_ssize_t dy_step = band.output_gap * band.dy_step[WIDTH], pixel = 0
     cdef Py_ssize_t at = (column - band.at[2]) * band.window.axis[2].step
-    cdef vec cells[14]
+    cdef vec recent[MOST_TAPS]
     cdef int row, i, top = band.ahead.count - 1
     cdef size_t ahead = <size_t>dy, ahead_step = 0
     if top >= 0:  # one vector of each pixel is no pattern that the CPU fetches by itself
         ahead, ahead_step = band.ahead.start[top], band.ahead_step
-        band.ahead.start[top] += 2 * left * ahead_step
+        band.ahead.start[top] += 2 * pixels * ahead_step
         band.ahead.count -= band.ahead.start[top] >= band.ahead.end[top]
-    for i in range(taps - 1):
-        for row in range(rows):
-            cells[row * taps + i] = cell_at(True, x[row] + at, column, limits[row])
-        at, column = at + x_step, column + gap
+    for i in range(taps):
+        recent[i] = splat(0)
     cdef Py_ssize_t clear = limits[0]  # turns that start before this column meet no padding
     for row in range(1, rows):
         clear = min(clear, <Py_ssize_t>limits[row])
     clear -= (taps - 1) * gap
-    while left > 0:
-        while left >= taps and 0 <= column < clear:
+    while pixel < pixels + taps - 1:
+        for i in range(taps):
+            if pixel + i < pixels + taps - 1:
+                add_column(rows, taps, i, True, band, x, limits, at, column, dy, pixel + i, pixels, recent, sums)
+                prefetch(<char*>ahead)
+                at, column, dy, ahead = at + x_step, column + gap, dy + dy_step, ahead + 2 * ahead_step
+        pixel += taps
+        while pixel + taps <= pixels and 0 <= column < clear:
             for i in range(taps):
-                add_pixel(rows, taps, i, False, band, x, limits, at, 0, dy, cells, sums)
+                add_column(rows, taps, i, False, band, x, limits, at, 0, dy, 0, 0, recent, sums)
                 prefetch(<char*>ahead)
                 prefetch(<char*>ahead + ahead_step)
                 at, dy, ahead = at + x_step, dy + dy_step, ahead + 2 * ahead_step
-            column, left = column + taps * gap, left - taps
-        for i in range(taps):
-            if left > i:
-                add_pixel(rows, taps, i, True, band, x, limits, at, column, dy, cells, sums)
-                prefetch(<char*>ahead)
-                at, column, dy, ahead = at + x_step, column + gap, dy + dy_step, ahead + 2 * ahead_step
-        left -= taps
+            column, pixel = column + taps * gap, pixel + taps
+
+
+cdef inline bint fits(Py_ssize_t rows, Py_ssize_t taps) noexcept nogil:
+    """Whether there is a tile of this size."""
+    return (rows + 1) * taps + 2 <= REGISTERS and (rows < 3 or taps <= 3)
 
 
 cdef inline void add_tile(int rows, int taps, const Band* band, const Tile* tile) noexcept nogil:
@@ -117,7 +122,7 @@ cdef inline void add_tile(int rows, int taps, const Band* band, const Tile* tile
     cdef Py_ssize_t n, d, h, first, left
     cdef real* target
     cdef int row, i
-    if 2 * rows * taps + 3 > REGISTERS:
+    if not fits(rows, taps):
         return
     for i in range(rows * taps + 1):
         sums[i] = splat(0)
@@ -176,7 +181,6 @@ cdef void add_taps(const Band* band, real* sums, real* bias) noexcept nogil:
     """Add to [tap, lane], and to `bias` unless it is NULL."""
     cdef const Axis* axis = &band.window.axis[0]
     cdef Py_ssize_t all_rows = axis[0].kernel * axis[1].kernel, phase, left, taps, row, rows, most, d, h, i
-    cdef Py_ssize_t most_taps = min(7, (REGISTERS - 3) // 2)
     cdef Tile tile
     tile.bias = bias
     for phase in range(min(band.tap_gap, axis[2].kernel)):
@@ -184,8 +188,8 @@ cdef void add_taps(const Band* band, real* sums, real* bias) noexcept nogil:
         while tile.tap + left * band.tap_gap < axis[2].kernel:
             left += 1
         while left:
-            taps = left if left <= most_taps else ceil_div(left, ceil_div(left, most_taps))
-            most = 3 if taps <= 3 and 6 * taps + 3 <= REGISTERS else 2 if 4 * taps + 3 <= REGISTERS else 1
+            taps = left if left <= MOST_TAPS else ceil_div(left, ceil_div(left, MOST_TAPS))
+            most = 3 if fits(3, taps) else 2 if fits(2, taps) else 1
             row = d = h = 0
             while row < all_rows:
                 rows = min(most, all_rows - row)

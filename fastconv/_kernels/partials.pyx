@@ -7,7 +7,7 @@ from fastconv._kernels.arrays cimport read_tensor
 from fastconv._kernels.program cimport read_window
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, store, vec
 from fastconv._kernels.team cimport Team, borrow_scratch, read_team, return_scratch, spread
-from fastconv._kernels.tensor cimport AXES, CHANNEL, Box, ceil_div
+from fastconv._kernels.tensor cimport AXES, CHANNEL, DEPTH, WIDTH, Box, ceil_div
 
 cdef struct Blocks:
     Py_ssize_t pixels[AXES]       # of dy, with 1 for its channels
@@ -60,10 +60,20 @@ cdef Box find_band(const Blocks* blocks, Py_ssize_t index) noexcept nogil:
     return band
 
 
-cdef void aim_at(const Context* context, const Share* share, Py_ssize_t index, Ahead* ahead) noexcept nogil:
+cdef void aim_at(const Context* context, const Share* share, const Box* band, Py_ssize_t index,
+                 Ahead* ahead) noexcept nogil:
+    """Push the band that follows `band`, less the halo that they share."""
     cdef const Pass* p = &context.arrays
     cdef Box outputs = find_band(context.blocks, index)
-    cdef Box inputs = input_of(&p.window, &outputs)
+    cdef Box inputs = input_of(&p.window, &outputs), held = input_of(&p.window, band)
+    cdef Py_ssize_t shared
+    cdef int axis = WIDTH
+    while axis >= DEPTH and outputs.start[axis] == band.start[axis]:
+        axis -= 1
+    if axis >= DEPTH and outputs.start[axis] > band.start[axis]:
+        shared = max(0, held.start[axis] + held.count[axis] - inputs.start[axis])
+        inputs.start[axis] += shared
+        inputs.count[axis] -= shared
     outputs.start[CHANNEL] = share.group * p.out_channels + share.output
     outputs.count[CHANNEL] = (share.groups - 1) * p.out_channels + share.outputs
     inputs.start[CHANNEL] = share.group * p.in_channels + share.input
@@ -90,7 +100,7 @@ cdef void sum_task(const void* pointer, Py_ssize_t task, char* scratch) noexcept
         band = find_band(blocks, index)
         ahead.count = 0
         if index + 1 < (context.bands if context.shares == 1 else end):
-            aim_at(context, &share, index + 1, &ahead)
+            aim_at(context, &share, &band, index + 1, &ahead)
         context.accumulate(&context.arrays, &share, &band, sums, &ahead, scratch)
     if blocks.own_sums >= 0:
         context.deliver(&context.arrays, &share, sums, scratch)

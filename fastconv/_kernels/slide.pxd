@@ -148,7 +148,7 @@ cdef inline uint32_t middle_cells(int tile, int chunk, int stride) noexcept nogi
 
 cdef inline void slide_plain_tile(int tile, int chunk, int stride, const Line* shared, uint32_t mask,
                                   Py_ssize_t first) noexcept nogil:
-    """`slide_tile` for one chunk, one turn and all the middle cells, with none of the others' bookkeeping."""
+    """`slide_tile` for one piece, one turn and all the middle cells, with none of the others' bookkeeping."""
     cdef Line line = shared[0]
     cdef Epilogue epilogue = line.epilogue[0]
     cdef vec sums[MAX_TILE]
@@ -159,6 +159,7 @@ cdef inline void slide_plain_tile(int tile, int chunk, int stride, const Line* s
     cdef real* y
     cdef Py_ssize_t at = 0, last = (line.vectors - 1) * LANES, row
     cdef int i
+    cdef Py_ssize_t x_step = line.x_output_step if chunk == 1 else line.x_step
     mask |= middle_cells(tile, chunk, stride)
     while at <= last:
         start = splat(0) if line.bias == NULL else load(line.bias + at)
@@ -167,8 +168,8 @@ cdef inline void slide_plain_tile(int tile, int chunk, int stride, const Line* s
         for i in range(tile):
             sums[i] = start
         for row in range(line.rows):
-            slide_row(tile, chunk, stride, False, True, mask, x + line.x_rows[row], line.x_step, w + line.w_rows[row],
-                      LANES, sums)
+            slide_row(tile, chunk, stride, False, True, mask, x + line.x_rows[row], x_step, w + line.w_rows[row], LANES,
+                      sums)
         if line.addend != NULL:
             addend = line.addend + first * line.addend_step + at
             for i in range(tile):
@@ -188,7 +189,7 @@ cdef inline void slide_line(int tile, int chunk, int stride, bint broadcast, con
     cdef const uint32_t* masks = line.masks
     cdef Py_ssize_t first = 0
     cdef uint32_t middle = middle_cells(tile, chunk, stride)
-    cdef bint plain = not broadcast and 1 < chunk < 7 and line.chunks == line.turns == 1 and not line.singles
+    cdef bint plain = not broadcast and chunk < 7 and line.chunks + line.singles == line.turns == 1
     while first < line.outputs:
         if plain and first + tile <= line.outputs and masks[1] & middle == middle:
             slide_plain_tile(tile, chunk, stride, line, masks[1], first)
@@ -212,6 +213,8 @@ cdef inline void slide(int tile, bint broadcast, const Line* line) noexcept nogi
             slide_line(tile, 5, 2, broadcast, line)
         else:
             slide_line(tile, 7, 2, broadcast, line)
+    elif line.chunk == 2:
+        slide_line(tile, 2, 1, broadcast, line)
     elif line.chunk == 3:
         slide_line(tile, 3, 1, broadcast, line)
     elif line.chunk == 4:
