@@ -31,6 +31,8 @@ PRODUCT_CYCLES = 110
 WEIGHT_CYCLES = 5.0
 #: The gradient's terms take this much longer, since they all come from L2.
 GRADIENT_TERM = 1.25
+#: Measured: tiles over stride phases fall this much further short of their counts.
+STRIDED_PENALTY = 1.2
 #: Of one thread.
 MOST_SCRATCH = 8 << 20
 
@@ -182,7 +184,9 @@ class WinogradTiling(DenseTiling):
         )
         product += self.terms * vectors * (WEIGHT_CYCLES + 1 if self.weight_step else 1)
         size = channels * self.inputs * self.taps * self.itemsize * self.growth
-        fetch = stream_cycles(size, self.weight_bytes + self.budget // 2, self.machine)
+        # Weights are read in order and only read, so more of them stay in L3 than of other data.
+        resident = min(self.weight_bytes, max(self.machine.l2, self.weight_bytes * 0.6))
+        fetch = stream_cycles(size, resident + self.budget // 2, self.machine)
         spilled = points * inputs * self.pitch * self.itemsize
         if spilled > self.machine.l2:  # each panel fetches the points again
             fetch += stream_cycles(spilled, spilled, self.machine) * ceil_div(channels, self.channel_unit)
@@ -199,7 +203,7 @@ class WinogradTiling(DenseTiling):
         if not (problem.y_order.plain and problem.y_order.channels_inner):
             row = box[HEIGHT] * box[WIDTH] if box[WIDTH] == self.extent[WIDTH] else box[WIDTH]
             total += prod(band) * channels * move_cycles(problem.y_order, True, channels, row, lanes)
-        return groups * total
+        return groups * total * (1 if problem.stride[1:] == (1, 1) else STRIDED_PENALTY)
 
 
 class GradientConfig(NamedTuple):

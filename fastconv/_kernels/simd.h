@@ -15,11 +15,9 @@
 #include <omp.h>
 #define FC_OPENMP 1
 #define fc_max_threads omp_get_max_threads
-#define fc_team_size omp_get_num_threads
 #else
 #define FC_OPENMP 0
 #define fc_max_threads() 1
-#define fc_team_size() 1
 #endif
 
 /* libgomp's idle threads do not survive a fork, and a child would wait for them for ever. */
@@ -344,10 +342,13 @@ FC_INLINE fc_vec fc_multiply_add(fc_vec sums, fc_vec a, fc_vec b) {
 #endif
 
 /* The same sum, kept in its own register. An unrolled tile that needs all 16 would otherwise be spilled. */
-#if defined(FC_AVX2) && !defined(FC_DOT)
+#if defined(FC_AVX2) && (!defined(FC_DOT) || defined(FC_DOT_int16))
 #define FC_ADDS_IN_PLACE 1
 FC_INLINE fc_vec fc_add_in_place(fc_vec sums, fc_vec a, fc_vec b) {
-#if FC_REAL_BYTES == 4
+#if defined(FC_DOT)
+    fc_vec products;
+    __asm__("vpmaddwd %3, %2, %1\n vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+#elif FC_REAL_BYTES == 4
     __asm__("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
 #else
     __asm__("vfmadd231pd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));

@@ -3,7 +3,6 @@
 from libc.stdint cimport uint64_t
 
 cdef extern from "simd.h" nogil:
-    int team_size "fc_team_size"()
     Py_ssize_t fetch_add "fc_fetch_add"(Py_ssize_t* counter, Py_ssize_t amount)
     bint swap_if "fc_swap_if"(Py_ssize_t* counter, Py_ssize_t expected, Py_ssize_t value)
     Py_ssize_t load_acquire "fc_load_acquire"(Py_ssize_t* counter)
