@@ -23,6 +23,8 @@ POINTER = 8
 SUM_CYCLES = 2.0
 #: One turn of a tile's loop over taps.
 TAP_CYCLES = 3.0
+#: Copying one channel of a channels-last array, per element.
+GATHER_CYCLES = 3.0
 #: Measured: kernels with lanes along pixels fall this much further short of their counts than the others.
 PLANAR_PENALTY = 1.25
 
@@ -268,11 +270,16 @@ class PixelTiling(DenseTiling):
         total = line * lines * box[DEPTH] * box[BATCH] + 900
         row = runs[2].cells(box[WIDTH])
         each = move_cycles(problem.x_order, False, self.inputs, row, lanes)
+        if problem.groups > 1 and problem.x_order.channels_inner and self.inputs == 1:
+            each = GATHER_CYCLES
         if problem.stride[2] > 1:
             each = max(each + 0.25, 0 if problem.stride[2] == 2 and row >= lanes else 1.2)
         total += staged_cells(runs, box[BATCH], *box[DEPTH:]) * self.inputs * each
         direct = problem.y_order.plain and (not problem.y_order.channels_inner or problem.out_channels == 1)
         if not direct or (flat and row > box[WIDTH]):
             pixels = box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]
-            total += pixels * channels * move_cycles(problem.y_order, False, channels, box[WIDTH], lanes)
+            each = move_cycles(problem.y_order, False, channels, box[WIDTH], lanes)
+            if problem.groups > 1 and problem.y_order.channels_inner and channels == 1:
+                each = GATHER_CYCLES
+            total += pixels * channels * each
         return self.with_weights(groups * total * PLANAR_PENALTY, groups * channels)

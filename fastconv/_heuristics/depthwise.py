@@ -11,6 +11,7 @@ from fastconv._heuristics.staging import (
     Runs,
     bare_window,
     move_cycles,
+    odd_lines,
     reach_of,
     staged_cells,
     window_of,
@@ -97,7 +98,8 @@ class VectorTiling(Tiling):
                 self.tile = 4 if problem.dilation[1] == 1 else 7
             self.unit = (1, 1, 1, min(self.tile * problem.dilation[1], max(64, self.tile)), 1)
         self.channels_outer = not channels_inner
-        if not channels_inner or (self.spreads and self.inputs > 1) or problem.taps > 49:
+        wide_halo = problem.taps > 49 or (not self.in_place and problem.dilation[:2] != (1, 1))
+        if not channels_inner or (self.spreads and self.inputs > 1) or wide_halo:
             self.order = (BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH)
 
     def floor(self) -> Box:
@@ -119,7 +121,8 @@ class VectorTiling(Tiling):
         """Elements to a pixel of the staged input, and of the input spread over the lanes."""
         channels = self.vectors(box) * self.lanes
         if not self.spreads:
-            return channels, 0
+            # A pitch of whole kilobytes would put a tile's cells in the same few cache sets.
+            return odd_lines(channels, self.itemsize) if channels * self.itemsize % 1024 == 0 else channels, 0
         groups = min(self.problem.groups, channels // self.outputs + 2)
         return round_up(groups * self.inputs, self.lanes), channels * self.inputs
 

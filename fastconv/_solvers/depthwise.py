@@ -59,8 +59,10 @@ class DepthwiseChannels(BoxedSolver[VectorConfig]):
         # With 16 registers the rolling tile is short, and beats only single taps.
         if rolled_rows(problem, machine) > 2 and problem.output[1] > 1:
             chunk *= machine.registers == 16 and chunk > 1
-        # Many taps repay an aligned, compact copy.
-        staged = int(problem.taps > 81)
+        # Many taps repay an aligned, compact copy. So do pixels that share cache sets, and would leave L1
+        # before the other vectors of their lines are used.
+        aliases = problem.in_channels * problem.itemsize % 2048 == 0 and machine.vector_bytes < 64
+        staged = int(problem.taps > 81 or (aliases and chunk > 1))
         sweep = 4 if chunk and problem.taps > 16 else 1024
         return VectorConfig(chunk, dense.band_kb(machine) // 2, sweep, staged)
 
