@@ -58,12 +58,16 @@ def _least_cycles(grid: Grid, machine: Machine, per_term: float, per_sum: float)
     return problem.groups * grid.tiles * grid.points * point
 
 
+def _penalty(problem: ConvProblem) -> float:
+    return 1 if problem.stride[1:] == (1, 1) else STRIDED_PENALTY
+
+
 def least_forward_cycles(grid: Grid, machine: Machine) -> float:
     problem = grid.problem
     x_bytes = problem.batch * problem.in_channels * prod(problem.size) * problem.itemsize
     elements = problem.batch * prod(problem.output) * (problem.in_channels + problem.out_channels)
     finding = problem.groups * grid.tiles * grid.parts * TILE_CYCLES
-    return (
+    return _penalty(problem) * (
         _least_cycles(grid, machine, 0.5, SUM_CYCLES)
         + finding
         + elements * traffic_cycles(problem.itemsize, x_bytes, machine)
@@ -203,7 +207,7 @@ class WinogradTiling(DenseTiling):
         if not (problem.y_order.plain and problem.y_order.channels_inner):
             row = box[HEIGHT] * box[WIDTH] if box[WIDTH] == self.extent[WIDTH] else box[WIDTH]
             total += prod(band) * channels * move_cycles(problem.y_order, True, channels, row, lanes)
-        return groups * total * (1 if problem.stride[1:] == (1, 1) else STRIDED_PENALTY)
+        return groups * total * _penalty(problem)
 
 
 class GradientConfig(NamedTuple):
