@@ -72,7 +72,7 @@ cdef inline void ask(const Step* step, const Step* consumer, int axis, const Row
     rows.needed = rows.end = rows.done
     if max(wanted.done, wanted.needed) < wanted.end and first < min(end, along.size):
         rows.needed = first - first % step.unit[axis]
-        rows.end = min(round_up(end, step.unit[axis]), along.size)
+        rows.end = min(round_up(end, step.unit[axis]), step.extent[axis])  # `along.size` may end inside a unit
 
 
 cdef inline void make_room(const Stage* stage, Py_ssize_t row_bytes, char* window, Rows* rows) noexcept nogil:

@@ -11,7 +11,7 @@ import fastconv as fc
 from fastconv import _planner, ops, reference
 from fastconv._heuristics import chain as heuristic
 
-#: Those that compute boxes can be fused. Winograd seldom applies.
+#: Those that compute boxes can be fused.
 SOLVER_ODDS = {"dense": 1, "depthwise": 2, "winograd": 10}
 
 
@@ -97,6 +97,19 @@ def test_any_bands_give_the_bits_of_the_layers_in_turn(any_bands, isa, rng):
         assert_array_equal(y, expected, strict=True, err_msg=f"{layers} {shape}")
         assert y.strides == expected.strides
     assert groups > 25
+
+
+def test_rows_that_a_stride_leaves_unread_do_not_cut_an_earlier_tile_short(always_pays, rng):
+    x = rng.standard_normal((1, 8, 20, 12), "f")
+    w = rng.standard_normal((8, 8, 3, 3), "f")
+    layers = [
+        fc.Conv(w, padding=1, method="dense_channels"),
+        fc.Conv(w, padding=1, method="winograd_4"),
+        fc.Conv(w, stride=(5, 1), method="winograd_4"),
+    ]
+    chain = fc.Chain(layers)
+    assert fused(chain, x) == [(0, 3)]
+    assert_array_equal(chain(x), in_turn(layers, x))
 
 
 @pytest.mark.parametrize("order", ["first", "last"])
