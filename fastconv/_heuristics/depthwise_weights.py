@@ -16,11 +16,13 @@ from fastconv._heuristics.partials import (
     partials_for,
     planar_window,
 )
-from fastconv._heuristics.staging import move_cycles, odd_lines, reach_of, staged_cells
+from fastconv._heuristics.staging import bare_window, move_cycles, odd_lines, reach_of, staged_cells
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
 #: `MAX_TAPS` of planar_weights.pyx.
 TILE_TAPS = 10
+#: The most cells of x that are fetched ahead for a pixel of dy.
+MOST_CELLS_AHEAD = 1024
 
 
 class ShareConfig(NamedTuple):
@@ -95,23 +97,25 @@ class VectorShares(ShareTiling):
         self.tap_gap, self.output_gap = problem.stride[2] // common, problem.dilation[2] // common
         #: About how many tiles one vector's taps make.
         self.tiles = inputs * max(self.taps / 12, min(self.tap_gap, problem.kernel[2]))
-        self.ahead_step = int(machine.vector_bytes * (1 + prod(problem.stride)) / 2 / self.tiles) + 1
+        cells = min(prod(problem.stride), MOST_CELLS_AHEAD)
+        self.ahead_step = int(machine.vector_bytes * (1 + cells) / 2 / self.tiles) + 1
 
     def elements(self, box: Box) -> int:
         return round_up(box[3], self.lanes) * (1 + self.inputs * self.taps)
 
     def layout(self, box: Box) -> Layout:
+        if self.in_place:
+            return lay_out(bare_window(self.problem), 0, 0, 0)
         channels = pitch = round_up(box[3], self.lanes)
         if self.spreads:
             pitch = min(self.problem.groups, channels // self.outputs + 2) * self.inputs
         elif pitch * self.itemsize % 256 == 0:
             pitch = odd_lines(pitch, self.itemsize)
-        size = 0 if self.in_place else self.itemsize
         return lay_out(
             interleaved_window(self.problem, self.runs, self.band, pitch),
-            self.cells * pitch * size,
+            self.cells * pitch * self.itemsize,
             self.spreads * self.cells * self.inputs * self.machine.vector_bytes,
-            self.pixels * channels * size,
+            self.pixels * channels * self.itemsize,
         )
 
     def band_cycles(self, box: Box) -> float:

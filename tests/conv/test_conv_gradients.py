@@ -142,3 +142,15 @@ def test_the_weight_gradient_s_workspace_stops_growing_with_the_batch(layer):
 
     for method in call.explain().candidates:
         assert workspace(100_000, method) <= 1.1 * workspace(10_000, method) < 16 * 4 * np.prod(w_shape) + 4e6
+
+
+@pytest.mark.parametrize(
+    ("option", "expected"), [("stride", np.ones((3, 3))), ("dilation", np.diag([0, 16, 0]))]
+)
+def test_a_depthwise_weight_gradient_takes_a_vast_stride_or_dilation(option, expected):
+    """Only one window, or only the middle tap, is not on padding."""
+    x, w = np.ones((1, 4, 4, 16), "f"), np.ones((16, 1, 3, 3), "f")
+    options = {option: 1 << 37, "padding": 1 << 37, "groups": 16, "channels_last": True}
+    dy = np.ones_like(fc.conv(x, w, **options))
+    dw, _ = fc.conv_backward_weights(x, dy, w.shape, method="depthwise_channels", **options)
+    assert np.array_equal(dw, w * expected)
