@@ -23,6 +23,8 @@ LEAST_CHANNELS = 4
 #: A run of tiles is staged and transformed whole, so its size is bounded.
 MOST_CELLS = 1 << 15
 MOST_PARTS = 64
+#: F(5, 2) along both axes rounds most: float32 sums of this many terms lose half of the promised accuracy.
+MOST_COARSE_TERMS = 1 << 13
 
 
 def _idle(problem: ConvProblem) -> str | None:
@@ -56,6 +58,14 @@ def _fault(problem: ConvProblem, points: int) -> str | None:
     return None
 
 
+def _too_coarse(problem: ConvProblem, points: int) -> str | None:
+    grid = grid_of(problem, points)
+    terms = problem.group_inputs * grid.parts * problem.kernel[0]
+    if terms > MOST_COARSE_TERMS and problem.itemsize == 4 and grid.height.size == grid.width.size == 5:
+        return f"would round too much in float32, with so many input channels and {_geometry(problem)}"
+    return None
+
+
 def _lines(grid: Grid) -> list[dict[str, int]]:
     return [grid.height._asdict(), grid.width._asdict()]
 
@@ -79,7 +89,7 @@ class Winograd(BoxedSolver[WinogradConfig]):
         return grid.tiles * grid.points * grid.parts * problem.kernel[0] * problem.out_channels
 
     def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
-        return _fault(problem, self.points)
+        return _fault(problem, self.points) or _too_coarse(problem, self.points)
 
     def least(self, problem: ConvProblem, machine: Machine) -> float:
         grid = grid_of(problem, self.points)

@@ -81,3 +81,11 @@ def test_rounding_stays_well_within_the_promise(taps, mean):
     w = rng.standard_normal((16, 256, taps, taps), "f")
     exact = fc.conv(x.astype("d"), w.astype("d"), method="direct")
     assert np.abs(fc.conv(x, w, method="winograd_4") - exact).max() < 2e-5 * np.abs(exact).max()
+
+
+@pytest.mark.parametrize(
+    ("channels", "dtype", "applies"), [(512, "f", True), (4096, "f", False), (4096, "d", True)]
+)
+def test_sums_that_would_round_beyond_the_promise_are_declined(channels, dtype, applies):
+    x, w = np.zeros((1, channels, 24, 24), dtype), np.zeros((4, channels, 8, 8), dtype)
+    assert ("winograd_4" in fc.explain(fc.conv, x, w, stride=4).candidates) == applies
