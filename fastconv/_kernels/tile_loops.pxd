@@ -4,7 +4,7 @@
 # A tile that is transformed along its height alone is turned, so that it looks like a row.
 
 from fastconv._kernels.simd cimport (
-    LANES, any_lane, at_least, at_most, is_nan, load, load_some, real, splat, store_some, vec,
+    LANES, REAL_BYTES, any_lane, at_least, at_most, is_nan, load, load_some, real, splat, store_some, vec,
 )
 from fastconv._kernels.tensor cimport ceil_div
 from fastconv._kernels.tile_grid cimport Grid, Line, Side, tile_start
@@ -36,21 +36,34 @@ cdef inline bint has_padding(const Grid* grid, Py_ssize_t d, Py_ssize_t h, Py_ss
         and holds(&grid.height, h, grid.height.present - 1) and holds(&grid.width, w, grid.width.present - 1))
 
 
+cdef inline void list_side(int points, const Side* side, Py_ssize_t start, bint padded, Py_ssize_t* offsets,
+                           size_t* masks) noexcept nogil:
+    """A cell that only absent taps would read may hold anything, so it repeats the last. Padding has a mask of 0."""
+    cdef Py_ssize_t cell
+    cdef int i
+    for i in range(points):
+        cell = min(i, side.present - 1)
+        offsets[i] = cell * side.gap * side.stride * side.step * REAL_BYTES
+        masks[i] = -<size_t>((padded == 0) | (<size_t>(start + cell * side.gap * side.stride - side.first)
+                                              < <size_t>(side.end - side.first)))
+
+
 cdef inline void list_cells(int height_points, int points, bint padded, const Grid* grid, Py_ssize_t d, Py_ssize_t h,
                             Py_ssize_t w, const real* tile, const real** table) noexcept nogil:
-    """List a tile of input. A cell that only absent taps would read may hold anything, so it repeats the last."""
-    cdef Py_ssize_t row_step = grid.height.gap * grid.height.stride * grid.height.step
-    cdef Py_ssize_t column_step = grid.width.gap * grid.width.stride * grid.width.step
-    cdef bint in_column
-    cdef int i, j, row, column
+    """List a tile of input, column by column. Masks in place of branches keep the code short."""
+    cdef Py_ssize_t rows[MOST_POINTS]
+    cdef Py_ssize_t columns[MOST_POINTS]
+    cdef size_t row_masks[MOST_POINTS]
+    cdef size_t column_masks[MOST_POINTS]
+    cdef size_t zeros = <size_t>grid.zeros, column, mask
+    cdef size_t plane_mask = -<size_t>(not padded or grid.first_plane <= d < grid.end_plane)
+    cdef int i, j
+    list_side(height_points, &grid.height, h, padded, rows, row_masks)
+    list_side(points, &grid.width, w, padded, columns, column_masks)
     for j in range(points):
-        column = min(j, grid.width.present - 1)
-        in_column = padded and grid.first_plane <= d < grid.end_plane and holds(&grid.width, w, column)
+        column, mask = <size_t>tile + columns[j] - zeros, plane_mask & column_masks[j]
         for i in range(height_points):
-            row = min(i, grid.height.present - 1)
-            table[j * height_points + i] = grid.zeros
-            if not padded or in_column and holds(&grid.height, h, row):
-                table[j * height_points + i] = tile + row * row_step + column * column_step
+            table[j * height_points + i] = <const real*>(zeros + (column + rows[i] & mask & row_masks[i]))
 
 
 cdef inline Cells cells_of(int square, const Grid* grid) noexcept nogil:
