@@ -51,6 +51,7 @@ GCC_FLAGS = [
     "--param=max-completely-peel-times=32",
     "--param=avoid-fma-max-bits=0",
     "-fno-tree-loop-distribute-patterns",
+    "-fno-split-loops",  # it copies whole tiles to save a comparison
     "-falign-loops=32",
     "-Wno-maybe-uninitialized",  # it warns of structs that are copied with unused fields
     "-Wno-aggressive-loop-optimizations",  # it warns of tile sizes that are never reached
