@@ -2,10 +2,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+# Test processes. With JOBS=0 the tests run in pytest's own, as a debugger needs.
+JOBS ?= 2
 EXTRAS ?= torch,onnx,dask,peers,examples,test,lint,docs,bench
 
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet
+# Compiling every file of the peers takes a minute, so Python compiles and keeps those that it imports.
+PIP := $(BIN)/python -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 BUILD_REQUIRES := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
 # pip would compile in a folder that it throws away, so the kernels are left to `build`, which is incremental.
 INSTALL := FASTCONV_BUILD_ISAS=none $(PIP) --no-build-isolation
@@ -20,7 +24,7 @@ run: build
 	$(BIN)/fastconv bench $(ARGS)
 
 test: $(VENV)/extras.stamp build
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) $(ARGS)
 
 $(FLAVOURS): $(VENV)/extras.stamp
 	$(IN_VENV) tools/test_build.sh $@ $(ARGS)

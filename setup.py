@@ -165,6 +165,7 @@ def extensions() -> list[Extension]:
         build_dir=str(GENERATED),
         compiler_directives=DIRECTIVES,
         shared_utility_qualified_name=MEMORYVIEWS,
+        nthreads=JOBS,
         quiet=True,
     )
     result = []
@@ -259,8 +260,9 @@ class BuildKernels(build_ext):
         super().build_extensions()
 
 
-setup(
-    ext_modules=extensions(),
-    cmdclass={"build_ext": BuildKernels},
-    options={"build": {"build_base": BUILD}, "bdist_wheel": {"py_limited_api": "cp311"}},
-)
+if __name__ == "__main__":  # Cython's worker processes may import this file
+    setup(
+        ext_modules=extensions(),
+        cmdclass={"build_ext": BuildKernels},
+        options={"build": {"build_base": BUILD}, "bdist_wheel": {"py_limited_api": "cp311"}},
+    )
