@@ -13,6 +13,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -70,6 +71,8 @@ MACROS = [
     ("CYTHON_CLINE_IN_TRACEBACK", "0"),
     ("CYTHON_COMPRESS_STRINGS", "0"),
 ]
+#: What every kernel starts with. Parsing it is half the time of a small one, so GCC precompiles it.
+PRELUDE = "#define PY_SSIZE_T_CLEAN\n#include <Python.h>\n#ifdef __AVX2__\n#include <immintrin.h>\n#endif\n"
 #: For a small wheel: no tables for debuggers, no stubs for calls, and no pages of padding.
 SMALL_ELF = (["-fno-asynchronous-unwind-tables", "-fno-plt"], ["-Wl,-z,noseparate-code"])
 
@@ -224,15 +227,30 @@ class BuildKernels(build_ext):
         (path,) = self.compiler.object_filenames(module.sources, output_dir=self.build_temp)
         return path
 
+    def is_stale(self, module: Extension) -> bool:
+        return self.force or newer_group(module.sources + module.depends, self.object_of(module), "newer")
+
+    def precompile_prelude(self, modules: list[Extension], folder: str) -> None:
+        """Once for each set of flags that enough of the modules share to repay it."""
+        sharing = defaultdict(list)
+        for module in modules:
+            sharing[tuple(module.extra_compile_args)].append(module)
+        includes = [f"-I{path}" for path in self.compiler.include_dirs]
+        for index, (flags, group) in enumerate(item for item in sharing.items() if len(item[1]) >= 4):
+            header = Path(folder, f"prelude{index}.h")
+            header.write_text("".join(f"#define {macro} {value}\n" for macro, value in MACROS) + PRELUDE)
+            subprocess.run([*self.compiler.compiler_so, *includes, *flags, "-c", str(header)], check=True)
+            for module in group:
+                module.extra_compile_args += ["-include", str(header)]
+
     def compile_variant(self, module: Extension) -> None:
-        if self.force or newer_group(module.sources + module.depends, self.object_of(module), "newer"):
-            self.compiler.compile(
-                module.sources,
-                output_dir=self.build_temp,
-                include_dirs=module.include_dirs,
-                debug=self.debug,
-                extra_postargs=module.extra_compile_args,
-            )
+        self.compiler.compile(
+            module.sources,
+            output_dir=self.build_temp,
+            include_dirs=module.include_dirs,
+            debug=self.debug,
+            extra_postargs=module.extra_compile_args,
+        )
 
     def build_extensions(self) -> None:
         is_gcc = b"clang" not in subprocess.check_output([*self.compiler.compiler_so, "--version"])
@@ -255,8 +273,11 @@ class BuildKernels(build_ext):
             extension.extra_compile_args = flags + extension.extra_compile_args
             extension.extra_link_args = link_flags
             extension.depends.append(str(stamp))
-        with ThreadPoolExecutor(self.parallel) as pool:
-            list(pool.map(self.compile_variant, modules))
+        stale = [module for module in modules if self.is_stale(module)]
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(self.parallel) as pool:
+            if is_gcc:
+                self.precompile_prelude(stale, folder)
+            list(pool.map(self.compile_variant, stale))
         super().build_extensions()
 
 
