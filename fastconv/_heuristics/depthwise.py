@@ -106,6 +106,10 @@ class VectorTiling(Tiling):
         _, vectors, depth, height, width = super().floor()
         if self.order[1] == CHANNEL:
             vectors = max(1, 64 // self.machine.vector_bytes) if self.problem.x_order.channels_inner else 1
+        elif self.config.chunk and not (self.stages or self.spreads):
+            # Sliding tiles go row by row, and the CPU's prefetcher serves long rows best.
+            pixel = self.problem.in_channels * self.itemsize * self.problem.stride[2]
+            return (1, vectors, 2 * depth, height, max(width, self.machine.l2 // 8 // pixel))
         return (1, vectors, 2 * depth, 2 * height, width)
 
     def vectors(self, box: Box) -> int:
