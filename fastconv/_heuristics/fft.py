@@ -30,8 +30,10 @@ PRODUCT_CYCLES = 3.2
 CALL_CYCLES, ITEM_CYCLES = 100_000, 350_000
 #: The bytes of the lines that SciPy transforms side by side.
 _SIDE_BY_SIDE = 16
-#: The most bytes of an item's buffers, and of the weights' spectra, unless one least block needs more.
+#: The most bytes of an item's buffers, and of the weights' spectra, unless the kernel itself is too large.
 MOST_BYTES = 12 << 20
+#: Blocks of up to this many spans, with up to this many channels of x and y in a group, may take more.
+_SNUG_RATIO, _FEW_CHANNELS, _MOST_SNUG_BYTES = 3.3, 8, 48 << 20
 #: The weight gradient sums this many items in its own precision, into one of this many partials.
 MOST_RUN, MOST_PARTIALS = 128, 8
 #: Ctrl-C waits for a run to end, so one should not transform more.
@@ -288,9 +290,18 @@ def _item_sizes(problem: ConvProblem, lengths: Lengths, machine: Machine) -> lis
     return list(dict.fromkeys([max(machine.l2 >> 11, count * block_kb) for count in blocks]))
 
 
-def _costs(problem: ConvProblem, lengths: Lengths, machine: Machine) -> dict[FftConfig, float]:
+def _most_scratch(problem: ConvProblem, lengths: Lengths, machine: Machine) -> int:
+    """A kernel that nearly fills `MOST_BYTES` gets more, or its blocks would be almost all overlap."""
+    is_snug = problem.group_inputs + problem.group_outputs <= _FEW_CHANNELS and all(
+        length <= _SNUG_RATIO * span.halo
+        for length, span in zip(lengths, reach_of(problem).spans, strict=True)
+    )
+    return min(_MOST_SNUG_BYTES if is_snug else MOST_BYTES, machine.workspace_limit)
+
+
+def _bounded_costs(problem: ConvProblem, lengths: Lengths, machine: Machine) -> dict[FftConfig, float]:
     """The configs with these lengths that are within bounds. Small items are a last resort."""
-    most = min(MOST_BYTES, machine.workspace_limit)
+    most = _most_scratch(problem, lengths, machine)
     most_weights = max(2 * MOST_BYTES, 4 * problem.weight_count * problem.itemsize)
     inputs, outputs, spectrum = problem.group_inputs, problem.group_outputs, prod(lengths) * problem.itemsize
     held = inputs * outputs * spectrum * (1 if problem.kind == "weights" else problem.groups)
@@ -311,8 +322,19 @@ def _costs(problem: ConvProblem, lengths: Lengths, machine: Machine) -> dict[Fft
 
 
 def _smallest(problem: ConvProblem, machine: Machine) -> FftConfig:
-    is_tight = machine.workspace_limit < MOST_BYTES or problem.group_inputs + problem.group_outputs > 8
+    channels = problem.group_inputs + problem.group_outputs
+    is_tight = machine.workspace_limit < MOST_BYTES or channels > _FEW_CHANNELS
     return FftConfig(*_lengths(problem, (1 if is_tight else 1.5,))[0], 0)
+
+
+def _costs(problem: ConvProblem, lengths: Lengths, machine: Machine) -> dict[FftConfig, float]:
+    """`_smallest` competes even out of bounds, since a block within them may hardly exceed the kernel."""
+    costs = _bounded_costs(problem, lengths, machine)
+    if not costs and lengths == (config := _smallest(problem, machine))[:3]:
+        blocking = blocking_of(problem, config)
+        if blocking.scratch_bytes <= machine.workspace_limit:
+            costs[config] = blocking.cost(machine)
+    return costs
 
 
 def candidates(problem: ConvProblem, machine: Machine) -> list[FftConfig]:

@@ -114,6 +114,16 @@ def test_auto_takes_it_for_long_kernels_only():
     )
 
 
+@pytest.mark.parametrize("dtype", ["f", "d"])
+@pytest.mark.parametrize(("rank", "least", "most"), [(1, 20_000, 3_000_000), (2, 150, 2000), (3, 20, 160)])
+def test_no_huge_kernel_gets_blocks_that_are_nearly_all_overlap(rank, least, most, dtype):
+    for taps in np.geomspace(least, most, 60).astype(int).tolist():
+        x, w = (np.broadcast_to(np.zeros((), dtype), (1, 1, *[size] * rank)) for size in (8 * taps, taps))
+        plan = fc.explain(fc.conv, x, w)
+        assert plan.method == "fft"
+        assert min(plan.config[3 - rank : 3]) >= 1.2 * taps
+
+
 @pytest.mark.parametrize("limit", [None, 1 << 20])
 @pytest.mark.parametrize(("size", "kernel"), [((900, 1000), (33, 33)), ((900_000,), (3000,))])
 def test_memory_stays_within_the_planned_workspace(size, kernel, limit):
