@@ -96,12 +96,16 @@ def headers_of(generated: str) -> list[str]:
     return [str(header) for header in KERNELS.glob("*.h") if f'"{header.name}"' in text]
 
 
+def defines(macros: list[tuple[str, str]]) -> list[str]:
+    return [f"#define {macro} {value}" for macro, value in macros]
+
+
 def compiled(name: str, generated: str, flags: list[str], macros: list[tuple[str, str]]) -> Extension:
     """An extension whose source includes the generated C, so that it has an object file of its own."""
     module = name.rpartition(".")[2]
     wrapper = GENERATED / "modules" / f"{module}.c"
     wrapper.parent.mkdir(parents=True, exist_ok=True)
-    lines = [f"#define {macro} {value}" for macro, value in MACROS + macros]
+    lines = defines(MACROS + macros)
     if module != (stem := Path(generated).stem):
         is_main = f"__pyx_module_is_main_{'__'.join(KERNELS.parts)}__{stem}"
         lines.append(f"#define PyInit_{stem} PyInit_{module}")
@@ -238,7 +242,7 @@ class BuildKernels(build_ext):
         includes = [f"-I{path}" for path in self.compiler.include_dirs]
         for index, (flags, group) in enumerate(item for item in sharing.items() if len(item[1]) >= 4):
             header = Path(folder, f"prelude{index}.h")
-            header.write_text("".join(f"#define {macro} {value}\n" for macro, value in MACROS) + PRELUDE)
+            header.write_text("\n".join([*defines(MACROS), PRELUDE]))
             subprocess.run([*self.compiler.compiler_so, *includes, *flags, "-c", str(header)], check=True)
             for module in group:
                 module.extra_compile_args += ["-include", str(header)]

@@ -321,6 +321,7 @@ def _bounded_costs(problem: ConvProblem, lengths: Lengths, machine: Machine) -> 
     return costs
 
 
+@lru_cache(maxsize=16)
 def _smallest(problem: ConvProblem, machine: Machine) -> FftConfig:
     channels = problem.group_inputs + problem.group_outputs
     is_tight = machine.workspace_limit < MOST_BYTES or channels > _FEW_CHANNELS
@@ -338,7 +339,7 @@ def _costs(problem: ConvProblem, lengths: Lengths, machine: Machine) -> dict[Fft
 
 
 def candidates(problem: ConvProblem, machine: Machine) -> list[FftConfig]:
-    """The configs within bounds, the cheapest first; else only the smallest."""
+    """The configs that `_costs` allows, the cheapest first; else only the smallest."""
     costs: dict[FftConfig, float] = {}
     for lengths in _lengths(problem, _RATIOS):
         costs |= _costs(problem, lengths, machine)

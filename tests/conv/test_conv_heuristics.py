@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from fastconv._core.machine import Machine
-from fastconv._core.problem import ConvProblem, Order
+from fastconv._core.problem import WIDTH, ConvProblem, Order
 from fastconv._heuristics import fft
+from fastconv._heuristics.boxes import fit_cache
+from fastconv._heuristics.depthwise import VectorConfig, VectorTiling
 from fastconv._heuristics.threads import even_block, thread_balance
 from fastconv._solvers import REGISTRY
 
@@ -97,6 +99,12 @@ def test_depthwise_lanes_follow_the_memory_order(machine):
     assert (
         cheapest(planar._replace(stride=(1, 1, 1), output=planar.size), machine)[0].name == "depthwise_width"
     )
+
+
+def test_sliding_depthwise_tiles_keep_rows_whole():
+    problem = image_layer(1, 32, 32, 200, 3, groups=32)._replace(x_order=Order(True), y_order=Order(True))
+    config = VectorConfig(chunk=3, band_kb=64, sweep=1024, staged=0)
+    assert fit_cache(VectorTiling(problem, config, MACHINES["laptop"]._replace(threads=1))).box[WIDTH] == 200
 
 
 def test_blocks_and_threads_share_evenly():
