@@ -69,15 +69,18 @@ class Frame(NamedTuple):
         image = (*extent.sizes, extent.channels) if self.channels_last else (extent.channels, *extent.sizes)
         return (extent.batch, *image) if self.has_batch else image
 
-    def order(self, array: Array, arithmetic: str) -> Order:
-        """How `array` lies in memory. Where sizes of 1 leave that open, it is as its shape reads."""
-        shape, strides, channel = array.shape, array.strides, self.channel_dimension
-        first = self.has_batch + (not self.channels_last)
+    def has_channels_inner(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+        """Where sizes of 1 leave the memory order open, it is as the shape reads."""
+        channel, first = self.channel_dimension, self.has_batch + (not self.channels_last)
         spatial = [first + axis for axis in self.slots if axis >= 0 and shape[first + axis] > 1]
         if shape[channel] > 1 and spatial and strides[channel] and strides[spatial[-1]]:
-            inner = abs(strides[channel]) < abs(strides[spatial[-1]])
-        else:
-            inner = self.channels_last
+            return abs(strides[channel]) < abs(strides[spatial[-1]])
+        return self.channels_last
+
+    def order(self, array: Array, arithmetic: str) -> Order:
+        """How `array` lies in memory."""
+        shape, strides, channel = array.shape, array.strides, self.channel_dimension
+        inner, first = self.has_channels_inner(shape, strides), self.has_batch + (not self.channels_last)
         along = channel if inner and shape[channel] > 1 else first + self.slots[2]
         plain = shape[along] == 1 or strides[along] == array.itemsize
         plain, name = plain and array.dtype.isnative and array.flags.aligned, type_name(array.dtype)

@@ -98,7 +98,7 @@ class Image:
         self, frame: Frame, extent: Extent, dtype: DType, inner: bool, like: DeviceArray = None
     ) -> None:
         self.shape, self.dtype, channel = frame.shape(extent), dtype, frame.channel_dimension
-        self.inner = inner if like is None else frame.order(like, "").channels_inner
+        self.inner = inner if like is None else frame.has_channels_inner(like.shape, like.strides)
         order = [dimension for dimension in range(len(self.shape)) if dimension != channel]
         order.insert(len(order) if self.inner else frame.has_batch, channel)
         self._memory = tuple(self.shape[dimension] for dimension in order)
