@@ -53,9 +53,9 @@ def result_type(dtype: Any, out: Array | None, *inputs: DType) -> DType:
 
 
 def allows_bfloat16(arithmetic: str, x_type: DType, w_type: DType) -> bool:
-    """Whether products may be made in bfloat16. The CPU's flush denormals, so the settings must too."""
+    """Whether products may be made in bfloat16."""
     current = settings.current()
-    if arithmetic != "float32" or not current.flush_denormals:
+    if arithmetic != "float32":
         return False
     names = {type_name(x_type), type_name(w_type)}
     return names == {"bfloat16"} or (current.float32_math == "bfloat16" and names <= {"bfloat16", "float32"})

@@ -15,7 +15,7 @@ from fastconv._api.gradients import channel_sums, conv_backward_data, conv_backw
 from fastconv._api.inputs import Array, arithmetic_type, as_array, checked_out, common_type, overlaps
 from fastconv._api.post import Post, Program, as_ops, check_differentiable, instructions_of
 from fastconv._api.window import Window, is_sequence, per_axis
-from fastconv._core import checks
+from fastconv._core import checks, settings
 
 Gradients = tuple[Array | None, Array | None, Array | None]
 
@@ -31,7 +31,8 @@ class _Backward:
         self.later_axes = 0 if self.channels_last else self.rank
         self.options = {name: _snapshot(value) for name, value in options.items()}
         # A solver's name means nothing to the other passes.
-        self.options["method"] = "auto" if options.get("method", "auto") == "auto" else "direct"
+        method = settings.current().chosen_method(options.get("method", "auto"))
+        self.options["method"] = "auto" if method == "auto" else "direct"
 
     def __call__(self, dy: ArrayLike, needs: Sequence[bool] = (True, True, True)) -> Gradients:
         """The gradients of x, w and the bias. Where `needs` has False, one is skipped and None."""

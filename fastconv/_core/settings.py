@@ -1,9 +1,9 @@
-"""The settings: global ones, and a context per thread."""
+"""The settings: global ones, and those of a `config_context`, which belong to its thread or asyncio task."""
 
 import os
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from fastconv._core import checks
@@ -15,18 +15,19 @@ class Settings(NamedTuple):
     isa: str | None = None
     workspace_limit: int | None = None
     tune: bool = False
-    flush_denormals: bool = True
+    flush_denormals: bool = False
     float32_math: str = "float32"
+    method: str = "auto"
+
+    def chosen_method(self, method: str) -> str:
+        """What a call's `method` stands for: "auto" defers to the setting."""
+        return self.method if method == "auto" else method
 
     def chosen_isa(self) -> str:
         """The instruction set in force: the setting, else FASTCONV_ISA, else the best."""
         if self.isa is None and _ENVIRONMENT_ISA:
             return checks.choice("FASTCONV_ISA", _ENVIRONMENT_ISA, available_isas())
         return self.isa or available_isas()[0]
-
-
-class _Context(threading.local):
-    settings: Settings | None = None
 
 
 _ENVIRONMENT_ISA = os.environ.get("FASTCONV_ISA", "").strip().lower()
@@ -37,14 +38,15 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "tune": lambda value: checks.flag("tune", value),
     "flush_denormals": lambda value: checks.flag("flush_denormals", value),
     "float32_math": lambda value: checks.choice("float32_math", value, ("float32", "bfloat16")),
+    "method": lambda value: checks.choice("method", value, ("auto", "direct")),
 }
-_context = _Context()
+_context: ContextVar[Settings | None] = ContextVar("fastconv.settings", default=None)
 _global = Settings()
 
 
 def current() -> Settings:
-    """The settings in force in this thread."""
-    return _context.settings or _global
+    """The settings in force in this thread or task."""
+    return _context.get() or _global
 
 
 def _changed(changes: dict[str, Any]) -> Settings:
@@ -54,13 +56,13 @@ def _changed(changes: dict[str, Any]) -> Settings:
 
 
 def get_config() -> dict[str, Any]:
-    """The settings in force in this thread, as a dict that `set_config` accepts.
+    """The settings in force in this thread or task, as a dict that `set_config` accepts.
 
     Examples
     --------
     >>> import fastconv as fc
     >>> fc.get_config()["flush_denormals"]
-    True
+    False
     """
     settings = current()
     return settings._replace(isa=settings.chosen_isa())._asdict()
@@ -72,7 +74,7 @@ def set_config(**settings: Any) -> None:
     Parameters
     ----------
     workers : int or None
-        Threads for calls that name none. None: all that affinity, the cgroup quota,
+        Threads for calls that name none. None: one for each core, as far as affinity, the cgroup quota,
         ``OMP_NUM_THREADS`` and ``threadpoolctl`` allow.
     isa : str or None
         One of `available_isas`. None: ``FASTCONV_ISA``, or else the best.
@@ -81,9 +83,13 @@ def set_config(**settings: Any) -> None:
     tune : bool
         Measure each new problem once, and store the winner.
     flush_denormals : bool
-        Treat denormal numbers as zero inside kernels, where they would be very slow.
+        Treat denormal numbers as zero inside kernels; some CPUs are very slow on them. Recurrent layers
+        always do.
     float32_math : {"float32", "bfloat16"}
         Whether float32 problems may use bfloat16 products.
+    method : {"auto", "direct"}
+        What ``method="auto"`` means in every call, layer and adapter. "direct" rules out Winograd and
+        the FFT. A call that names a solver still gets it.
 
     Examples
     --------
@@ -92,15 +98,17 @@ def set_config(**settings: Any) -> None:
     >>> fc.set_config(workspace_limit=None)
     """
     global _global
-    if _context.settings is None:
+    if _context.get() is None:
         _global = _changed(settings)
     else:
-        _context.settings = _changed(settings)
+        _context.set(_changed(settings))
 
 
 @contextmanager
 def config_context(**settings: Any) -> Iterator[None]:
-    """Change settings for this thread, within a ``with`` block. See `set_config`.
+    """Change settings within a ``with`` block, for this thread or asyncio task alone. See `set_config`.
+
+    Tasks that are created in the block inherit them, as does whatever else copies `contextvars`.
 
     Examples
     --------
@@ -109,9 +117,8 @@ def config_context(**settings: Any) -> Iterator[None]:
     ...     fc.get_config()["workers"]
     1
     """
-    outer = _context.settings
-    _context.settings = _changed(settings)
+    token = _context.set(_changed(settings))
     try:
         yield
     finally:
-        _context.settings = outer
+        _context.reset(token)

@@ -56,8 +56,8 @@ def plan_for(problem: Problem, method: object = "auto", workers: object = None, 
 
         checks.worker_count(workers)
         return device_plan(problem, method, measure)
-    method = checked_method(problem.kind, method)
     threads, current = thread_count(workers), settings.current()
+    method = current.chosen_method(checked_method(problem.kind, method))
     records = RECORDS.of(problem, cpu_name(), current.chosen_isa())
     key = (problem, method, threads, current, records)
     plan = _plans.get(key)

@@ -51,8 +51,8 @@ def _records(problem: DeviceProblem) -> tuple[Record, ...]:
 
 def device_plan(problem: DeviceProblem, method: object, measure: bool) -> Plan:
     names = ["auto", "direct", *(solver.name for solver in REGISTRY[problem.kind])]
-    method = checks.choice("method on a CUDA device", method, names)
     current, records = settings.current(), _records(problem)
+    method = current.chosen_method(checks.choice("method on a CUDA device", method, names))
     key = (problem, method, current.workspace_limit, records)
     plan = _plans.get(key)
     if plan is None:

@@ -6,6 +6,7 @@ from math import inf
 from typing import Any
 
 from fastconv._core.machine import Machine, cpu_name, this_machine, with_threads
+from fastconv._core.rnn import RnnProblem
 from fastconv._core.settings import Settings
 from fastconv._planner.plan import Choice, Plan, debug
 from fastconv._planner.records import Record, Scope
@@ -116,7 +117,8 @@ class CpuSurvey(Survey):
         if limit is not None:
             machine = machine._replace(workspace_limit=limit)
         super().__init__(problem, REGISTRY[problem.kind], machine, limit)
-        self._flush_denormals = settings.flush_denormals
+        # A state that decays, or a gradient that vanishes, would stay denormal and slow for step after step.
+        self._flush_denormals = settings.flush_denormals or isinstance(problem, RnnProblem)
 
     def scope(self, method: str) -> Scope:
         return Scope(cpu_name(), self.machine.isa, repr(self.problem), method, self.scope_limit)

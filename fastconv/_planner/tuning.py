@@ -22,6 +22,7 @@ def tune_problem(
     problem: Problem, method: str, threads: int, budget: float, exhaustive: bool
 ) -> Outcome | None:
     """None if the problem has no choices, or is too large to run even once."""
+    method = settings.current().chosen_method(method)
     if type(problem) is DeviceProblem:
         from fastconv._planner.cuda import tune_on_device
 

@@ -162,27 +162,28 @@ def test_a_non_finite_input_reaches_only_its_own_outputs(name, layer, value, ord
 
 
 @each_pass
-def test_denormals_are_flushed_inside_a_call_only(name):
+def test_denormals_are_flushed_on_request_and_inside_a_call_only(name):
     tiny = np.float32(1e-41)
     call = (
         case(name, (1, 1), (1,), (1,), bias=False).changed(np.ones_like).changed(lambda a: a * tiny, only=1)
     )
-    with fc.config_context(flush_denormals=False):
-        call.check(workers=2)
-    result = call.run(workers=2)
+    call.check(workers=2)
+    with fc.config_context(flush_denormals=True):
+        result = call.run(workers=2)
     assert (result[0] if isinstance(result, tuple) else result).item() == 0
     assert tiny * np.float32(2) > 0
 
 
 @each_pass
 @pytest.mark.parametrize("layer", ["dense", "depthwise", "long"])
-def test_no_solver_multiplies_by_denormal_weights(name, layer):
+def test_no_solver_multiplies_by_denormal_weights_that_it_is_to_flush(name, layer):
     """Such products are slow. With this input they would also be far from zero."""
     call = layer_case(name, layer, bias=False)
     call.args[0][...] = 1e30
     call.args[1][...] = 0
     call.args[1].flat[::2] = 1e-41
     for plan in call.plans():
-        result = call.run(method=plan.method, workers=2)
+        with fc.config_context(flush_denormals=True):
+            result = call.run(method=plan.method, workers=2)
         assert not as_tuple(result)[0].any(), plan.method
         assert np.float32(1e-41) * np.float32(2) > 0

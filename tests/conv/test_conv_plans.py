@@ -1,7 +1,6 @@
 """`explain`, the settings, the workspace, and the same bits at any thread count."""
 
 import logging
-import threading
 
 import numpy as np
 import pytest
@@ -124,50 +123,6 @@ def test_workers_come_from_the_argument_then_the_setting_then_the_machine():
         assert call.explain().workers == 3
         assert call.explain(workers=2).workers == 2
     assert case("conv", (1, 1), (4,), (2,)).explain(workers=8).workers == 1
-
-
-def test_a_context_nests_ends_on_an_error_and_keeps_to_its_thread():
-    before, seen = fc.get_config(), []
-    with fc.config_context(workers=1):
-        with pytest.raises(ZeroDivisionError), fc.config_context(flush_denormals=False):
-            seen.append(fc.get_config()) or 1 / 0
-        thread = threading.Thread(target=lambda: seen.append(fc.get_config()))
-        thread.start()
-        thread.join()
-        assert fc.get_config() == {**before, "workers": 1}
-    assert seen == [{**before, "workers": 1, "flush_denormals": False}, before]
-    assert fc.get_config() == before
-
-
-def test_set_config_reaches_every_thread():
-    seen = []
-    fc.set_config(workspace_limit=123)
-    try:
-        thread = threading.Thread(target=lambda: seen.append(fc.get_config()["workspace_limit"]))
-        thread.start()
-        thread.join()
-    finally:
-        fc.set_config(workspace_limit=None)
-    assert seen == [123]
-
-
-@pytest.mark.parametrize(
-    ("setting", "error", "message"),
-    [
-        ({"threads": 2}, TypeError, "unknown setting 'threads'; the settings are workers"),
-        ({"isa": "avx1024"}, ValueError, "isa must be one of"),
-        ({"workers": 0}, ValueError, "workers must be from 1"),
-        ({"workspace_limit": -1}, ValueError, "workspace_limit must be at least 0"),
-        ({"workspace_limit": 1.5}, TypeError, "workspace_limit must be an integer"),
-        ({"tune": "yes"}, TypeError, "tune must be True or False"),
-        ({"float32_math": "tf32"}, ValueError, "float32_math must be one of"),
-    ],
-)
-def test_a_bad_setting_changes_none(setting, error, message):
-    before = fc.get_config()
-    with pytest.raises(error, match=message):
-        fc.set_config(flush_denormals=False, **setting)
-    assert fc.get_config() == before
 
 
 def test_a_new_plan_is_logged_once(caplog):

@@ -39,7 +39,7 @@ def assert_same(result, expected):
 def test_every_value_is_read_and_rounded_as_numpy_does(isa, dtype):
     values = np.arange(1 << 16, dtype=np.uint16).view(dtype)
     same = fc.ops.mul(1)
-    with fc.config_context(flush_denormals=False), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         wide = values.astype(np.float32)
         assert_same(same(values, out=np.empty_like(wide)), wide)
         halfway = wide[:-1] / 2 + wide[1:] / 2

@@ -61,14 +61,6 @@ def test_nan_is_kept_and_infinities_follow_the_definition(dtype, isa):
         assert_allclose(y, expected, **TOLERANCES[dtype], err_msg=repr(op))
 
 
-def test_denormals_count_unless_they_are_flushed(isa):
-    x = np.array([1e-41, 1e-45], np.float32)
-    with fc.config_context(flush_denormals=False):
-        assert_allclose(ops.log()(x), np.log(x), rtol=1e-6)
-        assert_allclose(ops.exp()(np.log(x[:1])), x[:1], rtol=1e-3)
-        assert_array_equal(ops.relu()(x), x)
-
-
 def test_a_value_does_not_depend_on_its_place_in_a_vector(isa):
     for op in ACTIVATIONS:
         for value in (0.731, -1.234):

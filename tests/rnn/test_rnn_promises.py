@@ -88,14 +88,13 @@ except KeyboardInterrupt:
     assert run_python(program) == ["stopped"]
 
 
-@pytest.mark.parametrize("flush", [True, False])
-def test_denormals_follow_the_setting_and_the_callers_mode_is_restored(isa, flush):
-    tiny = np.float32(1e-41)
-    weights = {"weight_ih": np.full((1, 1), tiny), "weight_hh": np.zeros((1, 1), np.float32)}
-    with fc.config_context(flush_denormals=flush):
-        y, _ = fc.rnn(np.ones((1, 1), np.float32), weights, activation="relu")
-    assert y.item() == (0 if flush else tiny)
-    assert (np.full(4, tiny) * np.float32(2) > 0).all()
+def test_a_decaying_state_reaches_zero_and_the_callers_mode_is_restored(isa):
+    """Without flushing it would stop at 3e-45, where rounding undoes the decay."""
+    weights = {"weight_ih": np.ones((1, 1), "f"), "weight_hh": np.full((1, 1), 0.75, "f")}
+    y, _ = fc.rnn(np.eye(400, 1, dtype="f"), weights, activation="relu")
+    assert y[300, 0] == pytest.approx(0.75**300, rel=1e-5, abs=0)
+    assert y[-1, 0] == 0
+    assert (np.full(4, np.float32(1e-41)) * np.float32(2) > 0).all()
 
 
 def before_a_guard_page(array):
