@@ -11,6 +11,7 @@ from fastconv._api.inputs import (
     HALVES,
     Array,
     DType,
+    apart,
     arithmetic_type,
     as_array,
     as_dtype,
@@ -94,7 +95,7 @@ class Described(NamedTuple):
         if out is not None:
             checked_out(out, frame.shape(geometry.y))
         result = result_type(dtype, out, x.dtype, w_type)
-        arithmetic = arithmetic_type(result, x.dtype, w_type)
+        arithmetic = arithmetic_type(result, x.dtype, w_type, is_chosen=dtype is not None)
         x_order = frame.order(x, arithmetic)
         if out is None:
             name = type_name(result) if result.isnative else None
@@ -155,8 +156,7 @@ class Call:
         else:
             if not out.flags.writeable:
                 checked_out(out, self.shape)
-            if overlaps(x, out):
-                x = x.copy(order="K")
+            x = apart(x, out)
             if post:
                 post = tuple([apart_from(out, instruction, self.routine.writes_once) for instruction in post])
         self.routine.run(x, out, self.axes, packed, PostList(post, self.axes) if post else None)
@@ -170,4 +170,4 @@ def apart_from(out: Array, instruction: Instruction, may_be_out: bool = True) ->
         return instruction
     if in_place and operand.__array_interface__ == out.__array_interface__:
         return instruction
-    return instruction.reading(operand.copy(order="K"), instruction.per_channel)
+    return instruction.reading(apart(operand, out), instruction.per_channel)

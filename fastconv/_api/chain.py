@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from fastconv._api.call import Call, Described, apart_from
 from fastconv._api.dispatch import Request
 from fastconv._api.frame import Extent
-from fastconv._api.inputs import Array, as_array, checked_out, overlaps
+from fastconv._api.inputs import Array, apart, as_array, checked_out
 from fastconv._api.layers import Layer, Ready
 from fastconv._api.post import Post, Program, as_ops, instructions_of
 from fastconv._api.quantized_conv import is_quantized
@@ -48,7 +48,7 @@ class _Stage(NamedTuple):
         if out is None:
             out, posts = call.allocate(), (*self.posts[:-1], PostList(program + post, call.axes))
         else:
-            x = x.copy(order="K") if overlaps(x, out) else x
+            x = apart(x, out)
             programs = [tuple(apart_from(out, i, False) for i in layer[2]) for layer in self.layers[:-1]]
             programs.append(tuple(apart_from(out, i) for i in program + post))
             posts = tuple(PostList(program, call.axes) for program in programs)

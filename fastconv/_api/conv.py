@@ -11,7 +11,7 @@ from fastconv._api import quantized_conv
 from fastconv._api.call import Call, Described, checked_bias
 from fastconv._api.dispatch import cuda_calls, described_by, runs_on_device
 from fastconv._api.geometry import Options
-from fastconv._api.inputs import Array, as_array, overlaps
+from fastconv._api.inputs import Array, apart, as_array
 from fastconv._api.post import Post, as_ops, instructions_of
 from fastconv._api.quantized_conv import is_quantized
 from fastconv._api.window import Padding, PerAxis
@@ -50,8 +50,8 @@ def run_once(call: Call, x: Array, w: Array, bias: Array | None, post: Post, out
     """Pack the weights and run. Nothing of them is kept."""
     program = () if post is None else instructions_of(as_ops(post), call.shape, call.channels)
     if out is not None:  # a pack may borrow its weights
-        w = w.copy() if overlaps(w, out) else w
-        bias = bias.copy() if bias is not None and overlaps(bias, out) else bias
+        w = apart(w, out)
+        bias = None if bias is None else apart(bias, out)
     return call.run(x, call.pack(w, bias), program, out)
 
 

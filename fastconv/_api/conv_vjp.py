@@ -12,7 +12,7 @@ from fastconv._api.conv import conv, conv_transpose
 from fastconv._api.dispatch import vjp_of
 from fastconv._api.elementwise import checked_gradient, record, sweep
 from fastconv._api.gradients import channel_sums, conv_backward_data, conv_backward_weights
-from fastconv._api.inputs import Array, arithmetic_type, as_array, checked_out, common_type, overlaps
+from fastconv._api.inputs import Array, DType, apart, arithmetic_type, as_array, checked_out, common_type
 from fastconv._api.post import Post, Program, as_ops, check_differentiable, instructions_of
 from fastconv._api.window import Window, is_sequence, per_axis
 from fastconv._core import checks, settings
@@ -24,6 +24,7 @@ class _Backward:
     """The way back through one call of `conv`. It borrows x and w."""
 
     slopes: Program = ()
+    narrower: DType | None = None  #: the gradients' type, if their sums need a wider one
 
     def __init__(self, x: Array, w: Array, y: Array, has_bias: bool, options: dict[str, Any]) -> None:
         self.x, self.w, self.shape, self.has_bias = x, w, y.shape, has_bias
@@ -48,7 +49,12 @@ class _Backward:
         if needs_dbias and dbias is None:
             options = {name: self.options.get(name) for name in ("dtype", "method", "workers")}
             dbias = channel_sums(dy, self.rank, self.channels_last, **options)
-        return dx, dw, dbias if needs_dbias else None
+        return self._rounded(dx), self._rounded(dw), self._rounded(dbias) if needs_dbias else None
+
+    def _rounded(self, gradient: Array | None) -> Array | None:
+        if gradient is None or self.narrower is None:
+            return gradient
+        return sweep((), gradient, self.options.get("workers"), None, self.narrower)
 
     def gradients(self, dy: Array, needs_dx: bool, needs_dw: bool) -> Gradients:
         """Those wanted, and the bias gradient if it comes for free."""
@@ -113,14 +119,18 @@ def _conv_vjp(
     x, w = as_array("x", x), as_array("w", w)
     if out is not None:
         checked_out(out, np.shape(out))
-        x, w = (array.copy(order="K") if overlaps(array, out) else array for array in (x, w))
+        x, w = apart(x, out), apart(w, out)
     result = result_type(dtype, out, x.dtype, w.dtype)
+    real = arithmetic_type(result, x.dtype, w.dtype, is_chosen=dtype is not None)
     if ops:
-        y = function(x, w, bias, dtype=arithmetic_type(result, x.dtype, w.dtype), **options)
+        y = function(x, w, bias, dtype=real, **options)
     else:
         y = function(x, w, bias, dtype=dtype, out=out, **options)
-    options["dtype"] = common_type(result)
+    gradient_type = common_type(result)
+    options["dtype"] = np.dtype(real) if real == "float64" else gradient_type
     backward = (_TransposedBackward if transposed else _Backward)(x, w, y, bias is not None, options)
+    if options["dtype"] != gradient_type:
+        backward.narrower = gradient_type
     if ops:
         instructions_of(ops, y.shape, y.shape[-1 - backward.later_axes])
         y, backward.slopes = record(ops, y, backward.later_axes, options.get("workers"), out, result)

@@ -10,13 +10,14 @@ from numpy.typing import ArrayLike
 from fastconv._api.call import VAST, apart_from
 from fastconv._api.dispatch import Request
 from fastconv._api.inputs import (
+    FLOAT64,
     Array,
     DType,
+    apart,
     arithmetic_type,
     as_array,
     checked_out,
     common_type,
-    overlaps,
 )
 from fastconv._api.post import Op, Program, check_differentiable, gradient_of, instructions_of
 from fastconv._core import checks
@@ -60,7 +61,7 @@ class _Sweep:
         image, planar = (depth, height, width), Order(False)
         problem = ConvProblem(
             "pointwise", batch, channels, channels, image, image,
-            dtype=arithmetic_type(dtype, x.dtype), x_order=planar, y_order=planar,
+            dtype=arithmetic_type(dtype, x.dtype, is_chosen=out is None), x_order=planar, y_order=planar,
         )  # fmt: skip
         self.request = Request(problem, "auto", workers)
         self.program = self.request.plan()._routine
@@ -84,8 +85,8 @@ def sweep(
     else:
         if not out.flags.writeable:
             checked_out(out, x.shape)
-        if x is not out and overlaps(x, out):
-            x = x.copy(order="K")
+        if x is not out:
+            x = apart(x, out)
         program = tuple([apart_from(out, instruction) for instruction in program])
     if x.size and x.ndim <= _AXES:
         planned.program.run(x, out, planned.axes, NO_WEIGHTS, PostList(program, planned.axes))
@@ -192,17 +193,18 @@ class Elementwise(Op):
     ) -> tuple[Array, Callable[..., tuple[Array]]]:
         check_differentiable((self,))
         x = as_array("x", x)
-        if out is not None and overlaps(x, checked_out(out, x.shape)):
-            x = x.copy(order="K")
+        if out is not None:
+            x = apart(x, checked_out(out, x.shape))
         dtype = common_type(x.dtype if out is None else out.dtype)
         y, program = record(
             (self,), x, self._later_axes(x, channels_last), workers, out, common_type(x.dtype)
         )
-        shape = y.shape
+        shape, real = y.shape, FLOAT64 if arithmetic_type(dtype, x.dtype) == "float64" else dtype
 
         def backward(dy: ArrayLike) -> tuple[Array]:
             """The gradient of `x`, alone in a tuple."""
-            return (sweep(program, checked_gradient(dy, shape), workers, None, dtype),)
+            dx = sweep(program, checked_gradient(dy, shape), workers, None, real)
+            return (dx if real == dtype else sweep((), dx, workers, None, dtype),)
 
         return y, backward
 

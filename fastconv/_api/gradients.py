@@ -57,7 +57,7 @@ def describe_weights(
     x, dy = as_array("x", x), as_array("dy", dy)
     geometry = _geometry(x.shape, "x", dy, Options.of(shape_argument("w_shape", w_shape), **options))
     result = result_type(dtype, None, x.dtype, dy.dtype)
-    arithmetic = arithmetic_type(result, x.dtype, dy.dtype)
+    arithmetic = arithmetic_type(result, x.dtype, dy.dtype, is_chosen=dtype is not None)
     problem = geometry.problem._replace(
         kind="weights",
         dtype=arithmetic,

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from fastconv._core import checks
 from fastconv._core.device import misplaced, on_device
 from fastconv._core.quantized import Quantized
-from fastconv._kernels.arrays import TYPE_NAMES
+from fastconv._kernels.arrays import TYPE_NAMES, aligned_bytes
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -89,13 +89,10 @@ def common_type(*dtypes: DType) -> DType:
     return common if is_float(common) else FLOAT64
 
 
-def arithmetic_type(result: DType, *inputs: DType) -> str:
-    """The type that sums are made in, for a result of type `result`."""
-    return (
-        "float64"
-        if type_name(result if is_float(result) else common_type(*inputs)) == "float64"
-        else "float32"
-    )
+def arithmetic_type(result: DType, *inputs: DType, is_chosen: bool = False) -> str:
+    """The type that sums are made in. As in a ufunc, only a float chosen as ``dtype`` can narrow it."""
+    types = [result] if not inputs or (is_chosen and is_float(result)) else [result, common_type(*inputs)]
+    return "float64" if "float64" in map(type_name, types) else "float32"
 
 
 def checked_out(out: Any, shape: tuple[int, ...]) -> Array:
@@ -130,3 +127,19 @@ def overlaps(a: Array, b: Array) -> bool:
         return np.may_share_memory(a, b) and np.shares_memory(a, b, max_work=1000)  # type: ignore[arg-type]
     except (np.exceptions.TooHardError, OverflowError):
         return True
+
+
+def apart(array: Array, out: Array) -> Array:
+    """`array`, or if it overlaps `out` a copy that any plan made for `array` can read."""
+    if not overlaps(array, out):
+        return array
+    if not overlaps_itself(array):
+        return array.copy(order="K")
+    # A broadcast or sliding view has no order of axes for a dense copy to keep, so it keeps its strides.
+    reaches = [stride * (size - 1) for stride, size in zip(array.strides, array.shape, strict=True)]
+    memory = aligned_bytes(sum(map(abs, reaches)) + array.itemsize)
+    copy: Array = np.ndarray(
+        array.shape, array.dtype, memory, -sum(min(0, r) for r in reaches), array.strides
+    )
+    copy[...] = array
+    return copy

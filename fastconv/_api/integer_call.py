@@ -9,7 +9,7 @@ import numpy as np
 from fastconv._api.call import Described, apart_from, checked_bias
 from fastconv._api.dispatch import Request
 from fastconv._api.geometry import Geometry, Options
-from fastconv._api.inputs import Array, DType, as_array, checked_out, overlaps, type_name
+from fastconv._api.inputs import Array, DType, apart, as_array, checked_out, type_name
 from fastconv._api.post import RELU, Op, Program, instructions_of
 from fastconv._api.quantize import Quantize
 from fastconv._core.problem import ConvProblem, IntegerProblem, Order
@@ -154,7 +154,7 @@ class PackedCall:
             y = call.allocate()
         else:
             y = out if out.flags.writeable else checked_out(out, call.shape)
-            values = values.copy(order="K") if overlaps(values, out) else values
+            values = apart(values, out)
             program = tuple([apart_from(out, instruction, call.fill is None) for instruction in program])
             post = program[: len(post)]
         if bound.mode == EXACT and not (y.dtype.isnative and y.flags.aligned):

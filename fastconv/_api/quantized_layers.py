@@ -34,7 +34,9 @@ def call(layer: "Layer", x: Any, ops: list[Op], out: Array | None) -> Array | Qu
         found = layer._quantized.get(key)
         if found is None:
             ending = Ending.of(layer._ops, layer._dtype, None)
-            found = layer._quantized.keep(key, (_packed_call(layer, weights, x, ending, None), ending))
+            found = _packed_call(layer, weights, x, ending, None), ending
+            if key[0] is not None:
+                layer._quantized.keep(key, found)
         packed, ending = found
         if packed is not None:
             y: Array | Quantized = ending.wrap(packed.repeat(x, ending.ops))

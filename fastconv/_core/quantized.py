@@ -228,7 +228,8 @@ class Quantized:
     def _with(self, values: Array) -> "Quantized":
         """Other values that fit the same scale and zero point. Nothing is checked."""
         other = object.__new__(Quantized)
-        other._values, other._scale = values, self._scale
+        other._values = np.asarray(values) if isinstance(values, np.ndarray) else values  # never a subclass
+        other._scale = self._scale
         other._zero_point, other._axis = self._zero_point, self._axis
         return other
 

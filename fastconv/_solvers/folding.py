@@ -63,7 +63,7 @@ def band_bytes(problem: ConvProblem, band: ConvProblem) -> int:
 
 def five_axes(array: Array, axes: bytes) -> Array:
     present = sorted(axes)
-    return array.transpose([axes.index(axis) for axis in present])[
+    return np.asarray(array).transpose([axes.index(axis) for axis in present])[
         tuple(slice(None) if axis in present else None for axis in range(5))
     ]
 
