@@ -1,6 +1,6 @@
 """The manual's examples run, and its links lead somewhere.
 
-The Python blocks of a page run in order, in one namespace; without CuPy, NumPy stands in for it. Of the shell
+The Python blocks of a page run in order, in one namespace; those that use CuPy need a GPU. Of the shell
 blocks, the ``fastconv`` commands run. Those that install, build or race are checked as far as is quick.
 """
 
@@ -9,10 +9,10 @@ import re
 import shlex
 import tomllib
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from support.gpu import missing_gpu
 
 import fastconv as fc
 from fastconv import _cli
@@ -63,8 +63,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
             for package in OPTIONAL_PACKAGES:
                 if re.search(rf"^(import|from) .*\b{package}\b", code, re.MULTILINE):
                     pytest.importorskip(package)
-            if not find_spec("cupy"):
-                code = code.replace("import cupy", "import numpy")
+            if "import cupy" in code and missing_gpu():
+                pytest.skip(missing_gpu())
             exec(compile(code, str(page), "exec"), namespace)
 
 

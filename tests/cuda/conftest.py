@@ -1,20 +1,8 @@
 import sys
-from functools import cache
 
 import emulated_cupy
 import pytest
-
-
-@cache
-def missing_gpu():
-    """Why there is no GPU to test on; None if there is one."""
-    try:
-        import cupy
-
-        cupy.zeros(1)
-    except (ImportError, RuntimeError) as error:
-        return f"needs CuPy and a CUDA device: {error}"
-    return None
+from support.gpu import missing_gpu
 
 
 @pytest.fixture
@@ -26,10 +14,11 @@ def gpu():
 
 
 @pytest.fixture
-def cupy(monkeypatch):
+def cupy(monkeypatch, tmp_path):
     """CuPy if there is a GPU, and otherwise its emulation."""
     if missing_gpu():
         if not emulated_cupy.can_compile():
             pytest.skip("needs a GPU, or GCC 12 or later with C++ to emulate one")
-        monkeypatch.setitem(sys.modules, "cupy", emulated_cupy)
+        monkeypatch.setitem(sys.modules, "cupy", emulated_cupy.cupy)
+        monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "kernels"))
     return sys.modules["cupy"]

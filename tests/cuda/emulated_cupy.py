@@ -1,4 +1,8 @@
-"""The part of CuPy that fastconv uses, with no GPU: kernels are compiled for the CPU with emulator.h."""
+"""The part of CuPy that fastconv uses, with no GPU: kernels are compiled for the CPU with emulator.h.
+
+`cupy` is the stand-in. It must have nothing that CuPy lacks and take nothing that CuPy refuses, which
+test_cuda_emulation.py checks on a GPU.
+"""
 
 import ctypes
 import shutil
@@ -6,7 +10,7 @@ import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
@@ -26,15 +30,15 @@ ATTRIBUTES = {
     "ClockRate": 1980000,
     "GlobalMemoryBusWidth": 5120,
 }
-_MARGIN = 256
-_current = [0]
+_MARGIN, _MAX_DYNAMIC_SHARED = 256, 8
+_current, _shared_limits = [0], {}
 
 
 class Device:
     attributes, compute_capability = ATTRIBUTES, "90"
 
-    def __init__(self, ordinal):
-        self.id = ordinal
+    def __init__(self, device):
+        self.id = device
 
     def __enter__(self):
         _current.append(self.id)
@@ -43,54 +47,76 @@ class Device:
         _current.pop()
 
 
+def _operand(value):
+    """CuPy's arithmetic takes its own arrays and numbers, but no array of NumPy."""
+    if isinstance(value, np.ndarray):
+        raise TypeError(f"Unsupported type {type(value)}")
+    return value._host if isinstance(value, ndarray) else value
+
+
 class ndarray:
     """Like CuPy's, it is no NumPy array and will not turn into one."""
 
     __cuda_array_interface__ = None
 
     def __init__(self, host, ordinal):
-        self.host, self.data = host, SimpleNamespace(ptr=host.ctypes.data, device_id=ordinal)
-        for name in ("shape", "strides", "dtype", "size", "ndim", "itemsize", "flags", "fill", "max", "min"):
+        self._host, self.data = host, SimpleNamespace(ptr=host.ctypes.data, device_id=ordinal)
+        self.flags = SimpleNamespace(c_contiguous=host.flags.c_contiguous)
+        for name in ("shape", "strides", "dtype", "size", "ndim", "itemsize"):
             setattr(self, name, getattr(host, name))
 
     def __array__(self, *_, **__):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
 
     def _view(self, host):
-        return ndarray(host, self.data.device_id)
+        return ndarray(np.asarray(host), self.data.device_id)
 
     def __len__(self):
-        return len(self.host)
+        return len(self._host)
+
+    def __float__(self):
+        return float(self._host)
 
     def __getitem__(self, index):
-        return self._view(self.host[index])
+        return self._view(self._host[index])
 
     def __setitem__(self, index, value):
-        self.host[index] = value.host if isinstance(value, ndarray) else value
+        if isinstance(value, np.ndarray) and value.ndim:
+            raise ValueError("non-scalar numpy.ndarray cannot be used for fill")
+        self._host[index] = value._host if isinstance(value, ndarray) else value
 
     def __sub__(self, other):
-        return asarray(self.host - other.host)
+        return asarray(self._host - _operand(other))
 
     def __mul__(self, other):
-        return asarray(self.host * other.host)
+        return asarray(self._host * _operand(other))
 
-    def transpose(self, axes):
-        return self._view(self.host.transpose(axes))
+    def fill(self, value):
+        self[...] = value
 
-    def reshape(self, shape):
-        return self._view(self.host.reshape(shape))
+    def max(self):
+        return asarray(self._host.max())
+
+    def min(self):
+        return asarray(self._host.min())
+
+    def transpose(self, axes, /):
+        return self._view(self._host.transpose(axes))
+
+    def reshape(self, shape, /):
+        return self._view(self._host.reshape(shape))
 
     def view(self, dtype):
-        return self._view(self.host.view(dtype))
+        return self._view(self._host.view(dtype))
 
     def astype(self, dtype, copy=True):
-        return self._view(self.host.astype(dtype, copy=copy))
+        return self._view(self._host.astype(dtype, copy=copy))
 
     def copy(self, order="C"):
-        return asarray(self.host.copy(order))
+        return asarray(self._host.copy(order))
 
     def get(self):
-        return self.host.copy("K")
+        return self._host.copy("C")
 
 
 def empty(shape, dtype):
@@ -101,21 +127,27 @@ def empty(shape, dtype):
     return ndarray(memory[start : start + size].view(dtype).reshape(shape), _current[-1])
 
 
-def zeros(shape, dtype):
-    array = empty(shape, dtype)
-    array.fill(0)
-    return array
-
-
-def asarray(host):
-    host = np.asarray(host)
+def asarray(a):
+    host = np.asarray(a)
     array = empty(host.shape, host.dtype)
-    array[...] = host
+    array._host[...] = host
     return array
 
 
-def tile(array, times):
-    return asarray(np.tile(array.host, times))
+def zeros(shape, dtype):
+    return asarray(np.zeros(shape, dtype))
+
+
+def ones(shape, dtype):
+    return asarray(np.ones(shape, dtype))
+
+
+def tile(array, times, /):
+    return asarray(np.tile(array._host, times))
+
+
+def broadcast_to(array, shape):
+    return array._view(np.broadcast_to(array._host, shape))
 
 
 @cache
@@ -125,43 +157,67 @@ def can_compile():
     return shutil.which("gcc") and subprocess.run(command, input=probe, capture_output=True).returncode == 0
 
 
-class RawKernel:
-    max_dynamic_shared_size_bytes = ATTRIBUTES["MaxSharedMemoryPerBlock"]
+def compile_using_nvrtc(source, options, filename):
+    """The kernel must have the name of its file."""
+    with tempfile.TemporaryDirectory() as folder:
+        path, library = Path(folder, filename), Path(folder, "kernel.so")
+        path.write_text(source)
+        # A misaligned load is a fault on a GPU, so it is one here too.
+        flags = ["-shared", "-fPIC", "-w", "-fwrapv", "-fno-gnu-unique", "-fsanitize=alignment,bounds"]
+        flags += ["-fsanitize-undefined-trap-on-error", f'-DSOURCE="{path}"', f"-DKERNEL_NAME={path.stem}"]
+        command = ["gcc", "-x", "c++", *flags, *options, "-pipe", HEADER, "-o", library, "-lm"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[:3000]
+        return library.read_bytes(), None
 
-    def __init__(self, code, name, options):
-        self.code, self.name, self.options = code, name, options
 
-    def compile(self):
+class Module:
+    def load(self, cubin):
         with tempfile.TemporaryDirectory() as folder:
-            source, library = Path(folder, "kernel.cu"), Path(folder, "kernel.so")
-            source.write_text(self.code)
-            # A misaligned load is a fault on a GPU, so it is one here too.
-            flags = ["-shared", "-fPIC", "-w", "-fwrapv", "-fno-gnu-unique", "-fsanitize=alignment,bounds"]
-            flags += [
-                "-fsanitize-undefined-trap-on-error",
-                f'-DSOURCE="{source}"',
-                f"-DKERNEL_NAME={self.name}",
-            ]
-            command = ["gcc", "-x", "c++", *flags, *self.options, "-pipe", HEADER, "-o", library, "-lm"]
-            done = subprocess.run(command, capture_output=True, text=True)
-            assert done.returncode == 0, done.stderr[:3000]
+            library = Path(folder, "kernel.so")
+            library.write_bytes(cubin)
             self._launch = ctypes.CDLL(library).launch
-            self._launch.restype = ctypes.c_bool
+        self._launch.restype = ctypes.c_bool
 
-    def __call__(self, grid, block, arguments, shared_mem):
-        assert shared_mem <= self.max_dynamic_shared_size_bytes
-        assert all(a.data.device_id == _current[-1] for a in arguments if isinstance(a, ndarray))
-        values = [np.array(a.data.ptr if isinstance(a, ndarray) else a) for a in arguments]
+    def get_function(self, name):
+        return Function(self._launch)
+
+
+class Function:
+    def __init__(self, launch):
+        self._launch, self.ptr = launch, id(self)
+        _shared_limits[self.ptr] = ATTRIBUTES["MaxSharedMemoryPerBlock"]
+
+    def __call__(self, grid, block, args, shared_mem):
+        assert shared_mem <= _shared_limits[self.ptr]
+        assert all(a.data.device_id == _current[-1] for a in args if isinstance(a, ndarray))
+        values = [np.array(a.data.ptr if isinstance(a, ndarray) else a) for a in args]
+        assert all(value.size == 1 for value in values), "CuPy passes only single elements by value"
         addresses = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
         assert self._launch(*grid, *block, shared_mem, addresses), "wrote beyond its shared memory"
 
 
-cuda = SimpleNamespace(
+def funcSetAttribute(f, attribute, value):
+    assert attribute == _MAX_DYNAMIC_SHARED
+    assert value <= ATTRIBUTES["MaxSharedMemoryPerBlockOptin"]
+    _shared_limits[f] = value
+
+
+cupy = ModuleType("cupy")
+vars(cupy).update({f.__name__: f for f in (ndarray, empty, zeros, ones, asarray, tile, broadcast_to)})
+cupy.cuda = SimpleNamespace(
     Device=Device,
+    Module=Module,
+    Function=Function,
     get_current_stream=lambda: SimpleNamespace(ptr=0, synchronize=lambda: None),
+    compiler=SimpleNamespace(compile_using_nvrtc=compile_using_nvrtc),
+    nvrtc=SimpleNamespace(getVersion=lambda: (0, 0)),
+    driver=SimpleNamespace(
+        funcSetAttribute=funcSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=_MAX_DYNAMIC_SHARED
+    ),
     runtime=SimpleNamespace(
         getDevice=lambda: _current[-1],
         getDeviceCount=lambda: 2,
-        getDeviceProperties=lambda ordinal: {"name": b"Emulated H100"},
+        getDeviceProperties=lambda device: {"name": b"Emulated H100"},
     ),
 )

@@ -31,6 +31,11 @@ def _converted(name: str, value: Any) -> DeviceArray:
     )
 
 
+def _check_native(name: str, dtype: DType) -> None:
+    if not dtype.isnative:
+        raise TypeError(f"{name} must have the native byte order on a CUDA device, got {dtype}")
+
+
 def as_device(name: str, value: Any, ordinal: int | None = None) -> DeviceArray:
     """`value` as a CuPy array, without a copy. It must be on the device `ordinal`, if that is given."""
     if not isinstance(value, cupy().ndarray):
@@ -40,6 +45,7 @@ def as_device(name: str, value: Any, ordinal: int | None = None) -> DeviceArray:
             f"{name} is on CUDA device {value.data.device_id}, but the call's first array is on "
             f"device {ordinal}; move them all to one device"
         )
+    _check_native(name, value.dtype)
     if value.data.ptr % value.itemsize:
         raise ValueError(f"{name} does not start on a multiple of its {value.itemsize}-byte elements")
     return value
@@ -97,6 +103,7 @@ class Image:
     def __init__(
         self, frame: Frame, extent: Extent, dtype: DType, inner: bool, like: DeviceArray = None
     ) -> None:
+        _check_native("dtype", dtype)
         self.shape, self.dtype, channel = frame.shape(extent), dtype, frame.channel_dimension
         self.inner = inner if like is None else frame.has_channels_inner(like.shape, like.strides)
         order = [dimension for dimension in range(len(self.shape)) if dimension != channel]

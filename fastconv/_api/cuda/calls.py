@@ -14,6 +14,7 @@ from fastconv._api.cuda.post import Steps
 from fastconv._api.cuda.quantized import Lowered
 from fastconv._api.dispatch import Request
 from fastconv._api.gradients import conv_backward_data, conv_backward_weights, describe_data, describe_weights
+from fastconv._api.inputs import FLOAT64, type_name
 from fastconv._api.post import Op, Program, as_ops, instructions_of
 from fastconv._api.quantized_conv import is_quantized
 from fastconv._api.window import shape_argument
@@ -48,8 +49,9 @@ def _planned(check: Callable[..., P], arrays: list[DeviceArray], options: Option
 
 
 def _typed(options: Options, out: DeviceArray | None) -> Options:
-    """The options, with the type of `out` as `dtype`."""
-    return options if out is None else {**options, "dtype": result_type(options["dtype"], out)}
+    """The options for checks that do not see `out`. Its type may widen the arithmetic, but not narrow it."""
+    widens = out is not None and type_name(result_type(options["dtype"], out)) == "float64"
+    return {**options, "dtype": FLOAT64} if widens else options
 
 
 def _check_forward(

@@ -3,6 +3,8 @@
 from struct import Struct
 from typing import Any
 
+import numpy as np
+
 from fastconv._api.cuda.arrays import DeviceArray, as_device, stand_in
 from fastconv._api.inputs import as_array, type_name
 from fastconv._api.post import Program
@@ -29,7 +31,9 @@ class Steps:
         self.operands: list[tuple[DeviceArray, bool]] = []
         for code, alpha, beta, given, per_channel, _ in program:
             address, steps, operand_type = 0, [0] * 5, "none"
-            if given is not None:
+            if isinstance(given, np.ndarray) and not given.ndim:
+                beta = float(given)
+            elif given is not None:
                 operand = as_device("an operand in post", given, ordinal)
                 if operand.dtype.kind == "c":
                     as_array("an operand in post", stand_in(operand))

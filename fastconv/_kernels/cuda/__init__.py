@@ -1,10 +1,15 @@
 """The CUDA kernels' sources, and all that is asked of CuPy to compile and launch them."""
 
+import os
 import re
+import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache
+from hashlib import sha256
 from importlib import import_module
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,7 +55,7 @@ def device_of(ordinal: int) -> Device:
 
 @cache
 def source(name: str) -> str:
-    """A kernel's text with its headers in place, since CuPy's cache does not look into headers."""
+    """A kernel's text with its headers in place, so that they are part of its key in the cache."""
     seen = set()
 
     def text_of(file: str) -> str:
@@ -69,13 +74,35 @@ def options_of(macros: Mapping[str, int | str]) -> tuple[str, ...]:
     )
 
 
+def _binary(name: str, options: tuple[str, ...], ordinal: int) -> bytes:
+    """The compiled kernel, from the disk if it is there and whole.
+
+    `cupy.RawKernel` would cache it too, but always adds ``-ftz=true``, which makes denormals zero.
+    """
+    cuda = cupy().cuda
+    key = repr((source(name), options, device_of(ordinal).capability, cuda.nvrtc.getVersion()))
+    folder = Path(os.path.expanduser(os.environ.get("CUPY_CACHE_DIR", "~/.cupy/kernel_cache")))
+    path = folder / f"fastconv-{sha256(key.encode()).hexdigest()}"
+    with suppress(OSError, zlib.error):
+        return zlib.decompress(path.read_bytes())
+    binary: bytes = cuda.compiler.compile_using_nvrtc(source(name), options, filename=f"{name}.cu")[0]
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        with NamedTemporaryFile(dir=folder, delete=False) as file:
+            file.write(zlib.compress(binary))
+        os.replace(file.name, path)
+    return binary
+
+
 @lru_cache(512)
 def _compiled(name: str, options: tuple[str, ...], shared_bytes: int, ordinal: int) -> Any:
-    kernel = cupy().RawKernel(source(name), name, ("--std=c++17", *options))
-    kernel.compile()
+    module, driver = cupy().cuda.Module(), cupy().cuda.driver
+    module.load(_binary(name, ("--std=c++17", *options), ordinal))
+    function = module.get_function(name)
     if shared_bytes > _PLAIN_SHARED:
-        kernel.max_dynamic_shared_size_bytes = shared_bytes
-    return kernel
+        limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        driver.funcSetAttribute(function.ptr, limit, shared_bytes)
+    return function
 
 
 class Launch(NamedTuple):

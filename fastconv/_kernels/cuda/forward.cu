@@ -186,13 +186,14 @@ INLINE void load_filters(Filters& filters, const SUM* staged, const W_TYPE* w, c
 INLINE Y_TYPE finish(SUM sum, const BIAS_TYPE* __restrict__ bias, const Steps& steps, const Quantization& quantization,
                      const Output& output, const Place& at) {
     if constexpr (QUANTIZED) {
-        uint32 exact = sum;  // it wraps
+        uint32 exact = sum;  // it may wrap on the way, but the whole sum fits
         if (quantization.x_zero)
             exact -= uint32(quantization.x_zero)
                      * quantization.ones[output.at(0, at.channel, at.depth, at.row, at.column)];
-        if constexpr (same<BIAS_TYPE, int32>) exact += widen<int32>(bias[at.channel]);
-        if (EXACT) return narrow<Y_TYPE>(float64(int32(exact)));
-        REAL value = REAL(int32(exact)) * quantization.scale[at.channel];
+        int64 total = int32(exact);
+        if constexpr (same<BIAS_TYPE, int32>) total += widen<int32>(bias[at.channel]);
+        if (EXACT) return narrow<Y_TYPE>(float64(total));
+        REAL value = REAL(total) * quantization.scale[at.channel];
         if constexpr (!same<BIAS_TYPE, int32> && !same<BIAS_TYPE, none>) value += widen<REAL>(bias[at.channel]);
         return narrow<Y_TYPE>(post_ops(value, steps, at));
     } else {
