@@ -48,3 +48,9 @@ __all__ = [
     "tune",
     "vjp",
 ]
+
+# A pickled function names the package, so the process that loads it imports this module, and with it
+# registers every op and gradient.
+for _name in __all__:
+    if callable(globals()[_name]):
+        globals()[_name].__module__ = "fastconv"

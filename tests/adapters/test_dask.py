@@ -1,10 +1,12 @@
 """`fastconv.interop.dask` on Dask's local schedulers, against the reference."""
 
+import pickle
 from itertools import pairwise
 
 import numpy as np
 import pytest
 from support.adapters import spy_on
+from support.processes import run_python
 
 import fastconv as fc
 from fastconv import reference
@@ -141,6 +143,99 @@ def test_post_ops_that_differ_give_different_arrays(rng):
     results = dask.compute(*(lazy.conv(da.from_array(x, 4), w, post=post) for post in posts))
     for result, post in zip(results, posts, strict=True):
         np.testing.assert_array_equal(result, fc.conv(x, w, post=post))
+
+
+def test_arguments_are_taken_as_they_are_at_the_call(rng):
+    x, w, bias = whole_numbers(rng, (2, 2, 9)), whole_numbers(rng, (3, 2, 3)), whole_numbers(rng, 3)
+    scale, addend, steps, stride = np.ones(3), np.ones(()), np.ones((3, 1), np.int8), [1]
+    post = [fc.ops.linear(scale, 0), fc.ops.add(addend), fc.ops.add(fc.Quantized(steps, 2))]
+
+    def both(functions):
+        y = functions.conv(x, memoryview(w), bias, post=post, stride=stride)
+        dx = functions.conv_backward_data(
+            x[:, :1, : 7 // stride[0] + stride[0] // 2], w[:1], x.shape, stride=stride
+        )
+        return y, dx
+
+    early, expected = both(lazy), both(fc)
+    for array in (x, w, bias, scale, addend, steps):
+        array += 1
+    post.append("relu")
+    stride[0] = 2
+    for found, wanted in zip(dask.compute(*early, *both(lazy)), (*expected, *both(fc)), strict=True):
+        np.testing.assert_array_equal(found, wanted)
+
+
+def test_equal_calls_have_one_name_and_a_changed_operand_gives_another():
+    x, w, scale = da.ones((1, 8), chunks=4), np.ones((2, 1, 3)), np.ones(2)
+    post = fc.ops.linear(scale, 0)
+    first, again = (lazy.conv(x, w, post=post) for _ in range(2))
+    scale[1] = 2
+    assert first.name == again.name != lazy.conv(x, w, post=post).name
+
+
+@pytest.mark.parametrize("scheduler", ["synchronous", "threads"])
+def test_tasks_run_under_the_settings_of_the_call(scheduler):
+    tiny, ones = da.full((1, 8), 2e-38, dtype="f", chunks=4), da.ones((1, 8), dtype="f", chunks=4)
+    half, results = np.full((1, 1, 1), 0.5, "f"), []
+    for flushes in (False, True):
+        with fc.config_context(flush_denormals=flushes):
+            dw, _ = lazy.conv_backward_weights(tiny, ones / 16, half.shape)
+            results += [lazy.conv(tiny, half), lazy.conv_backward_data(tiny, half, (1, 8)), dw]
+    for flushes in (False, True):
+        with fc.config_context(flush_denormals=flushes):
+            found = [result.max() for result in dask.compute(*results, scheduler=scheduler)]
+        np.testing.assert_allclose(found, [1e-38] * 3 + [0] * 3, 1e-5)
+
+
+def test_a_new_process_runs_pickled_calls_without_importing_anything(tmp_path):
+    x, w = np.array([[1.0, -2, 3]]), np.ones((1, 1, 1))
+    calls = [
+        ("function(x, w, post='relu')", fc.conv),
+        ("function(x, post='relu')", fc.Conv(w)),
+        ("function(x)", fc.Conv(w, post="relu")),
+        ("function[0](function[1], x, w, post='relu')[0]", (fc.vjp, fc.conv)),
+        ("function.compute()", lazy.conv(da.from_array(x, 2), w, post="relu")),
+    ]
+    for call, function in calls:
+        (path := tmp_path / "call").write_bytes(pickle.dumps((function, x, w)))
+        program = f"import pickle; function, x, w = pickle.load(open({str(path)!r}, 'rb')); print({call})"
+        assert run_python(program) == "[[1. 0. 3.]]"
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"padding": "causal"}, (32, 32, 32, 32)),
+        ({"padding": "same"}, (32, 32, 32, 32)),
+        ({"padding": "valid"}, (32, 32, 32, 28)),
+        ({"padding": "full"}, (32, 32, 32, 32, 4)),
+        ({"padding": "causal", "stride": 2}, (16, 16, 16, 16)),
+        ({"padding": "same", "stride": 3}, (11, 11, 11, 10)),
+    ],
+)
+def test_regular_chunks_stay_regular(options, expected, rng):
+    x, w = whole_numbers(rng, (1, 128)), whole_numbers(rng, (1, 1, 5))
+    y = lazy.conv(da.from_array(x, 32), w, **options)
+    assert y.chunks[1] == expected
+    *inner, last = lazy.conv_backward_data(y, w, x.shape, **options).chunks[1]
+    assert min(inner) == max(inner) >= last
+    assert_all_passes(x, w, None, lambda s: whole_numbers(rng, s), lambda a: da.from_array(a, 32), **options)
+
+
+@pytest.mark.parametrize("padding", ["same", "causal"])
+def test_a_result_of_the_same_size_keeps_irregular_chunks(padding):
+    x = da.ones((1, 20), chunks=(1, (3, 9, 1, 7)))
+    assert lazy.conv(x, np.ones((1, 1, 4)), padding=padding).chunks == x.chunks
+
+
+def test_a_call_lists_no_tasks():
+    x, w = da.ones((1, 64, 64, 64), chunks=4), np.ones((1, 1, 3, 3, 3))
+    y = lazy.conv(x, w, padding=1)
+    dx = lazy.conv_backward_data(y, w, x.shape, padding=1)
+    dw, _ = lazy.conv_backward_weights(x, dx, w.shape, padding=1)
+    ours = [layer for name, layer in dw.dask.layers.items() if name.startswith("conv")]
+    assert [layer.is_materialized() for layer in ours] == [False] * 3
 
 
 def test_bad_arguments_are_refused_at_once():

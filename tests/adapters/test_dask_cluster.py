@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from filter_volume import local_cluster
 
+import fastconv as fc
 from fastconv import reference
 
 distributed = pytest.importorskip("distributed")
@@ -43,6 +44,15 @@ def assert_all_passes(client, x, w, dy, expected):
     ]
     for future, wanted in zip(client.compute(results), expected, strict=True):
         np.testing.assert_array_equal(future.result(timeout=90), wanted, strict=True)
+
+
+def test_named_ops_and_settings_reach_the_workers(client):
+    x, w = da.from_array(np.float32([[2e-38, -2, 4, -6]]), 2), np.full((1, 1, 1), 0.5, "f")
+    for flushes in (False, True):
+        with fc.config_context(flush_denormals=flushes):
+            y = lazy.conv(x, w, post="relu")
+        found = client.compute(y).result(timeout=90)
+        np.testing.assert_allclose(found, [[0 if flushes else 1e-38, 0, 2, 0]], 1e-6)
 
 
 def test_all_passes_run_on_two_processes(client, arrays):

@@ -1,7 +1,7 @@
 """Along one axis: how a result is chunked, and which cells of which input chunks each of its chunks reads."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -24,7 +24,6 @@ class Reach(NamedTuple):
 
     size: int
     runs: list[Run]
-    padding: tuple[int, int] = (0, 0)  #: left to the kernel
 
 
 class Axis(NamedTuple):
@@ -41,24 +40,23 @@ class Axis(NamedTuple):
     def outputs(self) -> int:
         return max(0, (self.before + self.size + self.after - self.span) // self.stride + 1)
 
-    @property
-    def _centre(self) -> int:
-        """The cell under the middle of the first window."""
-        return (self.span - 1) // 2 - self.before
-
     def output_chunks(self, chunks: Chunks) -> Chunks:
-        """Each output goes with the chunk that holds the middle of its window."""
-        return _cut(self.outputs, [-((self._centre - end) // self.stride) for end in accumulate(chunks[:-1])])
+        """Regular if these are. Otherwise output `i` goes with the chunk that holds cell ``i * stride``."""
+        return _scaled(chunks, self.outputs, lambda cells: -(-cells // self.stride))
 
     def input_chunks(self, chunks: Chunks) -> Chunks:
-        """Chunks that `output_chunks` takes to these."""
-        return _cut(self.size, [end * self.stride + self._centre for end in accumulate(chunks[:-1])])
+        """Chunks for the input, from those of the outputs."""
+        return _scaled(chunks, self.size, lambda outputs: outputs * self.stride)
+
+    def padding(self, chunks: Chunks, output_chunks: Chunks) -> tuple[int, int]:
+        """What is left to the kernel. Along an axis that is cut, the windows hold their own padding."""
+        return (self.before, self.after) if len(chunks) == len(output_chunks) == 1 else (0, 0)
 
     def reaches(self, chunks: Chunks, output_chunks: Chunks) -> list[Reach]:
         """The window of each chunk of outputs."""
         if len(chunks) == len(output_chunks) == 1:
             whole = slice(0, self.size)
-            return [Reach(self.size, [Run(0, whole, whole)], (self.before, self.after))]
+            return [Reach(self.size, [Run(0, whole, whole)])]
         starts, reaches = [0, *accumulate(chunks)], []
         for first, end in pairwise([0, *accumulate(output_chunks)]):
             low = first * self.stride - self.before
@@ -99,7 +97,12 @@ class Axis(NamedTuple):
         return (phase, 1, rest) if phase < size else (period - phase - repeats_edge, -1, rest)
 
 
-def _cut(size: int, ends: list[int]) -> Chunks:
+def _scaled(chunks: Chunks, size: int, scale: Callable[[int], int]) -> Chunks:
+    """Regular chunks are those that Zarr can store: all alike, but for a smaller last one."""
+    if len(set(chunks[:-1])) == 1 and 0 < chunks[-1] <= chunks[0]:
+        ends: Iterable[int] = range(0, size, scale(chunks[0]))
+    else:
+        ends = map(scale, accumulate(chunks[:-1]))
     edges = [0, *sorted({end for end in ends if 0 < end < size}), size]
     return tuple(end - start for start, end in pairwise(edges))
 

@@ -1,18 +1,21 @@
 """The three passes on Dask arrays."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from functools import partial
 from math import prod
 from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.base import tokenize
+from dask.base import is_dask_collection, tokenize
 from numpy.typing import DTypeLike
 
 import fastconv as fc
-from fastconv.interop.dask._axes import Axis, Chunks, Reach, axes_of
-from fastconv.interop.dask._graph import Array, Graph, windows
+from fastconv._api.inputs import as_array
+from fastconv._core import settings
+from fastconv.interop.dask._axes import Axis, Chunks, axes_of
+from fastconv.interop.dask._graph import Array, Blocks, Graph, Key, Tiling, array_of
 
 _DEFAULTS = {
     "stride": 1,
@@ -29,7 +32,7 @@ class _Call:
     """What the three passes share: the axes of the forward call, in the order of x's own."""
 
     def __init__(self, x_shape: Sequence[int], w_shape: Sequence[int], options: dict[str, Any]) -> None:
-        self.options = options
+        self.options, self.settings = deepcopy(options), settings.current()._asdict()
         rank, last = len(w_shape) - 2, options["channels_last"]
         first = len(x_shape) - rank - last
         self.spatial, self.channel = slice(first, first + rank), len(x_shape) - 1 if last else first - 1
@@ -53,14 +56,30 @@ class _Call:
         """The chunks of `dy`, with no empty one and whole channels."""
         return self._with_channels([tuple(filter(None, sizes)) or (0,) for sizes in dy.chunks], self.outputs)
 
-    def windows(self, x_chunks: Sequence[Chunks], y_chunks: Sequence[Chunks]) -> Any:
-        y_chunks = self._with_channels(list(y_chunks), self.axes[self.channel].size)
-        return windows(list(map(Axis.reaches, self.axes, x_chunks, y_chunks)))
+    def tiling(self, x_chunks: Sequence[Chunks], y_chunks: Sequence[Chunks]) -> Tiling:
+        return Tiling(self.axes, x_chunks, self._with_channels(list(y_chunks), self.axes[self.channel].size))
 
-    def on(self, window: Sequence[Reach], function: Callable[..., Any], **more: Any) -> Callable[..., Any]:
-        """The function, with the options for one window."""
-        padding = tuple(reach.padding for reach in window[self.spatial])
-        return partial(function, **{**self.options, "padding": padding, **more})
+    def name(self, function: str, *arguments: Any) -> str:
+        """Dask takes arrays of one name for the same array, so it covers all that can change a value."""
+        return f"{function}-{tokenize(*arguments, self.options, self.settings)}"
+
+    def on(self, tiling: Tiling, function: Callable[..., Any], **more: Any) -> Callable[..., Any]:
+        """The function, with the options for one window and the settings of the call."""
+        options = {**self.options, "padding": tiling.padding()[self.spatial], **more}
+        return partial(_under, self.settings, function, **options)
+
+    def cast(self, sums: Any, dtype: Any) -> Any:
+        if sums.dtype == dtype:
+            return sums
+        exact = {**self.settings, "float32_math": "float32", "tune": False}
+        rounded = partial(_under, exact, _rounded, dtype=dtype)
+        name = self.name("cast", sums, dtype)
+        return sums.map_blocks(rounded, name=name, meta=np.empty((0,) * sums.ndim, dtype))
+
+
+def _under(config: dict[str, Any], function: Callable[..., Any], /, *arrays: Array, **options: Any) -> Any:
+    with fc.config_context(**config):
+        return function(*arrays, **options)
 
 
 def _lazy(name: str, value: Any) -> Any:
@@ -75,10 +94,11 @@ def _lazy(name: str, value: Any) -> Any:
 
 
 def _whole(name: str, value: Any) -> Any:
-    return _lazy(name, value).rechunk(-1)
+    """One chunk. What is not lazy is copied, since the caller may change it before it is computed."""
+    return _lazy(name, value if is_dask_collection(value) else as_array(name, value).copy()).rechunk(-1)
 
 
-def _only_key(array: Any) -> tuple[Any, ...]:
+def _only_key(array: Any) -> Key:
     return (array.name, *(0,) * array.ndim)
 
 
@@ -108,12 +128,6 @@ def _rounded(sums: Array, dtype: Any) -> Array:
     ).reshape(sums.shape)
 
 
-def _cast(sums: Any, dtype: Any) -> Any:
-    if sums.dtype == dtype:
-        return sums
-    return sums.map_blocks(partial(_rounded, dtype=dtype), meta=np.empty((0,) * sums.ndim, dtype))
-
-
 def conv(
     x: Any,
     w: Any,
@@ -125,6 +139,8 @@ def conv(
     **options: Any,
 ) -> Any:
     """`fastconv.conv`, chunk by chunk. Nothing is computed yet.
+
+    The weights, the operands of `post` and the settings are taken as they are now.
 
     Parameters
     ----------
@@ -142,7 +158,7 @@ def conv(
     Returns
     -------
     dask.array.Array
-        With about one chunk for each of `x`'s, and all channels in each.
+        With about one chunk for each of `x`'s, and all channels in each. Regular chunks stay regular.
 
     Examples
     --------
@@ -160,12 +176,17 @@ def conv(
     dtype, chunks = _types(dtype, x, weights[0])[0], call.y_chunks(x.chunks)
     if post is not None:
         _check_post(post, call, x.ndim, dtype)
-    graph = Graph(f"conv-{tokenize(x, weights, post, dtype, options)}")
-    for index, window in call.windows(x.chunks, chunks):
-        graph.gather(
-            index, call.on(window, fc.conv, post=post, dtype=dtype), x, window, *map(_only_key, weights)
-        )
-    return graph.array(chunks, dtype, x, *weights)
+    post, tiling = deepcopy(post), call.tiling(x.chunks, chunks)
+    function = call.on(tiling, fc.conv, post=post, dtype=dtype)
+    fill = partial(_forward_tasks, function, tiling, Blocks.of(x), list(map(_only_key, weights)))
+    return array_of(Blocks(call.name("conv", x, weights, post, dtype), chunks, dtype), fill, x, *weights)
+
+
+def _forward_tasks(
+    function: Callable[..., Any], tiling: Tiling, x: Blocks, weights: list[Key], graph: Graph
+) -> None:
+    for index, window in tiling.windows():
+        graph.gather(index, function, x, window, *weights)
 
 
 def _check_post(post: Any, call: _Call, ndim: int, dtype: Any) -> None:
@@ -213,15 +234,20 @@ def conv_backward_data(
     fc.explain(fc.conv_backward_data, _stand_in(dy), _stand_in(w), x_shape, dtype=dtype, **options)
     call, (dtype, sums) = _Call(x_shape, w.shape, options), _types(dtype, dy, w)
     dy = dy.rechunk(tuple(call.tidied(dy)))
-    chunks, blocks = call.x_chunks(dy.chunks), []
-    graph = Graph(f"conv_backward_data-{tokenize(dy, w, tuple(x_shape), sums, options)}")
-    for index, window in call.windows(chunks, dy.chunks):
-        shape, key = tuple(reach.size for reach in window), (f"window-{graph.name}", *index)
-        function = call.on(window, fc.conv_backward_data, x_shape=shape, dtype=sums)
-        graph.tasks[key] = (function, (dy.name, *index), _only_key(w))
+    tiling = call.tiling(call.x_chunks(dy.chunks), dy.chunks)
+    function = call.on(tiling, fc.conv_backward_data, dtype=sums)
+    dx = Blocks(call.name("conv_backward_data", dy, w, tuple(x_shape), sums), tiling.x_chunks, sums)
+    fill = partial(_data_tasks, function, tiling, dy.name, _only_key(w))
+    return call.cast(array_of(dx, fill, dy, w), dtype)
+
+
+def _data_tasks(function: Callable[..., Any], tiling: Tiling, dy: str, w: Key, graph: Graph) -> None:
+    blocks = []
+    for index, window in tiling.windows():
+        shape, key = tuple(reach.size for reach in window), (f"window-{graph.result.name}", *index)
+        graph.tasks[key] = (partial(function, x_shape=shape), (dy, *index), w)
         blocks.append((key, window))
-    graph.scatter(blocks, chunks, sums)
-    return _cast(graph.array(chunks, sums, dy, w), dtype)
+    graph.scatter(blocks)
 
 
 def conv_backward_weights(
@@ -254,14 +280,18 @@ def conv_backward_weights(
     w_shape = tuple(map(int, w_shape))
     call, (dtype, sums) = _Call(x.shape, w_shape, options), _types(dtype, x, dy)
     dy = dy.rechunk(tuple(map(partial(max, key=len), call.tidied(dy), call.y_chunks(x.chunks))))
-    graph = Graph(f"conv_backward_weights-{tokenize(x, dy, w_shape, sums, options)}")
-    for index, window in call.windows(x.chunks, dy.chunks):
-        gradients = call.on(window, fc.conv_backward_weights, w_shape=w_shape, dtype=sums)
-        graph.gather((*index, 0), partial(_in_one_row, gradients), x, window, (dy.name, *index))
-    count = prod(w_shape)
+    tiling, count = call.tiling(x.chunks, dy.chunks), prod(w_shape)
+    function = partial(_in_one_row, call.on(tiling, fc.conv_backward_weights, w_shape=w_shape, dtype=sums))
     chunks = [*((1,) * blocks for blocks in dy.numblocks), (count + w_shape[0],)]
-    total = _cast(graph.array(chunks, sums, x, dy).sum(tuple(range(dy.ndim)), split_every=8), dtype)
+    rows = Blocks(call.name("conv_backward_weights", x, dy, w_shape, sums), chunks, sums)
+    parts = array_of(rows, partial(_weights_tasks, function, tiling, Blocks.of(x), dy.name), x, dy)
+    total = call.cast(parts.sum(tuple(range(dy.ndim)), split_every=8), dtype)
     return total[:count].reshape(w_shape), total[count:]
+
+
+def _weights_tasks(function: Callable[..., Any], tiling: Tiling, x: Blocks, dy: str, graph: Graph) -> None:
+    for index, window in tiling.windows():
+        graph.gather((*index, 0), function, x, window, (dy, *index))
 
 
 def _in_one_row(gradients: Callable[..., tuple[Array, Array]], x: Array, dy: Array) -> Array:
