@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastconv._api.elementwise import Elementwise, sweep
 from fastconv._api.inputs import Array, DType, as_array, as_dtype
 from fastconv._api.post import plain, with_operand
-from fastconv._core.quantized import Quantized, byte_type
+from fastconv._core.quantized import LEAST_SCALE, Quantized, byte_type, checked_scale
 
 
 class Quantize(Elementwise):
@@ -21,6 +21,7 @@ class Quantize(Elementwise):
             raise ValueError(
                 "ops.quantize takes one scale and zero_point; for one per channel, use Quantized.from_float"
             )
+        checked_scale(scale, LEAST_SCALE)
         self.template = own = Quantized(np.empty(0, byte_type("dtype", dtype)), scale, zero_point)
         steps = with_operand("DIV", own.scale), plain("ROUND"), with_operand("ADD", float(own.zero_point))
         super().__init__("quantize", (own.scale, own.zero_point, own.dtype), steps)

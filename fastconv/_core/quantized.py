@@ -11,7 +11,7 @@ from fastconv._core.device import misplaced, on_device
 
 Array = NDArray[Any]
 
-#: Scales stay within float32's normal numbers, in which kernels apply them.
+#: The range of float32's normal numbers. A scale that divides stays within it; any other may be down to 0.
 LEAST_SCALE, MOST_SCALE = 2.0**-126, 3.4028234663852886e38
 _RANGES: dict[np.dtype[Any], tuple[int, int]] = {np.dtype(np.int8): (-128, 127), np.dtype(np.uint8): (0, 255)}
 
@@ -49,11 +49,12 @@ def _reals(name: str, value: Any) -> Array:
     return array
 
 
-def checked_scale(scale: ArrayLike) -> Array:
+def checked_scale(scale: ArrayLike, least: float = 0.0) -> Array:
     scales = _reals("scale", scale).astype(np.float64)
-    if (wrong := scales[~((scales >= LEAST_SCALE) & (scales <= MOST_SCALE))]).size:
+    if (wrong := scales[~((scales >= least) & (scales <= MOST_SCALE))]).size:
+        sign = "positive" if least else "not negative"
         raise ValueError(
-            f"scale must be finite and positive (from {LEAST_SCALE:.2g} to {MOST_SCALE:.2g}), got {wrong[0]}"
+            f"scale must be finite and {sign} (from {least:.2g} to {MOST_SCALE:.2g}), got {wrong[0]}"
         )
     return scales
 
@@ -97,7 +98,7 @@ class Quantized:
     values : array_like of int8 or uint8
         It is not copied. It may be a CuPy array.
     scale : float, or one per index of `axis`
-        Finite and positive.
+        Finite and not negative. A pruned channel may have a scale of 0.
     zero_point : int, or one per index of `axis`
         The value that stands for zero.
     axis : int, optional
@@ -211,7 +212,8 @@ class Quantized:
         reals = self._values.astype(np.float32)
         beside = np.asarray if type(reals) is np.ndarray else sys.modules["cupy"].asarray
         reals -= beside(np.asarray(self._zero_point, np.float32).reshape(shape))
-        reals *= beside(np.asarray(self._scale, np.float32).reshape(shape))
+        with np.errstate(under="ignore"):
+            reals *= beside(np.asarray(self._scale, np.float32).reshape(shape))
         return reals
 
     def _is_centred(self) -> bool:

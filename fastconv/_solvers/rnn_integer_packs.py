@@ -62,7 +62,8 @@ class IntegerPack(Pack):
         tables = lanes.reshape(-1, piece.panel), np.zeros_like(lanes), terms
         length = len(terms) // self._capacity
         words.pack(terms_of(w, self._capacity), reals[2 * step :], sums, *tables, length, self._target)
-        reals[:count] = w.scale if w.axis is None else w.scale[rows]
+        with np.errstate(under="ignore"):
+            reals[:count] = w.scale if w.axis is None else w.scale[rows]
         reals[step : step + count].view(np.int32)[...] = -self.shift * sums[:count]
 
 

@@ -21,7 +21,13 @@ from fastconv.interop._hosts import needs_extra
 
 with needs_extra("onnx"):
     from onnx.reference.op_run import OpRun
-    from onnx.reference.ops import op_conv, op_conv_integer, op_conv_transpose, op_qlinear_conv
+    from onnx.reference.ops import (
+        op_batch_normalization,
+        op_conv,
+        op_conv_integer,
+        op_conv_transpose,
+        op_qlinear_conv,
+    )
 
 __all__ = ["OPS"]
 
@@ -171,7 +177,12 @@ class _Recurrent(OpRun):
 
         y, state = layer(x, (reordered(h), reordered(c)) if is_pair else reordered(h), lengths=lengths)
         y = y.reshape(*y.shape[:2], len(r), r.shape[2])
-        results = (y if batch_first else y.swapaxes(1, 2), *map(reordered, state if is_pair else [state]))
+        parts = state if is_pair else [state]
+        if (
+            lengths is not None
+        ):  # as in ONNX Runtime, an empty sequence ends in zeros, whatever it started from
+            parts = [np.where(np.equal(lengths, 0)[:, None], np.zeros_like(part), part) for part in parts]
+        results = (y if batch_first else y.swapaxes(1, 2), *map(reordered, parts))
         return results[: len(self.output)]
 
 
@@ -187,5 +198,16 @@ class LSTM(_Recurrent):
     _layer = fc.LSTM
 
 
+class BatchNormalization(op_batch_normalization.BatchNormalization_14):
+    """Below opset 14, the evaluator's own operator mixes the batch's statistics into inference."""
+
+    def _run(self, x: Array, *statistics: Array, epsilon: float, momentum: float, **attributes: Any) -> Any:
+        if attributes.get("training_mode") or any(self.output[1:]):
+            return super()._run(x, *statistics, epsilon, momentum, training_mode=1)
+        # Under the `spatial=0` of early opsets, these have spatial axes of their own.
+        scale, bias, mean, var = (a.reshape(a.shape + (1,) * (x.ndim - 1 - a.ndim)) for a in statistics)
+        return (((x - mean) * (scale / np.sqrt(var + epsilon)) + bias).astype(x.dtype, copy=False),)
+
+
 #: The operators, each under its class's name.
-OPS: list[type[OpRun]] = [Conv, ConvTranspose, ConvInteger, QLinearConv, RNN, GRU, LSTM]
+OPS: list[type[OpRun]] = [Conv, ConvTranspose, ConvInteger, QLinearConv, RNN, GRU, LSTM, BatchNormalization]

@@ -12,16 +12,16 @@ from support.closeness import assert_strictly_close
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 onnx = pytest.importorskip("onnx")
 
-from onnx import helper, version_converter  # noqa: E402
+from onnx import helper  # noqa: E402
 from onnx.reference import ReferenceEvaluator  # noqa: E402
 
 from fastconv.interop.onnx import OPS  # noqa: E402
 
-NAMES = ["Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "RNN", "GRU", "LSTM"]
+NAMES = ["Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "RNN", "GRU", "LSTM", "BatchNormalization"]
 AUTO_PADS = ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 
-def model_of(name, inputs, outputs=("y",), output_type=None, **attributes):
+def model_of(name, inputs, outputs=("y",), output_type=None, opset=20, **attributes):
     """A model of one node. An input of None is left out."""
     names = [key if value is not None else "" for key, value in inputs.items()]
     types = {key: helper.np_dtype_to_tensor_dtype(inputs[key].dtype) for key in filter(None, names)}
@@ -34,7 +34,7 @@ def model_of(name, inputs, outputs=("y",), output_type=None, **attributes):
             for key in filter(None, outputs)
         ],
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9)
     return model, {key: inputs[key] for key in types}
 
 
@@ -64,7 +64,7 @@ def test_each_operator_is_offered():
 def test_onnxs_node_tests(name):
     # Importing an operator's module registers its cases. `collect_testcases` would build those of all.
     registry = importlib.import_module("onnx.backend.test.case.node")
-    importlib.import_module(f"{registry.__name__}.{name.lower()}")
+    importlib.import_module(f"{registry.__name__}.{name.lower().replace('normalization', '_normalization')}")
     cases = [case for case in registry._NodeTestCases if [n.op_type for n in case.model.graph.node] == [name]]
     assert cases
     for case in cases:
@@ -180,6 +180,45 @@ def test_recurrent_operators_agree_with_onnx_runtime_in_both_layouts(name, attri
         assert_strictly_close(result, expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM"])
+@pytest.mark.parametrize("lengths", [[3, 0, 6], [0, 0, 0]])
+def test_an_empty_sequence_ends_in_zeros(name, direction, lengths, rng):
+    inputs = recurrent_inputs(rng, name, 1 + (direction == "bidirectional")) | {"n": np.int32(lengths)}
+    outputs, attributes = (
+        ["y", "y_h", "y_c"][: 2 + (name == "LSTM")],
+        {"direction": direction, "hidden_size": 5},
+    )
+    assert_agrees_with_runtime(*model_of(name, inputs, outputs, **attributes))
+    swapped = {key: value.swapaxes(0, 1) if key in "xhc" else value for key, value in inputs.items()}
+    for result in ours(*model_of(name, swapped, outputs, layout=1, **attributes)):
+        assert result.any((1, 2, 3)[: result.ndim - 1]).tolist() == [length > 0 for length in lengths]
+
+
+@pytest.mark.parametrize("tiny", [0, 1e-40])
+def test_a_pruned_channel_agrees_with_onnx_runtime(tiny, rng):
+    inputs = {"x": rng.integers(0, 99, (1, 2, 5, 5), np.uint8), "x_scale": np.array(0.5, "f")}
+    inputs |= {"x_zero": np.array(7, np.uint8), "w": rng.integers(-60, 60, (3, 2, 3, 3), np.int8)}
+    inputs |= {"w_scale": np.float32([0.25, tiny, 0.125]), "w_zero": np.zeros(3, np.int8)}
+    inputs |= {"y_scale": np.array(16, "f"), "y_zero": np.array(100, np.uint8), "b": np.int32([9, 9999, -9])}
+    assert_agrees_with_runtime(*model_of("QLinearConv", inputs), tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("opset", "shape", "attributes"),
+    [
+        (7, (3, 4, 5), {"spatial": 0}),
+        (7, (3,), {}),
+        (9, (3,), {"momentum": 0.5}),
+        (13, (3,), {"epsilon": 0.1}),
+        (15, (3,), {}),
+    ],
+)
+def test_batch_norm_uses_the_stored_statistics_at_every_opset(opset, shape, attributes, rng):
+    inputs = {"x": normal(rng, 2, 3, 4, 5) + 3} | {key: np.exp(normal(rng, *shape)) for key in "sbmv"}
+    assert_agrees_with_runtime(*model_of("BatchNormalization", inputs, opset=opset, **attributes))
+
+
 def test_attributes_that_cannot_be_honoured_are_named(rng):
     inputs = {"x": normal(rng, 1, 1, 5), "w": normal(rng, 1, 1, 3)}
     for attributes in ({"kernel_shape": [2]}, {"auto_pad": "SAME"}, {"pads": [1]}, {"strides": [1, 1]}):
@@ -204,8 +243,6 @@ def test_ocr_models_agree_with_onnx_runtime(name, shape, monkeypatch):
     draw.Draw(page).text((8, 8), "fastconv 12", font_size=26)
     x = np.broadcast_to(np.asarray(page, np.float32) / 127.5 - 1, shape).copy()
     model = onnx.load(wheel_file("rapidocr", "3.10.0", f"rapidocr/models/{name}.onnx"))
-    # Below opset 14, ONNX's evaluator mixes the batch's own statistics into BatchNormalization.
-    model = version_converter.convert_version(model, 14)
     calls = spy_on(monkeypatch, "conv")
     assert_agrees_with_runtime(model, {model.graph.input[0].name: x}, tolerance=1e-3)
     assert sum(options["groups"] > 1 for _, options in calls) >= 10

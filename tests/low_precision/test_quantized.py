@@ -48,15 +48,17 @@ def test_operands_count_as_their_real_values(rng, name, axis):
     assert_allclose(op(x), reference.apply_post(x, op), rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("scale", [0, -1, np.nan, np.inf, 1e-50, 1e50])
-def test_a_scale_must_be_finite_and_positive(scale):
-    for make in (
-        lambda: Quantized(X.values, scale),
-        lambda: Quantized(W.values, [1, scale], axis=0),
-        lambda: ops.quantize(scale),
-    ):
-        with pytest.raises(ValueError, match="scale must be finite and positive"):
+@pytest.mark.parametrize("scale", [-1, np.nan, np.inf, 1e50])
+def test_a_scale_must_be_finite_and_not_negative(scale):
+    for make in (lambda: Quantized(X.values, scale), lambda: Quantized(W.values, [1, scale], axis=0)):
+        with pytest.raises(ValueError, match="scale must be finite and not negative"):
             make()
+
+
+@pytest.mark.parametrize("scale", [0, -1, np.nan, np.inf, 1e-50, 1e50])
+def test_a_scale_that_divides_must_be_finite_and_positive(scale):
+    with pytest.raises(ValueError, match="scale must be finite and positive"):
+        ops.quantize(scale)
 
 
 @pytest.mark.parametrize(
