@@ -22,8 +22,12 @@ from fastconv._heuristics.threads import (
 LENGTHS = sorted({odd << shift for odd in (1, 3, 5, 9, 15) for shift in range(1, 44)})
 #: Blocks as multiples of the kernel's span.
 _RATIOS = (4, 8, 2, 3, 6, 16, 1.5, 1)
-#: Cycles per float32 cell: one axis of a transform; bringing it to a block; taking a result away.
-AXIS_CYCLES, STAGE_CYCLES, STORE_CYCLES = 7.5, 1.5, 2.5
+#: Transforms are in float64, whatever the type of the problem.
+CELL_BYTES = 8
+#: Cycles per cell: one axis of a transform; bringing it to a block; checking a result and taking it away.
+AXIS_CYCLES, STAGE_CYCLES, STORE_CYCLES = 11.0, 3.0, 4.0
+#: Per cell of a float64 result, whose tolerance leaves a few of its sums in doubt.
+DOUBT_CYCLES = 8.0
 #: Cycles for one vector of a product of spectra.
 PRODUCT_CYCLES = 3.2
 #: Cycles in the interpreter: for a call, and for each item.
@@ -34,10 +38,12 @@ _SIDE_BY_SIDE = 16
 MOST_BYTES = 12 << 20
 #: Blocks of up to this many spans, with up to this many channels of x and y in a group, may take more.
 _SNUG_RATIO, _FEW_CHANNELS, _MOST_SNUG_BYTES = 3.3, 8, 48 << 20
-#: The weight gradient sums this many items in its own precision, into one of this many partials.
+#: The weight gradient sums the spectra of this many items, into one of this many partials.
 MOST_RUN, MOST_PARTIALS = 128, 8
 #: Ctrl-C waits for a run to end, so one should not transform more.
 _RUN_CELLS = 1 << 23
+#: It also waits for an item's single outputs.
+_MOST_SETTLING_CYCLES = 1 << 32
 
 
 Lengths = tuple[int, int, int]
@@ -61,10 +67,10 @@ def _fast_length(cells: int) -> int:
     return LENGTHS[bisect_left(LENGTHS, cells)]
 
 
-def _axis_cycles(length: int, lines: int, itemsize: int, machine: Machine) -> float:
+def _axis_cycles(length: int, lines: int, machine: Machine) -> float:
     """Per cell. `lines` are transformed together."""
-    cycles = AXIS_CYCLES * (1 if itemsize == 4 else 1.7) * (1 + 0.1 * max(0, log2(length) - 10))
-    width = _SIDE_BY_SIDE // itemsize
+    cycles = AXIS_CYCLES * (1 + 0.1 * max(0, log2(length) - 10))
+    width = _SIDE_BY_SIDE // CELL_BYTES
     alone = lines % width / lines
     spill = 1.8 if 2 * _SIDE_BY_SIDE * length > machine.l2 else 1
     return cycles * ((1 - alone) * spill + alone * (0.9 + 0.4 * width))
@@ -74,14 +80,15 @@ def _move_cycles(problem: ConvProblem) -> float:
     """Per cell of a block: staging a group's inputs, and storing its outputs."""
     staging = STAGE_CYCLES * (2 if problem.x_order.channels_inner and problem.in_channels > 1 else 1)
     storing = STORE_CYCLES * (2 if problem.y_order.channels_inner and problem.out_channels > 1 else 1)
+    storing += DOUBT_CYCLES if problem.dtype == "float64" else 0
     return problem.group_inputs * staging + problem.group_outputs * storing
 
 
 def _least_rates(problem: ConvProblem, machine: Machine) -> tuple[float, float]:
     """Lower bounds on the cycles for each cell of every block, and for each cell of one: the kernels'."""
-    inputs, outputs, itemsize = problem.group_inputs, problem.group_outputs, problem.itemsize
-    transform = (3 - problem.kernel.count(1)) * AXIS_CYCLES * (1 if itemsize == 4 else 1.7)
-    products = inputs * outputs * PRODUCT_CYCLES * itemsize / machine.vector_bytes
+    inputs, outputs = problem.group_inputs, problem.group_outputs
+    transform = (3 - problem.kernel.count(1)) * AXIS_CYCLES
+    products = inputs * outputs * PRODUCT_CYCLES * CELL_BYTES / machine.vector_bytes
     kernels = 0 if problem.prepared else inputs * problem.out_channels * (transform + STAGE_CYCLES)
     return (inputs + outputs) * transform + products + _move_cycles(problem), kernels
 
@@ -98,6 +105,12 @@ def least_cycles(problem: ConvProblem, machine: Machine) -> float:
     return CALL_CYCLES + ITEM_CYCLES + cells * of_blocks + kernel * of_kernels
 
 
+def settling_cycles(problem: ConvProblem, outputs: int, machine: Machine) -> int:
+    """The most to spend on single outputs of an item: about a quarter of what a direct solver would take."""
+    vectors = outputs * problem.group_inputs * problem.taps * problem.itemsize // machine.vector_bytes
+    return min(ITEM_CYCLES + vectors // 4, _MOST_SETTLING_CYCLES)
+
+
 class Blocking:
     """How a config cuts a problem. Nothing here depends on the threads, so neither do the bits."""
 
@@ -111,7 +124,7 @@ class Blocking:
         self.cells: int = prod(self.lengths)
         halved = next(n for n in reversed(self.lengths) if n > 1)
         self.frequencies = self.cells // halved * (halved // 2 + 1)
-        self.spectrum_bytes: int = 2 * self.frequencies * problem.itemsize
+        self.spectrum_bytes: int = 2 * self.frequencies * CELL_BYTES
         self.pairs = problem.group_inputs * problem.group_outputs
         #: The groups, the images, and the blocks along each axis: of the problem, and of an item.
         self.extent: list[int] = [problem.groups, problem.batch, *map(ceil_div, problem.output, self.steps)]
@@ -193,8 +206,8 @@ class Blocking:
 
     def _transform_cycles(self, arrays: int, machine: Machine) -> float:
         """Per cell, where `arrays` blocks are transformed together."""
-        cells, itemsize = arrays * self.cells, self.problem.itemsize
-        return sum([_axis_cycles(n, cells // n, itemsize, machine) for n in self.lengths if n > 1])
+        cells = arrays * self.cells
+        return sum([_axis_cycles(n, cells // n, machine) for n in self.lengths if n > 1])
 
     def cycles(self, machine: Machine) -> float:
         key = machine.l2, machine.vector_bytes
@@ -230,7 +243,11 @@ class Blocking:
     def schedule(self, machine: Machine) -> Schedule:
         tasks, shared, problem = self.tasks, 0, self.problem
         if problem.kind == "weights":
-            shared = 8 * (tasks // self.parts[0] + 2) * (problem.weight_count + problem.out_channels)
+            shared = (
+                8
+                * (tasks // self.parts[0] + 3)
+                * (problem.weight_count + problem.out_channels * (1 + problem.group_inputs))
+            )
         scratch = self.scratch_bytes
         workers = max(1, min(machine.threads, tasks, (machine.workspace_limit - shared) // scratch))
         burst = burst_of(self.cycles(machine) / tasks)
@@ -284,7 +301,7 @@ def _steps(span: int, stride: int, least: int, ratios: tuple[float, ...]) -> lis
 def _item_sizes(problem: ConvProblem, lengths: Lengths, machine: Machine) -> list[int]:
     """In kilobytes, the largest first."""
     channels, cells, longest = problem.group_inputs + problem.group_outputs, prod(lengths), max(lengths)
-    block_kb = ceil_div(channels * (cells + 2 * cells // longest) * problem.itemsize, 1 << 10)
+    block_kb = ceil_div(channels * (cells + 2 * cells // longest) * CELL_BYTES, 1 << 10)
     # Four blocks fill the tile of products, and SciPy's vectors if each block is one line.
     blocks = (8, 4, 0) if channels > 8 else (4, 0) if longest == cells else (0,)
     return list(dict.fromkeys([max(machine.l2 >> 11, count * block_kb) for count in blocks]))
@@ -302,8 +319,8 @@ def _most_scratch(problem: ConvProblem, lengths: Lengths, machine: Machine) -> i
 def _bounded_costs(problem: ConvProblem, lengths: Lengths, machine: Machine) -> dict[FftConfig, float]:
     """The configs with these lengths that are within bounds. Small items are a last resort."""
     most = _most_scratch(problem, lengths, machine)
-    most_weights = max(2 * MOST_BYTES, 4 * problem.weight_count * problem.itemsize)
-    inputs, outputs, spectrum = problem.group_inputs, problem.group_outputs, prod(lengths) * problem.itemsize
+    most_weights = max(2 * MOST_BYTES, 4 * problem.weight_count * CELL_BYTES)
+    inputs, outputs, spectrum = problem.group_inputs, problem.group_outputs, prod(lengths) * CELL_BYTES
     held = inputs * outputs * spectrum * (1 if problem.kind == "weights" else problem.groups)
     if (
         held > (most if problem.kind == "weights" else most_weights)
@@ -350,7 +367,7 @@ def cheapest(problem: ConvProblem, machine: Machine) -> FftConfig:
     """The first of `candidates`. Lengths that a lower bound rules out are not worked out."""
     (of_blocks, of_kernels), spans = _least_rates(problem, machine), reach_of(problem).spans
     axes = list(zip(problem.output, strides_of(problem), [span.halo for span in spans], strict=True))
-    cell_kb = (problem.group_inputs + problem.group_outputs) * problem.itemsize / 1024
+    cell_kb = (problem.group_inputs + problem.group_outputs) * CELL_BYTES / 1024
     bounds = []
     for i, lengths in enumerate(_lengths(problem, _RATIOS)):
         blocks, cells = problem.batch * problem.groups, prod(lengths)

@@ -52,6 +52,7 @@ class Fft(Solver[ConvProblem, FftConfig]):
 
     def build(self, problem: ConvProblem, config: FftConfig, target: Target) -> Any:
         # Few programs need these, and every program pays for what `import fastconv` loads.
-        from fastconv._solvers.fft_routines import FftRoutine, FftWeights
+        from fastconv._solvers.fft_routines import FftRoutine
+        from fastconv._solvers.fft_weights import FftWeights
 
         return (FftWeights if problem.kind == "weights" else FftRoutine)(blocking_of(problem, config), target)

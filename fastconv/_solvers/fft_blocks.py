@@ -57,7 +57,7 @@ def as_pairs(spectra: Array, *shape: int) -> Array:
 
 
 class Transformer:
-    """Blocks are arrays of (channel, image, three axes of blocks, three axes of cells)."""
+    """Blocks are arrays of (channel, image, three axes of blocks, three axes of cells), in float64."""
 
     def __init__(self, blocking: Blocking, target: Target) -> None:
         import scipy.fft  # takes a tenth of a second
@@ -67,8 +67,8 @@ class Transformer:
         *self._complex_axes, self._real_axis = (i - 3 for i in range(3) if blocking.lengths[i] > 1)
         self.spectrum_shape = list(blocking.lengths)
         self.spectrum_shape[self._real_axis] = blocking.lengths[self._real_axis] // 2 + 1
-        self.complex_type = np.result_type(target.dtype, np.complex64)
-        self.correlate = target.kernel("spectra").correlate
+        wide = target._replace(dtype="float64")
+        self.correlate, self.doubts = wide.kernel("spectra").correlate, wide.kernel("doubts")
 
     def forward(self, cells: Array) -> Array:
         """The spectra over the last three axes, each padded with zeros to a block's length."""
@@ -94,11 +94,15 @@ class Transformer:
         """The blocks along each axis."""
         return [ceil_div(len(own), step) for own, step in zip(outputs, self.blocking.steps, strict=True)]
 
-    def input_blocks(self, x: Array, outputs: Sequence[range]) -> Array:
+    def _hops(self) -> list[int]:
+        return [
+            step * stride for step, stride in zip(self.blocking.steps, self.blocking.strides, strict=True)
+        ]
+
+    def staged(self, x: Array, outputs: Sequence[range]) -> Array:
         """What `outputs` read of `x`, which has five axes. Cells past the last that they read are zero."""
         problem, blocking, repeats = self.problem, self.blocking, self.repeats(outputs)
-        hops = [step * stride for step, stride in zip(blocking.steps, blocking.strides, strict=True)]
-        sizes = [(r - 1) * hop + n for r, hop, n in zip(repeats, hops, blocking.lengths, strict=True)]
+        sizes = [(r - 1) * hop + n for r, hop, n in zip(repeats, self._hops(), blocking.lengths, strict=True)]
         runs = []
         for axis, own in enumerate(outputs):
             span, size, stride, pad = (
@@ -111,23 +115,30 @@ class Transformer:
                 runs.append(_spread_runs(own.start + pad - span + 1, len(own) + span - 1, size, stride))
             else:
                 runs.append(_runs(own.start * stride - pad, problem.span(axis, len(own)), size, problem.mode))
-        staged = np.zeros((x.shape[1], x.shape[0], *sizes), problem.dtype)
+        staged = np.zeros((x.shape[1], x.shape[0], *sizes))
         for depth, height, width in product(*runs):
             staged[..., depth[0], height[0], width[0]] = x[..., depth[1], height[1], width[1]].swapaxes(0, 1)
-        steps = staged.strides
+        return staged
+
+    def input_blocks(self, staged: Array, outputs: Sequence[range]) -> Array:
+        """A view of `staged` as overlapping blocks."""
+        steps, hops = staged.strides, self._hops()
         steps = (*steps[:2], *(step * hop for step, hop in zip(steps[2:], hops, strict=True)), *steps[2:])
-        return np.ndarray((*staged.shape[:2], *repeats, *blocking.lengths), staged.dtype, staged, 0, steps)
+        shape = (*staged.shape[:2], *self.repeats(outputs), *self.blocking.lengths)
+        return np.ndarray(shape, staged.dtype, staged, 0, steps)
 
     def tiled(self, images: int, channels: int, outputs: Sequence[range], new: Any) -> tuple[Array, Array]:
         """A `new` array of whole blocks of outputs: the part that `outputs` fill, and all of it as blocks."""
         (r0, r1, r2), (s0, s1, s2) = self.repeats(outputs), self.blocking.steps
-        array = new((images, channels, r0 * s0, r1 * s1, r2 * s2), self.problem.dtype)
+        array = new((images, channels, r0 * s0, r1 * s1, r2 * s2))
         blocks = array.reshape(images, channels, r0, s0, r1, s1, r2, s2).transpose(1, 0, 2, 4, 6, 3, 5, 7)
         return array[..., : len(outputs[0]), : len(outputs[1]), : len(outputs[2])], blocks
 
     def deliver(self, values: Array, y: Array, origin: tuple[int, ...], post: PostList | None) -> None:
         """Take `values` through the post-ops to their place in `y`, in its type, on this thread."""
         target, inner = self.target, self.problem.y_order.channels_inner and self.problem.kind != "weights"
+        with np.errstate(all="ignore"):
+            values = values.astype(target.dtype, copy=False)
         box, schedule = _delivery(values.shape, target.dtype, inner, target.machine)
         kernel = target.kernel("finish").pointwise({"from_bias": False, "planar": not inner})
         step = Step(kernel, bare_window(box), values.shape, (1,) * 5, View(origin))

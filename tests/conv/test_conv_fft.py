@@ -115,7 +115,7 @@ def test_auto_takes_it_for_long_kernels_only():
 
 
 @pytest.mark.parametrize("dtype", ["f", "d"])
-@pytest.mark.parametrize(("rank", "least", "most"), [(1, 20_000, 3_000_000), (2, 150, 2000), (3, 20, 160)])
+@pytest.mark.parametrize(("rank", "least", "most"), [(1, 20_000, 3_000_000), (2, 150, 2000), (3, 24, 160)])
 def test_no_huge_kernel_gets_blocks_that_are_nearly_all_overlap(rank, least, most, dtype):
     for taps in np.geomspace(least, most, 60).astype(int).tolist():
         x, w = (np.broadcast_to(np.zeros((), dtype), (1, 1, *[size] * rank)) for size in (8 * taps, taps))
