@@ -3,8 +3,11 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from fastconv._core.affinity import kept_affinity as _kept_affinity
+
 try:
-    from fastconv._kernels.team import HAS_OPENMP as _HAS_OPENMP  # noqa: F401
+    with _kept_affinity():  # OpenMP binds the thread that loads it
+        _import_module("fastconv._kernels.team")
 except ModuleNotFoundError as error:
     if not str(error.name).startswith("fastconv."):
         raise

@@ -1,29 +1,34 @@
 """A description of a CPU, and the description of this one."""
 
-import os
 import platform
+import re
 import struct
 import sys
 from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import NamedTuple
 
+from fastconv._core.affinity import own_cpus
 from fastconv._core.cpuid import cpuid, os_state
 from fastconv._core.isa import CpuidBits, Dot, Isa, dots_for, isas_for, variant_name
+from fastconv._core.places import PLACES
 
 #: The workspace limit when none is set.
 NO_LIMIT = 1 << 62
+_SYSFS = "/sys/devices/system/cpu"
+#: Virtual machines can report one small cache for all their cores.
+_LEAST_SHARES = {"1": 16 << 10, "2": 256 << 10}
 
 
 class Machine(NamedTuple):
-    """What the heuristics know of a CPU. Sizes are in bytes; `l1` and `l2` are per core."""
+    """What the heuristics know of a CPU. Sizes are in bytes; `l1` and `l2` are one core's share."""
 
     isa: str
     vector_bytes: int
     registers: int
     l1: int
     l2: int
-    l3: int
+    l3: int  #: the whole, since it holds the weights and images that all threads share
     threads: int = 1
     workspace_limit: int = NO_LIMIT
     dots: tuple[Dot, ...] = ()  #: best first
@@ -102,14 +107,29 @@ def _read(path: str) -> str:
         return ""
 
 
-def _cache_sizes() -> tuple[int, int, int]:
-    """Data cache sizes from Linux, or modest ones where it does not say."""
+def _listed_cpus(text: str) -> frozenset[int]:
+    """The CPUs of a list such as "0-3,8"."""
+    spans = re.findall(r"(\d+)(?:-(\d+))?", text)
+    return frozenset(cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1))
+
+
+@lru_cache(maxsize=16)
+def _core_count(cpus: frozenset[int], root: str) -> int:
+    """The cores that these hardware threads belong to. Where Linux does not say, each is one."""
+    return len({_read(f"{root}/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+
+
+def _cache_sizes(root: str = _SYSFS) -> tuple[int, int, int]:
+    """Data cache sizes from Linux, as `Machine` counts them, or modest ones where it does not say."""
     sizes = {"1": 32 << 10, "2": 512 << 10, "3": 8 << 20}
     for index in range(5):
-        folder = f"/sys/devices/system/cpu/cpu0/cache/index{index}/"
-        kilobytes = _read(folder + "size").removesuffix("K")
+        folder = f"{root}/cpu0/cache/index{index}/"
+        level, kilobytes = _read(folder + "level"), _read(folder + "size").removesuffix("K")
         if kilobytes.isdigit() and int(kilobytes) >= 8 and _read(folder + "type") != "Instruction":
-            sizes[_read(folder + "level")] = int(kilobytes) << 10
+            sizes[level] = size = int(kilobytes) << 10
+            if level in _LEAST_SHARES:
+                cores = _core_count(_listed_cpus(_read(folder + "shared_cpu_list")), root) or 1
+                sizes[level] = max(int(kilobytes) // cores << 10, min(size, _LEAST_SHARES[level]))
     return sizes["1"], sizes["2"], sizes["3"]
 
 
@@ -129,7 +149,7 @@ def cpu_name() -> str:
     brand = b"".join(struct.pack("<4I", *cpuid(leaf)) for leaf in range(0x80000002, 0x80000005))
     if name := " ".join(brand.rstrip(b"\0").decode("ascii", "replace").split()):
         return f"{name} ({cpuid(1)[0]:#x})"
-    midr = _read("/sys/devices/system/cpu/cpu0/regs/identification/midr_el1")
+    midr = _read(f"{_SYSFS}/cpu0/regs/identification/midr_el1")
     return f"{platform.machine()} ({midr})" if midr else platform.machine()
 
 
@@ -153,7 +173,20 @@ def cgroup_cpus(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgro
 _own_quota = cache(cgroup_cpus)
 
 
+def _allowed_cpus() -> frozenset[int]:
+    """Bound threads run on OpenMP's places whatever the caller's affinity, which a library may narrow."""
+    return frozenset().union(*PLACES) or own_cpus()
+
+
 def usable_cpus() -> int:
-    """The CPUs that affinity and the cgroup quota allow."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The hardware threads that affinity and the cgroup quota allow."""
+    cpus = len(_allowed_cpus())
     return min(cpus, _own_quota() or cpus)
+
+
+def default_threads(root: str = _SYSFS) -> int:
+    """One for each usable core, since a second would share its multipliers and caches.
+
+    OpenMP fills its places in order, so where they split the cores, fewer threads would leave cores idle.
+    """
+    return min(max(_core_count(_allowed_cpus(), root), len(PLACES)), usable_cpus())

@@ -3,6 +3,9 @@
 import os
 import threading
 
+from fastconv._core.affinity import kept_affinity
+from fastconv._core.places import PLACES, take_place
+
 from cpython.exc cimport PyErr_CheckSignals
 from cython.parallel cimport prange
 from libc.stdint cimport int64_t, uint64_t
@@ -36,6 +39,7 @@ cdef struct Queue:
 HAS_OPENMP = bool(FC_OPENMP)
 
 cdef object local = threading.local()
+cdef bint is_bound = bool(PLACES)
 cdef bint checking = False
 cdef int stalls = 0
 cdef int64_t solo_until = 0
@@ -150,6 +154,15 @@ cdef int check_fences(const char* scratch, const Team* team, Py_ssize_t share) e
     return 0
 
 
+cdef int stay_unbound() except -1:
+    """OpenMP would bind every thread that starts a team to the first place, and leave it there."""
+    if "has_place" not in local.__dict__:
+        with kept_affinity():
+            take_place()
+        local.has_place = True
+    return 0
+
+
 cdef int spread(task_t run, const void* context, Py_ssize_t tasks, const Team* team) except -1:
     """Run tasks 0 to `tasks` - 1 without the GIL. Any thread may get any task."""
     cdef Py_ssize_t share = team.scratch_bytes + (FENCE_BYTES if checking else 0)
@@ -160,6 +173,8 @@ cdef int spread(task_t run, const void* context, Py_ssize_t tasks, const Team* t
     cdef int thread
     cdef bint pending = tasks > 0
     cdef int64_t start, end
+    if is_bound and team.size > 1:
+        stay_unbound()
     for thread in range(team.active):
         queues[thread].next = first_task(thread, tasks, team.active)
         queues[thread].end = first_task(thread + 1, tasks, team.active)

@@ -6,7 +6,7 @@ from typing import Any
 from fastconv._core import checks, settings
 from fastconv._core.cache import BoundedCache
 from fastconv._core.device import DeviceProblem
-from fastconv._core.machine import cpu_name, usable_cpus
+from fastconv._core.machine import cpu_name, default_threads, usable_cpus
 from fastconv._kernels.team import HAS_OPENMP, max_threads
 from fastconv._planner.plan import Plan
 from fastconv._planner.records import RECORDS
@@ -31,7 +31,7 @@ def thread_count(workers: object) -> int:
     """The threads that a ``workers`` argument stands for."""
     count = checks.worker_count(workers) or settings.current().workers
     if count is None:
-        return min(usable_cpus(), max_threads())
+        return min(default_threads(), max_threads())
     if count < 0:
         cpus = usable_cpus()
         if count < -cpus:

@@ -1,0 +1,3 @@
+PLACES: tuple[frozenset[int], ...]
+
+def take_place() -> None: ...
