@@ -51,8 +51,9 @@ def _transaction(path: str, writes: bool, patience: float) -> Iterator[Any]:
             raise ValueError("it is not a file")
         if writes:
             os.makedirs(os.path.dirname(path), exist_ok=True)
-        uri = f"{Path(path).absolute().as_uri()}?mode={'rwc' if writes else 'ro'}"
-        with closing(sqlite3.connect(uri, patience, isolation_level=None, uri=True)) as connection:
+        # A reader has to roll back what a killed writer left. SQLite still opens a write-protected file.
+        uri = f"{Path(path).absolute().as_uri()}?mode={'rwc' if writes else 'rw'}"
+        with closing(sqlite3.connect(uri, timeout=patience, isolation_level=None, uri=True)) as connection:
             connection.text_factory = lambda data: data.decode(errors="replace")
             connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
             yield connection

@@ -170,6 +170,24 @@ def test_a_locked_file_costs_one_warning_and_is_read_once_free(path, monkeypatch
     assert call_of(50).explain().tuned
 
 
+def test_a_reader_rolls_back_what_a_killed_writer_left(path):
+    """With a cache of one page, SQLite changes the file itself before the commit."""
+    before = path.read_bytes()
+    run_python(f"""
+        import os, sqlite3
+        connection = sqlite3.connect({str(path)!r}, isolation_level=None)
+        for statement in ("PRAGMA cache_size = 1", "BEGIN IMMEDIATE", "DELETE FROM records"):
+            connection.execute(statement)
+        connection.executemany("INSERT INTO records (key) VALUES (?)", [(f"{{i:4000}}",) for i in range(99)])
+        os._exit(0)
+    """)
+    assert path.read_bytes() != before
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert call_of(50).explain().tuned
+    assert list(path.parent.iterdir()) == [path]
+
+
 def test_four_processes_write_at_once():
     program = """
         import warnings, fastconv as fc
