@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from math import inf
 
 import fastconv as fc
@@ -40,13 +41,16 @@ def _add_problem_options(parser: argparse.ArgumentParser) -> None:
     add(
         "-f", "--file", "--batch", action="append", default=[], help="a file of problems; - is standard input"
     )
-    add("--pass", dest="pass_name", choices=cases.PASSES, default="forward", help="default: forward")
-    add("--dtype", choices=cases.DTYPES, default="float32", help="default: float32")
-    add("--layout", "--order", choices=("nhwc", "nchw"), default="nhwc", help="memory order (default: nhwc)")
+    add_word = partial(add, type=str.lower)
+    add_word("--pass", dest="pass_name", choices=cases.PASSES, default="forward", help="default: forward")
+    add_word("--dtype", choices=cases.DTYPES, default="float32", help="default: float32")
+    add_word(
+        "--layout", "--order", choices=("nhwc", "nchw"), default="nhwc", help="memory order (default: nhwc)"
+    )
     add("--plain", action="store_true", help="call conv or conv_transpose, and not a prepared layer")
-    add("--method", default="auto", help="auto (the default), direct, or a solver's name")
-    add("--workers", type=int, help="threads (default: all that are usable)")
-    add("--isa", help=f"one of {', '.join(fc.available_isas())}")
+    add_word("--method", default="auto", help="auto (the default), direct, or a solver's name")
+    add("--workers", type=int, help="threads (default: one for each usable core)")
+    add_word("--isa", help=f"one of {', '.join(fc.available_isas())}")
     add("--progress", action=argparse.BooleanOptionalAction, help="default: on long runs in a terminal")
 
 
@@ -71,7 +75,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("--budget", type=_seconds, default=2.0, help="most seconds for each problem (default: 2)")
     add("--exhaustive", action="store_true", help="try every config, and not only the promising ones")
     add = commands.choices["cache"].add_argument
-    add("action", nargs="?", choices=("list", "clear"), default="list", help="default: list")
+    add("action", nargs="?", type=str.lower, choices=("list", "clear"), default="list", help="default: list")
     return parser, commands.choices
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from fastconv._api.info import facts
 from fastconv._cli.cases import Case
+from fastconv._cli.limits import check_size
 from fastconv._cli.output import Report, duration, print_json
 from fastconv._cli.peak import measure_peak
 from fastconv._cli.workloads import Workload, workload_of
@@ -68,6 +69,7 @@ def run_cases(
     for case in report.each(cases):
         result: dict[str, Any] = {"name": case.name, "pass": case.pass_name, "dtype": case.problem.dtype}
         try:
+            check_size(case.problem, args.command == "tune", args.command == "bench" and args.check)
             figures, cells = measure(case, workload_of(case, args.method))
         except (ValueError, MemoryError) as error:
             figures = {"failure": str(error) or "out of memory"}

@@ -85,7 +85,7 @@ def read_arguments(arguments: Sequence[str], terms: Terms) -> list[Case]:
 
 
 def _is_path(argument: str) -> bool:
-    if argument in _WORDS or argument in _WORDS_AFTER_RNN:
+    if argument.lower() in _WORDS or argument.lower() in _WORDS_AFTER_RNN:
         return False
     return argument == "-" or os.path.exists(argument) or bool(re.fullmatch(r"\S*\.(txt|lst|log)", argument))
 
@@ -128,7 +128,7 @@ def _cases(tokens: list[Token], defaults: Terms) -> Iterator[Case]:
             terms = terms._replace(**{field: value})
             if not tokens:
                 raise NotationError(f"{token[0]!r} must be followed by a descriptor", *token.span())
-        if not any(map(str.isdigit, token[0])) or re.match(r"-|b?float|u?int", token[0]):
+        if not any(map(str.isdigit, token[0])) or re.match(r"-|b?float|u?int", token[0].lower()):
             known = " ".join(word for word in _WORDS if ":" not in word)
             message = (
                 f"{token[0]!r} is neither a descriptor such as mb1ic64ih56oc64kh3ph1 nor one of: {known}"
@@ -148,7 +148,7 @@ def _convolutions(token: Token, terms: Terms) -> Iterator[Case]:
         try:
             problem, name = read_descriptor(token[0], pass_name == "transposed")
         except NotationError as error:
-            if "slc" in token[0]:
+            if "slc" in token[0].lower():
                 raise NotationError(f"a cell must come first: {', '.join(CELLS)}", *token.span()) from None
             raise error.moved(token.start()) from None
         x_order, y_order = terms.orders

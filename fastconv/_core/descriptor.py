@@ -8,6 +8,8 @@ from fastconv._core.problem import ConvProblem
 _FIELD = re.compile(r"([a-z]*)(\d*)", re.ASCII | re.IGNORECASE)
 _KEYS = ("g", "mb", "ic", "oc", *(part + axis for part in "iokspd" for axis in "dhw"))
 _MOST_DIGITS = 12
+#: Each starts with n, as a name does.
+_MEMORY_ORDER = re.compile(r"n(c(d?h)?w|(d?h)?wc)(?![a-z])", re.IGNORECASE)
 
 
 class NotationError(ValueError):
@@ -91,7 +93,17 @@ def _fields(text: str) -> tuple[dict[str, _Field], str]:
         if field.value == 0 and key[0] not in "pd":
             raise field.error(f"{key} must be at least 1")
         fields[key], at = field, field.end
-    return fields, text[at + 1 :].replace('"', "")
+    return fields, _name(text, at)
+
+
+def _name(text: str, at: int) -> str:
+    """What follows the n at `at`. Its quotes are optional, since a shell removes them."""
+    if order := _MEMORY_ORDER.match(text, at):
+        message = "a memory order is a word of its own before the descriptor: nchw or nhwc, for any rank"
+        raise NotationError(message, *order.span())
+    if (quoted := re.match(r'"[^"]*"_*', text[at + 1 :])) and (end := at + 1 + quoted.end()) < len(text):
+        raise NotationError("the name must come last", end, len(text))
+    return text[at + 1 :].replace('"', "")
 
 
 def _axis(fields: dict[str, _Field], letter: str, transposed: bool) -> _Axis | None:

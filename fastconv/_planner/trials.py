@@ -139,9 +139,17 @@ def _elements(problem: Any) -> int:
             + net.outputs
             + problem.backward * net.layers * net.directions * (2 * net.gates + 3) * net.hidden
         )
-        return problem.steps * problem.batch * per_token + sum(map(prod, net.weight_shapes().values()))
+        first, later = (sum(map(prod, net.shapes_of(layer).values())) for layer in (0, 1))
+        states = net.layers * problem.batch * sum(net.state_sizes)
+        per_direction = first + (net.layers - 1) * later + states
+        return problem.steps * problem.batch * per_token + net.directions * per_direction
     cells = problem.in_channels * prod(problem.size) + problem.out_channels * prod(problem.output)
     return int(problem.batch * cells + problem.weight_count)
+
+
+def array_bytes(problem: Problem) -> int:
+    """The size of a problem's arguments and results."""
+    return _elements(problem) * np.dtype(problem.dtype).itemsize
 
 
 #: The kinds of problem that can be searched.
@@ -158,4 +166,4 @@ TRIALS: dict[str, Callable[[Any], Trial]] = {
 def can_try(problem: Problem) -> bool:
     if problem.kind not in TRIALS or problem.dtype not in TOLERANCE or not problem.flops:
         return False
-    return _elements(problem) * np.dtype(problem.dtype).itemsize <= MOST_BYTES
+    return array_bytes(problem) <= MOST_BYTES

@@ -74,6 +74,10 @@ def test_a_transposed_descriptor_has_the_small_side_as_its_input():
         (f"nchw foward {SMALL}", "foward", "neither a descriptor"),
         (f"float16 {SMALL}", "float16", "neither a descriptor"),
         (f"{SMALL} nchw", "nchw", "followed by a descriptor"),
+        (f"{SMALL}_nchw", "nchw", "a word of its own before the descriptor"),
+        ("ic4oc4id9kd3NDHWC_pd1", "NDHWC", "a word of its own"),
+        (f"nchw_{SMALL}", "nchw", "a word of its own"),
+        ('ic4oc4ih9kh3n"stem"ph1', "ph1", "the name must come last"),
         ("transposed ic4oc4iw2kw2pw5", "pw5", "trims away"),
         ("t5mb1slc4dhc4", "t5mb1slc4dhc4", "a cell must come first"),
         ("gru t5mb1slc4dhc4 peephole", "t5mb1slc4dhc4 peephole", "cannot take 'peephole'"),
@@ -170,6 +174,37 @@ def test_bench_obeys_its_options(command):
         first["gflops"] == pytest.approx(first["flops"] / first["seconds"] / 1e9) == first["percent_of_peak"]
     )
     assert all(result["correct"] for result in document["results"])
+
+
+def test_options_take_any_case(command):
+    isa = fc.available_isas()[-1]
+    options = ["--pass", "Backward_Weights", "--dtype", "FLOAT64", "--layout", "NCHW", "--method", "DIRECT"]
+    status, document, _ = command("bench", f"{SMALL}nwide", *options, "--isa", isa.upper(), "--json")
+    (result,) = document["results"]
+    assert (status, document["isa"], result["name"]) == (0, isa, "wide")
+    assert result["problem"].startswith("backward_weights float64 nchw")
+
+
+@pytest.mark.parametrize(
+    ("line", "what"),
+    [
+        ("bench lstm l99999999t1mb1slc9dhc9", "99,999,999 layers"),
+        ("tune gru l999999t1mb1slc1dhc1 --pass backward", "999,999 layers"),
+        ("bench lstm t1mb1slc9dhc9999999", "bytes of arrays"),
+        ("bench lstm l1000t1mb99999999slc1dhc9", "bytes of arrays"),
+        ("bench tanh t9999999mb1slc1dhc1", "--no-check"),
+        ("bench mb99999999ic64ih56oc64kh3", "bytes of arrays"),
+        ("bench ic1oc1ih1kh1ph9999999", "bytes of arrays"),
+        ("tune mb64ic64ih224oc64kh3", "1,073,741,824"),
+        ("bench mb1ic1oc1ih4000kh2000 --no-check", "operations"),
+        ("bench mb1ic1oc1iw9000000kw9000000", "9,000,000 taps"),
+    ],
+)
+def test_a_vast_problem_is_refused_before_its_arrays_are_made(command, monkeypatch, line, what):
+    monkeypatch.setattr(bench, "workload_of", lambda *args: pytest.fail("it was not refused"))
+    status, _, err = command(*line.split())
+    assert status == 1
+    assert what in err
 
 
 def test_bench_fails_on_a_wrong_result_or_a_refusal_and_goes_on(command, monkeypatch):
