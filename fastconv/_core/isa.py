@@ -36,7 +36,7 @@ class Dot(NamedTuple):
     flags: tuple[str, ...] = ()  # a compiler that does not know them leaves the variant out
     cpuid: tuple[CpuidBits, ...] = ()
     feature: str = ""  # Linux's name, where there is no CPUID
-    steps: int = 1  # its time, counted in float multiply-adds; 0: it is there to be tested, and never chosen
+    steps: int = 1  # its time, counted in float multiply-adds; 0: an emulation, which no plan chooses
 
 
 # FMA, MOVBE, OSXSAVE, AVX, F16C; BMI1, AVX2, BMI2; LZCNT.
@@ -59,6 +59,7 @@ _X86_DOTS = (
     Dot("vnni16", "avx512", "int16", *_VNNI),
     Dot("int16", "avx512", "int16", steps=2),
     Dot("bf16", "avx512", "bfloat16", ("-mavx512bf16",), (CpuidBits(7, 0, (5,), 1),)),
+    Dot("softbf16", "avx512", "bfloat16", steps=0),
     Dot("vnni8", "avx2", "uint8", *_AVX_VNNI),
     Dot("int16", "avx2", "int16", steps=2),
     *_ANY_DOTS,

@@ -114,8 +114,9 @@ cdef inline vec power(vec x, double exponent) noexcept nogil:
         while left:
             if left & 1:
                 result *= factor
-            factor *= factor
             left >>= 1
+            if left:
+                factor *= factor
         return select(is_nan(x), x, result)
     if exponent == 0.5:
         return square_root(x)

@@ -1,16 +1,21 @@
 """Dense and grouped convolution on a dot-product variant of the GEMM tile: 8-bit integers, or bfloat16."""
 
+from libc.stdint cimport uint32_t
+
 from fastconv._kernels.copy cimport channels_last, stage_t
 from fastconv._kernels.finish cimport finish_t
 from fastconv._kernels.gemm cimport START_ROWS, Product, clear_product, multiply_in_passes, multiply_t
 from fastconv._kernels.narrow cimport store_bfloat16
 from fastconv._kernels.narrow_bytes cimport Table, deliver_t, first_part, next_part, stage_terms_t, starts_of
 from fastconv._kernels.program cimport Call
-from fastconv._kernels.simd cimport LANES, load, real, sibling
+from fastconv._kernels.simd cimport LANES, any_lane, ivec, load, load_some, real, sibling, splat
 from fastconv._kernels.tensor cimport (
     AXES, BATCH, BFLOAT16, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, list_pixels, moved, pixels_in,
 )
 from fastconv._kernels.window cimport Window, count_taps, is_inside, list_taps, output_step, region_of
+
+cdef extern from "narrow.h" nogil:
+    ctypedef unsigned long word_vec "fc_lane_words"
 
 cdef stage_t stage = <stage_t>sibling(__name__, "copy", "stage")
 cdef finish_t finish = <finish_t>sibling(__name__, "finish", "finish")
@@ -22,6 +27,7 @@ PIXELS_FIRST[:] = [WIDTH, HEIGHT, DEPTH, BATCH, CHANNEL]
 
 cdef struct Job:
     size_t multiply                       # the tile
+    size_t multiply_tiny                  # or 0: the bfloat16 tile's emulation, which keeps denormals
     bint is_bfloat16
     bint in_place                         # x may be read where it is, if its steps allow
     bint is_far                           # the weights do not stay in L2
@@ -78,18 +84,46 @@ cdef const char* fetch(const Call* call, const Box* box, Window* window, char* s
     return staged
 
 
+cdef bint has_tiny_terms(const Product* p, const char* x, uint32_t floor) noexcept nogil:
+    """Whether a product reads a bfloat16 that is not 0, and whose magnitude's bits are below `floor`."""
+    cdef uint32_t sizes = 0x7FFF7FFF, to_top = (0x8000 - floor) * 0x10001U
+    cdef word_vec terms, found = <word_vec>splat(0)
+    cdef const real* run
+    cdef Py_ssize_t row, tap, k
+    for row in range(p.rows):
+        for tap in range(p.taps):
+            run, k = <const real*>(x + p.a_rows[row]) + p.a_taps[tap], 0
+            while k < p.depth:
+                terms = <word_vec>load_some(run + k, p.depth - k) & sizes
+                found |= (terms + sizes) & ~(terms + to_top)  # each comparison carries into a term's top bit
+                k += LANES
+    return any_lane(<ivec>(found & ~sizes))
+
+
+cdef multiply_t tile_for(const Call* call, const Product* p, const char* x) noexcept nogil:
+    """The bfloat16 instruction flushes denormals. The word before the starts is `word_packing.flushless_floor`."""
+    cdef const Job* job = <const Job*>call.job
+    cdef uint32_t floor = <uint32_t>(<const real*>call.bias - 1)[0] if job.multiply_tiny else 0
+    if floor and (floor == 0x8000 or has_tiny_terms(p, x, floor)):
+        return <multiply_t>job.multiply_tiny
+    return <multiply_t>job.multiply
+
+
 cdef void multiply_units(const Call* call, const Box* part, const char* x, Product* p, real* sums) noexcept nogil:
     """One product for each panel of a part. `x` starts at the group of the first."""
     cdef const Job* job = <const Job*>call.job
     cdef const real* starts = <const real*>call.bias if job.is_bfloat16 else starts_of(call)
     cdef Py_ssize_t unit, inner = part.start[CHANNEL] % job.units
+    cdef multiply_t multiply = NULL
     p.c = sums
     for unit in range(part.start[CHANNEL], part.start[CHANNEL] + part.count[CHANNEL]):
+        if multiply == NULL or inner == 0:
+            multiply = tile_for(call, p, x)
         p.a, p.start = <const real*>x, starts + unit * job.panel
         p.b = <const real*>call.weights + unit * p.b_panel_step
         p.b_next = p.b if job.is_far else NULL
         p.columns = min(job.panel, job.out_channels * job.merge - inner * job.panel)
-        multiply_in_passes(<multiply_t>job.multiply, p, max(1, job.depth_block // job.depth), job.depth_block)
+        multiply_in_passes(multiply, p, max(1, job.depth_block // job.depth), job.depth_block)
         p.c += p.columns
         inner += 1
         if inner == job.units:

@@ -32,11 +32,12 @@ cdef inline vec remainder(vec x, vec n) noexcept nogil:
 
 
 cdef inline vec exp(vec x) noexcept nogil:
-    cdef vec limit = splat(110 if REAL_BYTES == 4 else 760)
+    cdef vec limit = splat(104 if REAL_BYTES == 4 else 746)  # exp(-limit) rounds to 0
     x = at_most(at_least(x, -limit), limit)
     cdef vec n = halvings(x)
     cdef vec half = nearest(n * splat(0.5))  # two factors reach both denormals and the largest numbers
-    return (expm1_near_zero(remainder(x, n)) + splat(1)) * power_of_two(half) * power_of_two(n - half)
+    cdef vec rest = select(equal(x, -limit), splat(0), power_of_two(n - half))  # an underflow would be slow
+    return (expm1_near_zero(remainder(x, n)) + splat(1)) * power_of_two(half) * rest
 
 
 cdef inline vec expm1_negative(vec x) noexcept nogil:
@@ -69,9 +70,10 @@ cdef inline vec twice_atanh(vec s) noexcept nogil:
     """log((1 + s) / (1 - s)) for abs(s) <= 1/3, by its Taylor series."""
     cdef int terms = 7 if REAL_BYTES == 4 else 17
     cdef vec total = splat(2.0 / (2 * terms - 1))
+    cdef vec square = s * s + splat(1e-30)  # too little to count, but a fused sum then never underflows
     cdef int i
     for i in range(1, terms):
-        total = total * (s * s) + splat(2.0 / (2 * (terms - i) - 1))
+        total = total * square + splat(2.0 / (2 * (terms - i) - 1))
     return total * s
 
 

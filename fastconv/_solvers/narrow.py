@@ -32,6 +32,11 @@ def _tile(target: Target, kernel: str, function: str) -> int:
     return address
 
 
+def _emulated_tile(target: Target) -> int:
+    address: int = _kernels.load("gemm", target.machine.isa, "softbf16").EXPORTS["multiply"]
+    return address
+
+
 class _OnWords(BoxedSolver[C]):
     """It uses the machine's first dot product."""
 
@@ -86,6 +91,9 @@ class _Dense(_OnWords[WordConfig]):
     def kernel(self, tiling: WordTiling, box: Box, layout: Layout, target: Target) -> Kernel:
         job = {
             "multiply": _tile(target, "gemm", "multiply"),
+            "multiply_tiny": _emulated_tile(target)
+            if tiling.is_bfloat16 and not target.flush_denormals
+            else 0,
             "is_bfloat16": tiling.is_bfloat16,
             "in_place": tiling.may_read_x,
             "is_far": tiling.is_far,

@@ -117,6 +117,17 @@ class _Move(NamedTuple):
     channels: Offsets  #: the same for each of the piece's own channels
 
 
+def flushless_floor(terms: Array, starts: Array) -> int:
+    """The bits of the least bfloat16 input that keeps denormals out of these weights' sums, or 0x8000.
+
+    There are none while every term is normal, and so is the last bit of each product and start.
+    """
+    exponent = (int(((terms & 0x7FFF) - np.uint16(1)).min(initial=0x7FFF)) + 1) >> 7  # zeros wrap round
+    if exponent == 0 or np.any((starts != 0) & (abs(starts) < 2.0**-103)):
+        return 0x8000
+    return max(1, 2 * (127 + 7) - 126 - exponent) << 7
+
+
 class WordPacker:
     """Packs the pieces of a pass. Offsets count words, and a piece's `bias` has one for each lane."""
 
@@ -128,7 +139,8 @@ class WordPacker:
         self.key = (target.machine.dots[0].terms, whole.kernel, whole.stride, *reads, *layouts)
         pairs = list(zip(pieces, layouts, strict=True))
         self.weights_at = [0, *accumulate(round_up(layout.elements(p.problem), 16) for p, layout in pairs)]
-        self.lanes_at = self.bias_at = [0, *accumulate(layout.lanes(p.problem) for p, layout in pairs)]
+        self.lanes_at = [0, *accumulate(layout.lanes(p.problem) for p, layout in pairs)]
+        self.bias_at = [at + i + 1 for i, at in enumerate(self.lanes_at)]
 
     @cached_property
     def moves(self) -> list[_Move]:
@@ -164,8 +176,11 @@ class WordPacker:
         return packed, sums
 
     def pack(self, w: Array, bias: Array | None) -> tuple[Array, Array]:
-        """As `Routine.pack`, for bfloat16 products."""
+        """As `Routine.pack`, for bfloat16 products. Each piece's starts come after the `flushless_floor`."""
         bits = w.view(np.uint32)
         rounded = np.where(np.isnan(w), bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1)) >> 16
         starts = np.zeros(self.lanes_at[-1], np.float32) if bias is None else bias.take(self.lane_channels)
-        return self.pack_terms(rounded.astype(np.uint16))[0], starts
+        terms = rounded.astype(np.uint16)
+        return self.pack_terms(terms)[0], np.insert(
+            starts, self.lanes_at[:-1], flushless_floor(terms, starts)
+        )

@@ -103,6 +103,33 @@ def test_the_dot_product_gives_the_same_sums(bfloat16_dot, rng, channels, w_shap
             )
 
 
+@pytest.mark.parametrize(("x_power", "w_power"), [(-133, 60), (60, -133), (-66, -66), (-120, -12)])
+@pytest.mark.parametrize(("channels", "w_shape", "options"), [LAYERS[0], *LAYERS[3:]])
+def test_the_dot_product_keeps_denormals(bfloat16_dot, rng, channels, w_shape, options, x_power, w_power):
+    x, w = whole(rng, (2, channels, 6, 11), "d") * 2.0**x_power, whole(rng, w_shape, "d") * 2.0**w_power
+    alone = np.zeros_like(x)
+    alone[-1, -1, 4, 8] = 2.0**x_power
+    for x16 in (x.astype(BFLOAT16), alone.astype(BFLOAT16)):
+        expected = reference.conv(x16, w, **options, dtype="f")
+        assert expected.any()
+        for image in in_both_orders(x16):
+            y = fc.conv(image, w.astype(BFLOAT16), **options, dtype="f", method="dense_bfloat16")
+            assert_same(y, expected)
+
+
+def test_the_dot_product_keeps_a_denormal_bias(bfloat16_dot):
+    x, w, bias = np.zeros((1, 4, 9), BFLOAT16), np.ones((2, 4, 3), BFLOAT16), np.array([1e-40, 1], "f")
+    assert_same(fc.conv(x, w, bias, dtype="f", method="dense_bfloat16")[0, :, 0], bias)
+
+
+def test_a_denormal_changes_no_bit_outside_its_window(bfloat16_dot, rng):
+    """Its neighbours run on the emulation, and which they are depends on the threads."""
+    x, w = (rng.standard_normal(shape).astype(BFLOAT16) for shape in ((1, 64, 200), (48, 64, 3)))
+    before = fc.conv(x, w, dtype="f", method="dense_bfloat16")
+    x[0, 0, 0] = 1e-39
+    assert_same(fc.conv(x, w, dtype="f", method="dense_bfloat16")[..., 1:], before[..., 1:])
+
+
 def test_float32_uses_bfloat16_products_only_if_allowed(bfloat16_dot, rng):
     x, w = rng.standard_normal((1, 32, 9, 9), "f"), rng.standard_normal((32, 32, 3, 3), "f")
     assert "float32_math" in fc.explain(fc.conv, x, w).declined["dense_bfloat16"]
