@@ -40,6 +40,14 @@ def test_direct_sums_multiply_by_denormals(name, layer, small):
     assert_allclose(as_tuple(call.run(method="direct"))[0], expected, atol=1e-5 * abs(expected).max())
 
 
+def test_a_layer_does_not_keep_weights_that_it_flushed(rng):
+    x, w = rng.standard_normal((1, 16, 12, 12), "f") * 1e30, rng.standard_normal((16, 16, 3, 3), "f") * 1e-39
+    layer, expected = fc.Conv(w, method="winograd_2"), reference.conv(x, w)
+    with fc.config_context(flush_denormals=True):
+        layer(x)
+    assert_allclose(layer(x), expected, atol=1e-4 * abs(expected).max())
+
+
 @each_type
 @pytest.mark.parametrize(
     "op",

@@ -188,7 +188,7 @@ class Layer:
         return call, self._packed(call), program, PostList(program, call.axes) if program else None
 
     def _packed(self, call: Call) -> Any:
-        key = call.real, call.routine.pack_key
+        key = call.real, call.routine.pack_key, call.plan._target.flush_denormals
         packed = self._packs.get(key)
         if packed is None:
             if len(self._packs) == self._packs.limit:
