@@ -178,9 +178,8 @@ class _Recurrent(OpRun):
         y, state = layer(x, (reordered(h), reordered(c)) if is_pair else reordered(h), lengths=lengths)
         y = y.reshape(*y.shape[:2], len(r), r.shape[2])
         parts = state if is_pair else [state]
-        if (
-            lengths is not None
-        ):  # as in ONNX Runtime, an empty sequence ends in zeros, whatever it started from
+        if lengths is not None:
+            # As in ONNX Runtime, an empty sequence ends in zeros, whatever it started from.
             parts = [np.where(np.equal(lengths, 0)[:, None], np.zeros_like(part), part) for part in parts]
         results = (y if batch_first else y.swapaxes(1, 2), *map(reordered, parts))
         return results[: len(self.output)]

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence
 
-from fastconv.interop.torch._conv import Layer, convolve
-from fastconv.interop.torch._recurrent import run_module
+from fastconv.interop.torch._conv import convolve
+from fastconv.interop.torch._layer import layer_of
+from fastconv.interop.torch._recurrent import run_module, stack_of
 from fastconv.interop.torch._tensors import can_take
 
 M = TypeVar("M", bound=nn.Module)
@@ -19,6 +20,7 @@ class _Accelerated:
     """Adds no state to a module. Its classes are made at run time, so a pickle names the original class."""
 
     _original_class: type
+    _pytorch_class: type  #: the one of PyTorch's nine that the original derives from
 
     def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
         return _new_module, (self._original_class,), self.__getstate__()
@@ -32,44 +34,27 @@ class _Accelerated:
 
 class _Conv(_Accelerated):
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        in_pytorch = super()._conv_forward  # type: ignore[misc]
-        if not can_take(input, weight, bias):
-            return in_pytorch(input, weight, bias)
-        if isinstance(self.padding, str) or self.padding_mode != "zeros":
-            last_first = self._reversed_padding_repeated_twice
-            pads = tuple(zip(last_first[-2::-2], last_first[::-2], strict=True))
-        else:
-            pads = tuple((pad, pad) for pad in _per_axis(self.padding, weight))
-        stride, dilation = _per_axis(self.stride, weight), _per_axis(self.dilation, weight)
-        layer = Layer(stride, pads, dilation, self.groups, self.padding_mode, None, in_pytorch)
-        return convolve(layer, input, weight, bias)
+        y = None
+        if can_take(input, weight, bias):
+            y = convolve(layer_of(self, _RANKS[self._pytorch_class], weight), input, weight, bias)
+        return super()._conv_forward(input, weight, bias) if y is None else y  # type: ignore[misc]
 
 
 class _ConvTranspose(_Accelerated):
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        w, bias = self.weight, self.bias
         if self.padding_mode != "zeros" or not isinstance(self.padding, tuple):
             return super().forward(input, output_size)  # type: ignore[misc]
-        rank = len(self.kernel_size)
+        w, bias, rank, y = self.weight, self.bias, _RANKS[self._pytorch_class], None
         extra = self._output_padding(
             input, output_size, self.stride, self.padding, self.kernel_size, rank, self.dilation
         )
+        if can_take(input, w, bias):
+            y = convolve(layer_of(self, rank, w, extra), input, w, bias)
+        if y is not None:
+            return y
+        # Not `super().forward`, which would evaluate a parametrized weight a second time.
         options = (self.stride, self.padding, extra, self.groups, self.dilation)
-
-        def in_pytorch(*tensors: Tensor) -> Tensor:
-            return getattr(nn.functional, f"conv_transpose{rank}d")(*tensors, *options)
-
-        if not can_take(input, w, bias):
-            return in_pytorch(input, w, bias)
-        pads = tuple((pad, pad) for pad in self.padding)
-        stride, dilation = _per_axis(self.stride, w), _per_axis(self.dilation, w)
-        layer = Layer(stride, pads, dilation, self.groups, "zeros", _per_axis(extra, w), in_pytorch)
-        return convolve(layer, input, w, bias)
-
-
-def _per_axis(value: Any, w: Tensor) -> tuple[int, ...]:
-    """Models do assign plain integers to a module's options."""
-    return tuple(value) if isinstance(value, tuple | list) else (value,) * (w.ndim - 2)
+        return getattr(nn.functional, f"conv_transpose{rank}d")(input, w, bias, *options)
 
 
 class _Recurrent(_Accelerated):
@@ -77,22 +62,23 @@ class _Recurrent(_Accelerated):
         is_packed = isinstance(input, PackedSequence)
         fields: Any = input if is_packed else (input, None, None, None)
         x, batch_sizes, order, undo = fields
-        is_pair = self.mode == "LSTM"
+        is_pair = isinstance(self, nn.LSTM)
         given = [] if hx is None else list(hx) if is_pair and isinstance(hx, tuple | list) else [hx]
-        state = weights = None
+        state = stack = None
         if can_take(x, *given) and x.ndim in ((2,) if is_packed else (2, 3)):
             self._update_flat_weights()
             weights, is_single = self._flat_weights, x.ndim == 2 and not is_packed
+            stack = stack_of(self, batch_sizes) if can_take(x, *weights) else None
             if not is_packed:
                 x = x[:, None] if is_single else x.transpose(0, 1) if self.batch_first else x
             state = _initial_state(
                 self, x, int(batch_sizes[0]) if is_packed else x.shape[1], given, is_single
             )
-        if state is None or weights is None or x.shape[-1] != self.input_size or not can_take(x, *weights):
+        if state is None or stack is None or x.shape[-1] != self.input_size:
             return super().forward(input, hx)  # type: ignore[misc]
         if order is not None and given:
             state = [part.index_select(1, order) for part in state]
-        y, *state = run_module(self, x, batch_sizes, state, weights)
+        y, *state = run_module(stack, self.dropout if self.training else 0, x, state, weights)
         if is_packed:
             y = PackedSequence(y, batch_sizes, order, undo)
             state = state if undo is None else [part.index_select(1, undo) for part in state]
@@ -117,6 +103,10 @@ def _initial_state(
     return [part[:, None] for part in given] if is_single else given
 
 
+_RANKS: dict[type, int] = {
+    **{nn.Conv1d: 1, nn.Conv2d: 2, nn.Conv3d: 3},
+    **{nn.ConvTranspose1d: 1, nn.ConvTranspose2d: 2, nn.ConvTranspose3d: 3},
+}
 _OVERRIDES: dict[type, type] = {
     **dict.fromkeys((nn.Conv1d, nn.Conv2d, nn.Conv3d), _Conv),
     **dict.fromkeys((nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d), _ConvTranspose),
@@ -127,11 +117,15 @@ _OVERRIDES: dict[type, type] = {
 @cache
 def _accelerated_class(original: type) -> type:
     """Ours goes just before PyTorch's class, so that a subclass's own methods still come first."""
-    if original in _OVERRIDES:
-        bases = (_OVERRIDES[original], original)
-    else:
-        bases = (original, _accelerated_class(next(base for base in original.__mro__ if base in _OVERRIDES)))
-    members: dict[str, Any] = {"_original_class": original, "__module__": __package__}
+    pytorchs = next(base for base in original.__mro__ if base in _OVERRIDES)
+    bases = (
+        (_OVERRIDES[original], original) if original is pytorchs else (original, _accelerated_class(pytorchs))
+    )
+    members: dict[str, Any] = {
+        "_original_class": original,
+        "_pytorch_class": pytorchs,
+        "__module__": __package__,
+    }
     if final := getattr(original, "cls_to_become", None):  # a lazy module takes this class at its first call
         members["cls_to_become"] = (
             _accelerated_class(final) if issubclass(final, tuple(_OVERRIDES)) else final

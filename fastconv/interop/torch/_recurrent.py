@@ -1,6 +1,8 @@
 """Recurrent networks on tensors, with autograd."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -122,22 +124,53 @@ class _Recurrence(torch.autograd.Function):
         return (None, *(gradient if needed else None for gradient, needed in zip(found, needs, strict=True)))
 
 
+@lru_cache(256)
+def _shapes(
+    mode: str, inputs: int, hidden: int, projection: int, layers: int, bidirectional: bool, bias: bool
+) -> dict[str, tuple[int, ...]]:
+    """The weights that these options call for, in PyTorch's order."""
+    rows, outputs, shapes = {"LSTM": 4, "GRU": 3}.get(mode, 1) * hidden, projection or hidden, {}
+    suffixes = ("", "_reverse") if bidirectional else ("",)
+    for layer, suffix in product(range(layers), suffixes):
+        own: dict[str, tuple[int, ...]] = {
+            "weight_ih": (rows, len(suffixes) * outputs if layer else inputs),
+            "weight_hh": (rows, outputs),
+            **({"bias_ih": (rows,), "bias_hh": (rows,)} if bias else {}),
+            **({"weight_hr": (projection, hidden)} if projection else {}),
+        }
+        shapes |= {f"{kind}_l{layer}{suffix}": shape for kind, shape in own.items()}
+    return shapes
+
+
+def stack_of(module: Any, batch_sizes: Tensor | None) -> Stack | None:
+    """None if the module was changed so that its class, its options and its weights disagree."""
+    mode, flags = module.mode, (module.bidirectional, module.bias, module.batch_first)
+    if (
+        mode not in _MODES
+        or mode.partition("_")[0] != module._pytorch_class.__name__
+        or (module.proj_size and mode != "LSTM")
+        or any(type(flag) is not bool for flag in flags)
+    ):
+        return None
+    shapes = _shapes(
+        mode, module.input_size, module.hidden_size, module.proj_size, module.num_layers, *flags[:2]
+    )
+    if [getattr(weight, "shape", None) for weight in module._flat_weights] != list(shapes.values()):
+        return None
+    return Stack(mode, list(shapes), module.num_layers, module.bidirectional, batch_sizes)
+
+
 def run_module(
-    module: torch.nn.RNNBase,
-    x: Tensor,
-    batch_sizes: Tensor | None,
-    state: Sequence[Tensor],
-    weights: Sequence[Tensor],
+    stack: Stack, dropout: float, x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     """All of a module's layers, with its dropout between them."""
-    layers, names = module.num_layers, module._flat_weights_names
-    stack = Stack(module.mode, names, layers, module.bidirectional, batch_sizes)
-    if not (module.training and module.dropout and layers > 1):
+    layers, names = stack.layers, stack.names
+    if not dropout or layers == 1:
         return stack(x, *state, *weights)
     count, finals = len(names) // layers, []
     single = stack._replace(names=names[:count], layers=1)
     for layer, own_state in enumerate(zip(*(part.chunk(layers) for part in state), strict=True)):
-        x = torch.nn.functional.dropout(x, module.dropout) if layer else x
+        x = torch.nn.functional.dropout(x, dropout) if layer else x
         x, *final = single(x, *own_state, *weights[layer * count : (layer + 1) * count])
         finals.append(final)
     return (x, *map(torch.cat, zip(*finals, strict=True)))
