@@ -1,7 +1,7 @@
 """Post-ops: elementwise steps that run on a convolution's result while it is in cache.
 
 Pass one, or a list, as ``post=``. A string names an op that needs no argument. An op also runs
-alone, when it is called with an array. Every op keeps a NaN.
+alone, when it is called with an array. Every op but `quantize` keeps a NaN.
 
 Examples
 --------
@@ -71,7 +71,7 @@ def _operand(name: str, value: ArrayLike) -> Array | float:
     if type(value) is not np.ndarray and on_device(value):
         return cast(Array, value)
     array = as_array(name, value)
-    return array if array.ndim else float(array)
+    return float(array) if np.isscalar(value) else array
 
 
 def _per_channel(name: str, value: ArrayLike) -> Array | float:
@@ -96,7 +96,7 @@ def _binary(name: str, code: str, a: ArrayLike | Quantized, alpha: float = 1.0) 
 
 def _with_quantized(code: str, a: Quantized, alpha: float) -> Program:
     """A sum reads the integers where they are. Other ops get a copy of the real values."""
-    if code != "ADD" or a.axis is not None or not a.ndim:
+    if code != "ADD" or a.axis is not None:
         return (with_operand(code, _operand("a", a.dequantize()), alpha),)
     step = with_operand(code, a.values, alpha * a.scale)
     return (step, with_operand(code, float(-a.zero_point), alpha * a.scale)) if a.zero_point else (step,)
@@ -314,7 +314,7 @@ def maximum(a: ArrayLike | Quantized) -> Elementwise:
 def quantize(scale: float, zero_point: int = 0, dtype: DTypeLike = np.int8) -> Quantize:
     """``round(x / scale) + zero_point``, saturated to int8 or uint8. Halves go to the even number.
 
-    It must be the last op of a list, and makes the result a `Quantized`.
+    It must be the last op of a list, and makes the result a `Quantized`. A NaN becomes the zero point.
 
     Parameters
     ----------

@@ -30,7 +30,9 @@ SIGNATURES = {
     **{f"{name}.stream": "self, chunk, state=None, *, post=None" for name in ("Conv", "ConvTranspose")},
     "max_pool": POOL,
     "avg_pool": POOL,
-    "fold_batch_norm": "w, bias, mean, var, gamma=None, beta=None, *, eps=1e-05",
+    "fold_batch_norm": (
+        "w, bias, mean, var, gamma=None, beta=None, *, eps=1e-05, transposed=False, groups=None"
+    ),
     **{f"ops.{name}": "" for name in PLAIN_OPS.split()},
     **{f"ops.{name}": "a" for name in ("sub", "mul", "div", "minimum", "maximum")},
     "ops.leaky_relu": "slope=0.01",

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._api.inputs import Array, as_array, common_type
+from fastconv._core import checks
 
 
 def fold_batch_norm(
@@ -15,13 +16,15 @@ def fold_batch_norm(
     beta: ArrayLike | None = None,
     *,
     eps: float = 1e-5,
+    transposed: bool = False,
+    groups: int | None = None,
 ) -> tuple[Array, Array]:
     """Merge a batch norm, as it runs at inference, into the convolution before it.
 
     Parameters
     ----------
     w : array_like
-        ``(K, C // groups, *kernel)``, as for `conv`. After `conv_transpose`, use `ops.linear` instead.
+        ``(K, C // groups, *kernel)``, as for `conv`; with `transposed`, ``(C, K // groups, *kernel)``.
     bias : array_like or None
         ``(K,)``.
     mean, var : array_like
@@ -30,6 +33,10 @@ def fold_batch_norm(
         The learned scale and shift, each ``(K,)``.
     eps : float
         Added to `var`.
+    transposed : bool
+        Whether `w` is for `conv_transpose`.
+    groups : int, optional
+        That of a transposed convolution. By default it follows from the size of `mean`.
 
     Returns
     -------
@@ -45,7 +52,12 @@ def fold_batch_norm(
     w = as_array("w", w)
     if w.ndim < 2:
         raise ValueError(f"w must be (K, C // groups, *kernel), got shape {w.shape}")
-    channels = len(w)
+    transposed = checks.flag("transposed", transposed)
+    if groups is None:
+        groups = max(1, as_array("mean", mean).size // max(1, w.shape[1])) if transposed else 1
+    if len(w) % checks.integer("groups", groups, 1):
+        raise ValueError(f"groups={groups} does not divide axis 0 of w, which has shape {w.shape}")
+    channels = w.shape[1] * groups if transposed else len(w)
 
     def per_channel(name: str, value: ArrayLike) -> Array:
         array = as_array(name, value)
@@ -66,6 +78,6 @@ def fold_batch_norm(
         scale = (1 if gamma is None else per_channel("gamma", gamma)) / np.sqrt(spread)
         shift = ((0 if bias is None else per_channel("bias", bias)) - per_channel("mean", mean)) * scale
         shift += 0 if beta is None else per_channel("beta", beta)
-        return (w.astype(np.float64) * scale.reshape(-1, *(1,) * (w.ndim - 1))).astype(dtype), shift.astype(
-            dtype
-        )
+        factors = scale.reshape(groups, -1).repeat(len(w) // groups, 0) if transposed else scale[:, None]
+        scaled = w.astype(np.float64) * factors.reshape(*factors.shape, *(1,) * (w.ndim - 2))
+        return scaled.astype(dtype), shift.astype(dtype)

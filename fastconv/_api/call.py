@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastconv._api.dispatch import Request
+from fastconv._api.exactness import ExactRoutine, could_round, gain_of, largest
 from fastconv._api.geometry import Geometry
 from fastconv._api.inputs import (
     HALVES,
@@ -27,6 +28,7 @@ from fastconv._core.problem import ConvProblem, Order
 from fastconv._kernels.arrays import Allocator
 from fastconv._kernels.program import PostList
 from fastconv._planner import plan_for
+from fastconv._solvers.folding import repeats_of
 from fastconv._solvers.routine import Routine
 
 #: A result of more elements is allocated before it is planned, so that one that cannot be fails at once.
@@ -66,7 +68,7 @@ def flat(array: Array, dtype: DType) -> Array:
     """The elements in C order, dense, aligned and of type `dtype`. A copy only if need be."""
     if array.dtype is dtype and array.flags.aligned:
         return array.ravel()
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         return array.astype(dtype, order="C").ravel()
 
 
@@ -78,6 +80,7 @@ class Described(NamedTuple):
     request: Request
     problem: ConvProblem
     has_out: bool = False
+    could_round: bool = False  #: whether integers give integers that float64 might not hold
 
     @classmethod
     def of(
@@ -106,7 +109,8 @@ class Described(NamedTuple):
         problem = ConvProblem(
             *geometry.problem[:12], arithmetic, x_order, y_order, prepared, not is_float(x.dtype), bfloat16
         )
-        return cls(geometry, result, Request(problem, method, workers), problem, out is not None)
+        request = Request(problem, method, workers)
+        return cls(geometry, result, request, problem, out is not None, could_round(x.dtype, result))
 
     def allocator(self) -> Allocator:
         """Of the result. With `out`, such as a file larger than memory, it is never called."""
@@ -146,9 +150,15 @@ class Call:
         self.shape, self.real = self.allocate.shape, np.dtype(problem.dtype)
         self.plan = described.request.plan()
         self.routine: Routine = _BiasAlone(described) if geometry.is_empty else self.plan._routine
+        if described.could_round:
+            self.routine = ExactRoutine(self.routine, described.dtype, repeats_of(problem))
 
     def pack(self, w: Array, bias: Array | None) -> Any:
-        return self.routine.pack(flat(w, self.real), None if bias is None else flat(bias, self.real))
+        packed = self.routine.pack(flat(w, self.real), None if bias is None else flat(bias, self.real))
+        if not self.described.could_round:
+            return packed
+        transposed = self.described.problem.kind == "transposed"
+        return packed, gain_of(w, transposed, self.described.dtype), largest(bias)
 
     def run(self, x: Array, packed: Any, post: Program, out: Array | None) -> Array:
         if out is None:

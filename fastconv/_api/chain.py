@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 from itertools import pairwise
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from fastconv._api.inputs import Array, apart, as_array, checked_out
 from fastconv._api.layers import Layer, Ready
 from fastconv._api.post import Post, Program, as_ops, instructions_of
 from fastconv._api.quantized_conv import is_quantized
-from fastconv._api.stored import PICKLE_FORMAT, check_pickle_format
+from fastconv._api.stored import PICKLE_FORMAT, check_pickle_format, own_attributes, restore_attributes
 from fastconv._core import checks
 from fastconv._core.cache import BoundedCache
 from fastconv._core.quantized import Quantized
@@ -100,6 +101,7 @@ class Chain:
     """
 
     __module__ = "fastconv"  # pickles name the public class
+    __slots__ = ("__weakref__", "_is_quantized", "_layers", "_stages")
 
     def __init__(self, layers: Iterable["Layer | Chain"]) -> None:
         if not isinstance(layers, Iterable):
@@ -164,6 +166,7 @@ class Chain:
             call = stage.layers[-1][0]
             source, y = y, call.allocate()
             stage.routine.run(source, y, call.axes, stage.packed, stage.posts)
+            del source
         return y
 
     def _is_in_turn(self, x: object, post: Post) -> bool:
@@ -189,7 +192,8 @@ class Chain:
         for i, each in enumerate(described):
             plan = plan_for(*each.request, measure=measure)
             follows = traits[i - 1] == traits[i] == (each.geometry.frame, max(threads), False)
-            links.append(Link(each.problem, plan._solver, plan.config, follows))
+            size = prod(each.geometry.frame.shape(each.geometry.y)) * each.dtype.itemsize
+            links.append(Link(each.problem, plan._solver, plan.config, follows, size))
         return Request(ChainProblem(tuple(links)), "auto", max(threads))
 
     def _prepare(self, key: tuple[Hashable, Hashable], x: Array, out: Array | None) -> list[_Stage]:
@@ -216,11 +220,12 @@ class Chain:
         return self._request(described, False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"format": PICKLE_FORMAT, "layers": self._layers}
+        return {"format": PICKLE_FORMAT, "layers": self._layers, **own_attributes(self, Chain)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_pickle_format("Chain", state.get("format"))
         Chain.__init__(self, state["layers"])
+        restore_attributes(self, state)
 
     def __repr__(self) -> str:
         return f"Chain({list(self._layers)})"

@@ -11,6 +11,7 @@ from fastconv._api.call import result_type
 from fastconv._api.conv import conv, conv_transpose
 from fastconv._api.dispatch import vjp_of
 from fastconv._api.elementwise import checked_gradient, record, sweep
+from fastconv._api.exactness import check_exact, could_round, gain_of, largest
 from fastconv._api.gradients import channel_sums, conv_backward_data, conv_backward_weights
 from fastconv._api.inputs import Array, DType, apart, arithmetic_type, as_array, checked_out, common_type
 from fastconv._api.post import Post, Program, as_ops, check_differentiable, instructions_of
@@ -132,7 +133,10 @@ def _conv_vjp(
     if options["dtype"] != gradient_type:
         backward.narrower = gradient_type
     if ops:
-        instructions_of(ops, y.shape, y.shape[-1 - backward.later_axes])
+        program = instructions_of(ops, y.shape, y.shape[-1 - backward.later_axes])
+        if could_round(x.dtype, result):
+            added = 0.0 if bias is None else largest(as_array("bias", bias))
+            check_exact(x, result, gain_of(w, transposed, result), added, program)
         y, backward.slopes = record(ops, y, backward.later_axes, options.get("workers"), out, result)
     return y, backward
 

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from fastconv._api.call import VAST, apart_from
 from fastconv._api.dispatch import Request
+from fastconv._api.exactness import check_exact, could_round
 from fastconv._api.inputs import (
     FLOAT64,
     Array,
@@ -41,7 +42,7 @@ def _slowest_first(array: Array) -> list[int]:
 class _Sweep:
     """One planned pass over arrays of one description. It keeps no array."""
 
-    __slots__ = ("allocate", "axes", "program", "request")
+    __slots__ = ("allocate", "axes", "could_round", "program", "request")
 
     def __init__(self, x: Array, out: Array | None, dtype: DType | None, workers: object) -> None:
         if out is not None:
@@ -49,7 +50,7 @@ class _Sweep:
         elif dtype is None:
             dtype = common_type(x.dtype)
         order = _slowest_first(x if out is None else out)
-        self.allocate = Allocator(x.shape, dtype, order)
+        self.allocate, self.could_round = Allocator(x.shape, dtype, order), could_round(x.dtype, dtype)
         order.sort(key=lambda i: x.shape[i] > 1)
         self.axes = bytes(max(0, _AXES - x.ndim + order.index(i)) for i in range(x.ndim))
         sizes = [1] * _AXES
@@ -88,6 +89,8 @@ def sweep(
         if x is not out:
             x = apart(x, out)
         program = tuple([apart_from(out, instruction) for instruction in program])
+        if planned.could_round:
+            check_exact(x, out.dtype, post=program)
     if x.size and x.ndim <= _AXES:
         planned.program.run(x, out, planned.axes, NO_WEIGHTS, PostList(program, planned.axes))
     elif x.size:

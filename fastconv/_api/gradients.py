@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastconv._api.call import Call, Described, result_type
 from fastconv._api.conv import run_once
 from fastconv._api.dispatch import Request, cuda_calls, described_by
+from fastconv._api.exactness import check_exact, could_round, largest
 from fastconv._api.geometry import Geometry, Options
 from fastconv._api.inputs import Array, arithmetic_type, as_array, is_float
 from fastconv._api.window import Padding, PerAxis, shape_argument
@@ -80,6 +81,9 @@ class _WeightsCall:
 
     def __call__(self, x: Array, dy: Array) -> tuple[Array, Array]:
         dw, dbias = self._dw(), self._dbias()
+        if dy.size and could_round(x.dtype, dw.dtype) and (dy.dtype.kind in "iub" or dw.itemsize == 8):
+            total = largest(dy) * (dy.size // len(dbias))
+            check_exact(x, dw.dtype, total, total)
         if self._described.geometry.is_empty:
             dw[...] = dbias[...] = 0
             if dy.size:  # only the bias met dy

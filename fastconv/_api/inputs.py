@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from fastconv._core import checks
 from fastconv._core.device import misplaced, on_device
+from fastconv._core.masks import check_unmasked
 from fastconv._core.quantized import Quantized
 from fastconv._kernels.arrays import TYPE_NAMES, aligned_bytes
 
@@ -46,8 +47,7 @@ def as_array(name: str, value: Any) -> Array:
 
 
 def _converted(name: str, value: Any) -> Array:
-    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
-        raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(0)")
+    check_unmasked(name, value)
     if isinstance(value, Quantized):
         raise TypeError(
             f"{name} is Quantized, but real numbers are needed here, and there are no gradients of integers; "
@@ -60,13 +60,14 @@ def _converted(name: str, value: Any) -> Array:
     try:
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             return np.from_dlpack(value)
-        array = np.asarray(value)
+        array = np.asanyarray(value)
     except (ValueError, TypeError, RuntimeError, BufferError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(f"{name} cannot be read as an array: {error}") from error
     if array.dtype.kind == "O" and not array.ndim and not isinstance(value, np.ndarray | int):
         raise TypeError(f"{name} must be an array, got {type(value).__name__}")
-    return array
+    check_unmasked(name, array)  # a netCDF variable, for one, converts to a masked array
+    return np.asarray(array)
 
 
 def as_dtype(value: Any) -> DType:

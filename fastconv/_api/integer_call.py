@@ -8,8 +8,9 @@ import numpy as np
 
 from fastconv._api.call import Described, apart_from, checked_bias
 from fastconv._api.dispatch import Request
+from fastconv._api.exactness import largest
 from fastconv._api.geometry import Geometry, Options
-from fastconv._api.inputs import Array, DType, apart, as_array, checked_out, type_name
+from fastconv._api.inputs import Array, DType, apart, as_array, checked_out, is_float, type_name
 from fastconv._api.post import RELU, Op, Program, instructions_of
 from fastconv._api.quantize import Quantize
 from fastconv._core.problem import ConvProblem, IntegerProblem, Order
@@ -22,6 +23,19 @@ from fastconv._solvers.integer_packs import BYTES, EXACT, QUANTIZED, REALS, Inte
 SAFE_TERMS = 33_025
 
 
+def counts_steps(bias: Array | None, x_is_quantized: bool = True) -> bool:
+    """Whether the bias of `Quantized` weights is in units of ``x.scale * w.scale``, as integers must be."""
+    if bias is None or is_float(bias.dtype):
+        return False
+    if type_name(bias.dtype) != "int32" or not x_is_quantized:
+        raise TypeError(
+            "with Quantized w, an integer bias counts in units of x.scale * w.scale, so it must be int32 and "
+            f"x must be Quantized; got a bias of {bias.dtype}{'' if x_is_quantized else ' and a real x'}. "
+            "For real values, pass floats"
+        )
+    return True
+
+
 class IntegerWeights:
     """Checked weights and bias. `scales` and the biases have a value for each output channel."""
 
@@ -30,7 +44,7 @@ class IntegerWeights:
         if w.axis not in (None, axis):
             raise ValueError(f"w has its scales along axis {w.axis}, but its output channels are axis={axis}")
         self.w, self.bias, self.options = w, checked_bias(bias, channels), options
-        self.counts_steps = self.bias is not None and type_name(self.bias.dtype) == "int32"
+        self.counts_steps = counts_steps(self.bias)
         self.is_centred = w._is_centred()
 
     @cached_property
@@ -51,6 +65,11 @@ class IntegerWeights:
         if self.options.transposed:
             sizes = sizes.reshape(self.options.groups, -1, *sizes.shape[1:]).swapaxes(1, 2)
         return 255 * int(sizes.reshape(len(self.scales), -1).sum(axis=1, dtype=np.int64).max())
+
+    @cached_property
+    def largest_exact(self) -> int:
+        """A bound on the sums with their int32 bias."""
+        return self.largest_sum + int(largest(self.bias))
 
     def real_bias(self, x_scale: float) -> Array:
         """In float64."""
@@ -172,7 +191,8 @@ class PackedCall:
         program = instructions_of(ops, self.call.shape, self.call.channels)
         key, bound = (x.scale, x.zero_point, _ending_of(ops, program)), self._bound
         if bound is None or bound.key != key:
-            scaling, routine = self._scaling(x, key[2]), self.call.routine
+            with np.errstate(all="ignore"):
+                scaling, routine = self._scaling(x, key[2]), self.call.routine
             packed = None
             if routine is not None and self._packed is not None:
                 packed = self._packed[0], routine.tables(self._packed[1], scaling)
@@ -192,7 +212,7 @@ class PackedCall:
         is_exact, room = type_name(self.call.dtype) == "int32", (1 << 31) - 1 - weights.largest_sum
         if weights.counts_steps and weights.bias is not None:
             # A bias that could take a sum past the range of int32 is added later, as a real number.
-            early = is_exact | ((weights.bias <= room) & (weights.bias >= -room))
+            early = (weights.bias <= room) & (weights.bias >= -room)
             starts = np.where(early, weights.bias, starts)
             offsets = np.where(early, 0, weights.bias) * multipliers
         elif weights.bias is not None:
@@ -202,8 +222,8 @@ class PackedCall:
         if ending.quantize is None:
             return scaling
         scale, zero = ending.quantize[0], ending.quantize[1] - range_of(self.call.dtype)[0]
-        largest = (np.abs(starts.astype(float)) + weights.largest_sum) * multipliers + np.abs(offsets)
-        if ending.bounds is None or not (largest < 2.0**30 * scale).all():
+        reach = (np.abs(starts.astype(float)) + weights.largest_sum) * multipliers + np.abs(offsets)
+        if ending.bounds is None or not (reach < 2.0**30 * scale).all():
             return scaling._replace(mode=QUANTIZED, rounding=(zero, 0, 255), factor=1 / scale)
         low, high = (round(min(max(bound / scale, -zero), 255 - zero)) + zero for bound in ending.bounds)
         return scaling._replace(

@@ -1,7 +1,6 @@
 """`Conv` and `ConvTranspose`: convolutions that own their weights and pack them once."""
 
 from collections.abc import Hashable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,13 @@ from fastconv._api.inputs import Array, as_array, as_dtype
 from fastconv._api.integer_call import IntegerWeights
 from fastconv._api.post import Op, Post, Program, as_ops, instructions_of
 from fastconv._api.quantized_conv import Ending, is_quantized
-from fastconv._api.stored import PICKLE_FORMAT, check_pickle_format, frozen
+from fastconv._api.stored import (
+    PICKLE_FORMAT,
+    check_pickle_format,
+    frozen,
+    own_attributes,
+    restore_attributes,
+)
 from fastconv._api.stream import Framing, StreamState, advance, check_timeless, framing_of
 from fastconv._api.window import Padding, PerAxis
 from fastconv._core import checks
@@ -39,6 +44,11 @@ def _owned(op: Op) -> Op:
 class Layer:
     """What `Conv` and `ConvTranspose` share."""
 
+    # With no __dict__, setting an option, which would have no effect, is an error.
+    __slots__ = (
+        "__weakref__", "_bias", "_dtype", "_integers", "_is_quantized", "_method", "_ops", "_options",
+        "_packs", "_quantized", "_ready", "_streaming", "_w", "_workers",
+    )  # fmt: skip
     _transposed: bool
 
     def _set_up(
@@ -68,6 +78,7 @@ class Layer:
         self._ready: BoundedCache[Hashable, Ready] = BoundedCache(32)
         self._packs: BoundedCache[Hashable, Any] = BoundedCache(4)
         self._quantized: BoundedCache[Hashable, Any] = BoundedCache(64)
+        self._streaming: tuple[Framing, Layer, Layer] | None = None
 
     @property
     def w(self) -> Array | Any:
@@ -146,7 +157,7 @@ class Layer:
         >>> first, second
         (array([[10., 21.]]), array([[32.]]))
         """
-        framing, inner, causal = self._streaming
+        framing, inner, causal = self._streaming = self._streaming or self._for_streams()
         if isinstance(chunk, Quantized):
             if chunk.axis is not None:
                 raise ValueError(f"chunk must have one scale, got one for each index of axis {chunk.axis}")
@@ -159,8 +170,7 @@ class Layer:
             inner, cells = causal, values[framing.cells(0, 0)]
         return inner(chunk._with(cells) if isinstance(chunk, Quantized) else cells, post=post), state
 
-    @cached_property
-    def _streaming(self) -> tuple[Framing, "Layer", "Layer"]:
+    def _for_streams(self) -> tuple[Framing, "Layer", "Layer"]:
         """Also the layer for a chunk joined to the cells before it, and one that takes an empty chunk."""
         framing, options = framing_of(self._options)
         check_timeless(self._ops, framing)
@@ -168,10 +178,12 @@ class Layer:
         return framing, self._twin(options), self._twin(causal)
 
     def _twin(self, options: Options) -> "Layer":
-        """It shares the weights."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _options=options, _ready=BoundedCache(64), _packs=BoundedCache(4))
-        twin._quantized = BoundedCache(64)
+        """It shares the weights, and has none of a subclass's behaviour."""
+        twin: Layer = object.__new__(ConvTranspose if self._transposed else Conv)
+        for name in set(Layer.__slots__) - {"__weakref__"}:
+            setattr(twin, name, getattr(self, name))
+        twin._options, twin._streaming = options, None
+        twin._ready, twin._packs, twin._quantized = BoundedCache(64), BoundedCache(4), BoundedCache(64)
         return twin
 
     def _described(self, x: Array, out: Array | None, shape: tuple[int, ...] | None = None) -> Described:
@@ -213,12 +225,19 @@ class Layer:
             "bias": self._bias,
             "post": post,
             "options": {**options, "dtype": self._dtype},
+            **own_attributes(self, Layer),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_pickle_format(type(self).__name__, state.get("format"))
         post = [Op.makers[name](*args) for name, args in state["post"]]
-        self._set_up(state["w"], state["bias"], post, **state["options"])
+        w, bias = state["w"], state["bias"]
+        if isinstance(w, Quantized) and bias is not None and bias.dtype.kind in "biu":
+            bias = (
+                bias if bias.dtype.name == "int32" else bias.astype(float)
+            )  # in format 1 the others are real
+        self._set_up(w, bias, post, **state["options"])
+        restore_attributes(self, state)
 
     def __repr__(self) -> str:
         defaults = Options.of(self._w.shape, transposed=self._transposed).keywords()
@@ -246,6 +265,7 @@ class Conv(Layer):
     """
 
     __module__ = "fastconv"  # pickles name the public class
+    __slots__ = ()
     _transposed = False
 
     def __init__(
@@ -287,6 +307,7 @@ class ConvTranspose(Layer):
     """
 
     __module__ = "fastconv"
+    __slots__ = ()
     _transposed = True
 
     def __init__(

@@ -11,7 +11,7 @@ from fastconv._core import checks
 from fastconv._core.device import misplaced, on_device
 from fastconv._kernels.opcodes import Opcode
 
-_CODES = {name: int(code) for name, code in Opcode.__members__.items()}
+OPCODES = {name: int(code) for name, code in Opcode.__members__.items()}
 
 
 class Instruction(NamedTuple):
@@ -131,15 +131,15 @@ def _check_operand(
 
 
 def plain(code: str, alpha: float = 0.0, beta: float = 0.0) -> Instruction:
-    return Instruction(_CODES[code], alpha, beta)
+    return Instruction(OPCODES[code], alpha, beta)
 
 
 def with_operand(
     code: str, operand: Array | float, alpha: float = 1.0, per_channel: bool = False
 ) -> Instruction:
     if isinstance(operand, float):
-        return Instruction(_CODES[code], alpha, operand)
-    return Instruction(_CODES[code], alpha, 0.0, operand, per_channel)
+        return Instruction(OPCODES[code], alpha, operand)
+    return Instruction(OPCODES[code], alpha, 0.0, operand, per_channel)
 
 
 def gradient_of(op: Op, x: Array) -> Instruction:
@@ -147,7 +147,7 @@ def gradient_of(op: Op, x: Array) -> Instruction:
     if op.name == "linear":
         return op.instructions[0]
     (step,) = op.instructions
-    code = _CODES["OPEN_CLIP"] if op.name in ("relu", "relu6") else step.code
+    code = OPCODES["OPEN_CLIP"] if op.name in ("relu", "relu6") else step.code
     return Instruction(code, step.alpha, step.beta, x, gradient=True)
 
 

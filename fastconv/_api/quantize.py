@@ -23,7 +23,7 @@ class Quantize(Elementwise):
             )
         checked_scale(scale, LEAST_SCALE)
         self.template = own = Quantized(np.empty(0, byte_type("dtype", dtype)), scale, zero_point)
-        steps = with_operand("DIV", own.scale), plain("ROUND"), with_operand("ADD", float(own.zero_point))
+        steps = with_operand("DIV", own.scale), plain("QUANTIZE", own.zero_point)
         super().__init__("quantize", (own.scale, own.zero_point, own.dtype), steps)
 
     def result_type(self, dtype: DTypeLike | None, out: Any) -> DType:

@@ -8,7 +8,13 @@ import numpy as np
 from fastconv._api.call import Described, result_type
 from fastconv._api.geometry import Options
 from fastconv._api.inputs import FLOAT32, FLOAT64, Array, DType, as_array, checked_out, is_float, type_name
-from fastconv._api.integer_call import IntegerCall, IntegerWeights, PackedCall, describe_integers
+from fastconv._api.integer_call import (
+    IntegerCall,
+    IntegerWeights,
+    PackedCall,
+    counts_steps,
+    describe_integers,
+)
 from fastconv._api.post import Op, check_ending, instructions_of
 from fastconv._api.quantize import Quantize
 from fastconv._core.cache import BoundedCache
@@ -63,7 +69,7 @@ class Ending(NamedTuple):
                     "dtype=int32 gives the exact integer sums, so it takes no post and only an int32 bias; "
                     "leave dtype out for real values"
                 )
-            return dtype
+            return dtype if weights.largest_exact < 1 << 31 else None
         if not is_float(dtype) and self.template is None:
             raise TypeError(
                 f"the result of Quantized x and w cannot be {dtype}; it is a float, int32 for exact sums, "
@@ -72,9 +78,11 @@ class Ending(NamedTuple):
         return None if type_name(dtype) == "float64" or weights.largest_sum >= 1 << 31 else dtype
 
 
-def widened(x: Quantized, weights: IntegerWeights) -> tuple[Array, Array, Array]:
-    """x, w and the bias in float64, with the scales in w."""
+def widened(x: Quantized, weights: IntegerWeights, dtype: DType) -> tuple[Array, Array, Array | None]:
+    """x, w and the bias for sums in float64, with the scales in w. An int32 result has no scales."""
     w = weights.w
+    if type_name(dtype) == "int32":
+        return x._centred(np.int16), w._centred(FLOAT64), weights.bias
     scales = np.reshape(w.scale, [-1 if axis == w.axis else 1 for axis in range(w.ndim)]) * x.scale
     return x._centred(np.int16), w._centred(FLOAT64) * scales, weights.real_bias(x.scale)
 
@@ -95,6 +103,8 @@ class _Checked(NamedTuple):
     def of(cls, x: Any, w: Any, bias: Any, ops: list[Op], out: Any, options: dict[str, Any]) -> "_Checked":
         ending = Ending.of(ops, options.get("dtype"), out)
         if not (isinstance(x, Quantized) and isinstance(w, Quantized)):
+            if isinstance(w, Quantized) and bias is not None:
+                counts_steps(as_array("bias", bias), x_is_quantized=False)
             return cls(reals_of("x", x), reals_of("w", w), bias, ending)
         shapes = {
             name: value for name, value in options.items() if name not in ("dtype", "method", "workers")
@@ -103,7 +113,8 @@ class _Checked(NamedTuple):
         weights = IntegerWeights(w, bias, Options.of(w.shape, **shapes))
         if (dtype := ending.integer_type(x, weights, out)) is not None:
             return cls(x, weights, None, ending._replace(dtype=dtype))
-        return cls(*widened(x, weights), ending._replace(dtype=result_type(ending.dtype, out, FLOAT32)))
+        dtype = result_type(ending.dtype, out, FLOAT32)
+        return cls(*widened(x, weights, dtype), ending._replace(dtype=dtype))
 
     def described(self, out: Array | None, options: dict[str, Any]) -> Described:
         geometry, method, workers = (

@@ -6,7 +6,13 @@ from fastconv._api.call import Described
 from fastconv._api.conv import conv, conv_transpose, describe_conv
 from fastconv._api.dispatch import Request
 from fastconv._api.inputs import Array, DType
-from fastconv._api.integer_call import IntegerCall, IntegerWeights, PackedCall, describe_integers
+from fastconv._api.integer_call import (
+    IntegerCall,
+    IntegerWeights,
+    PackedCall,
+    counts_steps,
+    describe_integers,
+)
 from fastconv._api.post import Op, instructions_of
 from fastconv._api.quantized_conv import Ending, packed_for, reals_of
 from fastconv._core.quantized import Quantized
@@ -73,6 +79,7 @@ def _real_twin(layer: "Layer", ending: Ending, ops: list[Op]) -> tuple["Layer", 
         twin = layer._twin(layer._options)
         twin._ops, twin._dtype, twin._integers, twin._is_quantized = plain[:own], ending.dtype, None, False
         if layer._integers is not None:
+            counts_steps(layer._bias, x_is_quantized=False)
             twin._w = layer._integers.w.dequantize()
         twin = layer._quantized.keep(key, twin)
     return twin, plain[own:]

@@ -11,7 +11,14 @@ from fastconv._api.inputs import Array, as_array
 from fastconv._api.rnn import LstmState, gru_cell, plain_cell
 from fastconv._api.rnn_call import Call, Options, as_attention, as_states
 from fastconv._api.rnn_weights import read_stack, selected, with_rows
-from fastconv._api.stored import PICKLE_FORMAT, check_pickle_format, frozen
+from fastconv._api.stored import (
+    PICKLE_FORMAT,
+    FixedWeights,
+    check_pickle_format,
+    frozen,
+    own_attributes,
+    restore_attributes,
+)
 from fastconv._core import checks
 from fastconv._core.cache import BoundedCache
 from fastconv._kernels.arrays import fingerprint
@@ -24,6 +31,7 @@ State = TypeVar("State")
 class _Recurrent(Generic[Given, State]):
     """A copy of a network's weights, with bounded caches of their packs and of the calls seen."""
 
+    __slots__ = ("__weakref__", "_calls", "_is_pair", "_options", "_packs", "_recent", "_stack", "_weights")
     _gates: int
 
     def _prepare(self, cell: str, weights: Mapping[str, Any], prefix: str, options: Options) -> None:
@@ -43,7 +51,7 @@ class _Recurrent(Generic[Given, State]):
     @property
     def weights(self) -> dict[str, Array | Any]:
         """The layer's weights under PyTorch's names, less any prefix. They are read-only."""
-        return {key: frozen(array, copy=False) for key, array in self._weights.items()}
+        return FixedWeights({key: frozen(array, copy=False) for key, array in self._weights.items()})
 
     @classmethod
     def from_onnx(
@@ -168,11 +176,13 @@ class _Recurrent(Generic[Given, State]):
 
     def __getstate__(self) -> dict[str, Any]:
         cell, options = self._stack.network.cell, self._options._asdict()
-        return {"format": PICKLE_FORMAT, "cell": cell, "weights": self._weights, "options": options}
+        state = {"format": PICKLE_FORMAT, "cell": cell, "weights": self._weights, "options": options}
+        return state | own_attributes(self, _Recurrent)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_pickle_format(type(self).__name__, state.get("format"))
         self._prepare(state["cell"], state["weights"], "", Options(**state["options"]))
+        restore_attributes(self, state)
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={value!r}" for name, value in self._stack.network._asdict().items())
@@ -199,6 +209,7 @@ class RNN(_Recurrent[ArrayLike, Array]):
     """
 
     __module__ = "fastconv"  # pickles name the public class
+    __slots__ = ()
     _gates = 1
 
     def __init__(
@@ -239,6 +250,7 @@ class LSTM(_Recurrent[LstmState, tuple[Array, Array]]):
     """
 
     __module__ = "fastconv"
+    __slots__ = ()
     _gates = 4
 
     def __init__(
@@ -275,6 +287,7 @@ class GRU(_Recurrent[ArrayLike, Array]):
     """
 
     __module__ = "fastconv"
+    __slots__ = ()
     _gates = 3
 
     def __init__(

@@ -1,6 +1,6 @@
 """What prepared layers keep of their arguments, and the format in which they pickle it."""
 
-from typing import Any
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
@@ -25,3 +25,29 @@ def frozen(array: Any, copy: bool = True) -> Any:
     result = np.array(array, order="C") if copy else array.view()
     result.flags.writeable = False
     return result
+
+
+def own_attributes(layer: object, base: Any) -> dict[str, Any]:
+    """The entry of a pickle's state for what a subclass of `base` has added, if anything."""
+    own, slots = cast("tuple[dict[str, Any] | None, dict[str, Any]]", object.__getstate__(layer))
+    added = {**(own or {}), **{name: value for name, value in slots.items() if name not in base.__slots__}}
+    return {"attributes": added} if added else {}
+
+
+def restore_attributes(layer: object, state: dict[str, Any]) -> None:
+    for name, value in state.get("attributes", {}).items():
+        object.__setattr__(layer, name, value)
+
+
+class FixedWeights(dict[str, Any]):
+    """A dict that refuses changes, which its layer would not see. Its copies and pickles are plain dicts."""
+
+    __slots__ = ()
+
+    def _refuse(self, *args: Any, **options: Any) -> NoReturn:
+        raise TypeError("a layer's weights are read-only; make a new layer from dict(layer.weights), changed")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)

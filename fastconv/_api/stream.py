@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastconv._api.geometry import Options
-from fastconv._api.inputs import Array, common_type
+from fastconv._api.inputs import Array, common_type, is_float
 from fastconv._api.post import Op
 from fastconv._api.stored import PICKLE_FORMAT, check_pickle_format
 
@@ -56,7 +56,7 @@ def framing_of(options: Options) -> tuple[Framing, Options]:
 def check_timeless(ops: Sequence[Op], framing: Framing) -> None:
     for op in ops:
         operands = [i.operand for i in op.instructions if i.operand is not None and not i.per_channel]
-        if any((1, *operand.shape)[-1 - framing.channels_last] != 1 for operand in operands):
+        if any((1, 1, *operand.shape)[-1 - framing.channels_last] != 1 for operand in operands):
             raise ValueError(
                 f"the operand of the layer's {op!r} varies in time; pass its pieces to stream as post="
             )
@@ -137,7 +137,8 @@ def advance(
     buffer, start, end = state._buffer, state._start, state._end
     if end + length > buffer.shape[-1 - last] or buffer.dtype != chunk.dtype or not state._take_room():
         kept = max(0, end - start)
-        dtype = chunk.dtype if buffer.dtype == chunk.dtype else common_type(buffer.dtype, chunk.dtype)
+        promote = common_type if is_float(buffer.dtype) or is_float(chunk.dtype) else np.result_type
+        dtype = chunk.dtype if buffer.dtype == chunk.dtype else promote(buffer.dtype, chunk.dtype)
         room = max(span, 8 * length) if length <= span else 0
         joined = _with_length(chunk, framing, kept + length + room, dtype)
         joined[cells(0, kept)] = buffer[cells(start, end)]

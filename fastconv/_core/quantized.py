@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from fastconv._core import checks
 from fastconv._core.device import misplaced, on_device
+from fastconv._core.masks import check_unmasked
 
 Array = NDArray[Any]
 
@@ -32,14 +33,15 @@ def range_of(dtype: np.dtype[Any]) -> tuple[int, int]:
 
 
 def _plain_array(name: str, value: Any) -> Array:
-    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
-        raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(0)")
+    check_unmasked(name, value)
     if type(value) is not np.ndarray and on_device(value):
         if name == "values" and isinstance(value.dtype, np.dtype):
             return cast(Array, value)
         raise misplaced(name)
     only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
-    return np.from_dlpack(value) if only_dlpack else np.asarray(value)
+    array = np.from_dlpack(value) if only_dlpack else np.asanyarray(value)
+    check_unmasked(name, array)
+    return np.asarray(array)
 
 
 def _reals(name: str, value: Any) -> Array:
@@ -160,10 +162,11 @@ class Quantized:
         if not ((low >= -MOST_SCALE) & (high <= MOST_SCALE)).all():
             raise ValueError("a must be finite in float32, since no integer stands for NaN or infinity")
         signed = dtype.kind == "i"
-        step = np.maximum(high, -low) / 127 if signed else (high - low) / 255
-        scale = np.where(step > 0, np.maximum(step, LEAST_SCALE), 1).astype(np.float32)
-        zero = np.zeros(scale.shape) if signed else np.minimum(np.rint(-low / scale), 255)
-        values = np.clip(np.rint(reals / scale) + zero, *_RANGES[dtype]).astype(dtype)
+        with np.errstate(under="ignore"):
+            step = np.maximum(high, -low) / 127 if signed else (high - low) / 255
+            scale = np.where(step > 0, np.maximum(step, LEAST_SCALE), 1).astype(np.float32)
+            zero = np.zeros(scale.shape) if signed else np.minimum(np.rint(-low / scale), 255)
+            values = np.clip(np.rint(reals / scale) + zero, *_RANGES[dtype]).astype(dtype)
         return cls(values, scale.ravel(), zero.ravel().astype(np.int32), axis)
 
     @property
@@ -212,7 +215,7 @@ class Quantized:
         reals = self._values.astype(np.float32)
         beside = np.asarray if type(reals) is np.ndarray else sys.modules["cupy"].asarray
         reals -= beside(np.asarray(self._zero_point, np.float32).reshape(shape))
-        with np.errstate(under="ignore"):
+        with np.errstate(all="ignore"):
             reals *= beside(np.asarray(self._scale, np.float32).reshape(shape))
         return reals
 

@@ -186,7 +186,9 @@ class Run:
 
     def best(self) -> tuple[float, Bands] | None:
         """The cycles that fusing saves, and its bands; None if it does not clearly pay."""
-        most = min(8 * self.machine.l2, self.machine.workspace_limit // self.machine.threads)
+        # Windows of long rows outgrow the cache, but can be far smaller than the arrays they replace.
+        replaced = max(map(_result_bytes, self.problems[:-1])) // self.machine.threads
+        most = min(max(8 * self.machine.l2, replaced), self.machine.workspace_limit // self.machine.threads)
         fitting = [(self.cycles(b), b) for b in set(self.candidates()) if self.scratch_bytes(b) <= most]
         if fitting and min(fitting)[0] < CLEAR_WIN * (in_turn := self.cycles_in_turn()):
             return in_turn - min(fitting)[0], min(fitting)[1]

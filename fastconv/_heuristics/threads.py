@@ -21,6 +21,7 @@ class Schedule(NamedTuple):
     balance: float = 1.0  #: share of the workers' time spent working
     blocks: Any = None  #: the solver's own record of how it cut the work
     pieces: int = 1  #: the most tasks that the config allows to run side by side
+    intermediate_bytes: int = 0  #: the most that whole arrays between a chain's layers take at once
 
     @property
     def workspace_bytes(self) -> int:

@@ -1,4 +1,4 @@
-# The code, the value and the gradient of each post-op that kernels know. Every value keeps a NaN.
+# The code, the value and the gradient of each post-op that kernels know. Every value but QUANTIZE keeps a NaN.
 
 from libc.math cimport INFINITY, NAN, fabs, floor
 
@@ -38,6 +38,7 @@ cpdef enum Opcode:
     ABS
     ROUND
     POW                # alpha is the exponent
+    QUANTIZE           # ROUND, with 0 for a NaN, plus the zero point alpha
 
 
 cdef inline vec clip(vec x, double low, double high) noexcept nogil:
@@ -176,6 +177,8 @@ cdef inline vec value_of(int code, vec x, vec operand, double alpha, double beta
         return absolute(x)
     if code == Opcode.ROUND:
         return nearest(x)
+    if code == Opcode.QUANTIZE:
+        return select(is_nan(x), zero, nearest(x)) + splat(alpha)
     return power(x, alpha)
 
 

@@ -164,7 +164,7 @@ cdef inline vec real_at(int mode, const Table* table, const real* source, const 
     if mode != QUANTIZED:
         return sums_to_reals(value) * load(multipliers + i * LANES) + load(offsets + i * LANES)
     value = at_most(at_least(value * splat(table.factor), splat(-512)), splat(512))
-    return select(is_nan(value), splat(table.y_zero), value)  # the caller has made that the value 0
+    return select(is_nan(value), splat(0), value)
 
 
 cdef inline void convert_runs(int mode, const Table* shared, int flip, const Runs* given) noexcept nogil:
@@ -181,7 +181,6 @@ cdef inline void convert_runs(int mode, const Table* shared, int flip, const Run
     cdef vec values[4]
     if turn >= table.channels:
         turn %= table.channels
-    table.y_zero = flip - zero
     for run in range(runs.count):
         source, target = <const real*>(runs.source + run * runs.source_step), runs.target + run * runs.target_step
         channel, left = runs.first, runs.length

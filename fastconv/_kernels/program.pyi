@@ -3,6 +3,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 class PostList:
+    instructions: tuple[Any, ...]
     def __init__(self, instructions: tuple[Any, ...], axes: bytes) -> None: ...
 
 class Program:

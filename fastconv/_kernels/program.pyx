@@ -69,6 +69,10 @@ cdef class PostList:
                 read_tensor(operand, CHANNEL_AXIS if per_channel else axes, &op.operand)
             op += 1
 
+    @property
+    def instructions(self):
+        return self.keep
+
     def __dealloc__(self):
         PyMem_Free(self.post.ops)
 

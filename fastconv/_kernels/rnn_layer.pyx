@@ -191,35 +191,57 @@ cdef class Pattern:
         return fits
 
 
+cdef class Supply:
+    """Uninitialised arrays like one given. Small ones are cut from a shared slab, which is several times quicker.
+
+    Each kind of result has a supply of its own, so that a kept state does not keep an output alive.
+    """
+
+    cdef object dtype, slab
+    cdef tuple shape, strides
+    cdef char* data
+    cdef Py_ssize_t stride, count, used
+
+    def __init__(self, like):
+        self.stride = round_up(like.nbytes, 64)
+        self.count = self.used = max(1, SLAB_BYTES // max(64, self.stride))
+        self.dtype, self.shape, self.strides = like.dtype, (self.count, *like.shape), (self.stride, *like.strides)
+
+    cdef object take(self, char** data):
+        cdef char* start
+        if self.used == self.count:
+            memory = aligned_bytes(self.count * self.stride)
+            fresh = ndarray(self.shape, self.dtype, memory, 0, self.strides)
+            start = address_of(memory)
+            self.data, self.used = start, 0
+            self.slab = fresh
+        # No Python code runs until the place is claimed, so no other thread gets it.
+        cdef Py_ssize_t place = self.used
+        slab = self.slab
+        data[0] = self.data + place * self.stride
+        self.used += 1
+        return slab[place]
+
+
 cdef class Shortcut:
     """Repeats a small call of a prepared stack on other arrays that are laid out as its own were.
 
-    The call has aligned arrays of `real`, no lengths, no attention and no sum of directions. Results are
-    allocated for several repeats at once, which is several times quicker.
+    The call has aligned arrays of `real`, no lengths, no attention and no sum of directions.
     """
 
     cdef Job* jobs
     cdef list layers, given
     cdef Pattern x
-    cdef tuple forms, slabs
+    cdef Supply new_y, new_h, new_c, new_spare
     cdef object packs
-    cdef char* slab
-    cdef Py_ssize_t h_at, c_at, spare_at, stride, count, used
 
     def __init__(self, list layers, packs, x, y, tuple given, tuple result, tuple axes):
         cdef Py_ssize_t i
         cdef Layer layer
         self.layers, self.packs = layers, packs
         self.x, self.given = Pattern(x), [Pattern(part) for part in given]
-        self.h_at = round_up(y.nbytes, 64)
-        self.c_at = self.h_at + round_up(result[0].nbytes, 64)
-        self.spare_at = self.c_at + (round_up(result[1].nbytes, 64) if len(result) == 2 else 0)
-        self.stride = self.spare_at + (self.h_at if len(layers) > 1 else 0)
-        self.count = self.used = max(1, SLAB_BYTES // self.stride)
-        self.forms = tuple([
-            ((self.count, *part.shape), part.dtype, at, (self.stride, *part.strides))
-            for part, at in zip((y, *result), (0, self.h_at, self.c_at))
-        ])
+        self.new_y, self.new_spare = Supply(y), Supply(y)
+        self.new_h, self.new_c = Supply(result[0]), Supply(result[len(result) - 1])
         self.jobs = <Job*>PyMem_Malloc(len(layers) * sizeof(Job))
         if self.jobs == NULL:
             raise MemoryError
@@ -247,32 +269,22 @@ cdef class Shortcut:
             return None
         if not self.x.read(x, &source):
             return None
-        if self.used == self.count:
-            self.allocate()
-        # No Python code runs until the place is claimed, so no other thread gets it.
-        cdef tuple slabs = self.slabs
-        cdef char* memory = self.slab + self.used * self.stride
-        cdef Py_ssize_t place = self.used
-        self.used += 1
-        self.run(source, h, c, memory)
-        return slabs[0][place], (slabs[1][place], slabs[2][place]) if is_pair else slabs[1][place]
+        return self.run(source, h, c, is_pair)
 
-    cdef int allocate(self) except -1:
-        memory = aligned_bytes(self.count * self.stride)
-        slabs = tuple([ndarray(shape, dtype, memory, at, strides) for shape, dtype, at, strides in self.forms])
-        cdef char* slab = address_of(memory)
-        self.slab, self.used = slab, 0
-        self.slabs = slabs
-        return 0
-
-    cdef int run(self, char* x, char* h, char* c, char* memory) except -1:
+    cdef tuple run(self, char* x, char* given_h, char* given_c, bint is_pair):
         cdef Py_ssize_t i, last = len(self.layers) - 1
+        cdef char* outputs[2]
+        cdef char* h_data
+        cdef char* c_data = NULL
         cdef Job job
+        y, h = self.new_y.take(outputs), self.new_h.take(&h_data)
+        state = (h, self.new_c.take(&c_data)) if is_pair else h
+        _spare = self.new_spare.take(outputs + 1) if last else None
         for i in range(last + 1):
             job = self.jobs[i]
-            job.x.data, job.given[0].data, job.given[1].data = x, <real*>h, <real*>c
-            x = memory + (last - i) % 2 * self.spare_at
+            job.x.data, job.given[0].data, job.given[1].data = x, <real*>given_h, <real*>given_c
+            x = outputs[(last - i) % 2]
             job.y.data = <real*>x
-            job.result[0].data, job.result[1].data = <real*>(memory + self.h_at), <real*>(memory + self.c_at)
+            job.result[0].data, job.result[1].data = <real*>h_data, <real*>c_data
             (<Layer>self.layers[i]).launch(&job)
-        return 0
+        return y, state

@@ -38,6 +38,8 @@ class Plan:
         Threads that work.
     workspace_bytes : int
         Scratch of all threads, beyond the arguments, the result and the packed weights.
+    intermediate_bytes : int
+        Of a `Chain`: the most that the arrays between layers that are not fused take at once.
     tuned : bool
         Whether the solver and config were measured, not estimated.
     candidates : tuple of str
@@ -67,6 +69,7 @@ class Plan:
         self.tuned = choice.tuned
         self.workers = target.schedule.workers
         self.workspace_bytes = target.schedule.workspace_bytes
+        self.intermediate_bytes = target.schedule.intermediate_bytes
         self.isa = target.machine.isa
         self.flops = problem.flops
         self.candidates = candidates
@@ -101,6 +104,7 @@ class Plan:
             ("blocks", _fields(schedule.blocks)),
             ("workers", f"{self.workers} (balance {schedule.balance:.2f})"),
             ("workspace", f"{self.workspace_bytes:,} bytes"),
+            ("between", self.intermediate_bytes and f"{self.intermediate_bytes:,} bytes of whole arrays"),
             ("candidates", ", ".join(self.candidates)),
             *(("declined", f"{name}: {reason}") for name, reason in self._declined.items()),
         ]

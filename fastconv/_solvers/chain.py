@@ -25,6 +25,7 @@ class Link(NamedTuple):
     config: Any
     #: Whether it sees the same axes, and asks for the same threads, as the layer before.
     follows: bool
+    result_bytes: int
 
     @property
     def has_boxes(self) -> bool:
@@ -109,7 +110,10 @@ class Banded(Solver[ChainProblem, Layers]):
                 parts.append(link.solver.schedule(link.problem, link.config, machine))
         workers, workspace = max(part.workers for part in parts), max(part.workspace_bytes for part in parts)
         balance = min(part.balance for part in parts)
-        return Schedule(workers, 0, workspace, 1, balance, Fusion(tuple(groups)))
+        windowed = {i for group in groups for i in range(group.first, group.end - 1)}
+        whole = [0, *(link.result_bytes for i, link in enumerate(links[:-1]) if i not in windowed), 0]
+        between = max(map(sum, pairwise(whole)))
+        return Schedule(workers, 0, workspace, 1, balance, Fusion(tuple(groups)), intermediate_bytes=between)
 
     def _schedule_of(self, run: Run, group: Group) -> Schedule:
         tasks = run.tasks(group.bands)

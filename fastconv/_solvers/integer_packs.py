@@ -65,9 +65,9 @@ class IntegerPacker(WordPacker):
         zero = scaling.x_zero + flips * (128 if scaling.x_is_signed else -128)
         header = np.zeros(HEADER, np.int32)
         header[:8] = scaling.mode, 0, 0, scaling.x_zero, 128 * flips, *scaling.rounding
-        header.view(np.float32)[8] = scaling.factor
         starts = scaling.starts.take(self.lane_channels) - sums * np.int32(zero)
         with np.errstate(all="ignore"):
+            header.view(np.float32)[8] = scaling.factor
             reals = np.concatenate([scaling.multipliers, scaling.offsets]).astype(np.float32)
         sources, sizes = self._sources
         tables: Array = aligned_bytes(4 * len(sources)).view(np.int32)

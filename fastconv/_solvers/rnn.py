@@ -25,7 +25,7 @@ States = tuple[Array | None, ...]
 Axes = tuple[bytes, bytes, bytes]
 #: Each layer's packed weights for the input products, and for the others.
 Packs = tuple[list[Array], list[Array]]
-#: A shortcut's results share their memory, so a kept state pins this much at most.
+#: A call with larger results gains nothing from a shortcut.
 SHORTCUT_BYTES = 128 << 10
 
 _time_loop = lru_cache(maxsize=2)(TimeLoop)

@@ -13,16 +13,20 @@ def is_quantized(value: Any) -> bool:
     return all(hasattr(value, name) for name in ("values", "scale", "zero_point", "axis"))
 
 
+def _has_mask(value: Any) -> bool:
+    return any(map(_has_mask, value)) if isinstance(value, list | tuple) else np.ma.isMaskedArray(value)
+
+
 def as_real(value: Any, name: str) -> Array:
     """View `value` as an array of real numbers, keeping its type."""
-    if isinstance(value, np.ma.MaskedArray):
-        raise TypeError(f"{name} is a masked array; fill it first")
     if is_quantized(value):
         raise TypeError(
             f"{name} is Quantized, but there are no gradients of integers; pass {name}.dequantize()"
         )
     only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
-    array: Array = np.from_dlpack(value) if only_dlpack else np.asarray(value)
+    if _has_mask(value) or _has_mask(value := np.from_dlpack(value) if only_dlpack else np.asanyarray(value)):
+        raise TypeError(f"{name} is or holds a masked array; fill it first")
+    array: Array = np.asarray(value)
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
     return array
@@ -56,6 +60,14 @@ def narrow(values: Array, dtype: np.dtype[Any]) -> Array:
         # The largest 64-bit integers are not floats, so the upper limit is put in after the cast.
         rounded: Array = np.where(whole >= limits.max, dtype.type(limits.max), whole.astype(dtype))
     return rounded
+
+
+def check_whole(values: Array, dtype: np.dtype[Any], *inputs: Array) -> None:
+    """Integers must give exact integers, but float64 rounds them from 2**53."""
+    if dtype.kind in "iu" and inputs[0].dtype.kind in "iub":
+        held = [a for a in inputs if a.dtype.kind in "iu"] + [values] * (dtype.itemsize == 8)
+        if any((np.abs(array.astype(np.float64)) >= 2.0**53).any() for array in held):
+            raise ValueError(f"the {dtype} result might not be exact, since float64 rounds from 2**53")
 
 
 def deliver(values: Array, dtype: np.dtype[Any], like: Array, out: Array | None = None) -> Array:

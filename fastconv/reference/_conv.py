@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ._arrays import Array, Layout, as_real, deliver, is_quantized, narrow, result_type, widen
+from ._arrays import Array, Layout, as_real, check_whole, deliver, is_quantized, narrow, result_type, widen
 from ._integers import centred, real_values, rounded
 from ._layers import Convolution, Layer, Transposed
 from ._post import Post, PostOps
@@ -32,6 +32,10 @@ class ConvCall:
         **geometry: Any,
     ) -> None:
         self.has_integers, steps = is_quantized(x) or is_quantized(w), None
+        bias_type = None if bias is None else as_real(bias, "bias").dtype
+        is_whole = bias_type is not None and bias_type.kind in "biu"
+        if is_quantized(w) and is_whole and not (is_quantized(x) and np.dtype(bias_type).name == "int32"):
+            raise TypeError("with Quantized w, an integer bias must be int32, and x must be Quantized")
         if is_quantized(x) and is_quantized(w):
             x, w, steps = _as_integers(x, w, kind is Transposed, geometry.get("groups", 1))
             dtype = np.float32 if dtype is None and out is None else dtype
@@ -44,7 +48,7 @@ class ConvCall:
         planes = self.layer.forward(self.x, self.w)
         each = (-1, *[1] * (planes.ndim - 1))
         added = 0 if bias is None else widen(bias, "bias", planes.shape[:1]).reshape(each)
-        counts_steps = bias is None or as_real(bias, "bias").dtype.name == "int32"
+        counts_steps = bias is None or is_whole
         if steps is None:
             planes += added
         elif dtype.name != "int32":
@@ -54,13 +58,15 @@ class ConvCall:
                 else planes * steps.reshape(each) + added
             )
         elif counts_steps and not post:
-            planes = (planes + added + 2.0**31) % 2.0**32 - 2.0**31
+            planes += added
         else:
             raise ValueError("dtype=int32 takes no post and only an int32 bias")
         self.sums = self.layout.from_planes(planes)
         self.post = PostOps(post, self.sums.shape, self.layout.channel_axis())
         if self.post.quantize is None:
-            self.y = deliver(self.post(self.sums), dtype, x, out)
+            values = self.post(self.sums)
+            check_whole(values, dtype, x, w)
+            self.y = deliver(values, dtype, x, out)
         else:
             self.y = rounded(self.post(self.sums), self.post.quantize, x, out)
 
@@ -229,7 +235,9 @@ def conv_backward_data(
         padding_mode=padding_mode,
     )
     dx = layer.backward_data(_output_planes(dy, layout, layer), widen(w, "w"))
-    return deliver(layout.from_planes(dx), result_type(dy, w, dtype=dtype, out=out), dy, out)
+    dtype = result_type(dy, w, dtype=dtype, out=out)
+    check_whole(dx, dtype, dy, w)
+    return deliver(layout.from_planes(dx), dtype, dy, out)
 
 
 def conv_backward_weights(
@@ -269,6 +277,7 @@ def conv_backward_weights(
     planes = _output_planes(dy, layout, layer)
     dw, dbias = layer.backward_weights(layout.to_planes(x), planes), layer.backward_bias(planes)
     dtype = result_type(x, dy, dtype=dtype)
+    check_whole(np.append(dw, dbias), dtype, x, dy)
     return narrow(dw, dtype), narrow(dbias, dtype)
 
 
@@ -281,6 +290,8 @@ def fold_batch_norm(
     beta: ArrayLike | None = None,
     *,
     eps: float = 1e-5,
+    transposed: bool = False,
+    groups: int | None = None,
 ) -> tuple[Array, Array]:
     """Merge a batch norm into the convolution before it; see `fastconv.fold_batch_norm`.
 
@@ -291,6 +302,11 @@ def fold_batch_norm(
     (array([[[1.]]]), array([-0.5]))
     """
     w = as_real(w, "w")
+    if transposed:
+        groups = groups or np.size(mean) // w.shape[1]
+        w = w.reshape(groups, -1, *w.shape[1:]).swapaxes(1, 2)
+        scaled, shift = fold_batch_norm(w.reshape(-1, *w.shape[2:]), bias, mean, var, gamma, beta, eps=eps)
+        return np.concatenate(scaled.reshape(w.shape).swapaxes(1, 2)), shift
     shape = w.shape[:1]
 
     def per_channel(value: ArrayLike | None, name: str, default: float) -> Array:

@@ -26,5 +26,5 @@ def rounded(values: Array, op: Any, like: Array, out: Array | None = None) -> An
     """The result of the op `quantize`, whose `template` is of the class to return."""
     scale, zero_point, dtype = op.args
     with np.errstate(all="ignore"):
-        whole = np.rint(values / scale) + zero_point
+        whole = np.rint(np.nan_to_num(values / scale)) + zero_point
     return type(op.template)(deliver(whole, dtype, like, out), scale, zero_point)

@@ -104,10 +104,10 @@ def test_byte_products_do_not_saturate(dot, weight, expected):
             assert fc.conv(x, w, dtype=np.int32, method=method).item() == expected
 
 
-def test_only_exact_sums_wrap(dot):
+def test_no_sum_wraps(dot):
     x = Quantized(np.full((34_000, 1), 255, np.uint8), 1)
     w = Quantized(np.full((1, 34_000, 1), 127, np.int8), 0.5, -128)
-    assert fc.conv(x, w, dtype=np.int32).item() == 34_000 * 255 * 255 - 2**32
+    assert fc.conv(x, w, dtype=np.int32).item() == 2**31 - 1
     assert fc.conv(x, w).item() == fc.Conv(w)(x).item() == pytest.approx(34_000 * 255 * 255 / 2, rel=1e-4)
 
 

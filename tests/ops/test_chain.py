@@ -202,3 +202,38 @@ def test_layers_that_do_not_fit_are_refused(rng):
     with pytest.raises(ValueError, match="does not broadcast"):
         fc.Chain([expand, depthwise])(x, post=ops.add(x), out=out)
     assert not out.any()
+
+
+def inverted_residual(**options):
+    shapes = [(144, 24, 1, 1), (144, 1, 3, 3), (24, 144, 1, 1)]
+    return [
+        fc.Conv(np.ones(shape, "f"), padding="same", groups=144 if shape[1] == 1 else 1, **options)
+        for shape in shapes
+    ]
+
+
+@pytest.mark.parametrize("size", [(540, 960), (2160, 240), (1080, 1920)])
+@pytest.mark.parametrize("workers", [1, 2, 4])
+def test_large_images_need_no_whole_intermediate(size, workers):
+    x = np.empty((1, 24, *size), "f")
+    plan = fc.explain(fc.Chain(inverted_residual(workers=workers)), x)
+    assert plan.intermediate_bytes == 0
+    assert plan.workspace_bytes < 2 * x.nbytes
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": np.float16}, {"padding_mode": "reflect"}])
+def test_explain_accounts_for_the_memory_of_a_call(options):
+    layers, x = inverted_residual(**options), np.ones((1, 24, 60, 960), "f")
+    chain = fc.Chain(layers)
+    plan = fc.explain(chain, x)
+    tracemalloc.start()
+    y = chain(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (
+        plan.intermediate_bytes <= peak <= plan.intermediate_bytes + plan.workspace_bytes + y.nbytes + 2**20
+    )
+    assert (f"{plan.intermediate_bytes:,} bytes of whole arrays" in str(plan)) == bool(
+        plan.intermediate_bytes
+    )
+    assert_array_equal(y, in_turn(layers, x))

@@ -128,7 +128,6 @@ def test_a_layer_owns_its_weights_and_gives_them_back():
     assert_same(layer.weights, original)
     with pytest.raises(ValueError, match="read-only"):
         layer.weights["weight_ih_l0"][0] = 0
-    layer.weights.clear()
     assert_same(call.run_layer(layer), expected)
 
 

@@ -1,10 +1,10 @@
-// Post-ops. POST lists them as STEP(code)OF(operand's type), one after another. Every op keeps a NaN.
+// Post-ops. POST lists them as STEP(code)OF(operand's type), one after another. All but QUANTIZE keep a NaN.
 #pragma once
 #include "numbers.cuh"
 
 enum Opcode {
     CLIP, OPEN_CLIP, ADD, MUL, DIV, MINIMUM, MAXIMUM, PRELU, LEAKY_RELU, HARDSIGMOID, HARDSWISH, SQUARE, ABS, ROUND,
-    ELU, SIGMOID, TANH, SILU, GELU, GELU_TANH, MISH, SOFTPLUS, EXP, LOG, SQRT, POW,
+    QUANTIZE, ELU, SIGMOID, TANH, SILU, GELU, GELU_TANH, MISH, SOFTPLUS, EXP, LOG, SQRT, POW,
 };
 
 // Without an operand, beta stands for it. Steps are in elements, along the five axes.
@@ -62,6 +62,7 @@ template <int CODE, class Operand, class T> INLINE T apply(T x, const Step& step
         case SQUARE: return x * x;
         case ABS: return fabs(x);
         case ROUND: return rint(x);
+        case QUANTIZE: return (x != x ? T(0) : rint(x)) + alpha;
         default: return clipped(x, alpha, beta);
     }
 }
