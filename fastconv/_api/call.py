@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastconv._api.dispatch import Request
-from fastconv._api.exactness import ExactRoutine, could_round, gain_of, largest
+from fastconv._api.exactness import ExactRoutine, gain_of, largest
 from fastconv._api.geometry import Geometry
 from fastconv._api.inputs import (
     HALVES,
@@ -80,7 +80,6 @@ class Described(NamedTuple):
     request: Request
     problem: ConvProblem
     has_out: bool = False
-    could_round: bool = False  #: whether integers give integers that float64 might not hold
 
     @classmethod
     def of(
@@ -109,8 +108,7 @@ class Described(NamedTuple):
         problem = ConvProblem(
             *geometry.problem[:12], arithmetic, x_order, y_order, prepared, not is_float(x.dtype), bfloat16
         )
-        request = Request(problem, method, workers)
-        return cls(geometry, result, request, problem, out is not None, could_round(x.dtype, result))
+        return cls(geometry, result, Request(problem, method, workers), problem, out is not None)
 
     def allocator(self) -> Allocator:
         """Of the result. With `out`, such as a file larger than memory, it is never called."""
@@ -150,12 +148,12 @@ class Call:
         self.shape, self.real = self.allocate.shape, np.dtype(problem.dtype)
         self.plan = described.request.plan()
         self.routine: Routine = _BiasAlone(described) if geometry.is_empty else self.plan._routine
-        if described.could_round:
+        if problem.exact and described.dtype.kind in "iu":
             self.routine = ExactRoutine(self.routine, described.dtype, repeats_of(problem))
 
     def pack(self, w: Array, bias: Array | None) -> Any:
         packed = self.routine.pack(flat(w, self.real), None if bias is None else flat(bias, self.real))
-        if not self.described.could_round:
+        if not isinstance(self.routine, ExactRoutine):
             return packed
         transposed = self.described.problem.kind == "transposed"
         return packed, gain_of(w, transposed, self.described.dtype), largest(bias)

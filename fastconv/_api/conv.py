@@ -103,7 +103,7 @@ def conv(
     w : array_like
         ``(K, C // groups, *kernel)``.
     bias : array_like, optional
-        ``(K,)``. With `Quantized` `x` and `w`, an int32 bias counts in units of ``x.scale * w.scale``.
+        ``(K,)``. With `Quantized` `w`, floats, or int32 in units of ``x.scale * w.scale``.
     stride, dilation : int or one per spatial axis
     padding : int, str, or an int or a (before, after) pair per spatial axis
         ``"valid"``: none. ``"same"``: ``ceil(size / stride)`` outputs, with the odd cell after.
@@ -118,10 +118,11 @@ def conv(
         Ops of `fastconv.ops`, applied in order after the bias while the result is in cache.
     dtype : dtype, optional
         The result's type. The default is that of `out`, else ``np.result_type(x, w)``, or float64 for
-        integers alone. 16-bit floats are summed in float32. Integer results are rounded and saturated.
+        integers alone. 16-bit floats are summed in float32. Integer results are rounded and saturated;
+        from an integer `x` they are refused if a sum could reach ``2**53``.
         `Quantized` `x` and `w` give float32, or with ``np.int32`` their exact sums.
     out : ndarray, optional
-        Where the result goes. It may overlap any input.
+        Where the result goes. It may overlap any input, and its type never narrows the arithmetic.
     method : str
         ``"auto"``; ``"direct"``, which rules out Winograd and FFT; or a solver's name from `explain`.
     workers : int, optional

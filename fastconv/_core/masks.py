@@ -27,4 +27,6 @@ def holds_mask(value: Any) -> bool:
 
 def check_unmasked(name: str, value: Any) -> None:
     if holds_mask(value):
-        raise TypeError(f"{name} is or holds a masked array, whose mask would be ignored; use its .filled(0)")
+        raise TypeError(
+            f"{name} is a masked array, or holds one, and the mask would be ignored; use .filled(0)"
+        )
