@@ -217,7 +217,7 @@ def test_empty_arrays_give_the_bias(rng, shapes, options):
 
 
 def test_real_arguments_and_wide_results_mix_with_integers(rng):
-    x, w, bias = quantized(rng, (3, 9)), quantized(rng, (4, 3, 2), axis=0), np.arange(4, dtype=np.int32)
+    x, w, bias = quantized(rng, (3, 9)), quantized(rng, (4, 3, 2), axis=0), np.arange(4.0)
     for arrays in ((x, w.dequantize()), (x.dequantize(), w), (x.dequantize(), w.dequantize())):
         for options in ({}, {"post": ops.quantize(0.1)}):
             expected = reference.conv(*arrays, bias, **options)
