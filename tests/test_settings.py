@@ -128,6 +128,19 @@ def test_gradients_keep_the_method_of_their_forward_pass():
     assert_array_equal(backward(DY)[0], CALLS["data"](method="direct")())
 
 
+def test_pytorchs_gradients_keep_the_method_of_their_forward_pass():
+    torch = pytest.importorskip("torch")
+    from fastconv.interop.torch import accelerate
+
+    module, x = torch.nn.Conv2d(64, 64, 3, padding=1, bias=False), torch.tensor(X, requires_grad=True)
+    module.weight.data = torch.tensor(W)
+    with fc.config_context(method="direct"):
+        y = accelerate(module)(x)
+    y.backward(torch.tensor(DY))
+    for result, name in ((y.detach(), "conv"), (x.grad, "data"), (module.weight.grad, "weights")):
+        assert_array_equal(result, CALLS[name](method="direct")())
+
+
 def test_explain_and_tune_follow_the_method_setting_and_a_named_solver_overrides_it(cache_folder):
     with fc.config_context(method="direct"):
         assert fc.explain(fc.conv, X, W).method == fc.explain(fc.conv, X, W, method="direct").method

@@ -64,7 +64,7 @@ class _Convolution(torch.autograd.Function):
         ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, layer: Layer, layouts: Results
     ) -> Tensor:
         ctx.save_for_backward(x, w, bias)
-        ctx.layer, ctx.layouts = layer, layouts
+        ctx.layer, ctx.layouts, ctx.method = layer, layouts, fc.get_config()["method"]
         return _forward(x, w, bias, layer, layouts)
 
     @staticmethod
@@ -73,7 +73,7 @@ class _Convolution(torch.autograd.Function):
         if not is_plain_backward(dy):
             found = pytorchs_gradients(layer.in_pytorch, (x, w, bias), needs, [dy])
             return (*found, None, None)
-        options = {**layer.options(), "padding_mode": layer.padding_mode}
+        options = {**layer.options(), "padding_mode": layer.padding_mode, "method": ctx.method}
         is_transposed = layer.output_padding is not None
         dx = dw = dbias = None
         if needs[0]:
