@@ -1,7 +1,7 @@
 """Filters of `scipy.ndimage`, with its signatures, conventions and results.
 
 A call that no kernel takes, that is too small to gain, or that is wrong goes to SciPy, whose errors these
-functions therefore raise. They use direct solvers, and keep denormal numbers.
+functions therefore raise. They sum directly, in float64, and keep denormal numbers.
 """
 
 import threading
@@ -13,7 +13,6 @@ import scipy.ndimage
 from numpy.typing import ArrayLike
 
 from fastconv.interop._filter import (
-    FLOAT32,
     FLOAT64,
     Array,
     Border,
@@ -259,7 +258,6 @@ def _filtered(
         return None
     w, pads = placed
     border = Border(pads, _PADDING_MODES[mode], float(cval) if mode == "constant" else 0.0)
-    arithmetic = np.result_type(x.dtype, dtype) if dtype.kind == "f" else FLOAT64
     sizes = np.abs(w)
     largest, smallest = sizes.max(), sizes.min()
     if not largest < 1e300:
@@ -271,17 +269,30 @@ def _filtered(
             return None
     out = output if isinstance(output, np.ndarray) else None
     if dtype.kind == "f":
-        if arithmetic == FLOAT32 and (not 1e-20 < largest < 1e20 or 1e20 < abs(border.fill) < np.inf):
-            arithmetic = FLOAT64
-        if out is None and dtype != arithmetic:
-            out = np.empty(x.shape, dtype)
-        return correlated(x, w, border, arithmetic, out=None if out is None else np.asarray(out))
+        limits = _limits(x, w, border, is_1d) if dtype.itemsize == 8 and w.min() >= 0 else None
+        result = correlated(x, w, border, dtype, out=None if out is None else np.asarray(out))
+        return result if limits is None else result.clip(*limits, out=result)
     if not _repays_integers(x, w, border) or (whole := truncated(x, w, border, dtype, is_1d)) is None:
         return None
     if out is None:
         return whole
     out[...] = whole
     return np.asarray(out)
+
+
+def _limits(x: Array, w: Array, border: Border, is_1d: bool) -> Array:
+    """The least and the most that SciPy can give, if no weight is negative: its sums over flat images.
+
+    Sums in another order may pass them by a last bit, which takes an image of ones out of its range.
+    """
+    ends = np.array([np.fmin.reduce(x, None), np.fmax.reduce(x, None)], FLOAT64)
+    if border.mode == "zeros":
+        ends[:] = np.fmin(ends[0], border.fill), np.fmax(ends[1], border.fill)
+    if is_1d:
+        sums = _scipy.correlate1d(ends[:, None], w.ravel(), mode="nearest")
+    else:
+        sums = _scipy.correlate(ends[:, None], w.reshape(1, -1), mode="nearest")
+    return np.where(np.isfinite(sums[:, 0]), sums[:, 0], [-np.inf, np.inf])
 
 
 def _repays_integers(x: Array, w: Array, border: Border) -> bool:

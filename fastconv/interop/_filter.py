@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import fastconv as fc
+from fastconv._kernels.arrays import Allocator
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -17,6 +18,8 @@ FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 EXACT = 2**53
 #: SciPy keeps a call that it would finish within this many nanoseconds, since ours would gain nothing.
 LEAST_NANOSECONDS = 120_000
+#: Longer sums in float32 would be less accurate than SciPy's dot products and its FFT.
+FEW_TAPS = 128
 #: An unfiltered last axis that is shorter than this would leave most of a vector empty.
 _SHORT_AXIS = 16
 _NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap", "symmetric": "symmetric"}
@@ -65,13 +68,26 @@ class Border(NamedTuple):
         return padded
 
 
+def cut_to(x: Array, kernel: tuple[int, ...], kept: list[range]) -> tuple[Array, list[tuple[int, int]]]:
+    """The cells of `x` that the `kept` part of a full convolution reads, and the padding that they need."""
+    pads = [
+        (taps - 1 - part.start, part.stop - size)
+        for size, taps, part in zip(x.shape, kernel, kept, strict=True)
+    ]
+    x = x[tuple(slice(max(0, -before), min(0, after) or None) for before, after in pads)]
+    return x, [(max(0, before), max(0, after)) for before, after in pads]
+
+
 def correlated(
     x: Array, w: Array, border: Border, dtype: DType, method: str = "direct", out: Array | None = None
 ) -> Array:
-    """The correlation of `w` with the extended `x`, as `dtype`. `fits(w.shape)` must hold."""
+    """The correlation of `w` with the extended `x`, as `dtype`. `fits(w.shape)` must hold.
+
+    If `w` is float64, so are the sums.
+    """
     pads = border.pads
     if border.fill and border.mode == "zeros":
-        x, pads = border.around(x, dtype if dtype.kind == "f" else FLOAT64), [(0, 0)] * x.ndim
+        x, pads = border.around(x, FLOAT32 if dtype == w.dtype == FLOAT32 else FLOAT64), [(0, 0)] * x.ndim
     shape = tuple(size + sum(pad) - taps + 1 for size, pad, taps in zip(x.shape, pads, w.shape, strict=True))
     runs = _runs(w.shape)
     sizes = [prod(x.shape[run]) for run in runs]
@@ -84,26 +100,22 @@ def correlated(
         batch, *_ = sizes.pop(0), kernel.pop(0), padding.pop(0), outputs.pop(0)
     last = channels > 1
     w = w.reshape(1, 1, *kernel)
-    direct = out is not None and out.dtype == dtype and out.flags.c_contiguous
+    is_usable = out is not None and out.dtype == dtype and out.flags.c_contiguous
+    y = out if is_usable and out is not None else Allocator(shape, dtype)()
     with fc.config_context(flush_denormals=False, float32_math="float32"):
-        y = fc.conv(
+        fc.conv(
             x.reshape((batch, *sizes, channels) if last else (batch, 1, *sizes)),
             w.repeat(channels, 0) if last else w,
             padding=padding,
             padding_mode=border.mode,
             groups=channels,
             channels_last=last,
-            dtype=dtype,
-            out=out.reshape((batch, *outputs, channels) if last else (batch, 1, *outputs))
-            if direct and out is not None
-            else None,
+            out=y.reshape((batch, *outputs, channels) if last else (batch, 1, *outputs)),
             method=method,
         )
-    if out is None:
-        return np.ascontiguousarray(y).reshape(shape)
-    if not direct:
-        with np.errstate(over="ignore"):
-            out[...] = y.reshape(shape)
+    if out is None or is_usable:
+        return y
+    out[...] = y
     return out
 
 

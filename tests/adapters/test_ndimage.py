@@ -187,3 +187,40 @@ def test_only_small_arrays_go_to_scipy(monkeypatch):
     assert not calls
     ndimage.convolve(np.ones((256, 256)), np.ones((3, 3)))
     assert [options["method"] for _, options in calls] == ["direct"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_flat_image_gives_scipys_level(dtype, rng, conv_calls):
+    for level in (1, 0.1, 255):
+        x = np.full((174, 174), level, dtype)
+        for sigma in (0.7, 1, 2, 3.3, 5):
+            assert np.array_equal(ndimage.gaussian_filter(x, sigma), scipy.ndimage.gaussian_filter(x, sigma))
+        w = rng.random((5, 6))
+        for name, kernel in (("convolve", w / w.sum()), ("correlate1d", w[0] / w[0].sum())):
+            assert np.array_equal(getattr(ndimage, name)(x, kernel), getattr(scipy.ndimage, name)(x, kernel))
+    assert len(conv_calls) == 36
+
+
+def test_a_saturated_region_stays_within_scipys_range(rng, conv_calls):
+    x = rng.random((90, 90)).clip(0, 0.9)
+    x[:60], x[-1, -1] = 1, np.nan
+    for sigma in np.arange(0.6, 4, 0.2):
+        most = np.nanmax(scipy.ndimage.gaussian_filter(x, sigma))
+        assert np.nanmax(ndimage.gaussian_filter(x, sigma)) <= most
+
+
+def test_float32_is_summed_in_float64(rng, conv_calls):
+    x, w = (1e5 + 0.1 * rng.standard_normal((90, 90))).astype("f"), np.full((31, 31), 1 / 961)
+    np.testing.assert_allclose(ndimage.convolve(x, w), scipy.ndimage.convolve(x.astype("d"), w), 0, 0.004)
+    options = {"order": 1, "axes": 1, "mode": "constant", "cval": 1e5 + 0.001}
+    slopes = ndimage.gaussian_filter(x, 2, **options)
+    np.testing.assert_allclose(slopes, scipy.ndimage.gaussian_filter(x, 2, **options), 1e-6, 1e-10)
+    assert len(conv_calls) == 2
+
+
+def test_a_no_data_value_does_not_overflow(conv_calls):
+    x = np.ones((90, 90), "f")
+    x[20:70, 20:70] = np.finfo("f").min
+    result = ndimage.gaussian_filter(x, 2)
+    assert np.isfinite(result).all()
+    np.testing.assert_allclose(result, scipy.ndimage.gaussian_filter(x, 2), rtol=1e-6)

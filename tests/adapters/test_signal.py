@@ -6,8 +6,11 @@ import re
 import numpy as np
 import pytest
 import scipy.signal
+from support.adapters import spy_on
 from support.closeness import assert_strictly_close
+from support.convolutions import pick
 
+import fastconv as fc
 from fastconv import signal
 
 MODES = ("full", "same", "valid")
@@ -115,3 +118,85 @@ def test_bad_options_raise_scipys_errors(conv_calls):
         assert_same(name, x, x, mode="half")
     assert_same("convolve2d", x, x, fillvalue=[1, 2])
     assert not conv_calls
+
+
+def assert_follows_its_windows(name, in1, in2, mode, tolerance):
+    """Against SciPy's direct sums in double precision."""
+    function, wide = getattr(scipy.signal, name), np.result_type(in1, in2, np.float64)
+    expected = function(in1.astype(wide), in2.astype(wide), mode, "direct")
+    sizes = function(np.abs(in1).astype("d"), np.abs(in2).astype("d"), mode, "direct")
+    result = getattr(signal, name)(in1, in2, mode)
+    assert (result.shape, result.dtype) == (expected.shape, np.result_type(in1, in2))
+    assert (np.abs(result - expected) <= tolerance * sizes).all()
+
+
+def test_nothing_is_transformed_where_scipy_sums_directly(conv_calls):
+    x, w = np.zeros(100_000), np.exp(-np.arange(301) / 10)
+    x[::5000] = 1
+    assert scipy.signal.choose_conv_method(x, w) == "direct"
+    assert_same("convolve", x, w)
+    assert [options["method"] for _, options in conv_calls] == ["direct"]
+
+
+def test_the_setting_rules_out_every_transform(monkeypatch):
+    calls, x = spy_on(monkeypatch, "conv"), np.ones((40, 40))
+    monkeypatch.delattr(scipy.signal._signaltools, "fftconvolve")
+    with fc.config_context(method="direct"):
+        assert signal.convolve(x, x)[39, 39] == signal.convolve(x + 0j, x)[39, 39] == 1600
+    assert [options["method"] for _, options in calls] == ["direct"]
+
+
+@pytest.mark.parametrize(
+    ("types", "tolerance"),
+    [("ff", 1e-4), ("dd", 1e-11), ("hf", 1e-4), ("?d", 1e-11), ("DD", 1e-11), ("fF", 1e-4), ("gd", 1e-11)],
+)
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [((4500,), (4000,)), ((20, 18), (45, 50)), ((30, 30), (7, 7)), ((7, 6, 7, 6), (3, 4, 2, 3))],
+)
+def test_where_scipy_would_transform_each_error_follows_its_window(shape, kernel, types, tolerance, rng):
+    def draw(shape, code):
+        values = rng.standard_normal(shape) * 100 + (1j * rng.standard_normal(shape) if code in "FD" else 0)
+        values[len(values) // 2 :] *= pick(rng, 0, 1e-9)
+        return values.astype(code)
+
+    in1, in2 = draw(shape, types[0]), draw(kernel, types[1])
+    assert scipy.signal.choose_conv_method(in1, in2) == "fft"
+    for mode in MODES:
+        assert_follows_its_windows(pick(rng, "convolve", "correlate"), in1, in2, mode, tolerance)
+
+
+def test_halves_keep_their_type_and_their_zeros():
+    x, w = np.ones((40, 40), "e"), np.ones((9, 9), "e")
+    x[10:30] = 0
+    expected = scipy.signal.convolve(x.astype("d"), w.astype("d"), method="direct").astype("e")
+    assert_strictly_close(signal.convolve(x, w), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("most", "weight"), [(100, 100), (2**30, 2**9), (2**9, 2**30)])
+def test_long_integer_sums_are_exact(most, weight, rng):
+    x, w = rng.integers(-most // 8, most, 9000), rng.integers(0, weight, 8000)
+    assert scipy.signal.choose_conv_method(x, w) == "fft"
+    assert np.array_equal(signal.convolve(x, w), np.convolve(x, w))
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf])
+@pytest.mark.parametrize("taps", [33, 151])
+def test_what_is_not_finite_stays_in_its_window(taps, special):
+    x, reach = np.ones((256, 256), "f"), taps // 2
+    x[100, 120] = special
+    counts = np.convolve(np.ones(256), np.ones(taps), "same")
+    expected = np.outer(counts, counts)
+    expected[100 - reach : 101 + reach, 120 - reach : 121 + reach] = special
+    np.testing.assert_array_equal(signal.convolve(x, np.ones((taps, taps), "f"), "same"), expected)
+
+
+def test_a_nan_in_the_smaller_array_reaches_only_its_own_products(rng):
+    x, w = whole_numbers(rng, 6000, "d"), whole_numbers(rng, 5000, "d")
+    w[700] = np.nan
+    np.testing.assert_array_equal(signal.convolve(x, w), np.convolve(x, w))
+
+
+def test_a_long_float32_mean_has_no_bias(rng):
+    x, w = (1e5 + 0.1 * rng.standard_normal((100, 100))).astype("f"), np.full((31, 31), 1 / 961, "f")
+    assert_follows_its_windows("convolve", x, w, "valid", 1e-7)

@@ -23,7 +23,7 @@ def spy_on(monkeypatch, name):
 
 def never_too_small(monkeypatch):
     monkeypatch.setattr(_filter, "LEAST_NANOSECONDS", 0)
-    monkeypatch.setattr(signal, "_beats_scipy", lambda *_: True)
+    monkeypatch.setattr(signal, "_beats_direct_sums", lambda *_: True)
     monkeypatch.setattr(ndimage, "_repays_integers", lambda *_: True)
     return spy_on(monkeypatch, "conv")
 

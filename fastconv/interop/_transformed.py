@@ -1,0 +1,93 @@
+"""What `scipy.signal` would give to its FFT, as real convolutions over at most three axes."""
+
+from math import isqrt
+
+import numpy as np
+
+from fastconv.interop._filter import (
+    EXACT,
+    FEW_TAPS,
+    FLOAT32,
+    FLOAT64,
+    Array,
+    Border,
+    DType,
+    correlated,
+    cut_to,
+    fits,
+    magnitude,
+)
+
+#: While the product of two integer arrays' norms is below this, the FFT's error bound is below one half.
+_MOST_NORMS = 2.0**45
+#: Up to this many taps, no transform would repay converting integers first.
+_MOST_DIRECT_TAPS = 400
+
+
+def transformed(x: Array, w: Array, kept: list[range]) -> Array | None:
+    """The `kept` part of the full convolution, in the common type; None if float64 cannot hold that."""
+    dtype = np.result_type(x.dtype, w.dtype)
+    if dtype.char in "gG":
+        return None
+    with np.errstate(all="ignore"):
+        if dtype.kind == "c":
+            return _of_complex(x, w, kept, dtype)
+        if dtype.kind == "f":
+            return _of_floats(x, w, kept, np.promote_types(dtype, FLOAT32)).astype(dtype, copy=False)
+        w = w.astype(FLOAT64)
+        if magnitude(x) * float(np.abs(w).sum()) >= EXACT:
+            return None
+        return _of_integers(x, w, kept).astype(dtype, copy=False)  # the cast wraps, as SciPy's sums do
+
+
+def _of_complex(x: Array, w: Array, kept: list[range], dtype: DType) -> Array:
+    result = np.zeros(tuple(map(len, kept)), dtype)
+    parts = result.real, result.imag
+    for i, of_x in enumerate((x.real, x.imag) if x.dtype.kind == "c" else (x,)):
+        for j, of_w in enumerate((w.real, w.imag) if w.dtype.kind == "c" else (w,)):
+            add = np.subtract if i and j else np.add
+            add(parts[i ^ j], _of_floats(of_x, of_w, kept, parts[0].dtype), out=parts[i ^ j])
+    return result
+
+
+def _of_integers(x: Array, w: Array, kept: list[range]) -> Array:
+    """Exact sums, in int64. Large numbers are split into their high and low digits."""
+    if w.size <= _MOST_DIRECT_TAPS and fits(w.shape):
+        x, pads = cut_to(x, w.shape, kept)
+        return correlated(x, np.flip(w), Border(pads), np.dtype(np.int64))
+    x = x.astype(FLOAT64, copy=False)
+    if np.linalg.norm(x) * np.linalg.norm(w) < _MOST_NORMS:
+        return _of_floats(x, w, kept, FLOAT64).astype(np.int64)
+    splits_x = magnitude(x) > magnitude(w)
+    larger = x if splits_x else w
+    base = isqrt(int(magnitude(larger))) + 1
+    digits = np.trunc(larger / base)
+    high, low = (
+        _of_integers(part, w, kept) if splits_x else _of_integers(x, part, kept)
+        for part in (digits, larger - digits * base)
+    )
+    return high * base + low
+
+
+def _of_floats(x: Array, w: Array, kept: list[range], dtype: DType) -> Array:
+    if not fits(w.shape):
+        return _by_slices(x, w, kept).astype(dtype, copy=False)
+    if (nans := np.isnan(w)).any():  # it would be in every block, and in the padding's products
+        result = _of_floats(x, np.where(nans, 0, w), kept, dtype)
+        result[_of_floats(np.ones_like(x), nans, kept, FLOAT32) > 0] = np.nan
+        return result
+    x, pads = cut_to(x, w.shape, kept)
+    w = np.flip(w).astype(FLOAT64 if w.size > FEW_TAPS else dtype)
+    return correlated(x.astype(dtype, copy=False), w, Border(pads), dtype, "auto")
+
+
+def _by_slices(x: Array, w: Array, kept: list[range]) -> Array:
+    """The sum over the taps along the kernel's first axis that has several."""
+    axis = next(i for i, taps in enumerate(w.shape) if taps > 1)
+    result, own = np.zeros(tuple(map(len, kept))), kept[axis]
+    for tap in range(w.shape[axis]):
+        if cells := range(max(0, own.start - tap), min(x.shape[axis], own.stop - tap)):
+            part = _of_floats(x, w.take([tap], axis), [*kept[:axis], cells, *kept[axis + 1 :]], FLOAT64)
+            first = cells.start + tap - own.start
+            result.swapaxes(0, axis)[first : first + len(cells)] += part.swapaxes(0, axis)
+    return result
