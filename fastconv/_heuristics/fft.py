@@ -1,8 +1,7 @@
 """Blocks for the FFT solver. A *block* is one transform; an *item* is the blocks that one task takes."""
 
-from bisect import bisect_left
 from functools import lru_cache
-from math import ceil, log2, prod, sqrt
+from math import log2, prod, sqrt
 from typing import NamedTuple
 
 from fastconv._core.machine import Machine
@@ -18,10 +17,6 @@ from fastconv._heuristics.threads import (
     thread_balance,
 )
 
-#: Lengths that transform quickly.
-LENGTHS = sorted({odd << shift for odd in (1, 3, 5, 9, 15) for shift in range(1, 44)})
-#: Blocks as multiples of the kernel's span.
-_RATIOS = (4, 8, 2, 3, 6, 16, 1.5, 1)
 #: Transforms are in float64, whatever the type of the problem.
 CELL_BYTES = 8
 #: Cycles per cell: one axis of a transform; bringing it to a block; checking a result and taking it away.
@@ -34,10 +29,6 @@ PRODUCT_CYCLES = 3.2
 CALL_CYCLES, ITEM_CYCLES = 100_000, 350_000
 #: The bytes of the lines that SciPy transforms side by side.
 _SIDE_BY_SIDE = 16
-#: The most bytes of an item's buffers, and of the weights' spectra, unless the kernel itself is too large.
-MOST_BYTES = 12 << 20
-#: Blocks of up to this many spans, with up to this many channels of x and y in a group, may take more.
-_SNUG_RATIO, _FEW_CHANNELS, _MOST_SNUG_BYTES = 3.3, 8, 48 << 20
 #: The weight gradient sums the spectra of this many items, into one of this many partials.
 MOST_RUN, MOST_PARTIALS = 128, 8
 #: Ctrl-C waits for a run to end, so one should not transform more.
@@ -63,8 +54,25 @@ def strides_of(problem: ConvProblem) -> tuple[int, int, int]:
     return (1, 1, 1) if problem.kind == "transposed" else problem.stride
 
 
-def _fast_length(cells: int) -> int:
-    return LENGTHS[bisect_left(LENGTHS, cells)]
+def whole_length(problem: ConvProblem, axis: int) -> int:
+    """The least block that gives all the outputs along an axis.
+
+    A window may wrap around the block's end, if it leaves zero padding there and meets zero padding at the start.
+    """
+    outputs, span, pad = problem.output[axis], problem.span(axis), problem.pad[axis]
+    cells = (outputs - 1) * strides_of(problem)[axis] + span
+    if problem.kind == "transposed" or problem.mode != "zeros":
+        return cells
+    return min(cells, max(pad + problem.size[axis], cells - pad, cells - span + 1, span))
+
+
+def steps_of(problem: ConvProblem, lengths: Lengths) -> list[int]:
+    """The outputs of a block along each axis."""
+    steps = []
+    for axis, (length, stride) in enumerate(zip(lengths, strides_of(problem), strict=True)):
+        step = (length - problem.span(axis)) // stride + 1
+        steps.append(max(step, problem.output[axis]) if length >= whole_length(problem, axis) else step)
+    return steps
 
 
 def _axis_cycles(length: int, lines: int, machine: Machine) -> float:
@@ -84,7 +92,7 @@ def _move_cycles(problem: ConvProblem) -> float:
     return problem.group_inputs * staging + problem.group_outputs * storing
 
 
-def _least_rates(problem: ConvProblem, machine: Machine) -> tuple[float, float]:
+def least_rates(problem: ConvProblem, machine: Machine) -> tuple[float, float]:
     """Lower bounds on the cycles for each cell of every block, and for each cell of one: the kernels'."""
     inputs, outputs = problem.group_inputs, problem.group_outputs
     transform = (3 - problem.kernel.count(1)) * AXIS_CYCLES
@@ -96,12 +104,11 @@ def _least_rates(problem: ConvProblem, machine: Machine) -> tuple[float, float]:
 def least_cycles(problem: ConvProblem, machine: Machine) -> float:
     """As if blocks did not overlap, and the kernels' were no larger than the kernels."""
     cells, kernel = problem.batch * problem.groups, 1
-    for outputs, stride, span in zip(
-        problem.output, strides_of(problem), reach_of(problem).spans, strict=True
-    ):
-        cells *= (outputs - 1) * min(stride, span.halo) + span.halo
-        kernel *= span.halo
-    of_blocks, of_kernels = _least_rates(problem, machine)
+    for axis, stride in enumerate(strides_of(problem)):
+        span = problem.span(axis)
+        cells *= min((problem.output[axis] - 1) * min(stride, span) + span, whole_length(problem, axis))
+        kernel *= span
+    of_blocks, of_kernels = least_rates(problem, machine)
     return CALL_CYCLES + ITEM_CYCLES + cells * of_blocks + kernel * of_kernels
 
 
@@ -117,10 +124,7 @@ class Blocking:
     def __init__(self, problem: ConvProblem, config: FftConfig) -> None:
         self.problem, self.lengths, self.strides = problem, config[:3], strides_of(problem)
         self.spans = [span.halo for span in reach_of(problem).spans]
-        #: The outputs of a block along each axis.
-        self.steps = [
-            (n - span) // s + 1 for n, span, s in zip(self.lengths, self.spans, self.strides, strict=True)
-        ]
+        self.steps = steps_of(problem, self.lengths)
         self.cells: int = prod(self.lengths)
         halved = next(n for n in reversed(self.lengths) if n > 1)
         self.frequencies = self.cells // halved * (halved // 2 + 1)
@@ -185,6 +189,12 @@ class Blocking:
             * prod(self.item)
             * self.spectrum_bytes
         )
+        # A block that wraps around is staged with all of its padding.
+        staged_cells = prod(
+            (step - 1) * stride + span
+            for step, stride, span in zip(self.steps, self.strides, self.spans, strict=True)
+        )
+        buffers += max(0, staged_cells - self.cells) * staged * prod(self.item) * CELL_BYTES
         if problem.kind == "weights":
             buffers += self.weights_bytes() + 2 * self.filters * self.spectrum_bytes
         return round_up(buffers + 3 * _SIDE_BY_SIDE * max(self.lengths) + (128 << 10), CACHE_LINE)
@@ -270,119 +280,3 @@ class Items(NamedTuple):
 
     parts: tuple[int, ...]
     blocks: tuple[int, ...]
-
-
-def _lengths(problem: ConvProblem, ratios: tuple[float, ...]) -> list[Lengths]:
-    """Blocks near each of `ratios` times the kernel, evened out over the outputs."""
-    axes: dict[tuple[int, ...], list[int]] = {}
-    least, spans = 256 if problem.kernel.count(1) == 2 else 16, reach_of(problem).spans
-    keys = [
-        (span.halo, *rest) for span, *rest in zip(spans, strides_of(problem), problem.output, strict=True)
-    ]
-    for span, stride, outputs in set(keys):
-        axes[span, stride, outputs] = (
-            [1] * len(ratios)
-            if span == 1
-            else [
-                _fast_length((even_block(outputs, step) - 1) * stride + span)
-                for step in _steps(span, stride, least, ratios)
-            ]
-        )
-    return list(dict.fromkeys(zip(axes[keys[0]], axes[keys[1]], axes[keys[2]], strict=True)))
-
-
-@lru_cache(maxsize=64)
-def _steps(span: int, stride: int, least: int, ratios: tuple[float, ...]) -> list[int]:
-    """The outputs of blocks that are near `ratios` times the kernel."""
-    lengths = [_fast_length(max(int(ratio * span), least if ratio > 3 else 0)) for ratio in ratios]
-    return [(length - span) // stride + 1 for length in lengths]
-
-
-def _item_sizes(problem: ConvProblem, lengths: Lengths, machine: Machine) -> list[int]:
-    """In kilobytes, the largest first."""
-    channels, cells, longest = problem.group_inputs + problem.group_outputs, prod(lengths), max(lengths)
-    block_kb = ceil_div(channels * (cells + 2 * cells // longest) * CELL_BYTES, 1 << 10)
-    # Four blocks fill the tile of products, and SciPy's vectors if each block is one line.
-    blocks = (8, 4, 0) if channels > 8 else (4, 0) if longest == cells else (0,)
-    return list(dict.fromkeys([max(machine.l2 >> 11, count * block_kb) for count in blocks]))
-
-
-def _most_scratch(problem: ConvProblem, lengths: Lengths, machine: Machine) -> int:
-    """A kernel that nearly fills `MOST_BYTES` gets more, or its blocks would be almost all overlap."""
-    is_snug = problem.group_inputs + problem.group_outputs <= _FEW_CHANNELS and all(
-        length <= _SNUG_RATIO * span.halo
-        for length, span in zip(lengths, reach_of(problem).spans, strict=True)
-    )
-    return min(_MOST_SNUG_BYTES if is_snug else MOST_BYTES, machine.workspace_limit)
-
-
-def _bounded_costs(problem: ConvProblem, lengths: Lengths, machine: Machine) -> dict[FftConfig, float]:
-    """The configs with these lengths that are within bounds. Small items are a last resort."""
-    most = _most_scratch(problem, lengths, machine)
-    most_weights = max(2 * MOST_BYTES, 4 * problem.weight_count * CELL_BYTES)
-    inputs, outputs, spectrum = problem.group_inputs, problem.group_outputs, prod(lengths) * CELL_BYTES
-    held = inputs * outputs * spectrum * (1 if problem.kind == "weights" else problem.groups)
-    if (
-        held > (most if problem.kind == "weights" else most_weights)
-        or (2 * inputs + 3 * outputs) * spectrum > most
-    ):
-        return {}
-    sizes = _item_sizes(problem, lengths, machine)
-    costs: dict[FftConfig, float] = {}
-    for item_kb in (*sizes, machine.l2 >> 13, 0):
-        if item_kb in sizes or not costs:
-            config = FftConfig(*lengths, item_kb)
-            blocking = blocking_of(problem, config)
-            if blocking.weights_bytes() <= most_weights and blocking.scratch_bytes <= most:
-                costs[config] = blocking.cost(machine)
-    return costs
-
-
-@lru_cache(maxsize=16)
-def _smallest(problem: ConvProblem, machine: Machine) -> FftConfig:
-    channels = problem.group_inputs + problem.group_outputs
-    is_tight = machine.workspace_limit < MOST_BYTES or channels > _FEW_CHANNELS
-    return FftConfig(*_lengths(problem, (1 if is_tight else 1.5,))[0], 0)
-
-
-def _costs(problem: ConvProblem, lengths: Lengths, machine: Machine) -> dict[FftConfig, float]:
-    """`_smallest` competes even out of bounds, since a block within them may hardly exceed the kernel."""
-    costs = _bounded_costs(problem, lengths, machine)
-    if not costs and lengths == (config := _smallest(problem, machine))[:3]:
-        blocking = blocking_of(problem, config)
-        if blocking.scratch_bytes <= machine.workspace_limit:
-            costs[config] = blocking.cost(machine)
-    return costs
-
-
-def candidates(problem: ConvProblem, machine: Machine) -> list[FftConfig]:
-    """The configs that `_costs` allows, the cheapest first; else only the smallest."""
-    costs: dict[FftConfig, float] = {}
-    for lengths in _lengths(problem, _RATIOS):
-        costs |= _costs(problem, lengths, machine)
-    return sorted(costs, key=costs.__getitem__) or [_smallest(problem, machine)]
-
-
-def cheapest(problem: ConvProblem, machine: Machine) -> FftConfig:
-    """The first of `candidates`. Lengths that a lower bound rules out are not worked out."""
-    (of_blocks, of_kernels), spans = _least_rates(problem, machine), reach_of(problem).spans
-    axes = list(zip(problem.output, strides_of(problem), [span.halo for span in spans], strict=True))
-    cell_kb = (problem.group_inputs + problem.group_outputs) * CELL_BYTES / 1024
-    bounds = []
-    for i, lengths in enumerate(_lengths(problem, _RATIOS)):
-        blocks, cells = problem.batch * problem.groups, prod(lengths)
-        for (outputs, stride, span), length in zip(axes, lengths, strict=True):
-            blocks *= -(-outputs // ((length - span) // stride + 1))
-        room = max(1, _item_sizes(problem, lengths, machine)[0] // (cells * cell_kb))
-        items = ceil(blocks / room)
-        runs = 2 if problem.kind == "weights" and problem.groups == 1 and items > 1 else 1
-        kernels = 0 if problem.prepared else runs * (cells * of_kernels + ITEM_CYCLES / 2)
-        bounds.append((cells * blocks * of_blocks + items * ITEM_CYCLES + kernels, i, lengths))
-    best = None
-    for bound, i, lengths in sorted(bounds):
-        if best and bound + CALL_CYCLES > best[0]:
-            break
-        for config, cost in _costs(problem, lengths, machine).items():
-            if best is None or (cost, i) < best[:2]:
-                best = cost, i, config
-    return best[2] if best else _smallest(problem, machine)

@@ -115,7 +115,7 @@ cdef Py_ssize_t resolve(real* value, Terms* terms, real limit) noexcept nogil:
                     if vectors == next_look:
                         if lane_sum(size) >= limit:
                             return vectors
-                        next_look *= 2
+                        next_look += next_look // 2
     value[0] = lane_sum(total)
     return vectors
 

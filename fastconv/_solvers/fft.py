@@ -6,7 +6,7 @@ from typing import Any
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics import fft
+from fastconv._heuristics import fft, fft_lengths
 from fastconv._heuristics.fft import FftConfig, blocking_of
 from fastconv._heuristics.staging import reach_of
 from fastconv._heuristics.threads import Schedule
@@ -39,10 +39,10 @@ class Fft(Solver[ConvProblem, FftConfig]):
         return fft.least_cycles(problem, machine)
 
     def default_config(self, problem: ConvProblem, machine: Machine) -> FftConfig:
-        return fft.cheapest(problem, machine)
+        return fft_lengths.cheapest(problem, machine)
 
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterable[FftConfig]:
-        return fft.candidates(problem, machine)[1:]
+        return fft_lengths.candidates(problem, machine)[1:]
 
     def cost(self, problem: ConvProblem, config: FftConfig, machine: Machine) -> float:
         return blocking_of(problem, config).cost(machine)

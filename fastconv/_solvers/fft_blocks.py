@@ -102,7 +102,10 @@ class Transformer:
     def staged(self, x: Array, outputs: Sequence[range]) -> Array:
         """What `outputs` read of `x`, which has five axes. Cells past the last that they read are zero."""
         problem, blocking, repeats = self.problem, self.blocking, self.repeats(outputs)
-        sizes = [(r - 1) * hop + n for r, hop, n in zip(repeats, self._hops(), blocking.lengths, strict=True)]
+        sizes = [
+            (repeats[i] - 1) * hop + max(blocking.lengths[i], hop - blocking.strides[i] + blocking.spans[i])
+            for i, hop in enumerate(self._hops())
+        ]
         runs = []
         for axis, own in enumerate(outputs):
             span, size, stride, pad = (

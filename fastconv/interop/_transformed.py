@@ -1,9 +1,10 @@
 """What `scipy.signal` would give to its FFT, as real convolutions over at most three axes."""
 
-from math import isqrt
+from math import isqrt, prod
 
 import numpy as np
 
+import fastconv as fc
 from fastconv.interop._filter import (
     EXACT,
     FEW_TAPS,
@@ -22,6 +23,8 @@ from fastconv.interop._filter import (
 _MOST_NORMS = 2.0**45
 #: Up to this many taps, no transform would repay converting integers first.
 _MOST_DIRECT_TAPS = 400
+#: With more taps and outputs than this, the FFT beats direct sums in float64.
+_MANY_TAPS = 2048
 
 
 def transformed(x: Array, w: Array, kept: list[range]) -> Array | None:
@@ -77,8 +80,11 @@ def _of_floats(x: Array, w: Array, kept: list[range], dtype: DType) -> Array:
         result[_of_floats(np.ones_like(x), nans, kept, FLOAT32) > 0] = np.nan
         return result
     x, pads = cut_to(x, w.shape, kept)
-    w = np.flip(w).astype(FLOAT64 if w.size > FEW_TAPS else dtype)
-    return correlated(x.astype(dtype, copy=False), w, Border(pads), dtype, "auto")
+    # The FFT needs no float64 arrays to be accurate, and it is faster at the tolerance of float32.
+    is_long = dtype == FLOAT32 and min(w.size, prod(map(len, kept))) > _MANY_TAPS
+    method = "fft" if is_long and fc.get_config()["workspace_limit"] is None else "auto"
+    w = np.flip(w).astype(FLOAT64 if w.size > FEW_TAPS and method == "auto" else dtype)
+    return correlated(x.astype(dtype, copy=False), w, Border(pads), dtype, method)
 
 
 def _by_slices(x: Array, w: Array, kept: list[range]) -> Array:

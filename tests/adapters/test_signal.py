@@ -148,7 +148,7 @@ def test_the_setting_rules_out_every_transform(monkeypatch):
 
 @pytest.mark.parametrize(
     ("types", "tolerance"),
-    [("ff", 1e-4), ("dd", 1e-11), ("hf", 1e-4), ("?d", 1e-11), ("DD", 1e-11), ("fF", 1e-4), ("gd", 1e-11)],
+    [("ff", 1e-4), ("dd", 1e-11), ("hf", 1e-4), ("?d", 1e-11), ("DD", 1e-11), ("fF", 1e-4), ("gg", 1e-11)],
 )
 @pytest.mark.parametrize(
     ("shape", "kernel"),

@@ -9,7 +9,8 @@ from support.convolutions import FORWARD, MODES, PASSES, assert_equal, case, for
 
 import fastconv as fc
 from fastconv import reference
-from fastconv._heuristics.fft import LENGTHS, FftConfig
+from fastconv._heuristics.fft import FftConfig
+from fastconv._heuristics.fft_lengths import LENGTHS
 from fastconv._kernels.team import HAS_OPENMP
 from fastconv._solvers.fft_routines import FftRoutine
 
@@ -47,6 +48,19 @@ def test_blocks_join_up(isa, name, kind):
         call.hold(call.run(method="fft"), plan)
         with small_blocks(call):
             call.hold(call.run(method="fft"), plan)
+
+
+@pytest.mark.parametrize("name", PASSES)
+def test_a_block_wraps_around_only_through_zero_padding(name, rng):
+    for _ in range(12):
+        size, taps, stride, dilation = rng.integers((8, 2, 1, 1), (20, 9, 3, 3)).tolist()
+        pads = tuple(rng.integers(0, 4 if name == "conv_transpose" else 20, 2).tolist())
+        options = {"padding": (pads, (0, 1)), "stride": (stride, 1), "dilation": (dilation, 1)}
+        call = case(name, (1, 2), (size + 7, 3), (taps, 1), **options)
+        plan = call.explain(method="fft")
+        for length in (n for n in LENGTHS if (taps - 1) * dilation < n <= 64):
+            with forced(plan, FftConfig(1, length, 1, 64)):
+                call.hold(call.run(method="fft"), plan)
 
 
 @pytest.mark.parametrize("mode", MODES[1:])

@@ -7,7 +7,7 @@ import pytest
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import WIDTH, ConvProblem, Order
-from fastconv._heuristics import fft
+from fastconv._heuristics import fft_lengths
 from fastconv._heuristics.boxes import fit_cache
 from fastconv._heuristics.depthwise import VectorConfig, VectorTiling
 from fastconv._heuristics.threads import even_block, thread_balance
@@ -130,4 +130,6 @@ def test_the_fft_skips_no_block_that_is_cheapest(machine, rng):
             int(rng.integers(1, 4)), channels, channels, size, kernel, int(rng.choice((1, 1, 2)))
         )
         for problem in (forward, forward.adjoint(), forward._replace(kind="weights")):
-            assert fft.cheapest(problem, machine) == fft.candidates(problem, machine)[0], problem
+            assert fft_lengths.cheapest(problem, machine) == fft_lengths.candidates(problem, machine)[0], (
+                problem
+            )
