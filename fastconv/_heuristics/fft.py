@@ -57,7 +57,7 @@ def strides_of(problem: ConvProblem) -> tuple[int, int, int]:
 def whole_length(problem: ConvProblem, axis: int) -> int:
     """The least block that gives all the outputs along an axis.
 
-    A window may wrap around the block's end, if it leaves zero padding there and meets zero padding at the start.
+    A window may wrap around, if it misses only zero padding at the end and meets only that at the start.
     """
     outputs, span, pad = problem.output[axis], problem.span(axis), problem.pad[axis]
     cells = (outputs - 1) * strides_of(problem)[axis] + span

@@ -122,7 +122,7 @@ def _all_lengths(problem: ConvProblem) -> list[Lengths]:
 
 
 def _costs(problem: ConvProblem, lengths: Lengths, machine: Machine) -> dict[FftConfig, float]:
-    """`_smallest` and a snug `_whole` compete out of bounds too: other blocks may hardly exceed the kernel."""
+    """`_smallest` and a snug `_whole` compete out of bounds too: others may hardly exceed the kernel."""
     costs, config = _bounded_costs(problem, lengths, machine), FftConfig(*lengths, 0)
     if not costs and (
         config == _smallest(problem, machine) or (config == _whole(problem) and _is_snug(problem, lengths))

@@ -98,7 +98,7 @@ class FftRoutine(Transformer):
         staged = self.staged(
             x[images.start : images.stop, channels_of(groups, problem.group_inputs)], outputs
         )
-        values, nans = self._checked(staged, packed, boxes), None
+        values = self._checked(staged, packed, boxes)
         if values is None and prod(self.blocking.spans) == problem.taps and (nans := np.isnan(staged)).any():
             # A transform spreads a NaN over its whole block.
             staged[nans] = 0

@@ -69,7 +69,8 @@ def _of_integers(x: Array, w: Array, kept: list[range]) -> Array:
         _of_integers(part, w, kept) if splits_x else _of_integers(x, part, kept)
         for part in (digits, larger - digits * base)
     )
-    return high * base + low
+    result: Array = high * base + low
+    return result
 
 
 def _of_floats(x: Array, w: Array, kept: list[range], dtype: DType) -> Array:
