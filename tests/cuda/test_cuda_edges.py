@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from device_calls import check_default, to_device
-from support.convolutions import PASSES, case
+from support.convolutions import PASSES, assert_equal, case
 from support.processes import run_python
 
 import fastconv as fc
@@ -67,6 +67,55 @@ def test_an_int32_bias_saturates_an_exact_sum(sign):
     assert conv(x, w, np.int32([bias]), dtype=np.int32).ravel().tolist() == expected.tolist()
 
 
+def test_long_sums_of_bytes_are_exact_or_saturate():
+    x = fc.Quantized(np.full((1, 2048, 7, 7), 255, np.uint8), 0.5)
+    w = fc.Quantized(np.int8([127, -127, 3])[:, None, None, None] * np.ones(x.shape, np.int8), 0.25)
+    bias = np.int32([1, 2, 3])
+    sums = 255 * x.size * np.array([127, -127, 3]) + bias
+    assert conv(x, w, bias, dtype=np.int32).ravel().tolist() == [2**31 - 1, -(2**31), sums[2]]
+    assert_equal(conv(x, w, bias).ravel(), np.float32(sums / 8))
+
+
+def test_int64_results_are_exact_or_refused(cupy):
+    x, w = np.int64([[[2**52 - 1, 2**52 - 2]]]), np.int64([[[1, 1]]])
+    assert conv(x, w, dtype=np.int64).item() == 2**53 - 3
+    x, w, large = to_device(x), to_device(w), to_device(np.int64([2**53 + 1]))
+    out, dy = cupy.zeros((1, 1, 1), np.int64), large.reshape((1, 1, 1))
+    for call in (
+        lambda: fc.conv(x * 2, w, out=out),
+        lambda: fc.conv(x * -2, w, dtype=np.int64),
+        lambda: fc.conv(w, w, large, out=out),
+        lambda: fc.conv(w, w, post=ops.add(large), out=out),
+        lambda: fc.conv_transpose(dy, w, dtype=np.int64),
+        lambda: fc.conv_backward_data(dy, w, x.shape, dtype=np.int64),
+        lambda: fc.conv_backward_weights(w, dy, w.shape, dtype=np.int64),
+    ):
+        with pytest.raises(ValueError, match=r"2\*\*53"):
+            call()
+    assert out.get().item() == 0
+
+
+def test_a_nan_is_quantized_to_the_zero_point():
+    y = conv(np.float32([[np.nan, 1, np.inf, -np.inf]]), ONE, post=ops.quantize(0.1, 128, np.uint8))
+    assert y.tolist() == [[128, 138, 255, 0]]
+
+
+def test_an_integer_bias_of_quantized_weights_has_one_meaning():
+    x, w = fc.Quantized(np.int8([[2]]), 0.5), fc.Quantized(np.int8([[[4]]]), 0.25)
+    assert conv(x, w, np.int32([8])).item() == conv(x, w, np.float32([1])).item() == 2
+    for given, bias in (x.dequantize(), np.int32([8])), (x, np.int64([8])):
+        with pytest.raises(TypeError, match="integer bias"):
+            conv(given, w, bias)
+
+
+@pytest.mark.parametrize("x", [np.float32([[4]]), fc.Quantized(np.int8([[4]]), 1.0)], ids=["real", "bytes"])
+def test_pruned_channels_keep_their_tiny_scales(x):
+    w = fc.Quantized(np.full((3, 1, 1), 64, np.int8), [1, 2.0**-133, 0], axis=0)
+    with np.errstate(all="raise"):
+        y = conv(x, w)
+    assert_equal(y, np.float32([[256], [2.0**-125], [0]]))
+
+
 @pytest.mark.parametrize("name", ["conv", "conv_transpose", "conv_backward_data"])
 def test_a_broadcast_x_may_share_memory_with_out(cupy, name):
     call = case(name, (1, 1), (5, 8), (3, 3), groups=4, padding=1)
@@ -77,8 +126,9 @@ def test_a_broadcast_x_may_share_memory_with_out(cupy, name):
     np.testing.assert_array_equal(buffer.get(), call.expected)
 
 
-def test_a_0d_operand_on_the_device_is_read_at_each_call():
-    operand = to_device(np.array(2, "f"))
+@pytest.mark.parametrize("place", [to_device, np.asarray])
+def test_a_0d_operand_is_read_at_each_call(place):
+    operand = place(np.array(2, "f"))
     x, post = to_device(ONE), [ops.add(operand), ops.linear(operand, 0)]
     assert fc.conv(x, x, post=post).get().item() == 6
     operand[...] = 5

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from fastconv._api.call import result_type
 from fastconv._api.conv import conv, conv_transpose, describe_conv
 from fastconv._api.cuda.arrays import DeviceArray, as_device, cupy, mark, stand_in, together
-from fastconv._api.cuda.passes import Forward, Weights
+from fastconv._api.cuda.passes import Forward, Sums, Weights
 from fastconv._api.cuda.post import Steps
 from fastconv._api.cuda.quantized import Lowered
 from fastconv._api.dispatch import Request
@@ -55,23 +55,10 @@ def _typed(options: Options, out: DeviceArray | None) -> Options:
 
 
 def _check_forward(
-    x: DeviceArray,
-    w: DeviceArray,
-    bias: DeviceArray,
-    out: DeviceArray,
-    quantized: bool,
-    compensated: bool,
-    options: Options,
+    x: DeviceArray, w: DeviceArray, bias: DeviceArray, out: DeviceArray, sums: Sums, options: Options
 ) -> Forward:
     stand_ins: list[Any] = [None if array is None else stand_in(array) for array in (x, w, bias)]
-    return Forward(
-        describe_conv(*stand_ins, **_typed(options, out)),
-        x,
-        w,
-        out,
-        quantized=quantized,
-        compensated=compensated,
-    )
+    return Forward(describe_conv(*stand_ins, **_typed(options, out)), x, w, out, sums)
 
 
 def _check_data(dy: DeviceArray, w: DeviceArray, out: DeviceArray, x_shape: Any, options: Options) -> Forward:
@@ -95,10 +82,10 @@ def convolve(x: Any, w: Any, bias: Any, ops: list[Op], out: Any, options: Option
     with _on(_device_of(x)):
         if not is_quantized(x, w, ops):
             arrays = x, w, bias, out = together(x=x, w=w, bias=bias, out=out)
-            forward = _planned(_check_forward, arrays, options, False, False)
+            forward = _planned(_check_forward, arrays, options, "real")
             return forward(x, w, bias, _program(ops, forward), out)
         call = Lowered.of(x, w, bias, ops, out, options)
-        forward = _planned(_check_forward, call.arrays, call.options, *call.integers)
+        forward = _planned(_check_forward, call.arrays, call.options, call.sums)
         x, w, bias, out = call.arrays
         y = forward(x, w, bias, _program(ops, forward), out, call.quantization, call.is_exact)
         return call.ending.wrap(y)
@@ -136,7 +123,7 @@ def _request(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Re
             x, w, bias, as_ops(post), out, {**options, "transposed": function is conv_transpose}
         )
     x, w, bias, out = call.arrays
-    forward = _check_forward(x, w, bias, out, *call.integers, call.options)
+    forward = _check_forward(x, w, bias, out, call.sums, call.options)
     Steps(_program(call.ending.ops, forward), forward.geometry.frame.axes, forward.ordinal)
     return forward.request
 

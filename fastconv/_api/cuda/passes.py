@@ -1,9 +1,11 @@
 """Checked and planned passes on a device, ready to run on any arrays of the same description."""
 
 from math import prod
+from typing import Literal
 
 from fastconv._api.call import Described
 from fastconv._api.cuda.arrays import DeviceArray, Image, check_out, cupy, flat, mark, may_overlap
+from fastconv._api.cuda.exactness import check_sums, check_weight_sums
 from fastconv._api.cuda.post import Steps
 from fastconv._api.inputs import type_name
 from fastconv._api.post import Program
@@ -11,6 +13,9 @@ from fastconv._core.device import DeviceProblem
 from fastconv._heuristics.cuda.launch import image_elements
 from fastconv._kernels.cuda import device_of
 from fastconv._solvers.cuda.forward import Finish, Quantization
+
+#: What sums are made in: the float type of the arguments, float64, int32, or int32 less a zero point of x.
+Sums = Literal["real", "float64", "int32", "compensated"]
 
 
 class _Pass:
@@ -22,16 +27,16 @@ class _Pass:
         x: DeviceArray,
         y: DeviceArray | None,
         w_type: str,
-        quantized: bool = False,
-        compensated: bool = False,
+        sums: Sums,
     ) -> None:
         self.geometry = geometry = described.geometry
         self.ordinal = x.data.device_id
         self.x = Image(geometry.frame, geometry.x, x.dtype, False, x)
         self.y = Image(geometry.frame, geometry.y, described.dtype if y is None else y.dtype, self.x.inner, y)
         conv = described.problem._replace(x_order=self.x.order, y_order=self.y.order, exact=False)
-        if quantized:
-            conv = conv._replace(dtype="float32")
+        quantized, compensated = sums in ("int32", "compensated"), sums == "compensated"
+        if sums != "real":
+            conv = conv._replace(dtype="float32" if quantized else "float64")
         types = type_name(x.dtype), w_type, type_name(self.y.dtype)
         self.problem = DeviceProblem(conv, *types, device_of(self.ordinal), quantized, compensated)
         self.request = described.request._replace(problem=self.problem)
@@ -54,13 +59,12 @@ class Forward(_Pass):
         x: DeviceArray,
         w: DeviceArray,
         out: DeviceArray | None,
-        quantized: bool = False,
-        compensated: bool = False,
+        sums: Sums = "real",
     ) -> None:
         frame, _, y, _ = described.geometry
         if out is not None:
             check_out(out, frame.shape(y))
-        super().__init__(described, x, out, type_name(w.dtype), quantized, compensated)
+        super().__init__(described, x, out, type_name(w.dtype), sums)
         self._axes = frame.axes
         self._no_steps = Steps((), self._axes, self.ordinal)
 
@@ -80,6 +84,8 @@ class Forward(_Pass):
         exact: bool = False,
     ) -> DeviceArray:
         steps = Steps(program, self._axes, self.ordinal) if program else self._no_steps
+        if quantization is None:
+            check_sums(self.problem.conv, x, w, bias, program, self.y.dtype)
         y: DeviceArray = (
             out if self.y.is_dense and not _is_read(out, (x, w, bias), steps) else self.y.allocate()
         )
@@ -114,7 +120,7 @@ class Weights(_Pass):
     def __init__(
         self, described: Described, x: DeviceArray, dy: DeviceArray, w_shape: tuple[int, ...]
     ) -> None:
-        super().__init__(described, x, dy, type_name(described.dtype))
+        super().__init__(described, x, dy, type_name(described.dtype), "real")
         self._w_shape, self._dtype = w_shape, described.dtype
 
     def plan(self) -> None:
@@ -123,6 +129,7 @@ class Weights(_Pass):
         super().plan()
 
     def __call__(self, x: DeviceArray, dy: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
+        check_weight_sums(x, dy, self._w_shape[0], self._dtype)
         allocate = cupy().zeros if self.is_empty else cupy().empty
         dw, dbias = allocate(self._w_shape, self._dtype), allocate(self._w_shape[:1], self._dtype)
         if not self.is_empty:
