@@ -13,7 +13,7 @@ WINDOW = "stride=1, padding=0, dilation=1, groups=1"
 CONV = f"{WINDOW}, padding_mode='zeros', channels_last=False"
 TRANSPOSED = f"output_padding=0, {WINDOW}, channels_last=False"
 RUN = "method='auto', workers=None"
-POOL = f"x, size, *, stride=None, padding=0, channels_last=False, out=None, {RUN}"
+POOL = f"x, size, *, stride=None, padding=0, {{}}, channels_last=False, out=None, {RUN}"
 STACK = f"batch_first=False, reverse=False, merge='concat', prefix='', {RUN}"
 PLAIN_OPS = (
     "relu relu6 sigmoid tanh silu gelu gelu_tanh hardswish mish softplus exp log sqrt square abs round"
@@ -28,8 +28,8 @@ SIGNATURES = {
     "Chain": "layers",
     **{f"{name}.__call__": "self, x, *, post=None, out=None" for name in ("Conv", "ConvTranspose", "Chain")},
     **{f"{name}.stream": "self, chunk, state=None, *, post=None" for name in ("Conv", "ConvTranspose")},
-    "max_pool": POOL,
-    "avg_pool": POOL,
+    "max_pool": POOL.format("dilation=1, ceil_mode=False"),
+    "avg_pool": POOL.format("ceil_mode=False, count_include_pad=True"),
     "fold_batch_norm": (
         "w, bias, mean, var, gamma=None, beta=None, *, eps=1e-05, transposed=False, groups=None"
     ),

@@ -108,11 +108,7 @@ class ResNet18:
 
     def __call__(self, images: Floats) -> Floats:
         x = self.stem(self.quantize(images) if self.quantize else images)
-        if self.quantize:  # the greatest integer stands for the greatest real value
-            pooled = fc.max_pool(x.values, 3, stride=2, padding=1, channels_last=True)
-            x = fc.Quantized(pooled.astype(np.uint8), x.scale, x.zero_point)
-        else:
-            x = fc.max_pool(x, 3, stride=2, padding=1, channels_last=True)
+        x = fc.max_pool(x, 3, stride=2, padding=1, channels_last=True)
         for block in self.blocks:
             x = block(x)
         x = x.dequantize() if self.quantize else x

@@ -2,12 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._arrays import Array, Layout, as_real, deliver, result_type, widen
-from ._window import Padding, PerAxis, Window, pad, per_axis, unpad
+from ._arrays import Array, Layout, as_real, deliver, is_quantized, result_type, widen
+from ._integers import centred
+from ._window import Padding, Pads, PerAxis, Window, pad, per_axis, unpad
+
+
+def _overhang(size: int, before: int, after: int, span: int, stride: int) -> int:
+    """The cells past the padding that the added window of `ceil_mode` needs, or 0 if there is none."""
+    length = before + size + after
+    start = next(at for at in range(0, length + stride, stride) if at + span >= length)
+    return start + span - length if size and start < before + size and start + span - length < stride else 0
 
 
 class PoolCall(ABC):
@@ -22,6 +31,9 @@ class PoolCall(ABC):
         *,
         stride: PerAxis | None = None,
         padding: Padding = 0,
+        dilation: PerAxis = 1,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
         channels_last: bool = False,
         out: Array | None = None,
         method: str = "auto",
@@ -32,12 +44,17 @@ class PoolCall(ABC):
         if not 1 <= axes <= 3:
             raise ValueError(f"a pool takes 1 to 3 spatial axes, got x of shape {x.shape} and size {size}")
         self.layout = Layout.of(x, "x", axes, channels_last)
-        self.window = Window.of(per_axis(size, "size", axes), size if stride is None else stride, 1)
+        self.window = Window.of(per_axis(size, "size", axes), size if stride is None else stride, dilation)
         planes = self.layout.to_planes(x)
-        self.pads = self.window.pads(padding, planes.shape[2:])
+        given = self.window.pads(padding, planes.shape[2:])
+        lines = zip(planes.shape[2:], given, self.window.span, self.window.stride, strict=True)
+        overhangs: Pads = tuple((0, ceil_mode * _overhang(n, *pair, *steps)) for n, pair, *steps in lines)
+        self.pads = tuple((a, b + more) for (a, b), (_, more) in zip(given, overhangs, strict=True))
         self.padded = pad(planes, self.pads, fill=self.fill)
         positions = self.window.positions(self.padded.shape[2:])
         self.taps = [cells for _, cells in self.window.taps(positions)]
+        counted = pad(pad(np.ones((1, 1, *planes.shape[2:])), given, fill=count_include_pad), overhangs)
+        self.divisor = np.maximum(sum(counted[cells] for cells in self.taps), 1)
         with np.errstate(all="ignore"):
             y = self.layout.from_planes(self.reduce())
         self.y = deliver(y, result_type(x, out=out), x, out)
@@ -89,23 +106,33 @@ class AvgPoolCall(PoolCall):
     fill = 0
 
     def reduce(self) -> Array:
-        return np.asarray(sum(self.padded[cells] for cells in self.taps) / len(self.taps))
+        return np.asarray(sum(self.padded[cells] for cells in self.taps) / self.divisor)
 
     def shares(self, dy: Array) -> list[Array]:
-        return [dy / len(self.taps)] * len(self.taps)
+        return [dy / self.divisor] * len(self.taps)
+
+
+def _pooled(call: type[PoolCall], x: Any, size: PerAxis, out: Array | None, **options: Any) -> Any:
+    if not is_quantized(x):
+        return call(x, size, out=out, **options).y
+    steps = np.rint(call(centred(x), size, **options).y)
+    zeros = np.reshape(x.zero_point, [-1 if axis == x.axis else 1 for axis in range(x.ndim)])
+    return type(x)(deliver(steps + zeros, x.dtype, x.values, out), x.scale, x.zero_point, x.axis)
 
 
 def max_pool(
-    x: ArrayLike,
+    x: Any,
     size: PerAxis,
     *,
     stride: PerAxis | None = None,
     padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
     channels_last: bool = False,
     out: Array | None = None,
     method: str = "auto",
     workers: int | None = None,
-) -> Array:
+) -> Any:
     """The largest value of each window, with ``-inf`` as padding; see `fastconv.max_pool`.
 
     Examples
@@ -114,21 +141,24 @@ def max_pool(
     >>> reference.max_pool([[[1.0, 3.0, -2.0, -5.0]]], 2)
     array([[[ 3., -2.]]])
     """
-    return MaxPoolCall(x, size, stride=stride, padding=padding, channels_last=channels_last, out=out).y
+    options = {"stride": stride, "padding": padding, "ceil_mode": ceil_mode, "channels_last": channels_last}
+    return _pooled(MaxPoolCall, x, size, out, dilation=dilation, **options)
 
 
 def avg_pool(
-    x: ArrayLike,
+    x: Any,
     size: PerAxis,
     *,
     stride: PerAxis | None = None,
     padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
     channels_last: bool = False,
     out: Array | None = None,
     method: str = "auto",
     workers: int | None = None,
-) -> Array:
-    """The mean of each window, with zeros as padding; see `fastconv.avg_pool`.
+) -> Any:
+    """The mean of each window; see `fastconv.avg_pool`.
 
     Examples
     --------
@@ -136,4 +166,5 @@ def avg_pool(
     >>> reference.avg_pool([[[1.0, 3.0, -2.0, -5.0]]], 2)
     array([[[ 2. , -3.5]]])
     """
-    return AvgPoolCall(x, size, stride=stride, padding=padding, channels_last=channels_last, out=out).y
+    options = {"stride": stride, "padding": padding, "ceil_mode": ceil_mode, "channels_last": channels_last}
+    return _pooled(AvgPoolCall, x, size, out, count_include_pad=count_include_pad, **options)

@@ -198,6 +198,15 @@ ENDLESS = {
     "weights": lambda: fc.conv_backward_weights(
         ones(10**6, 64, 34, 34), ones(10**6, 64, 32, 32), (64, 64, 3, 3)
     ),
+    "global mean": lambda: fc.avg_pool(ones(1, 1, 10**5, 10**5), 10**5),
+    "global max": lambda: fc.max_pool(ones(1, 1, 10**10, 2), (10**10, 2)),
+    "exact max": lambda: fc.max_pool(
+        np.broadcast_to(np.int64(1), (1, 1, 10**11)), 10**11, out=np.empty((1, 1, 1), np.int64)
+    ),
+    "dilated max": lambda: fc.max_pool(ones(1, 1, 21000, 21000), 2000, stride=1, dilation=10),
+    "mean's gradient": lambda: fc.vjp(fc.avg_pool, ones(1, 1, 2000, 2000), 1000, stride=1)[1](
+        ones(1, 1, 1001, 1001)
+    ),
     "lstm": lambda: fc.lstm(ones(10**5, 1, 4), {"weight_ih": zeros(4096, 4), "weight_hh": zeros(4096, 1024)}),
 }
 

@@ -186,7 +186,12 @@ def random_pool(draw):
         "workers": draw.pick(1, 2, 3),
     }
     x = draw.placed(integers(draw.rng, shape, draw.pick("float32", "float64")))
-    return Case(draw.pick("max_pool", "avg_pool"), (x, size), options, post_error=1e-6)
+    name, options["ceil_mode"] = draw.pick("max_pool", "avg_pool"), draw.chance(0.3)
+    if name == "avg_pool":
+        options["count_include_pad"] = draw.chance(0.5)
+    elif draw.chance(0.3):
+        options["dilation"] = [draw.number(1, min(4, n // taps)) for n, taps in zip(image, size, strict=True)]
+    return Case(name, (x, size), options, post_error=1e-6)
 
 
 def pool(draw):
