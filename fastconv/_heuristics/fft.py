@@ -20,9 +20,10 @@ from fastconv._heuristics.threads import (
 #: Transforms are in float64, whatever the type of the problem.
 CELL_BYTES = 8
 #: Cycles per cell: one axis of a transform; bringing it to a block; checking a result and taking it away.
-AXIS_CYCLES, STAGE_CYCLES, STORE_CYCLES = 11.0, 3.0, 4.0
+#: They leave a margin, so that the FFT still wins where regions of zeros put outputs in doubt.
+AXIS_CYCLES, STAGE_CYCLES, STORE_CYCLES = 12.75, 3.0, 4.0
 #: Per cell of a float64 result, whose tolerance leaves a few of its sums in doubt.
-DOUBT_CYCLES = 8.0
+DOUBT_CYCLES = 14.0
 #: Cycles for one vector of a product of spectra.
 PRODUCT_CYCLES = 3.2
 #: Cycles in the interpreter: for a call, and for each item.
@@ -113,7 +114,7 @@ def least_cycles(problem: ConvProblem, machine: Machine) -> float:
 
 
 def settling_cycles(problem: ConvProblem, outputs: int, machine: Machine) -> int:
-    """The most to spend on single outputs of an item: about a quarter of what a direct solver would take."""
+    """The most to spend on single outputs of an item: somewhat less than a direct solver would take."""
     vectors = outputs * problem.group_inputs * problem.taps * problem.itemsize // machine.vector_bytes
     return min(ITEM_CYCLES + vectors // 4, _MOST_SETTLING_CYCLES)
 

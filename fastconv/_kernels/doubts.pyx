@@ -164,19 +164,22 @@ cdef Py_ssize_t settle_run(real* row, const unsigned char* live, Py_ssize_t live
 
 def settle(real[:, :, :, :, :] values, const real[:, :, :, :, :] errors, steps, double gain,
            const unsigned char[:, :, :, :, :] live, const real[:, :, :, :, :] x, const real[:, :, :, :, :] w,
-           axes, Py_ssize_t budget):
+           axes, double budget):
     """Sum directly each output in doubt whose window is too small for its bound.
 
     `x` is the staged input, and `live` says for each group which windows hold more than zeros; their axes are those
-    of `values`. `w` is (output, input, *kernel). Returns False, with the work unfinished, after `budget` cycles.
+    of `values`. `w` is (output, input, *kernel). Returns False, with the work unfinished, once it is set to take
+    more than `budget` cycles: a fifth of them may be spent at once, and the rest in step with the outputs.
     """
     cdef Py_ssize_t depth_step = steps[0], height_step = steps[1], step = steps[2], width = values.shape[4]
-    cdef Py_ssize_t outputs = values.shape[1] // live.shape[1], image, channel, group, d, h, first, end
+    cdef Py_ssize_t outputs = values.shape[1] // live.shape[1], image, channel, group, d, h, first, last, end
     cdef int i, inner = 2 if w.shape[4] > 1 else 1 if w.shape[3] > 1 else 0
     cdef int places[3]
     cdef Axis[3] axis = axes
     cdef Terms whole, terms
     cdef const real* error
+    cdef double share = 0.8 * budget / values.size
+    budget *= 0.2
     whole.count[0] = w.shape[1]
     whole.x_step[0], whole.w_step[0] = x.strides[1] // REAL_BYTES, w.strides[1] // REAL_BYTES
     for i in range(3):
@@ -196,9 +199,10 @@ def settle(real[:, :, :, :, :] values, const real[:, :, :, :, :] errors, steps, 
                         clip(&terms, places[1], &axis[1], h)
                         error = &errors[image, channel, d // depth_step, h // height_step, 0]
                         while first < width and budget >= 0:
-                            budget -= settle_run(
+                            last = min(first + RUN, end, width)
+                            budget += share * (last - first) - settle_run(
                                 &values[image, channel, d, h, 0], &live[image, group, d, h, 0], live.strides[4],
-                                first, min(first + RUN, end, width), gain * error[0], &terms, places[2], &axis[2])
+                                first, last, gain * error[0], &terms, places[2], &axis[2])
                             first += RUN
                             if first >= end:
                                 first, end, error = end, end + step, error + 1

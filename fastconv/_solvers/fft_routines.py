@@ -1,5 +1,6 @@
 """The FFT solver's routine for a forward or transposed pass."""
 
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -177,6 +178,7 @@ class FftRoutine(Transformer):
         return values
 
 
+@lru_cache(maxsize=64)
 def _direct_routine(problem: ConvProblem, target: Target, workspace: int) -> Routine:
     """`workspace` is that of one thread, so that the config and the bits are the same with any number."""
     alone, offers = target.machine._replace(threads=1, workspace_limit=max(0, workspace)), []
