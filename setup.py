@@ -29,8 +29,8 @@ KERNELS = Path("fastconv/_kernels")
 BUILD = os.environ.get("FASTCONV_BUILD_DIR", "build")
 SANITIZE = os.environ.get("FASTCONV_BUILD_SANITIZE") == "1"
 GENERATED = Path(BUILD, "checked" if SANITIZE else "cython")
-#: Tiles that are compiled for each dot product, and for which terms.
-DOT_KERNELS = {"gemm": ("uint8", "int8", "int16", "bfloat16"), "dot_lanes": ("uint8", "int8", "int16")}
+#: A kernel's first line starts so, and lists the types that it computes in and the terms of its dot products.
+DIRECTIVE = "# variants:"
 MEMORYVIEWS = "fastconv._kernels._memoryviews"
 JOBS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -81,19 +81,22 @@ class Variants(Extension):
     """One library with all the variants of a kernel. It is much smaller than a file for each."""
 
     def __init__(self, kernel: str, modules: list[Extension]) -> None:
-        super().__init__(f"{ISA['VARIANTS']}.{kernel}", [], py_limited_api=True)
+        super().__init__(f"{ISA['VARIANTS']}.{kernel.replace('/', '_')}", [], py_limited_api=True)
         self.modules = modules
 
 
-def is_kernel(source: str) -> bool:
-    """Whether a source computes with the vector type, and so needs a variant per instruction set."""
-    return "from fastconv._kernels.simd cimport" in Path(source).read_text()
+def types_of(source: str) -> list[str]:
+    """Those that a source asks to be compiled for, on each instruction set. With none it is built once."""
+    first = Path(source).read_text().partition("\n")[0]
+    return first.removeprefix(DIRECTIVE).split() if first.startswith(DIRECTIVE) else []
 
 
 @cache
-def headers_of(generated: str) -> list[str]:
-    text = Path(generated).read_text()
-    return [str(header) for header in KERNELS.glob("*.h") if f'"{header.name}"' in text]
+def headers_of(source: str) -> list[str]:
+    """Those of the package that a C file includes, directly or not."""
+    text = Path(source).read_text()
+    own = [str(header) for header in KERNELS.rglob("*.h") if f'"{header.relative_to(KERNELS)}"' in text]
+    return [each for header in own for each in (header, *headers_of(header))]
 
 
 def defines(macros: list[tuple[str, str]]) -> list[str]:
@@ -103,11 +106,12 @@ def defines(macros: list[tuple[str, str]]) -> list[str]:
 def compiled(name: str, generated: str, flags: list[str], macros: list[tuple[str, str]]) -> Extension:
     """An extension whose source includes the generated C, so that it has an object file of its own."""
     module = name.rpartition(".")[2]
-    wrapper = GENERATED / "modules" / f"{module}.c"
+    wrapper = GENERATED / "modules" / f"{name}.c"
     wrapper.parent.mkdir(parents=True, exist_ok=True)
     lines = defines(MACROS + macros)
     if module != (stem := Path(generated).stem):
-        is_main = f"__pyx_module_is_main_{'__'.join(KERNELS.parts)}__{stem}"
+        parts = Path(generated).relative_to(GENERATED).with_suffix("").parts
+        is_main = f"__pyx_module_is_main_{'__'.join(parts)}"
         lines.append(f"#define PyInit_{stem} PyInit_{module}")
         lines += [f"#define {symbol} {symbol}_{module}" for symbol in (is_main, "fastconv_variant")]
     lines.append(f'#include "{os.path.relpath(generated, wrapper.parent)}"\n')
@@ -127,20 +131,16 @@ def write_if_changed(path: Path, text: str) -> None:
         path.write_text(text)
 
 
-def flavours(kernel: str, isa: str) -> list[tuple[str, str, tuple[str, ...], list[tuple[str, str]]]]:
-    """The name, the C type, the flags and the macros of each variant for one instruction set.
-
-    Kernels named ``narrow_*`` come only in float32, and those named ``dot_*`` only as dot products.
-    """
-    dtypes = {"narrow": ["float32"], "dot": []}.get(kernel.partition("_")[0], ISA["REAL_TYPES"])
-    return [(dtype, ISA["REAL_TYPES"][dtype][0], (), []) for dtype in dtypes] + [
+def flavours(types: list[str], isa: str) -> list[tuple[str, str, tuple[str, ...], list[tuple[str, str]]]]:
+    """The name, the C type, the flags and the macros of each variant for one instruction set."""
+    return [(dtype, c_type, (), []) for dtype, (c_type, _) in ISA["REAL_TYPES"].items() if dtype in types] + [
         (dot.name, "float", dot.flags, [("FC_DOT", "1"), (f"FC_DOT_{dot.name}", "1")])
         for dot in ISA["dots_for"](isa, sysconfig.get_platform())
-        if dot.terms in DOT_KERNELS.get(kernel, ())
+        if dot.terms in types
     ]
 
 
-def variants(kernel: str, generated: str) -> list[Extension]:
+def variants(kernel: str, types: list[str], generated: str) -> list[Extension]:
     wanted = os.environ.get("FASTCONV_BUILD_ISAS")
     return [
         compiled(
@@ -157,7 +157,7 @@ def variants(kernel: str, generated: str) -> list[Extension]:
             ],
         )
         for isa in ISA["isas_for"](sysconfig.get_platform())
-        for name, c_type, flags, macros in flavours(kernel, isa.name)
+        for name, c_type, flags, macros in flavours(types, isa.name)
         if not wanted or isa.name in wanted.split(",")
     ]
 
@@ -177,9 +177,9 @@ def extensions() -> list[Extension]:
     )
     result = []
     for module in modules:
-        if module.name in sources and is_kernel(sources[module.name]):
-            kernel = module.name.rpartition(".")[2]
-            if found := variants(kernel, module.sources[0]):
+        if module.name in sources and (types := types_of(sources[module.name])):
+            kernel = Path(sources[module.name]).relative_to(KERNELS).with_suffix("").as_posix()
+            if found := variants(kernel, types, module.sources[0]):
                 result.append(Variants(kernel, found))
         else:
             result.append(compiled(module.name, module.sources[0], [], []))

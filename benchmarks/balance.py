@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem, Order
 from fastconv._core.rnn import Network, RnnProblem
-from fastconv._heuristics.rounds import ENOUGH_ROUNDS
-from fastconv._planner.survey import Survey
+from fastconv._heuristics.partition import ENOUGH_ROUNDS
+from fastconv._planner.select import Survey
 from fastconv._solvers import REGISTRY
 
 from .cases import Case, ConvCase, RnnCase, load_cases

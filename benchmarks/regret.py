@@ -21,9 +21,9 @@ import fastconv as fc
 from fastconv._api.dispatch import describe
 from fastconv._core import settings
 from fastconv._planner.plan import Choice
-from fastconv._planner.search import Search
-from fastconv._planner.survey import CpuSurvey
-from fastconv._planner.trials import TRIALS, can_try
+from fastconv._planner.select import CpuSurvey
+from fastconv._planner.tuning.search import Search
+from fastconv._planner.tuning.trials import TRIALS, can_try
 
 from .cases import Case, ConvCase, RnnCase
 from .entrants import Entrant

@@ -7,7 +7,7 @@ from fastconv._core.affinity import kept_affinity as _kept_affinity
 
 try:
     with _kept_affinity():  # OpenMP binds the thread that loads it
-        _import_module("fastconv._kernels.team")
+        _import_module("fastconv._kernels.runtime.team")
 except ModuleNotFoundError as error:
     if not str(error.name).startswith("fastconv."):
         raise

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fastconv as fc
-from fastconv._kernels import team
+from fastconv._kernels.runtime import team
 
 team.check_scratch(True)
 

@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import fastconv as fc
-from fastconv._planner import database
-from fastconv._planner.location import database_path
+from fastconv._planner.tuning import database
+from fastconv._planner.tuning.location import database_path
 
 
 def test_a_context_nests_ends_on_an_error_and_keeps_to_its_thread():

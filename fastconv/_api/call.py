@@ -7,7 +7,6 @@ import numpy as np
 
 from fastconv._api.dispatch import Request
 from fastconv._api.exactness import ExactRoutine, gain_of, largest
-from fastconv._api.geometry import Geometry
 from fastconv._api.inputs import (
     HALVES,
     Array,
@@ -25,10 +24,11 @@ from fastconv._api.inputs import (
 from fastconv._api.post import Instruction, Program
 from fastconv._core import settings
 from fastconv._core.problem import ConvProblem, Order
-from fastconv._kernels.arrays import Allocator
-from fastconv._kernels.program import PostList
+from fastconv._graph.ops.geometry import Geometry
+from fastconv._kernels.runtime.arrays import Allocator
+from fastconv._kernels.runtime.program import PostList
 from fastconv._planner import plan_for
-from fastconv._solvers.folding import repeats_of
+from fastconv._solvers.conv_grad.padding import repeats_of
 from fastconv._solvers.routine import Routine
 
 #: A result of more elements is allocated before it is planned, so that one that cannot be fails at once.

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 
 from fastconv._api.call import Call, Described, apart_from
 from fastconv._api.dispatch import Request
-from fastconv._api.frame import Extent
 from fastconv._api.inputs import Array, apart, as_array, checked_out
 from fastconv._api.layers import Layer, Ready
 from fastconv._api.post import Post, Program, as_ops, instructions_of
@@ -19,11 +18,12 @@ from fastconv._api.stored import PICKLE_FORMAT, check_pickle_format, own_attribu
 from fastconv._core import checks
 from fastconv._core.cache import BoundedCache
 from fastconv._core.quantized import Quantized
-from fastconv._kernels.arrays import fingerprint
-from fastconv._kernels.bands import BandedProgram
-from fastconv._kernels.program import PostList
+from fastconv._graph.ops.axes import Extent
+from fastconv._kernels.runtime.arrays import fingerprint
+from fastconv._kernels.runtime.bands import BandedProgram
+from fastconv._kernels.runtime.program import PostList
 from fastconv._planner import circumstances, plan_for, thread_count
-from fastconv._solvers.chain import ChainProblem, Link
+from fastconv._solvers.bands import ChainProblem, Link
 
 
 class _Stage(NamedTuple):

@@ -10,14 +10,14 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastconv._api import quantized_conv
 from fastconv._api.call import Call, Described, checked_bias
 from fastconv._api.dispatch import cuda_calls, described_by, runs_on_device
-from fastconv._api.geometry import Options
 from fastconv._api.inputs import Array, apart, as_array
 from fastconv._api.post import Post, as_ops, instructions_of
 from fastconv._api.quantized_conv import is_quantized
-from fastconv._api.window import Padding, PerAxis
 from fastconv._core.cache import BoundedCache
 from fastconv._core.quantized import Quantized
-from fastconv._kernels.arrays import fingerprint
+from fastconv._graph.ops.geometry import Options
+from fastconv._graph.ops.window import Padding, PerAxis
+from fastconv._kernels.runtime.arrays import fingerprint
 from fastconv._planner import circumstances
 
 _calls: BoundedCache[Hashable, Call] = BoundedCache(256)

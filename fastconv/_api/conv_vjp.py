@@ -15,8 +15,8 @@ from fastconv._api.exactness import check_exact, could_round, gain_of, largest
 from fastconv._api.gradients import channel_sums, conv_backward_data, conv_backward_weights
 from fastconv._api.inputs import Array, DType, apart, arithmetic_type, as_array, checked_out, common_type
 from fastconv._api.post import Post, Program, as_ops, check_differentiable, instructions_of
-from fastconv._api.window import Window, is_sequence, per_axis
 from fastconv._core import checks, settings
+from fastconv._graph.ops.window import Window, is_sequence, per_axis
 
 Gradients = tuple[Array | None, Array | None, Array | None]
 

@@ -62,7 +62,7 @@ def runs_on_device(x: Any) -> bool:
 @cache
 def cuda_calls() -> Any:
     """The CUDA back end. It is imported when an array on a device is first met."""
-    return import_module("fastconv._api.cuda.calls")
+    return import_module("fastconv._cuda.calls")
 
 
 @lru_cache(maxsize=256)

@@ -24,8 +24,8 @@ from fastconv._api.post import Op, Program, check_differentiable, gradient_of, i
 from fastconv._core import checks
 from fastconv._core.cache import BoundedCache
 from fastconv._core.problem import ConvProblem, Order
-from fastconv._kernels.arrays import Allocator, fingerprint
-from fastconv._kernels.program import PostList
+from fastconv._kernels.runtime.arrays import Allocator, fingerprint
+from fastconv._kernels.runtime.program import PostList
 from fastconv._planner import circumstances
 from fastconv._solvers.routine import NO_WEIGHTS
 

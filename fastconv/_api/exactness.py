@@ -7,7 +7,7 @@ import numpy as np
 
 from fastconv._api.inputs import Array, DType
 from fastconv._api.post import OPCODES, Instruction, Program
-from fastconv._kernels.program import PostList
+from fastconv._kernels.runtime.program import PostList
 from fastconv._solvers.routine import Routine
 
 #: float64 holds every whole number below this.

@@ -10,12 +10,12 @@ from fastconv._api.call import Call, Described, result_type
 from fastconv._api.conv import run_once
 from fastconv._api.dispatch import Request, cuda_calls, described_by
 from fastconv._api.exactness import check_exact, could_round, largest
-from fastconv._api.geometry import Geometry, Options
 from fastconv._api.inputs import Array, arithmetic_type, as_array, is_float
-from fastconv._api.window import Padding, PerAxis, shape_argument
 from fastconv._core.cache import BoundedCache
 from fastconv._core.device import on_device
-from fastconv._kernels.arrays import Allocator, fingerprint
+from fastconv._graph.ops.geometry import Geometry, Options
+from fastconv._graph.ops.window import Padding, PerAxis, shape_argument
+from fastconv._kernels.runtime.arrays import Allocator, fingerprint
 from fastconv._planner import circumstances, plan_for
 
 

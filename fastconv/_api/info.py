@@ -8,9 +8,9 @@ import numpy as np
 from fastconv._core.machine import available_isas, cpu_name, this_machine, usable_cpus
 from fastconv._core.settings import get_config
 from fastconv._core.version import VERSION
-from fastconv._kernels.team import HAS_OPENMP
+from fastconv._kernels.runtime.team import HAS_OPENMP
 from fastconv._planner import thread_count
-from fastconv._planner.location import database_path
+from fastconv._planner.tuning.location import database_path
 
 
 def facts() -> dict[str, Any]:

@@ -9,7 +9,7 @@ from fastconv._core import checks
 from fastconv._core.device import misplaced, on_device
 from fastconv._core.masks import check_unmasked
 from fastconv._core.quantized import Quantized
-from fastconv._kernels.arrays import TYPE_NAMES, aligned_bytes
+from fastconv._kernels.runtime.arrays import TYPE_NAMES, aligned_bytes
 
 Array = NDArray[Any]
 DType = np.dtype[Any]

@@ -9,15 +9,15 @@ import numpy as np
 from fastconv._api.call import Described, apart_from, checked_bias
 from fastconv._api.dispatch import Request
 from fastconv._api.exactness import largest
-from fastconv._api.geometry import Geometry, Options
 from fastconv._api.inputs import Array, DType, apart, as_array, checked_out, is_float, type_name
 from fastconv._api.post import RELU, Op, Program, instructions_of
 from fastconv._api.quantize import Quantize
 from fastconv._core.problem import ConvProblem, IntegerProblem, Order
 from fastconv._core.quantized import Quantized, range_of
-from fastconv._kernels.program import PostList
+from fastconv._graph.ops.geometry import Geometry, Options
+from fastconv._kernels.runtime.program import PostList
 from fastconv._planner import plan_for
-from fastconv._solvers.integer_packs import BYTES, EXACT, QUANTIZED, REALS, IntegerRoutine, Scaling
+from fastconv._solvers.int8.tables import BYTES, EXACT, QUANTIZED, REALS, IntegerRoutine, Scaling
 
 #: No sum of this many products of bytes passes the range of int32.
 SAFE_TERMS = 33_025

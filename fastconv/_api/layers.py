@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastconv._api import quantized_layers
 from fastconv._api.call import Call, Described, checked_bias
 from fastconv._api.dispatch import Request
-from fastconv._api.geometry import Options
 from fastconv._api.inputs import Array, as_array, as_dtype
 from fastconv._api.integer_call import IntegerWeights
 from fastconv._api.post import Op, Post, Program, as_ops, instructions_of
@@ -21,13 +20,14 @@ from fastconv._api.stored import (
     own_attributes,
     restore_attributes,
 )
-from fastconv._api.stream import Framing, StreamState, advance, check_timeless, framing_of
-from fastconv._api.window import Padding, PerAxis
+from fastconv._api.stream import StreamState, StreamWindow, advance, check_timeless, framing_of
 from fastconv._core import checks
 from fastconv._core.cache import BoundedCache
 from fastconv._core.quantized import Quantized
-from fastconv._kernels.arrays import fingerprint
-from fastconv._kernels.program import PostList
+from fastconv._graph.ops.geometry import Options
+from fastconv._graph.ops.window import Padding, PerAxis
+from fastconv._kernels.runtime.arrays import fingerprint
+from fastconv._kernels.runtime.program import PostList
 from fastconv._planner import checked_method, circumstances
 
 #: A call, its packed weights, and the layer's own post-ops as instructions and as kernels read them.
@@ -78,7 +78,7 @@ class Layer:
         self._ready: BoundedCache[Hashable, Ready] = BoundedCache(32)
         self._packs: BoundedCache[Hashable, Any] = BoundedCache(4)
         self._quantized: BoundedCache[Hashable, Any] = BoundedCache(64)
-        self._streaming: tuple[Framing, Layer, Layer] | None = None
+        self._streaming: tuple[StreamWindow, Layer, Layer] | None = None
 
     @property
     def w(self) -> Array | Any:
@@ -170,7 +170,7 @@ class Layer:
             inner, cells = causal, values[framing.cells(0, 0)]
         return inner(chunk._with(cells) if isinstance(chunk, Quantized) else cells, post=post), state
 
-    def _for_streams(self) -> tuple[Framing, "Layer", "Layer"]:
+    def _for_streams(self) -> tuple[StreamWindow, "Layer", "Layer"]:
         """Also the layer for a chunk joined to the cells before it, and one that takes an empty chunk."""
         framing, options = framing_of(self._options)
         check_timeless(self._ops, framing)

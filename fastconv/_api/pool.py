@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 from fastconv._api.dispatch import described_by
 from fastconv._api.inputs import Array
 from fastconv._api.pool_call import PoolOptions, as_pooled, describe_pool, pool_call
-from fastconv._api.window import Padding, PerAxis
 from fastconv._core.quantized import Quantized
+from fastconv._graph.ops.window import Padding, PerAxis
 
 
 @described_by(partial(describe_pool, "max_pool"))

@@ -9,16 +9,16 @@ from numpy.typing import ArrayLike
 
 from fastconv._api.call import Described, result_type
 from fastconv._api.dispatch import Request
-from fastconv._api.frame import Frame
-from fastconv._api.geometry import Options
 from fastconv._api.inputs import HALVES, Array, DType, apart, as_array, checked_out, is_float, type_name
-from fastconv._api.window import Padding, Pads, PerAxis, Window, is_sequence, per_axis
 from fastconv._core import checks
 from fastconv._core.cache import BoundedCache
 from fastconv._core.pool import PoolProblem
 from fastconv._core.problem import Order
 from fastconv._core.quantized import Quantized
-from fastconv._kernels.arrays import fingerprint
+from fastconv._graph.ops.axes import AxisMap
+from fastconv._graph.ops.geometry import Options
+from fastconv._graph.ops.window import Padding, Pads, PerAxis, Window, is_sequence, per_axis
+from fastconv._kernels.runtime.arrays import fingerprint
 from fastconv._planner import circumstances
 from fastconv._solvers.routine import NO_WEIGHTS
 
@@ -69,7 +69,7 @@ def _arithmetic(kind: str, x_type: DType, result: DType, taps: int) -> str:
     return "float64" if is_wide or type_name(result) == "float64" else "float32"
 
 
-def _quantized_type(x: Quantized, frame: Frame, out: Array | None) -> DType:
+def _quantized_type(x: Quantized, frame: AxisMap, out: Array | None) -> DType:
     if x.axis not in (None, frame.channel_dimension):
         raise ValueError(
             f"x has its scales along axis {x.axis}, but its channels are axis={frame.channel_dimension}"
@@ -91,7 +91,9 @@ def describe_pool(kind: str, x: ArrayLike | Quantized, size: PerAxis, **keywords
             "as size, x must have both N and C"
         )
     kernel = per_axis("size", size, rank)
-    frame = Frame.of("x", x.shape, rank, checks.flag("channels_last", given.channels_last), f"size {kernel}")
+    frame = AxisMap.of(
+        "x", x.shape, rank, checks.flag("channels_last", given.channels_last), f"size {kernel}"
+    )
     _, channels, sizes = frame.extent(x.shape)
     options = Options.of(
         (channels, min(channels, 1), *kernel),

@@ -14,12 +14,12 @@ from fastconv._api.inputs import Array, apart, as_array, common_type, type_name
 from fastconv._api.pool import avg_pool, max_pool
 from fastconv._api.pool_call import PoolCall, PoolOptions, pool_call
 from fastconv._api.post import with_operand
-from fastconv._api.window import PerAxis
 from fastconv._core.cache import BoundedCache
 from fastconv._core.pool import PoolProblem, window_cells
 from fastconv._core.problem import Order
-from fastconv._heuristics.pool import overlap
-from fastconv._kernels.program import PostList
+from fastconv._graph.ops.window import PerAxis
+from fastconv._heuristics.nn.pool import overlap
+from fastconv._kernels.runtime.program import PostList
 from fastconv._planner import plan_for
 from fastconv._solvers.routine import NO_WEIGHTS
 
@@ -39,7 +39,7 @@ class _Gradient:
         self.largest, self.dtype = conv.kind == "max_pool", common_type(result)
         is_long = window_cells(conv) > _MOST_CELLS if self.largest else overlap(conv) > _MOST_SHARES
         if conv.dtype == "float32" and (is_long or type_name(self.dtype) == "float64"):
-            problem = problem.changed(dtype="float64", x_order=conv.x_order._replace(plain=False))
+            problem = problem.changed(dtype="float64", x_order=conv.x_order._replace(is_contiguous=False))
         self.real = np.dtype(problem.dtype)
         self.new_pooled = geometry.frame.allocator(geometry.y, self.real, True)
         self.new_dx = [geometry.frame.allocator(geometry.x, self.dtype, inner) for inner in (False, True)]

@@ -9,7 +9,7 @@ import numpy as np
 from fastconv._api.inputs import Array
 from fastconv._core import checks
 from fastconv._core.device import misplaced, on_device
-from fastconv._kernels.opcodes import Opcode
+from fastconv._kernels.primitives.opcodes import Opcode
 
 OPCODES = {name: int(code) for name, code in Opcode.__members__.items()}
 

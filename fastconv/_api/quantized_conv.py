@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastconv._api.call import Described, result_type
-from fastconv._api.geometry import Options
 from fastconv._api.inputs import FLOAT32, FLOAT64, Array, DType, as_array, checked_out, is_float, type_name
 from fastconv._api.integer_call import (
     IntegerCall,
@@ -19,7 +18,8 @@ from fastconv._api.post import Op, check_ending, instructions_of
 from fastconv._api.quantize import Quantize
 from fastconv._core.cache import BoundedCache
 from fastconv._core.quantized import Quantized
-from fastconv._kernels.arrays import fingerprint
+from fastconv._graph.ops.geometry import Options
+from fastconv._kernels.runtime.arrays import fingerprint
 from fastconv._planner import circumstances
 
 _calls: BoundedCache[Hashable, IntegerCall] = BoundedCache(256)

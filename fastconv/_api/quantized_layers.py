@@ -16,7 +16,7 @@ from fastconv._api.integer_call import (
 from fastconv._api.post import Op, instructions_of
 from fastconv._api.quantized_conv import Ending, packed_for, reals_of
 from fastconv._core.quantized import Quantized
-from fastconv._kernels.arrays import fingerprint
+from fastconv._kernels.runtime.arrays import fingerprint
 from fastconv._planner import circumstances
 
 if TYPE_CHECKING:

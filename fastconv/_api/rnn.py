@@ -14,7 +14,7 @@ from fastconv._api.rnn_weights import has_rows, read_stack, selected, with_rows
 from fastconv._core import checks
 from fastconv._core.cache import BoundedCache
 from fastconv._core.cells import CELLS
-from fastconv._kernels.arrays import fingerprint
+from fastconv._kernels.runtime.arrays import fingerprint
 from fastconv._planner import circumstances
 
 LstmState = tuple[ArrayLike | None, ArrayLike | None]

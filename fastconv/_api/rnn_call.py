@@ -10,11 +10,11 @@ from fastconv._api.inputs import FLOAT32, Array, arithmetic_type, as_array, comm
 from fastconv._api.rnn_weights import Stack, converted, is_native
 from fastconv._core import checks
 from fastconv._core.rnn import Network, RnnProblem
-from fastconv._kernels.arrays import Allocator
-from fastconv._kernels.rnn_ranks import Ranks
-from fastconv._solvers.rnn import Forward, Packs, States
-from fastconv._solvers.rnn_packs import Slots
-from fastconv._solvers.rnn_tape import Tape
+from fastconv._kernels.rnn.ranks import Ranks
+from fastconv._kernels.runtime.arrays import Allocator
+from fastconv._solvers.rnn.forward import Forward, Packs, States
+from fastconv._solvers.rnn.packs import Slots
+from fastconv._solvers.rnn.tape import Tape
 
 # The axes of a sequence: 0 is time, 1 the sample, 2 the unit.
 TIME_FIRST, BATCH_FIRST, UNBATCHED, STEP, UNBATCHED_STEP = b"\0\1\2", b"\1\0\2", b"\0\2", b"\1\2", b"\2"

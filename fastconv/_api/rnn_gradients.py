@@ -9,10 +9,10 @@ from fastconv._api.dispatch import check_real_weights
 from fastconv._api.inputs import Array, as_array
 from fastconv._api.rnn_call import BATCH_FIRST, TIME_FIRST, Call, as_states
 from fastconv._api.rnn_weights import with_rows
-from fastconv._kernels.arrays import Allocator
-from fastconv._solvers.rnn import States
-from fastconv._solvers.rnn_backward import Arguments, Backward
-from fastconv._solvers.rnn_packs import Slots
+from fastconv._kernels.runtime.arrays import Allocator
+from fastconv._solvers.rnn.backward import Arguments, Backward
+from fastconv._solvers.rnn.forward import States
+from fastconv._solvers.rnn.packs import Slots
 
 
 class Gradients:

@@ -21,7 +21,7 @@ from fastconv._api.stored import (
 )
 from fastconv._core import checks
 from fastconv._core.cache import BoundedCache
-from fastconv._kernels.arrays import fingerprint
+from fastconv._kernels.runtime.arrays import fingerprint
 from fastconv._planner import checked_method, circumstances
 
 Given = TypeVar("Given")

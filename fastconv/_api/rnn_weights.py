@@ -11,7 +11,7 @@ from fastconv._core import checks
 from fastconv._core.cells import CELLS
 from fastconv._core.quantized import Quantized
 from fastconv._core.rnn import WEIGHT_KINDS, Network, weight_key
-from fastconv._solvers.rnn_packs import Slots
+from fastconv._solvers.rnn.packs import Slots
 
 _KEY = r"((?:weight|bias)_[a-z]+)(?:_l(0|[1-9][0-9]{0,8}))?(_reverse)?"
 _TITLES = {"rnn": "a plain RNN", "gru": "a GRU", "lstm": "an LSTM"}

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastconv._api.geometry import Options
 from fastconv._api.inputs import Array, common_type, is_float
 from fastconv._api.post import Op
 from fastconv._api.stored import PICKLE_FORMAT, check_pickle_format
+from fastconv._graph.ops.geometry import Options
 
 
-class Framing(NamedTuple):
+class StreamWindow(NamedTuple):
     """How a causal layer reads a stream. A step reads `span` cells, and moves on by `stride`."""
 
     span: int
@@ -27,7 +27,7 @@ class Framing(NamedTuple):
         return (..., slice(start, end), slice(None)) if self.channels_last else (..., slice(start, end))
 
 
-def framing_of(options: Options) -> tuple[Framing, Options]:
+def framing_of(options: Options) -> tuple[StreamWindow, Options]:
     """Also the options of the layer that gives a chunk's result from the joined cells."""
     window, mode = options.window, options.padding_mode
     if len(window.kernel) != 1:
@@ -42,7 +42,7 @@ def framing_of(options: Options) -> tuple[Framing, Options]:
         earlier = (span - 1) // stride
         trimmed = window._replace(padding=((earlier * stride, max(0, span - stride)),))
         inner = options._replace(window=trimmed, output_padding=(max(0, stride - span),))
-        return Framing(earlier + 1, 1, options.channels_last, False), inner
+        return StreamWindow(earlier + 1, 1, options.channels_last, False), inner
     if window.padding not in ("causal", ((span - 1, 0),)):
         raise ValueError(f'stream needs padding="causal", got padding={window.padding!r}')
     if mode not in ("zeros", "replicate") and span > 1:
@@ -50,10 +50,10 @@ def framing_of(options: Options) -> tuple[Framing, Options]:
             f'padding_mode={mode!r} needs cells that have not come yet; stream with "zeros" or "replicate"'
         )
     inner = options._replace(window=window._replace(padding="valid"), padding_mode="zeros")
-    return Framing(span, stride, options.channels_last, mode == "replicate"), inner
+    return StreamWindow(span, stride, options.channels_last, mode == "replicate"), inner
 
 
-def check_timeless(ops: Sequence[Op], framing: Framing) -> None:
+def check_timeless(ops: Sequence[Op], framing: StreamWindow) -> None:
     for op in ops:
         operands = [i.operand for i in op.instructions if i.operand is not None and not i.per_channel]
         if any((1, 1, *operand.shape)[-1 - framing.channels_last] != 1 for operand in operands):
@@ -71,7 +71,7 @@ class StreamState:
 
     __slots__ = ("_buffer", "_end", "_framing", "_room", "_start")
 
-    def __init__(self, framing: Framing, buffer: Array, start: int, end: int) -> None:
+    def __init__(self, framing: StreamWindow, buffer: Array, start: int, end: int) -> None:
         self._framing, self._buffer, self._start, self._end = framing, buffer, start, end
         self._room = [True]  # taken by `pop`, which only one thread can do
 
@@ -92,17 +92,17 @@ class StreamState:
 def restored_state(version: int, framing: tuple[Any, ...], kept: Array, skipped: int) -> StreamState:
     """Pickles name this function and its module, so neither may move."""
     check_pickle_format("state", version)
-    own = Framing(*framing)
+    own = StreamWindow(*framing)
     return StreamState(own, kept, skipped, kept.shape[-1 - own.channels_last])
 
 
-def _with_length(like: Array, framing: Framing, length: int, dtype: Any) -> Array:
+def _with_length(like: Array, framing: StreamWindow, length: int, dtype: Any) -> Array:
     shape = list(like.shape)
     shape[-1 - framing.channels_last] = length
     return np.empty_like(like, dtype, shape=shape)
 
 
-def _check_state(framing: Framing, chunk: Array, state: object) -> None:
+def _check_state(framing: StreamWindow, chunk: Array, state: object) -> None:
     if not isinstance(state, StreamState):
         raise TypeError(f"state must be None or what stream returned, got {type(state).__name__}")
     if state._framing != framing:
@@ -121,7 +121,7 @@ def _check_state(framing: Framing, chunk: Array, state: object) -> None:
 
 
 def advance(
-    framing: Framing, chunk: Array, state: StreamState | None
+    framing: StreamWindow, chunk: Array, state: StreamState | None
 ) -> tuple[Array | None, StreamState | None]:
     """The cells that give this chunk's outputs, None if it has none; and the next state."""
     if state is not None:

@@ -48,7 +48,7 @@ def tune(
     >>> fc.explain(fc.conv, x, w, padding=2).tuned
     True
     """
-    from fastconv._planner.tuning import tune_problem
+    from fastconv._planner.tuning.tuner import tune_problem
 
     if isinstance(budget, bool) or not isinstance(budget, Real):
         raise TypeError(f"budget must be a number of seconds, got {budget!r}")

@@ -13,7 +13,7 @@ from fastconv._cli.limits import check_size
 from fastconv._cli.output import Report, duration, print_json
 from fastconv._cli.peak import measure_peak
 from fastconv._cli.workloads import Workload, workload_of
-from fastconv._planner.samples import TOLERANCE
+from fastconv._planner.tuning.samples import TOLERANCE
 
 #: What runs when no problem is given.
 WELL_KNOWN = """

@@ -11,10 +11,11 @@ from fastconv._cli.output import Report, duration, print_json
 from fastconv._cli.workloads import Workload
 from fastconv._core.machine import cpu_name
 from fastconv._core.version import VERSION
-from fastconv._planner import database, thread_count
-from fastconv._planner.location import database_path
-from fastconv._planner.records import RECORDS, Record
-from fastconv._planner.tuning import tune_problem
+from fastconv._planner import thread_count
+from fastconv._planner.tuning import database
+from fastconv._planner.tuning.location import database_path
+from fastconv._planner.tuning.records import RECORDS, Record
+from fastconv._planner.tuning.tuner import tune_problem
 
 _PATIENCE_SECONDS = 5.0
 

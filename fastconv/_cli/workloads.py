@@ -12,7 +12,7 @@ from fastconv import reference
 from fastconv._cli.cases import Case
 from fastconv._core.problem import ConvProblem, Order
 from fastconv._core.rnn import RnnProblem
-from fastconv._planner.samples import Array, in_order, noise, relative_error, rnn_sample
+from fastconv._planner.tuning.samples import Array, in_order, noise, relative_error, rnn_sample
 
 
 class Workload(NamedTuple):

@@ -1,6 +1,6 @@
 """Asks an x86 CPU what it can do. Elsewhere every answer is zero."""
 
-cdef extern from "simd.h" nogil:
+cdef extern from "runtime/platform.h" nogil:
     void fc_cpuid(unsigned leaf, unsigned subleaf, unsigned* registers)
     unsigned fc_xgetbv()
 

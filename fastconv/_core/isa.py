@@ -86,5 +86,6 @@ def dots_for(isa: str, architecture: str | None = None) -> tuple[Dot, ...]:
 
 
 def variant_name(kernel: str, isa: str, dtype: str) -> str:
-    """The module that holds `kernel` compiled for one instruction set, and one type or dot product."""
-    return f"{VARIANTS}.{kernel}_{isa}_{REAL_TYPES[dtype][1] if dtype in REAL_TYPES else dtype}"
+    """The module that holds a kernel such as ``conv/dense``, compiled for one instruction set, and one type or dot product."""
+    suffix = REAL_TYPES[dtype][1] if dtype in REAL_TYPES else dtype
+    return f"{VARIANTS}.{kernel.replace('/', '_')}_{isa}_{suffix}"

@@ -17,12 +17,16 @@ class Order(NamedTuple):
     #: Whether neighbouring channels are closer than neighbouring pixels.
     channels_inner: bool
     #: Whether it has the arithmetic's own type, is aligned, and is dense along its inner axis.
-    plain: bool = True
-    #: False if it would be plain, but that it holds 16-bit floats.
+    is_contiguous: bool = True
+    #: False if it would be contiguous, but that it holds 16-bit floats.
     wide: bool = True
 
     def __str__(self) -> str:
-        return ("nhwc" if self.channels_inner else "nchw") + ("" if self.plain else "-strided")
+        return ("nhwc" if self.channels_inner else "nchw") + ("" if self.is_contiguous else "-strided")
+
+    def __repr__(self) -> str:
+        """As the keys of the tuning database spell it."""
+        return f"Order(channels_inner={self.channels_inner}, plain={self.is_contiguous}, wide={self.wide})"
 
 
 class ConvProblem(NamedTuple):

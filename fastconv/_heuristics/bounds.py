@@ -4,8 +4,8 @@ from math import prod
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics.dense import PLANAR_PENALTY, SUM_CYCLES, TAP_CYCLES
-from fastconv._heuristics.padding import real_taps
+from fastconv._heuristics.conv.dense import PLANAR_PENALTY, SUM_CYCLES, TAP_CYCLES
+from fastconv._heuristics.conv.padding import real_taps
 from fastconv._heuristics.threads import round_up
 
 #: For each row of a tile that is one vector wide, which the decoder bounds.

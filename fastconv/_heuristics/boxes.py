@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine, with_threads
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
-from fastconv._heuristics.rounds import Parts, Rounds
+from fastconv._heuristics.partition import PartitionSearch, Parts
 from fastconv._heuristics.staging import Window, reach_of
 from fastconv._heuristics.threads import CACHE_LINE, TEAM_CYCLES, ceil_div, useful_threads
 
@@ -101,16 +101,16 @@ class Tiling(ABC):
                 box[axis] = min(box[axis], -(-box[axis] // (unit * count)) * unit)
         return box
 
-    def cut(self, parts: tuple[int, ...]) -> "Cut":
+    def cut(self, parts: tuple[int, ...]) -> "Partition":
         box = self.box_of(parts)
-        return Cut(parts, tuple(box), self.cycles(box) + BOX_CYCLES)
+        return Partition(parts, tuple(box), self.cycles(box) + BOX_CYCLES)
 
     def most_parts(self) -> tuple[int, ...]:
         """The units along each axis."""
         return tuple(map(ceil_div, self.extent, self.unit))
 
 
-class Cut(NamedTuple):
+class Partition(NamedTuple):
     parts: tuple[int, ...]
     box: tuple[int, ...]
     box_cycles: float
@@ -144,7 +144,7 @@ def _most_scratch(tiling: Tiling) -> int:
     return min(tiling.most_scratch(), machine.workspace_limit // machine.threads)
 
 
-def fit_cache(tiling: Tiling) -> Cut:
+def fit_cache(tiling: Tiling) -> Partition:
     """The cut for one thread."""
     box, most = list(tiling.extent), _most_scratch(tiling)
     if (size := tiling.footprint(box)) > tiling.budget:
@@ -166,17 +166,17 @@ def _first_divisible(tiling: Tiling, box: Box) -> int | None:
     return next((axis for axis in tiling.order if box[axis] > tiling.unit[axis]), None)
 
 
-def work_share(tiling: Tiling, cut: Cut) -> float:
+def work_share(tiling: Tiling, cut: Partition) -> float:
     """The mean box over the largest."""
     return prod(tiling.extent) / (prod(cut.parts) * prod(cut.box))
 
 
-def _makespan(tiling: Tiling, cut: Cut, threads: int) -> float:
+def _makespan(tiling: Tiling, cut: Partition, threads: int) -> float:
     """When the last thread is done. With many rounds, smaller boxes make up for the larger."""
     return cut.box_cycles * (1 + (prod(cut.parts) - 1) // threads * work_share(tiling, cut))
 
 
-def _for_few(tiling: Tiling, cut: Cut, threads: int) -> tuple[float, Cut]:
+def _for_few(tiling: Tiling, cut: Partition, threads: int) -> tuple[float, Partition]:
     """One or two threads. Add parts along one axis after another, for an even count, while that pays."""
     time = _makespan(tiling, cut, threads)
     while threads == 2 and 2 * time > 1.04 * cut.cycles * work_share(tiling, cut):
@@ -192,10 +192,10 @@ def _for_few(tiling: Tiling, cut: Cut, threads: int) -> tuple[float, Cut]:
         time, cut = best
     workers = min(threads, prod(cut.parts))
     balance = min(1.0, cut.cycles * work_share(tiling, cut) / (time * workers))
-    return time, Cut(cut.parts, cut.box, cut.box_cycles, workers, balance)
+    return time, Partition(cut.parts, cut.box, cut.box_cycles, workers, balance)
 
 
-def _for_team(tiling: Tiling, start: Cut, threads: int) -> tuple[float, Cut]:
+def _for_team(tiling: Tiling, start: Partition, threads: int) -> tuple[float, Partition]:
     def cycles(parts: Parts) -> float:
         return (tiling.cycles(tiling.box_of(parts)) + BOX_CYCLES) * (CUT_ROWS if parts[WIDTH] > 1 else 1)
 
@@ -209,13 +209,17 @@ def _for_team(tiling: Tiling, start: Cut, threads: int) -> tuple[float, Cut]:
             and cycles(parts) <= LONGEST_BOX_CYCLES
         )
 
-    found = Rounds(tiling.most_parts(), threads, tiling.skew, cycles, fits).quickest(start.parts)
+    found = PartitionSearch(tiling.most_parts(), threads, tiling.skew, cycles, fits).quickest(start.parts)
     workers = min(threads, prod(found.parts))
     box = tuple(tiling.box_of(found.parts))
-    return found.time, Cut(found.parts, box, found.box_cycles, workers, found.balance * threads / workers)
+    return found.time, Partition(
+        found.parts, box, found.box_cycles, workers, found.balance * threads / workers
+    )
 
 
-def deal(tiling: Tiling, repeats: int = 1, start: Cut | None = None, threads: int = 0) -> Cut:
+def partition(
+    tiling: Tiling, repeats: int = 1, start: Partition | None = None, threads: int = 0
+) -> Partition:
     """The cut for `threads`, or for the machine's, from the `start` for one.
 
     Each task computes `repeats` boxes.

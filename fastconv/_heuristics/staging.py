@@ -135,13 +135,13 @@ def move_cycles(order: Order, channels_inner: bool, channels: int, width: int, l
     if channels == 1:
         inner = width
     elif order.channels_inner != channels_inner:
-        if 2 * min(channels, width) < lanes or not order.plain:
+        if 2 * min(channels, width) < lanes or not order.is_contiguous:
             return 1.3 + 12 / (channels * width)
         whole = -(-channels // lanes) * -(-width // lanes) * lanes * lanes
         return (0.1 + 6 / lanes) * whole / (channels * width)
     elif channels_inner:
         inner *= width
-    if not order.plain or 2 * inner < lanes:
+    if not order.is_contiguous or 2 * inner < lanes:
         return 1.0 + 4 / inner
     return 2 / lanes + 4 / inner
 

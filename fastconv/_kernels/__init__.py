@@ -20,5 +20,5 @@ def exported(module: str, kernel: str, function: str) -> int:
     """
     package, _, name = module.rpartition(".")
     suffix = "_".join(name.split("_")[-2:])
-    address: int = importlib.import_module(f"{package}.{kernel}_{suffix}").EXPORTS[function]
+    address: int = importlib.import_module(f"{package}.{kernel.replace('/', '_')}_{suffix}").EXPORTS[function]
     return address

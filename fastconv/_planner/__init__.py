@@ -7,10 +7,10 @@ from fastconv._core import checks, settings
 from fastconv._core.cache import BoundedCache
 from fastconv._core.device import DeviceProblem
 from fastconv._core.machine import cpu_name, default_threads, usable_cpus
-from fastconv._kernels.team import HAS_OPENMP, max_threads
+from fastconv._kernels.runtime.team import HAS_OPENMP, max_threads
 from fastconv._planner.plan import Plan
-from fastconv._planner.records import RECORDS
-from fastconv._planner.survey import CpuSurvey
+from fastconv._planner.select import CpuSurvey
+from fastconv._planner.tuning.records import RECORDS
 from fastconv._solvers import REGISTRY
 from fastconv._solvers.protocol import Problem
 
@@ -68,7 +68,7 @@ def plan_for(problem: Problem, method: object = "auto", workers: object = None, 
         )
         plan._log()
     if current.tune and measure and not plan.tuned:
-        from fastconv._planner.tuning import tune_new
+        from fastconv._planner.tuning.tuner import tune_new
 
         return tune_new(problem, method, threads)
     return plan

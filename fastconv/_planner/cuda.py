@@ -10,15 +10,15 @@ import numpy as np
 from fastconv._core import checks, settings
 from fastconv._core.cache import BoundedCache
 from fastconv._core.device import DeviceProblem
-from fastconv._heuristics.cuda.launch import image_elements
-from fastconv._kernels.cuda import cupy
+from fastconv._cuda.heuristics.launch import image_elements
+from fastconv._cuda.kernels import cupy
+from fastconv._cuda.solvers import REGISTRY
+from fastconv._cuda.solvers.forward import NO_STEPS, Finish, Quantization
 from fastconv._planner.plan import Choice, Plan, debug
-from fastconv._planner.records import RECORDS, Record, Scope
-from fastconv._planner.search import Outcome, Run, Search, Trial
-from fastconv._planner.survey import Survey
-from fastconv._planner.tuning import SETTING_BUDGET
-from fastconv._solvers.cuda import REGISTRY
-from fastconv._solvers.cuda.forward import NO_STEPS, Finish, Quantization
+from fastconv._planner.select import Survey
+from fastconv._planner.tuning.records import RECORDS, Record, Scope
+from fastconv._planner.tuning.search import Outcome, Run, Search, Trial
+from fastconv._planner.tuning.tuner import SETTING_BUDGET
 from fastconv._solvers.protocol import Target
 
 #: A timed run repeats a kernel for about this many cycles, so that waiting for it is a small part.

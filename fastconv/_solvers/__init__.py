@@ -10,7 +10,7 @@ Solvers = tuple[Solver[Any, Any], ...]
 
 
 def _named(path: str) -> Any:
-    module, _, name = path.partition(".")
+    module, _, name = path.rpartition(".")
     return getattr(import_module(f"{__name__}.{module}"), name)
 
 
@@ -20,39 +20,39 @@ def _made(*paths: str) -> Solvers:
 
 def _forward() -> Solvers:
     return (
-        *_made("dense.DenseChannels", "dense.DensePixels", "scatter.DenseScatter"),
-        *_made("depthwise.DepthwiseChannels", "depthwise.DepthwiseWidth"),
-        *map(_named("winograd.Winograd"), (4, 2)),
-        *_made("fft.Fft", "plain.Plain"),
-        _named("narrow.BFLOAT16_DENSE"),
+        *_made("conv.dense.DenseChannels", "conv.dense.DensePixels", "conv.scatter.DenseScatter"),
+        *_made("conv.depthwise.DepthwiseChannels", "conv.depthwise.DepthwiseWidth"),
+        *map(_named("conv.winograd.Winograd"), (4, 2)),
+        *_made("fft.solver.Fft", "conv.no_workspace.Plain"),
+        _named("int8.conv.BFLOAT16_DENSE"),
     )
 
 
 def _weights() -> Solvers:
     return (
-        *_made("dense_weights.Strips", "dense_weights.Tiles"),
-        *_made("depthwise_weights.DepthwiseChannelsWeights", "depthwise_weights.DepthwiseWidthWeights"),
-        *_made("fft.Fft"),
-        *map(_named("winograd.WinogradWeights"), (4, 2)),
-        *_made("plain.PlainWeights"),
+        *_made("conv_grad.dense.Strips", "conv_grad.dense.Tiles"),
+        *_made("conv_grad.depthwise.DepthwiseChannelsWeights", "conv_grad.depthwise.DepthwiseWidthWeights"),
+        *_made("fft.solver.Fft"),
+        *map(_named("conv.winograd.WinogradWeights"), (4, 2)),
+        *_made("conv.no_workspace.PlainWeights"),
     )
 
 
 _KINDS: dict[str, Callable[[], Solvers]] = {
     "forward": _forward,
-    "transposed": lambda: tuple(map(_named("folding.Folding"), REGISTRY["forward"])),
+    "transposed": lambda: tuple(map(_named("conv_grad.padding.PadGradient"), REGISTRY["forward"])),
     "weights": _weights,
-    "integer": lambda: _named("narrow.INTEGER_SOLVERS"),
-    "rnn": lambda: _made("rnn.Fused", "rnn.Merged"),
-    "rnn_backward": lambda: _made("rnn_backward.ThroughTime"),
-    "max_pool": lambda: _made("pool.PoolChannels", "pool.PoolWidth", "pool.PoolPieces"),
-    "avg_pool": lambda: _made("pool.PoolChannels", "pool.PoolWidth", "pool.PoolPieces"),
-    "pool_winners": lambda: _made("pool.PoolChannels", "pool.PoolPieces"),
-    "max_pool_gradient": lambda: _made("pool.PoolGradient"),
-    "avg_pool_gradient": lambda: _made("pool.PoolGradient"),
-    "chain": lambda: _made("chain.Banded"),
-    "pointwise": lambda: _made("pointwise.Pointwise"),
-    "bias": lambda: _made("pointwise.Pointwise"),
+    "integer": lambda: _named("int8.conv.INTEGER_SOLVERS"),
+    "rnn": lambda: _made("rnn.forward.Fused", "rnn.forward.Merged"),
+    "rnn_backward": lambda: _made("rnn.backward.ThroughTime"),
+    "max_pool": lambda: _made("nn.pool.PoolChannels", "nn.pool.PoolWidth", "nn.pool.PoolPieces"),
+    "avg_pool": lambda: _made("nn.pool.PoolChannels", "nn.pool.PoolWidth", "nn.pool.PoolPieces"),
+    "pool_winners": lambda: _made("nn.pool.PoolChannels", "nn.pool.PoolPieces"),
+    "max_pool_gradient": lambda: _made("nn.pool.PoolGradient"),
+    "avg_pool_gradient": lambda: _made("nn.pool.PoolGradient"),
+    "chain": lambda: _made("bands.Banded"),
+    "pointwise": lambda: _made("nn.elementwise.Pointwise"),
+    "bias": lambda: _made("nn.elementwise.Pointwise"),
 }
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from fastconv._heuristics.staging import Window
-from fastconv._kernels.program import PostList
-from fastconv._solvers.pieces import View
+from fastconv._kernels.runtime.program import PostList
+from fastconv._solvers.conv.phases import View
 
 Array = NDArray[Any]
 #: A kernel's address, and its constants.

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import fastconv as fc
-from fastconv._kernels.arrays import Allocator
+from fastconv._kernels.runtime.arrays import Allocator
 
 Array = NDArray[Any]
 DType = np.dtype[Any]

@@ -12,8 +12,8 @@ from benchmarks.balance import CORES, LEAST_BALANCE, MACHINES, planned
 from benchmarks.cases import ConvCase, RnnCase
 from fastconv import _planner
 from fastconv._core.machine import with_threads
-from fastconv._heuristics.rounds import Rounds
-from fastconv._kernels.team import HAS_OPENMP
+from fastconv._heuristics.partition import PartitionSearch
+from fastconv._kernels.runtime.team import HAS_OPENMP
 
 
 def layer(batch, inputs, outputs, size, kernel, stride=1, groups=1, family="dense"):
@@ -53,7 +53,7 @@ def search(units, threads):
     def cycles(parts):
         return prod(-(-count // part) for count, part in zip(units, parts, strict=True))
 
-    return Rounds(units, threads, 1, cycles, lambda parts: True), cycles
+    return PartitionSearch(units, threads, 1, cycles, lambda parts: True), cycles
 
 
 def test_the_balance_of_a_cut_is_its_work_over_the_teams_time():
@@ -68,7 +68,7 @@ def test_the_balance_of_a_cut_is_its_work_over_the_teams_time():
 def test_the_search_comes_near_the_best_of_all_cuts(units, threads):
     rounds, cycles = search(units, threads)
     cuts = product(*(range(1, count + 1) for count in units))
-    least = min(rounds.dealt(parts, cycles(parts)).time for parts in cuts)
+    least = min(rounds.scored(parts, cycles(parts)).time for parts in cuts)
     assert least <= rounds.quickest((1, 1, 1)).time <= 1.16 * least
 
 

@@ -9,10 +9,10 @@ from support.convolutions import FORWARD, MODES, PASSES, assert_equal, case, for
 
 import fastconv as fc
 from fastconv import reference
-from fastconv._heuristics.fft import FftConfig
-from fastconv._heuristics.fft_lengths import LENGTHS
-from fastconv._kernels.team import HAS_OPENMP
-from fastconv._solvers.fft_routines import FftRoutine
+from fastconv._heuristics.fft.blocks import FftConfig
+from fastconv._heuristics.fft.lengths import LENGTHS
+from fastconv._kernels.runtime.team import HAS_OPENMP
+from fastconv._solvers.fft.forward import FftRoutine
 
 #: Channels, size, kernel and options.
 LAYERS = {

@@ -6,7 +6,7 @@ from support.convolutions import PASSES, case, pick
 
 import fastconv as fc
 from fastconv import reference
-from fastconv._solvers.fft_routines import FftRoutine
+from fastconv._solvers.fft.forward import FftRoutine
 
 TOLERANCE = {"float32": 1e-4, "float64": 1e-11}
 #: Channels, size, kernel and options.

@@ -7,9 +7,9 @@ import pytest
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import WIDTH, ConvProblem, Order
-from fastconv._heuristics import fft_lengths
 from fastconv._heuristics.boxes import fit_cache
-from fastconv._heuristics.depthwise import VectorConfig, VectorTiling
+from fastconv._heuristics.conv.depthwise import VectorConfig, VectorTiling
+from fastconv._heuristics.fft import lengths as fft_lengths
 from fastconv._heuristics.threads import even_block, thread_balance
 from fastconv._solvers import REGISTRY
 

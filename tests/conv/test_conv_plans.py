@@ -8,7 +8,7 @@ from support.convolutions import FORWARD, LAYERS, PASSES, assert_equal, case, la
 
 import fastconv as fc
 from fastconv._core.machine import usable_cpus
-from fastconv._kernels.team import HAS_OPENMP
+from fastconv._kernels.runtime.team import HAS_OPENMP
 from fastconv._solvers import REGISTRY
 
 each_pass = pytest.mark.parametrize("name", PASSES)

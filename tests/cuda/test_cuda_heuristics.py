@@ -9,15 +9,15 @@ import pytest
 
 from fastconv._core.device import Device, DeviceProblem
 from fastconv._core.problem import ConvProblem, Order
-from fastconv._heuristics.cuda import boxes
-from fastconv._heuristics.cuda.launch import Work
-from fastconv._heuristics.cuda.windows import forward_window, transposed_window
-from fastconv._kernels.cuda import FOLDER
-from fastconv._kernels.opcodes import Opcode
+from fastconv._cuda.heuristics import boxes
+from fastconv._cuda.heuristics.launch import Work
+from fastconv._cuda.heuristics.windows import forward_window, transposed_window
+from fastconv._cuda.kernels import FOLDER
+from fastconv._cuda.solvers.forward import Finish, launch_of
+from fastconv._cuda.solvers.weights import launches_of
+from fastconv._kernels.primitives.opcodes import Opcode
 from fastconv._planner import plan_for
 from fastconv._planner.cuda import DeviceSurvey
-from fastconv._solvers.cuda.forward import Finish, launch_of
-from fastconv._solvers.cuda.weights import launches_of
 
 H200 = Device("H200", 90, 132, 1024, 232448, 2048, 32, 233472, 65536, 2**31 - 1, 2431)
 T4 = Device("T4", 75, 40, 1024, 65536, 1024, 16, 65536, 65536, 2**31 - 1, 201)

@@ -171,7 +171,7 @@ def test_without_input_channels_only_the_bias_counts():
 
 
 def test_tuning_stores_a_winner_that_is_right(cache_folder, monkeypatch):
-    monkeypatch.setattr("fastconv._planner.search.REDUCED_CONFIGS", 1)
+    monkeypatch.setattr("fastconv._planner.tuning.search.REDUCED_CONFIGS", 1)
     monkeypatch.setattr("fastconv._planner.cuda._MOST_LAUNCHES", 1)
     for name in ("conv", "conv_backward_weights"):
         call = case(name, (1, 1), (8,), (3,), groups=2)

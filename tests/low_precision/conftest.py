@@ -2,7 +2,7 @@ import pytest
 
 import fastconv as fc
 from fastconv._core.machine import available_dots, this_machine
-from fastconv._planner import survey
+from fastconv._planner import select as survey
 
 
 def _dots(*terms):

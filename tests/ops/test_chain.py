@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import fastconv as fc
 from fastconv import _planner, ops, reference
-from fastconv._heuristics import chain as heuristic
+from fastconv._heuristics import bands as heuristic
 
 #: Those that compute boxes can be fused.
 SOLVER_ODDS = {"dense": 1, "depthwise": 2, "winograd": 10}

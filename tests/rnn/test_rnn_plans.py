@@ -157,7 +157,7 @@ def test_every_way_to_deal_out_the_loop_gives_the_same_bits(
             )
 
         forget_plans()
-        monkeypatch.setattr("fastconv._heuristics.rnn.TimeLoop.quickest", quickest)
+        monkeypatch.setattr("fastconv._heuristics.rnn.forward.TimeLoop.quickest", quickest)
         assert_same(
             (call.run(method=method, workers=4), call.both_passes(method=method, workers=4)),
             (expected[0], expected),

@@ -11,7 +11,7 @@ from support.guards import SIDES, guarded, guarded_allocations
 from support.processes import run_python
 from support.programs import all_bytes, threaded_calls
 
-from fastconv._kernels import arrays, team
+from fastconv._kernels.runtime import arrays, team
 
 each_side = pytest.mark.parametrize("side", SIDES)
 

@@ -19,7 +19,7 @@ from threadpoolctl import threadpool_limits
 
 import fastconv as fc
 from fastconv._core.machine import cgroup_cpus, usable_cpus
-from fastconv._kernels.team import HAS_OPENMP
+from fastconv._kernels.runtime.team import HAS_OPENMP
 
 needs_threads = pytest.mark.skipif(not HAS_OPENMP or usable_cpus() < 2, reason="needs two threads")
 

@@ -7,7 +7,7 @@ import pytest
 from support.processes import run_python
 
 from fastconv._core import machine
-from fastconv._kernels.team import HAS_OPENMP
+from fastconv._kernels.runtime.team import HAS_OPENMP
 
 #: The hardware threads of each core, and each cache of CPU 0 as its kilobytes and its sharers.
 SERVER = ["0,4", "1,5", "2,6", "3,7"], [(48, "0,4"), (2048, "0,4"), (32768, "0-7")]

@@ -20,8 +20,8 @@ from fastconv import reference
 from fastconv._cli import cases as notation
 from fastconv._core import machine
 from fastconv._core.rnn import DIRECTIONS
-from fastconv._kernels import team
-from fastconv._planner import survey
+from fastconv._kernels.runtime import team
+from fastconv._planner import select as survey
 from support import guards
 from support import integers as bytes_cases
 from support.convolutions import (

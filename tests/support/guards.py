@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 import fastconv as fc
-from fastconv._kernels import arrays, team
+from fastconv._kernels.runtime import arrays, team
 
 PAGE = mmap.PAGESIZE
 LINE = 64

@@ -12,8 +12,8 @@ from support.convolutions import case
 from support.processes import run_python
 
 import fastconv as fc
-from fastconv._planner import database, records
-from fastconv._planner.location import database_path
+from fastconv._planner.tuning import database, records
+from fastconv._planner.tuning.location import database_path
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
 

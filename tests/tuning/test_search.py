@@ -15,10 +15,11 @@ from fastconv._cli.cases import Terms, read_line
 from fastconv._cli.workloads import workload_of
 from fastconv._core import settings
 from fastconv._core.problem import ConvProblem
-from fastconv._planner import search, tuning
-from fastconv._planner.records import RECORDS, Record
-from fastconv._planner.search import Search, Trial
-from fastconv._planner.survey import CpuSurvey, Survey
+from fastconv._planner.select import CpuSurvey, Survey
+from fastconv._planner.tuning import search
+from fastconv._planner.tuning import tuner as tuning
+from fastconv._planner.tuning.records import RECORDS, Record
+from fastconv._planner.tuning.search import Search, Trial
 from fastconv._solvers.protocol import Schedule
 
 pytestmark = pytest.mark.usefixtures("cache_folder")

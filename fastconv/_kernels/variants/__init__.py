@@ -1,6 +1,6 @@
 """Each kernel source, compiled once per instruction set and type.
 
-The variants of a kernel are modules of one library: ``gemm_avx2_f32`` lies in ``gemm.abi3.so``.
+The variants of a kernel are modules of one library: ``conv_dense_avx2_f32`` lies in ``conv_dense.abi3.so``.
 """
 
 import ctypes

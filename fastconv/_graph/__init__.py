@@ -1,0 +1,1 @@
+"""What a call computes: ops on described tensors."""

@@ -1,0 +1,1 @@
+"""Each op: its attributes, the checks of its inputs, and the description of its outputs."""

@@ -1,0 +1,1 @@
+"""Block sizes and costs of forward and transposed convolution."""

@@ -1,0 +1,297 @@
+"""Blocks for Winograd's solvers."""
+
+from math import isqrt, prod
+from typing import NamedTuple
+
+from fastconv._core.machine import Machine
+from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
+from fastconv._heuristics.boxes import Box, Layout, lay_out, total_bytes
+from fastconv._heuristics.conv.dense import (
+    POINTER,
+    SUM_CYCLES,
+    DenseConfig,
+    DenseTiling,
+    best_panel,
+    depth_for,
+    term_cycles,
+    traffic_cycles,
+)
+from fastconv._heuristics.conv.tile_grid import Grid, grid_of
+from fastconv._heuristics.conv_grad.partials import (
+    Band,
+    ShareTiling,
+    fit_band,
+    interleaved_window,
+    partials_for,
+)
+from fastconv._heuristics.staging import move_cycles, odd_lines, stream_cycles
+from fastconv._heuristics.threads import ceil_div, even_block, round_up
+
+#: Transforming one vector to or from one point.
+POINT_CYCLES = 6.0
+#: Finding a tile of input, and what of it is padding.
+TILE_CYCLES = 25
+#: Setting up the product of one point.
+PRODUCT_CYCLES = 110
+#: Transforming one vector of weights to one point.
+WEIGHT_CYCLES = 5.0
+#: The gradient's terms take this much longer, since they all come from L2.
+GRADIENT_TERM = 1.25
+#: Measured: tiles over stride phases fall this much further short of their counts.
+STRIDED_PENALTY = 1.2
+#: Of one thread.
+MOST_SCRATCH = 8 << 20
+
+
+def _pitch(channels: int, parts: int, lanes: int, itemsize: int) -> int:
+    """Of a tile at one point. Each part is stored in whole vectors, from where the last one ends."""
+    pitch = round_up((parts - 1) * channels + round_up(channels, lanes), lanes)
+    return odd_lines(pitch, itemsize) if pitch * itemsize % 512 == 0 else pitch
+
+
+def _cell_pitch(channels: int, lanes: int, itemsize: int) -> int:
+    """Of the staged input. A vector may run on into the next cells, or a vector past the last."""
+    return channels if channels < lanes else _pitch(channels, 1, lanes, itemsize)
+
+
+def _least_cycles(grid: Grid, machine: Machine, per_term: float, per_sum: float) -> float:
+    """A bound on the products and the transforms."""
+    problem = grid.problem
+    lanes = machine.lanes(problem.itemsize)
+    inputs, outputs = problem.group_inputs, ceil_div(problem.group_outputs, lanes)
+    point = outputs * (grid.parts * inputs * problem.kernel[0] * per_term + POINT_CYCLES + per_sum)
+    point += POINT_CYCLES * grid.parts * ceil_div(inputs, lanes)
+    return problem.groups * grid.tiles * grid.points * point
+
+
+def _penalty(problem: ConvProblem) -> float:
+    return 1 if problem.stride[1:] == (1, 1) else STRIDED_PENALTY
+
+
+def least_forward_cycles(grid: Grid, machine: Machine) -> float:
+    problem = grid.problem
+    x_bytes = problem.batch * problem.in_channels * prod(problem.size) * problem.itemsize
+    elements = problem.batch * prod(problem.output) * (problem.in_channels + problem.out_channels)
+    finding = problem.groups * grid.tiles * grid.parts * TILE_CYCLES
+    return _penalty(problem) * (
+        _least_cycles(grid, machine, 0.5, SUM_CYCLES)
+        + finding
+        + elements * traffic_cycles(problem.itemsize, x_bytes, machine)
+    )
+
+
+def least_gradient_cycles(grid: Grid, machine: Machine) -> float:
+    return _least_cycles(grid, machine, 0.5 * GRADIENT_TERM, 0)
+
+
+class WinogradConfig(NamedTuple):
+    vectors: int  #: the width of a tile
+    depth_block: int  #: terms of each sum in one pass over a panel
+    band_kb: int  #: the cache that a box may fill
+    late_weights: int  #: 1: each box transforms the weights anew, so that they are fetched at their own size
+
+
+def forward_config(
+    problem: ConvProblem, points: int, machine: Machine, late: bool | None = None
+) -> WinogradConfig:
+    grid, lanes = grid_of(problem, points), machine.lanes(problem.itemsize)
+    tiles, inputs = grid.tiles, grid.parts * problem.group_inputs
+    panel = best_panel(min(tiles, 48), ceil_div(problem.group_outputs, lanes), machine)
+    weights = int(problem.weight_count * grid.growth) * problem.itemsize
+    # Weights that fit L2 with a band are left their room there. Others stream past as large a band as fits.
+    room = machine.l2 - weights
+    if late is None:
+        # Transforming them for every box beats doing so once only while the boxes are few.
+        tile_bytes = grid.points * (inputs + panel * lanes) * problem.itemsize
+        late = not problem.prepared and room < 0 and tiles * tile_bytes < 3 * machine.l2
+    if late:
+        depth = machine.l2 // 4 // (grid.points * panel * machine.vector_bytes)
+        depth = even_block(problem.group_inputs, max(16, min(depth, depth_for(panel, machine))), 16)
+        return WinogradConfig(panel, depth, machine.l2 * 3 // 4 >> 10, 1)
+    band = min(room, machine.l2 * 3 // 4) if 4 * room >= machine.l2 else machine.l2 * 3 // 4
+    depth = min(inputs * problem.kernel[0], depth_for(panel, machine))
+    return WinogradConfig(panel, depth, band >> 10, 0)
+
+
+class WinogradTiling(DenseTiling):
+    def __init__(self, problem: ConvProblem, points: int, config: WinogradConfig, machine: Machine) -> None:
+        super().__init__(
+            problem, DenseConfig(*config[:3]), machine, config.vectors * machine.lanes(problem.itemsize)
+        )
+        self.grid = grid = grid_of(problem, points)
+        self.unit = (1, 1, 1, *grid.unit)
+        self.pitch = _pitch(self.inputs, grid.parts, self.lanes, self.itemsize)
+        self.cell_pitch = _cell_pitch(self.inputs, self.lanes, self.itemsize)
+        self.terms = self.inputs * grid.parts * problem.kernel[0]
+        self.in_place = all(problem.x_order) and problem.mode == "zeros" and self.inputs >= self.lanes
+        #: Between two points of the weights that a box transforms; 0 if they are transformed in advance.
+        self.weight_step = config.late_weights and odd_lines(
+            config.depth_block * self.channel_unit, self.itemsize
+        )
+        self.growth = 1 if config.late_weights else grid.growth
+        self.weight_bytes = int(self.weight_bytes * self.growth)
+        self.far_weights = self.weight_bytes + self.budget > machine.l2
+
+    def most_scratch(self) -> int:
+        """Points that spill to L3 cost less than transforming the input or fetching the weights again."""
+        return max(super().most_scratch(), min(self.machine.l3 // 4, MOST_SCRATCH))
+
+    def floor(self) -> Box:
+        """Enough tiles to repay fetching the weights, and enough planes to repay their halo."""
+        planes = min(self.extent[DEPTH], max(1, 2 * (self.problem.span(0) - 1)))
+        beyond_l3 = 3 * self.weight_bytes > self.machine.l3
+        tiles = ceil_div(48 if beyond_l3 else 24 if self.far_weights or self.weight_step else 12, planes)
+        rows = ceil_div(tiles, self.grid.width.tiles(self.extent[WIDTH])) * self.grid.height.size
+        return (1, self.extent[CHANNEL], planes, rows, tiles * self.grid.width.size)
+
+    def point_steps(self, box: Box) -> tuple[int, int]:
+        """Between two points of the transformed input, and of the products."""
+        return self._point_steps(*self.grid.counts(box[BATCH], *box[DEPTH:])[:2])
+
+    def _point_steps(self, tiles: int, inputs: int) -> tuple[int, int]:
+        size = self.itemsize
+        return odd_lines(inputs * self.pitch, size), odd_lines(tiles * self.channel_unit, size)
+
+    def _buffers(self, box: Box) -> tuple[int, ...]:
+        tiles, inputs, cells = self.grid.counts(box[BATCH], *box[DEPTH:])
+        point_step, product_step = self._point_steps(tiles, inputs)
+        return (
+            (cells * self.cell_pitch + self.lanes) * self.itemsize,
+            self.grid.points * point_step * self.itemsize,
+            self.grid.points * product_step * self.itemsize,
+            self.grid.points * self.weight_step * self.itemsize,
+            box[BATCH] * prod(box[DEPTH:]) * round_up(self.share(box)[1], self.lanes) * self.itemsize,
+            POINTER * (tiles + 2 * self.problem.kernel[0] + 2 * self.taps),
+        )
+
+    def scratch_bytes(self, box: Box) -> int:
+        return total_bytes(self._buffers(box))
+
+    def layout(self, box: Box) -> Layout:
+        grid, band = self.grid, Band(box[BATCH], *box[DEPTH:])
+        window = interleaved_window(grid.staged_problem, grid.runs, grid.whole(band), self.cell_pitch)
+        return lay_out(window, *self._buffers(box))
+
+    def footprint(self, box: Box) -> int:
+        tiles, inputs, cells = self.grid.counts(box[BATCH], *box[DEPTH:])
+        points = self.grid.points
+        if self.in_place:  # x passes through the cache only once
+            cells = prod(box[DEPTH:]) * box[BATCH] * prod(self.problem.stride[1:])
+        at_points = inputs * self.pitch + tiles * self.channel_unit
+        return (cells * self.cell_pitch + points * at_points) * self.itemsize
+
+    def cycles(self, box: Box) -> float:
+        problem, lanes, points = self.problem, self.lanes, self.grid.points
+        band = (box[BATCH], *box[DEPTH:])
+        tiles, inputs, cells = self.grid.counts(*band)
+        groups, channels = self.share(box)
+        vectors, passes = ceil_div(channels, lanes), ceil_div(self.terms, self.config.depth_block)
+        if self.weight_step:
+            passes = self.terms // self.inputs * ceil_div(self.inputs, self.config.depth_block)
+        product = self.terms * term_cycles(tiles, vectors, self.config.vectors, self.machine)
+        product += passes * (
+            tiles * vectors * SUM_CYCLES + PRODUCT_CYCLES * ceil_div(channels, self.channel_unit)
+        )
+        product += self.terms * vectors * (WEIGHT_CYCLES + 1 if self.weight_step else 1)
+        size = channels * self.inputs * self.taps * self.itemsize * self.growth
+        # Weights are read in order and only read, so more of them stay in L3 than of other data.
+        resident = min(self.weight_bytes, max(self.machine.l2, self.weight_bytes * 0.6))
+        fetch = stream_cycles(size, resident + self.budget // 2, self.machine)
+        spilled = points * inputs * self.pitch * self.itemsize
+        if spilled > self.machine.l2:  # each panel fetches the points again
+            fetch += stream_cycles(spilled, spilled, self.machine) * ceil_div(channels, self.channel_unit)
+        total = max(points * product, fetch) + 0.3 * min(points * product, fetch)
+        total += self.traffic * prod(band) * (self.inputs + channels)
+        inputs *= self.grid.parts
+        total += points * POINT_CYCLES * (inputs * ceil_div(self.inputs, lanes) + tiles * vectors) + 1200
+        total += TILE_CYCLES * inputs
+        row = (
+            box[WIDTH] if self.cell_pitch == problem.in_channels or not problem.x_order.channels_inner else 1
+        )
+        if not self.in_place:
+            total += cells * self.inputs * move_cycles(problem.x_order, True, self.inputs, row, lanes)
+        if not (problem.y_order.is_contiguous and problem.y_order.channels_inner):
+            row = box[HEIGHT] * box[WIDTH] if box[WIDTH] == self.extent[WIDTH] else box[WIDTH]
+            total += prod(band) * channels * move_cycles(problem.y_order, True, channels, row, lanes)
+        return groups * total * _penalty(problem)
+
+
+class GradientConfig(NamedTuple):
+    inputs: int  #: input channels of a task
+    outputs: int
+    band_kb: int  #: the cache that a band's points may fill
+    partials: int
+
+
+def gradient_config(problem: ConvProblem, points: int, machine: Machine) -> GradientConfig:
+    """The sums fill up to half of L2, and a band's points most of the rest."""
+    lanes, grid = machine.lanes(problem.itemsize), grid_of(problem, points)
+    budget = min(machine.l2, machine.workspace_limit) // 2
+    pairs = max(lanes * lanes, budget // (grid.points * grid.parts * problem.kernel[0] * problem.itemsize))
+    most = max(isqrt(pairs), pairs // problem.group_inputs)
+    outputs = even_block(problem.group_outputs, most, lanes)
+    inputs = even_block(problem.group_inputs, pairs // outputs, lanes)
+    partials = partials_for(problem, 1 / lanes / (grid.height.size * grid.width.size), machine, grid.growth)
+    return GradientConfig(inputs, outputs, budget * 7 // 8 >> 10, partials)
+
+
+class WinogradShares(ShareTiling):
+    def __init__(self, problem: ConvProblem, points: int, config: GradientConfig, machine: Machine) -> None:
+        self.grid = grid = grid_of(problem, points)
+        lanes = machine.lanes(problem.itemsize)
+        inputs, outputs = min(config.inputs, problem.group_inputs), min(config.outputs, problem.group_outputs)
+        self.vectors = best_panel(inputs * grid.parts, ceil_div(outputs, lanes), machine)
+        self.panel, self.pass_tiles = self.vectors * lanes, depth_for(self.vectors, machine)
+
+        def size_of(band: Band) -> int:
+            """Of its points; or of its staged input, where a wide stride makes that larger."""
+            tiles, input_tiles, cells = grid.counts(*band)
+            pitch = round_up(inputs * grid.parts, lanes)
+            transformed = grid.points * (input_tiles * pitch + tiles * self.panel)
+            return max(transformed, cells * inputs) * problem.itemsize
+
+        planes = min(problem.output[0], max(1, 2 * (problem.span(0) - 1)))
+        band = fit_band(problem, config.partials, size_of, config.band_kb << 10, (1, planes, *grid.unit))
+        super().__init__(problem, machine, band, config.partials)
+        self.tiles, self.input_tiles, self.cells = grid.counts(*band)
+        self.unit, self.share = (1, 1, lanes, lanes, 1), (1, inputs, outputs)
+
+    def steps(self, box: Box) -> tuple[int, int, int, int]:
+        """The pitch of x, and the steps between two points of x, of dy and of the sums."""
+        pitch = _pitch(box[2], self.grid.parts, self.lanes, self.itemsize)
+        sums = self.grid.parts * box[2] * round_up(box[3], self.lanes)
+        sizes = (self.input_tiles * pitch, self.tiles * self.panel, sums)
+        x_step, dy_step, sum_step = (odd_lines(size, self.itemsize) for size in sizes)
+        return pitch, x_step, dy_step, sum_step
+
+    def elements(self, box: Box) -> int:
+        sums = self.problem.kernel[0] * self.grid.points * self.steps(box)[3]
+        return box[1] * (round_up(box[3], self.lanes) + sums)
+
+    def layout(self, box: Box) -> Layout:
+        _, x_step, dy_step, _ = self.steps(box)
+        pitch = _cell_pitch(box[2], self.lanes, self.itemsize)
+        whole, delivered = self.grid.whole(self.band), self.lanes * self.taps * round_up(box[3], self.lanes)
+        return lay_out(
+            interleaved_window(self.grid.staged_problem, self.grid.runs, whole, pitch),
+            max(self.cells * pitch + self.lanes, prod(whole) * self.panel, delivered) * self.itemsize,
+            self.grid.points * x_step * self.itemsize,
+            self.grid.points * dy_step * self.itemsize,
+            2 * POINTER * self.band.images * self.band.planes,
+        )
+
+    def band_cycles(self, box: Box) -> float:
+        _, groups, inputs, outputs, _ = box
+        problem, lanes, points = self.problem, self.lanes, self.grid.points
+        vectors, passes = ceil_div(outputs, lanes), ceil_div(self.tiles, self.pass_tiles)
+        parts, panels = self.grid.parts, ceil_div(outputs, self.panel)
+        rows = parts * inputs
+        product = GRADIENT_TERM * self.tiles * term_cycles(rows, vectors, self.vectors, self.machine)
+        product += passes * (rows * vectors * 2 * SUM_CYCLES + PRODUCT_CYCLES * panels)
+        total = points * (problem.kernel[0] * product + POINT_CYCLES * self.tiles * vectors) + 2000
+        total += parts * self.input_tiles * (points * POINT_CYCLES * ceil_div(inputs, lanes) + TILE_CYCLES)
+        total += self.tiles * panels * TILE_CYCLES
+        row = 1 if problem.x_order.channels_inner else self.band.width
+        total += self.cells * inputs * move_cycles(problem.x_order, True, inputs, row, lanes)
+        each = move_cycles(problem.y_order, True, min(outputs, self.panel), row, lanes)
+        return groups * (total + self.pixels * outputs * each)

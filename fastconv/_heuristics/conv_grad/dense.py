@@ -1,0 +1,250 @@
+"""Blocks for the weight gradient on the GEMM tile."""
+
+from functools import lru_cache
+from math import isqrt, prod
+from typing import NamedTuple
+
+from fastconv._core.machine import Machine
+from fastconv._core.problem import ConvProblem
+from fastconv._heuristics.boxes import Box, Layout, lay_out
+from fastconv._heuristics.conv.dense import (
+    POINTER,
+    SUM_CYCLES,
+    TAP_CYCLES,
+    best_panel,
+    depth_for,
+    term_cycles,
+)
+from fastconv._heuristics.conv_grad.partials import (
+    Band,
+    ShareTiling,
+    fit_band,
+    interleaved_window,
+    partials_for,
+    planar_window,
+    whole_band,
+)
+from fastconv._heuristics.staging import move_cycles, odd_lines, reach_of, staged_cells
+from fastconv._heuristics.threads import ceil_div, even_block, round_up
+
+
+class Tile(NamedTuple):
+    """The register tile."""
+
+    input_lanes: bool  #: lanes run along input channels, and not along output channels
+    vectors: int
+
+
+class StripConfig(NamedTuple):
+    read_width: int  #: pixels of a row in a strip
+    tile_outputs: int  #: output channels of a tile; 0: its lanes run along input channels
+    tiles: int  #: tiles side by side in a task
+    inputs: int  #: input channels of a task
+    rows: int  #: of a strip
+    images: int  #: of a block
+    partials: int
+
+
+class TileConfig(NamedTuple):
+    """A tile of the image with its channels, which stays in cache. Chunks of a row overlap in x."""
+
+    inputs: int
+    outputs: int
+    images: int
+    planes: int
+    rows: int
+    width: int
+    partials: int
+
+
+def _input_columns(problem: ConvProblem) -> tuple[int, int]:
+    """With lanes along input channels: the columns of one product, and the products."""
+    joined = problem.kernel[2] if problem.dilation[2] == 1 else 1
+    return problem.group_inputs * joined, problem.taps // joined
+
+
+def input_tile(problem: ConvProblem, machine: Machine) -> Tile:
+    rows, sums = problem.group_outputs, machine.registers * 3 // 4
+    vectors = ceil_div(_input_columns(problem)[0], machine.lanes(problem.itemsize))
+    return Tile(
+        True,
+        even_block(vectors, min(8, sums // rows)) if rows * 4 < sums else best_panel(rows, vectors, machine),
+    )
+
+
+@lru_cache(maxsize=2)
+def best_tile(problem: ConvProblem, machine: Machine) -> Tile:
+    """Lanes along output channels, unless they are too few to fill them."""
+    lanes, terms = machine.lanes(problem.itemsize), problem.group_inputs * problem.taps
+    vectors = ceil_div(problem.group_outputs, lanes)
+    tile = Tile(False, best_panel(terms, vectors, machine))
+    if problem.group_outputs % lanes == 0 and vectors > 1:
+        return tile
+    other, (columns, products) = input_tile(problem, machine), _input_columns(problem)
+    swapped = products * term_cycles(
+        problem.group_outputs, ceil_div(columns, lanes), other.vectors, machine, 1.3
+    )
+    return other if swapped * 1.15 < term_cycles(terms, vectors, tile.vectors, machine) else tile
+
+
+def cache_share(problem: ConvProblem, machine: Machine) -> int:
+    """The elements that a task's sums may fill, and likewise its band."""
+    return min(machine.l2 // 4, machine.workspace_limit // 4) // problem.itemsize
+
+
+@lru_cache(maxsize=2)
+def channel_share(problem: ConvProblem, tile: Tile, machine: Machine) -> tuple[int, int]:
+    """The inputs and outputs of a task: about as many of each, since both are staged anew for every task."""
+    lanes = machine.lanes(problem.itemsize)
+    pairs = max(1, cache_share(problem, machine) // problem.taps)
+    unit = lanes if tile.input_lanes else tile.vectors * lanes
+    most = max(round_up(isqrt(pairs), unit), pairs // problem.group_inputs)
+    outputs = min(problem.group_outputs, even_block(problem.group_outputs, most, unit))
+    most = max(1, pairs // round_up(outputs, lanes))
+    return min(
+        problem.group_inputs, even_block(problem.group_inputs, most, lanes if most >= lanes else 1)
+    ), outputs
+
+
+@lru_cache(maxsize=2)
+def band_for(problem: ConvProblem, inputs: int, outputs: int, partials: int, machine: Machine) -> Band:
+    padded, reach = round_up(outputs, machine.lanes(problem.itemsize)), reach_of(problem)
+
+    def size(band: Band) -> int:
+        return staged_cells(reach.compact(band[1:]), *band) * inputs + prod(band) * (padded + 4 // band[3])
+
+    return fit_band(problem, partials, size, cache_share(problem, machine))
+
+
+@lru_cache(maxsize=2)
+def dense_partials(problem: ConvProblem, machine: Machine) -> int:
+    lanes = machine.lanes(problem.itemsize)
+    return partials_for(
+        problem, 0.5 / lanes, machine, round_up(problem.group_outputs, lanes) / problem.group_outputs
+    )
+
+
+def default_strips(problem: ConvProblem, machine: Machine) -> StripConfig:
+    """The sums fill their share of the cache, and strips of rows stream past them."""
+    tile, partials = best_tile(problem, machine), dense_partials(problem, machine)
+    inputs, outputs = channel_share(problem, tile, machine)
+    band = band_for(problem, inputs, outputs, partials, machine)
+    width = machine.lanes(problem.itemsize) * (1 if tile.input_lanes else tile.vectors)
+    rows = band.rows * band.planes
+    return StripConfig(
+        band.width,
+        0 if tile.input_lanes else width,
+        ceil_div(outputs, width),
+        inputs,
+        rows,
+        band.images,
+        partials,
+    )
+
+
+def strips_fault(problem: ConvProblem, config: StripConfig, machine: Machine) -> str | None:
+    """The validity rule of a strip config."""
+    lanes, (images, planes, rows, width) = machine.lanes(problem.itemsize), whole_band(problem)
+    if config.tile_outputs % lanes or not 0 <= config.tile_outputs <= 4 * lanes:
+        return "a tile is 1 to 4 whole vectors wide"
+    if not 0 <= (config.tiles - 1) * (config.tile_outputs or lanes) < problem.group_outputs:
+        return "each tile of a task needs output channels"
+    sizes = (config.read_width, config.inputs, config.rows, config.images, config.partials)
+    if not all(
+        1 <= a <= b
+        for a, b in zip(sizes, (width, problem.group_inputs, planes * rows, images, 16), strict=True)
+    ):
+        return "a block is larger than the problem"
+    if config.images > 1 and (config.rows < planes * rows or config.read_width < width):
+        return "a block of several images takes them whole"
+    return None
+
+
+def default_tiles(problem: ConvProblem, machine: Machine) -> TileConfig:
+    """Start from a partial's pixels with all channels. Shrink the channels, then the rows, then the width."""
+    tile, partials = best_tile(problem, machine), dense_partials(problem, machine)
+    lanes, budget = machine.lanes(problem.itemsize), 2 * cache_share(problem, machine)
+    image = problem.output
+    cells, pixels, taps = staged_cells(reach_of(problem).compact(image), 1, *image), prod(image), problem.taps
+    inputs, outputs = problem.group_inputs, problem.group_outputs
+    least_inputs, least_outputs = channel_share(problem, tile, machine)
+    unit = lanes if tile.input_lanes else tile.vectors * lanes
+    while inputs * (outputs * taps + cells) + outputs * pixels > budget:
+        if outputs > least_outputs and (outputs > inputs or inputs == least_inputs):
+            outputs = max(least_outputs, outputs // 2 // unit * unit)
+        elif inputs > least_inputs:
+            inputs = max(least_inputs, inputs // 2 // lanes * lanes)
+        else:
+            break
+    return TileConfig(inputs, outputs, *band_for(problem, inputs, outputs, partials, machine), partials)
+
+
+class GemmShares(ShareTiling):
+    def __init__(
+        self,
+        problem: ConvProblem,
+        machine: Machine,
+        tile: Tile,
+        channels: tuple[int, int],
+        band: Band,
+        partials: int,
+    ) -> None:
+        super().__init__(problem, machine, band, partials)
+        self.tile, self.panel = tile, tile.vectors * self.lanes
+        self.pass_pixels = depth_for(tile.vectors, machine)
+        self.runs = reach_of(problem).compact(band[1:])
+        self.cells = staged_cells(self.runs, *band)
+        self.interleaved = tile.input_lanes or problem.x_order.channels_inner
+        inputs, outputs = channels
+        input_unit = self.lanes if inputs >= self.lanes and self.interleaved else 1
+        self.dy_pitch = self.lanes if tile.input_lanes else self.panel
+        self.unit = (1, 1, input_unit, self.dy_pitch, 1)
+        if not tile.input_lanes:
+            self.thin_units = ((1, 1, input_unit, self.lanes, 1), (1, 1, 1, self.lanes, 1))
+        whole = inputs == self.inputs and outputs >= self.outputs
+        groups = cache_share(problem, machine) // 8 // self.group_elements(inputs, outputs) if whole else 1
+        self.share = (max(1, groups), inputs, outputs)
+
+    def group_elements(self, inputs: int, outputs: int) -> int:
+        biases = round_up(outputs, self.lanes)
+        return round_up(
+            biases + inputs * self.taps * (outputs if self.tile.input_lanes else biases), self.lanes
+        )
+
+    def elements(self, box: Box) -> int:
+        return box[1] * self.group_elements(box[2], box[3])
+
+    def layout(self, box: Box) -> Layout:
+        _, _, inputs, outputs, _ = box
+        if self.interleaved:
+            aliases = inputs * self.itemsize % 256 == 0 and not self.tile.input_lanes
+            pitch = odd_lines(inputs, self.itemsize) if aliases else inputs
+            window, staged = interleaved_window(self.problem, self.runs, self.band, pitch), self.cells * pitch
+        else:
+            step = odd_lines(self.cells, self.itemsize)
+            window, staged = planar_window(self.problem, self.runs, self.band, step), step * inputs
+        return lay_out(
+            window,
+            (staged + self.lanes) * self.itemsize,
+            self.pixels * round_up(outputs, self.dy_pitch) * self.itemsize,
+            POINTER * (2 * self.pixels // self.band.width + self.taps * (1 + 2 * inputs)),
+        )
+
+    def band_cycles(self, box: Box) -> float:
+        _, groups, inputs, outputs, _ = box
+        problem, lanes, width = self.problem, self.lanes, self.band.width
+        rows, vectors, products, load_cost = inputs * self.taps, ceil_div(outputs, lanes), 1, 1.0
+        if self.tile.input_lanes:
+            columns, products = _input_columns(problem)
+            rows, vectors, load_cost = outputs, ceil_div(columns * inputs // self.inputs, lanes), 1.3
+        term = term_cycles(rows, vectors, self.tile.vectors, self.machine, load_cost)
+        passes = ceil_div(self.pixels, self.pass_pixels)
+        sums = rows * vectors * (passes * 1.5 * SUM_CYCLES + self.pixels / width * TAP_CYCLES / 20)
+        total = products * (self.pixels * term + sums + 100 * passes) + 900 + 2 * inputs * self.taps
+        row = 1 if problem.x_order.channels_inner and inputs < problem.in_channels else width
+        total += self.cells * inputs * move_cycles(problem.x_order, self.interleaved, inputs, row, lanes)
+        row = 1 if problem.y_order.channels_inner else width * self.band.rows
+        total += (
+            self.pixels * outputs * move_cycles(problem.y_order, True, min(outputs, self.panel), row, lanes)
+        )
+        return groups * total

@@ -1,0 +1,134 @@
+"""Blocks that all weight gradients share: bands of pixels, partial sums, and shares of dw."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import NamedTuple
+
+from fastconv._core.machine import Machine
+from fastconv._core.problem import ConvProblem
+from fastconv._heuristics.boxes import Box, Partition, Tiling
+from fastconv._heuristics.partition import ENOUGH_ROUNDS
+from fastconv._heuristics.staging import Runs, Window, reach_of, window_of
+from fastconv._heuristics.threads import ceil_div, even_block, round_up
+
+MOST_PARTIALS = 16
+#: Zeroing, storing and adding up one element of one partial.
+PARTIAL_CYCLES = 0.4
+
+
+class Band(NamedTuple):
+    """The pixels of dy that are staged at a time."""
+
+    images: int
+    planes: int
+    rows: int
+    width: int
+
+
+def whole_band(problem: ConvProblem) -> Band:
+    return Band(problem.batch, *problem.output)
+
+
+def band_count(problem: ConvProblem, band: Band) -> int:
+    return prod(map(ceil_div, (problem.batch, *problem.output), band))
+
+
+def partials_for(problem: ConvProblem, pixel_cycles: float, machine: Machine, growth: float = 1) -> int:
+    """As many partials as cost next to nothing, when a pixel adds `pixel_cycles` to each sum.
+
+    Each has `growth` times as many sums as there are weights.
+    """
+    work = problem.batch * prod(problem.output) * pixel_cycles
+    size = (problem.weight_count * growth + 1024) * problem.itemsize
+    most = min(MOST_PARTIALS, work * 0.02 / PARTIAL_CYCLES, min(machine.workspace_limit / 3, 64 << 20) / size)
+    return 1 << max(1, int(min(most, problem.flops / 200_000))).bit_length() - 1
+
+
+def fit_band(
+    problem: ConvProblem,
+    partials: int,
+    size: Callable[[Band], int],
+    budget: int,
+    unit: Sequence[int] = (1,) * 4,
+) -> Band:
+    """The largest band of `size` at most `budget` that leaves one for each partial.
+
+    It drops images first, then planes, then rows; only then are rows cut into chunks.
+    """
+    band = [problem.batch, *problem.output]
+    most_pixels, full = ceil_div(prod(band), partials), size(Band(*band))
+    halo = reach_of(problem).halo[1]
+    for axis, least in ((0, 1), (1, 1), (2, halo), (3, 32), (2, 1), (3, 1)):
+        count, pixels, least = band[axis], prod(band), max(least, unit[axis])
+        if full <= budget and pixels <= most_pixels:
+            break
+        if count > least:
+            most, smallest = most_pixels * count // pixels, None
+            if full > budget:
+                band[axis] = least
+                smallest = size(Band(*band))
+                most = min(most, least + (budget - smallest) * (count - least) // max(1, full - smallest))
+            band[axis] = min(count, even_block(count, max(least, most), unit[axis]))
+            full = smallest if smallest is not None and band[axis] == least else size(Band(*band))
+    return Band(*band)
+
+
+def interleaved_window(problem: ConvProblem, runs: Sequence[Runs], band: Band, pitch: int) -> Window:
+    """Staged with `pitch` elements to a pixel."""
+    row = pitch * runs[2].cells(band.width)
+    plane = row * runs[1].cells(band.rows)
+    image = plane * runs[0].cells(band.planes)
+    return window_of(problem, runs, (image, 1, plane, row, pitch), image * band.images)
+
+
+def planar_window(problem: ConvProblem, runs: Sequence[Runs], band: Band, channel_step: int) -> Window:
+    """Staged with `channel_step` elements to a channel."""
+    row = runs[2].cells(band.width)
+    plane = row * runs[1].cells(band.rows)
+    image = plane * runs[0].cells(band.planes)
+    return window_of(problem, runs, (image, channel_step, plane, row, 1), image * band.images)
+
+
+class ShareTiling(Tiling):
+    """A box is (1 partial, groups, inputs, outputs, 1): one task. No sum depends on it."""
+
+    may_grow = False
+    #: The groups, inputs and outputs of a task on one thread.
+    share: tuple[int, int, int]
+    #: Ever smaller values for `unit`, which fill the register tile less well.
+    thin_units: tuple[tuple[int, ...], ...] = ()
+
+    def __init__(self, problem: ConvProblem, machine: Machine, band: Band, partials: int) -> None:
+        super().__init__(problem, machine)
+        self.band, self.pixels, self.bands = band, prod(band), band_count(problem, band)
+        self.partials = min(partials, self.bands)
+        self.mean_bands = problem.batch * prod(problem.output) / self.pixels / self.partials
+        self.skew = round_up(self.bands, self.partials) / self.bands
+        self.inputs, self.outputs, self.taps = problem.group_inputs, problem.group_outputs, problem.taps
+        self.extent = (self.partials, problem.groups, self.inputs, self.outputs, 1)
+
+    @abstractmethod
+    def elements(self, box: Box) -> int:
+        """The size of a task's sums."""
+
+    @abstractmethod
+    def band_cycles(self, box: Box) -> float: ...
+
+    def footprint(self, box: Box) -> int:
+        return self.layout(box).scratch_bytes + self.elements(box) * self.itemsize
+
+    def cycles(self, box: Box) -> float:
+        return self.mean_bands * self.band_cycles(box) + self.elements(box) * (
+            PARTIAL_CYCLES + 0.6 / self.partials
+        )
+
+    def first_cut(self) -> Partition:
+        return self.cut((self.partials, *map(ceil_div, self.extent[1:4], self.share), 1))
+
+    def team_cut(self) -> Partition:
+        """`first_cut`, after thinning the tiles if the machine's threads would lack tasks."""
+        for unit in self.thin_units:
+            if prod(self.most_parts()) < ENOUGH_ROUNDS * self.machine.threads:
+                self.unit = unit
+        return self.first_cut()

@@ -1,0 +1,1 @@
+"""Block sizes and costs of convolution through the FFT."""

@@ -1,0 +1,1 @@
+"""Block sizes and costs of 8-bit and bfloat16 products."""

@@ -1,0 +1,1 @@
+"""Block sizes and costs of the layers between the convolutions."""

@@ -1,0 +1,128 @@
+"""What one step of a recurrent cell consists of, and where its values lie. It follows from its `Cell`."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from fastconv._core.rnn import Network, RnnProblem
+from fastconv._heuristics.threads import round_up
+
+#: Fields start at multiples of this many elements: whole vectors and cache lines, in either type.
+ALIGNMENT = 16
+
+
+def padded(elements: int) -> int:
+    return round_up(elements, ALIGNMENT)
+
+
+def row_step(elements: int) -> int:
+    """A distance between rows that spreads them over the cache's sets."""
+    return padded(elements) + (ALIGNMENT if padded(elements) % 128 == 0 else 0)
+
+
+class Layout(NamedTuple):
+    """Offsets in the *record* that each row writes at each step, and in its gradient record.
+
+    A record starts with `h`. A gradient record starts with the gradients of the input product.
+    """
+
+    memory: int  #: `c`; or what else a cell's first kernel leaves for its late one
+    middle: int  #: the operand of a step's second product: `h` before the projection, or ``r * h``
+    saved: int  #: the gates, which only a tape keeps
+    ring_record: int  #: a record's size without them
+    record: int
+    second: int  #: gradients of the projection, or of a separate state product
+    extra: int  #: the terms that add up to the gradient of the peepholes or of the attention
+    gradient_record: int
+
+
+@lru_cache(maxsize=4)
+def layout_of(problem: RnnProblem) -> Layout:
+    net, cell = problem.network, problem.network.traits
+    hidden = padded(net.hidden)
+    has_memory, has_middle = cell.has_memory or cell.late_gates > 0, net.projection + cell.late_gates > 0
+    memory = padded(net.size)
+    middle = memory + hidden if has_middle else 0
+    saved = memory + (has_memory + has_middle) * hidden
+    second = padded(net.gates * net.hidden)
+    extra = second + padded(net.gates * net.hidden if cell.separate_products else net.projection)
+    terms = (3 if net.peephole else problem.attention) * net.hidden
+    record = row_step(saved + cell.saved * hidden)
+    return Layout(memory, middle, saved, row_step(saved), record, second, extra, row_step(extra + terms))
+
+
+class Stage(NamedTuple):
+    """One product of a step, and the cell that finishes it. A stage needs all of the one before."""
+
+    cell: str  #: its name in rnn/cells.pyx
+    gates: int
+    width: int  #: units; the product has ``gates * width`` columns
+    depth: int
+    operand: int  #: where the product's left side lies in a record, or backward in a gradient record
+    matrix: str = "weight_hh"
+    first_row: int = 0  #: of the matrix, and of the input weights and biases that go with it
+    has_input: bool = False
+
+    def columns(self, lanes: int) -> int:
+        return self.gates * round_up(self.width, lanes)
+
+
+@lru_cache(maxsize=4)
+def stages_of(problem: RnnProblem) -> tuple[Stage, ...]:
+    return (_backward_stages if problem.backward else _forward_stages)(problem.network, layout_of(problem))
+
+
+def _forward_stages(net: Network, layout: Layout) -> tuple[Stage, ...]:
+    hidden, late = net.hidden, net.traits.late_gates
+    first = Stage(net.cell, net.gates - late, hidden, net.size, 0, has_input=True)
+    if late:
+        name, rows = f"{net.cell}_late", first.gates * hidden
+        return first, Stage(name, late, hidden, hidden, layout.middle, first_row=rows, has_input=True)
+    if net.projection:
+        return first, Stage("projection", 1, net.size, hidden, layout.middle, "weight_hr")
+    return (first,)
+
+
+def _backward_stages(net: Network, layout: Layout) -> tuple[Stage, ...]:
+    """Each kernel follows the product that gives the gradient of its result."""
+    hidden, back = net.hidden, f"{net.cell}_back"
+    of_state = _state_gradient(net, layout)
+    rows, field = of_state.rows, of_state.field
+    if net.traits.late_gates:
+        return (
+            Stage(f"{net.cell}_late_back", 1, hidden, rows, field),
+            Stage(back, 1, hidden, net.gates * hidden - rows, field + rows, first_row=rows),
+        )
+    if net.projection:
+        return (
+            Stage("projection_back", 1, net.size, rows, field),
+            Stage(back, 1, hidden, net.size, layout.second, "weight_hr"),
+        )
+    return (Stage(back, 1, hidden, rows, field),)
+
+
+class WeightGradient(NamedTuple):
+    """Rows of a weight's gradient: a field of the gradient records times an operand, over all tokens."""
+
+    matrix: str
+    first_row: int
+    rows: int
+    field: int
+    operand: str  #: "x", "h" (of the step before) or "middle"
+
+
+def _state_gradient(net: Network, layout: Layout) -> WeightGradient:
+    """Of the gates that multiply `h`."""
+    rows = (net.gates - net.traits.late_gates) * net.hidden
+    return WeightGradient("weight_hh", 0, rows, layout.second if net.traits.separate_products else 0, "h")
+
+
+def weight_gradients_of(problem: RnnProblem) -> tuple[WeightGradient, ...]:
+    net, layout = problem.network, layout_of(problem)
+    rows, of_state = net.gates * net.hidden, _state_gradient(net, layout)
+    products = [WeightGradient("weight_ih", 0, rows, 0, "x"), of_state]
+    if net.traits.late_gates:
+        first = of_state.rows
+        products.append(WeightGradient("weight_hh", first, rows - first, of_state.field + first, "middle"))
+    if net.projection:
+        products.append(WeightGradient("weight_hr", 0, net.size, layout.second, "middle"))
+    return tuple(products)

@@ -1,0 +1,1 @@
+"""The products of spectra, and their guards."""

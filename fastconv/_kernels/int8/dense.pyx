@@ -1,0 +1,185 @@
+# variants: float32
+"""Dense and grouped convolution on a dot-product variant of the GEMM tile: 8-bit integers, or bfloat16."""
+
+from libc.stdint cimport uint32_t
+
+from fastconv._kernels.primitives.copy cimport channels_last, stage_t
+from fastconv._kernels.primitives.epilogue cimport finish_t
+from fastconv._kernels.primitives.gemm cimport START_ROWS, Product, clear_product, multiply_in_passes, multiply_t
+from fastconv._kernels.simd.dots cimport store_bfloat16
+from fastconv._kernels.int8.requantize cimport Table, deliver_t, first_part, next_part, stage_terms_t, starts_of
+from fastconv._kernels.runtime.program cimport Call
+from fastconv._kernels.simd cimport LANES, any_lane, ivec, load, load_some, real, sibling, splat
+from fastconv._kernels.runtime.tensor cimport (
+    AXES, BATCH, BFLOAT16, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, list_pixels, moved, pixels_in,
+)
+from fastconv._kernels.runtime.window cimport Window, count_taps, is_inside, list_taps, output_step, region_of
+
+cdef extern from "simd/dots.h" nogil:
+    ctypedef unsigned long word_vec "fc_lane_words"
+
+cdef stage_t stage = <stage_t>sibling(__name__, "primitives/copy", "stage")
+cdef finish_t finish = <finish_t>sibling(__name__, "primitives/epilogue", "finish")
+cdef stage_terms_t stage_terms = <stage_terms_t>sibling(__name__, "int8/requantize", "stage_terms")
+cdef deliver_t deliver = <deliver_t>sibling(__name__, "int8/requantize", "deliver")
+cdef real ZERO = 0
+cdef int PIXELS_FIRST[AXES]
+PIXELS_FIRST[:] = [WIDTH, HEIGHT, DEPTH, BATCH, CHANNEL]
+
+cdef struct Job:
+    size_t multiply                       # the tile
+    size_t multiply_tiny                  # or 0: the bfloat16 tile's emulation, which keeps denormals
+    bint is_bfloat16
+    bint in_place                         # x may be read where it is, if its steps allow
+    bint is_far                           # the weights do not stay in L2
+    Py_ssize_t size                       # bytes of a term
+    Py_ssize_t in_channels, out_channels  # of one group
+    Py_ssize_t panel, units               # columns of a tile, and panels of a group; boxes count these
+    Py_ssize_t merge                      # neighbouring pixels whose channels share a row of the product
+    Py_ssize_t row_taps, depth            # runs of terms in a kernel row, and words in a run
+    Py_ssize_t depth_block                # words of each sum in one pass, so that a panel stays in L1
+    Py_ssize_t part[AXES]                 # the most outputs whose sums wait for their delivery
+    Py_ssize_t cells                      # of the largest staged region
+    Py_ssize_t staged, sums, tables       # byte offsets in scratch
+
+
+cdef inline Py_ssize_t channel_of(const Job* job, Py_ssize_t unit) noexcept nogil:
+    return unit // job.units * job.out_channels + unit % job.units * job.panel
+
+
+cdef bint can_read(const Call* call, const Box* box) noexcept nogil:
+    """Whether x's own memory is made of the tile's words."""
+    cdef const Job* job = <const Job*>call.job
+    cdef const Tensor* x = &call.x
+    cdef bint fits = x.kind == BFLOAT16 if job.is_bfloat16 else not (<const Table*>call.bias).x_flip
+    if job.row_taps < call.window.axis[2].kernel:
+        fits &= x.step[WIDTH] == job.in_channels * job.size
+    return (job.in_place and fits and x.step[CHANNEL] == job.size and is_inside(call.window, box)
+            and (x.step[DEPTH] | x.step[HEIGHT] | x.step[WIDTH]) & 3 == 0)
+
+
+cdef const char* fetch(const Call* call, const Box* box, Window* window, char* scratch) noexcept nogil:
+    """The input of a box, as terms. `window` gets its steps, in bytes."""
+    cdef const Job* job = <const Job*>call.job
+    cdef char* staged = scratch + job.staged
+    cdef Box region = region_of(window, box)
+    cdef Py_ssize_t i, group = box.start[CHANNEL] // job.units
+    region.start[CHANNEL] = group * job.in_channels
+    region.count[CHANNEL] = (ceil_div(box.start[CHANNEL] + box.count[CHANNEL], job.units) - group) * job.in_channels
+    if can_read(call, box):
+        window.batch_step = call.x.step[BATCH]
+        for i in range(3):
+            window.axis[i].segments = window.axis[i].spacing = 1
+            window.axis[i].step = call.x.step[DEPTH + i]
+        return moved(&call.x, region.start).data
+    if job.is_bfloat16:
+        stage(<real*>staged, &call.x, window, &region, &ZERO)
+        for i in range(ceil_div(job.cells, LANES)):
+            store_bfloat16(staged + 2 * i * LANES, load(<real*>staged + i * LANES))
+    else:
+        stage_terms(call, staged, job.size, job.cells, window, &region)
+    window.batch_step *= job.size
+    for i in range(3):
+        window.axis[i].step *= job.size
+        window.axis[i].segment_step *= job.size
+    return staged
+
+
+cdef bint has_tiny_terms(const Product* p, const char* x, uint32_t floor) noexcept nogil:
+    """Whether a product reads a bfloat16 that is not 0, and whose magnitude's bits are below `floor`."""
+    cdef uint32_t sizes = 0x7FFF7FFF, to_top = (0x8000 - floor) * 0x10001U
+    cdef word_vec terms, found = <word_vec>splat(0)
+    cdef const real* run
+    cdef Py_ssize_t row, tap, k
+    for row in range(p.rows):
+        for tap in range(p.taps):
+            run, k = <const real*>(x + p.a_rows[row]) + p.a_taps[tap], 0
+            while k < p.depth:
+                terms = <word_vec>load_some(run + k, p.depth - k) & sizes
+                found |= (terms + sizes) & ~(terms + to_top)  # each comparison carries into a term's top bit
+                k += LANES
+    return any_lane(<ivec>(found & ~sizes))
+
+
+cdef multiply_t tile_for(const Call* call, const Product* p, const char* x) noexcept nogil:
+    """The bfloat16 instruction flushes denormals. The word before the starts is `word_packing.flushless_floor`."""
+    cdef const Job* job = <const Job*>call.job
+    cdef uint32_t floor = <uint32_t>(<const real*>call.bias - 1)[0] if job.multiply_tiny else 0
+    if floor and (floor == 0x8000 or has_tiny_terms(p, x, floor)):
+        return <multiply_t>job.multiply_tiny
+    return <multiply_t>job.multiply
+
+
+cdef void multiply_units(const Call* call, const Box* part, const char* x, Product* p, real* sums) noexcept nogil:
+    """One product for each panel of a part. `x` starts at the group of the first."""
+    cdef const Job* job = <const Job*>call.job
+    cdef const real* starts = <const real*>call.bias if job.is_bfloat16 else starts_of(call)
+    cdef Py_ssize_t unit, inner = part.start[CHANNEL] % job.units
+    cdef multiply_t multiply = NULL
+    p.c = sums
+    for unit in range(part.start[CHANNEL], part.start[CHANNEL] + part.count[CHANNEL]):
+        if multiply == NULL or inner == 0:
+            multiply = tile_for(call, p, x)
+        p.a, p.start = <const real*>x, starts + unit * job.panel
+        p.b = <const real*>call.weights + unit * p.b_panel_step
+        p.b_next = p.b if job.is_far else NULL
+        p.columns = min(job.panel, job.out_channels * job.merge - inner * job.panel)
+        multiply_in_passes(multiply, p, max(1, job.depth_block // job.depth), job.depth_block)
+        p.c += p.columns
+        inner += 1
+        if inner == job.units:
+            inner, x = 0, x + job.in_channels * job.size
+
+
+cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
+    """Rows are pixels, columns are output channels. Weights are [group, panel, run, word, column]."""
+    cdef const Job* job = <const Job*>call.job
+    cdef Window window = call.window[0]
+    cdef const char* x = fetch(call, box, &window, scratch)
+    cdef const char* corner
+    cdef Py_ssize_t* a_taps = <Py_ssize_t*>(scratch + job.tables)
+    cdef Py_ssize_t* b_taps = a_taps + count_taps(&window)
+    cdef Py_ssize_t* a_rows = b_taps + count_taps(&window)
+    cdef real* sums = <real*>(scratch + job.sums)
+    cdef Py_ssize_t steps[AXES]
+    cdef Py_ssize_t i
+    cdef bint more = True, is_listed
+    cdef Box part, outputs, rows
+    cdef Tensor reals
+    cdef Product p
+    clear_product(&p)
+    p.taps, p.depth = list_taps(&window, job.row_taps, a_taps), job.depth
+    for i in range(p.taps):
+        a_taps[i], b_taps[i] = a_taps[i] >> 2, i * job.depth * job.panel
+    p.a_rows, p.a_taps, p.b_taps, p.a_step, p.b_step = a_rows, a_taps, b_taps, 1, job.panel
+    p.panel, p.b_panel_step, p.start_kind = job.panel, p.taps * job.depth * job.panel, START_ROWS
+    steps[BATCH], steps[CHANNEL], rows.count[BATCH] = window.batch_step, 0, 0
+    for i in range(3):
+        steps[DEPTH + i] = output_step(&window.axis[i])
+
+    first_part(box, job.part, &part)
+    while more:
+        outputs = part
+        outputs.count[CHANNEL], outputs.count[WIDTH] = 1, ceil_div(part.count[WIDTH], job.merge)
+        corner = x + (part.start[CHANNEL] // job.units - box.start[CHANNEL] // job.units) * job.in_channels * job.size
+        is_listed = True
+        for i in range(AXES):
+            corner += (part.start[i] - box.start[i]) * steps[i]
+            is_listed = is_listed and outputs.count[i] == rows.count[i]
+        if not is_listed:
+            rows = outputs
+            list_pixels(rows.count, steps[BATCH], steps[DEPTH], steps[HEIGHT], steps[WIDTH] * job.merge, a_rows)
+        outputs.start[CHANNEL], outputs.count[WIDTH] = channel_of(job, part.start[CHANNEL]), part.count[WIDTH]
+        outputs.count[CHANNEL] = channel_of(job, part.start[CHANNEL] + part.count[CHANNEL]) - outputs.start[CHANNEL]
+        p.rows, p.c_row_step = pixels_in(&rows), outputs.count[CHANNEL] * job.merge
+        multiply_units(call, &part, corner, &p, sums)
+        if job.is_bfloat16:
+            reals = channels_last(sums, outputs.count, outputs.count[CHANNEL])
+            finish(call, &outputs, &reals, 0)
+        else:
+            deliver(call, &outputs, sums, rows.count[WIDTH] * p.c_row_step)
+        more = next_part(box, job.part, PIXELS_FIRST, &part)
+
+
+def channel_lanes(Job job):
+    return <size_t>block, (<char*>&job)[:sizeof(Job)]

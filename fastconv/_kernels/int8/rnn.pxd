@@ -1,0 +1,27 @@
+# The contract of the recurrent layers' integer products.
+
+from fastconv._kernels.primitives.gemm cimport Product
+from fastconv._kernels.simd cimport real
+
+cdef struct Operand:
+    # The left side of a product, quantized row by row when it is first needed.
+    char* memory  # for a scale per row, and then the rows' terms
+    bint is_ready
+
+cdef struct Integers:
+    size_t tile      # 0: the weights are real
+    int size, shift  # the bytes of a term, and what is added to each to suit the tile
+    Py_ssize_t state_at, input_at  # the operands' memory, in bytes into a thread's scratch
+
+cdef struct Weights:
+    # A packed matrix. `depth_block` of its rows are multiplied at a time. Of integers, `panels` starts with
+    # two more rows like the bias: each column's scale, and the start of its sum that cancels `shift`.
+    const real* bias
+    const real* panels
+    Py_ssize_t depth, depth_block, panel
+    Py_ssize_t first, last  # the columns of this part, within which to fetch ahead
+    bint is_far             # it does not stay in L2
+
+# Set the columns from `first` to `last` (whole vectors) of the product's c to its real values plus the bias.
+ctypedef void (*integer_product_t)(const Integers* integers, Operand* operand, const Product* product,
+                                   const Weights* weights, Py_ssize_t first, Py_ssize_t last) noexcept nogil

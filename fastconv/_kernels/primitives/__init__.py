@@ -1,0 +1,1 @@
+"""The tiles and loops that every family of kernels shares."""

@@ -1,0 +1,248 @@
+# variants: float32 float64
+"""Applies post-ops to a block while it is in cache. See epilogue.pxd."""
+
+from fastconv._kernels.primitives.activations cimport Opcode, gradient_of, value_of
+from fastconv._kernels.primitives.copy cimport channels_last, constant, copy_t, planar, real_kind
+from fastconv._kernels.simd cimport (
+    LANES, REAL_BYTES, load, load_part, load_some, sibling, splat, store, store_part, store_some, vec,
+)
+from fastconv._kernels.runtime.tensor cimport AXES, CHANNEL, HEIGHT, WIDTH, pixels_in
+from fastconv._kernels.runtime.walk cimport Walk, next_plane, start_walk
+
+cdef enum:
+    BUFFER = 2048  # elements of an operand that are converted or transposed at a time
+    ANY = -1
+    STACK_BOX = 64  # as in _solvers/pointwise.py
+
+cdef struct Plane:
+    Py_ssize_t rows, columns, value_step, operand_step
+    Py_ssize_t source  # the bytes from where a value goes to where it is read
+    char* values
+    const char* operand
+    bint broadcast  # the operand is constant along a row
+
+cdef copy_t copy = <copy_t>sibling(__name__, "primitives/copy", "copy")
+
+
+cdef inline void sweep(int code, bint gradient, const PostOp* op, const Plane* shared) noexcept nogil:
+    """Whole and partial vectors share one copy of the op, so their bits cannot differ."""
+    cdef Plane plane = shared[0]
+    cdef double alpha = op.alpha, beta = op.beta
+    cdef bint has_operand = gradient or code == ANY
+    cdef Py_ssize_t row, i
+    cdef real* values
+    cdef const real* operand
+    cdef vec value, other = splat(0)
+    if code == ANY:
+        code = op.code
+    for row in range(plane.rows):
+        values = <real*>(plane.values + row * plane.value_step)
+        operand = <const real*>(plane.operand + row * plane.operand_step)
+        i = 0
+        while i < plane.columns:
+            value = load_some(<real*>(<char*>values + plane.source) + i, plane.columns - i)
+            if has_operand:
+                other = splat(operand[0]) if plane.broadcast else load_some(operand + i, plane.columns - i)
+            if gradient:
+                value = gradient_of(code, other, value, alpha, beta)
+            else:
+                value = value_of(code, value, other, alpha, beta)
+            store_some(values + i, value, plane.columns - i)
+            i += LANES
+
+
+cdef inline void sweep_cheap(int code, bint broadcast, const PostOp* op, const Plane* shared) noexcept nogil:
+    """For ops that take less time than `sweep`'s own branches."""
+    cdef Plane plane = shared[0]
+    cdef double alpha = op.alpha, beta = op.beta
+    cdef Py_ssize_t row, i, whole = plane.columns // LANES * LANES, rest = plane.columns - whole
+    cdef real* values
+    cdef const real* source
+    cdef const real* operand
+    cdef vec other
+    for row in range(plane.rows):
+        values = <real*>(plane.values + row * plane.value_step)
+        source = <const real*>(<char*>values + plane.source)
+        operand = <const real*>(plane.operand + row * plane.operand_step)
+        other = splat(operand[0])
+        i = 0
+        while i < whole:
+            if not broadcast:
+                other = load(operand + i)
+            store(values + i, value_of(code, load(source + i), other, alpha, beta))
+            i += LANES
+        if rest:
+            if not broadcast:
+                other = load_part(operand + i, rest)
+            store_part(values + i, value_of(code, load_part(source + i, rest), other, alpha, beta), rest)
+
+
+cdef inline void sweep_either(int code, const PostOp* op, const Plane* plane) noexcept nogil:
+    if plane.broadcast:
+        sweep_cheap(code, True, op, plane)
+    else:
+        sweep_cheap(code, False, op, plane)
+
+
+cdef void apply_gradient(const PostOp* op, const Plane* plane) noexcept nogil:
+    if op.code == Opcode.OPEN_CLIP:
+        sweep(Opcode.OPEN_CLIP, True, op, plane)
+    elif op.code == Opcode.LEAKY_RELU:
+        sweep(Opcode.LEAKY_RELU, True, op, plane)
+    elif op.code == Opcode.SILU:
+        sweep(Opcode.SILU, True, op, plane)
+    elif op.code == Opcode.GELU:
+        sweep(Opcode.GELU, True, op, plane)
+    else:
+        sweep(ANY, True, op, plane)
+
+
+cdef void apply_plane(const PostOp* op, const Plane* plane) noexcept nogil:
+    """The common ops have loops of their own, which keep their constants in registers."""
+    if op.gradient:
+        apply_gradient(op, plane)
+    elif op.code == Opcode.ADD:
+        sweep_either(Opcode.ADD, op, plane)
+    elif op.code == Opcode.MUL:
+        sweep_either(Opcode.MUL, op, plane)
+    elif op.code == Opcode.PRELU:
+        sweep_either(Opcode.PRELU, op, plane)
+    elif op.code == Opcode.CLIP:
+        sweep_cheap(Opcode.CLIP, True, op, plane)
+    elif op.code == Opcode.LEAKY_RELU:
+        sweep_cheap(Opcode.LEAKY_RELU, True, op, plane)
+    elif op.code == Opcode.HARDSWISH:
+        sweep_cheap(Opcode.HARDSWISH, True, op, plane)
+    elif op.code == Opcode.HARDSIGMOID:
+        sweep(Opcode.HARDSIGMOID, False, op, plane)
+    elif op.code == Opcode.ELU:
+        sweep(Opcode.ELU, False, op, plane)
+    elif op.code == Opcode.SIGMOID:
+        sweep(Opcode.SIGMOID, False, op, plane)
+    elif op.code == Opcode.TANH:
+        sweep(Opcode.TANH, False, op, plane)
+    elif op.code == Opcode.SILU:
+        sweep(Opcode.SILU, False, op, plane)
+    elif op.code == Opcode.GELU:
+        sweep(Opcode.GELU, False, op, plane)
+    elif op.code == Opcode.GELU_TANH:
+        sweep(Opcode.GELU_TANH, False, op, plane)
+    elif op.code == Opcode.MISH:
+        sweep(Opcode.MISH, False, op, plane)
+    else:
+        sweep(ANY, False, op, plane)
+
+
+cdef void apply_buffered(const PostOp* op, const Walk* walk, int kind, Py_ssize_t offset) noexcept nogil:
+    """Bring the operand to the values' type and order piece by piece."""
+    cdef real buffer[BUFFER]
+    cdef Py_ssize_t count[AXES]
+    cdef Py_ssize_t columns = min(walk.count[0], BUFFER // min(walk.count[1], 16)), rows = BUFFER // columns
+    cdef Py_ssize_t i, j
+    cdef Tensor source, target
+    cdef Plane plane
+    for i in range(AXES):
+        count[i], source.step[i] = 1, 0
+    source.kind, source.step[WIDTH], source.step[HEIGHT] = kind, walk.b_step[0], walk.b_step[1]
+    plane.value_step, plane.operand, plane.broadcast = walk.a_step[1], <char*>buffer, False
+    plane.source = offset
+    for i in range((walk.count[1] + rows - 1) // rows):
+        for j in range((walk.count[0] + columns - 1) // columns):
+            plane.rows = count[HEIGHT] = min(rows, walk.count[1] - i * rows)
+            plane.columns = count[WIDTH] = min(columns, walk.count[0] - j * columns)
+            source.data = walk.b + i * rows * walk.b_step[1] + j * columns * walk.b_step[0]
+            target = channels_last(buffer, count, 1)
+            copy(&target, &source, count)
+            plane.values = walk.a + i * rows * walk.a_step[1] + j * columns * REAL_BYTES
+            plane.operand_step = target.step[HEIGHT]
+            apply_plane(op, &plane)
+
+
+cdef void apply_strided(const PostOp* op, const Walk* walk, int kind, Py_ssize_t offset) noexcept nogil:
+    """Values that have no dense axis (one channel of several, say) are rows of one element."""
+    cdef Walk column = walk[0]
+    cdef Py_ssize_t row
+    column.count[0], column.count[1] = 1, walk.count[0]
+    column.a_step[1], column.b_step[1] = walk.a_step[0], walk.b_step[0]
+    for row in range(walk.count[1]):
+        column.a, column.b = walk.a + row * walk.a_step[1], walk.b + row * walk.b_step[1]
+        apply_buffered(op, &column, kind, offset)
+
+
+cdef void apply(const PostOp* op, const Tensor* values, const Tensor* operand, const Py_ssize_t* count,
+                Py_ssize_t offset) noexcept nogil:
+    """Each value is read `offset` bytes from where its result goes."""
+    cdef Walk walk
+    cdef Plane plane
+    cdef bint more = start_walk(&walk, values, operand, count, REAL_BYTES)
+    plane.source = offset
+    while more:
+        if walk.a_step[0] != REAL_BYTES:
+            apply_strided(op, &walk, operand.kind, offset)
+        elif operand.kind == real_kind() and (walk.b_step[0] == 0 or walk.b_step[0] == REAL_BYTES):
+            plane.columns, plane.rows = walk.count[0], walk.count[1]
+            plane.values, plane.value_step = walk.a, walk.a_step[1]
+            plane.operand, plane.operand_step, plane.broadcast = walk.b, walk.b_step[1], walk.b_step[0] == 0
+            apply_plane(op, &plane)
+        else:
+            apply_buffered(op, &walk, operand.kind, offset)
+        more = next_plane(&walk)
+
+
+cdef void apply_to_box(const Call* call, const PostOp* op, const Box* box, const Tensor* sums,
+                       Py_ssize_t offset) noexcept nogil:
+    cdef real scalar = op.beta
+    cdef Tensor operand = constant(&scalar)
+    if op.operand.data != NULL:
+        operand = viewed(&op.operand, call.view)
+        operand = moved(&operand, box.start)
+    apply(op, sums, &operand, box.count, offset)
+
+
+cdef void finish(const Call* call, const Box* box, const Tensor* sums, Py_ssize_t first) noexcept nogil:
+    cdef Tensor y = moved(&call.y, box.start)
+    cdef Py_ssize_t i
+    for i in range(first, call.post.count):
+        apply_to_box(call, &call.post.ops[i], box, sums, 0)
+    if sums.data != y.data:
+        copy(&y, sums, box.count)
+
+
+cdef struct Job:
+    bint from_bias  # or from x
+    bint planar     # the order of the sums in scratch
+
+
+cdef void pointwise_block(const Call* call, const Box* box, char* scratch) noexcept nogil:
+    cdef const Job* job = <const Job*>call.job
+    cdef real zero = 0
+    cdef real small[STACK_BOX]
+    cdef Tensor source = call.x, sums = moved(&call.y, box.start)
+    cdef int axis, lanes = WIDTH if job.planar else CHANNEL
+    if job.from_bias:
+        source = constant(&zero if call.bias == NULL else <real*>call.bias)
+        source.step[CHANNEL] = 0 if call.bias == NULL else REAL_BYTES
+    source = moved(&source, box.start)
+    if sums.kind != real_kind() or (call.post.count and not writes_directly(call, lanes, box.count[lanes])):
+        if pixels_in(box) * box.count[CHANNEL] <= STACK_BOX:
+            scratch = <char*>small
+        if job.planar:
+            sums = planar(<real*>scratch, box.count, box.count[WIDTH])
+        else:
+            sums = channels_last(<real*>scratch, box.count, box.count[CHANNEL])
+    cdef bint alike = call.post.count > 0 and source.kind == sums.kind
+    for axis in range(AXES):
+        alike &= box.count[axis] == 1 or source.step[axis] == sums.step[axis]
+    if alike:  # the first op does the copying
+        apply_to_box(call, call.post.ops, box, &sums, source.data - sums.data)
+    else:
+        copy(&sums, &source, box.count)
+    finish(call, box, &sums, alike)
+
+
+def pointwise(Job job):
+    """The kernel that takes x, or the bias alone, through the post-ops. Its scratch holds one box."""
+    return <size_t>pointwise_block, (<char*>&job)[:sizeof(Job)]
+
+
+EXPORTS = {"finish": <size_t>finish}

@@ -1,0 +1,301 @@
+# variants: float32 float64
+"""The time loop of one recurrent layer, for every cell, forward and backward. walk.pxd has its terms."""
+
+from libc.string cimport memset
+
+from fastconv._kernels.runtime.phase_sync cimport run_phase
+from fastconv._kernels.primitives.gemm cimport START_C, START_ROWS, START_ZERO, Product, clear_product, multiply_t
+from fastconv._kernels.int8.rnn cimport Weights, integer_product_t
+from fastconv._kernels.rnn.cells cimport Span
+from fastconv._kernels.rnn.rows cimport (
+    Units, copy_units, read_attention, stage_inputs, units_of, write_output, write_outputs,
+)
+from fastconv._kernels.rnn.walk cimport (
+    Grid, Job, Stage, Tiling, Walk, gradients_at, length_of, posts_of, records_at, row_in, rows_at, step_in,
+)
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, load_some, real, sibling, splat, store, vec
+from fastconv._kernels.runtime.tensor cimport ceil_div, round_up
+
+cdef multiply_t multiply = <multiply_t>sibling(__name__, "primitives/gemm", "multiply")
+
+
+cdef inline Weights weights_at(const real* pack, const Stage* stage, Units units, bint biased,
+                               Py_ssize_t depth, const Tiling* tiling) noexcept nogil:
+    cdef const real* bias = NULL
+    if biased:
+        bias, pack = pack, pack + round_up(stage.gates * round_up(stage.width, LANES), 16)
+    return Weights(bias, pack, depth, tiling.depth, tiling.panel, units.first * stage.gates,
+                   units.last * stage.gates, tiling.is_far)
+
+
+cdef void multiply_panel(Walk* walk, Product* p, const Weights* weights,
+                         const real* following) noexcept nogil:
+    """Multiply by one panel, block by block of its depth, fetching what is needed next."""
+    cdef const real* a = p.a
+    cdef Py_ssize_t left = weights.depth
+    while left > 0:
+        p.depth = min(weights.depth_block, left)
+        left -= p.depth
+        if weights.is_far:
+            p.b_next = p.b + p.depth * p.panel if left > 0 else following
+        elif walk.unfetched < walk.fetch_end:
+            p.b_next = walk.unfetched
+            walk.unfetched += p.depth * min(p.panel, ceil_div(p.rows, 8) * (64 // REAL_BYTES))
+        else:
+            p.b_next = NULL
+        multiply(p)
+        p.a += p.depth
+        p.b += p.depth * p.panel
+        p.start_kind = START_C
+    p.a = a
+
+
+cdef void multiply_columns(Walk* walk, Product* p, const Weights* weights, Py_ssize_t first,
+                           Py_ssize_t last) noexcept nogil:
+    """Multiply by the columns from `first` to `last`, which may lie inside panels."""
+    if walk.job.integers.tile:
+        (<integer_product_t>walk.job.integer_product)(
+            &walk.job.integers, &walk.operands[p == &walk.of_input], p, weights, first, last)
+        return
+    cdef real* c = p.c
+    cdef Py_ssize_t panel = weights.panel, way = -panel if p.descending else panel
+    cdef Py_ssize_t column, edge = <size_t>(last - 1 if p.descending else first) // panel * panel
+    cdef const real* start
+    p.b_step = p.panel = panel
+    while first - panel < edge < last:
+        column = max(first, edge)
+        start = weights.panels + edge * weights.depth
+        p.b, p.columns = start + column - edge, min(last, edge + panel) - column
+        p.start_kind = START_ZERO if weights.bias == NULL else START_ROWS
+        p.start, p.c = weights.bias + column, c + column - first
+        edge += way
+        if weights.first - panel < edge < weights.last:
+            start += way * weights.depth
+        multiply_panel(walk, p, weights, start)
+    p.c = c
+
+
+cdef void join_gradients(const Walk* walk) noexcept nogil:
+    """Complete the gradient of a step's output in the sums. When closing, it goes to the carry."""
+    cdef const Job* job = walk.job
+    cdef const Span* span = &walk.span
+    cdef const real* dy = NULL
+    cdef real* sums
+    cdef real* carry
+    cdef Py_ssize_t row, unit
+    cdef vec dh
+    for row in range(span.rows):
+        sums = span.sums + row * span.sums_step - span.first
+        carry = span.carry + row * span.carry_step
+        if job.y.data != NULL and not walk.is_closing:
+            dy = step_in(walk, &job.y, walk.step, row) + walk.direction * job.y_direction_step
+        unit = span.first
+        while unit < span.last:
+            dh = load(carry + unit)
+            if row < walk.product_rows:
+                dh += load(sums + unit)
+            if dy != NULL:
+                dh += load_some(dy + unit, span.last - unit)
+            store(sums + unit, dh)
+            store(carry + unit, dh if walk.is_closing else splat(0))
+            unit += LANES
+
+
+cdef inline void start_product(Product* p, const Walk* walk, const real* a, Py_ssize_t a_row_step,
+                               real* c) noexcept nogil:
+    """Set what differs between the walk's products. The rest stays as `place` cleared it."""
+    p.rows, p.descending = walk.product_rows, (walk.step + walk.job.parity) & 1
+    p.a, p.a_row_step, p.a_step = a, a_row_step, 1
+    p.c, p.c_row_step = c, walk.span.sums_step
+
+
+cdef inline real* prepare_inputs(Walk* walk, Units units, Units owned, Weights* weights) noexcept nogil:
+    """Stage `x`. Unless fused, merge a chunk's input products, and return those of this step and piece."""
+    cdef const Job* job = walk.job
+    cdef const Stage* stage = walk.stage
+    cdef Product* p = &walk.of_input
+    cdef Py_ssize_t first = units.first * stage.gates, last = round_up(units.last, LANES) * stage.gates
+    cdef Py_ssize_t before = 0 if stage == job.stages else job.stages[0].gates * round_up(stage.width, LANES)
+    cdef real* merged = walk.merged + (before + first) * job.chunk * job.rows
+    if walk.starts_chunk:
+        weights[0] = weights_at(job.input_pack + stage.input_at[walk.direction], stage, owned, True,
+                                job.inputs, &job.of_inputs)
+        start_product(p, walk, walk.staged, job.staged_step, walk.span.sums + job.rows * job.sums_step)
+        if walk.staged_rows == 0:
+            walk.staged_rows, walk.operands[1].is_ready = stage_inputs(walk, job.chunk), False
+        p.rows = walk.staged_rows
+    if job.fused:
+        walk.span.inputs, walk.span.inputs_step = p.c, p.c_row_step
+        return NULL
+    walk.span.inputs_step = last - first
+    if walk.starts_chunk:
+        p.c, p.c_row_step = merged, last - first
+        multiply_columns(walk, p, weights, first, last)
+    return merged + walk.merged_row * (last - first)
+
+
+cdef void run_stage(void* context, Py_ssize_t piece) noexcept nogil:
+    """One piece of one stage of one step: its products, block by block, each followed by its cell."""
+    cdef Walk* walk = <Walk*>context
+    cdef const Job* job = walk.job
+    cdef const Stage* stage = walk.stage
+    cdef Span* span = &walk.span
+    cdef bint is_first = stage == job.stages, is_fused = stage.has_input and job.fused
+    cdef Py_ssize_t part = piece if job.share == 1 else piece // job.share
+    cdef Units units = units_of(stage.width, stage.grain, piece, job.parts * job.share)
+    cdef Units owned = units if job.share == 1 else units_of(stage.width, stage.grain, part, job.parts)
+    cdef Weights of_inputs, of_states
+    cdef const real* merged = NULL
+    if is_first and not job.backward and walk.step > 0 and piece == part * job.share:
+        write_outputs(walk, part)
+    if units.first >= units.last:
+        return
+    read_attention(walk)
+    if stage.has_input:
+        merged = prepare_inputs(walk, units, owned, &of_inputs)
+    of_states = weights_at(job.state_pack + stage.state_at[walk.direction], stage, owned, not job.backward,
+                           stage.depth, &job.of_states)
+    if job.backward:
+        start_product(&walk.of_state, walk, gradients_at(walk, walk.step + is_first) + stage.operand,
+                      span.gradient_step, span.sums)
+    else:
+        start_product(&walk.of_state, walk, (span.old if is_first else <const real*>span.new) + stage.operand,
+                      span.record_step, span.sums)
+
+    cdef Py_ssize_t first, last, way = -stage.block if walk.of_state.descending else stage.block
+    cdef Py_ssize_t edge = (units.last - 1 if way < 0 else units.first) // stage.block * stage.block
+    while units.first - stage.block < edge < units.last:
+        span.first, span.last = max(units.first, edge), min(units.last, edge + stage.block)
+        first, last = span.first * stage.gates, round_up(span.last, LANES) * stage.gates
+        if merged != NULL:
+            span.inputs = merged + first - units.first * stage.gates
+        if is_fused and way > 0:
+            multiply_columns(walk, &walk.of_input, &of_inputs, first, last)
+        multiply_columns(walk, &walk.of_state, &of_states, first, last)
+        if is_fused and way < 0:  # the mirror of the other way, so that each starts with what is in cache
+            multiply_columns(walk, &walk.of_input, &of_inputs, first, last)
+        if job.backward and is_first:
+            join_gradients(walk)
+        if not walk.is_closing:
+            stage.cell(span)
+        edge += way
+
+
+cdef inline void move_state(bint entering, Walk* walk, Py_ssize_t part) noexcept nogil:
+    """Copy the given state into the first records, or the last records into the resulting state and `y`."""
+    cdef const Job* job = walk.job
+    cdef const Grid* grid
+    cdef Py_ssize_t i, row, unit
+    cdef Units units
+    cdef real* record
+    cdef real* state
+    for i in range(1 + job.has_memory):
+        grid = &job.result[i]
+        if entering:
+            grid = &job.given[i]
+        units = units_of(job.layout.hidden if i else job.size, LANES, part, job.parts)
+        for row in range(walk.rows if units.first < units.last else 0):
+            if job.backward:
+                record = walk.span.carry + row * walk.span.carry_step
+            else:
+                record = records_at(walk, -1 if entering else length_of(walk, row) - 1)
+                record += row * walk.span.record_step
+            record += i * job.layout.memory
+            state = row_in(walk, grid, job.first_slot + walk.direction, row)
+            if not entering:
+                copy_units(state, grid.unit, record, 1, units)
+                if i == 0 and not job.backward and length_of(walk, row) > 0:
+                    write_output(walk, length_of(walk, row) - 1, row, record, units)
+                continue
+            unit = units.first if grid.data == NULL else units.last // LANES * LANES
+            while unit < units.last:
+                store(record + unit, splat(0))
+                unit += LANES
+            if grid.data != NULL:
+                copy_units(record, 1, state, grid.unit, units)
+
+
+cdef void enter(void* context, Py_ssize_t piece) noexcept nogil:
+    cdef Walk* walk = <Walk*>context
+    if piece % walk.job.share == 0:
+        move_state(True, walk, piece // walk.job.share)
+
+
+cdef void take_step(Walk* walk, Py_ssize_t step) noexcept nogil:
+    """Run every stage of a step."""
+    cdef const Job* job = walk.job
+    cdef Span* span = &walk.span
+    cdef Py_ssize_t i
+    walk.step, walk.is_closing = step, step < job.first_step
+    span.rows = rows_at(walk, step + walk.is_closing)
+    if span.rows == 0:
+        return
+    walk.unfetched = walk.fetch_end = NULL
+    if not walk.is_closing:
+        span.old, span.new = records_at(walk, step - 1), records_at(walk, step)
+        if span.saving and job.parts == 1 and walk.rank_step == 1:
+            walk.unfetched = span.old if job.backward else <const real*>records_at(walk, step + 1)
+            walk.fetch_end = walk.unfetched + span.rows * job.record
+    if job.backward:
+        span.gradient = gradients_at(walk, step + walk.is_closing)
+    walk.starts_chunk = job.chunk == 1 or (step - job.first_turn) % job.chunk == 0  # as does a slice
+    if walk.starts_chunk:
+        walk.merged_row = walk.staged_rows = 0
+    for i in range(1 if walk.is_closing else job.stage_count):
+        walk.stage = job.stages + i
+        walk.product_rows = rows_at(walk, step + 1) if job.backward and i == 0 else span.rows
+        walk.operands[0].is_ready = False
+        run_phase(&walk.member, run_stage, walk, (step + job.parity) & 1)
+    walk.merged_row += span.rows
+
+
+cdef void place(Walk* walk, const Job* job, Py_ssize_t task, char* scratch) noexcept nogil:
+    """Find a task's stream, its bay and its share of the thread's scratch."""
+    cdef Py_ssize_t bay = task // job.parts, stream = job.first_stream + bay
+    cdef Py_ssize_t group = stream // job.directions
+    cdef Span* span = &walk.span
+    memset(walk, 0, sizeof(Walk))
+    walk.job = job
+    walk.member.posts, walk.member.size, walk.member.place = posts_of(job, bay), job.parts, task % job.parts
+    walk.member.share = job.share
+    walk.direction = stream % job.directions
+    if job.lengths == NULL:
+        walk.first_rank, walk.rank_step = job.batch * group // job.groups, 1
+        walk.rows = job.batch * (group + 1) // job.groups - walk.first_rank
+    else:  # dealt out like cards, so that each group gets long rows and short ones
+        walk.first_rank, walk.rank_step = group, job.groups
+        walk.rows = ceil_div(job.batch - group, job.groups)
+    walk.ring = <real*>(walk.member.posts + job.parts * job.share)
+    walk.merged = walk.ring + job.merged_at
+    clear_product(&walk.of_state)
+    clear_product(&walk.of_input)
+    span.sums, span.sums_step = <real*>scratch, job.sums_step
+    walk.scores = span.sums + (1 + job.fused) * job.rows * job.sums_step
+    walk.staged = walk.scores + round_up(job.rows, 16)
+    walk.operands[0].memory, walk.operands[1].memory = scratch + job.integers.state_at, scratch + job.integers.input_at
+    span.layout = job.layout
+    span.saving = job.tape != NULL
+    span.record_step = job.record * walk.rank_step if span.saving else job.ring_record
+    span.gradient_step = job.gradient_record * walk.rank_step
+    span.carry, span.carry_step = walk.ring, job.ring_record
+    if job.attention.data != NULL:
+        span.attention = walk.scores
+    if job.peephole_at[0] >= 0:
+        span.peephole = job.state_pack + job.peephole_at[walk.direction]
+
+
+cdef void walk_stream(const void* context, Py_ssize_t task, char* scratch) noexcept nogil:
+    """One member's way through one slice of one stream. A turn is a step, counted in the order taken."""
+    cdef const Job* job = <const Job*>context
+    cdef Walk walk
+    cdef Py_ssize_t turn
+    place(&walk, job, task, scratch)
+    if job.first_turn == 0:
+        run_phase(&walk.member, enter, &walk, False)
+    for turn in range(job.first_turn, job.last_turn):
+        take_step(&walk, job.last_step - 1 - turn if job.backward else turn)
+    if job.last_turn == job.last_step - job.first_step + job.backward:
+        move_state(False, &walk, walk.member.place)
+
+
+EXPORTS = {"walk_stream": <size_t>walk_stream}

@@ -1,0 +1,1 @@
+"""What runs a program: built once, with no vector code."""

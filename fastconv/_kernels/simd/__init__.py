@@ -1,0 +1,1 @@
+"""The vector layer, and its mathematical functions."""

@@ -1,0 +1,313 @@
+# variants: float32 float64
+"""Forward convolution with Winograd's transforms, a box of tiles at a time."""
+
+from fastconv._kernels.primitives.prefetch cimport Ahead, fetch_later, fetch_next_input
+from fastconv._kernels.primitives.copy cimport channels_last, elements, row_of, stage_t
+from fastconv._kernels.primitives.epilogue cimport Epilogue, epilogue_of, finish_t, writes_directly
+from fastconv._kernels.primitives.gemm cimport START_C, Product, clear_product, multiply_in_passes, multiply_t
+from fastconv._kernels.conv.grouped cimport each_group
+from fastconv._kernels.runtime.program cimport Call
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, sibling, splat, vec
+from fastconv._kernels.runtime.team cimport Team, read_team, spread
+from fastconv._kernels.runtime.tensor cimport (
+    BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, list_pixels, moved, round_up,
+)
+from fastconv._kernels.winograd.tile_grid cimport (
+    Grid, Line, choose_taps, count_parts, count_points, count_tiles, input_cells, tile_start, transform_input,
+)
+from fastconv._kernels.winograd.tile_loops cimport Run, cells_left, each_tile, from_points, is_square, store_output, turned
+from fastconv._kernels.winograd.transforms cimport INPUT, MOST_CELLS, OUTPUT_GRADIENT, WEIGHTS
+from fastconv._kernels.runtime.window cimport Axis, count_taps, list_taps, output_step
+
+cdef multiply_t multiply = <multiply_t>sibling(__name__, "primitives/gemm", "multiply")
+cdef stage_t stage = <stage_t>sibling(__name__, "primitives/copy", "stage")
+cdef finish_t finish = <finish_t>sibling(__name__, "primitives/epilogue", "finish")
+cdef real ZERO = 0
+
+cdef struct Job:
+    Line lines[2]
+    Py_ssize_t in_channels, out_channels  # of one group
+    Py_ssize_t panel, depth_block
+    Py_ssize_t pitch, point_step          # of the transformed input
+    Py_ssize_t product_step               # between the products of two points
+    Py_ssize_t transformed                # where the transformed weights start, after the plain ones
+    Py_ssize_t weight_step                # unless 0, weights are transformed as they are needed: per point
+    bint far_weights                      # they come from beyond L2
+    Py_ssize_t staged, points, products, weights, sums, tables  # byte offsets in scratch
+
+cdef struct Source:
+    # What a tile needs to be summed again directly.
+    Box region
+    bint is_staged
+    const real* w  # the panel's plain weights
+    Py_ssize_t* tables
+
+
+cdef inline void by_shape(int kind, const Grid* grid, const real* cells, real* points) noexcept nogil:
+    """The tiles of 3 by 3 kernels have loops of their own."""
+    cdef int large = 3 if kind == WEIGHTS else 4, small = 3 if kind == WEIGHTS else 2
+    if grid.height.points == 6:
+        if kind == INPUT or is_square(grid, large):
+            each_tile(kind, 6, 6, large, grid, cells, points)
+        else:
+            each_tile(kind, 6, 6, 0, grid, cells, points)
+    elif grid.height.points == 4:
+        if kind == INPUT or is_square(grid, small):
+            each_tile(kind, 4, 4, small, grid, cells, points)
+        else:
+            each_tile(kind, 4, 4, 0, grid, cells, points)
+    elif grid.width.points == 6:
+        each_tile(kind, 1, 6, 0, grid, cells, points)
+    elif grid.width.points == 4:
+        each_tile(kind, 1, 4, 0, grid, cells, points)
+    else:
+        each_tile(kind, 1, 1, 0, grid, cells, points)
+
+
+cdef void to_points(int kind, const Grid* upright, const real* cells, real* points) noexcept nogil:
+    cdef Grid grid = turned(upright)
+    if kind == INPUT:
+        by_shape(INPUT, &grid, cells, points)
+    elif kind == WEIGHTS:
+        by_shape(WEIGHTS, &grid, cells, points)
+    else:
+        by_shape(OUTPUT_GRADIENT, &grid, cells, points)
+
+
+cdef bint bring_back(const Run* run, Py_ssize_t first, Py_ssize_t end) noexcept nogil:
+    """`from_points`, for any shape of tile."""
+    cdef const Line* lines = run.lines
+    cdef Py_ssize_t points = count_points(lines)
+    cdef bint whole_vectors = run.channels % LANES == 0
+    if points == 36:
+        if lines[0].size == lines[1].size == 4 and whole_vectors:
+            return from_points(6, 6, 4, True, run, first, end)
+        return from_points(6, 6, 0, False, run, first, end)
+    if points == 16:
+        if lines[0].size == lines[1].size == 2 and whole_vectors:
+            return from_points(4, 4, 2, True, run, first, end)
+        return from_points(4, 4, 0, False, run, first, end)
+    if points == 6:
+        if whole_vectors:
+            return from_points(1, 6, 0, True, run, first, end)
+        return from_points(1, 6, 0, False, run, first, end)
+    if points == 4:
+        return from_points(1, 4, 0, False, run, first, end)
+    return from_points(1, 1, 0, False, run, first, end)
+
+
+cdef void redo_directly(const Call* call, const Run* run, Py_ssize_t tile, Source* source, Py_ssize_t corner,
+                        char* scratch) noexcept nogil:
+    """Sum a tile's products themselves, so that a NaN or an infinity stays within its windows."""
+    cdef const Job* job = <const Job*>call.job
+    cdef const Line* along = &job.lines[1]
+    cdef Py_ssize_t w = tile_start(tile, along.size, along.gap), step = output_step(&call.window.axis[2])
+    cdef Py_ssize_t i, row, column, vector, at
+    cdef vec values[MOST_CELLS]
+    cdef vec bias
+    cdef Product p
+    if not source.is_staged:
+        stage(<real*>(scratch + job.staged), &call.x, call.window, &source.region, &ZERO)
+        source.is_staged = True
+    clear_product(&p)
+    p.taps = list_taps(call.window, call.window.axis[2].kernel, source.tables)
+    for i in range(p.taps):
+        source.tables[p.taps + i] = i * job.panel
+    p.rows, p.columns, p.depth = cells_left(along, run.outputs - w), LANES, job.in_channels
+    p.a, p.a_taps = <real*>(scratch + job.staged) + corner + w * step, source.tables
+    p.a_row_step, p.a_step = along.gap * step, 1
+    p.b_taps, p.b_step, p.panel = source.tables + p.taps, p.taps * job.panel, LANES
+    p.c, p.c_row_step = <real*>values, LANES
+    for row in range(run.rows):
+        for vector in range(ceil_div(run.channels, LANES)):
+            at = vector * LANES
+            p.b, bias = source.w + at, splat(0) if run.bias == NULL else load(run.bias + at)
+            multiply(&p)
+            for i in range(p.rows):
+                column = w + i * along.gap
+                store_output(run, values[i] + bias, row * run.y_row_step + column * run.y_step + at,
+                             row * run.addend_row_step + column * run.addend_step + at, run.channels - at)
+        p.a += job.lines[0].gap * output_step(&call.window.axis[1])
+
+
+cdef void store_panel(const Call* call, const Box* outputs, const Box* tiles, const Tensor* sums, const Tensor* addend,
+                      Run* run, Py_ssize_t channel, Source* source, char* scratch) noexcept nogil:
+    """Bring back every tile of the panel that starts at `channel` of the box."""
+    cdef const Job* job = <const Job*>call.job
+    cdef const Line* height = &job.lines[0]
+    cdef const Axis* axes = &call.window.axis[0]
+    cdef Py_ssize_t n, d, i, j, h
+    run.lines, run.outputs = height, outputs.count[WIDTH]
+    run.products, run.pitch, run.point_step = <real*>(scratch + job.products), job.panel, job.product_step
+    run.y_row_step, run.y_step = elements(sums, HEIGHT) * height.gap, elements(sums, WIDTH)
+    run.addend, run.addend_row_step, run.addend_step = NULL, 0, 0
+    if addend.data != NULL:
+        run.addend_row_step, run.addend_step = elements(addend, HEIGHT) * height.gap, elements(addend, WIDTH)
+    for n in range(outputs.count[BATCH]):
+        for d in range(outputs.count[DEPTH]):
+            for i in range(tiles.count[HEIGHT]):
+                h = tile_start(i, height.size, height.gap)
+                run.rows, run.y = cells_left(height, outputs.count[HEIGHT] - h), row_of(sums, n, d, h) + channel
+                if addend.data != NULL:
+                    run.addend = row_of(addend, n, d, h) + channel
+                if not bring_back(run, 0, tiles.count[WIDTH]):
+                    for j in range(tiles.count[WIDTH]):
+                        if not bring_back(run, j, j + 1):
+                            redo_directly(call, run, j, source, n * call.window.batch_step
+                                          + d * output_step(&axes[0]) + h * output_step(&axes[1]), scratch)
+                run.products += tiles.count[WIDTH] * job.panel
+
+
+cdef void transform_term(const Line* lines, const Axis* axes, Py_ssize_t term, const real* w, Py_ssize_t channels,
+                         Py_ssize_t panel, Py_ssize_t columns, real* points, Py_ssize_t point_step) noexcept nogil:
+    """Bring one term of plain weights, which are [channel, tap, column], to [point, channel, column]."""
+    cdef Grid grid
+    w += choose_taps(&grid, lines, axes, term, panel)
+    grid.images, grid.batch_step, grid.planes = 1, 0, channels
+    grid.depth_step = axes[0].kernel * axes[1].kernel * axes[2].kernel * panel
+    grid.vectors, grid.back, grid.width.pitch, grid.point_step = columns // LANES, 0, panel, point_step
+    to_points(WEIGHTS, &grid, w, points)
+
+
+cdef void multiply_plain(const Call* call, const Product* whole, const real* w, char* scratch) noexcept nogil:
+    """The products at all points, from a panel of plain weights: several times less to fetch from memory."""
+    cdef const Job* job = <const Job*>call.job
+    cdef Py_ssize_t points = count_points(job.lines), parts = count_parts(job.lines), taps = count_taps(call.window)
+    cdef Py_ssize_t block, first, term, point
+    cdef const real* a
+    cdef Product p = whole[0]
+    p.taps, p.a_taps, p.next_step = 1, NULL, ceil_div(taps * job.panel, whole.taps * parts * points)
+    for block in range(ceil_div(job.in_channels, job.depth_block)):
+        first = block * job.depth_block
+        p.depth = min(job.depth_block, job.in_channels - first)
+        if job.far_weights:
+            p.b_next = w + (first + p.depth) * taps * job.panel
+        for term in range(whole.taps * parts):
+            transform_term(job.lines, &call.window.axis[0], term, w + first * taps * job.panel, p.depth, job.panel,
+                           p.columns, <real*>(scratch + job.weights), job.weight_step)
+            a = <real*>(scratch + job.points) + whole.a_taps[term // parts] + term % parts * job.in_channels + first
+            for point in range(points):
+                p.a = a + point * job.point_step
+                p.b = <real*>(scratch + job.weights) + point * job.weight_step
+                p.c = <real*>(scratch + job.products) + point * job.product_step
+                multiply(&p)
+                if job.far_weights:
+                    p.b_next += p.depth * p.next_step
+            p.start_kind = START_C
+
+
+cdef void multiply_transformed(const Job* job, Product* p, const real* w, char* scratch) noexcept nogil:
+    """The same, from a panel of transformed weights: [point, term, channel, column]."""
+    cdef Py_ssize_t point
+    for point in range(count_points(job.lines)):
+        p.a = <real*>(scratch + job.points) + point * job.point_step
+        p.b = w + point * p.taps * p.depth * job.panel
+        p.c = <real*>(scratch + job.products) + point * job.product_step
+        p.b_next = p.b if job.far_weights else NULL
+        multiply_in_passes(multiply, p, max(1, job.depth_block // p.depth), job.depth_block)
+
+
+cdef void convolve_group(const Call* call, const Box* outputs, Py_ssize_t group, char* scratch) noexcept nogil:
+    """Depth taps and the kernel's parts are summed directly, in the products."""
+    cdef const Job* job = <const Job*>call.job
+    cdef Source source
+    source.region = input_cells(job.lines, call.window, outputs)
+    source.region.start[CHANNEL], source.region.count[CHANNEL] = group * job.in_channels, job.in_channels
+    source.is_staged = transform_input(stage, to_points, job.lines, &call.x, call.window, outputs, &source.region,
+                                       <real*>(scratch + job.staged), <real*>(scratch + job.points), job.pitch,
+                                       job.point_step)
+
+    cdef Tensor sums = moved(&call.y, outputs.start)
+    cdef Epilogue epilogue = epilogue_of(call, outputs, CHANNEL)
+    if not writes_directly(call, CHANNEL, outputs.count[CHANNEL]):
+        sums = channels_last(<real*>(scratch + job.sums), outputs.count, round_up(outputs.count[CHANNEL], LANES))
+    cdef Box tiles = outputs[0]
+    tiles.count[HEIGHT] = count_tiles(&job.lines[0], outputs.count[HEIGHT])
+    tiles.count[WIDTH] = count_tiles(&job.lines[1], outputs.count[WIDTH])
+    cdef Py_ssize_t row = tiles.count[WIDTH] * job.pitch, plane = tiles.count[HEIGHT] * row, i
+    cdef Product p
+    clear_product(&p)
+    p.rows = tiles.count[BATCH] * tiles.count[DEPTH] * tiles.count[HEIGHT] * tiles.count[WIDTH]
+    p.taps, p.depth = call.window.axis[0].kernel, count_parts(job.lines) * job.in_channels
+    cdef Py_ssize_t* a_rows = <Py_ssize_t*>(scratch + job.tables)
+    cdef Py_ssize_t* a_taps = a_rows + p.rows
+    cdef Py_ssize_t* b_taps = a_taps + p.taps
+    source.tables = b_taps + p.taps
+    list_pixels(tiles.count, source.region.count[DEPTH] * plane, call.window.axis[0].stride * plane, row, job.pitch,
+                a_rows)
+    for i in range(p.taps):
+        a_taps[i], b_taps[i] = i * call.window.axis[0].dilation * plane, i * p.depth * job.panel
+    p.a_rows, p.a_taps, p.b_taps, p.a_step = a_rows, a_taps, b_taps, 1
+    p.b_step = p.panel = p.c_row_step = job.panel
+
+    cdef Py_ssize_t first = outputs.start[CHANNEL] + group * (round_up(job.out_channels, job.panel) - job.out_channels)
+    cdef Run run
+    run.clamp, run.low, run.high = epilogue.clamp, epilogue.low, epilogue.high
+    cdef Ahead ahead
+    ahead.count, p.ahead = 0, &ahead
+    fetch_next_input(&ahead, call, outputs, source.region.start[CHANNEL], job.in_channels, REAL_BYTES)
+    if sums.data != scratch + job.sums:
+        fetch_later(&ahead, &call.y, outputs, REAL_BYTES)
+    for i in range(ceil_div(outputs.count[CHANNEL], job.panel)):
+        run.channels = min(job.panel, outputs.count[CHANNEL] - i * job.panel)
+        run.bias = NULL if call.bias == NULL else <real*>call.bias + first
+        p.columns = round_up(run.channels, LANES)
+        source.w = <const real*>call.weights + first * count_taps(call.window) * job.in_channels
+        if job.weight_step:
+            multiply_plain(call, &p, source.w, scratch)
+        else:
+            multiply_transformed(job, &p, <const real*>call.weights + job.transformed
+                                 + first * count_points(job.lines) * p.taps * p.depth, scratch)
+        store_panel(call, outputs, &tiles, &sums, &epilogue.addend, &run, i * job.panel, &source, scratch)
+        first += job.panel
+    finish(call, outputs, &sums, epilogue.done)
+
+
+cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
+    cdef const Job* job = <const Job*>call.job
+    each_group(convolve_group, call, box, job.out_channels, job.panel, scratch)
+
+
+def kernel(Job job):
+    return <size_t>block, (<char*>&job)[:sizeof(Job)]
+
+
+cdef struct Weights:
+    Line lines[2]
+    Axis axes[3]  # only their kernels
+    const real* plain
+    real* transformed
+    Py_ssize_t channels, panel, taps, terms, pieces
+
+
+cdef void transform_task(const void* context, Py_ssize_t task, char* scratch) noexcept nogil:
+    """Some of the channels of one panel."""
+    cdef const Weights* w = <const Weights*>context
+    cdef Py_ssize_t piece = task % w.pieces, panel = task // w.pieces, point_step = w.terms * w.channels * w.panel
+    cdef Py_ssize_t first = w.channels * piece // w.pieces, count = w.channels * (piece + 1) // w.pieces - first, term
+    for term in range(w.terms):
+        transform_term(w.lines, w.axes, term, w.plain + (panel * w.channels + first) * w.taps * w.panel, count,
+                       w.panel, w.panel, w.transformed + panel * count_points(w.lines) * point_step
+                       + (term * w.channels + first) * w.panel, point_step)
+
+
+def transform_weights(real[::1] packed, Line height, Line width, tuple kernel, Py_ssize_t channels,
+                      Py_ssize_t panels, Py_ssize_t panel, target):
+    """Follow the panels of plain weights with the transformed ones."""
+    cdef Weights w
+    cdef Team team
+    cdef int i
+    w.lines[0], w.lines[1], w.channels, w.panel, w.taps = height, width, channels, panel, 1
+    for i in range(3):
+        w.axes[i].kernel = kernel[i]
+        w.taps *= w.axes[i].kernel
+    w.terms, w.pieces = w.axes[0].kernel * count_parts(w.lines), ceil_div(channels, 32)
+    w.plain, w.transformed = &packed[0], &packed[panels * channels * w.taps * panel]
+    read_team(target, &team)
+    team.scratch_bytes, team.burst = 0, 1024
+    if panels * w.pieces == 1:
+        team.size = team.active = 1
+    spread(transform_task, &w, panels * w.pieces, &team)
+
+
+EXPORTS = {"to_points": <size_t>to_points}

@@ -1,0 +1,1 @@
+"""Measures the candidates of a problem, and stores the winners."""

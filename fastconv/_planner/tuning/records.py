@@ -1,0 +1,144 @@
+"""This process's view of the tuning database. While there is no database, it imports and opens nothing."""
+
+import os
+import threading
+import warnings
+from typing import NamedTuple
+
+from fastconv._core.cache import BoundedCache
+from fastconv._core.version import VERSION
+from fastconv._planner.tuning.location import database_path
+
+#: The database keeps the newest this many.
+MOST_RECORDS = 10_000
+#: Seconds to wait for another process's lock; and once the file has given trouble.
+_PATIENCE, _SHORT_PATIENCE = 2.0, 0.01
+
+
+class Scope(NamedTuple):
+    """What a search was made for. The thread count is no part of it, since it must not change the bits."""
+
+    device: str
+    isa: str
+    key: str  #: the ``repr`` of the problem
+    method: str
+    limit: int  #: ``workspace_limit``; -1 for none
+    kernels: str = VERSION
+
+
+class Record(NamedTuple):
+    """The winner of one search."""
+
+    scope: Scope
+    problem: str  #: for people
+    solver: str
+    config: str  #: its ``repr``
+    seconds: float
+    default_seconds: float
+    workers: int
+
+
+class Records:
+    """The file's records, read again whenever it changes, and those that could not be written to it."""
+
+    def __init__(self) -> None:
+        #: Changes whenever the records do.
+        self.generation = 0
+        self._path = ""
+        self._stamp: tuple[int, ...] | None = None
+        self._saved: list[Record] = []
+        self._unsaved: BoundedCache[Scope, Record] = BoundedCache(MOST_RECORDS)
+        self._index: dict[tuple[str, ...], tuple[Record, ...]] = {}
+        self._troubled: BoundedCache[str, None] = BoundedCache(64)
+        self.renew_locks()
+
+    def renew_locks(self) -> None:
+        self._lock = threading.RLock()
+        #: Held during a search: two at once would spoil each other's timings.
+        self.searching = threading.RLock()
+
+    def of(self, problem: object, device: str, isa: str) -> tuple[Record, ...]:
+        """The records of a problem. They are yet to be checked against the solvers."""
+        path = database_path()
+        if path != self._path or _stamp_of(path) != self._stamp:
+            self._refresh(path)
+        return self._index.get((device, isa, repr(problem)), ()) if self._index else ()
+
+    def add(self, record: Record) -> None:
+        """Store a record. If the file will not take it, it lasts as long as this process."""
+        from fastconv._planner.tuning import database
+
+        path = database_path()
+        with self._lock:
+            self._refresh(path)
+            self._unsaved.keep(record.scope, record)
+            try:
+                database.write(path, record, self._patience(path))
+            except database.UnusableError as error:
+                self._publish()
+                self._warn(error)
+            else:
+                del self._unsaved[record.scope]
+                self._saved = [*self._saved[1 - MOST_RECORDS :], record]
+                self._publish()
+
+    def clear(self) -> None:
+        """Delete the file, and forget every record."""
+        path = database_path()
+        with self._lock:
+            for name in (path, f"{path}-journal"):
+                if os.path.lexists(name):
+                    os.remove(name)
+            self._unsaved.clear()
+            self._troubled.pop(path, None)
+            self._refresh(path)
+
+    def _refresh(self, path: str) -> None:
+        with self._lock:
+            stamp, trouble = _stamp_of(path), None
+            if path != self._path:
+                self._unsaved.clear()
+            if path != self._path or stamp is None:
+                self._saved = []
+            if stamp is not None and (path, stamp) != (self._path, self._stamp):
+                from fastconv._planner.tuning import database
+
+                try:
+                    self._saved = database.read(path, self._patience(path))
+                except database.UnusableError as error:
+                    trouble, stamp = error, () if error.locked else stamp  # a lock may go: look again
+            self._publish()
+            self._path, self._stamp = path, stamp
+            if trouble is not None:
+                self._warn(trouble)
+
+    def _publish(self) -> None:
+        index: dict[tuple[str, ...], tuple[Record, ...]] = {}
+        for scope, record in ({record.scope: record for record in self._saved} | self._unsaved).items():
+            if scope.kernels == VERSION:
+                index[scope[:3]] = (*index.get(scope[:3], ()), record)
+        if index != self._index:
+            self._index = index
+            self.generation += 1
+
+    def _patience(self, path: str) -> float:
+        return _SHORT_PATIENCE if path in self._troubled else _PATIENCE
+
+    def _warn(self, error: Exception) -> None:
+        if self._path not in self._troubled:
+            self._troubled.keep(self._path, None)
+            message = f"{error}. Results are still right, but tuning lasts only as long as this process."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _stamp_of(path: str) -> tuple[int, ...] | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+RECORDS = Records()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=RECORDS.renew_locks)

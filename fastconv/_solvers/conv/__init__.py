@@ -1,0 +1,1 @@
+"""The solvers of forward and transposed convolution."""

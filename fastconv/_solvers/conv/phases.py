@@ -1,0 +1,139 @@
+"""Splits a pass into forward problems over views of its arrays, and packs their weights."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import groupby, product
+from math import gcd
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem, Order
+from fastconv._heuristics.threads import ceil_div
+
+Offsets = NDArray[np.intp]
+
+
+class View(NamedTuple):
+    """`View` of tensor.pxd."""
+
+    origin: tuple[int, ...] = (0, 0, 0, 0, 0)
+    scale: tuple[int, ...] = (1, 1, 1, 1, 1)
+    along: tuple[int, ...] = (BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH)
+
+
+class Phase(NamedTuple):
+    """A forward problem that computes part of y from all of x."""
+
+    problem: ConvProblem
+    y_view: View = View()
+    #: The taps of w that it reads along each axis; None if it reads w as it is.
+    taps: tuple[range, ...] | None = None
+    #: If its channels are neighbouring cells of one channel of y, the first tap of each.
+    phases: tuple[int, ...] | None = None
+
+
+class WeightMap(NamedTuple):
+    """A piece reads ``w.flat[outputs[k] + c * channel_step + taps[t]]`` and ``bias[biases[k]]``."""
+
+    outputs: Offsets
+    channel_step: int
+    taps: Offsets
+    biases: Offsets
+
+
+def weight_map(whole: ConvProblem, piece: Phase) -> WeightMap:
+    taps, inputs, outputs = whole.taps, whole.group_inputs, whole.group_outputs
+    channels = np.arange(whole.out_channels)
+    if piece.taps is None:
+        return WeightMap(channels * (inputs * taps), taps, np.arange(taps), channels)
+    _, height, width = whole.kernel
+    offsets = np.array([(d * height + h) * width + w for d, h, w in product(*piece.taps)], np.intp)
+    if piece.phases is None:
+        starts = (channels // outputs * (inputs * outputs) + channels % outputs) * taps
+        return WeightMap(starts, outputs * taps, offsets, channels)
+    channel = piece.y_view.origin[CHANNEL]
+    starts = np.array(piece.phases, np.intp) + (channel * taps - piece.phases[0])
+    return WeightMap(starts, outputs * taps, offsets, np.full(len(starts), channel))
+
+
+class _AxisPhase(NamedTuple):
+    """The outputs `first`, `first + stride` and so on of a transposed axis, as a forward pass."""
+
+    first: int
+    outputs: int
+    pad: int
+    dilation: int
+    taps: range  #: flipped
+
+
+def _phases(problem: ConvProblem, axis: int) -> list[_AxisPhase]:
+    kernel, stride, dilation = problem.kernel[axis], problem.stride[axis], problem.dilation[axis]
+    return _axis_phases(kernel, stride, dilation, problem.pad[axis], problem.output[axis])
+
+
+@lru_cache(maxsize=64)
+def _axis_phases(kernel: int, stride: int, dilation: int, pad: int, output: int) -> list[_AxisPhase]:
+    common = gcd(stride, dilation)
+    phases = []
+    for tap in range(min(kernel, stride // common)):
+        first = (tap * dilation - pad) % stride
+        if first < output:
+            taps = range(tap, kernel, stride // common)[::-1]
+            before = (taps[0] * dilation - pad - first) // stride
+            gap = dilation // common if len(taps) > 1 else 1
+            phases.append(_AxisPhase(first, ceil_div(output - first, stride), before, gap, taps))
+    return sorted(phases)
+
+
+def has_gaps(problem: ConvProblem) -> bool:
+    """Whether some outputs belong to no piece, because no tap reaches them."""
+    return problem.kind == "transposed" and any(
+        len(_phases(problem, axis)) < min(problem.stride[axis], problem.output[axis])
+        for axis in range(3)
+        if problem.stride[axis] > 1
+    )
+
+
+def _alike(phases: list[_AxisPhase]) -> Iterator[list[_AxisPhase]]:
+    """Runs of neighbouring phases that differ only in their weights."""
+    for _, run in groupby(enumerate(phases), lambda at: (at[1].first - at[0], *at[1][1:4], len(at[1].taps))):
+        yield [phase for _, phase in run]
+
+
+def split(problem: ConvProblem) -> list[Phase]:
+    """The pieces of a forward or transposed problem, the one with most work first."""
+    if problem.kind != "transposed":
+        return [Phase(problem)]
+    depths, heights, widths = (_phases(problem, axis) for axis in range(3))
+    # Phases make better lanes than a few channels do.
+    merge = problem.groups == 1 and len(widths) > problem.out_channels
+    runs = list(_alike(widths)) if merge else [[phase] for phase in widths]
+    order = problem.y_order
+    if merge:
+        order = Order(True, order.is_contiguous and (problem.out_channels == 1 or not order.channels_inner))
+    elif problem.stride[2] > 1 and (problem.out_channels == 1 or not order.channels_inner):
+        order = Order(False, False)
+    pieces = []
+    for depth, height, run in product(depths, heights, runs):
+        fields: list[Any] = list(zip(depth, height, run[0], strict=True))
+        first, outputs, pad, dilation, taps = fields
+        forward = problem._replace(
+            kind="forward",
+            out_channels=len(run) if merge else problem.out_channels,
+            output=outputs,
+            kernel=(len(taps[0]), len(taps[1]), len(taps[2])),
+            stride=(1, 1, 1),
+            dilation=dilation,
+            pad=pad,
+            y_order=order,
+        )
+        if not merge:
+            pieces.append(Phase(forward, View((0, 0, *first), (1, 1, *problem.stride)), taps))
+            continue
+        phases = tuple(phase.taps[0] for phase in run)
+        for channel in range(problem.out_channels):
+            view = View((0, channel, *first), (1, 1, *problem.stride), (BATCH, WIDTH, DEPTH, HEIGHT, WIDTH))
+            pieces.append(Phase(forward, view, taps, phases))
+    return sorted(pieces, key=lambda piece: -piece.problem.flops) if len(pieces) > 1 else pieces

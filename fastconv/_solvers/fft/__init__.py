@@ -1,0 +1,1 @@
+"""The solvers of convolution through the FFT."""

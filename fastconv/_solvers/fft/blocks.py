@@ -1,0 +1,159 @@
+"""Cuts arrays into overlapping blocks, transforms them, and delivers results: what the FFT passes share."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from fastconv._core.machine import Machine
+from fastconv._core.problem import ConvProblem, Order
+from fastconv._heuristics.fft.blocks import Blocking
+from fastconv._heuristics.staging import bare_window
+from fastconv._heuristics.threads import Schedule, ceil_div
+from fastconv._kernels.runtime.program import PostList, Program
+from fastconv._solvers.conv.phases import View
+from fastconv._solvers.conv_grad.padding import ALL_AXES
+from fastconv._solvers.nn.elementwise import Pointwise
+from fastconv._solvers.protocol import Target
+from fastconv._solvers.routine import Array, Step
+
+
+def _runs(first: int, count: int, size: int, mode: str) -> Iterator[tuple[slice, slice]]:
+    """Where cells `first` onwards of a padded axis go, and come from. A lone source cell is repeated."""
+    mode = "replicate" if size == 1 and mode != "zeros" else mode
+    period = {"circular": size, "symmetric": 2 * size, "reflect": 2 * size - 2}.get(mode)
+    done = 0
+    while done < count:
+        cell, left = (first + done) % period if period else first + done, count - done
+        if 0 <= cell < size:
+            length = min(left, size - cell)
+            source = slice(cell, cell + length)
+        elif period:
+            length, start = min(left, period - cell), period - cell - (mode == "symmetric")
+            source = slice(start, start - length if start >= length else None, -1)
+        else:
+            length, source = (min(left, -cell), slice(0, 1)) if cell < 0 else (left, slice(size - 1, size))
+        if mode != "zeros" or 0 <= cell < size:
+            yield slice(done, done + length), source
+        done += length
+
+
+def _spread_runs(first: int, count: int, size: int, stride: int) -> Iterator[tuple[slice, slice]]:
+    """Likewise, of an axis with ``stride - 1`` zeros after each cell."""
+    start, end = max(0, ceil_div(first, stride)), min(size, ceil_div(first + count, stride))
+    if start < end:
+        yield slice(start * stride - first, (end - 1) * stride - first + 1, stride), slice(start, end)
+
+
+def channels_of(groups: range, each: int) -> slice:
+    return slice(groups.start * each, groups.stop * each)
+
+
+def as_pairs(spectra: Array, *shape: int) -> Array:
+    """Spectra as the kernel of products reads them."""
+    return spectra.view(spectra.real.dtype).reshape(*shape, -1)
+
+
+class Transformer:
+    """Blocks are arrays of (channel, image, three axes of blocks, three axes of cells), in float64."""
+
+    def __init__(self, blocking: Blocking, target: Target) -> None:
+        import scipy.fft  # takes a tenth of a second
+
+        self.blocking, self.problem, self.target = blocking, blocking.problem, target
+        self._fft: Any = scipy.fft
+        *self._complex_axes, self._real_axis = (i - 3 for i in range(3) if blocking.lengths[i] > 1)
+        self.spectrum_shape = list(blocking.lengths)
+        self.spectrum_shape[self._real_axis] = blocking.lengths[self._real_axis] // 2 + 1
+        wide = target._replace(dtype="float64")
+        self.correlate, self.doubts = wide.kernel("fft/spectra").correlate, wide.kernel("fft/doubts")
+
+    def forward(self, cells: Array) -> Array:
+        """The spectra over the last three axes, each padded with zeros to a block's length."""
+        lengths = self.blocking.lengths
+        spectra = self._fft.rfft(cells, lengths[self._real_axis], self._real_axis, workers=1)
+        for axis in self._complex_axes:
+            spectra = self._fft.fft(spectra, lengths[axis], axis, overwrite_x=True, workers=1)
+        return np.ascontiguousarray(spectra)
+
+    def back(self, spectra: Array, counts: Sequence[int], spacings: Sequence[int]) -> Array:
+        """`counts` cells along each axis, `spacings` apart. It overwrites `spectra`."""
+
+        def kept(array: Array, axis: int) -> Array:
+            cells = slice(0, (counts[axis] - 1) * spacings[axis] + 1, spacings[axis])
+            return array.swapaxes(axis, -1)[..., cells].swapaxes(axis, -1)
+
+        for axis in self._complex_axes:
+            spectra = kept(self._fft.ifft(spectra, None, axis, overwrite_x=True, workers=1), axis)
+        axis = self._real_axis
+        return kept(self._fft.irfft(spectra, self.blocking.lengths[axis], axis, workers=1), axis)
+
+    def repeats(self, outputs: Sequence[range]) -> list[int]:
+        """The blocks along each axis."""
+        return [ceil_div(len(own), step) for own, step in zip(outputs, self.blocking.steps, strict=True)]
+
+    def _hops(self) -> list[int]:
+        return [
+            step * stride for step, stride in zip(self.blocking.steps, self.blocking.strides, strict=True)
+        ]
+
+    def staged(self, x: Array, outputs: Sequence[range]) -> Array:
+        """What `outputs` read of `x`, which has five axes. Cells past the last that they read are zero."""
+        problem, blocking, repeats = self.problem, self.blocking, self.repeats(outputs)
+        sizes = [
+            (repeats[i] - 1) * hop + max(blocking.lengths[i], hop - blocking.strides[i] + blocking.spans[i])
+            for i, hop in enumerate(self._hops())
+        ]
+        runs = []
+        for axis, own in enumerate(outputs):
+            span, size, stride, pad = (
+                blocking.spans[axis],
+                problem.size[axis],
+                problem.stride[axis],
+                problem.pad[axis],
+            )
+            if problem.kind == "transposed":
+                runs.append(_spread_runs(own.start + pad - span + 1, len(own) + span - 1, size, stride))
+            else:
+                runs.append(_runs(own.start * stride - pad, problem.span(axis, len(own)), size, problem.mode))
+        staged = np.zeros((x.shape[1], x.shape[0], *sizes))
+        for depth, height, width in product(*runs):
+            staged[..., depth[0], height[0], width[0]] = x[..., depth[1], height[1], width[1]].swapaxes(0, 1)
+        return staged
+
+    def input_blocks(self, staged: Array, outputs: Sequence[range]) -> Array:
+        """A view of `staged` as overlapping blocks."""
+        steps, hops = staged.strides, self._hops()
+        steps = (*steps[:2], *(step * hop for step, hop in zip(steps[2:], hops, strict=True)), *steps[2:])
+        shape = (*staged.shape[:2], *self.repeats(outputs), *self.blocking.lengths)
+        return np.ndarray(shape, staged.dtype, staged, 0, steps)
+
+    def tiled(self, images: int, channels: int, outputs: Sequence[range], new: Any) -> tuple[Array, Array]:
+        """A `new` array of whole blocks of outputs: the part that `outputs` fill, and all of it as blocks."""
+        (r0, r1, r2), (s0, s1, s2) = self.repeats(outputs), self.blocking.steps
+        array = new((images, channels, r0 * s0, r1 * s1, r2 * s2))
+        blocks = array.reshape(images, channels, r0, s0, r1, s1, r2, s2).transpose(1, 0, 2, 4, 6, 3, 5, 7)
+        return array[..., : len(outputs[0]), : len(outputs[1]), : len(outputs[2])], blocks
+
+    def deliver(self, values: Array, y: Array, origin: tuple[int, ...], post: PostList | None) -> None:
+        """Take `values` through the post-ops to their place in `y`, in its type, on this thread."""
+        target, inner = self.target, self.problem.y_order.channels_inner and self.problem.kind != "weights"
+        with np.errstate(all="ignore"):
+            values = values.astype(target.dtype, copy=False)
+        box, schedule = _delivery(values.shape, target.dtype, inner, target.machine)
+        kernel = target.kernel("primitives/epilogue").pointwise({"from_bias": False, "planar": not inner})
+        step = Step(kernel, bare_window(box), values.shape, (1,) * 5, View(origin))
+        program = Program((step,), schedule.blocks.parts, False, target._replace(schedule=schedule, team=1))
+        program.run(values, y, ALL_AXES, (None, None), post)
+
+
+@lru_cache(maxsize=64)
+def _delivery(
+    shape: tuple[int, ...], dtype: str, inner: bool, machine: Machine
+) -> tuple[ConvProblem, Schedule]:
+    batch, channels, depth, height, width = shape
+    sizes = (depth, height, width)
+    box = ConvProblem("pointwise", batch, channels, channels, sizes, sizes, dtype=dtype, y_order=Order(inner))
+    return box, Pointwise().schedule(box, False, machine._replace(threads=1))

@@ -1,0 +1,1 @@
+"""The solvers of 8-bit and bfloat16 products."""
