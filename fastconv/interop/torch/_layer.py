@@ -1,8 +1,8 @@
 """A convolution module's options at the time of a call, read as PyTorch reads them."""
 
-from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
@@ -66,9 +66,9 @@ class Layer(NamedTuple):
 
 def _integers(value: Any, count: int, least: int) -> tuple[int, ...] | None:
     """Models do assign plain integers, and lists, to a module's options."""
-    values = tuple(value) if isinstance(value, tuple | list) else (value,) * count
+    values = tuple(value) if isinstance(value, (tuple, list)) else (value,) * count
     for each in values:
-        if not isinstance(each, Integral) or isinstance(each, bool) or each < least:
+        if not (type(each) is int or isinstance(each, np.integer)) or each < least:
             return None
     return values if len(values) == count else None
 
@@ -78,12 +78,12 @@ def _padding(module: Any, w: Tensor, stride: tuple[int, ...], dilation: tuple[in
     if module.padding_mode in ("reflect", "replicate", "circular"):
         # For these modes alone, PyTorch keeps the padding that it worked out when the module was made.
         last_first = _integers(module._reversed_padding_repeated_twice, 2 * rank, 0)
-        return last_first and tuple(zip(last_first[-2::-2], last_first[::-2], strict=True))
+        return tuple(zip(last_first[-2::-2], last_first[::-2], strict=True)) if last_first else None
     if module.padding_mode != "zeros":
         return None
     if not isinstance(padding, str):
         both = _integers(padding, rank, 0)
-        return both and tuple(zip(both, both, strict=True))
+        return tuple(zip(both, both, strict=True)) if both else None
     if padding == "same" and max(stride) == 1:
         reaches = [gap * (taps - 1) for gap, taps in zip(dilation, w.shape[2:], strict=True)]
         return tuple((reach // 2, reach - reach // 2) for reach in reaches)

@@ -129,7 +129,8 @@ def _shapes(
     mode: str, inputs: int, hidden: int, projection: int, layers: int, bidirectional: bool, bias: bool
 ) -> dict[str, tuple[int, ...]]:
     """The weights that these options call for, in PyTorch's order."""
-    rows, outputs, shapes = {"LSTM": 4, "GRU": 3}.get(mode, 1) * hidden, projection or hidden, {}
+    rows, outputs = {"LSTM": 4, "GRU": 3}.get(mode, 1) * hidden, projection or hidden
+    shapes: dict[str, tuple[int, ...]] = {}
     suffixes = ("", "_reverse") if bidirectional else ("",)
     for layer, suffix in product(range(layers), suffixes):
         own: dict[str, tuple[int, ...]] = {
