@@ -15,6 +15,7 @@ onnx = pytest.importorskip("onnx")
 from onnx import helper  # noqa: E402
 from onnx.reference import ReferenceEvaluator  # noqa: E402
 
+import fastconv as fc  # noqa: E402
 from fastconv.interop.onnx import OPS  # noqa: E402
 
 NAMES = ["Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "RNN", "GRU", "LSTM", "BatchNormalization"]
@@ -42,12 +43,16 @@ def ours(model, feeds):
     return ReferenceEvaluator(model, new_ops=OPS).run(None, feeds)
 
 
-def assert_agrees_with_runtime(model, feeds, tolerance=2e-5):
+def runtimes(model, feeds):
     runtime = pytest.importorskip("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    for found, expected in zip(ours(model, feeds), session.run(None, feeds), strict=True):
+    return session.run(None, feeds)
+
+
+def assert_agrees_with_runtime(model, feeds, tolerance=2e-5):
+    for found, expected in zip(ours(model, feeds), runtimes(model, feeds), strict=True):
         atol = tolerance * np.abs(expected).max()
         assert_strictly_close(found, expected, 0, atol)
 
@@ -217,6 +222,22 @@ def test_a_pruned_channel_agrees_with_onnx_runtime(tiny, rng):
 def test_batch_norm_uses_the_stored_statistics_at_every_opset(opset, shape, attributes, rng):
     inputs = {"x": normal(rng, 2, 3, 4, 5) + 3} | {key: np.exp(normal(rng, *shape)) for key in "sbmv"}
     assert_agrees_with_runtime(*model_of("BatchNormalization", inputs, opset=opset, **attributes))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "options"),
+    [
+        ({"auto_pad": "SAME_UPPER"}, {"stride": 1, "padding": "same"}),
+        ({"pads": [1, 0, 2, 1], "strides": [2, 2]}, {"stride": 2, "padding": ((1, 2), (0, 1))}),
+        ({"strides": [2, 3], "ceil_mode": 1}, {"stride": (2, 3), "ceil_mode": True}),
+    ],
+)
+def test_pools_translate_as_the_manual_says(attributes, options, rng):
+    x = normal(rng, 2, 3, 8, 7)
+    found = fc.max_pool(x, 3, **options), fc.avg_pool(x, 3, count_include_pad=False, **options)
+    for name, result in zip(("MaxPool", "AveragePool"), found, strict=True):
+        (expected,) = runtimes(*model_of(name, {"x": x}, kernel_shape=[3, 3], **attributes))
+        assert_strictly_close(result, expected, 0, 1e-6)
 
 
 def test_attributes_that_cannot_be_honoured_are_named(rng):
