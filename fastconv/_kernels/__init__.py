@@ -13,12 +13,7 @@ def load(kernel: str, isa: str, dtype: str) -> ModuleType:
     return importlib.import_module(variant_name(kernel, isa, dtype))
 
 
-def exported(module: str, kernel: str, function: str) -> int:
-    """The address of a C function in `kernel`, in the same variant as the module named `module`.
-
-    Kernels call each other through such addresses, so that each shared tile is compiled once.
-    """
-    package, _, name = module.rpartition(".")
-    suffix = "_".join(name.split("_")[-2:])
-    address: int = importlib.import_module(f"{package}.{kernel.replace('/', '_')}_{suffix}").EXPORTS[function]
-    return address
+def siblings_of(module: str, kernels: tuple[str, ...]) -> tuple[ModuleType, ...]:
+    """The modules of `kernels` in the same variant as the one named `module`. See runtime/linking.pxd."""
+    isa, flavour = module.split("_")[-2:]
+    return tuple(load(kernel, isa, flavour) for kernel in kernels)

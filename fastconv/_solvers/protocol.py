@@ -1,51 +1,33 @@
 """What every solver offers the planner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from types import ModuleType
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Iterator
+from typing import Generic, NamedTuple, TypeVar
 
-from fastconv import _kernels
 from fastconv._core.machine import Machine
+from fastconv._core.problem import Problem
+from fastconv._graph.graph import Node
 from fastconv._heuristics.threads import Schedule
-
-
-class Problem(Protocol):
-    """A frozen, hashable description of one pass. It holds no arrays and no thread count."""
-
-    @property
-    def kind(self) -> str:
-        """Its key in the registry of solvers."""
-
-    @property
-    def dtype(self) -> str:
-        """The type of the arithmetic."""
-
-    @property
-    def flops(self) -> int:
-        """Multiplications and additions, as the definition of the pass counts them."""
-
+from fastconv._solvers.builder import Builder
 
 P = TypeVar("P", bound=Problem)
 #: A config is a NamedTuple of ints, bools and strings. It settles the arithmetic, so it never
 #: depends on ``machine.threads``.
 C = TypeVar("C")
+#: A solver's own record of how it cut the work.
+B = TypeVar("B")
 
 
-class Target(NamedTuple):
-    """Where and how a routine runs. `team.read_team` reads it."""
+class Planned(NamedTuple, Generic[P, C, B]):
+    """All that was decided for a size class."""
 
-    machine: Machine
-    dtype: str
-    schedule: Schedule
-    team: int  #: threads asked of OpenMP; those beyond ``schedule.workers`` stay idle
-    flush_denormals: bool
-
-    def kernel(self, name: str) -> ModuleType:
-        return _kernels.load(name, self.machine.isa, self.dtype)
+    problem: P  #: the largest of the class, in plain ints
+    config: C
+    schedule: Schedule[B]
+    machine: Machine  #: with one thread
 
 
-class Solver(ABC, Generic[P, C]):
+class Solver(ABC, Generic[P, C, B]):
     """One algorithm. It keeps no state: all that it decides is in a config and a schedule."""
 
     #: The stable name that ``method=`` takes.
@@ -53,30 +35,22 @@ class Solver(ABC, Generic[P, C]):
     #: Whether it sums the products themselves, with no transform.
     direct = True
 
-    @abstractmethod
-    def decline(self, problem: P, machine: Machine) -> str | None:
+    def why_not(self, problem: P, machine: Machine) -> str | None:
         """Why this solver does not apply, in the user's words; None if it does."""
+        return None
 
     @abstractmethod
-    def default_config(self, problem: P, machine: Machine) -> C:
-        """A valid config, found without measuring."""
-
-    def configs(self, problem: P, machine: Machine) -> Iterable[C]:
-        """Other valid configs, the most promising first."""
-        return ()
-
-    def least_cost(self, problem: P, machine: Machine) -> float:
-        """A quick lower bound on `cost`. If another solver beats it, no config is worked out."""
-        return 0.0
+    def configs(self, problem: P, machine: Machine) -> Iterator[C]:
+        """Valid configs: the default, found without measuring, and then the most promising others."""
 
     @abstractmethod
     def cost(self, problem: P, config: C, machine: Machine) -> float:
         """Estimated cycles on one thread."""
 
     @abstractmethod
-    def schedule(self, problem: P, config: C, machine: Machine) -> Schedule:
-        """Deal the work out to at most ``machine.threads``, within its workspace limit if possible."""
+    def schedule(self, problem: P, config: C, machine: Machine) -> Schedule[B]:
+        """Partition the work among at most ``machine.threads``, within its workspace limit if possible."""
 
     @abstractmethod
-    def build(self, problem: P, config: C, target: Target) -> Any:
-        """The routine that packs weights and runs. Each kind of problem has its own interface."""
+    def lower(self, node: Node, plan: Planned[P, C, B], program: Builder) -> None:
+        """Add the steps that compute the node's outputs. Its problem is any of the plan's size class."""

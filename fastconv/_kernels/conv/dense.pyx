@@ -1,25 +1,25 @@
 # variants: float32 float64
 """Dense and grouped forward convolution on the GEMM tile, with lanes along channels or along pixels."""
 
-from fastconv._kernels.primitives.prefetch cimport Ahead, fetch_next_input
-from fastconv._kernels.primitives.copy cimport channels_last, elements, has_lanes, real_kind, row_of, stage_t, window_over
-from fastconv._kernels.primitives.epilogue cimport Epilogue, epilogue_of, finish_t, writes_directly
-from fastconv._kernels.primitives.gemm cimport (
-    START_C, START_ROWS, START_SPLAT, Product, clear_product, even_block, multiply_in_passes, multiply_t,
-)
 from fastconv._kernels.conv.grouped cimport each_group
-from fastconv._kernels.runtime.program cimport Call
-from fastconv._kernels.simd cimport LANES, REAL_BYTES, real, sibling
+from fastconv._kernels.primitives.copy cimport channels_last, elements, real_kind, row_of, window_over
+from fastconv._kernels.primitives.epilogue cimport Epilogue, epilogue_of, writes_directly
+from fastconv._kernels.primitives.gemm cimport (
+    START_C, START_ROWS, START_SPLAT, Product, clear_product, even_block, multiply_in_passes,
+)
+from fastconv._kernels.primitives.prefetch cimport Ahead, fetch_next_input
+from fastconv._kernels.primitives.table cimport Primitives, primitives_of
+from fastconv._kernels.runtime.boxes cimport Call
+from fastconv._kernels.runtime.partition cimport box_kernel
 from fastconv._kernels.runtime.tensor cimport (
     BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, list_pixels, moved, pixels_in, round_up,
 )
 from fastconv._kernels.runtime.window cimport (
     Axis, Window, count_taps, is_inside, list_taps, output_step, region_of, tap_offset,
 )
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, real
 
-cdef multiply_t multiply = <multiply_t>sibling(__name__, "primitives/gemm", "multiply")
-cdef stage_t stage = <stage_t>sibling(__name__, "primitives/copy", "stage")
-cdef finish_t finish = <finish_t>sibling(__name__, "primitives/epilogue", "finish")
+cdef Primitives primitives = primitives_of(__name__)
 cdef real ZERO = 0
 
 cdef struct Job:
@@ -29,6 +29,8 @@ cdef struct Job:
     Py_ssize_t depth_block                # terms of each sum in one pass, so that a panel stays in L1
     bint far_weights                      # they come from beyond L2
     bint skip_padding                     # channel lanes: each tap is added only where it reads x itself
+    bint has_lanes                        # channel lanes: a box that meets no padding reads x itself
+    bint in_place                         # channel lanes: every box reads x itself, and nothing is staged
     bint flatten                          # pixel lanes run on from one row to the next
     Py_ssize_t staged, sums, tables       # byte offsets in scratch
 
@@ -68,7 +70,7 @@ cdef void add_tap(const Job* job, const Window* window, const Box* readers, cons
     while first < job.in_channels:
         p.depth = min(depth, job.in_channels - first)
         p.b_next = p.b + p.depth * job.panel if job.far_weights else NULL
-        multiply(&p)
+        primitives.gemm(&p)
         p.a, p.b, first = p.a + depth, p.b + depth * job.panel, first + depth
 
 
@@ -79,7 +81,7 @@ cdef void multiply_real_taps(const Job* job, const Window* window, const Box* ou
     cdef Py_ssize_t tap[3]
     cdef Py_ssize_t d, h, w
     p.taps, p.depth, p.a_taps, p.ahead = 1, 0, NULL, NULL
-    multiply(p)
+    primitives.gemm(p)
     p.start_kind = START_C
     for d in range(window.axis[0].kernel):
         tap[0] = d
@@ -110,12 +112,12 @@ cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t g
     cdef Product p
     clear_product(&p)
 
-    if has_lanes(&call.x, CHANNEL, job.in_channels) and (job.skip_padding or is_inside(&window, outputs)):
+    if job.in_place or (job.has_lanes and is_inside(&window, outputs)):
         p.a = <real*>moved(&call.x, region.start).data
         window = window_over(&window, &call.x)
     else:
         p.a = <real*>(scratch + job.staged)
-        stage(<real*>p.a, &call.x, &window, &region, &ZERO)
+        primitives.stage(<real*>p.a, &call.x, &window, &region, &ZERO)
     if not job.far_weights:
         ahead.count, p.ahead = 0, &ahead
         fetch_next_input(&ahead, call, outputs, region.start[CHANNEL], job.in_channels, REAL_BYTES)
@@ -147,19 +149,19 @@ cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t g
     p.rows, p.a_rows, p.c_rows = pixels, a_rows, c_rows
     if job.skip_padding:
         multiply_real_taps(job, &window, outputs, &sums, &p)
-        finish(call, outputs, &sums, 0)
+        primitives.epilogue(call, outputs, &sums, 0)
         return
     p.clamp, p.low, p.high = epilogue.clamp, epilogue.low, epilogue.high
     cdef Py_ssize_t tap_block = max(1, job.depth_block // p.depth), columns = p.columns
     # Panel by panel, the weights are read in the order in which they lie.
     for i in range(ceil_div(columns, job.panel)):
         p.columns, p.b_next = min(job.panel, columns - i * job.panel), p.b if job.far_weights else NULL
-        multiply_in_passes(multiply, &p, tap_block, job.depth_block)
+        multiply_in_passes(primitives.gemm, &p, tap_block, job.depth_block)
         p.b += p.b_panel_step
         p.c += job.panel
         if p.start != NULL:
             p.start += job.panel
-    finish(call, outputs, &sums, epilogue.done)
+    primitives.epilogue(call, outputs, &sums, epilogue.done)
 
 
 cdef void pixel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t group, char* scratch) noexcept nogil:
@@ -177,7 +179,7 @@ cdef void pixel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t gro
     cdef Product p
     clear_product(&p)
 
-    stage(staged, &call.x, window, &region, &ZERO)
+    primitives.stage(staged, &call.x, window, &region, &ZERO)
     p.taps = list_taps(window, window.axis[2].kernel, b_taps)
     for n in range(taps):
         a_taps[n] = n
@@ -208,8 +210,8 @@ cdef void pixel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t gro
             for h in range(lines):
                 p.b = staged + n * window.batch_step + d * window.axis[0].step + h * pitch
                 p.c = row_of(&sums, n, d, h)
-                multiply_in_passes(multiply, &p, taps, max(1, job.depth_block // taps))
-    finish(call, outputs, &sums, epilogue.done)
+                multiply_in_passes(primitives.gemm, &p, taps, max(1, job.depth_block // taps))
+    primitives.epilogue(call, outputs, &sums, epilogue.done)
 
 
 cdef void channel_lanes_block(const Call* call, const Box* box, char* scratch) noexcept nogil:
@@ -223,8 +225,8 @@ cdef void pixel_lanes_block(const Call* call, const Box* box, char* scratch) noe
 
 
 def channel_lanes(Job job):
-    return <size_t>channel_lanes_block, (<char*>&job)[:sizeof(Job)]
+    return box_kernel(channel_lanes_block, &job, sizeof(Job))
 
 
 def pixel_lanes(Job job):
-    return <size_t>pixel_lanes_block, (<char*>&job)[:sizeof(Job)]
+    return box_kernel(pixel_lanes_block, &job, sizeof(Job))

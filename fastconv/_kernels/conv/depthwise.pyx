@@ -1,19 +1,21 @@
 # variants: float32 float64
 """Depthwise and small-group forward convolution with lanes along channels: brings a box to a tile."""
 
-from fastconv._kernels.primitives.copy cimport channels_last, has_lanes, stage_t, window_over
-from fastconv._kernels.primitives.epilogue cimport epilogue_of, finish_t, writes_directly
 from fastconv._kernels.conv.groups cimport Groups, spread_groups
-from fastconv._kernels.runtime.program cimport Call
-from fastconv._kernels.simd cimport LANES, REAL_BYTES, real, sibling
+from fastconv._kernels.conv.vectors cimport DepthwiseTiles, Vectors
+from fastconv._kernels.primitives.copy cimport channels_last, has_lanes, window_over
+from fastconv._kernels.primitives.epilogue cimport epilogue_of, writes_directly
+from fastconv._kernels.primitives.table cimport Primitives, primitives_of
+from fastconv._kernels.runtime.boxes cimport Call
+from fastconv._kernels.runtime.linking cimport fill_table, siblings
+from fastconv._kernels.runtime.partition cimport box_kernel
 from fastconv._kernels.runtime.tensor cimport CHANNEL, DEPTH, Box, Tensor, ceil_div, moved, round_up
-from fastconv._kernels.conv.vectors cimport Vectors, compute_t
 from fastconv._kernels.runtime.window cimport ZEROS, Window, count_taps, region_of
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, real
 
-cdef stage_t stage = <stage_t>sibling(__name__, "primitives/copy", "stage")
-cdef finish_t finish = <finish_t>sibling(__name__, "primitives/epilogue", "finish")
-cdef compute_t slide_box = <compute_t>sibling(__name__, "conv/depthwise_slid", "compute")
-cdef compute_t roll_box = <compute_t>sibling(__name__, "conv/depthwise_rolled", "compute")
+cdef Primitives primitives = primitives_of(__name__)
+cdef DepthwiseTiles tiles
+fill_table(&tiles, "DepthwiseTiles", siblings(__name__, ("conv/depthwise_slid", "conv/depthwise_rolled")))
 
 cdef struct Job:
     Groups groups
@@ -52,7 +54,7 @@ cdef Tensor fetch(const Call* call, const Box* outputs, Box* region, char* scrat
     else:
         x = channels_last(<real*>(scratch + job.staged), region.count, job.pitch)
         window = window_over(call.window, &x)
-        stage(<real*>x.data, &call.x, &window, region, NULL)
+        primitives.stage(<real*>x.data, &call.x, &window, region, NULL)
     if job.spread_pitch:
         spread_groups(groups, &x, region.count, first, end, <real*>(scratch + job.spread), job.spread_pitch)
         x = channels_last(<real*>(scratch + job.spread), region.count, job.spread_pitch)
@@ -86,7 +88,7 @@ cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
         left -= v.count
         v.y_back = -channels & (LANES - 1) if channels > LANES and not left else 0
         v.x_back = 0 if job.spread_pitch else v.y_back
-        (slide_box if job.chunk else roll_box)(&v, <Py_ssize_t*>(scratch + job.tables))
+        (tiles.slide if job.chunk else tiles.roll)(&v, <Py_ssize_t*>(scratch + job.tables))
         v.x += v.count * v.inputs * LANES
         v.w += v.count * v.w_step
         v.sums.data += v.count * LANES * REAL_BYTES
@@ -94,8 +96,8 @@ cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
             v.bias += v.count * LANES
         if v.epilogue.addend.data != NULL:
             v.epilogue.addend.data += v.count * LANES * REAL_BYTES
-    finish(call, &v.outputs, &sums, v.epilogue.done)
+    primitives.epilogue(call, &v.outputs, &sums, v.epilogue.done)
 
 
 def channel_lanes(Job job):
-    return <size_t>block, (<char*>&job)[:sizeof(Job)]
+    return box_kernel(block, &job, sizeof(Job))

@@ -1,16 +1,17 @@
 # variants: float32 float64
 """Depthwise forward convolution with lanes along the width, one plane at a time."""
 
-from fastconv._kernels.primitives.copy cimport elements, planar, row_of, stage_t
-from fastconv._kernels.primitives.epilogue cimport Epilogue, epilogue_of, finish_t, writes_directly
-from fastconv._kernels.runtime.program cimport Call
-from fastconv._kernels.simd cimport LANES, real, sibling
 from fastconv._kernels.conv.slide cimport Line, slide
+from fastconv._kernels.primitives.copy cimport elements, planar, row_of
+from fastconv._kernels.primitives.epilogue cimport Epilogue, epilogue_of, writes_directly
+from fastconv._kernels.primitives.table cimport Primitives, primitives_of
+from fastconv._kernels.runtime.boxes cimport Call
+from fastconv._kernels.runtime.partition cimport box_kernel
 from fastconv._kernels.runtime.tensor cimport BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved
 from fastconv._kernels.runtime.window cimport Window, count_taps, list_taps, output_step, region_of, tap_offset
+from fastconv._kernels.simd cimport LANES, real
 
-cdef stage_t stage = <stage_t>sibling(__name__, "primitives/copy", "stage")
-cdef finish_t finish = <finish_t>sibling(__name__, "primitives/epilogue", "finish")
+cdef Primitives primitives = primitives_of(__name__)
 cdef real ZERO = 0
 
 cdef struct Job:
@@ -109,7 +110,7 @@ cdef void convolve_planes(const Call* call, const Box* outputs, Line* line, char
                         slide_rows(run, line, width)
                     else:
                         run(line)
-    finish(call, outputs, &sums, epilogue.done)
+    primitives.epilogue(call, outputs, &sums, epilogue.done)
 
 
 cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
@@ -123,7 +124,7 @@ cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
         region.start[CHANNEL] = box.start[CHANNEL] + done
         region.count[CHANNEL] = min(job.planes, box.count[CHANNEL] - done)
         # Later planes have their padding in the same cells as the first.
-        stage(<real*>(scratch + job.staged), &call.x, call.window, &region, NULL if done else &ZERO)
+        primitives.stage(<real*>(scratch + job.staged), &call.x, call.window, &region, NULL if done else &ZERO)
         outputs.start[CHANNEL] = region.start[CHANNEL] * job.multiplier
         outputs.count[CHANNEL] = region.count[CHANNEL] * job.multiplier
         convolve_planes(call, &outputs, &line, scratch)
@@ -131,4 +132,4 @@ cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
 
 
 def width_lanes(Job job):
-    return <size_t>block, (<char*>&job)[:sizeof(Job)]
+    return box_kernel(block, &job, sizeof(Job))

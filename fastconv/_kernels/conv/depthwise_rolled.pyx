@@ -1,12 +1,12 @@
 # variants: float32 float64
 """Depthwise and small-group forward convolution with square kernels at stride 1. Lanes run along channels."""
 
-from fastconv._kernels.primitives.copy cimport elements, row_of
 from fastconv._kernels.conv.roll cimport Strip, roll
-from fastconv._kernels.simd cimport LANES, REGISTERS, lane_index, real
+from fastconv._kernels.conv.vectors cimport Vectors, cells_inside, first_tap, tiles_in
+from fastconv._kernels.primitives.copy cimport elements, row_of
 from fastconv._kernels.runtime.tensor cimport BATCH, DEPTH, HEIGHT, WIDTH, ceil_div
-from fastconv._kernels.conv.vectors cimport Vectors, cells_inside, first_tap
 from fastconv._kernels.runtime.window cimport Axis
+from fastconv._kernels.simd cimport LANES, REGISTERS, lane_index, real
 
 
 cdef void roll_3(const Strip* s, Py_ssize_t rows) noexcept nogil:
@@ -138,4 +138,5 @@ cdef void roll_box(const Vectors* v, Py_ssize_t* tables) noexcept nogil:
             roll_plane(v, &s, n, d, v.x + n * v.window.batch_step)
 
 
-EXPORTS = {"compute": <size_t>roll_box}
+def fill(capsule):
+    tiles_in(capsule).roll = roll_box

@@ -3,12 +3,12 @@
 
 from libc.stdint cimport uint32_t
 
-from fastconv._kernels.primitives.copy cimport elements, row_of
-from fastconv._kernels.simd cimport LANES, lane_index
 from fastconv._kernels.conv.slide cimport Line, slide
+from fastconv._kernels.conv.vectors cimport Vectors, cells_inside, first_tap, tiles_in
+from fastconv._kernels.primitives.copy cimport elements, row_of
 from fastconv._kernels.runtime.tensor cimport BATCH, DEPTH, HEIGHT, WIDTH, Tensor, ceil_div
-from fastconv._kernels.conv.vectors cimport Vectors, cells_inside, first_tap
 from fastconv._kernels.runtime.window cimport Axis, Window, count_taps
+from fastconv._kernels.simd cimport LANES, lane_index
 
 ctypedef void (*slide_t)(const Line* line) noexcept nogil
 
@@ -107,4 +107,5 @@ cdef void slide_box(const Vectors* v, Py_ssize_t* tables) noexcept nogil:
     slide_rows(v, &line)
 
 
-EXPORTS = {"compute": <size_t>slide_box}
+def fill(capsule):
+    tiles_in(capsule).slide = slide_box

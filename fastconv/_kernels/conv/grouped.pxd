@@ -1,6 +1,6 @@
 # Walks the groups in a box whose channels count units of a few output channels.
 
-from fastconv._kernels.runtime.program cimport Call
+from fastconv._kernels.runtime.boxes cimport Call
 from fastconv._kernels.runtime.tensor cimport CHANNEL, Box, ceil_div
 
 # `outputs` counts y's own channels, all of one group.

@@ -1,10 +1,10 @@
 # Lets one vector of output channels span several small groups.
 
 from fastconv._kernels.primitives.copy cimport elements
+from fastconv._kernels.runtime.tensor cimport BATCH, DEPTH, HEIGHT, WIDTH, Tensor
 from fastconv._kernels.simd cimport (
     LANES, indices_from, ivec, lane_index, load_indices, load_part, permute, real, select, store, vec,
 )
-from fastconv._kernels.runtime.tensor cimport BATCH, DEPTH, HEIGHT, WIDTH, Tensor
 
 cdef struct Groups:
     Py_ssize_t in_channels, out_channels  # of one group

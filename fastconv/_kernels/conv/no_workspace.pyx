@@ -1,18 +1,17 @@
 # variants: float32 float64
 """Convolution and its weight gradient, one run of one output row at a time, with nothing but the stack."""
 
+from fastconv._kernels.primitives.copy cimport constant, planar
+from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.arrays cimport read_tensor
-from fastconv._kernels.primitives.copy cimport constant, copy_t, planar, stage_t
-from fastconv._kernels.primitives.epilogue cimport finish_t
-from fastconv._kernels.runtime.program cimport Call, read_window
-from fastconv._kernels.simd cimport real, sibling
+from fastconv._kernels.runtime.boxes cimport Call, read_window
+from fastconv._kernels.runtime.partition cimport box_kernel
 from fastconv._kernels.runtime.team cimport Team, read_team, spread
 from fastconv._kernels.runtime.tensor cimport AXES, BATCH, CHANNEL, DEPTH, WIDTH, Box, Tensor, ceil_div, moved, pixels_in
 from fastconv._kernels.runtime.window cimport Window, count_taps
+from fastconv._kernels.simd cimport real
 
-cdef copy_t copy = <copy_t>sibling(__name__, "primitives/copy", "copy")
-cdef stage_t stage = <stage_t>sibling(__name__, "primitives/copy", "stage")
-cdef finish_t finish = <finish_t>sibling(__name__, "primitives/epilogue", "finish")
+cdef Primitives primitives = primitives_of(__name__)
 cdef real ZERO = 0
 
 cdef enum:
@@ -56,7 +55,7 @@ cdef void read_tap(real* values, const Tensor* x, const Window* window, const Bo
         region.start[DEPTH + i] = (run.start[DEPTH + i] * window.axis[i].stride - window.axis[i].pad
                                    + tap % window.axis[i].kernel * window.axis[i].dilation)
         tap //= window.axis[i].kernel
-    stage(values, x, window, &region, &ZERO)
+    primitives.stage(values, x, window, &region, &ZERO)
 
 
 cdef void forward_block(const Call* call, const Box* box, char* scratch) noexcept nogil:
@@ -79,11 +78,11 @@ cdef void forward_block(const Call* call, const Box* box, char* scratch) noexcep
             for i in range(run.count[WIDTH]):
                 sums[i] += w[term] * values[i]
         result = planar(sums, run.count, RUN)
-        finish(call, &run, &result, 0)
+        primitives.epilogue(call, &run, &result, 0)
 
 
 def forward(Job job):
-    return <size_t>forward_block, (<char*>&job)[:sizeof(Job)]
+    return box_kernel(forward_block, &job, sizeof(Job))
 
 
 cdef void weight_task(const void* pointer, Py_ssize_t task, char* scratch) noexcept nogil:
@@ -101,7 +100,7 @@ cdef void weight_task(const void* pointer, Py_ssize_t task, char* scratch) noexc
         run = run_of(&g.whole, index)
         run.start[CHANNEL] = output
         source, target = moved(&g.dy, run.start), planar(slopes, run.count, RUN)
-        copy(&target, &source, run.count)
+        primitives.copy(&target, &source, run.count)
         if term < terms:
             read_tap(values, &g.x, &g.window, &run, channel, term % taps)
         for i in range(run.count[WIDTH]):
@@ -109,7 +108,7 @@ cdef void weight_task(const void* pointer, Py_ssize_t task, char* scratch) noexc
     values[0], run.count[WIDTH] = total, 1
     source, target = constant(values), g.dw if term < terms else g.dbias
     target.data += output * target.step[BATCH] + term * target.step[CHANNEL]
-    copy(&target, &source, run.count)
+    primitives.copy(&target, &source, run.count)
 
 
 def weights(Job job, Box whole, window, target, x, dy, bytes axes, dw, dbias):

@@ -6,20 +6,19 @@ Lanes run along the taps and the output channels together. The window is that of
 
 from libc.string cimport memset
 
-from fastconv._kernels.primitives.copy cimport channels_last, constant, copy_t, elements, has_lanes, planar
-from fastconv._kernels.primitives.epilogue cimport finish_t
-from fastconv._kernels.primitives.gemm cimport Product, clear_product, multiply_t
 from fastconv._kernels.conv.grouped cimport each_group
-from fastconv._kernels.runtime.program cimport Call
-from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, load_part, real, sibling, store
+from fastconv._kernels.primitives.copy cimport channels_last, constant, elements, has_lanes, planar
+from fastconv._kernels.primitives.gemm cimport Product, clear_product
+from fastconv._kernels.primitives.table cimport Primitives, primitives_of
+from fastconv._kernels.runtime.boxes cimport Call
+from fastconv._kernels.runtime.partition cimport box_kernel
 from fastconv._kernels.runtime.tensor cimport (
     BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, pixels_in, round_up,
 )
 from fastconv._kernels.runtime.window cimport Axis, count_taps
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, load_part, real, store
 
-cdef multiply_t multiply = <multiply_t>sibling(__name__, "primitives/gemm", "multiply")
-cdef copy_t copy = <copy_t>sibling(__name__, "primitives/copy", "copy")
-cdef finish_t finish = <finish_t>sibling(__name__, "primitives/epilogue", "finish")
+cdef Primitives primitives = primitives_of(__name__)
 
 cdef struct Job:
     Py_ssize_t in_channels, out_channels       # of one group
@@ -94,10 +93,10 @@ cdef void scatter_line(const Call* call, const Box* line, Product* p, const Stam
         x = moved(&call.x, chunk.start)
         if not has_lanes(&x, CHANNEL, job.in_channels):
             staged = planar(<real*>(scratch + job.staged), chunk.count, job.chunk)
-            copy(&staged, &x, chunk.count)
+            primitives.copy(&staged, &x, chunk.count)
             x = staged
         p.a, p.a_row_step, p.a_step = <real*>x.data, elements(&x, WIDTH), elements(&x, CHANNEL)
-        multiply(p)
+        primitives.gemm(p)
         add_stamps(stamps, p.c, chunk.start[WIDTH], chunk.start[WIDTH] + p.rows, sums)
         chunk.start[WIDTH] += p.rows
 
@@ -114,7 +113,7 @@ cdef void scatter_group(const Call* call, const Box* outputs, Py_ssize_t group, 
     if call.bias != NULL:
         bias = constant(<const real*>call.bias + outputs.start[CHANNEL])
         bias.step[CHANNEL] = REAL_BYTES
-        copy(&sums, &bias, outputs.count)
+        primitives.copy(&sums, &bias, outputs.count)
 
     cdef Py_ssize_t columns = count_taps(call.window) * job.out_channels
     cdef Product p
@@ -145,7 +144,7 @@ cdef void scatter_group(const Call* call, const Box* outputs, Py_ssize_t group, 
                 list_stamps(call, outputs, &sums, &line, &stamps)
                 if stamps.rows:
                     scatter_line(call, &line, &p, &stamps, <real*>sums.data, scratch)
-    finish(call, outputs, &sums, 0)
+    primitives.epilogue(call, outputs, &sums, 0)
 
 
 cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
@@ -154,4 +153,4 @@ cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
 
 
 def kernel(Job job):
-    return <size_t>block, (<char*>&job)[:sizeof(Job)]
+    return box_kernel(block, &job, sizeof(Job))

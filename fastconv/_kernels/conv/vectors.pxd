@@ -1,9 +1,10 @@
 # A box of a depthwise layer with lanes along channels, as depthwise.pyx hands it to either kind of tile.
 
 from fastconv._kernels.primitives.epilogue cimport Epilogue
-from fastconv._kernels.simd cimport lane_index, real
+from fastconv._kernels.runtime.linking cimport table_in
 from fastconv._kernels.runtime.tensor cimport DEPTH, Box, Tensor, ceil_div
 from fastconv._kernels.runtime.window cimport Window
+from fastconv._kernels.simd cimport lane_index, real
 
 cdef struct Vectors:
     # Steps are in elements.
@@ -22,6 +23,13 @@ cdef struct Vectors:
     int tile, chunk
 
 ctypedef void (*compute_t)(const Vectors* vectors, Py_ssize_t* tables) noexcept nogil
+
+cdef struct DepthwiseTiles:
+    compute_t slide, roll
+
+
+cdef inline DepthwiseTiles* tiles_in(object capsule) except NULL:
+    return <DepthwiseTiles*>table_in(capsule, "DepthwiseTiles")
 
 
 cdef inline Py_ssize_t first_tap(const Vectors* v, int i) noexcept nogil:

@@ -1,17 +1,16 @@
 # variants: float32 float64
 """The weight gradient on the GEMM tile, which sums over pixels. Lanes run along output or input channels."""
 
-from fastconv._kernels.primitives.prefetch cimport Ahead
-from fastconv._kernels.primitives.copy cimport channels_last, copy_t, stage_t
-from fastconv._kernels.primitives.gemm cimport Product, clear_product, multiply_in_passes, multiply_t
 from fastconv._kernels.conv_grad.partials cimport Pass, Share, add_columns, biases_of, list_lines, sums_tensor, weights_of
-from fastconv._kernels.simd cimport LANES, real, sibling
+from fastconv._kernels.primitives.copy cimport channels_last
+from fastconv._kernels.primitives.gemm cimport Product, clear_product, multiply_in_passes
+from fastconv._kernels.primitives.prefetch cimport Ahead
+from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.tensor cimport CHANNEL, WIDTH, Box, Tensor, ceil_div, moved, pixels_in, round_up
 from fastconv._kernels.runtime.window cimport count_taps, list_taps, output_step, region_of, tap_offset
+from fastconv._kernels.simd cimport LANES, real
 
-cdef multiply_t multiply = <multiply_t>sibling(__name__, "primitives/gemm", "multiply")
-cdef copy_t copy = <copy_t>sibling(__name__, "primitives/copy", "copy")
-cdef stage_t stage = <stage_t>sibling(__name__, "primitives/copy", "stage")
+cdef Primitives primitives = primitives_of(__name__)
 cdef real ZERO = 0
 
 cdef struct Job:
@@ -36,7 +35,7 @@ cdef void output_lanes(const Pass* p, const Share* share, Product* product, Py_s
             a_rows[row] = tables[tap] + channel * p.window.channel_step
             c_rows[row] = (channel * taps + tap) * product.columns
     product.a_rows, product.c_rows, product.c = a_rows, c_rows, sums
-    multiply_in_passes(multiply, product, max(1, job.pass_pixels // product.depth), job.pass_pixels)
+    multiply_in_passes(primitives.gemm, product, max(1, job.pass_pixels // product.depth), job.pass_pixels)
 
 
 cdef void input_lanes(const Pass* p, const Share* share, const Product* swapped, Py_ssize_t* tables,
@@ -53,7 +52,7 @@ cdef void input_lanes(const Pass* p, const Share* share, const Product* swapped,
     product.a_row_step, product.c_row_step = 1, share.inputs * count_taps(&p.window)
     for run in range(list_taps(&p.window, 1 if joined else width, tables)):
         product.b, product.c = swapped.a + tables[run], sums + run * product.columns
-        multiply_in_passes(multiply, &product, max(1, job.pass_pixels // product.depth), job.pass_pixels)
+        multiply_in_passes(primitives.gemm, &product, max(1, job.pass_pixels // product.depth), job.pass_pixels)
 
 
 cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* sums, Ahead* next_band,
@@ -76,13 +75,13 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* s
     product.panel, product.b_panel_step = job.panel, pixels * pitch
     for group in range(share.group, share.group + share.groups):
         region.start[CHANNEL], region.count[CHANNEL] = group * p.in_channels + share.input, share.inputs
-        stage(<real*>product.a, &p.x, &p.window, &region, &ZERO)
+        primitives.stage(<real*>product.a, &p.x, &p.window, &region, &ZERO)
         for i in range(ceil_div(share.outputs, pitch)):
             panel.start[CHANNEL] = group * p.out_channels + share.output + i * pitch
             panel.count[CHANNEL] = min(pitch, share.outputs - i * pitch)
             source = moved(&p.dy, panel.start)
             target = channels_last(<real*>product.b + i * pixels * pitch, panel.count, pitch)
-            copy(&target, &source, panel.count)
+            primitives.copy(&target, &source, panel.count)
             if share.input == 0:
                 add_columns(<real*>target.data, pixels, pitch, ceil_div(panel.count[CHANNEL], LANES), sums + i * pitch)
         if job.input_lanes:
@@ -105,11 +104,11 @@ cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scr
         else:
             source = sums_tensor(sums + biases, &box, 1, taps * biases, biases)
         target = moved(&p.dw, box.start)
-        copy(&target, &source, box.count)
+        primitives.copy(&target, &source, box.count)
         if share.input == 0:
             box = biases_of(output, share.outputs)
             source, target = sums_tensor(sums, &box, 1, 0, 0), moved(&p.dbias, box.start)
-            copy(&target, &source, box.count)
+            primitives.copy(&target, &source, box.count)
         sums += job.group_elements
 
 

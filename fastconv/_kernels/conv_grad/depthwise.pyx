@@ -1,22 +1,22 @@
 # variants: float32 float64
 """The weight gradient of depthwise layers and small groups, with lanes along channels."""
 
-from fastconv._kernels.primitives.prefetch cimport Ahead
-from fastconv._kernels.simd.convert cimport size_of
-from fastconv._kernels.primitives.copy cimport channels_last, constant, copy_t, elements, stage_t, staged_tensor, window_over
 from fastconv._kernels.conv.groups cimport Groups, spread_groups
 from fastconv._kernels.conv_grad.partials cimport Pass, Share, biases_of, sums_tensor, weights_of
-from fastconv._kernels.simd cimport (
-    LANES, REAL_BYTES, REGISTERS, add_in_place, lane_index, load, load_indices, permute, pinned, prefetch, real,
-    sibling, splat, store, vec,
-)
+from fastconv._kernels.primitives.copy cimport channels_last, constant, elements, staged_tensor, window_over
+from fastconv._kernels.primitives.prefetch cimport Ahead
+from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.tensor cimport (
     BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, round_up,
 )
 from fastconv._kernels.runtime.window cimport Axis, Window, count_taps, region_of
+from fastconv._kernels.simd cimport (
+    LANES, REAL_BYTES, REGISTERS, add_in_place, lane_index, load, load_indices, permute, pinned, prefetch, real,
+    splat, store, vec,
+)
+from fastconv._kernels.simd.convert cimport size_of
 
-cdef copy_t copy = <copy_t>sibling(__name__, "primitives/copy", "copy")
-cdef stage_t stage = <stage_t>sibling(__name__, "primitives/copy", "stage")
+cdef Primitives primitives = primitives_of(__name__)
 cdef real ZERO = 0
 
 cdef enum:
@@ -231,9 +231,9 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* outputs, real
     cdef Tensor x = moved(&p.x, region.start), dy = moved(&p.dy, box.start), given = dy, spread
     if not job.in_place:
         x = staged_tensor(<real*>(scratch + job.staged), &p.window)
-        stage(<real*>x.data, &p.x, &p.window, &region, &ZERO)
+        primitives.stage(<real*>x.data, &p.x, &p.window, &region, &ZERO)
         dy = channels_last(<real*>(scratch + job.panels), box.count, round_up(share.outputs, LANES))
-        copy(&dy, &given, box.count)
+        primitives.copy(&dy, &given, box.count)
     spread = channels_last(<real*>(scratch + job.spread), region.count, turns * LANES)
     band.window = window_over(&p.window, &spread if job.spreads else &x)
     band.tap_gap, band.output_gap = job.tap_gap, job.output_gap
@@ -275,7 +275,7 @@ cdef void deliver_turned(const Pass* p, const real* sums, Py_ssize_t first, Py_s
     for axis in range(5):
         source.step[axis] = source_steps[axis] * REAL_BYTES
         target.step[axis] = target_steps[axis] * size_of(target.kind)
-    copy(&target, &source, count)
+    primitives.copy(&target, &source, count)
 
 
 cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scratch) noexcept nogil:
@@ -289,13 +289,13 @@ cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scr
         own = sums + vector * (1 + p.in_channels * taps) * LANES + moved_back(job, first)
         box = biases_of(first, channels)
         source, target = sums_tensor(own, &box, 1, 0, 0), moved(&p.dbias, box.start)
-        copy(&target, &source, box.count)
+        primitives.copy(&target, &source, box.count)
         if p.in_channels > 1 and not job.spreads:
             deliver_turned(p, own + LANES, first, channels)
         else:
             box = weights_of(&p.window, first, channels, 0, p.in_channels)
             source, target = sums_tensor(own + LANES, &box, 1, taps * LANES, LANES), moved(&p.dw, box.start)
-            copy(&target, &source, box.count)
+            primitives.copy(&target, &source, box.count)
 
 
 def kernel(Job job):

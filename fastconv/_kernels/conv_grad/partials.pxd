@@ -1,10 +1,10 @@
 # What a weight-gradient kernel is given: a share of dw, and a band of pixels to add to that share's sums.
 
-from fastconv._kernels.primitives.prefetch cimport Ahead
 from fastconv._kernels.primitives.copy cimport constant
-from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, splat, store, vec
+from fastconv._kernels.primitives.prefetch cimport Ahead
 from fastconv._kernels.runtime.tensor cimport BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, list_pixels
 from fastconv._kernels.runtime.window cimport Window, output_step
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, splat, store, vec
 
 cdef struct Pass:
     Tensor x, dy

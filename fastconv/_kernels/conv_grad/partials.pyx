@@ -6,9 +6,9 @@ from libc.string cimport memset
 from fastconv._kernels.primitives.prefetch cimport Ahead, fetch_later, input_of
 from fastconv._kernels.runtime.arrays cimport read_tensor
 from fastconv._kernels.runtime.program cimport read_window
-from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, store, vec
 from fastconv._kernels.runtime.team cimport Team, borrow_scratch, read_team, return_scratch, spread
 from fastconv._kernels.runtime.tensor cimport AXES, CHANNEL, DEPTH, WIDTH, Box, ceil_div
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, store, vec
 
 cdef struct Blocks:
     Py_ssize_t pixels[AXES]       # of dy, with 1 for its channels

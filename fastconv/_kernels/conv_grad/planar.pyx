@@ -1,17 +1,17 @@
 # variants: float32 float64
 """The weight gradient of depthwise layers and small groups, with lanes along the width."""
 
-from fastconv._kernels.primitives.prefetch cimport Ahead
-from fastconv._kernels.primitives.copy cimport copy_t, planar, stage_t
 from fastconv._kernels.conv_grad.partials cimport Pass, Share, add_columns, biases_of, list_lines, sums_tensor, weights_of
-from fastconv._kernels.simd cimport (
-    LANES, lane_sum, load, load_part, real, sibling, splat, store, store_some, load_some, transpose, vec,
-)
+from fastconv._kernels.primitives.copy cimport planar
+from fastconv._kernels.primitives.prefetch cimport Ahead
+from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.tensor cimport BATCH, CHANNEL, WIDTH, Box, Tensor, ceil_div, moved, pixels_in
 from fastconv._kernels.runtime.window cimport Window, count_taps, list_taps, region_of
+from fastconv._kernels.simd cimport (
+    LANES, lane_sum, load, load_part, real, splat, store, store_some, load_some, transpose, vec,
+)
 
-cdef copy_t copy = <copy_t>sibling(__name__, "primitives/copy", "copy")
-cdef stage_t stage = <stage_t>sibling(__name__, "primitives/copy", "stage")
+cdef Primitives primitives = primitives_of(__name__)
 cdef real ZERO = 0
 
 cdef enum:
@@ -139,11 +139,11 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* s
     cdef Box region = region_of(&p.window, band), outputs = band[0]
     cdef real* staged = <real*>(scratch + job.staged)
     region.start[CHANNEL], region.count[CHANNEL] = share.group * p.in_channels, share.groups * p.in_channels
-    stage(staged, &p.x, &p.window, &region, &ZERO)
+    primitives.stage(staged, &p.x, &p.window, &region, &ZERO)
     outputs.start[CHANNEL], outputs.count[CHANNEL] = share.group * p.out_channels, share.groups * p.out_channels
     cdef Tensor source = moved(&p.dy, outputs.start)
     cdef Tensor target = planar(<real*>(scratch + job.panels), outputs.count, band.count[WIDTH])
-    copy(&target, &source, outputs.count)
+    primitives.copy(&target, &source, outputs.count)
 
     cdef Py_ssize_t* x_lines = <Py_ssize_t*>(scratch + job.tables)
     cdef Py_ssize_t pixels = pixels_in(band), channel
@@ -164,10 +164,10 @@ cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scr
     cdef Py_ssize_t taps = count_taps(&p.window), terms = p.in_channels * taps
     cdef Box box = weights_of(&p.window, share.group * p.out_channels, share.groups * p.out_channels, 0, p.in_channels)
     cdef Tensor source = sums_tensor(sums, &box, terms + 1, taps, 1), target = moved(&p.dw, box.start)
-    copy(&target, &source, box.count)
+    primitives.copy(&target, &source, box.count)
     box = biases_of(box.start[BATCH], box.count[BATCH])
     source, target = sums_tensor(sums + terms, &box, terms + 1, 0, 0), moved(&p.dbias, box.start)
-    copy(&target, &source, box.count)
+    primitives.copy(&target, &source, box.count)
 
 
 def kernel(Job job):

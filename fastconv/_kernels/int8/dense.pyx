@@ -3,23 +3,23 @@
 
 from libc.stdint cimport uint32_t
 
-from fastconv._kernels.primitives.copy cimport channels_last, stage_t
-from fastconv._kernels.primitives.epilogue cimport finish_t
-from fastconv._kernels.primitives.gemm cimport START_ROWS, Product, clear_product, multiply_in_passes, multiply_t
-from fastconv._kernels.simd.dots cimport store_bfloat16
 from fastconv._kernels.int8.requantize cimport Table, deliver_t, first_part, next_part, stage_terms_t, starts_of
-from fastconv._kernels.runtime.program cimport Call
-from fastconv._kernels.simd cimport LANES, any_lane, ivec, load, load_some, real, sibling, splat
+from fastconv._kernels.primitives.copy cimport channels_last
+from fastconv._kernels.primitives.gemm cimport START_ROWS, Product, clear_product, multiply_in_passes, multiply_t
+from fastconv._kernels.primitives.table cimport Primitives, primitives_of
+from fastconv._kernels.runtime.boxes cimport Call
+from fastconv._kernels.runtime.partition cimport box_kernel
 from fastconv._kernels.runtime.tensor cimport (
     AXES, BATCH, BFLOAT16, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, list_pixels, moved, pixels_in,
 )
 from fastconv._kernels.runtime.window cimport Window, count_taps, is_inside, list_taps, output_step, region_of
+from fastconv._kernels.simd cimport LANES, any_lane, ivec, load, load_some, real, sibling, splat
+from fastconv._kernels.simd.dots cimport store_bfloat16
 
 cdef extern from "simd/dots.h" nogil:
     ctypedef unsigned long word_vec "fc_lane_words"
 
-cdef stage_t stage = <stage_t>sibling(__name__, "primitives/copy", "stage")
-cdef finish_t finish = <finish_t>sibling(__name__, "primitives/epilogue", "finish")
+cdef Primitives primitives = primitives_of(__name__)
 cdef stage_terms_t stage_terms = <stage_terms_t>sibling(__name__, "int8/requantize", "stage_terms")
 cdef deliver_t deliver = <deliver_t>sibling(__name__, "int8/requantize", "deliver")
 cdef real ZERO = 0
@@ -73,7 +73,7 @@ cdef const char* fetch(const Call* call, const Box* box, Window* window, char* s
             window.axis[i].step = call.x.step[DEPTH + i]
         return moved(&call.x, region.start).data
     if job.is_bfloat16:
-        stage(<real*>staged, &call.x, window, &region, &ZERO)
+        primitives.stage(<real*>staged, &call.x, window, &region, &ZERO)
         for i in range(ceil_div(job.cells, LANES)):
             store_bfloat16(staged + 2 * i * LANES, load(<real*>staged + i * LANES))
     else:
@@ -175,11 +175,11 @@ cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
         multiply_units(call, &part, corner, &p, sums)
         if job.is_bfloat16:
             reals = channels_last(sums, outputs.count, outputs.count[CHANNEL])
-            finish(call, &outputs, &reals, 0)
+            primitives.epilogue(call, &outputs, &reals, 0)
         else:
             deliver(call, &outputs, sums, rows.count[WIDTH] * p.c_row_step)
         more = next_part(box, job.part, PIXELS_FIRST, &part)
 
 
 def channel_lanes(Job job):
-    return <size_t>block, (<char*>&job)[:sizeof(Job)]
+    return box_kernel(block, &job, sizeof(Job))

@@ -5,21 +5,22 @@ Neighbouring taps of one channel are *folded* into a word, so that one dot produ
 the height if the kernel has any: then the words of one row of outputs roll on to the next, taking in a new term.
 """
 
-from fastconv._kernels.primitives.copy cimport channels_last
-from fastconv._kernels.int8.depthwise_tile cimport Line, Plane, line_t, roll_t
 from fastconv._kernels.conv.groups cimport Groups, spread_groups
-from fastconv._kernels.simd.dots cimport push_term
+from fastconv._kernels.int8.depthwise_tile cimport Line, Plane, line_t, roll_t
 from fastconv._kernels.int8.requantize cimport (
     BYTES, OVERHANG, Table, deliver_t, first_part, next_part, stage_terms_t, starts_of,
 )
-from fastconv._kernels.runtime.program cimport Call
-from fastconv._kernels.simd cimport (
-    LANES, ivec, lane_index, load, load_indices, permute, real, sibling, splat, store, vec,
-)
+from fastconv._kernels.primitives.copy cimport channels_last
+from fastconv._kernels.runtime.boxes cimport Call
+from fastconv._kernels.runtime.partition cimport box_kernel
 from fastconv._kernels.runtime.tensor cimport (
     AXES, BATCH, CHANNEL, DEPTH, HEIGHT, INT8, WIDTH, Box, Tensor, ceil_div, moved, round_up,
 )
 from fastconv._kernels.runtime.window cimport Window, region_of
+from fastconv._kernels.simd cimport (
+    LANES, ivec, lane_index, load, load_indices, permute, real, sibling, splat, store, vec,
+)
+from fastconv._kernels.simd.dots cimport push_term
 
 cdef stage_terms_t stage_terms = <stage_terms_t>sibling(__name__, "int8/requantize", "stage_terms")
 cdef deliver_t deliver = <deliver_t>sibling(__name__, "int8/requantize", "deliver")
@@ -293,4 +294,4 @@ cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
 
 
 def channel_lanes(Job job):
-    return <size_t>block, (<char*>&job)[:sizeof(Job)]
+    return box_kernel(block, &job, sizeof(Job))

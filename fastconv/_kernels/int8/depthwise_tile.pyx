@@ -3,11 +3,11 @@
 
 from libc.string cimport memcpy
 
+from fastconv._kernels.runtime.tensor cimport ceil_div
+from fastconv._kernels.simd cimport LANES, load, multiply_add, splat, store, vec
 from fastconv._kernels.simd.dots cimport (
     VECTOR_BYTES, byte_vec, clamp_bytes, push_term, splat_byte, store_bytes, sums_to_reals, to_bytes,
 )
-from fastconv._kernels.simd cimport LANES, load, multiply_add, splat, store, vec
-from fastconv._kernels.runtime.tensor cimport ceil_div
 
 cdef enum:
     BAND = 8  # rows of a rolling tile: more would have it cross too many pages at once

@@ -2,10 +2,10 @@
 
 from libc.stdint cimport int32_t
 
-from fastconv._kernels.runtime.program cimport Call
-from fastconv._kernels.simd cimport real
+from fastconv._kernels.runtime.boxes cimport Call
 from fastconv._kernels.runtime.tensor cimport AXES, Box
 from fastconv._kernels.runtime.window cimport Window
+from fastconv._kernels.simd cimport real
 
 cdef enum:
     # What becomes of the sums. `_solvers.integer_packs` has the same numbers.

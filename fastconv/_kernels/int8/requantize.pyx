@@ -1,23 +1,21 @@
 # variants: float32
 """Stages 8-bit input for the integer tiles, and turns their sums into results. See requantize.pxd."""
 
-from fastconv._kernels.primitives.copy cimport channels_last, copy_t, stage_cells_t
-from fastconv._kernels.primitives.epilogue cimport finish_t
-from fastconv._kernels.simd.dots cimport (
-    VECTOR_BYTES, byte_row, byte_vec, clamp_bytes, load_bytes, load_row, move_few_bytes, splat_byte, store_bytes,
-    store_few_bytes, store_row, sums_to_reals, to_bytes, zip_rows_high, zip_rows_low,
-)
-from fastconv._kernels.simd cimport (
-    LANES, REAL_BYTES, at_least, at_most, is_nan, load, select, sibling, splat, store_some, vec,
-)
+from fastconv._kernels.primitives.copy cimport channels_last
+from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.tensor cimport (
     BATCH, CHANNEL, DEPTH, FLOAT32, HEIGHT, INT8, WIDTH, Tensor, ceil_div, moved, round_up,
 )
 from fastconv._kernels.runtime.walk cimport Walk, next_plane, start_walk, swap_axes
+from fastconv._kernels.simd cimport (
+    LANES, REAL_BYTES, at_least, at_most, is_nan, load, select, splat, store_some, vec,
+)
+from fastconv._kernels.simd.dots cimport (
+    VECTOR_BYTES, byte_row, byte_vec, clamp_bytes, load_bytes, load_row, move_few_bytes, splat_byte, store_bytes,
+    store_few_bytes, store_row, sums_to_reals, to_bytes, zip_rows_high, zip_rows_low,
+)
 
-cdef copy_t copy = <copy_t>sibling(__name__, "primitives/copy", "copy")
-cdef stage_cells_t stage_cells = <stage_cells_t>sibling(__name__, "primitives/copy", "stage_cells")
-cdef finish_t finish = <finish_t>sibling(__name__, "primitives/epilogue", "finish")
+cdef Primitives primitives = primitives_of(__name__)
 
 cdef enum:
     SQUARE = 16  # bytes to a side of a transposed block
@@ -151,7 +149,7 @@ cdef void stage_terms(const Call* call, char* staged, Py_ssize_t size, Py_ssize_
     cdef byte_vec flip = splat_byte(table.x_flip)
     cdef Py_ssize_t i, vectors = ceil_div(cells, VECTOR_BYTES)
     cdef char* raw = staged + (size - 1) * round_up(cells, VECTOR_BYTES)
-    stage_cells(copy_bytes, 1, raw, &call.x, window, region, &fill)
+    primitives.stage_cells(copy_bytes, 1, raw, &call.x, window, region, &fill)
     if size == 2:
         widen(<short*>staged, <unsigned char*>raw, vectors, table.x_flip)
     elif table.x_flip:
@@ -252,7 +250,7 @@ cdef void finish_in_place(const Call* call, const Box* box, const Tensor* sums) 
     inner.y = sums[0]
     for axis in range(AXES):
         inner.y.data -= box.start[axis] * sums.step[axis]
-    finish(&inner, box, sums, 0)
+    primitives.epilogue(&inner, box, sums, 0)
 
 
 cdef void deliver(const Call* call, const Box* box, real* data, Py_ssize_t pitch) noexcept nogil:
@@ -267,17 +265,17 @@ cdef void deliver(const Call* call, const Box* box, real* data, Py_ssize_t pitch
     y = moved(&call.y, box.start)
     if mode == EXACT:
         y.kind = FLOAT32  # a plain copy keeps the bits
-        copy(&y, &sums, box.count)
+        primitives.copy(&y, &sums, box.count)
     elif mode == QUANTIZED:
         convert_box(REALS, call, box, &sums, &sums)
         finish_in_place(call, box, &sums)
         round_to_bytes(QUANTIZED, call, box, &sums)
     elif y.kind == FLOAT32 and y.step[CHANNEL] == REAL_BYTES and not call.post.reads_result:
         convert_box(REALS, call, box, &sums, &y)
-        finish(call, box, &y, 0)
+        primitives.epilogue(call, box, &y, 0)
     else:
         convert_box(REALS, call, box, &sums, &sums)
-        finish(call, box, &sums, 0)
+        primitives.epilogue(call, box, &sums, 0)
 
 
 EXPORTS = {"stage_terms": <size_t>stage_terms, "deliver": <size_t>deliver}

@@ -2,11 +2,11 @@
 """The recurrent layers' products with 8-bit weights. See rnn.pxd."""
 
 from fastconv._kernels.primitives.gemm cimport START_C, START_ROWS, clear_product, multiply_t
-from fastconv._kernels.simd.dots cimport VECTOR_BYTES, splat_byte, store_bytes, sums_to_reals, to_bytes
+from fastconv._kernels.runtime.tensor cimport ceil_div, round_up
 from fastconv._kernels.simd cimport (
     LANES, absolute, at_least, lane, lane_sum, load, load_part, load_some, splat, store, vec,
 )
-from fastconv._kernels.runtime.tensor cimport ceil_div, round_up
+from fastconv._kernels.simd.dots cimport VECTOR_BYTES, splat_byte, store_bytes, sums_to_reals, to_bytes
 
 cdef enum:
     LINE = 64

@@ -5,12 +5,12 @@ from libc.math cimport INFINITY
 
 from fastconv._kernels.nn.pool_sums cimport CHAIN, HEADROOM, Cells
 from fastconv._kernels.nn.pooling cimport Counted, clipped
-from fastconv._kernels.runtime.program cimport Call
+from fastconv._kernels.runtime.boxes cimport Call
+from fastconv._kernels.runtime.tensor cimport CHANNEL, DEPTH, HEIGHT, Box, Tensor
+from fastconv._kernels.runtime.window cimport Axis, Window
 from fastconv._kernels.simd cimport (
     REAL_BYTES, absolute, at_least, at_most, less, load_some, real, select, splat, store_some, vec,
 )
-from fastconv._kernels.runtime.tensor cimport CHANNEL, DEPTH, HEIGHT, Box, Tensor
-from fastconv._kernels.runtime.window cimport Axis, Window
 
 cdef enum:
     VECTORS = 4

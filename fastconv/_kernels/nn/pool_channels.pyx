@@ -1,18 +1,20 @@
 # variants: float32 float64
 """Max and average pooling, with lanes along channels."""
 
-from fastconv._kernels.primitives.copy cimport channels_last, copy_t, elements, has_lanes, row_of
 from fastconv._kernels.nn.pool_boxes cimport VECTORS, Job, Mean, input_of, is_general, mean_of, rows_of, store_mean
 from fastconv._kernels.nn.pool_sums cimport (
     CHAIN, Cells, contest_run, count_runs, joined, neutral, overflowed, reduce_runs, set_aside, set_steps,
 )
 from fastconv._kernels.nn.pooling cimport clipped, counted_along, counted_rows
-from fastconv._kernels.runtime.program cimport Call
-from fastconv._kernels.simd cimport LANES, load_some, nearest, real, sibling, splat, store_some, vec
+from fastconv._kernels.primitives.copy cimport channels_last, elements, has_lanes, row_of
+from fastconv._kernels.primitives.table cimport Primitives, primitives_of
+from fastconv._kernels.runtime.boxes cimport Call
+from fastconv._kernels.runtime.partition cimport box_kernel
 from fastconv._kernels.runtime.tensor cimport BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, round_up
 from fastconv._kernels.runtime.window cimport Window
+from fastconv._kernels.simd cimport LANES, load_some, nearest, real, splat, store_some, vec
 
-cdef copy_t copy = <copy_t>sibling(__name__, "primitives/copy", "copy")
+cdef Primitives primitives = primitives_of(__name__)
 
 
 cdef inline void finish_channels(bint largest, bint general, const Mean* mean, const Cells* cells, vec total,
@@ -108,7 +110,7 @@ cdef void pool_piecewise(const Job* job, Mean mean, const Tensor* x, Cells cells
     cdef vec total, winner
     for v in range(ceil_div(channels, LANES)):
         count = min(<Py_ssize_t>LANES, channels - v * LANES)
-        total = reduce_runs(copy, job.largest, mean.scale, x, &cells, count, 0, count_runs(&cells), buffer, &winner)
+        total = reduce_runs(primitives.copy, job.largest, mean.scale, x, &cells, count, 0, count_runs(&cells), buffer, &winner)
         finish_channels(job.largest, True, &mean, &cells, winner if job.winners else total, v * LANES, count, y)
         cells.first += LANES * x.step[CHANNEL]
 
@@ -156,15 +158,15 @@ cdef void channels_block(const Call* call, const Box* box, char* scratch) noexce
     cdef Py_ssize_t channels = box.count[CHANNEL]
     if not (job.in_place or job.piecewise):
         x = channels_last(<real*>(scratch + job.staged), region.count, round_up(channels, LANES))
-        copy(&x, &source, region.count)
+        primitives.copy(&x, &source, region.count)
     if not has_lanes(&y, CHANNEL, channels):
         sums = channels_last(<real*>(scratch + job.sums), box.count, channels)
     pool_pixels(call, box, &region, &x, &sums, scratch, False)
     if not job.largest and call.bias == NULL and overflowed():
         pool_pixels(call, box, &region, &x, &sums, scratch, True)
     if sums.data != y.data:
-        copy(&y, &sums, box.count)
+        primitives.copy(&y, &sums, box.count)
 
 
 def kernel(Job job):
-    return <size_t>channels_block, (<char*>&job)[:sizeof(Job)]
+    return box_kernel(channels_block, &job, sizeof(Job))

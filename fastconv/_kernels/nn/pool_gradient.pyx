@@ -1,16 +1,18 @@
 # variants: float32 float64
 """Hands each pooled output's gradient back to its window, with lanes along channels."""
 
-from fastconv._kernels.primitives.copy cimport channels_last, copy_t, elements, row_of
 from fastconv._kernels.nn.pooling cimport Counted, clipped, counted_along, counted_rows
-from fastconv._kernels.runtime.program cimport Call
-from fastconv._kernels.simd cimport LANES, equal, load, load_some, real, select, sibling, splat, store, vec
+from fastconv._kernels.primitives.copy cimport channels_last, elements, row_of
+from fastconv._kernels.primitives.table cimport Primitives, primitives_of
+from fastconv._kernels.runtime.boxes cimport Call
+from fastconv._kernels.runtime.partition cimport box_kernel
 from fastconv._kernels.runtime.tensor cimport (
     BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, pixels_in, round_up,
 )
 from fastconv._kernels.runtime.window cimport Axis, Window
+from fastconv._kernels.simd cimport LANES, equal, load, load_some, real, select, splat, store, vec
 
-cdef copy_t copy = <copy_t>sibling(__name__, "primitives/copy", "copy")
+cdef Primitives primitives = primitives_of(__name__)
 
 cdef struct Job:
     bint largest  # only the winner gets it; else every cell gets a share
@@ -93,9 +95,9 @@ cdef void gradient_block(const Call* call, const Box* box, char* scratch) noexce
                                 share_out(&job, given, row_of(&winners, n, d, h) + w * elements(&winners, WIDTH),
                                           (i * height.cells + j) * width.cells + k, channels,
                                           row + (width.at + k * window.axis[2].dilation) * pitch)
-    copy(&dx, &sums, box.count)
+    primitives.copy(&dx, &sums, box.count)
 
 
 def channel_lanes(Job job):
     """Its scratch holds one box and one pixel, with whole vectors of channels."""
-    return <size_t>gradient_block, (<char*>&job)[:sizeof(Job)]
+    return box_kernel(gradient_block, &job, sizeof(Job))

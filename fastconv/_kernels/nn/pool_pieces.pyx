@@ -8,20 +8,22 @@ from libc.float cimport DBL_MAX
 from libc.math cimport isfinite, isnan, rint
 from libc.stdint cimport INT64_MAX, INT64_MIN, UINT64_MAX, int64_t, uint64_t
 
-from fastconv._kernels.simd.convert cimport move_bytes
-from fastconv._kernels.primitives.copy cimport constant, copy_t
 from fastconv._kernels.nn.pool_sums cimport HEADROOM, Cells, count_runs, find_run, overflowed, reduce_runs, set_steps
 from fastconv._kernels.nn.pooling cimport Counted, clipped, counted_along
-from fastconv._kernels.runtime.program cimport Call
-from fastconv._kernels.simd cimport LANES, lane, real, sibling, vec
+from fastconv._kernels.primitives.copy cimport constant
+from fastconv._kernels.primitives.table cimport Primitives, primitives_of
+from fastconv._kernels.runtime.boxes cimport Call
+from fastconv._kernels.runtime.partition cimport box_kernel
 from fastconv._kernels.runtime.tensor cimport (
     AXES, BATCH, CHANNEL, DEPTH, HEIGHT, TYPE_BITS, UINT64, WIDTH, Box, Tensor, ceil_div, moved,
 )
+from fastconv._kernels.simd cimport LANES, lane, real, vec
+from fastconv._kernels.simd.convert cimport move_bytes
 
 cdef extern from *:
     ctypedef long long wide "__int128"
 
-cdef copy_t copy = <copy_t>sibling(__name__, "primitives/copy", "copy")
+cdef Primitives primitives = primitives_of(__name__)
 
 cdef struct Job:
     bint largest, winners  # as in pool_boxes.pxd
@@ -114,13 +116,13 @@ cdef void reduce_piece(const Call* call, const Py_ssize_t* at, Py_ssize_t channe
             partials[c * job.pieces] = reduce_integers(job.largest, call.x.kind, &cells, first, end)
             cells.first += call.x.step[CHANNEL]
         return
-    total = reduce_runs(copy, job.largest, 1, &call.x, &cells, channels, first, end, <real*>scratch, &winner)
+    total = reduce_runs(primitives.copy, job.largest, 1, &call.x, &cells, channels, first, end, <real*>scratch, &winner)
     for c in range(channels):
         partial = partials + c * job.pieces
         partial.total, partial.winner = lane(total, c), <Py_ssize_t>lane(winner, c)
         partial.reduced = partial.total * REDUCTION
     if not job.largest and overflowed():
-        total = reduce_runs(copy, False, 1.0 / HEADROOM, &call.x, &cells, channels, first, end, <real*>scratch, &winner)
+        total = reduce_runs(primitives.copy, False, 1.0 / HEADROOM, &call.x, &cells, channels, first, end, <real*>scratch, &winner)
         for c in range(channels):
             partial = partials + c * job.pieces
             if not isfinite(partial.total):
@@ -185,7 +187,7 @@ cdef void write_output(const Call* call, const Py_ssize_t* at, const Partial* pa
         cells, zero = cells_of(call, at), (<const real*>call.bias)[at[CHANNEL]]
         value = rint((result.total - zero * (cells.depth * cells.height * cells.width)) / <double>divisor) + zero
     source = constant(&value)
-    copy(&y, &source, one)
+    primitives.copy(&y, &source, one)
 
 
 cdef void reduce_output(const Call* call, Py_ssize_t* at, Py_ssize_t channels, char* scratch) noexcept nogil:
@@ -239,12 +241,12 @@ cdef void whole_block(const Call* call, const Box* box, char* scratch) noexcept 
 
 
 def reducing(Job job):
-    return <size_t>reduce_block, (<char*>&job)[:sizeof(Job)]
+    return box_kernel(reduce_block, &job, sizeof(Job))
 
 
 def joining(Job job):
-    return <size_t>join_block, (<char*>&job)[:sizeof(Job)]
+    return box_kernel(join_block, &job, sizeof(Job))
 
 
 def whole(Job job):
-    return <size_t>whole_block, (<char*>&job)[:sizeof(Job)]
+    return box_kernel(whole_block, &job, sizeof(Job))

@@ -3,9 +3,9 @@
 from libc.math cimport INFINITY
 
 from fastconv._kernels.primitives.copy cimport channels_last, copy_t, has_lanes
-from fastconv._kernels.simd cimport LANES, at_least, is_nan, less, load_some, real, select, splat, vec
 from fastconv._kernels.runtime.tensor cimport AXES, BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Tensor, ceil_div
 from fastconv._kernels.runtime.window cimport Window
+from fastconv._kernels.simd cimport LANES, at_least, is_nan, less, load_some, real, select, splat, vec
 
 cdef extern from "<fenv.h>" nogil:
     enum:

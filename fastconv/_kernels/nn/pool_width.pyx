@@ -3,18 +3,20 @@
 
 from libc.math cimport INFINITY
 
-from fastconv._kernels.primitives.copy cimport copy_t, elements, has_lanes, planar, row_of
 from fastconv._kernels.nn.pool_boxes cimport VECTORS, Job, Mean, input_of, is_general, mean_of, rows_of, store_mean
 from fastconv._kernels.nn.pool_sums cimport CHAIN, Cells, joined, neutral, overflowed, set_aside, set_steps
 from fastconv._kernels.nn.pooling cimport counted_along, counted_rows
-from fastconv._kernels.runtime.program cimport Call
-from fastconv._kernels.simd cimport (
-    LANES, lane, lane_sum, load, load_alternate, load_some, nearest, real, sibling, splat, store, store_some, vec,
-)
+from fastconv._kernels.primitives.copy cimport elements, has_lanes, planar, row_of
+from fastconv._kernels.primitives.table cimport Primitives, primitives_of
+from fastconv._kernels.runtime.boxes cimport Call
+from fastconv._kernels.runtime.partition cimport box_kernel
 from fastconv._kernels.runtime.tensor cimport BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved
 from fastconv._kernels.runtime.window cimport Axis, Window
+from fastconv._kernels.simd cimport (
+    LANES, lane, lane_sum, load, load_alternate, load_some, nearest, real, splat, store, store_some, vec,
+)
 
-cdef copy_t copy = <copy_t>sibling(__name__, "primitives/copy", "copy")
+cdef Primitives primitives = primitives_of(__name__)
 
 
 cdef inline void reduce_columns(bint largest, bint general, int vectors, Py_ssize_t count, const Cells* cells,
@@ -196,15 +198,15 @@ cdef void width_block(const Call* call, const Box* box, char* scratch) noexcept 
     cdef Tensor source = moved(&call.x, region.start), x = source, y = moved(&call.y, box.start), sums = y
     if not job.in_place:
         x = planar(<real*>(scratch + job.staged), region.count, region.count[WIDTH])
-        copy(&x, &source, region.count)
+        primitives.copy(&x, &source, region.count)
     if not has_lanes(&y, WIDTH, box.count[WIDTH]):
         sums = planar(<real*>(scratch + job.sums), box.count, box.count[WIDTH])
     pool_planes(call, box, &region, &x, &sums, scratch, False)
     if not job.largest and call.bias == NULL and overflowed():
         pool_planes(call, box, &region, &x, &sums, scratch, True)
     if sums.data != y.data:
-        copy(&y, &sums, box.count)
+        primitives.copy(&y, &sums, box.count)
 
 
 def kernel(Job job):
-    return <size_t>width_block, (<char*>&job)[:sizeof(Job)]
+    return box_kernel(width_block, &job, sizeof(Job))

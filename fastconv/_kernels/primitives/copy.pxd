@@ -1,8 +1,8 @@
-# The contracts of copy.pyx. Reach its functions with `sibling`.
+# The contracts of copy.pyx.
 
-from fastconv._kernels.simd cimport REAL_BYTES, real
 from fastconv._kernels.runtime.tensor cimport AXES, BATCH, CHANNEL, DEPTH, FLOAT32, FLOAT64, HEIGHT, WIDTH, Box, Tensor
 from fastconv._kernels.runtime.window cimport Window
+from fastconv._kernels.simd cimport REAL_BYTES, real
 
 # Copy `count` cells per axis, with any steps. One side is `real`; the other is converted.
 ctypedef void (*copy_t)(const Tensor* target, const Tensor* source, const Py_ssize_t* count) noexcept nogil

@@ -1,13 +1,14 @@
 # variants: float32 float64
 """Moves blocks between arrays and scratch: any strides, any type, with padding. See copy.pxd."""
 
-from fastconv._kernels.simd.convert cimport convert_row, convert_vectors, has_vectors, size_of
-from fastconv._kernels.simd cimport (
-    LANES, REAL_BYTES, load, load_alternate, load_part, real, splat, store, store_part, transpose, vec,
-)
+from fastconv._kernels.primitives.table cimport primitives_in
 from fastconv._kernels.runtime.tensor cimport AXES, BATCH, BFLOAT16, CHANNEL, DEPTH, FLOAT16, Box, Tensor, ceil_div
 from fastconv._kernels.runtime.walk cimport Walk, next_plane, start_walk, swap_axes
 from fastconv._kernels.runtime.window cimport CIRCULAR, REFLECT, REPLICATE, ZEROS, Axis, Window
+from fastconv._kernels.simd cimport (
+    LANES, REAL_BYTES, load, load_alternate, load_part, real, splat, store, store_part, transpose, vec,
+)
+from fastconv._kernels.simd.convert cimport convert_row, convert_vectors, has_vectors, size_of
 
 cdef enum:
     BUFFER = 2048  # cells that are converted at a time, on their way to another order
@@ -328,4 +329,7 @@ cdef void stage(real* staged, const Tensor* x, const Window* window, const Box* 
     stage_cells(copy, REAL_BYTES, <char*>staged, x, window, region, <const char*>fill)
 
 
-EXPORTS = {"copy": <size_t>copy, "stage": <size_t>stage, "stage_cells": <size_t>stage_cells}
+def fill(capsule):
+    """This module's entries in a `Primitives`."""
+    table = primitives_in(capsule)
+    table.copy, table.stage, table.stage_cells = copy, stage, stage_cells

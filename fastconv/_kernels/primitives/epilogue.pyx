@@ -2,17 +2,20 @@
 """Applies post-ops to a block while it is in cache. See epilogue.pxd."""
 
 from fastconv._kernels.primitives.activations cimport Opcode, gradient_of, value_of
-from fastconv._kernels.primitives.copy cimport channels_last, constant, copy_t, planar, real_kind
-from fastconv._kernels.simd cimport (
-    LANES, REAL_BYTES, load, load_part, load_some, sibling, splat, store, store_part, store_some, vec,
-)
+from fastconv._kernels.primitives.copy cimport channels_last, constant, planar, real_kind
+from fastconv._kernels.primitives.table cimport Primitives, primitives_from, primitives_in
+from fastconv._kernels.runtime.boxes cimport post_op
+from fastconv._kernels.runtime.linking cimport siblings
+from fastconv._kernels.runtime.partition cimport STACK_BOX, box_kernel
 from fastconv._kernels.runtime.tensor cimport AXES, CHANNEL, HEIGHT, WIDTH, pixels_in
 from fastconv._kernels.runtime.walk cimport Walk, next_plane, start_walk
+from fastconv._kernels.simd cimport (
+    LANES, REAL_BYTES, load, load_part, load_some, splat, store, store_part, store_some, vec,
+)
 
 cdef enum:
     BUFFER = 2048  # elements of an operand that are converted or transposed at a time
     ANY = -1
-    STACK_BOX = 64  # as in _solvers/pointwise.py
 
 cdef struct Plane:
     Py_ssize_t rows, columns, value_step, operand_step
@@ -21,7 +24,7 @@ cdef struct Plane:
     const char* operand
     bint broadcast  # the operand is constant along a row
 
-cdef copy_t copy = <copy_t>sibling(__name__, "primitives/copy", "copy")
+cdef Primitives primitives = primitives_from(siblings(__name__, ("primitives/copy",)))
 
 
 cdef inline void sweep(int code, bint gradient, const PostOp* op, const Plane* shared) noexcept nogil:
@@ -152,7 +155,7 @@ cdef void apply_buffered(const PostOp* op, const Walk* walk, int kind, Py_ssize_
             plane.columns = count[WIDTH] = min(columns, walk.count[0] - j * columns)
             source.data = walk.b + i * rows * walk.b_step[1] + j * columns * walk.b_step[0]
             target = channels_last(buffer, count, 1)
-            copy(&target, &source, count)
+            primitives.copy(&target, &source, count)
             plane.values = walk.a + i * rows * walk.a_step[1] + j * columns * REAL_BYTES
             plane.operand_step = target.step[HEIGHT]
             apply_plane(op, &plane)
@@ -189,60 +192,49 @@ cdef void apply(const PostOp* op, const Tensor* values, const Tensor* operand, c
         more = next_plane(&walk)
 
 
-cdef void apply_to_box(const Call* call, const PostOp* op, const Box* box, const Tensor* sums,
+cdef void apply_to_box(const Call* call, Py_ssize_t index, const Box* box, const Tensor* sums,
                        Py_ssize_t offset) noexcept nogil:
+    cdef PostOp op = post_op(call.post, index)
     cdef real scalar = op.beta
     cdef Tensor operand = constant(&scalar)
     if op.operand.data != NULL:
         operand = viewed(&op.operand, call.view)
         operand = moved(&operand, box.start)
-    apply(op, sums, &operand, box.count, offset)
+    apply(&op, sums, &operand, box.count, offset)
 
 
-cdef void finish(const Call* call, const Box* box, const Tensor* sums, Py_ssize_t first) noexcept nogil:
+cdef void apply_epilogue(const Call* call, const Box* box, const Tensor* sums, Py_ssize_t first) noexcept nogil:
     cdef Tensor y = moved(&call.y, box.start)
     cdef Py_ssize_t i
     for i in range(first, call.post.count):
-        apply_to_box(call, &call.post.ops[i], box, sums, 0)
+        apply_to_box(call, i, box, sums, 0)
     if sums.data != y.data:
-        copy(&y, sums, box.count)
+        primitives.copy(&y, sums, box.count)
 
 
-cdef struct Job:
-    bint from_bias  # or from x
-    bint planar     # the order of the sums in scratch
-
-
-cdef void pointwise_block(const Call* call, const Box* box, char* scratch) noexcept nogil:
-    cdef const Job* job = <const Job*>call.job
-    cdef real zero = 0
+cdef void elementwise_block(const Call* call, const Box* box, char* scratch) noexcept nogil:
     cdef real small[STACK_BOX]
-    cdef Tensor source = call.x, sums = moved(&call.y, box.start)
-    cdef int axis, lanes = WIDTH if job.planar else CHANNEL
-    if job.from_bias:
-        source = constant(&zero if call.bias == NULL else <real*>call.bias)
-        source.step[CHANNEL] = 0 if call.bias == NULL else REAL_BYTES
-    source = moved(&source, box.start)
-    if sums.kind != real_kind() or (call.post.count and not writes_directly(call, lanes, box.count[lanes])):
+    cdef Tensor source = moved(&call.x, box.start), sums = moved(&call.y, box.start)
+    cdef int axis
+    if sums.kind != real_kind() or (call.post.count and not writes_directly(call, WIDTH, box.count[WIDTH])):
         if pixels_in(box) * box.count[CHANNEL] <= STACK_BOX:
             scratch = <char*>small
-        if job.planar:
-            sums = planar(<real*>scratch, box.count, box.count[WIDTH])
-        else:
-            sums = channels_last(<real*>scratch, box.count, box.count[CHANNEL])
+        sums = planar(<real*>scratch, box.count, box.count[WIDTH])
     cdef bint alike = call.post.count > 0 and source.kind == sums.kind
     for axis in range(AXES):
         alike &= box.count[axis] == 1 or source.step[axis] == sums.step[axis]
     if alike:  # the first op does the copying
-        apply_to_box(call, call.post.ops, box, &sums, source.data - sums.data)
+        apply_to_box(call, 0, box, &sums, source.data - sums.data)
     else:
-        copy(&sums, &source, box.count)
-    finish(call, box, &sums, alike)
+        primitives.copy(&sums, &source, box.count)
+    apply_epilogue(call, box, &sums, alike)
 
 
-def pointwise(Job job):
-    """The kernel that takes x, or the bias alone, through the post-ops. Its scratch holds one box."""
-    return <size_t>pointwise_block, (<char*>&job)[:sizeof(Job)]
+def elementwise():
+    """The kernel that takes x through the post-ops, with lanes along the width. Its scratch holds one box."""
+    return box_kernel(elementwise_block, NULL, 0)
 
 
-EXPORTS = {"finish": <size_t>finish}
+def fill(capsule):
+    """This module's entry in a `Primitives`."""
+    primitives_in(capsule).epilogue = apply_epilogue

@@ -1,11 +1,10 @@
 # The contract of the batch-reduce GEMM, which dense convolution, Winograd and the RNNs share.
-# Reach it with `<multiply_t>sibling(__name__, "primitives/gemm", "multiply")`.
 
 from libc.string cimport memset
 
 from fastconv._kernels.primitives.prefetch cimport Ahead
-from fastconv._kernels.simd cimport real
 from fastconv._kernels.runtime.tensor cimport ceil_div
+from fastconv._kernels.simd cimport real
 
 cdef enum:
     START_ZERO = 0

@@ -2,11 +2,12 @@
 """The batch-reduce GEMM tile. Its contract is `Product`, in gemm.pxd."""
 
 from fastconv._kernels.primitives.prefetch cimport Ahead
+from fastconv._kernels.primitives.table cimport primitives_in
+from fastconv._kernels.runtime.tensor cimport ceil_div
 from fastconv._kernels.simd cimport (
     ADDS_IN_PLACE, LANES, REAL_BYTES, REGISTERS, add_in_place, at_least, at_most, lane_sum, load, load_part,
     multiply_add, pinned, prefetch, real, row_at, splat, store, store_part, vec,
 )
-from fastconv._kernels.runtime.tensor cimport ceil_div
 
 cdef enum:
     MAX_ROWS = 10
@@ -306,4 +307,6 @@ def saturate(Py_ssize_t rounds, double factor=0.5):
     return 2 * rounds * <int>SUM_REGISTERS * <int>LANES, checksum
 
 
-EXPORTS = {"multiply": <size_t>multiply}
+def fill(capsule):
+    """This module's entry in a `Primitives`."""
+    primitives_in(capsule).gemm = multiply

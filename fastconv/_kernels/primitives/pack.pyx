@@ -1,15 +1,13 @@
 # variants: float32 float64
 """Packs weights into the panels that tiles read."""
 
+from fastconv._kernels.runtime.kernel cimport Kernel, new_kernel
+from fastconv._kernels.runtime.step cimport Worker
+from fastconv._kernels.runtime.tensor cimport Tensor
 from fastconv._kernels.simd cimport LANES, load, load_part, real, store, transpose, vec
-from fastconv._kernels.runtime.team cimport Team, read_team, spread
-
-cdef enum:
-    PARALLEL_ELEMENTS = 1 << 14
 
 cdef struct Packing:
-    const real* w
-    real* packed
+    const real* w  # only in a task's own copy
     const Py_ssize_t* lanes
     const Py_ssize_t* taps
     Py_ssize_t width, tap_count, tap_span, channels, channel_step
@@ -104,37 +102,31 @@ cdef void pack_panel(const Packing* p, const Py_ssize_t* lanes, real* packed) no
         gather_lanes(p, lanes, p.width, packed)
 
 
-cdef void pack_task(const void* context, Py_ssize_t task, char* scratch) noexcept nogil:
-    cdef const Packing* p = <const Packing*>context
+cdef void pack_task(const void* params, const Tensor* args, Py_ssize_t task, const Worker* worker) noexcept nogil:
+    cdef Packing p = (<const Packing*>params)[0]
     cdef Py_ssize_t panel, size = p.channels * p.tap_count * p.width
+    p.w = <const real*>args[0].data
     for panel in range(task * p.panels_per_task, min(p.panels, (task + 1) * p.panels_per_task)):
-        pack_panel(p, p.lanes + panel * p.width, p.packed + panel * size)
+        pack_panel(&p, p.lanes + panel * p.width, <real*>args[1].data + panel * size)
 
 
-def pack(const real[::1] w, real[::1] packed, const Py_ssize_t[:, ::1] lanes, const Py_ssize_t[::1] taps,
-         Py_ssize_t channels, Py_ssize_t channel_step, bint taps_outer, target):
-    """Set packed[panel, channel, tap, lane] to w[lanes[panel, lane] + channel * channel_step + taps[tap]].
+def kernel(const Py_ssize_t[:, ::1] lanes, const Py_ssize_t[::1] taps, Py_ssize_t channels, Py_ssize_t channel_step,
+           bint taps_outer, Py_ssize_t panels_per_task):
+    """Sets packed[panel, channel, tap, lane] to w[lanes[panel, lane] + channel * channel_step + taps[tap]].
 
-    `taps_outer` swaps the two middle axes. A negative lane is filler, and gets zeros.
+    Its args are w and packed. `taps_outer` swaps the two middle axes. A negative lane is filler, and gets zeros.
     """
-    cdef Packing p
-    cdef Team team
-    cdef Py_ssize_t tap, size = channels * taps.shape[0] * lanes.shape[1]
-    if size * lanes.shape[0] == 0:
-        return
-    p.w, p.packed, p.lanes, p.taps = &w[0], &packed[0], &lanes[0, 0], &taps[0]
+    cdef Kernel result = new_kernel(pack_task, NULL, sizeof(Packing))
+    cdef Packing* p = <Packing*>result.data
+    cdef Py_ssize_t tap
+    result.keep += [lanes.base, taps.base]
+    p.lanes, p.taps, p.panels_per_task = &lanes[0, 0], &taps[0], panels_per_task
     p.panels, p.width, p.tap_count = lanes.shape[0], lanes.shape[1], taps.shape[0]
     p.channels, p.channel_step = channels, channel_step
     p.packed_tap_step = p.width * (channels if taps_outer else 1)
     p.packed_channel_step = p.width * (1 if taps_outer else p.tap_count)
-    p.panels_per_task = max(1, PARALLEL_ELEMENTS // 2 // size)
     p.dense_rows = (channels == 1 or channel_step == p.tap_count) and channels * p.tap_count >= LANES
-    p.tap_span = 0
     for tap in range(p.tap_count):
         p.dense_rows &= taps[tap] == tap
         p.tap_span = max(p.tap_span, taps[tap] + 1)
-    read_team(target, &team)
-    team.scratch_bytes, team.burst = 0, 1 + (1 << 26) // (size * p.panels_per_task)
-    if size * p.panels < PARALLEL_ELEMENTS:
-        team.size = team.active = 1
-    spread(pack_task, &p, (p.panels + p.panels_per_task - 1) // p.panels_per_task, &team)
+    return result

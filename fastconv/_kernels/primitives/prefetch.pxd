@@ -1,6 +1,6 @@
 # Memory that a kernel will need soon, and that the GEMM tile fetches into L2 while it multiplies.
 
-from fastconv._kernels.runtime.program cimport Call
+from fastconv._kernels.runtime.boxes cimport Call
 from fastconv._kernels.runtime.tensor cimport AXES, CHANNEL, DEPTH, Box, Tensor, moved
 from fastconv._kernels.runtime.window cimport Window
 

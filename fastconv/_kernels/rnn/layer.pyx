@@ -7,17 +7,17 @@ from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.string cimport memset
 
-from fastconv._kernels.runtime.arrays cimport address_of, aligned_bytes, read_tensor
-from fastconv._kernels.primitives.copy cimport copy_t
-from fastconv._kernels.runtime.phase_sync cimport Post
+from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.rnn.cells cimport cell_t
 from fastconv._kernels.rnn.walk cimport Grid, Job, Stage, Tiling, posts_of
-from fastconv._kernels.simd cimport REAL_BYTES, real, sibling
+from fastconv._kernels.runtime.arrays cimport address_of, aligned_bytes, read_tensor
+from fastconv._kernels.runtime.phase_sync cimport Post
 from fastconv._kernels.runtime.team cimport Team, borrow_scratch, read_team, return_scratch, spread, task_t
 from fastconv._kernels.runtime.tensor cimport Tensor, round_up
+from fastconv._kernels.simd cimport REAL_BYTES, real, sibling
 
 cdef task_t walk_stream = <task_t>sibling(__name__, "rnn/loop", "walk_stream")
-cdef copy_t copy = <copy_t>sibling(__name__, "primitives/copy", "copy")
+cdef Primitives primitives = primitives_of(__name__)
 cdef object ndarray = np.ndarray
 
 cdef enum:
@@ -68,7 +68,7 @@ cdef class Layer:
         job.parts, job.groups, job.rows, job.chunk = blocks.parts, blocks.groups, blocks.rows, blocks.chunk
         job.staged_step, job.sums_step = scratch.staged_step, scratch.sums_step
         job.bay_bytes, job.merged_at = scratch.bay_bytes, scratch.merged_at
-        job.share, job.copy = blocks.share, copy
+        job.share, job.copy = blocks.share, primitives.copy
         self.read_stages(loop, config, blocks, input_pack, state_pack)
         if network.integers:
             job.integer_product = sibling(__name__, "int8/rnn", "product")

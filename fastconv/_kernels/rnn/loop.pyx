@@ -3,9 +3,9 @@
 
 from libc.string cimport memset
 
-from fastconv._kernels.runtime.phase_sync cimport run_phase
-from fastconv._kernels.primitives.gemm cimport START_C, START_ROWS, START_ZERO, Product, clear_product, multiply_t
 from fastconv._kernels.int8.rnn cimport Weights, integer_product_t
+from fastconv._kernels.primitives.gemm cimport START_C, START_ROWS, START_ZERO, Product, clear_product
+from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.rnn.cells cimport Span
 from fastconv._kernels.rnn.rows cimport (
     Units, copy_units, read_attention, stage_inputs, units_of, write_output, write_outputs,
@@ -13,10 +13,11 @@ from fastconv._kernels.rnn.rows cimport (
 from fastconv._kernels.rnn.walk cimport (
     Grid, Job, Stage, Tiling, Walk, gradients_at, length_of, posts_of, records_at, row_in, rows_at, step_in,
 )
-from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, load_some, real, sibling, splat, store, vec
+from fastconv._kernels.runtime.phase_sync cimport run_phase
 from fastconv._kernels.runtime.tensor cimport ceil_div, round_up
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, load_some, real, splat, store, vec
 
-cdef multiply_t multiply = <multiply_t>sibling(__name__, "primitives/gemm", "multiply")
+cdef Primitives primitives = primitives_of(__name__)
 
 
 cdef inline Weights weights_at(const real* pack, const Stage* stage, Units units, bint biased,
@@ -43,7 +44,7 @@ cdef void multiply_panel(Walk* walk, Product* p, const Weights* weights,
             walk.unfetched += p.depth * min(p.panel, ceil_div(p.rows, 8) * (64 // REAL_BYTES))
         else:
             p.b_next = NULL
-        multiply(p)
+        primitives.gemm(p)
         p.a += p.depth
         p.b += p.depth * p.panel
         p.start_kind = START_C

@@ -1,15 +1,16 @@
 # variants: float32 float64
 """The recurrent layers' work outside the time loop: packing weights, and the large products of backward."""
 
+from fastconv._kernels.primitives.gemm cimport START_C, START_ZERO, Product, clear_product
+from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.arrays cimport address_of, read_tensor
-from fastconv._kernels.primitives.gemm cimport START_C, START_ZERO, Product, clear_product, multiply_t
-from fastconv._kernels.simd cimport (
-    LANES, REAL_BYTES, lane_sum, load, load_some, real, sibling, splat, store, transpose, vec,
-)
 from fastconv._kernels.runtime.team cimport Team, borrow_scratch, read_team, return_scratch, spread
 from fastconv._kernels.runtime.tensor cimport Tensor, ceil_div, round_up
+from fastconv._kernels.simd cimport (
+    LANES, REAL_BYTES, lane_sum, load, load_some, real, splat, store, transpose, vec,
+)
 
-cdef multiply_t multiply = <multiply_t>sibling(__name__, "primitives/gemm", "multiply")
+cdef Primitives primitives = primitives_of(__name__)
 
 cdef enum:
     MAX_PIECES = 10  # two directions of two stages with a bias each, and the peepholes
@@ -166,7 +167,7 @@ cdef void multiply_block(const void* context, Py_ssize_t task, char* scratch) no
         else:
             copy_panels(&job.b, done, p.depth, column, p.columns, panels, job.panel, p.b_panel_step)
         p.start_kind = START_C if done > 0 or job.accumulate else START_ZERO
-        multiply(&p)
+        primitives.gemm(&p)
         done += p.depth
 
 

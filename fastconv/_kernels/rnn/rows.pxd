@@ -2,8 +2,8 @@
 
 from fastconv._kernels.primitives.copy cimport real_kind
 from fastconv._kernels.rnn.walk cimport Job, Walk, rows_at, sample_of, step_in, time_of
-from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, prefetch, real, store
 from fastconv._kernels.runtime.tensor cimport AXES, Tensor, ceil_div
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, prefetch, real, store
 
 cdef enum:
     # Steps this small are over before a line arrives from memory, so their rows are fetched in advance.

@@ -8,13 +8,13 @@
 # Step s of a row is its time s, or its time length - 1 - s in reverse. Each step of a row writes a *record*,
 # which starts with the new state; the record of step -1 holds the initial state.
 
-from fastconv._kernels.primitives.copy cimport copy_t
-from fastconv._kernels.runtime.phase_sync cimport Member, Post
-from fastconv._kernels.primitives.gemm cimport Product
 from fastconv._kernels.int8.rnn cimport Integers, Operand
+from fastconv._kernels.primitives.copy cimport copy_t
+from fastconv._kernels.primitives.gemm cimport Product
 from fastconv._kernels.rnn.cells cimport Layout, Span, cell_t
-from fastconv._kernels.simd cimport real
+from fastconv._kernels.runtime.phase_sync cimport Member, Post
 from fastconv._kernels.runtime.tensor cimport Tensor
+from fastconv._kernels.simd cimport real
 
 cdef struct Grid:
     # An array of (time or slot, sample, unit), with steps in elements. NULL data stands for zeros.

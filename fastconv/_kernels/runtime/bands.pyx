@@ -3,7 +3,7 @@
 from libc.string cimport memmove
 
 from fastconv._kernels.runtime.arrays cimport address_of, read_tensor
-from fastconv._kernels.runtime.program cimport Call, Post, PostList, Program, Step, run_step
+from fastconv._kernels.runtime.boxes cimport Call, Post, PostList, Program, Step, run_step
 from fastconv._kernels.runtime.team cimport load_acquire, spread, store_release
 from fastconv._kernels.runtime.tensor cimport AXES, BATCH, DEPTH, Box, Tensor, ceil_div, round_up
 from fastconv._kernels.runtime.window cimport Axis

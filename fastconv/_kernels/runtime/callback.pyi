@@ -1,4 +1,5 @@
 from collections.abc import Callable
-from typing import Any
 
-def run_tasks(function: Callable[[int], object], tasks: int, target: Any) -> None: ...
+def parallel_for(
+    function: Callable[[int], None], tasks: int, workers: int, threads: int, flush_denormals: bool
+) -> None: ...

@@ -4,15 +4,12 @@
 # nobody has started. So the work ends even if a single thread runs every member in turn, a member that loses
 # its CPU between two pieces holds nobody up, and quick cores relieve slow ones.
 
-from fastconv._kernels.runtime.team cimport load_acquire, spin_pause, store_release, swap_if
-
-cdef extern from "<unistd.h>" nogil:
-    int usleep(unsigned microseconds)
+from fastconv._kernels.runtime.platform cimport (
+    SPINS_BEFORE_SLEEPING, load_acquire, spin_pause, store_release, swap_if, usleep,
+)
 
 cdef enum:
     SPINS_BEFORE_HELPING = 128  # with a member's only piece: it is about to start, and has the data in cache
-    # Yielding instead would hand a whole time slice to any other process that wants the CPU.
-    SPINS_BEFORE_SLEEPING = 4096
 
 cdef struct Post:
     # The last phase in which one piece was started, and finished. Both begin as 0. They lie on separate

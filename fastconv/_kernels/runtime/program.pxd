@@ -1,56 +1,36 @@
-# What a forward kernel is given: one call's arrays, and a box of outputs to compute.
+from fastconv._kernels.runtime.frame cimport Frame
+from fastconv._kernels.runtime.kernel cimport Image
 
-from fastconv._kernels.runtime.team cimport Team
-from fastconv._kernels.runtime.tensor cimport AXES, Box, Tensor, View
-from fastconv._kernels.runtime.window cimport Window
+cdef struct Formula:
+    # What one register holds, and the range within which the program fits.
+    int operation
+    Py_ssize_t left, left_offset, right, right_offset
+    Py_ssize_t low, high
 
-cdef struct PostOp:
-    int code
-    bint gradient  # the value is an activation's output gradient, and the operand its input
-    double alpha, beta
-    Tensor operand  # no data: `beta` everywhere
-
-cdef struct Post:
-    Py_ssize_t count
-    PostOp* ops
-    bint reads_result  # an operand is the result's own memory, so sums may not be left there
-
-cdef struct Call:
-    Tensor x, y
-    const void* weights
-    const void* bias  # or NULL
-    const void* job   # the kernel's own constants
-    const Window* window
-    const Post* post
-    const View* view  # the one that `y` was seen through; operands need it too
-    int direction     # a hint: the thread's next box lies after this one (1), before it (-1), or anywhere
-
-# Compute a box of y. The box counts channels in the kernel's own units.
-ctypedef void (*block_t)(const Call* call, const Box* box, char* scratch) noexcept nogil
-
-cdef struct Step:
-    block_t run
-    const void* job
-    Window window
-    View y_view
-    Py_ssize_t extent[AXES]
-    Py_ssize_t unit[AXES]
-    Py_ssize_t weights_offset, bias_offset
+cdef struct Patch:
+    Py_ssize_t field, register, offset
 
 
-cdef class PostList:
-    cdef Post post
-    cdef object keep
+cdef class Sized:
+    cdef bytes registers  # of the inputs
+    cdef Image image
+    cdef list layouts     # of the results, and then of the host steps' arrays
+    cdef Py_ssize_t team_bytes
+    cdef bint is_checked  # whether that has room for fences
 
 
 cdef class Program:
-    cdef Step* steps
-    cdef Py_ssize_t count, tasks
-    cdef Py_ssize_t parts[AXES]
-    cdef bint channels_outer
-    cdef Team team
-    cdef object keep
+    cdef Image image, formulas, patches
+    cdef Py_ssize_t step_count, arg_count, temporary_count, result_count, register_count, patch_count
+    cdef Py_ssize_t steps_at, args_at, temporaries_at  # offsets in the image
+    cdef int threads
+    cdef list arrays, hosts
+    cdef bytes overlaps
+    cdef object launch
+    cdef Sized last
+    cdef Py_ssize_t last_used
 
-
-cdef int read_window(object source, Window* window) except -1
-cdef void run_step(const Step* step, const Call* arrays, const Box* box, char* scratch) noexcept nogil
+    cdef Sized fit(self, Frame frame)
+    cdef Sized resized(self, Frame frame)
+    cdef bint may_overlap(self, Frame frame) noexcept
+    cdef object run(self, Sized sized, Frame frame)

@@ -1,15 +1,17 @@
+from enum import IntEnum
 from typing import Any
 
-from numpy.typing import NDArray
+FENCE: int
 
-class PostList:
-    instructions: tuple[Any, ...]
-    def __init__(self, instructions: tuple[Any, ...], axes: bytes) -> None: ...
+class Overlap(IntEnum):
+    NEVER = 0
+    IF_SAME = 1
+    ALWAYS = 2
+
+class Source(IntEnum):
+    CONSTANT = -1
+    ARENA = -2
 
 class Program:
-    def __init__(
-        self, steps: tuple[Any, ...], parts: tuple[int, ...], channels_outer: bool, target: Any
-    ) -> None: ...
-    def run(
-        self, x: NDArray[Any], y: NDArray[Any], axes: bytes, packed: Any, post: PostList | None
-    ) -> None: ...
+    def __init__(self, listing: object) -> None: ...
+    def __call__(self, *inputs: object) -> Any: ...

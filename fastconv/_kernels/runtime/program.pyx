@@ -1,178 +1,323 @@
-"""Runs forward kernels: cuts the result into boxes, and hands each to a thread."""
+"""A list of steps that serves a range of shapes. For a new shape it only evaluates the formulas of `_core.sizes`."""
 
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
+import operator
 
-from fastconv._kernels.runtime.arrays cimport address_of, read_tensor
-from fastconv._kernels.runtime.team cimport mirrored, read_team, spread
-from fastconv._kernels.runtime.tensor cimport BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ceil_div, viewed
-from fastconv._kernels.runtime.window cimport Axis
+import numpy as np
 
-cdef struct Context:
-    const Step* steps
-    Py_ssize_t count
-    const Py_ssize_t* parts
-    const int* order
-    Py_ssize_t tasks, workers
-    bint backwards
-    Call arrays
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from libc.string cimport memcmp, memcpy, memset
 
-# The axes in the order in which tasks walk them, the fastest first.
-cdef int CHANNELS_INNER[AXES]
-cdef int CHANNELS_OUTER[AXES]
-CHANNELS_INNER[:] = [CHANNEL, WIDTH, HEIGHT, DEPTH, BATCH]
-CHANNELS_OUTER[:] = [WIDTH, HEIGHT, DEPTH, BATCH, CHANNEL]
+from fastconv._kernels.runtime.arrays cimport address_of, aligned_array, kind_of
+from fastconv._kernels.runtime.frame cimport Slot, extend, take_frame
+from fastconv._kernels.runtime.kernel cimport Kernel
+from fastconv._kernels.runtime.platform cimport product_overflows, sum_overflows
+from fastconv._kernels.runtime.step cimport Step, Temporary
+from fastconv._kernels.runtime.team cimport CACHE_LINE, FENCE_BYTES, Execution, is_checking, run_steps, team_bytes
+from fastconv._kernels.runtime.tensor cimport AXES, UNALIGNED, Tensor, round_up
 
-cdef bytes CHANNEL_AXIS = bytes([CHANNEL])
-cdef Post NO_POST
-# Each call walks its boxes the other way from the last, so it starts where the caches are still warm.
-cdef bint last_backwards = False
+cdef enum:
+    INPUT, ADD, SUBTRACT, MULTIPLY, DIVIDE, MODULO, LESSER, GREATER
 
+cpdef enum Overlap:
+    # How an input may overlap `out`.
+    NEVER, IF_SAME, ALWAYS
 
-cdef void* allocate(size_t size) except NULL:
-    cdef void* memory = PyMem_Malloc(size)
-    if memory == NULL:
-        raise MemoryError()
-    return memory
+cpdef enum Source:
+    # Where an array lies, unless it is in a slot.
+    CONSTANT = -1
+    ARENA = -2
 
+cdef struct Binding:
+    # A tensor whose `data` is yet to be found: `offset` bytes into its source.
+    Tensor tensor
+    Py_ssize_t source, offset
 
-cdef int read_window(object source, Window* window) except -1:
-    cdef Axis* axis
-    cdef int i
-    axes, window.mode, window.batch_step, window.channel_step = source
-    for i in range(3):
-        axis = &window.axis[i]
-        (axis.size, axis.kernel, axis.stride, axis.dilation, axis.pad,
-         axis.segments, axis.spacing, axis.step, axis.segment_step) = axes[i]
-    return 0
+cdef struct Header:
+    Py_ssize_t arena_bytes
 
+#: Unused bytes that must follow each temporary.
+FENCE = FENCE_BYTES
 
-cdef int read_view(object source, View* view) except -1:
-    cdef int i
-    origin, scale, along = source
-    for i in range(AXES):
-        view.origin[i], view.scale[i], view.along[i] = origin[i], scale[i], along[i]
-    return 0
+cdef dict OPERATIONS = {
+    operator.add: ADD, operator.sub: SUBTRACT, operator.mul: MULTIPLY, operator.floordiv: DIVIDE,
+    operator.mod: MODULO, min: LESSER, max: GREATER,
+}
+# Each call walks its tasks the other way from the last, so it starts where the caches are still warm.
+cdef bint backwards = False
 
 
-cdef class PostList:
-    """Post-ops as kernels read them: `_api.post.Instruction`s, whose operands broadcast against `axes`."""
-
-    def __cinit__(self, tuple instructions, bytes axes):
-        cdef PostOp* op
-        self.keep = instructions
-        self.post.ops = op = <PostOp*>allocate(len(instructions) * sizeof(PostOp))
-        self.post.count = len(instructions)
-        for instruction in instructions:
-            op.code, op.alpha, op.beta, operand, per_channel, op.gradient = instruction
-            op.operand.data = NULL
-            if operand is not None:
-                read_tensor(operand, CHANNEL_AXIS if per_channel else axes, &op.operand)
-            op += 1
-
-    @property
-    def instructions(self):
-        return self.keep
-
-    def __dealloc__(self):
-        PyMem_Free(self.post.ops)
-
-
-cdef void run_step(const Step* step, const Call* arrays, const Box* box, char* scratch) noexcept nogil:
-    """Compute one box of one step. `arrays` has the whole call's x, y, weights, bias and post-ops."""
-    cdef Call call
-    call.x = arrays.x
-    call.y = viewed(&arrays.y, &step.y_view)
-    call.weights = <const char*>arrays.weights + step.weights_offset
-    call.bias = NULL if arrays.bias == NULL else <char*>arrays.bias + step.bias_offset
-    call.job, call.window, call.post, call.view = step.job, &step.window, arrays.post, &step.y_view
-    call.direction = arrays.direction
-    step.run(&call, box, scratch)
-
-
-cdef inline bint find_box(const Step* step, const Py_ssize_t* parts, const Py_ssize_t* part,
-                          Box* box) noexcept nogil:
-    """Share each axis's units as evenly as can be, the larger shares first. False if this one is empty."""
-    cdef Py_ssize_t units, share, larger
-    cdef int axis
-    for axis in range(AXES):
-        box.start[axis], box.count[axis] = 0, step.extent[axis]
-        if parts[axis] > 1:
-            units = ceil_div(step.extent[axis], step.unit[axis])
-            share, larger = units // parts[axis], units % parts[axis]
-            box.start[axis] = (part[axis] * share + min(part[axis], larger)) * step.unit[axis]
-            box.count[axis] = min((share + (part[axis] < larger)) * step.unit[axis],
-                                  step.extent[axis] - box.start[axis])
-        if box.count[axis] <= 0:
-            return False
+cdef inline bint evaluate(const Formula* formula, const Py_ssize_t* registers, Py_ssize_t* value) noexcept:
+    """As Python would. False if there is no result."""
+    cdef Py_ssize_t a = registers[formula.left] + formula.left_offset
+    cdef Py_ssize_t b = registers[formula.right] + formula.right_offset, quotient
+    if formula.operation == MULTIPLY:
+        return not product_overflows(a, b, value)
+    if formula.operation == ADD or formula.operation == SUBTRACT:
+        return not sum_overflows(a, b if formula.operation == ADD else -b, value)
+    if formula.operation == LESSER or formula.operation == GREATER:
+        value[0] = min(a, b) if formula.operation == LESSER else max(a, b)
+        return True
+    if b == 0:
+        return False
+    quotient = a // b - (a % b != 0 and (a < 0) != (b < 0))
+    value[0] = quotient if formula.operation == DIVIDE else a - quotient * b
     return True
 
 
-cdef void run_task(const void* pointer, Py_ssize_t task, char* scratch) noexcept nogil:
-    """Every step's share of one part of the result, so that steps find their common input in cache."""
-    cdef const Context* context = <const Context*>pointer
-    cdef Py_ssize_t part[AXES]
-    cdef Py_ssize_t i
-    cdef Box box
-    cdef int axis
-    if context.backwards:
-        task = mirrored(task, context.tasks, context.workers)
-    for i in range(AXES):
-        axis = context.order[i]
-        if context.parts[axis] > 1:
-            part[axis] = task % context.parts[axis]
-            task //= context.parts[axis]
-    for i in range(context.count):
-        if find_box(&context.steps[i], context.parts, part, &box):
-            run_step(&context.steps[i], &context.arrays, &box, scratch)
+cdef Image formulas_of(source):
+    cdef Image image = Image(len(source.values) * sizeof(Formula))
+    cdef Formula* formula = <Formula*>image.data
+    for register, (low, high) in enumerate(zip(source.lows, source.highs)):
+        formula.low, formula.high = low, high
+        given = source.formulas.get(register)
+        if given is not None:
+            formula.operation = OPERATIONS[given.operation]
+            formula.left, formula.left_offset = given.left.register, given.left.offset
+            formula.right, formula.right_offset = given.right.register, given.right.offset
+        formula += 1
+    return image
+
+
+cdef int bind(Image image, Binding* binding, given) except -1:
+    """`given` is a `_solvers.builder.Binding`, or None for an absent operand."""
+    binding.source = Source.CONSTANT
+    if given is None:
+        return 0
+    binding.source = given.source
+    binding.tensor.kind = kind_of(given.dtype) | (0 if given.aligned else UNALIGNED)
+    for axis, stride in enumerate(given.strides[:<int>AXES]):
+        image.put(&binding.tensor.step[<int>axis], stride)
+    if given.constant is not None:
+        image.keep.append(given.constant)
+        binding.tensor.data = address_of(given.constant)
+    return image.put(&binding.offset, given.offset)
+
+
+cdef class Layout:
+    """The shape, strides and type of an array that Python gets."""
+
+    cdef tuple shape, strides
+    cdef object dtype, size
+
+
+cdef tuple tuple_of(const Py_ssize_t* values, Py_ssize_t count):
+    return tuple([values[i] for i in range(count)])
+
+
+class _Memory:
+    """Lets NumPy view memory that `owner` keeps alive."""
+
+    def __init__(self, interface, owner):
+        self.__array_interface__, self.owner = interface, owner
+
+
+cdef object view_of(const char* data, Layout layout, owner):
+    interface = {
+        "version": 3, "data": (<size_t>data, False), "shape": layout.shape, "strides": layout.strides,
+        "typestr": f"|V{layout.dtype.itemsize}",
+    }
+    return np.asarray(_Memory(interface, owner)).view(layout.dtype)
+
+
+cdef class Sized:
+    """A program's image with the fields of one shape. It never changes, so threads can share it."""
 
 
 cdef class Program:
-    """Steps (`_solvers.routine.Step`) that together write every output once, cut into `parts` per axis."""
+    """Reads a `_solvers.builder.Listing`. Slots number the inputs, `out` last, and then the results."""
 
-    def __cinit__(self, tuple steps, tuple parts, bint channels_outer, target):
+    def __init__(self, listing):
+        cdef Kernel kernel
         cdef Step* step
-        cdef bytes job
-        cdef int axis
-        self.keep = steps
-        self.count = len(steps)
-        self.steps = step = <Step*>allocate(self.count * sizeof(Step))
-        self.channels_outer = channels_outer
-        self.tasks = 1
-        read_team(target, &self.team)
-        for axis in range(AXES):
-            self.parts[axis] = parts[axis]
-            self.tasks *= self.parts[axis]
-        for source in steps:
-            address, job = source.kernel
-            step.run, step.job = <block_t><size_t>address, <const char*>job
-            read_window(source.window, &step.window)
-            read_view(source.y_view, &step.y_view)
-            for axis in range(AXES):
-                step.extent[axis], step.unit[axis] = source.extent[axis], source.unit[axis]
-            step.weights_offset, step.bias_offset = source.weights_offset, source.bias_offset
-            step += 1
+        cdef Py_ssize_t i, at, first_arg = 0
+        steps, self.launch, self.threads = listing.steps, listing.launch, listing.threads
+        arrays = [*listing.results, *[arg for each in steps if each.host for arg in each.args if arg is not None]]
+        self.overlaps, self.result_count = bytes(listing.overlaps), len(listing.results)
+        self.step_count, self.temporary_count = len(steps), len(listing.temporaries)
+        self.arg_count = sum([len(each.args) for each in steps])
+        self.steps_at = sizeof(Header)
+        self.args_at = self.steps_at + self.step_count * sizeof(Step)
+        self.temporaries_at = self.args_at + self.arg_count * sizeof(Binding)
+        at = self.temporaries_at + self.temporary_count * sizeof(Temporary)
+        size = at + sum([(2 * len(array.shape) + 1) * sizeof(Py_ssize_t) for array in arrays])
+        size += sum([round_up((<Kernel?>each.kernel).size, 8) for each in steps if not each.host])
+        cdef Image image = Image(size)
+        self.image, self.arrays, self.hosts = image, [], []
+        image.put(&(<Header*>image.data).arena_bytes, listing.arena_bytes)
+        for array in arrays:
+            self.arrays.append((at, len(array.shape), array.dtype))
+            for value in (*array.shape, *array.strides, array.size):
+                image.put(<Py_ssize_t*>(image.data + at), value)
+                at += sizeof(Py_ssize_t)
+        cdef Temporary* temporary = <Temporary*>(image.data + self.temporaries_at)
+        for given in listing.temporaries:
+            image.put(&temporary.offset, given.offset)
+            image.put(&temporary.size, given.size)
+            temporary.last_step = given.last_step
+            temporary += 1
+        layout = self.result_count
+        for i, given in enumerate(steps):
+            step = <Step*>(image.data + self.steps_at) + i
+            step.first_arg, step.flag, step.wanted = first_arg, given.flag, given.wanted
+            for arg in given.args:
+                bind(image, <Binding*>(image.data + self.args_at) + first_arg, arg)
+                first_arg += 1
+            self.hosts.append(given.host and (given.host, layout, [arg is not None for arg in given.args]))
+            if given.host:
+                layout += sum([arg is not None for arg in given.args])
+                continue
+            kernel = given.kernel
+            step.run, step.params, step.workers = kernel.run, at, given.workers
+            step.scratch_bytes = round_up(given.scratch_bytes, CACHE_LINE)
+            step.flush_denormals = given.flush_denormals
+            image.put(&step.tasks, given.tasks)
+            image.put(&step.rounds, given.rounds)
+            image.include(at, kernel)
+            at += round_up(kernel.size, 8)
+        self.patch_count, self.patches = len(image.patches), Image(len(image.patches) * sizeof(Patch))
+        for i, (field, term) in enumerate(image.patches):
+            (<Patch*>self.patches.data)[i] = Patch(field, term.register, term.offset)
+        image.patches = None
+        # Last, since reading a size as an int narrows its range.
+        self.formulas, self.register_count = formulas_of(listing.formulas), len(listing.formulas.values)
 
-    def __dealloc__(self):
-        PyMem_Free(self.steps)
+    def __call__(self, *inputs):
+        """Run on inputs of the types and ranks that it was made for. They must not overlap any that it writes."""
+        cdef Frame frame = take_frame()
+        cdef Sized sized
+        try:
+            for item in inputs:
+                frame.read(item)
+            sized = self.fit(frame) if len(frame.leaves) == len(self.overlaps) else None
+            if sized is None:
+                raise ValueError("the inputs are outside the program's range")
+            return self.run(sized, frame)
+        finally:
+            frame.release()
 
-    def run(self, x, y, bytes axes, tuple packed, PostList post):
-        """Compute y. The arrays must be as the plan's problem describes them: nothing is checked here."""
-        global last_backwards
-        cdef Context context
-        cdef Post ops = NO_POST if post is None else post.post
+    cdef Sized fit(self, Frame frame):
+        """The program at the frame's sizes; None if they are outside its range."""
+        cdef Sized last = self.last
+        cdef const Formula* formulas = <const Formula*>self.formulas.data
+        cdef const Py_ssize_t* registers = <const Py_ssize_t*>frame.registers.data
         cdef Py_ssize_t i
-        weights, bias = packed
-        read_tensor(x, axes, &context.arrays.x)
-        read_tensor(y, axes, &context.arrays.y)
-        context.arrays.weights = NULL if weights is None else address_of(weights)
-        context.arrays.bias = NULL if bias is None else address_of(bias)
-        context.arrays.post = &ops
-        ops.reads_result = False
-        for i in range(ops.count):
-            ops.reads_result |= ops.ops[i].operand.data == context.arrays.y.data
-        context.steps, context.count, context.parts = self.steps, self.count, self.parts
-        context.order = &CHANNELS_OUTER[0] if self.channels_outer else &CHANNELS_INNER[0]
-        last_backwards = context.backwards = not last_backwards
-        context.arrays.direction = 0 if self.tasks <= self.team.active else -1 if context.backwards else 1
-        context.tasks, context.workers = self.tasks, self.team.active
-        spread(run_task, &context, self.tasks, &self.team)
+        for i in range(frame.registers.used // sizeof(Py_ssize_t)):
+            if not formulas[i].low <= registers[i] <= formulas[i].high:
+                return None
+        if last is None or last.is_checked != is_checking() or memcmp(
+                <const char*>last.registers, registers, frame.registers.used):
+            last = self.resized(frame)
+            if last is not None:
+                self.last = last
+        return last
+
+    cdef Sized resized(self, Frame frame):
+        cdef Py_ssize_t i, used = frame.registers.used
+        extend(&frame.registers, self.register_count * sizeof(Py_ssize_t) - used)
+        frame.registers.used = used
+        cdef Py_ssize_t* registers = <Py_ssize_t*>frame.registers.data
+        cdef const Formula* formulas = <const Formula*>self.formulas.data
+        for i in range(used // sizeof(Py_ssize_t), self.register_count):
+            if not (evaluate(&formulas[i], registers, &registers[i])
+                    and formulas[i].low <= registers[i] <= formulas[i].high):
+                return None
+        cdef Sized sized = Sized.__new__(Sized)
+        sized.registers = PyBytes_FromStringAndSize(frame.registers.data, used)
+        sized.image = Image.__new__(Image, self.image.size)
+        cdef char* image = sized.image.data
+        cdef const Patch* patch = <const Patch*>self.patches.data
+        memcpy(image, self.image.data, self.image.size)
+        for i in range(self.patch_count):
+            (<Py_ssize_t*>(image + patch[i].field))[0] = registers[patch[i].register] + patch[i].offset
+        cdef const Py_ssize_t* sizes
+        cdef Py_ssize_t at, ndim
+        cdef Layout layout
+        sized.layouts = []
+        for at, ndim, dtype in self.arrays:
+            sizes, layout = <const Py_ssize_t*>(image + at), Layout.__new__(Layout)
+            layout.shape, layout.strides = tuple_of(sizes, ndim), tuple_of(sizes + ndim, ndim)
+            layout.dtype, layout.size = dtype, sizes[2 * ndim]
+            sized.layouts.append(layout)
+        sized.team_bytes = team_bytes(<const Step*>(image + self.steps_at), self.step_count, self.threads)
+        sized.is_checked = is_checking()
+        return sized
+
+    cdef bint may_overlap(self, Frame frame) noexcept:
+        """Whether the bounds of an input meet those of `out` in a way that the steps do not allow."""
+        cdef const Slot* slots = <const Slot*>frame.slots.data
+        cdef const Slot* out = slots + len(frame.leaves) - 1
+        cdef const Py_ssize_t* registers = <const Py_ssize_t*>frame.registers.data
+        cdef const char* allowed = self.overlaps
+        cdef Py_ssize_t i
+        for i in range(out - slots):
+            if allowed[i] == Overlap.ALWAYS or slots[i].high <= out.low or out.high <= slots[i].low:
+                continue
+            if allowed[i] == Overlap.NEVER or slots[i].data != out.data or slots[i].kind != out.kind:
+                return True
+            if slots[i].ndim != out.ndim or memcmp(registers + slots[i].first_register, registers + out.first_register,
+                                                   2 * out.ndim * sizeof(Py_ssize_t)):
+                return True
+        return False
+
+    cdef object run(self, Sized sized, Frame frame):
+        """The one new result, or else a tuple of them all."""
+        global backwards
+        if self.launch is not None:
+            return self.launch(*frame.leaves)
+        cdef const char* image = sized.image.data
+        cdef Py_ssize_t i, inputs = len(frame.leaves), arena_bytes = (<const Header*>image).arena_bytes
+        cdef Layout layout
+        extend(&frame.slots, self.result_count * sizeof(Slot))
+        cdef Slot* slots = <Slot*>frame.slots.data
+        for i in range(self.result_count):
+            layout = sized.layouts[i]
+            result = aligned_array(layout.shape, layout.strides, layout.dtype, layout.size)
+            frame.leaves.append(result)
+            slots[inputs + i].data = address_of(result)
+        cdef Execution execution
+        execution.arena = frame.reserve(arena_bytes + sized.team_bytes)
+        if sized.is_checked:
+            memset(execution.arena, 0xFF, arena_bytes + sized.team_bytes)
+        cdef Tensor* args = <Tensor*>extend(&frame.args, self.arg_count * sizeof(Tensor))
+        cdef const Binding* binding = <const Binding*>(image + self.args_at)
+        for i in range(self.arg_count):
+            args[i] = binding.tensor
+            if binding.source == Source.ARENA:
+                args[i].data = execution.arena
+            elif binding.source != Source.CONSTANT:
+                args[i].data = slots[binding.source].data
+                if args[i].data == NULL:
+                    args[i].data = <char*>&slots[binding.source].number
+            if args[i].data != NULL:
+                args[i].data += binding.offset
+            binding += 1
+        execution.steps, execution.image, execution.args = <const Step*>(image + self.steps_at), image, args
+        execution.temporaries = <const Temporary*>(image + self.temporaries_at)
+        execution.temporary_count, execution.memory = self.temporary_count, execution.arena + arena_bytes
+        execution.threads = self.threads
+        execution.backwards = backwards = not backwards
+        cdef Py_ssize_t first = 0
+        for i in range(self.step_count + 1):
+            if i == self.step_count or execution.steps[i].run == NULL:
+                if first < i:
+                    run_steps(&execution, first, i)
+                if i < self.step_count:
+                    run_on_host(&execution, i, self.hosts[i], sized.layouts, (frame.memory, *frame.leaves, self))
+                first = i + 1
+        if self.result_count == 1:
+            return frame.leaves[inputs]
+        return tuple(frame.leaves[inputs:])
+
+
+cdef int run_on_host(const Execution* execution, Py_ssize_t index, tuple host, list layouts, owner) except -1:
+    cdef const Step* step = &execution.steps[index]
+    cdef const Tensor* args = execution.args + step.first_arg
+    cdef Py_ssize_t i
+    function, layout, present = host
+    if step.flag < 0 or ((<const int*>args[step.flag].data)[0] != 0) == step.wanted:
+        arrays = []
+        for i in range(len(present) - (step.flag >= 0)):
+            arrays.append(view_of(args[i].data, layouts[layout], owner) if present[i] else None)
+            layout += present[i]
+        function(*arrays)
+    return 0

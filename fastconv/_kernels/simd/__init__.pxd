@@ -98,9 +98,3 @@ cdef inline void transpose(vec* rows) noexcept nogil:
             mixed[i + LANES // 2] = odd_blocks(rows[pair], rows[pair + BLOCK_LANES])
         for i in range(LANES):
             rows[i] = mixed[i]
-
-
-cdef inline void* sibling(str module, str kernel, str function) except NULL:
-    """The address of a function in another kernel of the same instruction set and type as `module`."""
-    from fastconv._kernels import exported
-    return <void*><size_t>exported(module, kernel, function)

@@ -8,8 +8,8 @@ from libc.stdint cimport (
 from libc.string cimport memcpy
 
 from fastconv._kernels.runtime cimport tensor as t
-from fastconv._kernels.simd.dots cimport load_bfloat16, load_float16, store_bfloat16, store_float16
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, store
+from fastconv._kernels.simd.dots cimport load_bfloat16, load_float16, store_bfloat16, store_float16
 
 
 cdef inline float from_bits(uint32_t bits) noexcept nogil:

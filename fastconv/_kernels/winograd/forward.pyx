@@ -1,27 +1,27 @@
 # variants: float32 float64
 """Forward convolution with Winograd's transforms, a box of tiles at a time."""
 
-from fastconv._kernels.primitives.prefetch cimport Ahead, fetch_later, fetch_next_input
-from fastconv._kernels.primitives.copy cimport channels_last, elements, row_of, stage_t
-from fastconv._kernels.primitives.epilogue cimport Epilogue, epilogue_of, finish_t, writes_directly
-from fastconv._kernels.primitives.gemm cimport START_C, Product, clear_product, multiply_in_passes, multiply_t
 from fastconv._kernels.conv.grouped cimport each_group
-from fastconv._kernels.runtime.program cimport Call
-from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, sibling, splat, vec
+from fastconv._kernels.primitives.copy cimport channels_last, elements, row_of
+from fastconv._kernels.primitives.epilogue cimport Epilogue, epilogue_of, writes_directly
+from fastconv._kernels.primitives.gemm cimport START_C, Product, clear_product, multiply_in_passes
+from fastconv._kernels.primitives.prefetch cimport Ahead, fetch_later, fetch_next_input
+from fastconv._kernels.primitives.table cimport Primitives, primitives_of
+from fastconv._kernels.runtime.boxes cimport Call
+from fastconv._kernels.runtime.partition cimport box_kernel
 from fastconv._kernels.runtime.team cimport Team, read_team, spread
 from fastconv._kernels.runtime.tensor cimport (
     BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, list_pixels, moved, round_up,
 )
+from fastconv._kernels.runtime.window cimport Axis, count_taps, list_taps, output_step
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, splat, vec
 from fastconv._kernels.winograd.tile_grid cimport (
     Grid, Line, choose_taps, count_parts, count_points, count_tiles, input_cells, tile_start, transform_input,
 )
 from fastconv._kernels.winograd.tile_loops cimport Run, cells_left, each_tile, from_points, is_square, store_output, turned
 from fastconv._kernels.winograd.transforms cimport INPUT, MOST_CELLS, OUTPUT_GRADIENT, WEIGHTS
-from fastconv._kernels.runtime.window cimport Axis, count_taps, list_taps, output_step
 
-cdef multiply_t multiply = <multiply_t>sibling(__name__, "primitives/gemm", "multiply")
-cdef stage_t stage = <stage_t>sibling(__name__, "primitives/copy", "stage")
-cdef finish_t finish = <finish_t>sibling(__name__, "primitives/epilogue", "finish")
+cdef Primitives primitives = primitives_of(__name__)
 cdef real ZERO = 0
 
 cdef struct Job:
@@ -107,7 +107,7 @@ cdef void redo_directly(const Call* call, const Run* run, Py_ssize_t tile, Sourc
     cdef vec bias
     cdef Product p
     if not source.is_staged:
-        stage(<real*>(scratch + job.staged), &call.x, call.window, &source.region, &ZERO)
+        primitives.stage(<real*>(scratch + job.staged), &call.x, call.window, &source.region, &ZERO)
         source.is_staged = True
     clear_product(&p)
     p.taps = list_taps(call.window, call.window.axis[2].kernel, source.tables)
@@ -122,7 +122,7 @@ cdef void redo_directly(const Call* call, const Run* run, Py_ssize_t tile, Sourc
         for vector in range(ceil_div(run.channels, LANES)):
             at = vector * LANES
             p.b, bias = source.w + at, splat(0) if run.bias == NULL else load(run.bias + at)
-            multiply(&p)
+            primitives.gemm(&p)
             for i in range(p.rows):
                 column = w + i * along.gap
                 store_output(run, values[i] + bias, row * run.y_row_step + column * run.y_step + at,
@@ -190,7 +190,7 @@ cdef void multiply_plain(const Call* call, const Product* whole, const real* w, 
                 p.a = a + point * job.point_step
                 p.b = <real*>(scratch + job.weights) + point * job.weight_step
                 p.c = <real*>(scratch + job.products) + point * job.product_step
-                multiply(&p)
+                primitives.gemm(&p)
                 if job.far_weights:
                     p.b_next += p.depth * p.next_step
             p.start_kind = START_C
@@ -204,7 +204,7 @@ cdef void multiply_transformed(const Job* job, Product* p, const real* w, char* 
         p.b = w + point * p.taps * p.depth * job.panel
         p.c = <real*>(scratch + job.products) + point * job.product_step
         p.b_next = p.b if job.far_weights else NULL
-        multiply_in_passes(multiply, p, max(1, job.depth_block // p.depth), job.depth_block)
+        multiply_in_passes(primitives.gemm, p, max(1, job.depth_block // p.depth), job.depth_block)
 
 
 cdef void convolve_group(const Call* call, const Box* outputs, Py_ssize_t group, char* scratch) noexcept nogil:
@@ -213,7 +213,7 @@ cdef void convolve_group(const Call* call, const Box* outputs, Py_ssize_t group,
     cdef Source source
     source.region = input_cells(job.lines, call.window, outputs)
     source.region.start[CHANNEL], source.region.count[CHANNEL] = group * job.in_channels, job.in_channels
-    source.is_staged = transform_input(stage, to_points, job.lines, &call.x, call.window, outputs, &source.region,
+    source.is_staged = transform_input(primitives.stage, to_points, job.lines, &call.x, call.window, outputs, &source.region,
                                        <real*>(scratch + job.staged), <real*>(scratch + job.points), job.pitch,
                                        job.point_step)
 
@@ -260,7 +260,7 @@ cdef void convolve_group(const Call* call, const Box* outputs, Py_ssize_t group,
                                  + first * count_points(job.lines) * p.taps * p.depth, scratch)
         store_panel(call, outputs, &tiles, &sums, &epilogue.addend, &run, i * job.panel, &source, scratch)
         first += job.panel
-    finish(call, outputs, &sums, epilogue.done)
+    primitives.epilogue(call, outputs, &sums, epilogue.done)
 
 
 cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
@@ -269,7 +269,7 @@ cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
 
 
 def kernel(Job job):
-    return <size_t>block, (<char*>&job)[:sizeof(Job)]
+    return box_kernel(block, &job, sizeof(Job))
 
 
 cdef struct Weights:

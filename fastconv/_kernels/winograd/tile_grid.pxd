@@ -3,10 +3,10 @@
 from libc.string cimport memset
 
 from fastconv._kernels.primitives.copy cimport has_lanes, stage_t, window_over
-from fastconv._kernels.simd cimport LANES, REAL_BYTES, real
 from fastconv._kernels.runtime.tensor cimport BATCH, CHANNEL, DEPTH, Box, Tensor, ceil_div, moved
-from fastconv._kernels.winograd.transforms cimport INPUT
 from fastconv._kernels.runtime.window cimport ZEROS, Axis, Window, region_of
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, real
+from fastconv._kernels.winograd.transforms cimport INPUT
 
 cdef struct Line:
     # `Line` of the heuristics: how the height or the width is tiled, and its kernel cut into parts.

@@ -3,10 +3,10 @@
 # `height_points` and `points` are literals. So is `square`: the cells along each side, or 0 if they vary.
 # A tile that is transformed along its height alone is turned, so that it looks like a row.
 
+from fastconv._kernels.runtime.tensor cimport ceil_div
 from fastconv._kernels.simd cimport (
     LANES, REAL_BYTES, any_lane, at_least, at_most, is_nan, load, load_some, real, splat, store_some, vec,
 )
-from fastconv._kernels.runtime.tensor cimport ceil_div
 from fastconv._kernels.winograd.tile_grid cimport Grid, Line, Side, tile_start
 from fastconv._kernels.winograd.transforms cimport (
     INPUT, MOST_CELLS, MOST_POINTS, OUTPUT, Cells, columns_from_points, line_from_points, tile_to_points, whole_cells,

@@ -1,14 +1,16 @@
 # variants: float32 float64
 """The weight gradient with Winograd's transforms: x and dy go to the points, where their products are summed."""
 
-from fastconv._kernels.primitives.prefetch cimport Ahead
-from fastconv._kernels.primitives.copy cimport channels_last, copy_t, stage_t, window_over
-from fastconv._kernels.primitives.gemm cimport Product, clear_product, multiply_in_passes, multiply_t
 from fastconv._kernels.conv_grad.partials cimport Pass, Share, add_columns, biases_of, sums_tensor, weights_of
-from fastconv._kernels.simd cimport LANES, real, sibling, store, vec
+from fastconv._kernels.primitives.copy cimport channels_last, window_over
+from fastconv._kernels.primitives.gemm cimport Product, clear_product, multiply_in_passes
+from fastconv._kernels.primitives.prefetch cimport Ahead
+from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.tensor cimport (
     BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, pixels_in, round_up,
 )
+from fastconv._kernels.runtime.window cimport ZEROS, Window, count_taps
+from fastconv._kernels.simd cimport LANES, real, sibling, store, vec
 from fastconv._kernels.winograd.tile_grid cimport (
     Grid, Line, choose_taps, count_parts, count_points, count_tiles, grid_over, input_cells, to_points_t,
     transform_input, whole_tiles,
@@ -17,11 +19,8 @@ from fastconv._kernels.winograd.tile_loops cimport cells_of, is_square, turned
 from fastconv._kernels.winograd.transforms cimport (
     MOST_CELLS, MOST_POINTS, OUTPUT_GRADIENT, WEIGHT_GRADIENT, Cells, columns_from_points, line_from_points,
 )
-from fastconv._kernels.runtime.window cimport ZEROS, Window, count_taps
 
-cdef multiply_t multiply = <multiply_t>sibling(__name__, "primitives/gemm", "multiply")
-cdef copy_t copy = <copy_t>sibling(__name__, "primitives/copy", "copy")
-cdef stage_t stage = <stage_t>sibling(__name__, "primitives/copy", "stage")
+cdef Primitives primitives = primitives_of(__name__)
 cdef to_points_t to_points = <to_points_t>sibling(__name__, "winograd/forward", "to_points")
 cdef real ZERO = 0
 
@@ -48,7 +47,7 @@ cdef void transform_dy(const Pass* p, const Box* band, Py_ssize_t first, Py_ssiz
     window.mode = ZEROS
     for i in range(3):
         window.axis[i].size = band.start[DEPTH + i] + band.count[DEPTH + i]
-    stage(staged, &p.dy, &window, &region, &ZERO)
+    primitives.stage(staged, &p.dy, &window, &region, &ZERO)
     if bias_sums != NULL:
         add_columns(staged, pixels_in(&region), pitch, pitch // LANES, bias_sums)
     cdef Grid grid = grid_over(job.lines, &window, band, count, job.panel, job.dy_point_step)
@@ -82,7 +81,7 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* s
 
     for group in range(share.group, share.group + share.groups):
         region.start[CHANNEL], region.count[CHANNEL] = group * p.in_channels + share.input, share.inputs
-        transform_input(stage, to_points, job.lines, &p.x, &p.window, band, &region, <real*>(scratch + job.staged),
+        transform_input(primitives.stage, to_points, job.lines, &p.x, &p.window, band, &region, <real*>(scratch + job.staged),
                         <real*>(scratch + job.x_points), job.x_pitch, job.x_point_step)
         for i in range(ceil_div(share.outputs, job.panel)):
             channel = i * job.panel
@@ -95,7 +94,7 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* s
                     product.a = (<real*>(scratch + job.x_points) + point * job.x_point_step
                                  + tap * p.window.axis[0].dilation * plane * job.x_pitch)
                     product.c = sums + biases + (tap * points + point) * job.sum_step + channel
-                    multiply_in_passes(multiply, &product, max(1, job.pass_tiles // product.depth), job.pass_tiles)
+                    multiply_in_passes(primitives.gemm, &product, max(1, job.pass_tiles // product.depth), job.pass_tiles)
         sums += job.group_elements
 
 
@@ -156,11 +155,11 @@ cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scr
                 taps_of(&grid, sums + term // parts * plane + (1 + term % parts * share.inputs + first) * biases,
                         staged + at)
             source, target = sums_tensor(staged, &box, 1, taps * biases, biases), moved(&p.dw, box.start)
-            copy(&target, &source, box.count)
+            primitives.copy(&target, &source, box.count)
         if share.input == 0:
             box = biases_of(output, share.outputs)
             source, target = sums_tensor(sums, &box, 1, 0, 0), moved(&p.dbias, box.start)
-            copy(&target, &source, box.count)
+            primitives.copy(&target, &source, box.count)
         sums += job.group_elements
 
 

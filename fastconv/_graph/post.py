@@ -1,0 +1,77 @@
+"""Post-ops as kernels run them: instructions whose numbers and operands are inputs of the program."""
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from fastconv._core.device import misplaced
+from fastconv._core.problem import CHANNEL
+from fastconv._graph.values import Value
+from fastconv._kernels.primitives.opcodes import Opcode
+
+OPCODES = {name: int(code) for name, code in Opcode.__members__.items()}
+#: Floats and arrays in a call's arguments, and values in a graph.
+T = TypeVar("T")
+
+
+class Instruction(NamedTuple, Generic[T]):
+    """One elementwise operation on a result."""
+
+    name: str  #: of the op that it is part of
+    code: int
+    alpha: T
+    beta: T
+    operand: T | None = None  #: None: `beta` stands for it
+    per_channel: bool = False  #: whether the operand has one value per channel
+    gradient: bool = False  #: whether the op's gradient is meant
+
+
+Post = Sequence[Instruction[Value]]
+
+
+def with_value(code: str, operand: Value, per_channel: bool = False) -> Instruction[Value]:
+    """For a graph's own arithmetic."""
+    return Instruction(code.lower(), OPCODES[code], Value.number(1), Value.number(0), operand, per_channel)
+
+
+def check_operand(name: str, operand: tuple[int, ...], per_channel: bool, shape: tuple[int, ...], channels: int) -> None:
+    if per_channel:
+        if operand and operand[0] not in (1, channels):
+            raise ValueError(f"ops.{name} has {operand[0]} values but the result has {channels} channels")
+    elif len(operand) > len(shape) or any(
+        size not in (wanted, 1) for size, wanted in zip(operand[::-1], shape[::-1], strict=False)
+    ):
+        mend = "; for one value per channel, use ops.linear" if operand == (channels,) else ""
+        raise ValueError(
+            f"the operand of ops.{name} has shape {operand}, which does not broadcast to "
+            f"the result's shape {shape}{mend}"
+        )
+
+
+def check_post(post: Post, y: Value, channel_dimension: int) -> None:
+    """Raise unless every operand fits the result."""
+    for step in post:
+        if step.operand is not None:
+            if step.operand.spec.device is not None and y.spec.device is None:
+                raise misplaced(f"the operand of ops.{step.name}")
+            channels = y.shape[channel_dimension] if y.shape else 1
+            check_operand(step.name, step.operand.shape, step.per_channel, y.shape, channels)
+
+
+def on_axes(post: Post, axes: bytes) -> Post:
+    """With operands on the five axes of kernels, for a result whose dimensions are `axes`."""
+    return [
+        step._replace(operand=step.operand and step.operand.on_axes(bytes([CHANNEL]) if step.per_channel else axes))
+        for step in post
+    ]
+
+
+def broadcasting(post: Post, later_axes: int) -> Post:
+    """With values per channel as plain operands. `later_axes` follow the channel axis."""
+
+    def plain(step: Instruction[Value]) -> Instruction[Value]:
+        if step.operand is None or not (step.per_channel and step.operand.shape):
+            return step._replace(per_channel=False)
+        shape, strides = step.operand.shape + (1,) * later_axes, step.operand.spec.strides + (0,) * later_axes
+        return step._replace(operand=step.operand.view(shape, strides), per_channel=False)
+
+    return [plain(step) for step in post]

@@ -1,0 +1,17 @@
+from collections.abc import Callable
+from typing import Any
+
+from fastconv._kernels.runtime.frame import Leaf
+from fastconv._kernels.runtime.program import Program
+
+def forget_programs() -> None: ...
+
+class Compiled:
+    count: int
+    limit: int
+    def __init__(
+        self,
+        compile: Callable[[tuple[Any, ...], Any, tuple[Any, ...], list[Leaf], list[int]], Program],
+        limit: int,
+    ) -> None: ...
+    def run(self, arguments: tuple[object, ...], out: object, options: tuple[object, ...]) -> Any: ...
