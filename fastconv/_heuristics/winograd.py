@@ -35,6 +35,13 @@ GRADIENT_TERM = 1.25
 STRIDED_PENALTY = 1.2
 #: Of one thread.
 MOST_SCRATCH = 8 << 20
+#: The pixels that the check of a weight gradient takes at a time.
+SAMPLE = 8
+
+
+def least_terms(grid: Grid) -> float:
+    """What a window's sum must exceed, in units of its largest term. Tiles of fewer points round far less."""
+    return 0 if grid.points == 1 else 4 if grid.points > 16 else 2.5
 
 
 def _pitch(channels: int, parts: int, lanes: int, itemsize: int) -> int:
@@ -155,7 +162,9 @@ class WinogradTiling(DenseTiling):
             self.grid.points * product_step * self.itemsize,
             self.grid.points * self.weight_step * self.itemsize,
             box[BATCH] * prod(box[DEPTH:]) * round_up(self.share(box)[1], self.lanes) * self.itemsize,
-            POINTER * (tiles + 2 * self.problem.kernel[0] + 2 * self.taps),
+            3 * (cells + 32) * self.itemsize,
+            tiles,
+            POINTER * (2 * tiles + 2 * self.problem.kernel[0] + 2 * self.taps),
         )
 
     def scratch_bytes(self, box: Box) -> int:
@@ -265,13 +274,15 @@ class WinogradShares(ShareTiling):
     def layout(self, box: Box) -> Layout:
         _, x_step, dy_step, _ = self.steps(box)
         pitch = _cell_pitch(box[2], self.lanes, self.itemsize)
-        whole, delivered = self.grid.whole(self.band), self.lanes * self.taps * round_up(box[3], self.lanes)
+        whole, outputs = self.grid.whole(self.band), round_up(box[3], self.lanes)
+        # Delivering and checking a block of taps takes over the same buffers.
+        sampled, checked = SAMPLE * self.lanes * self.taps, (self.lanes * (2 * self.taps + 1) + 1) * outputs
         return lay_out(
             interleaved_window(self.grid.staged_problem, self.grid.runs, whole, pitch),
-            max(self.cells * pitch + self.lanes, prod(whole) * self.panel, delivered) * self.itemsize,
-            self.grid.points * x_step * self.itemsize,
-            self.grid.points * dy_step * self.itemsize,
-            2 * POINTER * self.band.images * self.band.planes,
+            max(self.cells * pitch + self.lanes, prod(whole) * self.panel, sampled) * self.itemsize,
+            max(self.grid.points * x_step, checked) * self.itemsize,
+            max(self.grid.points * dy_step, SAMPLE * outputs) * self.itemsize,
+            POINTER * (2 * prod(self.band[:3]) + (2 * self.lanes + 1) * self.taps + outputs // self.lanes),
         )
 
     def band_cycles(self, box: Box) -> float:

@@ -30,6 +30,13 @@ cdef struct Grid:
     Py_ssize_t first_plane, end_plane
     Py_ssize_t point_step
 
+cdef struct Input:
+    # A region of x, read where it is or else staged.
+    Box region
+    Window window       # its steps are those of `cells`
+    const real* cells   # the region's corner
+    const real* zeros   # stands for padding; NULL if the region is staged
+
 # Transform every tile.
 ctypedef void (*to_points_t)(int kind, const Grid* grid, const real* cells, real* points) noexcept nogil
 
@@ -104,33 +111,37 @@ cdef inline Py_ssize_t choose_part(Side* side, const Line* line, const Axis* axi
     return cell * side.step
 
 
-cdef inline bint transform_input(stage_t stage, to_points_t to_points, const Line* lines, const Tensor* x,
-                                 const Window* window, const Box* outputs, const Box* region, real* staged,
-                                 real* points, Py_ssize_t pitch, Py_ssize_t point_step) noexcept nogil:
-    """Bring `region` of x to the points, where each part follows the last as further channels.
-
-    Returns whether the region was staged, and not read in x itself.
-    """
-    cdef Py_ssize_t channels = region.count[CHANNEL], row, column, corner
-    cdef bint in_place = window.mode == ZEROS and channels >= LANES and has_lanes(x, CHANNEL, channels)
-    cdef Window own = window_over(window, x) if in_place else window[0]
-    cdef Grid grid = grid_over(lines, &own, outputs, channels, pitch, point_step)
-    cdef const real* cells = staged
+cdef inline void open_input(Input* source, stage_t stage, const Tensor* x, const Window* window,
+                            real* staged) noexcept nogil:
+    """Fill in all but the region, which is staged unless x can be read in place."""
+    cdef Py_ssize_t channels = source.region.count[CHANNEL]
     cdef real zero = 0
-    grid.planes = region.count[DEPTH]
-    if in_place:
+    if window.mode == ZEROS and channels >= LANES and has_lanes(x, CHANNEL, channels):
         memset(staged, 0, channels * REAL_BYTES)
-        cells, grid.zeros, grid.back = <real*>moved(x, region.start).data, staged, grid.vectors * LANES - channels
-        grid.first_plane, grid.end_plane = -region.start[DEPTH], window.axis[0].size - region.start[DEPTH]
+        source.window, source.zeros = window_over(window, x), staged
+        source.cells = <real*>moved(x, source.region.start).data
     else:
-        stage(staged, x, window, region, &zero)
+        stage(staged, x, window, &source.region, &zero)
+        source.window, source.cells, source.zeros = window[0], staged, NULL
+
+
+cdef inline void transform_input(to_points_t to_points, const Line* lines, const Input* source, const Box* outputs,
+                                 real* points, Py_ssize_t pitch, Py_ssize_t point_step) noexcept nogil:
+    """Bring the input to the points, where each part follows the last as further channels."""
+    cdef const Box* region = &source.region
+    cdef const Window* window = &source.window
+    cdef Py_ssize_t channels = region.count[CHANNEL], row, column, corner
+    cdef Grid grid = grid_over(lines, window, outputs, channels, pitch, point_step)
+    grid.planes = region.count[DEPTH]
+    if source.zeros != NULL:
+        grid.zeros, grid.back = source.zeros, grid.vectors * LANES - channels
+        grid.first_plane, grid.end_plane = -region.start[DEPTH], window.axis[0].size - region.start[DEPTH]
     for row in range(lines[0].parts):
         corner = choose_part(&grid.height, &lines[0], &window.axis[1], region.start[DEPTH + 1], row)
         for column in range(lines[1].parts):
-            to_points(INPUT, &grid, cells + corner
+            to_points(INPUT, &grid, source.cells + corner
                       + choose_part(&grid.width, &lines[1], &window.axis[2], region.start[DEPTH + 2], column), points)
             points += channels
-    return not in_place
 
 
 cdef inline Side side_of_taps(const Line* line, const Axis* axis, Py_ssize_t part, Py_ssize_t step) noexcept nogil:

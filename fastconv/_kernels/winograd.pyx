@@ -1,27 +1,34 @@
 """Forward convolution with Winograd's transforms, a box of tiles at a time."""
 
+from libc.string cimport memset
+
 from fastconv._kernels.ahead cimport Ahead, fetch_later, fetch_next_input
 from fastconv._kernels.copy cimport channels_last, elements, row_of, stage_t
 from fastconv._kernels.finish cimport Epilogue, epilogue_of, finish_t, writes_directly
 from fastconv._kernels.gemm cimport START_C, Product, clear_product, multiply_in_passes, multiply_t
 from fastconv._kernels.grouped cimport each_group
 from fastconv._kernels.program cimport Call
-from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, sibling, splat, vec
-from fastconv._kernels.team cimport Team, read_team, spread
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, real, sibling
+from fastconv._kernels.team cimport Team, fetch_add, read_team, spread
 from fastconv._kernels.tensor cimport (
-    BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, list_pixels, moved, round_up,
+    BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, list_pixels, moved, pixels_in, round_up,
 )
 from fastconv._kernels.tile_grid cimport (
-    Grid, Line, choose_taps, count_parts, count_points, count_tiles, input_cells, tile_start, transform_input,
+    Grid, Input, Line, choose_taps, count_parts, count_points, count_tiles, input_cells, open_input, tile_start,
+    transform_input,
 )
-from fastconv._kernels.tile_loops cimport Run, cells_left, each_tile, from_points, is_square, store_output, turned
-from fastconv._kernels.transforms cimport INPUT, MOST_CELLS, OUTPUT_GRADIENT, WEIGHTS
+from fastconv._kernels.tile_loops cimport Run, cells_left, each_tile, from_points, is_square, turned
+from fastconv._kernels.transforms cimport INPUT, OUTPUT_GRADIENT, WEIGHTS
 from fastconv._kernels.window cimport Axis, count_taps, list_taps, output_step
+from fastconv._kernels.winograd_direct cimport QUEUED, Queue, store_pixel, sum_queue
+from fastconv._kernels.winograd_guard cimport ALL_ZERO, LEAST_TERMS, SUM_DIRECTLY, TRANSFORM, judge_t, profile_size
 
 cdef multiply_t multiply = <multiply_t>sibling(__name__, "gemm", "multiply")
 cdef stage_t stage = <stage_t>sibling(__name__, "copy", "stage")
 cdef finish_t finish = <finish_t>sibling(__name__, "finish", "finish")
+cdef judge_t judge = <judge_t>sibling(__name__, "winograd_guard", "judge")
 cdef real ZERO = 0
+cdef Py_ssize_t redone = 0
 
 cdef struct Job:
     Line lines[2]
@@ -30,16 +37,19 @@ cdef struct Job:
     Py_ssize_t pitch, point_step          # of the transformed input
     Py_ssize_t product_step               # between the products of two points
     Py_ssize_t transformed                # where the transformed weights start, after the plain ones
+    Py_ssize_t profiles                   # and where the groups' profiles start, after those
     Py_ssize_t weight_step                # unless 0, weights are transformed as they are needed: per point
     bint far_weights                      # they come from beyond L2
-    Py_ssize_t staged, points, products, weights, sums, tables  # byte offsets in scratch
+    Py_ssize_t staged, points, products, weights, sums, maps, verdicts, tables  # byte offsets in scratch
 
 cdef struct Source:
-    # What a tile needs to be summed again directly.
-    Box region
-    bint is_staged
+    # What the tiles that are not transformed need.
+    Input x
+    const char* verdicts
     const real* w  # the panel's plain weights
     Py_ssize_t* tables
+    Run corner     # the run of the box's first outputs, from which the queue counts
+    Queue queue
 
 
 cdef inline void by_shape(int kind, const Grid* grid, const real* cells, real* points) noexcept nogil:
@@ -95,38 +105,59 @@ cdef bint bring_back(const Run* run, Py_ssize_t first, Py_ssize_t end) noexcept 
     return from_points(1, 1, 0, False, run, first, end)
 
 
-cdef void redo_directly(const Call* call, const Run* run, Py_ssize_t tile, Source* source, Py_ssize_t corner,
-                        char* scratch) noexcept nogil:
-    """Sum a tile's products themselves, so that a NaN or an infinity stays within its windows."""
+cdef void empty_queue(const Call* call, Source* source, char* scratch) noexcept nogil:
     cdef const Job* job = <const Job*>call.job
-    cdef const Line* along = &job.lines[1]
-    cdef Py_ssize_t w = tile_start(tile, along.size, along.gap), step = output_step(&call.window.axis[2])
-    cdef Py_ssize_t i, row, column, vector, at
-    cdef vec values[MOST_CELLS]
-    cdef vec bias
-    cdef Product p
-    if not source.is_staged:
-        stage(<real*>(scratch + job.staged), &call.x, call.window, &source.region, &ZERO)
-        source.is_staged = True
-    clear_product(&p)
-    p.taps = list_taps(call.window, call.window.axis[2].kernel, source.tables)
-    for i in range(p.taps):
-        source.tables[p.taps + i] = i * job.panel
-    p.rows, p.columns, p.depth = cells_left(along, run.outputs - w), LANES, job.in_channels
-    p.a, p.a_taps = <real*>(scratch + job.staged) + corner + w * step, source.tables
-    p.a_row_step, p.a_step = along.gap * step, 1
-    p.b_taps, p.b_step, p.panel = source.tables + p.taps, p.taps * job.panel, LANES
-    p.c, p.c_row_step = <real*>values, LANES
+    cdef real* staged = <real*>(scratch + job.staged)
+    cdef Py_ssize_t taps = list_taps(call.window, call.window.axis[2].kernel, source.tables), i
+    for i in range(taps):
+        source.tables[taps + i] = i * job.panel
+    if source.x.zeros != NULL:
+        stage(staged, &call.x, call.window, &source.x.region, &ZERO)
+        source.x.zeros = NULL
+    sum_queue(multiply, &source.queue, &source.corner, staged, source.w, job.in_channels, taps, source.tables)
+    fetch_add(&redone, source.queue.count * source.corner.channels)
+    source.queue.count = 0
+
+
+cdef void bypass(const Call* call, const Run* run, Py_ssize_t tile, bint is_zero, Source* source, Py_ssize_t corner,
+                 char* scratch) noexcept nogil:
+    """Store a tile of zeros, or else queue its outputs. `corner` is where the run's input starts, once staged."""
+    cdef const Line* along = &run.lines[1]
+    cdef Queue* queue = &source.queue
+    cdef Py_ssize_t w = tile_start(tile, along.size, along.gap), row, i, column, at, addend_at
     for row in range(run.rows):
-        for vector in range(ceil_div(run.channels, LANES)):
-            at = vector * LANES
-            p.b, bias = source.w + at, splat(0) if run.bias == NULL else load(run.bias + at)
-            multiply(&p)
-            for i in range(p.rows):
-                column = w + i * along.gap
-                store_output(run, values[i] + bias, row * run.y_row_step + column * run.y_step + at,
-                             row * run.addend_row_step + column * run.addend_step + at, run.channels - at)
-        p.a += job.lines[0].gap * output_step(&call.window.axis[1])
+        for i in range(cells_left(along, run.outputs - w)):
+            column = w + i * along.gap
+            at = row * run.y_row_step + column * run.y_step
+            addend_at = row * run.addend_row_step + column * run.addend_step
+            if is_zero:
+                store_pixel(run, NULL, at, addend_at)
+                continue
+            queue.inputs[queue.count] = corner + column * output_step(&call.window.axis[2])
+            queue.outputs[queue.count] = run.y - source.corner.y + at
+            queue.addends[queue.count] = run.addend - source.corner.addend + addend_at
+            queue.count += 1
+            if queue.count == QUEUED:
+                empty_queue(call, source, scratch)
+        corner += run.lines[0].gap * output_step(&call.window.axis[1])
+
+
+cdef void store_run(const Call* call, const Run* run, Py_ssize_t tiles, const char* verdicts, Source* source,
+                    Py_ssize_t corner, char* scratch) noexcept nogil:
+    """A transformed tile that overflowed is summed again directly."""
+    cdef Py_ssize_t first = 0, end, tile
+    while first < tiles:
+        end = first + 1
+        if verdicts[first] != TRANSFORM:
+            bypass(call, run, first, verdicts[first] == ALL_ZERO, source, corner, scratch)
+        else:
+            while end < tiles and verdicts[end] == TRANSFORM:
+                end += 1
+            if not bring_back(run, first, end):
+                for tile in range(first, end):
+                    if not bring_back(run, tile, tile + 1):
+                        bypass(call, run, tile, False, source, corner, scratch)
+        first = end
 
 
 cdef void store_panel(const Call* call, const Box* outputs, const Box* tiles, const Tensor* sums, const Tensor* addend,
@@ -135,7 +166,8 @@ cdef void store_panel(const Call* call, const Box* outputs, const Box* tiles, co
     cdef const Job* job = <const Job*>call.job
     cdef const Line* height = &job.lines[0]
     cdef const Axis* axes = &call.window.axis[0]
-    cdef Py_ssize_t n, d, i, j, h
+    cdef const char* verdicts = source.verdicts
+    cdef Py_ssize_t n, d, i, h
     run.lines, run.outputs = height, outputs.count[WIDTH]
     run.products, run.pitch, run.point_step = <real*>(scratch + job.products), job.panel, job.product_step
     run.y_row_step, run.y_step = elements(sums, HEIGHT) * height.gap, elements(sums, WIDTH)
@@ -149,12 +181,14 @@ cdef void store_panel(const Call* call, const Box* outputs, const Box* tiles, co
                 run.rows, run.y = cells_left(height, outputs.count[HEIGHT] - h), row_of(sums, n, d, h) + channel
                 if addend.data != NULL:
                     run.addend = row_of(addend, n, d, h) + channel
-                if not bring_back(run, 0, tiles.count[WIDTH]):
-                    for j in range(tiles.count[WIDTH]):
-                        if not bring_back(run, j, j + 1):
-                            redo_directly(call, run, j, source, n * call.window.batch_step
-                                          + d * output_step(&axes[0]) + h * output_step(&axes[1]), scratch)
+                if verdicts == source.verdicts:
+                    source.corner = run[0]
+                store_run(call, run, tiles.count[WIDTH], verdicts, source, n * call.window.batch_step
+                          + d * output_step(&axes[0]) + h * output_step(&axes[1]), scratch)
                 run.products += tiles.count[WIDTH] * job.panel
+                verdicts += tiles.count[WIDTH]
+    if source.queue.count:
+        empty_queue(call, source, scratch)
 
 
 cdef void transform_term(const Line* lines, const Axis* axes, Py_ssize_t term, const real* w, Py_ssize_t channels,
@@ -206,15 +240,38 @@ cdef void multiply_transformed(const Job* job, Product* p, const real* w, char* 
         multiply_in_passes(multiply, p, max(1, job.depth_block // p.depth), job.depth_block)
 
 
+cdef void judge_tiles(const Call* call, const Input* x, const Box* outputs, Py_ssize_t tiles, Py_ssize_t group,
+                      char* scratch) noexcept nogil:
+    """A stride phase of one point has no transform, and so nothing to fear."""
+    cdef const Job* job = <const Job*>call.job
+    if count_points(job.lines) == 1:
+        memset(scratch + job.verdicts, TRANSFORM, tiles)
+        return
+    cdef const real* profile = <const real*>call.weights + job.profiles + group * profile_size(job.in_channels)
+    if profile[LEAST_TERMS] == 0:
+        memset(scratch + job.verdicts, SUM_DIRECTLY, tiles)
+    else:
+        judge(job.lines, x, outputs, profile, <real*>(scratch + job.maps), scratch + job.verdicts)
+
+
+cdef void keep_transformed(Product* p, const char* verdicts, Py_ssize_t* a_rows, Py_ssize_t* c_rows) noexcept nogil:
+    """Leave the other tiles out of the products."""
+    cdef Py_ssize_t tile, kept = 0
+    for tile in range(p.rows):
+        a_rows[kept], c_rows[kept] = a_rows[tile], tile * p.c_row_step
+        kept += verdicts[tile] == TRANSFORM
+    if kept < p.rows:
+        p.rows, p.c_rows = kept, c_rows
+
+
 cdef void convolve_group(const Call* call, const Box* outputs, Py_ssize_t group, char* scratch) noexcept nogil:
     """Depth taps and the kernel's parts are summed directly, in the products."""
     cdef const Job* job = <const Job*>call.job
     cdef Source source
-    source.region = input_cells(job.lines, call.window, outputs)
-    source.region.start[CHANNEL], source.region.count[CHANNEL] = group * job.in_channels, job.in_channels
-    source.is_staged = transform_input(stage, to_points, job.lines, &call.x, call.window, outputs, &source.region,
-                                       <real*>(scratch + job.staged), <real*>(scratch + job.points), job.pitch,
-                                       job.point_step)
+    source.x.region = input_cells(job.lines, call.window, outputs)
+    source.x.region.start[CHANNEL], source.x.region.count[CHANNEL] = group * job.in_channels, job.in_channels
+    open_input(&source.x, stage, &call.x, call.window, <real*>(scratch + job.staged))
+    source.verdicts, source.queue.count = scratch + job.verdicts, 0
 
     cdef Tensor sums = moved(&call.y, outputs.start)
     cdef Epilogue epilogue = epilogue_of(call, outputs, CHANNEL)
@@ -226,25 +283,30 @@ cdef void convolve_group(const Call* call, const Box* outputs, Py_ssize_t group,
     cdef Py_ssize_t row = tiles.count[WIDTH] * job.pitch, plane = tiles.count[HEIGHT] * row, i
     cdef Product p
     clear_product(&p)
-    p.rows = tiles.count[BATCH] * tiles.count[DEPTH] * tiles.count[HEIGHT] * tiles.count[WIDTH]
+    p.rows = pixels_in(&tiles)
     p.taps, p.depth = call.window.axis[0].kernel, count_parts(job.lines) * job.in_channels
     cdef Py_ssize_t* a_rows = <Py_ssize_t*>(scratch + job.tables)
-    cdef Py_ssize_t* a_taps = a_rows + p.rows
+    cdef Py_ssize_t* a_taps = a_rows + 2 * p.rows
     cdef Py_ssize_t* b_taps = a_taps + p.taps
     source.tables = b_taps + p.taps
-    list_pixels(tiles.count, source.region.count[DEPTH] * plane, call.window.axis[0].stride * plane, row, job.pitch,
+    list_pixels(tiles.count, source.x.region.count[DEPTH] * plane, call.window.axis[0].stride * plane, row, job.pitch,
                 a_rows)
     for i in range(p.taps):
         a_taps[i], b_taps[i] = i * call.window.axis[0].dilation * plane, i * p.depth * job.panel
     p.a_rows, p.a_taps, p.b_taps, p.a_step = a_rows, a_taps, b_taps, 1
     p.b_step = p.panel = p.c_row_step = job.panel
+    judge_tiles(call, &source.x, outputs, p.rows, group, scratch)
+    keep_transformed(&p, source.verdicts, a_rows, a_rows + p.rows)
+    if p.rows:
+        transform_input(to_points, job.lines, &source.x, outputs, <real*>(scratch + job.points), job.pitch,
+                        job.point_step)
 
     cdef Py_ssize_t first = outputs.start[CHANNEL] + group * (round_up(job.out_channels, job.panel) - job.out_channels)
     cdef Run run
     run.clamp, run.low, run.high = epilogue.clamp, epilogue.low, epilogue.high
     cdef Ahead ahead
     ahead.count, p.ahead = 0, &ahead
-    fetch_next_input(&ahead, call, outputs, source.region.start[CHANNEL], job.in_channels, REAL_BYTES)
+    fetch_next_input(&ahead, call, outputs, source.x.region.start[CHANNEL], job.in_channels, REAL_BYTES)
     if sums.data != scratch + job.sums:
         fetch_later(&ahead, &call.y, outputs, REAL_BYTES)
     for i in range(ceil_div(outputs.count[CHANNEL], job.panel)):
@@ -252,9 +314,9 @@ cdef void convolve_group(const Call* call, const Box* outputs, Py_ssize_t group,
         run.bias = NULL if call.bias == NULL else <real*>call.bias + first
         p.columns = round_up(run.channels, LANES)
         source.w = <const real*>call.weights + first * count_taps(call.window) * job.in_channels
-        if job.weight_step:
+        if p.rows and job.weight_step:
             multiply_plain(call, &p, source.w, scratch)
-        else:
+        elif p.rows:
             multiply_transformed(job, &p, <const real*>call.weights + job.transformed
                                  + first * count_points(job.lines) * p.taps * p.depth, scratch)
         store_panel(call, outputs, &tiles, &sums, &epilogue.addend, &run, i * job.panel, &source, scratch)
@@ -269,6 +331,11 @@ cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
 
 def kernel(Job job):
     return <size_t>block, (<char*>&job)[:sizeof(Job)]
+
+
+def summed_directly():
+    """How many elements of y were summed directly since this module was loaded."""
+    return redone
 
 
 cdef struct Weights:

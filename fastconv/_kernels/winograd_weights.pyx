@@ -6,26 +6,30 @@ from fastconv._kernels.gemm cimport Product, clear_product, multiply_in_passes, 
 from fastconv._kernels.partials cimport Pass, Share, add_columns, biases_of, sums_tensor, weights_of
 from fastconv._kernels.simd cimport LANES, real, sibling, store, vec
 from fastconv._kernels.tensor cimport (
-    BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, pixels_in, round_up,
+    AXES, BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, pixels_in, round_up,
 )
 from fastconv._kernels.tile_grid cimport (
-    Grid, Line, choose_taps, count_parts, count_points, count_tiles, grid_over, input_cells, to_points_t,
-    transform_input, whole_tiles,
+    Grid, Input, Line, choose_taps, count_parts, count_points, count_tiles, grid_over, input_cells, open_input,
+    to_points_t, transform_input, whole_tiles,
 )
 from fastconv._kernels.tile_loops cimport cells_of, is_square, turned
 from fastconv._kernels.transforms cimport (
     MOST_CELLS, MOST_POINTS, OUTPUT_GRADIENT, WEIGHT_GRADIENT, Cells, columns_from_points, line_from_points,
 )
 from fastconv._kernels.window cimport ZEROS, Window, count_taps
+from fastconv._kernels.winograd_audit cimport Audit, Block, audit_t
 
 cdef multiply_t multiply = <multiply_t>sibling(__name__, "gemm", "multiply")
 cdef copy_t copy = <copy_t>sibling(__name__, "copy", "copy")
 cdef stage_t stage = <stage_t>sibling(__name__, "copy", "stage")
 cdef to_points_t to_points = <to_points_t>sibling(__name__, "winograd", "to_points")
+cdef audit_t check_block = <audit_t>sibling(__name__, "winograd_audit", "check_block")
 cdef real ZERO = 0
 
 cdef struct Job:
     Line lines[2]
+    Py_ssize_t pixels[AXES]  # of dy, with 1 for its channels
+    Py_ssize_t band[AXES]
     Py_ssize_t panel, pass_tiles
     Py_ssize_t x_pitch, x_point_step, dy_point_step
     Py_ssize_t sum_step        # between the sums of two points
@@ -57,7 +61,8 @@ cdef void transform_dy(const Pass* p, const Box* band, Py_ssize_t first, Py_ssiz
 cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* sums, Ahead* next_band,
                      char* scratch) noexcept nogil:
     cdef const Job* job = <const Job*>p.job
-    cdef Box region = input_cells(job.lines, &p.window, band)
+    cdef Input x
+    x.region = input_cells(job.lines, &p.window, band)
     cdef Py_ssize_t points = count_points(job.lines), biases = round_up(share.outputs, LANES)
     cdef Py_ssize_t plane = count_tiles(&job.lines[0], band.count[HEIGHT])
     cdef Py_ssize_t group, i, tap, point, channel
@@ -72,7 +77,7 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* s
     cdef Py_ssize_t* x_planes = <Py_ssize_t*>(scratch + job.tables)
     cdef Py_ssize_t* dy_planes = x_planes + product.taps
     for i in range(product.taps):
-        x_planes[i] = plane * job.x_pitch * (i // band.count[DEPTH] * region.count[DEPTH]
+        x_planes[i] = plane * job.x_pitch * (i // band.count[DEPTH] * x.region.count[DEPTH]
                                              + i % band.count[DEPTH] * p.window.axis[0].stride)
         dy_planes[i] = i * plane * job.panel
     product.rows, product.accumulate, product.c_row_step = count_parts(job.lines) * share.inputs, True, biases
@@ -80,9 +85,9 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* s
     product.b_taps, product.b_step, product.panel = dy_planes, job.panel, job.panel
 
     for group in range(share.group, share.group + share.groups):
-        region.start[CHANNEL], region.count[CHANNEL] = group * p.in_channels + share.input, share.inputs
-        transform_input(stage, to_points, job.lines, &p.x, &p.window, band, &region, <real*>(scratch + job.staged),
-                        <real*>(scratch + job.x_points), job.x_pitch, job.x_point_step)
+        x.region.start[CHANNEL], x.region.count[CHANNEL] = group * p.in_channels + share.input, share.inputs
+        open_input(&x, stage, &p.x, &p.window, <real*>(scratch + job.staged))
+        transform_input(to_points, job.lines, &x, band, <real*>(scratch + job.x_points), job.x_pitch, job.x_point_step)
         for i in range(ceil_div(share.outputs, job.panel)):
             channel = i * job.panel
             product.columns = min(job.panel, biases - channel)
@@ -137,27 +142,36 @@ cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scr
     cdef const Job* job = <const Job*>p.job
     cdef Py_ssize_t biases = round_up(share.outputs, LANES), taps = count_taps(&p.window)
     cdef Py_ssize_t plane = count_points(job.lines) * job.sum_step, parts = count_parts(job.lines)
-    cdef Py_ssize_t group, output, block, first, term, at
-    cdef real* staged = <real*>(scratch + job.staged)
+    cdef Py_ssize_t group, i, first, term, at
     cdef Tensor source, target
     cdef Box box
     cdef Grid grid
+    cdef Block block
+    block.outputs, block.pitch, block.taps = share.outputs, biases, <real*>(scratch + job.x_points)
+    block.point_step, block.part_step = job.sum_step, share.inputs * biases
+    cdef Audit audit
+    audit.lines = job.lines
+    audit.pixels = job.pixels
+    audit.band = job.band
+    audit.panel, audit.pass_pixels, audit.tables = job.panel, job.pass_tiles, <Py_ssize_t*>(scratch + job.tables)
+    audit.staged, audit.dy = <real*>(scratch + job.staged), <real*>(scratch + job.dy_points)
+    audit.work = block.taps + LANES * taps * biases
     grid.vectors, grid.depth_step, grid.point_step = biases // LANES, taps * biases, job.sum_step
     for group in range(share.group, share.group + share.groups):
-        output = group * p.out_channels + share.output
-        for block in range(ceil_div(share.inputs, LANES)):
-            first = block * LANES
-            box = weights_of(&p.window, output, share.outputs, share.input + first,
-                             min(<Py_ssize_t>LANES, share.inputs - first))
-            grid.planes = box.count[CHANNEL]
+        block.output = group * p.out_channels + share.output
+        for i in range(ceil_div(share.inputs, LANES)):
+            first = i * LANES
+            block.input, block.sums = group * p.in_channels + share.input + first, sums + (1 + first) * biases
+            block.inputs = grid.planes = min(<Py_ssize_t>LANES, share.inputs - first)
             for term in range(p.window.axis[0].kernel * parts):
                 at = choose_taps(&grid, job.lines, p.window.axis, term, biases)
-                taps_of(&grid, sums + term // parts * plane + (1 + term % parts * share.inputs + first) * biases,
-                        staged + at)
-            source, target = sums_tensor(staged, &box, 1, taps * biases, biases), moved(&p.dw, box.start)
+                taps_of(&grid, block.sums + term // parts * plane + term % parts * block.part_step, block.taps + at)
+            check_block(p, &audit, &block)
+            box = weights_of(&p.window, block.output, share.outputs, share.input + first, block.inputs)
+            source, target = sums_tensor(block.taps, &box, 1, taps * biases, biases), moved(&p.dw, box.start)
             copy(&target, &source, box.count)
         if share.input == 0:
-            box = biases_of(output, share.outputs)
+            box = biases_of(block.output, share.outputs)
             source, target = sums_tensor(sums, &box, 1, 0, 0), moved(&p.dbias, box.start)
             copy(&target, &source, box.count)
         sums += job.group_elements

@@ -27,15 +27,22 @@ class Panels(NamedTuple):
     rotated: str = ""
     #: Winograd's lines along the height and the width, if its transformed weights follow the panels.
     winograd: tuple[Line, ...] = ()
+    #: Unless 0, a profile of each group ends the pack, and asks this many terms of a window: winograd_guard.pxd.
+    least_terms: float = 0
 
     def lanes(self, problem: ConvProblem) -> int:
         return problem.out_channels // self.run * round_up(self.run, self.width)
 
     def elements(self, problem: ConvProblem) -> int:
+        """Of the weights, in every form."""
         taps = problem.taps
         if self.winograd:
             taps += problem.kernel[0] * prod(line.points * line.parts for line in self.winograd)
         return self.lanes(problem) * problem.group_inputs * taps
+
+    def profiles(self, problem: ConvProblem) -> int:
+        """The elements of the profiles."""
+        return problem.groups * (16 + 2 * round_up(problem.group_inputs, 16)) if self.least_terms else 0
 
     def channels(self, problem: ConvProblem) -> Offsets:
         """The output channel in each lane of each panel; -1 for filler."""
@@ -68,7 +75,8 @@ class Packer:
         #: Where each piece's weights and bias start, and the last one's end, in elements.
         self.weights_at, self.bias_at = [0], [0]
         for piece, layout in zip(pieces, panels, strict=True):
-            self.weights_at.append(self.weights_at[-1] + round_up(layout.elements(piece.problem), line))
+            elements = layout.elements(piece.problem) + layout.profiles(piece.problem)
+            self.weights_at.append(self.weights_at[-1] + round_up(elements, line))
             self.bias_at.append(self.bias_at[-1] + round_up(layout.lanes(piece.problem), line))
         self._as_given = len(pieces) == 1 and pieces[0].taps is None and panels[0].width == 1
 
@@ -98,9 +106,14 @@ class Packer:
 
         inputs = 1 if layout.rotated else problem.group_inputs
         lines = [line._asdict() for line in layout.winograd]
+        survey = (layout.elements(problem), problem.groups, inputs, problem.taps, *lanes.shape)
 
         def move(w: Array, packed: Array) -> None:
             pack(w, packed[at], lanes, taps, inputs, step, layout.taps_outer, target)
+            if layout.least_terms:
+                target.kernel("winograd_filters").profile_weights(
+                    packed[at], *survey, layout.least_terms, target
+                )
             if lines:
                 target.kernel("winograd").transform_weights(
                     packed[at], *lines, problem.kernel, problem.group_inputs, *lanes.shape, target

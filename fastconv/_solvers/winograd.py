@@ -71,7 +71,7 @@ def _lines(grid: Grid) -> list[dict[str, int]]:
 
 
 class Winograd(BoxedSolver[WinogradConfig]):
-    """A tile with an input or a weight that is not finite is summed again directly."""
+    """The kernel sums directly each tile whose input or weights the transforms would spoil."""
 
     direct = False
 
@@ -125,10 +125,12 @@ class Winograd(BoxedSolver[WinogradConfig]):
         width = config.vectors * machine.lanes(problem.itemsize)
         grid = grid_of(problem, self.points)
         lines = () if config.late_weights else (grid.height, grid.width)
-        return Panels(width, problem.group_outputs, winograd=lines)
+        return Panels(width, problem.group_outputs, winograd=lines, least_terms=winograd.least_terms(grid))
 
     def kernel(self, tiling: WinogradTiling, box: Box, layout: Layout, target: Target) -> Kernel:
         problem = tiling.problem
+        plain = Panels(tiling.channel_unit, tiling.outputs)
+        lines = () if tiling.weight_step else (tiling.grid.height, tiling.grid.width)
         job = {
             "lines": _lines(tiling.grid),
             "in_channels": tiling.inputs,
@@ -136,20 +138,20 @@ class Winograd(BoxedSolver[WinogradConfig]):
             "panel": tiling.channel_unit,
             "depth_block": tiling.config.depth_block,
             "pitch": tiling.pitch,
-            "transformed": Panels(tiling.channel_unit, tiling.outputs).elements(problem),
+            "transformed": plain.elements(problem),
+            "profiles": plain._replace(winograd=lines).elements(problem),
             "weight_step": tiling.weight_step,
             "far_weights": tiling.far_weights,
         }
         job.update(zip(("point_step", "product_step"), tiling.point_steps(box), strict=True))
-        job.update(
-            zip(("staged", "points", "products", "weights", "sums", "tables"), layout.offsets, strict=True)
-        )
+        buffers = ("staged", "points", "products", "weights", "sums", "maps", "verdicts", "tables")
+        job.update(zip(buffers, layout.offsets, strict=True))
         kernel: Kernel = target.kernel("winograd").kernel(job)
         return kernel
 
 
 class WinogradWeights(PartialSolver[GradientConfig]):
-    """If its result is not finite, the caller runs a direct solver instead."""
+    """The kernel sums doubtful taps directly. If its result is not finite, the caller runs a direct solver."""
 
     direct = False
 
@@ -177,6 +179,8 @@ class WinogradWeights(PartialSolver[GradientConfig]):
     def kernel(self, tiling: WinogradShares, box: Box, layout: Layout, target: Target) -> ShareKernel:
         job = {
             "lines": _lines(tiling.grid),
+            "pixels": (tiling.problem.batch, 1, *tiling.problem.output),
+            "band": (tiling.band[0], 1, *tiling.band[1:]),
             "panel": tiling.panel,
             "pass_tiles": tiling.pass_tiles,
             "group_elements": tiling.elements(box) // box[1],

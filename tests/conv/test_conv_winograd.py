@@ -35,7 +35,7 @@ def layer(name, geometry, channels=(19, 21), **options):
     padding = [(taps // 2, taps // 3) for taps in kernel]
     return case(
         name, channels, size, kernel, batch=2, stride=stride, dilation=dilation, padding=padding, **options
-    )
+    ).fractional
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES, ids=str)
@@ -67,7 +67,7 @@ def test_a_nan_stays_in_its_windows_although_parts_are_filled_with_zeros(isa, ge
 
 @pytest.mark.parametrize("order", ["nchw", "nhwc"])
 def test_input_that_no_window_holds_adds_no_error(order):
-    call = case("conv", (16, 16), (12, 12), (5, 5), stride=2, order=order)
+    call = case("conv", (16, 16), (12, 12), (5, 5), stride=2, order=order).fractional
     image = call.args[0] if order == "nchw" else np.moveaxis(call.args[0], -1, 1)
     image[:, :, -1], image[..., -1] = 1e30, 1e30
     call.hold(call.run(method="winograd_4"), call.explain(method="winograd_4"))

@@ -142,6 +142,16 @@ class Case:
         ]
         return replace(self, args=tuple(args), options={**self.options, **options})
 
+    @cached_property
+    def fractional(self):
+        """Winograd's guards sum whole numbers directly. This twin's second array is fit for the transforms."""
+        second = np.asarray(self.args[1])
+        if second.dtype.kind != "f":
+            return self
+        moved = np.empty_like(second)
+        moved[...] = second + np.random.default_rng(0).uniform(0.25, 0.75, second.shape)
+        return replace(self, args=(self.args[0], moved, *self.args[2:]))
+
     def with_options(self, **options):
         return replace(self, options={**self.options, **options})
 
@@ -164,9 +174,12 @@ class Case:
         """Hold each solver, and `configs` of its other configs, to the reference."""
         for plan in self.plans(**options):
             self.hold(self.run(method=plan.method, **options), plan)
+            call = self.fractional if plan.method.startswith("winograd") else self
+            if call is not self:
+                call.hold(call.run(method=plan.method, **options), plan)
             for config in other_configs(plan, configs, np.random.default_rng(plan.flops)) if configs else ():
                 with forced(plan, config):
-                    self.hold(self.run(method=plan.method, **options), plan)
+                    call.hold(call.run(method=plan.method, **options), plan)
 
 
 def case(

@@ -1,0 +1,284 @@
+"""Checks Winograd's weight gradient. The contract is in winograd_audit.pxd."""
+
+from libc.math cimport sqrt
+from libc.string cimport memset
+
+from fastconv._kernels.copy cimport channels_last, copy_t, stage_t
+from fastconv._kernels.gemm cimport Product, clear_product, multiply_in_passes, multiply_t
+from fastconv._kernels.partials cimport list_lines
+from fastconv._kernels.simd cimport (
+    LANES, REAL_BYTES, absolute, any_lane, at_least, equal, lane, less, load, load_some, nearest, select, sibling, splat,
+    store, vec,
+)
+from fastconv._kernels.team cimport fetch_add
+from fastconv._kernels.tensor cimport AXES, CHANNEL, WIDTH, Box, Tensor, ceil_div, moved
+from fastconv._kernels.tile_grid cimport count_parts, count_points
+from fastconv._kernels.transforms cimport MOST_POINTS, WEIGHT_GRADIENT, position, scale_of
+from fastconv._kernels.window cimport Window, count_taps, list_taps, output_step, region_of
+
+cdef multiply_t multiply = <multiply_t>sibling(__name__, "gemm", "multiply")
+cdef copy_t copy = <copy_t>sibling(__name__, "copy", "copy")
+cdef stage_t stage = <stage_t>sibling(__name__, "copy", "stage")
+cdef real ZERO = 0
+cdef Py_ssize_t redone = 0
+
+cdef enum:
+    SAMPLE = 8  # neighbouring pixels that are taken at a time. `SAMPLE` of the heuristics mirrors it.
+
+cdef struct Doubts:
+    Py_ssize_t taps, vectors
+    Py_ssize_t* inputs  # for each vector of outputs, a bit for each input whose kernels are in doubt
+    real* bounds        # [input, output]: the sum of |x| |dy| from which a tap's error is small enough
+    real* missing       # [input, tap, output]: what is yet to be found of that
+    real* fractions     # [output]: the farthest that dy was from a whole number
+    vec x_fractions
+
+
+cdef inline double gain(const Line* line, int point) noexcept nogil:
+    """The largest factor with which a point enters a tap."""
+    cdef int pair = (point - 1) // 2, _
+    if point == line.points - 1:
+        return 1
+    if point == 0:
+        return scale_of(WEIGHT_GRADIENT, line.points, -1)
+    cdef double factor = scale_of(WEIGHT_GRADIENT, line.points, pair)
+    for _ in range(line.taps - 1):
+        factor *= max(1, position(line.points, pair))
+    return max(factor, -factor)
+
+
+cdef void set_bounds(const Pass* p, const Audit* audit, const Block* block, real* bounds) noexcept nogil:
+    """The error is taken as two roundings of every point, all of one sign. The bound is that over the tolerance."""
+    cdef real gains[MOST_POINTS * MOST_POINTS]
+    cdef const Line* lines = audit.lines
+    cdef double ratio = 1.2e-7 / 1e-4 if REAL_BYTES == 4 else 2.2e-16 / 1e-11
+    cdef Py_ssize_t points = count_points(lines), parts = count_parts(lines), step = block.point_step
+    cdef Py_ssize_t channel, vector, term, pair, at, i, j
+    cdef const real* sums
+    cdef vec even, odd
+    for j in range(lines[1].points):
+        gains[j] = ratio * gain(&lines[1], j)
+    for i in range(lines[0].points - 1, -1, -1):
+        ratio = gain(&lines[0], i)
+        for j in range(lines[1].points):
+            gains[i * lines[1].points + j] = ratio * gains[j]
+    memset(bounds, 0, block.inputs * block.pitch * REAL_BYTES)
+    for term in range(p.window.axis[0].kernel * parts):
+        sums = block.sums + term // parts * points * step + term % parts * block.part_step
+        for channel in range(block.inputs):
+            for vector in range(block.pitch // LANES):
+                at, even, odd = channel * block.pitch + vector * LANES, splat(0), splat(0)
+                for pair in range(points // 2):
+                    even += splat(gains[2 * pair]) * absolute(load(sums + at + 2 * pair * step))
+                    odd += splat(gains[2 * pair + 1]) * absolute(load(sums + at + (2 * pair + 1) * step))
+                store(bounds + at, at_least(even + odd, load(bounds + at)))
+    at = block.pitch - LANES  # the lanes past the last output hold anything
+    for channel in range(block.inputs):
+        store(bounds + channel * block.pitch + at, load_some(bounds + channel * block.pitch + at, block.outputs - at))
+
+
+cdef inline Py_ssize_t count_boxes(const Audit* audit, const Py_ssize_t* size) noexcept nogil:
+    cdef Py_ssize_t count = 1
+    cdef int axis
+    for axis in range(AXES):
+        count *= ceil_div(audit.pixels[axis], size[axis])
+    return count
+
+
+cdef Box find_box(const Audit* audit, const Py_ssize_t* size, Py_ssize_t index) noexcept nogil:
+    cdef Py_ssize_t parts
+    cdef Box box
+    cdef int axis
+    for axis in range(AXES - 1, -1, -1):
+        parts = ceil_div(audit.pixels[axis], size[axis])
+        box.start[axis] = index % parts * size[axis]
+        box.count[axis] = min(size[axis], audit.pixels[axis] - box.start[axis])
+        index //= parts
+    return box
+
+
+cdef void stage_input(const Pass* p, const Window* window, const Block* block, const Box* pixels,
+                      real* staged) noexcept nogil:
+    cdef Box region = region_of(window, pixels)
+    region.start[CHANNEL], region.count[CHANNEL] = block.input, block.inputs
+    stage(staged, &p.x, window, &region, &ZERO)
+
+
+cdef void copy_dy(const Pass* p, const Block* block, Box pixels, Py_ssize_t first, Py_ssize_t pitch,
+                  real* staged) noexcept nogil:
+    """Up to `pitch` outputs of the block, from its `first`."""
+    pixels.start[CHANNEL], pixels.count[CHANNEL] = block.output + first, min(pitch, block.outputs - first)
+    cdef Tensor source = moved(&p.dy, pixels.start), target = channels_last(staged, pixels.count, pitch)
+    copy(&target, &source, pixels.count)
+
+
+cdef Window sample_window(const Window* window) noexcept nogil:
+    """It stages a sample's input as [tap, pixel, channel]."""
+    cdef Window own = window[0]
+    cdef Py_ssize_t step = SAMPLE * LANES
+    cdef int i
+    for i in range(2, -1, -1):
+        own.axis[i].segments, own.axis[i].spacing = own.axis[i].kernel, own.axis[i].stride
+        own.axis[i].step, own.axis[i].segment_step = LANES if i == 2 else SAMPLE * LANES, step
+        step *= own.axis[i].kernel
+    own.batch_step = step
+    return own
+
+
+cdef inline vec take_size(const real* value, vec* fraction) noexcept nogil:
+    cdef vec size = absolute(load(value))
+    fraction[0] = at_least(fraction[0], absolute(size - nearest(size)))
+    return size
+
+
+cdef inline void weigh_vector(bint is_first, const Audit* audit, const Block* block, Doubts* doubts,
+                              Py_ssize_t vector) noexcept nogil:
+    """Take a sample's products off what is missing. Whole x and dy stay in doubt, since their sums must be exact."""
+    cdef vec dy[SAMPLE]
+    cdef vec fraction = splat(0) if is_first else load(doubts.fractions + vector * LANES), bound, even, odd, most
+    cdef Py_ssize_t channel, tap, at, inputs = doubts.inputs[vector], taps = doubts.taps, pitch = block.pitch
+    cdef const real* x
+    cdef const real* sums = block.taps
+    cdef real* missing = doubts.missing
+    # A sum that one product dominates absorbs the others with a rounding each, so its own size counts only in part.
+    cdef vec own_share = splat(1.0 / 4 if count_points(audit.lines) > 16 else 1.0 / 16)
+    cdef int i
+    for i in range(SAMPLE):
+        dy[i] = take_size(audit.dy + i * pitch + vector * LANES, &fraction)
+    store(doubts.fractions + vector * LANES, fraction)
+    for channel in range(block.inputs):
+        if not inputs >> channel & 1:
+            continue
+        bound, most = load(doubts.bounds + channel * pitch + vector * LANES), splat(0)
+        x, at = audit.staged + channel, channel * taps * pitch + vector * LANES
+        for tap in range(taps):
+            even, odd = (bound, own_share * absolute(load(sums + at))) if is_first else (load(missing + at), splat(0))
+            for i in range(SAMPLE // 2):
+                even -= splat(x[2 * i * LANES]) * dy[2 * i]
+                odd += splat(x[(2 * i + 1) * LANES]) * dy[2 * i + 1]
+            store(missing + at, even - odd)
+            most, x, at = at_least(most, even - odd), x + SAMPLE * LANES, at + pitch
+        if lane(doubts.x_fractions, channel) == 0:
+            most = at_least(most, select(equal(fraction, splat(0)), bound, splat(0)))
+        inputs ^= <Py_ssize_t>(not any_lane(less(splat(0), most))) << channel
+    doubts.inputs[vector] = inputs
+
+
+cdef bint weigh_sample(const Pass* p, const Audit* audit, const Block* block, Doubts* doubts, const Box* pixels,
+                       bint is_first) noexcept nogil:
+    """Returns whether doubts remain."""
+    cdef Window window = sample_window(&p.window)
+    cdef Py_ssize_t i, left = 0
+    cdef vec fractions = doubts.x_fractions
+    if pixels.count[WIDTH] < SAMPLE:
+        memset(audit.staged, 0, doubts.taps * SAMPLE * LANES * REAL_BYTES)
+        memset(audit.dy, 0, SAMPLE * block.pitch * REAL_BYTES)
+    stage_input(p, &window, block, pixels, audit.staged)
+    copy_dy(p, block, pixels[0], 0, block.pitch, audit.dy)
+    for i in range(doubts.taps * SAMPLE):
+        store(audit.staged + i * LANES, take_size(audit.staged + i * LANES, &fractions))
+    doubts.x_fractions = fractions
+    for i in range(doubts.vectors):
+        if is_first:
+            weigh_vector(True, audit, block, doubts, i)
+        elif doubts.inputs[i]:
+            weigh_vector(False, audit, block, doubts, i)
+        left |= doubts.inputs[i]
+    return left != 0
+
+
+cdef Py_ssize_t scattering_step(Py_ssize_t count) noexcept nogil:
+    """A step that visits each of `count` things once, and spreads its first visits evenly."""
+    cdef Py_ssize_t step = <Py_ssize_t>(0.382 * count), a = 0, b
+    while a != 1:
+        step += 1
+        a, b = count, step
+        while b:
+            a, b = b, a % b
+    return step
+
+
+cdef bint dispel_doubts(const Pass* p, const Audit* audit, const Block* block, Doubts* doubts) noexcept nogil:
+    """Errors grow as the root of the pixels, and so do the samples that ordinary data needs. False if doubts remain."""
+    cdef Py_ssize_t size[AXES]
+    cdef Py_ssize_t axis, i, index = 0
+    for axis in range(AXES):
+        size[axis] = SAMPLE if axis == WIDTH else 1
+        index = index * ceil_div(audit.pixels[axis], size[axis]) + (audit.pixels[axis] - 1) // 2 // size[axis]
+    cdef Py_ssize_t count = count_boxes(audit, size), step = scattering_step(count)
+    cdef Box pixels
+    for i in range(min(count, <Py_ssize_t>(4 * sqrt(count)))):
+        pixels = find_box(audit, size, index)
+        if not weigh_sample(p, audit, block, doubts, &pixels, i == 0):
+            return True
+        index = (index + step) % count
+    return False
+
+
+cdef Py_ssize_t list_doubts(const Pass* p, const Block* block, Py_ssize_t inputs, const Py_ssize_t* taps,
+                            Py_ssize_t* a_rows, Py_ssize_t* c_rows) noexcept nogil:
+    cdef Py_ssize_t count = count_taps(&p.window), rows = 0, tap, channel
+    for tap in range(count):
+        for channel in range(block.inputs):
+            if inputs >> channel & 1:
+                a_rows[rows], c_rows[rows] = taps[tap] + channel, (channel * count + tap) * block.pitch
+                rows += 1
+    return rows
+
+
+cdef void sum_band(const Pass* p, const Audit* audit, const Block* block, const Doubts* doubts, const Box* band,
+                   bint is_first) noexcept nogil:
+    """Neighbouring vectors with the same doubts share a panel."""
+    cdef Py_ssize_t* taps = doubts.inputs + doubts.vectors
+    cdef Py_ssize_t* a_rows = taps + list_taps(&p.window, p.window.axis[2].kernel, taps)
+    cdef Py_ssize_t* c_rows = a_rows + LANES * doubts.taps
+    cdef Py_ssize_t* x_lines = c_rows + LANES * doubts.taps
+    cdef Py_ssize_t lines = list_lines(&p.window, band, x_lines), first = 0, end, i
+    cdef Py_ssize_t* dy_lines = x_lines + lines
+    cdef Product product
+    clear_product(&product)
+    product.taps, product.depth, product.accumulate = lines, band.count[WIDTH], True
+    product.a, product.a_taps, product.a_step = audit.staged, x_lines, output_step(&p.window.axis[2])
+    product.a_rows, product.b, product.b_taps, product.c_rows = a_rows, audit.dy, dy_lines, c_rows
+    stage_input(p, &p.window, block, band, audit.staged)
+    while first < doubts.vectors:
+        end = first + 1
+        while end < min(doubts.vectors, first + audit.panel // LANES) and doubts.inputs[end] == doubts.inputs[first]:
+            end += 1
+        if doubts.inputs[first]:
+            product.rows = list_doubts(p, block, doubts.inputs[first], taps, a_rows, c_rows)
+            product.columns = product.panel = product.b_step = (end - first) * LANES
+            product.c = block.taps + first * LANES
+            if is_first:
+                fetch_add(&redone, product.rows * min(product.columns, block.outputs - first * LANES))
+                for i in range(product.rows):
+                    memset(product.c + c_rows[i], 0, product.columns * REAL_BYTES)
+            for i in range(lines):
+                dy_lines[i] = i * product.depth * product.panel
+            copy_dy(p, block, band[0], first * LANES, product.panel, audit.dy)
+            multiply_in_passes(multiply, &product, max(1, audit.pass_pixels // product.depth), audit.pass_pixels)
+        first = end
+
+
+cdef void check_block(const Pass* p, const Audit* audit, const Block* block) noexcept nogil:
+    cdef Doubts doubts
+    cdef Py_ssize_t i
+    cdef Box band
+    doubts.taps, doubts.vectors, doubts.inputs = count_taps(&p.window), block.pitch // LANES, audit.tables
+    doubts.fractions, doubts.bounds = audit.work, audit.work + block.pitch
+    doubts.missing, doubts.x_fractions = doubts.bounds + LANES * block.pitch, splat(0)
+    for i in range(doubts.vectors):
+        doubts.inputs[i] = (1 << block.inputs) - 1
+    set_bounds(p, audit, block, doubts.bounds)
+    if not dispel_doubts(p, audit, block, &doubts):
+        for i in range(count_boxes(audit, audit.band)):
+            band = find_box(audit, audit.band, i)
+            sum_band(p, audit, block, &doubts, &band, i == 0)
+
+
+def summed_directly():
+    """How many elements of dw were summed directly since this module was loaded."""
+    return redone
+
+
+EXPORTS = {"check_block": <size_t>check_block}

@@ -1,0 +1,177 @@
+"""Sums up each group's packed weights in the profile that winograd_guard.pxd describes."""
+
+from libc.math cimport INFINITY
+from libc.string cimport memset
+
+from fastconv._kernels.simd cimport (
+    LANES, REAL_BYTES, absolute, any_lane, at_least, at_most, equal, ivec, lane, less, less_equal, load, nearest, real,
+    select, splat, store, vec,
+)
+from fastconv._kernels.team cimport Team, borrow_scratch, read_team, return_scratch, spread
+from fastconv._kernels.tensor cimport ceil_div, round_up
+from fastconv._kernels.winograd_guard cimport LEAST_SUM, LEAST_TERMS, largest, least_size, profile_size, surest
+
+cdef enum:
+    # In a trained ResNet-18, a filter's taps differ by up to 6 times, and a channel's shares of the filters by 16.
+    TAP_SPREAD = 16
+    CHANNEL_SPREAD = 32
+    LEAST_SURE = 16        # one part in this many of the weights must be in channels that every filter reads
+    NEGLIGIBLE = 128       # a weight this many times below the expected least of its kernel counts as zero
+    TERMS_PER_ZERO = 40    # the more weights are zero, the more terms a window needs to meet one that is not
+    MAGNIFIED = 1 << 24    # keeps denormal input from vanishing in the guard's products
+    PARALLEL_ELEMENTS = 1 << 16
+
+cdef struct Survey:
+    const real* plain
+    Py_ssize_t channels, taps, panel
+    real* findings  # for each panel: `Findings`, then each channel's least and largest share of a filter
+    Py_ssize_t step
+
+cdef struct Findings:
+    real zeros  # the largest share of a filter's weights that are zero; infinite if a filter is unfit
+    real least  # the least sum of a filter that is not all zeros
+
+
+cdef inline real least_lane(vec v) noexcept nogil:
+    cdef real least = lane(v, 0)
+    cdef int i
+    for i in range(1, LANES):
+        least = min(least, lane(v, i))
+    return least
+
+
+cdef inline void add_kernel(int taps, const real* w, Py_ssize_t panel, real* tap_sums, real* size,
+                            real* holed) noexcept nogil:
+    """Of one channel and one vector of filters. `holed` counts the kernels that have a zero."""
+    cdef vec total = splat(0), least = splat(INFINITY), value
+    cdef int tap
+    for tap in range(taps):
+        value = absolute(load(w + tap * panel))
+        total, least = total + value, at_most(least, value)
+        store(tap_sums + tap * panel, load(tap_sums + tap * panel) + value)
+    store(size, total)
+    store(holed, load(holed) + select(less(least * splat(<real>NEGLIGIBLE * taps * taps), total), splat(1), splat(0)))
+
+
+cdef bint has_whole_filter(const Survey* s, const real* w, ivec is_whole) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(s.channels * s.taps):
+        is_whole &= equal(load(w + i * s.panel), nearest(load(w + i * s.panel)))
+        if not any_lane(is_whole):
+            return False
+    return True
+
+
+cdef vec judge_filters(const Survey* s, const real* w, const real* tap_sums, vec holed,
+                       Findings* found) noexcept nogil:
+    """Add one vector of filters to the findings. Returns one over the sum of each, or 0 if that is 0."""
+    cdef vec total = splat(0), low = splat(INFINITY), high = splat(0), value
+    cdef Py_ssize_t tap
+    for tap in range(s.taps):
+        value = load(tap_sums + tap * s.panel)
+        total, low, high = total + value, at_most(low, value), at_least(high, value)
+    cdef ivec is_used = ~equal(total, splat(0))
+    cdef ivec is_even = less_equal(high, splat(TAP_SPREAD) * low) & less(total, splat(INFINITY))
+    if any_lane(is_used & ~(is_even & less(splat(least_size()), total))) or has_whole_filter(s, w, is_used):
+        found.zeros = INFINITY
+    # If a share z of the kernels has a zero, then at most z / (1 - z) / taps of the weights are zeros.
+    found.zeros = max(found.zeros, -least_lane(-holed / ((splat(s.channels) - holed) * splat(s.taps))))
+    found.least = min(found.least, least_lane(select(is_used, total, splat(INFINITY))))
+    return select(is_used, splat(1) / total, splat(0))
+
+
+cdef void survey_panel(const void* context, Py_ssize_t task, char* scratch) noexcept nogil:
+    """Scratch has a row of the panel's width for `factors`, for each tap and for each channel."""
+    cdef const Survey* s = <const Survey*>context
+    cdef Py_ssize_t channel, vector, at, panel = s.panel, vectors = s.panel // LANES
+    cdef const real* w = s.plain + task * s.channels * s.taps * panel
+    cdef real* factors = <real*>scratch
+    cdef real* tap_sums = factors + panel
+    cdef real* sizes = tap_sums + s.taps * panel
+    cdef Findings* found = <Findings*>(s.findings + task * s.step)
+    cdef real* shares = <real*>(found + 1)
+    cdef vec low, high, factor, share
+    memset(scratch, 0, (1 + s.taps) * panel * REAL_BYTES)
+    for channel in range(s.channels):
+        for vector in range(vectors):
+            at = vector * LANES
+            if s.taps == 9:
+                add_kernel(9, w + channel * 9 * panel + at, panel, tap_sums + at, sizes + channel * panel + at,
+                           factors + at)
+            else:
+                add_kernel(s.taps, w + channel * s.taps * panel + at, panel, tap_sums + at,
+                           sizes + channel * panel + at, factors + at)
+    found.zeros, found.least = 0, 1
+    for vector in range(vectors):
+        at = vector * LANES
+        store(factors + at, judge_filters(s, w + at, tap_sums + at, load(factors + at), found))
+    for channel in range(s.channels):
+        low, high = splat(1), splat(0)
+        for vector in range(vectors):
+            factor = load(factors + vector * LANES)
+            share = factor * load(sizes + channel * panel + vector * LANES)
+            low, high = at_most(low, select(equal(factor, splat(0)), splat(1), share)), at_least(high, share)
+        shares[channel], shares[s.channels + channel] = least_lane(low), -least_lane(-high)
+
+
+cdef void write_profile(const Survey* s, const real* findings, Py_ssize_t panels, real terms,
+                        real* profile) noexcept nogil:
+    """Join the findings of one group's panels."""
+    cdef real* low = surest(profile)
+    cdef real* high = largest(profile, s.channels)
+    cdef const Findings* found
+    cdef const real* shares
+    cdef real zeros = 0, least = 1, sure = 0, total = 0
+    cdef Py_ssize_t panel, channel
+    memset(profile, 0, profile_size(s.channels) * REAL_BYTES)
+    for channel in range(s.channels):
+        low[channel] = 1
+    for panel in range(panels):
+        found = <const Findings*>(findings + panel * s.step)
+        zeros, least, shares = max(zeros, found.zeros), min(least, found.least), <const real*>(found + 1)
+        for channel in range(s.channels):
+            low[channel] = min(low[channel], shares[channel])
+            high[channel] = max(high[channel], shares[s.channels + channel])
+    for channel in range(s.channels):
+        low[channel] = MAGNIFIED * min(high[channel], CHANNEL_SPREAD * low[channel])
+        high[channel] *= MAGNIFIED
+        sure, total = sure + low[channel], total + high[channel]
+    if zeros < 0.5 and LEAST_SURE * sure >= total:
+        profile[LEAST_TERMS], profile[LEAST_SUM] = terms + TERMS_PER_ZERO * zeros, MAGNIFIED * least_size() / least
+
+
+cdef struct Groups:
+    Survey survey
+    real* profiles
+    Py_ssize_t count, panels
+    real terms
+
+
+cdef void write_profiles(const void* context, Py_ssize_t task, char* scratch) noexcept nogil:
+    cdef const Groups* groups = <const Groups*>context
+    cdef const Survey* s = &groups.survey
+    cdef Py_ssize_t group
+    for group in range(groups.count):
+        write_profile(s, s.findings + group * groups.panels * s.step, groups.panels, groups.terms,
+                      groups.profiles + group * profile_size(s.channels))
+
+
+def profile_weights(real[::1] packed, Py_ssize_t at, Py_ssize_t groups, Py_ssize_t channels, Py_ssize_t taps,
+                    Py_ssize_t panels, Py_ssize_t panel, double terms, target):
+    """Write each group's profile from `at` on. `packed` starts with the panels of plain weights."""
+    cdef Groups all_groups
+    cdef Survey* s = &all_groups.survey
+    cdef Team team
+    s.plain, s.channels, s.taps, s.panel, s.step = &packed[0], channels, taps, panel, 2 + 2 * channels
+    all_groups.profiles, all_groups.count, all_groups.panels = &packed[at], groups, panels // groups
+    all_groups.terms = terms
+    owner = borrow_scratch(panels * s.step * REAL_BYTES, <char**>&s.findings)
+    read_team(target, &team)
+    team.scratch_bytes = round_up((1 + taps + channels) * panel * REAL_BYTES, 64)
+    team.burst = ceil_div(1 << 26, channels * taps * panel)
+    if panels == 1 or panels * channels * taps * panel < PARALLEL_ELEMENTS:
+        team.size = team.active = 1
+    spread(survey_panel, s, panels, &team)
+    team.size = team.active = 1
+    spread(write_profiles, &all_groups, 1, &team)  # as a task, it runs in the kernels' floating-point mode
+    return_scratch(owner)
