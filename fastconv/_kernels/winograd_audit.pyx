@@ -7,8 +7,8 @@ from fastconv._kernels.copy cimport channels_last, copy_t, stage_t
 from fastconv._kernels.gemm cimport Product, clear_product, multiply_in_passes, multiply_t
 from fastconv._kernels.partials cimport list_lines
 from fastconv._kernels.simd cimport (
-    LANES, REAL_BYTES, absolute, any_lane, at_least, equal, lane, less, load, load_some, nearest, select, sibling, splat,
-    store, vec,
+    LANES, REAL_BYTES, absolute, any_lane, at_least, equal, lane, less, load, load_some, nearest, select, sibling,
+    splat, store, vec,
 )
 from fastconv._kernels.team cimport fetch_add
 from fastconv._kernels.tensor cimport AXES, CHANNEL, WIDTH, Box, Tensor, ceil_div, moved
@@ -136,7 +136,7 @@ cdef inline void weigh_vector(bint is_first, const Audit* audit, const Block* bl
     """Take a sample's products off what is missing. Whole x and dy stay in doubt, since their sums must be exact."""
     cdef vec dy[SAMPLE]
     cdef vec fraction = splat(0) if is_first else load(doubts.fractions + vector * LANES), bound, even, odd, most
-    cdef Py_ssize_t channel, tap, at, inputs = doubts.inputs[vector], taps = doubts.taps, pitch = block.pitch
+    cdef Py_ssize_t channel, _, at, inputs = doubts.inputs[vector], taps = doubts.taps, pitch = block.pitch
     cdef const real* x
     cdef const real* sums = block.taps
     cdef real* missing = doubts.missing
@@ -151,7 +151,7 @@ cdef inline void weigh_vector(bint is_first, const Audit* audit, const Block* bl
             continue
         bound, most = load(doubts.bounds + channel * pitch + vector * LANES), splat(0)
         x, at = audit.staged + channel, channel * taps * pitch + vector * LANES
-        for tap in range(taps):
+        for _ in range(taps):
             even, odd = (bound, own_share * absolute(load(sums + at))) if is_first else (load(missing + at), splat(0))
             for i in range(SAMPLE // 2):
                 even -= splat(x[2 * i * LANES]) * dy[2 * i]

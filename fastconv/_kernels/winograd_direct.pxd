@@ -30,7 +30,7 @@ cdef inline void store_pixel(const Run* run, const real* sums, Py_ssize_t at, Py
         store_output(run, value, at + channel, addend_at + channel, run.channels - channel)
 
 
-cdef inline void sum_queue(multiply_t multiply, const Queue* queue, const Run* run, const real* staged, const real* w,
+cdef inline void sum_queue(multiply_t multiply, Queue* queue, const Run* run, const real* staged, const real* w,
                            Py_ssize_t channels, Py_ssize_t taps, const Py_ssize_t* offsets) noexcept nogil:
     """`w` is [channel, tap, column]. `offsets` has those of the taps in the input, and then in `w`."""
     cdef vec sums[QUEUED * MOST_VECTORS]
@@ -38,8 +38,7 @@ cdef inline void sum_queue(multiply_t multiply, const Queue* queue, const Run* r
     cdef Product p
     clear_product(&p)
     p.rows, p.columns, p.taps, p.depth = queue.count, ceil_div(run.channels, LANES) * LANES, taps, channels
-    p.a, p.a_taps, p.a_step = staged, offsets, 1
-    p.a_rows = queue.inputs
+    p.a, p.a_rows, p.a_taps, p.a_step = staged, queue.inputs, offsets, 1
     p.b, p.b_taps, p.b_step, p.panel = w, offsets + taps, taps * run.pitch, run.pitch
     p.c, p.c_row_step = <real*>sums, run.pitch
     multiply_in_passes(multiply, &p, max(1, terms // depth), depth)

@@ -150,9 +150,7 @@ cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scr
     block.outputs, block.pitch, block.taps = share.outputs, biases, <real*>(scratch + job.x_points)
     block.point_step, block.part_step = job.sum_step, share.inputs * biases
     cdef Audit audit
-    audit.lines = job.lines
-    audit.pixels = job.pixels
-    audit.band = job.band
+    audit.lines, audit.pixels, audit.band = <Line*>job.lines, <Py_ssize_t*>job.pixels, <Py_ssize_t*>job.band
     audit.panel, audit.pass_pixels, audit.tables = job.panel, job.pass_tiles, <Py_ssize_t*>(scratch + job.tables)
     audit.staged, audit.dy = <real*>(scratch + job.staged), <real*>(scratch + job.dy_points)
     audit.work = block.taps + LANES * taps * biases

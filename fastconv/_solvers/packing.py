@@ -27,7 +27,7 @@ class Panels(NamedTuple):
     rotated: str = ""
     #: Winograd's lines along the height and the width, if its transformed weights follow the panels.
     winograd: tuple[Line, ...] = ()
-    #: Unless 0, a profile of each group ends the pack, and asks this many terms of a window: winograd_guard.pxd.
+    #: Unless 0, each group's profile (winograd_guard.pxd) follows, and asks this many terms of a window.
     least_terms: float = 0
 
     def lanes(self, problem: ConvProblem) -> int:

@@ -151,7 +151,7 @@ class Winograd(BoxedSolver[WinogradConfig]):
 
 
 class WinogradWeights(PartialSolver[GradientConfig]):
-    """The kernel sums doubtful taps directly. If its result is not finite, the caller runs a direct solver."""
+    """The kernel sums doubtful taps directly. If dw is not finite, the caller runs a direct solver."""
 
     direct = False
 

@@ -1,4 +1,4 @@
-"""On Winograd's solvers each output's error follows its own window, and ordinary data keeps the transforms."""
+"""On Winograd each output's error follows its own window, and ordinary data keeps the transforms."""
 
 import numpy as np
 import pytest

@@ -144,7 +144,7 @@ class Case:
 
     @cached_property
     def fractional(self):
-        """Winograd's guards sum whole numbers directly. This twin's second array is fit for the transforms."""
+        """Winograd's guards sum whole numbers directly. This twin has fractions in its second array."""
         second = np.asarray(self.args[1])
         if second.dtype.kind != "f":
             return self

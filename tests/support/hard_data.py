@@ -1,4 +1,4 @@
-"""Inputs and weights that transforms would spoil, and the rule that each output's error follows its own window."""
+"""Inputs and weights that transforms would spoil, and the error of each output in its own window."""
 
 import numpy as np
 
