@@ -27,7 +27,7 @@ else:
             return _import_module(f"fastconv.{name}")
         if not name.startswith("_") or name in ("__all__", "__version__"):
             public = _import_module("fastconv._public")
-            globals().update({each: getattr(public, each) for each in ("__all__", *public.__all__)})
+            globals().update({each: getattr(public, each, None) for each in ("__all__", *public.__all__)})
         if name not in globals():
             raise AttributeError(f"module 'fastconv' has no attribute {name!r}")
         return globals()[name]

@@ -21,11 +21,11 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._api.dispatch import vjp
-from fastconv._api.elementwise import Differentiable, Elementwise
-from fastconv._api.inputs import Array, as_array
-from fastconv._api.post import RELU, Op, Program, as_ops, plain, with_operand
-from fastconv._api.quantize import Quantize
+from fastconv._api.elementwise import Differentiable, Elementwise, Quantize
+from fastconv._api.inputs import as_array
+from fastconv._api.post import Instructions, PostOp, as_ops, instruction
+from fastconv._api.vjp import vjp
+from fastconv._core.dtypes import KNOWN, Array
 from fastconv._core.device import on_device
 from fastconv._core.quantized import Quantized
 
@@ -50,7 +50,7 @@ def _without_arguments(function: _F) -> _F:
 def _maker(function: _F) -> _F:
     if not function.__code__.co_argcount:
         function = _without_arguments(function)
-    Op.makers[function.__name__] = function
+    PostOp.makers[function.__name__] = function
     function._vjp = partial(_vjp_by_name, function.__name__)  # type: ignore[attr-defined]
     return function
 
@@ -68,7 +68,7 @@ def _number(name: str, value: Any) -> float:
 
 
 def _operand(name: str, value: ArrayLike) -> Array | float:
-    if type(value) is not np.ndarray and on_device(value):
+    if (value.dtype in KNOWN) if type(value) is np.ndarray else on_device(value):
         return cast(Array, value)
     array = as_array(name, value)
     return float(array) if np.isscalar(value) else array
@@ -84,34 +84,34 @@ def _per_channel(name: str, value: ArrayLike) -> Array | float:
 
 
 def _activation(name: str, *args: float) -> Elementwise:
-    return Differentiable(name, args, (plain(name.upper(), *args),))
+    return Differentiable(name, args, (instruction(name, name.upper(), *args),))
 
 
 def _binary(name: str, code: str, a: ArrayLike | Quantized, alpha: float = 1.0) -> Elementwise:
     if isinstance(a, Quantized):
-        return Elementwise(name, (a,), _with_quantized(code, a, alpha))
+        return Elementwise(name, (a,), _with_quantized(name, code, a, alpha))
     operand = _operand("a", a)
-    return Elementwise(name, (operand,), (with_operand(code, operand, alpha),))
+    return Elementwise(name, (operand,), (instruction(name, code, alpha, operand),))
 
 
-def _with_quantized(code: str, a: Quantized, alpha: float) -> Program:
+def _with_quantized(name: str, code: str, a: Quantized, alpha: float) -> Instructions:
     """A sum reads the integers where they are. Other ops get a copy of the real values."""
     if code != "ADD" or a.axis is not None:
-        return (with_operand(code, _operand("a", a.dequantize()), alpha),)
-    step = with_operand(code, a.values, alpha * a.scale)
-    return (step, with_operand(code, float(-a.zero_point), alpha * a.scale)) if a.zero_point else (step,)
+        return (instruction(name, code, alpha, _operand("a", a.dequantize())),)
+    step = instruction(name, code, alpha * a.scale, a.values)
+    return (step, instruction(name, code, alpha * a.scale, float(-a.zero_point))) if a.zero_point else (step,)
 
 
 @_maker
 def relu() -> Elementwise:
     """``max(x, 0)``."""
-    return Differentiable("relu", (), (RELU,))
+    return Differentiable("relu", (), (instruction("relu", "CLIP", 0.0, math.inf),))
 
 
 @_maker
 def relu6() -> Elementwise:
     """``min(max(x, 0), 6)``."""
-    return Differentiable("relu6", (), (plain("CLIP", 0.0, 6.0),))
+    return Differentiable("relu6", (), (instruction("relu6", "CLIP", 0.0, 6.0),))
 
 
 @_maker
@@ -244,7 +244,7 @@ def linear(scale: ArrayLike, shift: ArrayLike) -> Elementwise:
             [10.5, 20.5]]])
     """
     factor, term = _per_channel("scale", scale), _per_channel("shift", shift)
-    steps = with_operand("MUL", factor, per_channel=True), with_operand("ADD", term, per_channel=True)
+    steps = instruction("linear", "MUL", 1.0, factor, True), instruction("linear", "ADD", 1.0, term, True)
     return Differentiable("linear", (factor, term), steps)
 
 
@@ -252,7 +252,7 @@ def linear(scale: ArrayLike, shift: ArrayLike) -> Elementwise:
 def prelu(slope: ArrayLike) -> Elementwise:
     """``x`` where positive, else ``slope * x``, with one slope or one per channel."""
     slopes = _per_channel("slope", slope)
-    return Elementwise("prelu", (slopes,), (with_operand("PRELU", slopes, per_channel=True),))
+    return Elementwise("prelu", (slopes,), (instruction("prelu", "PRELU", 1.0, slopes, True),))
 
 
 @_maker
@@ -275,9 +275,9 @@ def add(a: ArrayLike | Quantized, scale: float = 1.0) -> Elementwise:
     """
     factor = 1.0 if type(scale) is float and scale == 1.0 else _number("scale", scale)
     if isinstance(a, Quantized):
-        return Elementwise("add", (a, factor), _with_quantized("ADD", a, factor))
+        return Elementwise("add", (a, factor), _with_quantized("add", "ADD", a, factor))
     operand = _operand("a", a)
-    return Elementwise("add", (operand, factor), (with_operand("ADD", operand, factor),))
+    return Elementwise("add", (operand, factor), (instruction("add", "ADD", factor, operand),))
 
 
 @_maker
@@ -334,4 +334,4 @@ def quantize(scale: float, zero_point: int = 0, dtype: DTypeLike = np.int8) -> Q
     return Quantize(scale, zero_point, dtype)
 
 
-__all__ = list(Op.makers)
+__all__ = list(PostOp.makers)

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._api.inputs import Array, as_array, common_type
+from fastconv._api.inputs import as_array
+from fastconv._core.dtypes import Array, common_type
 from fastconv._core import checks
 
 

@@ -1,81 +1,44 @@
 """`conv` and `conv_transpose`."""
 
-from collections.abc import Hashable
-from functools import partial
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._api import quantized_conv
-from fastconv._api.call import Call, Described, checked_bias
-from fastconv._api.dispatch import cuda_calls, described_by, runs_on_device
-from fastconv._api.inputs import Array, apart, as_array
-from fastconv._api.post import Post, as_ops, instructions_of
-from fastconv._api.quantized_conv import is_quantized
-from fastconv._core.cache import BoundedCache
+from fastconv._api.explain import explainable
+from fastconv._api.inputs import as_operand, as_out
+from fastconv._api.post import Post, as_ops, joined, quantized_type
+from fastconv._core.dtypes import Array
 from fastconv._core.quantized import Quantized
+from fastconv._graph.graph import Graph
+from fastconv._graph.ops.conv import Conv, convolve
 from fastconv._graph.ops.geometry import Options
 from fastconv._graph.ops.window import Padding, PerAxis
-from fastconv._kernels.runtime.arrays import fingerprint
-from fastconv._planner import circumstances
-
-_calls: BoundedCache[Hashable, Call] = BoundedCache(256)
-
-
-def describe_conv(
-    x: ArrayLike | Quantized,
-    w: ArrayLike | Quantized,
-    bias: ArrayLike | None = None,
-    *,
-    post: Post = None,
-    dtype: DTypeLike | None = None,
-    out: Array | None = None,
-    method: str = "auto",
-    workers: int | None = None,
-    **options: Any,
-) -> Described:
-    if is_quantized(x, w, ops := as_ops(post)):
-        options.update(dtype=dtype, method=method, workers=workers)
-        return quantized_conv.describe(describe_conv, x, w, bias, ops, out, options)
-    x, w = as_array("x", x), as_array("w", w)
-    geometry = Options.of(w.shape, **options).geometry(x.shape)
-    checked_bias(bias, geometry.y.channels)
-    if post is not None:
-        instructions_of(ops, geometry.frame.shape(geometry.y), geometry.y.channels)
-    return Described.of(geometry, x, w.dtype, dtype, out, method, workers)
+from fastconv._graph.values import Value
+from fastconv._kernels.runtime.cache import Compiled
+from fastconv._planner.cache import compiled
 
 
-def run_once(call: Call, x: Array, w: Array, bias: Array | None, post: Post, out: Array | None) -> Array:
-    """Pack the weights and run. Nothing of them is kept."""
-    program = () if post is None else instructions_of(as_ops(post), call.shape, call.channels)
-    if out is not None:  # a pack may borrow its weights
-        w = apart(w, out)
-        bias = None if bias is None else apart(bias, out)
-    return call.run(x, call.pack(w, bias), program, out)
+def _build(
+    graph: Graph, x: Any, w: Any, bias: Value | None, post: Any, dtype: Any, method: str, workers: Any, **options: Any
+) -> Value:
+    op = Conv(Options.of(w.shape, **options), dtype, method, workers)
+    return convolve(graph, op, x, w, bias, post, graph.out)
 
 
-def _convolve(
-    x: Any, w: Any, bias: Any, post: Post, out: Array | None, options: dict[str, Any]
-) -> Array | Any:
-    if type(x) is not np.ndarray or type(w) is not np.ndarray or post is not None:
-        post = as_ops(post)
-        if type(x) is not np.ndarray and runs_on_device(x):
-            return cuda_calls().convolve(x, w, bias, post, out, options)
-        if is_quantized(x, w, post):
-            return quantized_conv.convolve(_convolve, x, w, bias, post, out, options)
-    x, w = as_array("x", x), as_array("w", w)
-    bias = None if bias is None else as_array("bias", bias)
-    key = fingerprint(x, w, bias, out, *options.values()), circumstances()
-    call = _calls.get(key)
-    if call is None:
-        call = Call(describe_conv(x, w, bias, out=out, **options))
-        if key[0] is not None:
-            _calls.keep(key, call)
-    return run_once(call, x, w, bias, post, out)
+_conv, _conv_transpose = compiled(_build), compiled(_build)
 
 
-@described_by(describe_conv)
+def _run(function: Compiled, x: Any, w: Any, bias: Any, post: Post, out: Any, options: dict[str, Any]) -> Any:
+    instructions, template = ((), None) if post is None else joined(as_ops(post))
+    arrays = as_operand("x", x), as_operand("w", w), None if bias is None else as_operand("bias", bias)
+    out = None if out is None else as_out(out)
+    if template is None:
+        return function.run((*arrays, instructions), out, options)
+    options["dtype"] = quantized_type(template, options["dtype"], out)
+    return template._with(function.run((*arrays, instructions), out, options))
+
+
+@explainable
 def conv(
     x: ArrayLike | Quantized,
     w: ArrayLike | Quantized,
@@ -160,10 +123,10 @@ def conv(
         "method": method,
         "workers": workers,
     }
-    return _convolve(x, w, bias, post, out, options)
+    return _run(_conv, x, w, bias, post, out, options)
 
 
-@described_by(partial(describe_conv, transposed=True))
+@explainable
 def conv_transpose(
     x: ArrayLike | Quantized,
     w: ArrayLike | Quantized,
@@ -226,4 +189,4 @@ def conv_transpose(
         "method": method,
         "workers": workers,
     }
-    return _convolve(x, w, bias, post, out, options)
+    return _run(_conv_transpose, x, w, bias, post, out, options)

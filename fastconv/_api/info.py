@@ -9,7 +9,7 @@ from fastconv._core.machine import available_isas, cpu_name, this_machine, usabl
 from fastconv._core.settings import get_config
 from fastconv._core.version import VERSION
 from fastconv._kernels.runtime.team import HAS_OPENMP
-from fastconv._planner import thread_count
+from fastconv._planner.target import thread_count
 from fastconv._planner.tuning.location import database_path
 
 

@@ -1,54 +1,62 @@
 """`Conv` and `ConvTranspose`: convolutions that own their weights and pack them once."""
 
-from collections.abc import Hashable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._api import quantized_layers
-from fastconv._api.call import Call, Described, checked_bias
-from fastconv._api.dispatch import Request
-from fastconv._api.inputs import Array, as_array, as_dtype
-from fastconv._api.integer_call import IntegerWeights
-from fastconv._api.post import Op, Post, Program, as_ops, instructions_of
-from fastconv._api.quantized_conv import Ending, is_quantized
-from fastconv._api.stored import (
-    PICKLE_FORMAT,
-    check_pickle_format,
-    frozen,
-    own_attributes,
-    restore_attributes,
-)
-from fastconv._api.stream import StreamState, StreamWindow, advance, check_timeless, framing_of
+from fastconv._api.explain import Prepared
+from fastconv._api.inputs import as_array, as_operand, as_out
+from fastconv._api.post import Post, PostOp, as_ops, joined, quantized_type
+from fastconv._api.stored import PICKLE_FORMAT, check_pickle_format, frozen, own_attributes, restore_attributes
 from fastconv._core import checks
-from fastconv._core.cache import BoundedCache
+from fastconv._core.dtypes import Array, DType, as_dtype
 from fastconv._core.quantized import Quantized
+from fastconv._graph.graph import Graph
+from fastconv._graph.ops import conv
 from fastconv._graph.ops.geometry import Options
 from fastconv._graph.ops.window import Padding, PerAxis
-from fastconv._kernels.runtime.arrays import fingerprint
-from fastconv._kernels.runtime.program import PostList
-from fastconv._planner import checked_method, circumstances
-
-#: A call, its packed weights, and the layer's own post-ops as instructions and as kernels read them.
-Ready = tuple[Call, Any, Program, PostList | None]
+from fastconv._graph.post import check_operand
+from fastconv._graph.values import Value
+from fastconv._planner.cache import compiled
+from fastconv._planner.target import checked_method
 
 
-def _owned(op: Op) -> Op:
+class Weighted(NamedTuple):
+    """A layer as a graph takes it. Its weights are constants, whose packs all of its programs share."""
+
+    op: conv.Conv
+    w: Any
+    bias: Value | None
+
+    def add_to(self, graph: Graph, x: Any, post: Any, dtype: DType | None, out: Value | None) -> Value:
+        """`dtype` is that of a `Quantized` result."""
+        op = self.op if dtype is None else self.op._replace(dtype=dtype)
+        return conv.convolve(graph, op, x, self.w, self.bias, post, out)
+
+
+def _build(layer: Weighted, graph: Graph, x: Any, post: Any, dtype: DType | None = None) -> Value:
+    return layer.add_to(graph, x, post, dtype, graph.out)
+
+
+def _owned(op: PostOp, channels: int) -> PostOp:
     """Values per channel are weights too, so the layer copies them. Operands stay the caller's."""
-    if not any(instruction.per_channel for instruction in op.instructions):
+    if not any(step.per_channel for step in op.instructions):
         return op
-    return Op.makers[op.name](*(frozen(arg) if isinstance(arg, np.ndarray) else arg for arg in op.args))
+    for step in op.instructions:
+        check_operand(op.name, np.shape(step.operand), True, (), channels)
+    return PostOp.makers[op.name](*(frozen(arg) if isinstance(arg, np.ndarray) else arg for arg in op.args))
 
 
-class Layer:
+_NO_OPTIONS: dict[str, Any] = {}
+
+
+class Layer(Prepared):
     """What `Conv` and `ConvTranspose` share."""
 
     # With no __dict__, setting an option, which would have no effect, is an error.
-    __slots__ = (
-        "__weakref__", "_bias", "_dtype", "_integers", "_is_quantized", "_method", "_ops", "_options",
-        "_packs", "_quantized", "_ready", "_streaming", "_w", "_workers",
-    )  # fmt: skip
+    __slots__ = ("_bias", "_ops", "_post", "_run", "_w", "_weighted")
     _transposed: bool
 
     def _set_up(
@@ -59,31 +67,28 @@ class Layer:
         dtype: DTypeLike | None,
         method: str,
         workers: int | None,
-        **options: Any,
+        **keywords: Any,
     ) -> None:
-        self._w: Array = frozen(as_array("w", w.values if isinstance(w, Quantized) else w))
-        self._options = Options.of(self._w.shape, transposed=self._transposed, **options)
-        channels = self._options.channels[1]
-        self._bias = None if (given := checked_bias(bias, channels)) is None else frozen(given)
-        self._ops = [_owned(op) for op in as_ops(post)]
-        instructions_of([op for op in self._ops if any(i.per_channel for i in op.instructions)], (), channels)
-        self._dtype = None if dtype is None else as_dtype(dtype)
-        self._integers, kind = None, "transposed" if self._transposed else "forward"
-        if isinstance(w, Quantized):
-            self._integers = IntegerWeights(w._with(self._w), self._bias, self._options)
-            kind = "integer" if str(method).startswith("integer") else kind
-        self._is_quantized = is_quantized(None, w, Ending.of(self._ops, self._dtype, None).ops)
-        self._method = checked_method(kind, method)
-        self._workers = checks.worker_count(workers)
-        self._ready: BoundedCache[Hashable, Ready] = BoundedCache(32)
-        self._packs: BoundedCache[Hashable, Any] = BoundedCache(4)
-        self._quantized: BoundedCache[Hashable, Any] = BoundedCache(64)
-        self._streaming: tuple[StreamWindow, Layer, Layer] | None = None
+        # PORT int8: Quantized w, and the integer solvers' names as method
+        self._w: Any = frozen(as_array("w", w))
+        options = Options.of(self._w.shape, transposed=self._transposed, **keywords)
+        self._bias: Array | None = None if bias is None else frozen(as_array("bias", bias))
+        if self._bias is not None:
+            conv.check_bias(self._bias.shape, options.channels[1])
+        self._ops = [_owned(op, options.channels[1]) for op in as_ops(post)]
+        self._post = joined(self._ops)
+        own_type = None if dtype is None else as_dtype(dtype)
+        if self._post[1] is not None:
+            quantized_type(self._post[1], own_type, None)
+        method = checked_method("transposed" if self._transposed else "forward", method)
+        op = conv.Conv(options, own_type, method, checks.worker_count(workers), prepared=True)
+        self._weighted = Weighted(op, Value.of(self._w), None if self._bias is None else Value.of(self._bias))
+        self._run = compiled(partial(_build, self._weighted)).run
 
     @property
     def w(self) -> Array | Any:
         """The layer's copy of its weights, read-only. It is an array or a `Quantized`."""
-        return self._w if self._integers is None else self._integers.w
+        return self._w
 
     @property
     def bias(self) -> Array | None:
@@ -109,24 +114,15 @@ class Layer:
         ndarray
             What the function returns.
         """
-        if type(x) is not np.ndarray or post is not None or self._is_quantized:
-            ops = as_ops(post)
-            if self._is_quantized or is_quantized(x, None, ops):
-                return quantized_layers.call(self, x, ops, out)
-            x = x if type(x) is np.ndarray else as_array("x", x)
-        key = fingerprint(x, out), circumstances()
-        call, packed, program, own = self._ready.get(key) or self._prepare(key, x, out)
-        if post is not None:
-            program += instructions_of(ops, call.shape, call.channels)
-        elif out is None:
-            y = call.allocate()
-            call.routine.run(x, y, call.axes, packed, own)
-            return y
-        return call.run(x, packed, program, out)
+        instructions, template = self._post if post is None else joined(self._ops + as_ops(post))
+        arguments, out = (as_operand("x", x), instructions), None if out is None else as_out(out)
+        if template is None:
+            return self._run(arguments, out, _NO_OPTIONS)
+        return template._with(self._run(arguments, out, {"dtype": quantized_type(template, self._weighted.op.dtype, out)}))
 
     def stream(
-        self, chunk: ArrayLike | Quantized, state: StreamState | None = None, *, post: Post = None
-    ) -> tuple[Array | Any, StreamState | None]:
+        self, chunk: ArrayLike | Quantized, state: Any = None, *, post: Post = None
+    ) -> tuple[Array | Any, Any]:
         """Apply a 1-D layer with ``padding="causal"`` to the next piece of a signal.
 
         Parameters
@@ -157,91 +153,33 @@ class Layer:
         >>> first, second
         (array([[10., 21.]]), array([[32.]]))
         """
-        framing, inner, causal = self._streaming = self._streaming or self._for_streams()
-        if isinstance(chunk, Quantized):
-            if chunk.axis is not None:
-                raise ValueError(f"chunk must have one scale, got one for each index of axis {chunk.axis}")
-            framing = framing._replace(scale=float(chunk.scale), zero_point=int(chunk.zero_point))
-        values = chunk.values if isinstance(chunk, Quantized) else as_array("chunk", chunk)
-        if state is None:
-            causal._options.geometry(values.shape, "chunk")
-        cells, state = advance(framing, values, state)
-        if cells is None:
-            inner, cells = causal, values[framing.cells(0, 0)]
-        return inner(chunk._with(cells) if isinstance(chunk, Quantized) else cells, post=post), state
-
-    def _for_streams(self) -> tuple[StreamWindow, "Layer", "Layer"]:
-        """Also the layer for a chunk joined to the cells before it, and one that takes an empty chunk."""
-        framing, options = framing_of(self._options)
-        check_timeless(self._ops, framing)
-        causal = self._options._replace(window=self._options.window._replace(padding="causal"))
-        return framing, self._twin(options), self._twin(causal)
-
-    def _twin(self, options: Options) -> "Layer":
-        """It shares the weights, and has none of a subclass's behaviour."""
-        twin: Layer = object.__new__(ConvTranspose if self._transposed else Conv)
-        for name in set(Layer.__slots__) - {"__weakref__"}:
-            setattr(twin, name, getattr(self, name))
-        twin._options, twin._streaming = options, None
-        twin._ready, twin._packs, twin._quantized = BoundedCache(64), BoundedCache(4), BoundedCache(64)
-        return twin
-
-    def _described(self, x: Array, out: Array | None, shape: tuple[int, ...] | None = None) -> Described:
-        """With `shape`, `x` gives only the type and the memory order."""
-        geometry = self._options.geometry(as_array("x", x).shape if shape is None else shape)
-        return Described.of(geometry, x, self._w.dtype, self._dtype, out, self._method, self._workers, True)
-
-    def _prepare(self, key: tuple[Hashable, Hashable], x: Array, out: Array | None) -> Ready:
-        ready = self._ready_for(Call(self._described(x, out)))
-        return ready if key[0] is None else self._ready.keep(key, ready)
-
-    def _ready_for(self, call: Call) -> Ready:
-        program = instructions_of(self._ops, call.shape, call.channels)
-        return call, self._packed(call), program, PostList(program, call.axes) if program else None
-
-    def _packed(self, call: Call) -> Any:
-        key = call.real, call.routine.pack_key, call.plan._target.flush_denormals
-        packed = self._packs.get(key)
-        if packed is None:
-            if len(self._packs) == self._packs.limit:
-                self._ready.clear()  # its entries would keep a forgotten pack alive
-            packed = self._packs.keep(key, call.pack(self._w, self._bias))
-        return packed
-
-    def _describe(self, x: Any, *, post: Post = None, out: Array | None = None) -> Request:
-        if self._is_quantized or is_quantized(x, None, as_ops(post)):
-            return quantized_layers.describe(self, x, as_ops(post), out)
-        described = self._described(as_array("x", x), out)
-        geometry = described.geometry
-        instructions_of([*self._ops, *as_ops(post)], geometry.frame.shape(geometry.y), geometry.y.channels)
-        return described.request
+        raise NotImplementedError  # PORT chain: streams
 
     def __getstate__(self) -> dict[str, Any]:
-        options = {**self._options.keywords(), "method": self._method, "workers": self._workers}
+        own = self._weighted.op
+        options = {**own.options.keywords(), "method": own.method, "workers": own.workers}
         post = [(op.name, op.args) for op in self._ops]
         return {
             "format": PICKLE_FORMAT,
             "w": self.w,
             "bias": self._bias,
             "post": post,
-            "options": {**options, "dtype": self._dtype},
+            "options": {**options, "dtype": own.dtype},
             **own_attributes(self, Layer),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_pickle_format(type(self).__name__, state.get("format"))
-        post = [Op.makers[name](*args) for name, args in state["post"]]
+        post = [PostOp.makers[name](*args) for name, args in state["post"]]
         w, bias = state["w"], state["bias"]
         if isinstance(w, Quantized) and bias is not None and bias.dtype.kind in "biu":
-            bias = (
-                bias if bias.dtype.name == "int32" else bias.astype(float)
-            )  # in format 1 the others are real
+            bias = bias if bias.dtype.name == "int32" else bias.astype(float)  # format 1 means the others as reals
         self._set_up(w, bias, post, **state["options"])
         restore_attributes(self, state)
 
     def __repr__(self) -> str:
         defaults = Options.of(self._w.shape, transposed=self._transposed).keywords()
-        changed = [f"{k}={v!r}" for k, v in self._options.keywords().items() if v != defaults[k]]
+        changed = [f"{k}={v!r}" for k, v in self._weighted.op.options.keywords().items() if v != defaults[k]]
         post = [f"post={self._ops}"] if self._ops else []
         return f"{type(self).__name__}({', '.join([f'<{self._w.dtype} {self._w.shape}>', *changed, *post])})"
 

@@ -4,7 +4,8 @@ import os
 
 from fastconv._core.problem import ConvProblem
 from fastconv._core.rnn import RnnProblem
-from fastconv._planner.tuning.trials import MOST_BYTES, array_bytes
+from fastconv._cli.samples import array_bytes
+from fastconv._planner.tuning.tuner import MOST_BYTES
 
 MOST_LAYERS = 1000
 MOST_FLOPS = 10**13

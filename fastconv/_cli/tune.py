@@ -4,18 +4,17 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from fastconv._api.dispatch import describe
+from fastconv._api.explain import node_of
 from fastconv._cli.bench import plan_fields, run_cases
 from fastconv._cli.cases import Case
 from fastconv._cli.output import Report, duration, print_json
 from fastconv._cli.workloads import Workload
 from fastconv._core.machine import cpu_name
 from fastconv._core.version import VERSION
-from fastconv._planner import thread_count
 from fastconv._planner.tuning import database
 from fastconv._planner.tuning.location import database_path
 from fastconv._planner.tuning.records import RECORDS, Record
-from fastconv._planner.tuning.tuner import tune_problem
+from fastconv._planner.tuning.tuner import tune_node
 
 _PATIENCE_SECONDS = 5.0
 
@@ -24,9 +23,8 @@ def tune(cases: Sequence[Case], args: argparse.Namespace) -> int:
     def measure(case: Case, workload: Workload) -> tuple[dict[str, Any], Sequence[str]]:
         workload.plan()
         call = workload.described
-        problem = describe("tune", call.func, *call.args, **call.keywords).problem
-        method = "auto" if problem.kind == "rnn_backward" else args.method
-        outcome = tune_problem(problem, method, thread_count(None), args.budget, args.exhaustive)
+        node = node_of("tune", call.func, *call.args, **call.keywords)
+        outcome = tune_node(node, args.budget, args.exhaustive)
         if outcome is None:
             raise ValueError("it is empty, or too large to search: see docs/tuning.md")
         default, gain = outcome.default.solver.name, outcome.default_seconds / outcome.seconds

@@ -12,7 +12,9 @@ from fastconv import reference
 from fastconv._cli.cases import Case
 from fastconv._core.problem import ConvProblem, Order
 from fastconv._core.rnn import RnnProblem
-from fastconv._planner.tuning.samples import Array, in_order, noise, relative_error, rnn_sample
+from fastconv._cli.samples import in_order, rnn_sample
+from fastconv._core.dtypes import Array
+from fastconv._planner.tuning.samples import noise, relative_error
 
 
 class Workload(NamedTuple):

@@ -1,7 +1,7 @@
 """The description of one convolution pass."""
 
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 Triple = tuple[int, int, int]
 
@@ -9,6 +9,23 @@ Triple = tuple[int, int, int]
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
 #: Kernels see every array as five axes.
 BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH = range(5)
+AXES = 5
+
+
+class Problem(Protocol):
+    """A frozen, hashable description of one node's work. It holds no arrays and no thread count."""
+
+    @property
+    def kind(self) -> str:
+        """Its key in the registry of solvers."""
+
+    @property
+    def dtype(self) -> str:
+        """The type of the arithmetic."""
+
+    @property
+    def flops(self) -> int:
+        """Multiplications and additions, as the definition of the pass counts them."""
 
 
 class Order(NamedTuple):
@@ -34,8 +51,7 @@ class ConvProblem(NamedTuple):
 
     ``forward`` is ``y[o] = sum(w[tap] * x[o * stride + tap * dilation - pad])``. ``transposed`` is
     the adjoint of a forward pass, and also serves the input gradient. ``weights`` is the weight
-    gradient of a forward pass: its y is dy. ``pointwise`` takes x through post-ops alone, and ``bias``
-    the bias.
+    gradient of a forward pass: its y is dy.
     """
 
     kind: str
@@ -133,6 +149,28 @@ class ConvProblem(NamedTuple):
         words = [kind, self.dtype, orders, "prepared" if self.prepared else "plain"]
         words += [self.mode] * (self.mode != "zeros") + ["exact"] * self.exact
         return " ".join([*words, self.descriptor])
+
+
+class ElementwiseProblem(NamedTuple):
+    """Takes an array through post-ops."""
+
+    elements: int
+    dtype: str
+
+    @property
+    def kind(self) -> str:
+        return "pointwise"
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.dtype == "float32" else 8
+
+    @property
+    def flops(self) -> int:
+        return self.elements
+
+    def __str__(self) -> str:
+        return f"pointwise {self.dtype} {self.elements}"
 
 
 class IntegerProblem(NamedTuple):

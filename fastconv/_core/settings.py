@@ -18,6 +18,7 @@ class Settings(NamedTuple):
     flush_denormals: bool = False
     float32_math: str = "float32"
     method: str = "auto"
+    is_dry_run: bool = False  #: see `dry_run`
 
     def chosen_method(self, method: str) -> str:
         """What a call's `method` stands for: "auto" defers to the setting."""
@@ -65,7 +66,7 @@ def get_config() -> dict[str, Any]:
     False
     """
     settings = current()
-    return settings._replace(isa=settings.chosen_isa())._asdict()
+    return {name: getattr(settings, name) for name in _CHECKS} | {"isa": settings.chosen_isa()}
 
 
 def set_config(**settings: Any) -> None:
@@ -117,7 +118,17 @@ def config_context(**settings: Any) -> Iterator[None]:
     ...     fc.get_config()["workers"]
     1
     """
-    token = _context.set(_changed(settings))
+    yield from _in_force(_changed(settings))
+
+
+@contextmanager
+def dry_run() -> Iterator[None]:
+    """Within it, a call is checked and traced, and then raises its graph in place of running."""
+    yield from _in_force(current()._replace(is_dry_run=True))
+
+
+def _in_force(settings: Settings) -> Iterator[None]:
+    token = _context.set(settings)
     try:
         yield
     finally:

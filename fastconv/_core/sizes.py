@@ -10,9 +10,10 @@ sizes are annotated as `int` everywhere.
 """
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar, cast
 
+T = TypeVar("T")
 Operation = Callable[[int, int], int]
 #: No formula's value may be further from zero, so that compiled code can add an offset to it.
 LIMIT = 1 << 62
@@ -196,6 +197,31 @@ def term_of(size: int) -> Term:
 def peek(size: int) -> int:
     """The present value, with nothing recorded. No part of a program may depend on it."""
     return size.formulas.values[size.register] + size.offset if type(size) is Size else size
+
+
+def _mapped(function: Callable[[int], int], record: T) -> T:
+    if isinstance(record, tuple):
+        return tuple.__new__(type(record), [_mapped(function, item) for item in record])
+    return cast(T, function(record)) if type(record) is Size else record
+
+
+def fixed(record: T) -> T:
+    """Nested tuples with ints in place of their sizes. The program then serves only those."""
+    return _mapped(int, record)
+
+
+def peeked(record: T) -> T:
+    """Nested tuples with the present values of their sizes, for messages."""
+    return _mapped(peek, record)
+
+
+def sizes_in(record: object) -> Iterator[int]:
+    """The sizes and ints of nested tuples, in order."""
+    if isinstance(record, tuple):
+        for item in record:
+            yield from sizes_in(item)
+    elif type(record) in (int, Size):
+        yield cast(int, record)
 
 
 def _either(operation: Operation, a: int, b: int) -> int:

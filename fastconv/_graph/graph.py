@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from fastconv._core.problem import Problem
+from fastconv._core.problem import CHANNEL, Problem
 from fastconv._core.sizes import Formulas
 from fastconv._graph.post import Instruction
 from fastconv._graph.values import TensorSpec, Value
@@ -40,6 +40,16 @@ class Node(NamedTuple):
     problem: Problem
     axes: bytes
     is_empty: bool
+
+    @property
+    def channel_dimension(self) -> int:
+        return self.axes.index(CHANNEL)
+
+    def input(self, index: int) -> Value:
+        """One that cannot be absent."""
+        value = self.inputs[index]
+        assert value is not None
+        return value
 
 
 class HostNode(NamedTuple):

@@ -10,7 +10,7 @@ from fastconv._graph.graph import Graph
 from fastconv._graph.values import Memory, TensorSpec, Value
 from fastconv._kernels.runtime.frame import Leaf, Shape, map_leaves
 
-#: ``build(graph, *arguments, *options)`` adds a call's nodes, and returns its result or results.
+#: ``build(graph, *arguments, **options)`` adds a call's nodes, and returns its result or results.
 Build = Callable[..., Value | Sequence[Value]]
 
 
@@ -39,11 +39,11 @@ def trace(
     build: Build,
     arguments: tuple[Any, ...],
     out: object,
-    options: tuple[Any, ...],
+    options: dict[str, Any],
     leaves: Sequence[Leaf],
     registers: Sequence[int],
 ) -> Graph:
     graph, traced = graph_of(arguments, out is not None, leaves, registers)
-    results = build(graph, *traced, *options)
+    results = build(graph, *traced, **options)
     graph.results = (results,) if isinstance(results, Value) else tuple(results)
     return graph

@@ -1,6 +1,7 @@
 """Tensors as a graph knows them: described, and placed in some memory, but without elements."""
 
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -72,8 +73,11 @@ class Memory:
 
     def __init__(self, size: int = 0, slot: int | None = None, constant: Array | None = None) -> None:
         self.size, self.slot, self.constant = size, slot, constant
-        #: What has been made of a constant, such as packed weights, for as long as a program uses it.
-        self.derived: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
+
+    @cached_property
+    def derived(self) -> WeakValueDictionary[Hashable, Array]:
+        """What has been made of a constant, such as packed weights, for as long as a program uses it."""
+        return WeakValueDictionary()
 
 
 class Value:
@@ -123,6 +127,10 @@ class Value:
             shape=tuple(shape), strides=tuple(strides), dtype=self.dtype if dtype is None else dtype
         )
         return Value(spec, self.memory, self.offset + offset)
+
+    def after(self, offset: int) -> "Value":
+        """For a kernel that takes only an address: so many bytes further on."""
+        return Value(self.spec, self.memory, self.offset + offset)
 
     def sliced(self, dimension: int, start: int, count: int) -> "Value":
         shape, strides = self.shape, self.spec.strides

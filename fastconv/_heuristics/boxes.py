@@ -10,15 +10,13 @@ from fastconv._core.machine import Machine, with_threads
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
 from fastconv._heuristics.partition import PartitionSearch, Parts
 from fastconv._heuristics.staging import Window, reach_of
-from fastconv._heuristics.threads import CACHE_LINE, TEAM_CYCLES, ceil_div, useful_threads
+from fastconv._heuristics.threads import CACHE_LINE, LONGEST_TASK_CYCLES, TEAM_CYCLES, Schedule, ceil_div, useful_threads
 
 #: A count for each of the five axes.
 Box = Sequence[int]
 
 #: Finding a box and setting a kernel up for it.
 BOX_CYCLES = 500
-#: No box may take longer, so that Ctrl-C is seen in time.
-LONGEST_BOX_CYCLES = 200_000_000
 #: A team would rather keep rows whole: threads that share one share cache lines too.
 CUT_ROWS = 1.02
 
@@ -83,6 +81,10 @@ class Tiling(ABC):
     def cycles(self, box: Box) -> float:
         """Estimated time of one box."""
 
+    def cells_read(self, problem: ConvProblem) -> Sequence[int]:
+        """Of each axis of x, in a problem of this one's size class. Beyond them there is padding."""
+        return problem.size
+
     def most_scratch(self) -> int:
         """The bytes beyond which a box is cut although it is below its floor."""
         return max(4 * self.budget, self.machine.l2)
@@ -108,6 +110,13 @@ class Tiling(ABC):
     def most_parts(self) -> tuple[int, ...]:
         """The units along each axis."""
         return tuple(map(ceil_div, self.extent, self.unit))
+
+
+class Boxes(NamedTuple):
+    """How y is cut: the parts of each axis, and the largest box. Channels count in the kernel's units."""
+
+    parts: tuple[int, ...]
+    box: tuple[int, ...]
 
 
 class Partition(NamedTuple):
@@ -155,15 +164,26 @@ def fit_cache(tiling: Tiling) -> Partition:
         while tiling.scratch_bytes(box) > most and (axis := _first_divisible(tiling, box)) is not None:
             box[axis] = max(tiling.unit[axis], box[axis] * 3 // 4 // tiling.unit[axis] * tiling.unit[axis])
     cut = tiling.cut(tuple(map(ceil_div, tiling.extent, box)))
-    if (cycles := cut.box_cycles - BOX_CYCLES) > LONGEST_BOX_CYCLES:
+    if (cycles := cut.box_cycles - BOX_CYCLES) > LONGEST_TASK_CYCLES:
         box = list(cut.box)
-        _shrink(tiling, box, tiling.unit, tiling.cycles, cycles, LONGEST_BOX_CYCLES)
+        _shrink(tiling, box, tiling.unit, tiling.cycles, cycles, LONGEST_TASK_CYCLES)
         cut = tiling.cut(tuple(map(ceil_div, tiling.extent, box)))
     return cut
 
 
 def _first_divisible(tiling: Tiling, box: Box) -> int | None:
     return next((axis for axis in tiling.order if box[axis] > tiling.unit[axis]), None)
+
+
+def cycles_alone(tiling: Tiling) -> float:
+    """Of the whole result, on one thread."""
+    cut = fit_cache(tiling)
+    return cut.cycles * work_share(tiling, cut)
+
+
+def schedule_of(tiling: Tiling, cut: Partition, scratch_bytes: int | None = None) -> Schedule[Boxes]:
+    scratch = tiling.scratch_bytes(cut.box) if scratch_bytes is None else scratch_bytes
+    return Schedule(Boxes(cut.parts, cut.box), cut.workers, scratch, 0, cut.balance, prod(tiling.most_parts()))
 
 
 def work_share(tiling: Tiling, cut: Partition) -> float:
@@ -206,7 +226,7 @@ def _for_team(tiling: Tiling, start: Partition, threads: int) -> tuple[float, Pa
             tiling.may_grow
             and tiling.footprint(box) <= max(tiling.budget, tiling.footprint(start.box))
             and tiling.scratch_bytes(box) <= max(_most_scratch(tiling), tiling.scratch_bytes(start.box))
-            and cycles(parts) <= LONGEST_BOX_CYCLES
+            and cycles(parts) <= LONGEST_TASK_CYCLES
         )
 
     found = PartitionSearch(tiling.most_parts(), threads, tiling.skew, cycles, fits).quickest(start.parts)

@@ -9,13 +9,32 @@ from fastconv._core.machine import Machine
 from fastconv._core.problem import PADDING_MODES, ConvProblem, Order, Triple
 
 
-class Window(NamedTuple):
-    """`Window` of window.pxd, with the nine fields of each of its axes."""
+class Axis(NamedTuple):
+    """One axis of a `Window`. runtime/window.pxd says what the fields mean."""
 
-    axes: tuple[tuple[int, ...], ...]
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    pad: int
+    segments: int
+    spacing: int
+    step: int
+    segment_step: int
+
+
+class Window(NamedTuple):
+    """A convolution's geometry, and where its input lies once staged. Steps are in elements."""
+
+    axes: Sequence[Axis]
     mode: int
     batch_step: int
     channel_step: int
+
+    def over(self, sizes: Sequence[int], pads: Sequence[int]) -> "Window":
+        """The same staging, for another input of the size class."""
+        axes = zip(self.axes, sizes, pads, strict=True)
+        return self._replace(axes=[axis._replace(size=size, pad=pad) for axis, size, pad in axes])
 
 
 class Runs(NamedTuple):
@@ -105,9 +124,9 @@ def window_of(problem: ConvProblem, runs: Sequence[Runs], steps: Sequence[int], 
     depth, height, width = zip(problem.size, problem.kernel, problem.stride, problem.dilation, problem.pad)  # noqa: B905
     height_step = segment_step * runs[2].segments
     axes = (
-        depth + runs[0][:2] + (steps[2], height_step * runs[1].segments),
-        height + runs[1][:2] + (steps[3], height_step),
-        width + runs[2][:2] + (steps[4], segment_step),
+        Axis(*depth, *runs[0][:2], steps[2], height_step * runs[1].segments),
+        Axis(*height, *runs[1][:2], steps[3], height_step),
+        Axis(*width, *runs[2][:2], steps[4], segment_step),
     )
     return Window(axes, PADDING_MODES.index(problem.mode), steps[0], steps[1])
 

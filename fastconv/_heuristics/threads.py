@@ -1,25 +1,25 @@
-"""How work is dealt out to threads."""
+"""How many threads a pass takes, and how busy they are."""
 
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from fastconv._core.machine import Machine
 
 #: Waking a team and waiting for it again.
 TEAM_CYCLES = 6_000
-#: Work between two looks for Ctrl-C: about a tenth of a second.
-BURST_CYCLES = 300_000_000
+#: No task should take longer, since Ctrl-C is seen only between them: about a tenth of a second.
+LONGEST_TASK_CYCLES = 200_000_000
 CACHE_LINE = 64
+B = TypeVar("B", covariant=True)
 
 
-class Schedule(NamedTuple):
+class Schedule(NamedTuple, Generic[B]):
     """How one problem's tasks run on one machine. Nothing here may change a result's bits."""
 
+    blocks: B  #: the solver's own record of how it cut the work
     workers: int  #: threads that work
     scratch_bytes: int  #: per worker; a multiple of the cache line
     shared_bytes: int = 0  #: workspace that does not depend on the workers
-    burst: int = 1  #: tasks that a worker runs between two looks for Ctrl-C
     balance: float = 1.0  #: share of the workers' time spent working
-    blocks: Any = None  #: the solver's own record of how it cut the work
     pieces: int = 1  #: the most tasks that the config allows to run side by side
     intermediate_bytes: int = 0  #: the most that whole arrays between a chain's layers take at once
 
@@ -29,11 +29,11 @@ class Schedule(NamedTuple):
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + (b - 1)) // b
 
 
 def round_up(a: int, b: int) -> int:
-    return -(-a // b) * b
+    return (a + (b - 1)) // b * b
 
 
 def even_block(total: int, most: int, unit: int = 1) -> int:
@@ -50,7 +50,3 @@ def thread_balance(tasks: int, threads: int) -> float:
 def useful_threads(cycles: float, machine: Machine) -> int:
     """One thread, unless the work repays waking the team; then as many as it keeps busy."""
     return 1 if cycles < 3 * TEAM_CYCLES else min(machine.threads, int(cycles // TEAM_CYCLES))
-
-
-def burst_of(task_cycles: float) -> int:
-    return max(1, int(BURST_CYCLES // max(task_cycles, 100)))

@@ -1,26 +1,16 @@
-"""A plan: the solver, block sizes, threads and workspace of one problem."""
+"""The plan of a node: first the arithmetic, at one thread; then the schedule."""
 
-import sys
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any
 
-from fastconv._solvers.protocol import Problem, Solver, Target
+from fastconv._core.problem import Problem
+from fastconv._core.sizes import fixed, peeked
+from fastconv._graph.graph import Node
+from fastconv._planner.select import Candidates, Choice, debug, is_logging, select_solver
+from fastconv._planner.target import Target, target_of, thread_count
+from fastconv._planner.tuning.records import RECORDS, Record
 
 _REPLAYED_KINDS = ("forward", "transposed", "weights", "rnn", "rnn_backward")
-
-
-def debug(message: str, *args: object) -> None:
-    # Nobody listens to a logger if logging is not imported, and importing it takes milliseconds.
-    if logging := sys.modules.get("logging"):
-        logging.getLogger("fastconv").debug(message, *args)
-
-
-class Choice(NamedTuple):
-    """The arithmetic of a problem. It does not depend on the thread count."""
-
-    solver: Solver[Any, Any]
-    config: Any
-    tuned: bool = False
 
 
 class Plan:
@@ -52,27 +42,18 @@ class Plan:
         Multiplications and additions, as the definition of the pass counts them.
     """
 
-    def __init__(
-        self,
-        problem: Problem,
-        choice: Choice,
-        target: Target,
-        candidates: tuple[str, ...],
-        declined: dict[str, str],
-    ) -> None:
-        self._problem = problem
-        self._solver = choice.solver
-        self._target = target
-        self._declined = declined
+    def __init__(self, problem: Problem, candidates: Candidates, choice: Choice, threads: int) -> None:
+        self._problem, self._declined = problem, candidates.declined
+        self._schedule = schedule = candidates.planned(choice, threads).schedule
         self.method = choice.solver.name
         self.config = choice.config
         self.tuned = choice.tuned
-        self.workers = target.schedule.workers
-        self.workspace_bytes = target.schedule.workspace_bytes
-        self.intermediate_bytes = target.schedule.intermediate_bytes
-        self.isa = target.machine.isa
+        self.workers = schedule.workers
+        self.workspace_bytes = schedule.workspace_bytes
+        self.intermediate_bytes = schedule.intermediate_bytes
+        self.isa = candidates.machine.isa
         self.flops = problem.flops
-        self.candidates = candidates
+        self.candidates = tuple(candidates.solvers)
 
     @property
     def problem(self) -> str:
@@ -82,21 +63,8 @@ class Plan:
     def declined(self) -> dict[str, str]:
         return dict(self._declined)
 
-    @cached_property
-    def _routine(self) -> Any:
-        return self._solver.build(self._problem, self.config, self._target)
-
-    def _log(self) -> None:
-        """The line can be given to ``fastconv bench`` as it is: what that cannot run is a comment."""
-        debug(
-            "%s%s  # %s %s, %s, %s, %d workers, %d bytes of workspace",
-            "" if self._problem.kind in _REPLAYED_KINDS else "# ",
-            *(self._problem, self.method, self.config, self.isa, "tuned" if self.tuned else "not tuned"),
-            *(self.workers, self.workspace_bytes),
-        )
-
     def __repr__(self) -> str:
-        schedule = self._target.schedule
+        schedule = self._schedule
         rows = [
             ("problem", self._problem),
             ("method", f"{self.method} ({self.isa}, {'tuned' if self.tuned else 'not tuned'})"),
@@ -115,3 +83,40 @@ def _fields(record: Any) -> str:
     if hasattr(record, "_asdict"):
         return ", ".join(f"{name}={value}" for name, value in record._asdict().items())
     return "" if record is None else str(record)
+
+
+@lru_cache(maxsize=512)
+def _chosen(
+    problem: Problem, target: Target, method: str, records: tuple[Record, ...]
+) -> tuple[Candidates, Choice | None]:
+    """With `records`, their winner if it still applies. Layers of one shape share the work."""
+    candidates = Candidates(problem, target)
+    return candidates, candidates.recorded(method, records) if records else select_solver(candidates, method)
+
+
+def choose(node: Node) -> tuple[Candidates, Choice]:
+    """The winner of a search for these very sizes; or else the default of their size class."""
+    target, method = target_of(node)
+    if records := RECORDS.of(node.problem, target.name, target.machine.isa):
+        candidates, choice = _chosen(fixed(node.problem), target, method, records)
+        if choice is not None:
+            return candidates, choice
+    candidates, choice = _chosen(target.family(node.problem).nominal(node.problem), target, method, ())
+    assert choice is not None
+    return candidates, choice
+
+
+def plan_of(node: Node) -> Plan:
+    return Plan(peeked(node.problem), *choose(node), thread_count(node.op.workers))
+
+
+def log_plan(node: Node) -> None:
+    """The line can be given to ``fastconv bench`` as it is: what that cannot run is a comment."""
+    if is_logging():
+        problem, plan = fixed(node.problem), plan_of(node)  # so that every other size gets its line too
+        debug(
+            "%s%s  # %s %s, %s, %s, %d workers, %d bytes of workspace",
+            "" if problem.kind in _REPLAYED_KINDS else "# ",
+            *(problem, plan.method, plan.config, plan.isa, "tuned" if plan.tuned else "not tuned"),
+            *(plan.workers, plan.workspace_bytes),
+        )

@@ -150,15 +150,15 @@ class Builder:
         return Value.of(array)
 
     def nested(self, lower: Callable[..., None]) -> Compiled:
-        """For host steps: a function whose programs ``lower(builder, *arguments, out, *options)`` makes."""
+        """For host steps: a function whose programs ``lower(builder, *arguments, out, **options)`` makes."""
         machine, flush_denormals = self.machine, self.flush_denormals
 
         def compile(
-            arguments: tuple[Any, ...], out: object, options: tuple[Any, ...], leaves: list[Leaf], sizes: list[int]
+            arguments: tuple[Any, ...], out: object, options: dict[str, Any], leaves: list[Leaf], sizes: list[int]
         ) -> Program:
             graph, traced = graph_of(arguments, out is not None, leaves, sizes)
             builder = Builder(graph, machine, flush_denormals)
-            lower(builder, *traced, graph.out, *options)
+            lower(builder, *traced, graph.out, **options)
             return builder.finish()
 
         return Compiled(compile, 32)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import fastconv as fc
-from fastconv._kernels.runtime.arrays import Allocator
+from fastconv._kernels.runtime.arrays import aligned_bytes
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -101,7 +101,7 @@ def correlated(
     last = channels > 1
     w = w.reshape(1, 1, *kernel)
     is_usable = out is not None and out.dtype == dtype and out.flags.c_contiguous
-    y = out if is_usable and out is not None else Allocator(shape, dtype)()
+    y = out if is_usable and out is not None else np.ndarray(shape, dtype, aligned_bytes(prod(shape) * dtype.itemsize))
     with fc.config_context(flush_denormals=False, float32_math="float32"):
         fc.conv(
             x.reshape((batch, *sizes, channels) if last else (batch, 1, *sizes)),

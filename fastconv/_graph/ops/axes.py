@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastconv._api.inputs import HALVES, Array, DType, type_name
+from fastconv._core.dtypes import HALVES, DType, type_name
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, Order, Triple
-from fastconv._kernels.runtime.arrays import Allocator
+from fastconv._graph.values import TensorSpec
 
 _SPATIAL_NAMES = {1: "L", 2: "H, W", 3: "D, H, W"}
 
@@ -47,7 +47,7 @@ class AxisMap(NamedTuple):
         return self.has_batch + (1 + max(self.slots) if self.channels_last else 0)
 
     @property
-    def axes(self) -> bytes:
+    def kernel_axes(self) -> bytes:
         """The axis of each dimension."""
         spatial = [DEPTH + self.slots.index(axis) for axis in range(1 + max(self.slots))]
         image = [*spatial, CHANNEL] if self.channels_last else [CHANNEL, *spatial]
@@ -69,28 +69,42 @@ class AxisMap(NamedTuple):
         image = (*extent.sizes, extent.channels) if self.channels_last else (extent.channels, *extent.sizes)
         return (extent.batch, *image) if self.has_batch else image
 
-    def has_channels_inner(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    def has_channels_inner(self, spec: TensorSpec) -> bool:
         """Where sizes of 1 leave the memory order open, it is as the shape reads."""
+        shape, strides = spec.shape, spec.strides
         channel, first = self.channel_dimension, self.has_batch + (not self.channels_last)
         spatial = [first + axis for axis in self.slots if axis >= 0 and shape[first + axis] > 1]
         if shape[channel] > 1 and spatial and strides[channel] and strides[spatial[-1]]:
             return abs(strides[channel]) < abs(strides[spatial[-1]])
         return self.channels_last
 
-    def order(self, array: Array, arithmetic: str) -> Order:
-        """How `array` lies in memory."""
-        shape, strides, channel = array.shape, array.strides, self.channel_dimension
-        inner, first = self.has_channels_inner(shape, strides), self.has_batch + (not self.channels_last)
-        along = channel if inner and shape[channel] > 1 else first + self.slots[2]
-        plain = shape[along] == 1 or strides[along] == array.itemsize
-        plain, name = plain and array.dtype.isnative and array.flags.aligned, type_name(array.dtype)
-        return Order(inner, plain and name == arithmetic, not (plain and name in HALVES))
+    def order(self, spec: TensorSpec, arithmetic: str) -> Order:
+        """How a tensor lies in memory."""
+        inner, channel = self.has_channels_inner(spec), self.channel_dimension
+        width = self.has_batch + (not self.channels_last) + self.slots[2]
+        along = channel if inner and spec.shape[channel] > 1 else width
+        is_dense = spec.shape[along] == 1 or spec.strides[along] == spec.dtype.itemsize
+        return _order(inner, is_dense and spec.aligned, spec.dtype, arithmetic)
 
-    def allocator(self, extent: Extent, dtype: DType, channels_inner: bool) -> Allocator:
+    def dense(self, extent: Extent, dtype: DType, channels_inner: bool, device: int | None = None) -> TensorSpec:
         shape, channel = self.shape(extent), self.channel_dimension
         order = [dimension for dimension in range(len(shape)) if dimension != channel]
         order.insert(len(order) if channels_inner else self.has_batch, channel)
-        return Allocator(shape, dtype, order)
+        return TensorSpec.dense(shape, dtype, order, device)
+
+    def result(
+        self, extent: Extent, dtype: DType, arithmetic: str, x: TensorSpec, out: TensorSpec | None
+    ) -> tuple[TensorSpec, Order]:
+        """`out`, or else a new tensor in the memory order of `x`."""
+        if out is not None:
+            return out, self.order(out, arithmetic)
+        inner = self.has_channels_inner(x)
+        return self.dense(extent, dtype, inner, x.device), _order(inner, True, dtype, arithmetic)
+
+
+def _order(channels_inner: bool, is_dense: bool, dtype: DType, arithmetic: str) -> Order:
+    name = type_name(dtype) if is_dense and dtype.isnative else None
+    return Order(channels_inner, name == arithmetic, name not in HALVES)
 
 
 def layout_name(rank: int, channels_last: bool) -> str:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from fastconv._core import checks
 from fastconv._core.problem import PADDING_MODES, ConvProblem
+from fastconv._core.sizes import fixed
 from fastconv._graph.ops.axes import AxisMap, Extent, layout_name
 from fastconv._graph.ops.window import Padding, PerAxis, Window, per_axis
 
@@ -12,7 +13,7 @@ from fastconv._graph.ops.window import Padding, PerAxis, Window, per_axis
 class Geometry(NamedTuple):
     """One call's shapes. `problem` lacks the type and the memory orders, and has 1 for each size of 0."""
 
-    frame: AxisMap
+    axes: AxisMap
     x: Extent
     y: Extent
     problem: ConvProblem
@@ -24,7 +25,7 @@ class Geometry(NamedTuple):
         return 0 in (x.batch, x.channels, y.channels, *x.sizes, *y.sizes)
 
     def adjoint(self) -> "Geometry":
-        return Geometry(self.frame, self.y, self.x, self.problem.adjoint())
+        return Geometry(self.axes, self.y, self.x, self.problem.adjoint())
 
 
 class Options(NamedTuple):
@@ -51,6 +52,7 @@ class Options(NamedTuple):
         output_padding: PerAxis = 0,
         transposed: bool = False,
     ) -> "Options":
+        w_shape = fixed(w_shape)
         form = "(C, K // groups, *kernel)" if transposed else "(K, C // groups, *kernel)"
         if not 3 <= len(w_shape) <= 5 or 0 in w_shape[2:]:
             is_bare = len(w_shape) in (1, 2)
@@ -96,10 +98,10 @@ class Options(NamedTuple):
 
     def geometry(self, x_shape: tuple[int, ...], name: str = "x") -> Geometry:
         window, (inputs, outputs) = self.window, self.channels
-        frame = AxisMap.of(name, x_shape, len(window.kernel), self.channels_last, f"w's shape {self.w_shape}")
-        x = frame.extent(x_shape)
+        axes = AxisMap.of(name, x_shape, len(window.kernel), self.channels_last, f"w's shape {self.w_shape}")
+        x = axes.extent(x_shape)
         if x.channels != inputs:
-            raise ValueError(self._channel_mismatch(name, x_shape, frame))
+            raise ValueError(self._channel_mismatch(name, x_shape, axes))
         if self.output_padding is None:
             pads, sizes = window.outputs(name, x.sizes)
             if self.padding_mode != "zeros" and 0 in x.sizes and 0 not in sizes:
@@ -110,32 +112,32 @@ class Options(NamedTuple):
             pads, sizes = window.transposed_outputs(x.sizes, self.output_padding)
         if prod(filter(None, (x.batch, outputs, *sizes))) >= 1 << 58:
             raise MemoryError(
-                f"cannot allocate a result of shape {frame.shape(Extent(x.batch, outputs, sizes))}"
+                f"cannot allocate a result of shape {axes.shape(Extent(x.batch, outputs, sizes))}"
             )
         befores = [before for before, _ in pads]
         coarse = x.sizes if self.transposed else sizes
-        frame = frame.without([size == 1 and not befores[i] and sizes[i] == window.kernel[i] == 1
+        axes = axes.without([size == 1 and not befores[i] and sizes[i] == window.kernel[i] == 1
                                for i, size in enumerate(x.sizes)])  # fmt: skip
         problem = ConvProblem(
             "transposed" if self.transposed else "forward",
             x.batch or 1,
             inputs or self.groups,
             outputs or self.groups,
-            frame.triple([size or 1 for size in x.sizes], 1),
-            frame.triple([size or 1 for size in sizes], 1),
-            frame.triple(window.kernel, 1),
-            frame.triple([s if n > 1 else 1 for s, n in zip(window.stride, coarse, strict=True)], 1),
-            frame.triple([d if n > 1 else 1 for d, n in zip(window.dilation, window.kernel, strict=True)], 1),
-            frame.triple(befores, 0),
+            axes.triple([size or 1 for size in x.sizes], 1),
+            axes.triple([size or 1 for size in sizes], 1),
+            axes.triple(window.kernel, 1),
+            axes.triple([s if n > 1 else 1 for s, n in zip(window.stride, coarse, strict=True)], 1),
+            axes.triple([d if n > 1 else 1 for d, n in zip(window.dilation, window.kernel, strict=True)], 1),
+            axes.triple(befores, 0),
             self.groups,
             self.padding_mode if any(map(any, pads)) else "zeros",
         )
-        return Geometry(frame, x, Extent(x.batch, outputs, sizes), problem)
+        return Geometry(axes, x, Extent(x.batch, outputs, sizes), problem)
 
-    def _channel_mismatch(self, name: str, shape: tuple[int, ...], frame: AxisMap) -> str:
-        expected, found = self.channels[0], frame.extent(shape).channels
-        message = f"{name} has {found} channels on axis {frame.channel_dimension} but w expects {expected}"
-        other = frame._replace(channels_last=not self.channels_last)
+    def _channel_mismatch(self, name: str, shape: tuple[int, ...], axes: AxisMap) -> str:
+        expected, found = self.channels[0], axes.extent(shape).channels
+        message = f"{name} has {found} channels on axis {axes.channel_dimension} but w expects {expected}"
+        other = axes._replace(channels_last=not self.channels_last)
         if other.extent(shape).channels == expected:
             layout = layout_name(len(self.window.kernel), other.channels_last)
             return f"{message}; if {name} is {layout}, pass channels_last={other.channels_last}"

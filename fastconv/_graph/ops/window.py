@@ -6,6 +6,7 @@ import numpy as np
 
 from fastconv._core import checks
 from fastconv._core.problem import PADDING_MODES
+from fastconv._core.sizes import greater
 
 PerAxis = Any  #: an int, or one per spatial axis
 Padding = Any  #: a name, an int, or an int or a pair per spatial axis
@@ -97,7 +98,7 @@ class Window(NamedTuple):
         pads = []
         for size, span, stride in zip(sizes, self.span, self.stride, strict=True):
             if self.padding == "same":
-                total = max(0, (size - 1) // stride * stride + span - size)
+                total = greater(0, (size - 1) // stride * stride + span - size)
                 pads.append((total // 2, total - total // 2))
             else:
                 pads.append(

@@ -142,11 +142,9 @@ class ChannelTiling(DenseTiling):
         # A pitch of whole kilobytes would put a tile's rows in the same few cache sets.
         aliases = self.inputs * self.itemsize % 1024 == 0
         self.pitch = odd_lines(self.inputs, self.itemsize) if aliases else self.inputs
-        self.in_place = (
-            problem.x_order.is_contiguous
-            and (problem.x_order.channels_inner or problem.in_channels == 1)
-            and (config.skip_padding == 1 or not reads_padding(problem))
-        )
+        order = problem.x_order
+        self.has_lanes = order.is_contiguous and (order.channels_inner or problem.in_channels == 1)
+        self.in_place = self.has_lanes and (config.skip_padding == 1 or not reads_padding(problem))
         if 4 * self.weight_bytes <= machine.l2 < self.x_bytes and problem.in_channels >= problem.out_channels:
             self.far_weights = False  # tiles fetch only one thing ahead, and here x matters more
 

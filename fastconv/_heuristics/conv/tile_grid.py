@@ -4,7 +4,8 @@ from functools import cached_property, lru_cache
 from math import gcd
 from typing import NamedTuple
 
-from fastconv._core.problem import ConvProblem
+from fastconv._core.problem import ConvProblem, Triple
+from fastconv._core.sizes import greater, lesser
 from fastconv._heuristics.conv_grad.partials import Band
 from fastconv._heuristics.staging import reach_of
 from fastconv._heuristics.threads import round_up
@@ -87,16 +88,17 @@ class Grid:
 
     @cached_property
     def staged_problem(self) -> ConvProblem:
-        """Tiles reach past the last window. Input there becomes padding, and adds no rounding error."""
-        problem = self.problem
-        if problem.mode != "zeros":
-            return problem
-        depth, height, width = (
-            max(1, min(problem.size[i], problem.span(i, problem.output[i]) - problem.pad[i]))
-            for i in range(3)
-        )
-        return problem._replace(size=(depth, height, width))
+        return self.problem._replace(size=cells_read(self.problem))
 
 
-#: Declining, bounding, configuring and costing a solver all ask for the same grid.
+def cells_read(problem: ConvProblem) -> Triple:
+    """Tiles reach past the last window. Input there becomes padding, and adds no rounding error."""
+    if problem.mode != "zeros":
+        return problem.size
+    reaches = (problem.span(i, problem.output[i]) - problem.pad[i] for i in range(3))
+    depth, height, width = (greater(1, size) for size in map(lesser, problem.size, reaches))
+    return depth, height, width
+
+
+#: Declining, configuring and costing a solver all ask for the same grid.
 grid_of = lru_cache(maxsize=16)(Grid)

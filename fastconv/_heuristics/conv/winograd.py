@@ -4,7 +4,7 @@ from math import isqrt, prod
 from typing import NamedTuple
 
 from fastconv._core.machine import Machine
-from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
+from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem, Triple
 from fastconv._heuristics.boxes import Box, Layout, lay_out, total_bytes
 from fastconv._heuristics.conv.dense import (
     POINTER,
@@ -16,7 +16,7 @@ from fastconv._heuristics.conv.dense import (
     term_cycles,
     traffic_cycles,
 )
-from fastconv._heuristics.conv.tile_grid import Grid, grid_of
+from fastconv._heuristics.conv.tile_grid import Grid, cells_read, grid_of
 from fastconv._heuristics.conv_grad.partials import (
     Band,
     ShareTiling,
@@ -61,34 +61,23 @@ def _cell_pitch(channels: int, lanes: int, itemsize: int) -> int:
     return channels if channels < lanes else _pitch(channels, 1, lanes, itemsize)
 
 
-def _least_cycles(grid: Grid, machine: Machine, per_term: float, per_sum: float) -> float:
-    """A bound on the products and the transforms."""
-    problem = grid.problem
-    lanes = machine.lanes(problem.itemsize)
-    inputs, outputs = problem.group_inputs, ceil_div(problem.group_outputs, lanes)
-    point = outputs * (grid.parts * inputs * problem.kernel[0] * per_term + POINT_CYCLES + per_sum)
-    point += POINT_CYCLES * grid.parts * ceil_div(inputs, lanes)
-    return problem.groups * grid.tiles * grid.points * point
-
-
 def _penalty(problem: ConvProblem) -> float:
     return 1 if problem.stride[1:] == (1, 1) else STRIDED_PENALTY
 
 
-def least_forward_cycles(grid: Grid, machine: Machine) -> float:
+def whole_tile_cycles(grid: Grid, machine: Machine) -> float:
+    """A floor for the boxes' estimate, which counts a tile at the edge by its outputs and not as a whole one."""
     problem = grid.problem
+    lanes, pixels = machine.lanes(problem.itemsize), problem.batch * prod(problem.output)
+    inputs, outputs = problem.group_inputs, ceil_div(problem.group_outputs, lanes)
+    point = outputs * (grid.parts * inputs * problem.kernel[0] / 2 + POINT_CYCLES + SUM_CYCLES)
+    point += POINT_CYCLES * grid.parts * ceil_div(inputs, lanes)
+    total = problem.groups * grid.tiles * (grid.points * point + grid.parts * TILE_CYCLES)
     x_bytes = problem.batch * problem.in_channels * prod(problem.size) * problem.itemsize
-    elements = problem.batch * prod(problem.output) * (problem.in_channels + problem.out_channels)
-    finding = problem.groups * grid.tiles * grid.parts * TILE_CYCLES
-    return _penalty(problem) * (
-        _least_cycles(grid, machine, 0.5, SUM_CYCLES)
-        + finding
-        + elements * traffic_cycles(problem.itemsize, x_bytes, machine)
-    )
-
-
-def least_gradient_cycles(grid: Grid, machine: Machine) -> float:
-    return _least_cycles(grid, machine, 0.5 * GRADIENT_TERM, 0)
+    total += pixels * (problem.in_channels + problem.out_channels) * traffic_cycles(problem.itemsize, x_bytes, machine)
+    sides = ((problem.x_order, problem.in_channels), (problem.y_order, problem.out_channels))
+    turned = sum(channels for order, channels in sides if not order.channels_inner and channels > 1)
+    return _penalty(problem) * total + min(1.3, 0.1 + 6 / lanes) * turned * pixels
 
 
 class WinogradConfig(NamedTuple):
@@ -138,6 +127,9 @@ class WinogradTiling(DenseTiling):
         self.growth = 1 if config.late_weights else grid.growth
         self.weight_bytes = int(self.weight_bytes * self.growth)
         self.far_weights = self.weight_bytes + self.budget > machine.l2
+
+    def cells_read(self, problem: ConvProblem) -> Triple:
+        return cells_read(problem)
 
     def most_scratch(self) -> int:
         """Points that spill to L3 cost less than transforming the input or fetching the weights again."""

@@ -1,13 +1,11 @@
 # variants: float32 float64
-"""Convolution and its weight gradient, one run of one output row at a time, with nothing but the stack."""
+"""Convolution, one run of one output row at a time, with nothing but the stack."""
 
-from fastconv._kernels.primitives.copy cimport constant, planar
+from fastconv._kernels.primitives.copy cimport planar
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
-from fastconv._kernels.runtime.arrays cimport read_tensor
-from fastconv._kernels.runtime.boxes cimport Call, read_window
+from fastconv._kernels.runtime.boxes cimport Call
 from fastconv._kernels.runtime.partition cimport box_kernel
-from fastconv._kernels.runtime.team cimport Team, read_team, spread
-from fastconv._kernels.runtime.tensor cimport AXES, BATCH, CHANNEL, DEPTH, WIDTH, Box, Tensor, ceil_div, moved, pixels_in
+from fastconv._kernels.runtime.tensor cimport AXES, CHANNEL, DEPTH, WIDTH, Box, Tensor, ceil_div, pixels_in
 from fastconv._kernels.runtime.window cimport Window, count_taps
 from fastconv._kernels.simd cimport real
 
@@ -19,13 +17,6 @@ cdef enum:
 
 cdef struct Job:
     Py_ssize_t in_channels, out_channels  # of one group
-
-cdef struct Gradient:
-    Job job
-    Window window
-    Box whole  # of dy, with one channel
-    Tensor x, dy
-    Tensor dw, dbias  # output channels along the batch axis, and terms along the channel axis
 
 
 cdef inline Py_ssize_t count_runs(const Box* box) noexcept nogil:
@@ -83,43 +74,3 @@ cdef void forward_block(const Call* call, const Box* box, char* scratch) noexcep
 
 def forward(Job job):
     return box_kernel(forward_block, &job, sizeof(Job))
-
-
-cdef void weight_task(const void* pointer, Py_ssize_t task, char* scratch) noexcept nogil:
-    """Sum one weight over all of dy. The term after an output channel's last is its bias."""
-    cdef const Gradient* g = <const Gradient*>pointer
-    cdef real values[RUN]
-    cdef real slopes[RUN]
-    cdef Py_ssize_t taps = count_taps(&g.window), terms = g.job.in_channels * taps, index, i
-    cdef Py_ssize_t output = task // (terms + 1), term = task % (terms + 1)
-    cdef Py_ssize_t channel = output // g.job.out_channels * g.job.in_channels + term // taps
-    cdef double total = 0
-    cdef Tensor source, target
-    cdef Box run
-    for index in range(count_runs(&g.whole)):
-        run = run_of(&g.whole, index)
-        run.start[CHANNEL] = output
-        source, target = moved(&g.dy, run.start), planar(slopes, run.count, RUN)
-        primitives.copy(&target, &source, run.count)
-        if term < terms:
-            read_tap(values, &g.x, &g.window, &run, channel, term % taps)
-        for i in range(run.count[WIDTH]):
-            total += slopes[i] * values[i] if term < terms else slopes[i]
-    values[0], run.count[WIDTH] = total, 1
-    source, target = constant(values), g.dw if term < terms else g.dbias
-    target.data += output * target.step[BATCH] + term * target.step[CHANNEL]
-    primitives.copy(&target, &source, run.count)
-
-
-def weights(Job job, Box whole, window, target, x, dy, bytes axes, dw, dbias):
-    """Compute the five-dimensional, C-ordered `dw` and `dbias`. Nothing is checked here."""
-    cdef Gradient g
-    cdef Team team
-    g.job, g.whole = job, whole
-    read_window(window, &g.window)
-    read_tensor(x, axes, &g.x)
-    read_tensor(dy, axes, &g.dy)
-    read_tensor(dw.reshape(len(dw), -1), bytes([BATCH, CHANNEL]), &g.dw)
-    read_tensor(dbias, bytes(range(AXES)), &g.dbias)
-    read_team(target, &team)
-    spread(weight_task, &g, dw.size + dbias.size, &team)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastconv._core.dtypes import Array
+from fastconv._kernels.runtime.arrays import aligned_bytes
 from fastconv._kernels.runtime.frame import Shape, map_leaves
 from fastconv._kernels.runtime.program import Overlap
 
@@ -20,11 +21,18 @@ def overlaps(a: Array, b: Array) -> bool:
 
 
 def unaliased(array: Array, out: Array) -> Array:
-    """`array`, or a copy if it overlaps `out`. An axis that is broadcast stays so, and takes no memory."""
+    """`array`, or a copy if it overlaps `out`. Unless it is sparse it keeps its strides, and so its solver."""
     if not overlaps(array, out):
         return array
-    distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-    return np.broadcast_to(distinct.copy(order="K"), array.shape)
+    reaches = [stride * (size - 1) for stride, size in zip(array.strides, array.shape, strict=True)]
+    span = sum(map(abs, reaches)) + array.itemsize
+    if span > 4 * array.nbytes or not isinstance(array, np.ndarray):
+        return array.copy(order="K")
+    start = -sum(min(0, reach) for reach in reaches)
+    copy: Array = np.ndarray(array.shape, array.dtype, aligned_bytes(span), start, array.strides)
+    distinct = (*(slice(None if stride else 1) for stride in array.strides), ...)
+    copy[distinct] = array[distinct]
+    return copy
 
 
 def _is_same(a: Array, b: Array) -> bool:

@@ -45,7 +45,7 @@ cdef object mark(object value):
 cdef class Compiled:
     """A function of arrays, with the programs that have been made for it. The least recently used go first.
 
-    ``compile(arguments, out, options, leaves, registers)`` makes a `Program`.
+    ``compile(arguments, out, options, leaves, registers)`` makes a `Program` for a call that none of them fits.
     """
 
     cdef object compile
@@ -55,30 +55,16 @@ cdef class Compiled:
     def __init__(self, compile, Py_ssize_t limit):
         self.compile, self.limit, self.programs = compile, limit, {}
 
-    def run(self, tuple arguments, out, tuple options):
-        """`arguments` is a tree as frame.pyx describes it, and `out` an array or None. Options count by value."""
-        global clock
+    def run(self, tuple arguments, out, dict options):
+        """`arguments` is a tree as frame.pyx describes it, and `out` an array or None.
+
+        Options count by value, and every call must give the same ones in the same order.
+        """
         cdef Frame frame = take_frame()
         cdef Program program
-        cdef Sized sized = None
-        cdef list programs
-        cdef Py_ssize_t i
+        cdef Sized sized
         try:
-            key = self.key_of(frame, arguments, out, options)
-            programs = self.programs.get(key)
-            i = 0
-            while programs is not None and sized is None and i < len(programs):
-                program = programs[i]
-                sized = program.fit(frame)
-                i += 1
-            if sized is None:
-                program = self.add(key, frame, arguments, out, options)
-                sized = program.fit(frame)
-                if sized is None:
-                    raise RuntimeError("a program does not fit the call that it was made for")
-            elif 1 < i <= len(programs):
-                programs[0], programs[i - 1] = programs[i - 1], programs[0]
-            clock = program.last_used = clock + 1
+            program, sized = self.find(frame, arguments, out, options)
             if out is None:
                 return program.run(sized, frame)
             copies = unaliased_arguments(arguments, out, program.overlaps) if program.may_overlap(frame) else None
@@ -89,20 +75,49 @@ cdef class Compiled:
             frame.release()
         return self.run(copies, out, options)
 
-    cdef object key_of(self, Frame frame, tuple arguments, out, tuple options):
+    def prepare(self, tuple arguments, out, dict options):
+        """Make the program of a call, without running it."""
+        cdef Frame frame = take_frame()
+        try:
+            self.find(frame, arguments, out, options)
+        finally:
+            frame.release()
+
+    cdef tuple find(self, Frame frame, tuple arguments, out, dict options):
+        global clock
+        cdef Program program
+        cdef Sized sized = None
+        cdef Py_ssize_t i = 0
+        key = self.key_of(frame, arguments, out, options)
+        cdef list programs = self.programs.get(key)
+        while programs is not None and sized is None and i < len(programs):
+            program = programs[i]
+            sized = program.fit(frame)
+            i += 1
+        if sized is None:
+            program = self.add(key, frame, arguments, out, options)
+            sized = program.fit(frame)
+            if sized is None:
+                raise RuntimeError("a program does not fit the call that it was made for")
+        elif 1 < i <= len(programs):
+            programs[0], programs[i - 1] = programs[i - 1], programs[0]
+        clock = program.last_used = clock + 1
+        return program, sized
+
+    cdef object key_of(self, Frame frame, tuple arguments, out, dict options):
         """None if an option is of a kind that has to be converted."""
         for item in arguments:
             frame.read(item)
         frame.read(out)
         if out is not None:
             frame.sign((<Slot*>(frame.slots.data + frame.slots.used) - 1).writeable)
-        marks = mark(options) if options else options
+        marks = mark(list(options.values())) if options else None
         if marks is NotImplemented:
             return None
         signature = PyBytes_FromStringAndSize(frame.signature.data, frame.signature.used)
         return signature, tuple(frame.marks), marks, current_settings(), omp_threads(), version
 
-    cdef Program add(self, key, Frame frame, tuple arguments, out, tuple options):
+    cdef Program add(self, key, Frame frame, tuple arguments, out, dict options):
         cdef const Py_ssize_t* registers = <const Py_ssize_t*>frame.registers.data
         sizes = [registers[i] for i in range(1, frame.registers.used // sizeof(Py_ssize_t))]
         cdef Program program = self.compile(arguments, out, options, frame.describe(), sizes)

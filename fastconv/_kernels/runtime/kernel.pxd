@@ -8,7 +8,7 @@ cdef class Image:
     cdef list keep     # whatever its pointers point into
 
     cdef int put(self, Py_ssize_t* field, object size) except -1
-    cdef int include(self, Py_ssize_t offset, Image other) except -1
+    cdef int embed(self, Py_ssize_t offset, Image other) except -1
 
 
 cdef class Kernel(Image):

@@ -26,7 +26,7 @@ cdef class Image:
             field[0] = term.offset
         return 0
 
-    cdef int include(self, Py_ssize_t offset, Image other) except -1:
+    cdef int embed(self, Py_ssize_t offset, Image other) except -1:
         memcpy(self.data + offset, other.data, other.size)
         self.patches += [(offset + own, term) for own, term in other.patches]
         self.keep += other.keep

@@ -172,7 +172,7 @@ cdef class Program:
             step.flush_denormals = given.flush_denormals
             image.put(&step.tasks, given.tasks)
             image.put(&step.rounds, given.rounds)
-            image.include(at, kernel)
+            image.embed(at, kernel)
             at += round_up(kernel.size, 8)
         self.patch_count, self.patches = len(image.patches), Image(len(image.patches) * sizeof(Patch))
         for i, (field, term) in enumerate(image.patches):

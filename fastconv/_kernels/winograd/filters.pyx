@@ -4,8 +4,9 @@
 from libc.math cimport INFINITY
 from libc.string cimport memset
 
-from fastconv._kernels.runtime.team cimport Team, borrow_scratch, read_team, return_scratch, spread
-from fastconv._kernels.runtime.tensor cimport ceil_div, round_up
+from fastconv._kernels.runtime.kernel cimport new_kernel
+from fastconv._kernels.runtime.step cimport Worker
+from fastconv._kernels.runtime.tensor cimport Tensor
 from fastconv._kernels.simd cimport (
     LANES, REAL_BYTES, absolute, any_lane, at_least, at_most, equal, ivec, lane, less, less_equal, load, nearest, real,
     select, splat, store, vec,
@@ -20,13 +21,11 @@ cdef enum:
     NEGLIGIBLE = 128       # a weight this many times below the expected least of its kernel counts as zero
     TERMS_PER_ZERO = 40    # the more weights are zero, the more terms a window needs to meet one that is not
     MAGNIFIED = 1 << 24    # keeps denormal input from vanishing in the guard's products
-    PARALLEL_ELEMENTS = 1 << 16
 
 cdef struct Survey:
-    const real* plain
-    Py_ssize_t channels, taps, panel
-    real* findings  # for each panel: `Findings`, then each channel's least and largest share of a filter
-    Py_ssize_t step
+    Py_ssize_t groups, channels, taps, panels, panel
+    Py_ssize_t step  # elements of each panel's `Findings`, and of its channels' least and largest shares of a filter
+    double terms
 
 cdef struct Findings:
     real zeros  # the largest share of a filter's weights that are zero; infinite if a filter is unfit
@@ -81,18 +80,18 @@ cdef vec judge_filters(const Survey* s, const real* w, const real* tap_sums, vec
     return select(is_used, splat(1) / total, splat(0))
 
 
-cdef void survey_panel(const void* context, Py_ssize_t task, char* scratch) noexcept nogil:
+cdef void survey_panel(const void* params, const Tensor* args, Py_ssize_t task, const Worker* worker) noexcept nogil:
     """Scratch has a row of the panel's width for `factors`, for each tap and for each channel."""
-    cdef const Survey* s = <const Survey*>context
+    cdef const Survey* s = <const Survey*>params
     cdef Py_ssize_t channel, vector, at, panel = s.panel, vectors = s.panel // LANES
-    cdef const real* w = s.plain + task * s.channels * s.taps * panel
-    cdef real* factors = <real*>scratch
+    cdef const real* w = <const real*>args[0].data + task * s.channels * s.taps * panel
+    cdef real* factors = <real*>worker.scratch
     cdef real* tap_sums = factors + panel
     cdef real* sizes = tap_sums + s.taps * panel
-    cdef Findings* found = <Findings*>(s.findings + task * s.step)
+    cdef Findings* found = <Findings*>(<real*>args[1].data + task * s.step)
     cdef real* shares = <real*>(found + 1)
     cdef vec low, high, factor, share
-    memset(scratch, 0, (1 + s.taps) * panel * REAL_BYTES)
+    memset(factors, 0, (1 + s.taps) * panel * REAL_BYTES)
     for channel in range(s.channels):
         for vector in range(vectors):
             at = vector * LANES
@@ -141,38 +140,27 @@ cdef void write_profile(const Survey* s, const real* findings, Py_ssize_t panels
         profile[LEAST_TERMS], profile[LEAST_SUM] = terms + TERMS_PER_ZERO * zeros, MAGNIFIED * least_size() / least
 
 
-cdef struct Groups:
-    Survey survey
-    real* profiles
-    Py_ssize_t count, panels
-    real terms
+cdef void write_profiles(const void* params, const Tensor* args, Py_ssize_t task, const Worker* worker) noexcept nogil:
+    cdef const Survey* s = <const Survey*>params
+    cdef Py_ssize_t group, panels = s.panels // s.groups
+    for group in range(s.groups):
+        write_profile(s, <const real*>args[0].data + group * panels * s.step, panels, s.terms,
+                      <real*>args[1].data + group * profile_size(s.channels))
 
 
-cdef void write_profiles(const void* context, Py_ssize_t task, char* scratch) noexcept nogil:
-    cdef const Groups* groups = <const Groups*>context
-    cdef const Survey* s = &groups.survey
-    cdef Py_ssize_t group
-    for group in range(groups.count):
-        write_profile(s, s.findings + group * groups.panels * s.step, groups.panels, groups.terms,
-                      groups.profiles + group * profile_size(s.channels))
+def profile_elements(Py_ssize_t channels):
+    """Of one group."""
+    return profile_size(channels)
 
 
-def profile_weights(real[::1] packed, Py_ssize_t at, Py_ssize_t groups, Py_ssize_t channels, Py_ssize_t taps,
-                    Py_ssize_t panels, Py_ssize_t panel, double terms, target):
-    """Write each group's profile from `at` on. `packed` starts with the panels of plain weights."""
-    cdef Groups all_groups
-    cdef Survey* s = &all_groups.survey
-    cdef Team team
-    s.plain, s.channels, s.taps, s.panel, s.step = &packed[0], channels, taps, panel, 2 + 2 * channels
-    all_groups.profiles, all_groups.count, all_groups.panels = &packed[at], groups, panels // groups
-    all_groups.terms = terms
-    owner = borrow_scratch(panels * s.step * REAL_BYTES, <char**>&s.findings)
-    read_team(target, &team)
-    team.scratch_bytes = round_up((1 + taps + channels) * panel * REAL_BYTES, 64)
-    team.burst = ceil_div(1 << 26, channels * taps * panel)
-    if panels == 1 or panels * channels * taps * panel < PARALLEL_ELEMENTS:
-        team.size = team.active = 1
-    spread(survey_panel, s, panels, &team)
-    team.size = team.active = 1
-    spread(write_profiles, &all_groups, 1, &team)  # as a task, it runs in the kernels' floating-point mode
-    return_scratch(owner)
+cdef class Profiler:
+    """Two steps. `survey` has a task for each panel, and takes plain weights to findings; `join` those to profiles."""
+
+    cdef readonly object survey, join
+    cdef readonly Py_ssize_t findings_bytes, scratch_bytes
+
+    def __init__(self, groups, channels, taps, panels, panel, terms):
+        cdef Survey s = Survey(groups, channels, taps, panels, panel, 2 + 2 * channels, terms)
+        self.survey, self.join = new_kernel(survey_panel, &s, sizeof(s)), new_kernel(write_profiles, &s, sizeof(s))
+        self.findings_bytes = s.panels * s.step * REAL_BYTES
+        self.scratch_bytes = (1 + s.taps + s.channels) * s.panel * REAL_BYTES

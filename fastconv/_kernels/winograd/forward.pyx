@@ -10,15 +10,18 @@ from fastconv._kernels.primitives.gemm cimport START_C, Product, clear_product, 
 from fastconv._kernels.primitives.prefetch cimport Ahead, fetch_later, fetch_next_input
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.boxes cimport Call
+from fastconv._kernels.runtime.kernel cimport new_kernel
 from fastconv._kernels.runtime.partition cimport box_kernel
-from fastconv._kernels.runtime.team cimport Team, fetch_add, read_team, spread
+from fastconv._kernels.runtime.platform cimport fetch_add
+from fastconv._kernels.runtime.step cimport Worker
 from fastconv._kernels.runtime.tensor cimport (
     BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, list_pixels, moved, pixels_in, round_up,
 )
 from fastconv._kernels.runtime.window cimport Axis, count_taps, list_taps, output_step
-from fastconv._kernels.simd cimport LANES, REAL_BYTES, real, sibling
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, real
 from fastconv._kernels.winograd.direct cimport QUEUED, Queue, store_pixel, sum_queue
-from fastconv._kernels.winograd.guard cimport ALL_ZERO, LEAST_TERMS, SUM_DIRECTLY, TRANSFORM, judge_t, profile_size
+from fastconv._kernels.winograd.guard cimport ALL_ZERO, LEAST_TERMS, SUM_DIRECTLY, TRANSFORM, profile_size
+from fastconv._kernels.winograd.table cimport Winograd, winograd_in, winograd_of
 from fastconv._kernels.winograd.tile_grid cimport (
     Grid, Input, Line, choose_taps, count_parts, count_points, count_tiles, input_cells, open_input, tile_start,
     transform_input,
@@ -27,7 +30,7 @@ from fastconv._kernels.winograd.tile_loops cimport Run, cells_left, each_tile, f
 from fastconv._kernels.winograd.transforms cimport INPUT, OUTPUT_GRADIENT, WEIGHTS
 
 cdef Primitives primitives = primitives_of(__name__)
-cdef judge_t judge = <judge_t>sibling(__name__, "winograd/guard", "judge")
+cdef Winograd winograd = winograd_of(__name__, ("winograd/guard",))
 cdef real ZERO = 0
 cdef Py_ssize_t redone = 0
 
@@ -252,7 +255,7 @@ cdef void judge_tiles(const Call* call, const Input* x, const Box* outputs, Py_s
     if profile[LEAST_TERMS] == 0:
         memset(scratch + job.verdicts, SUM_DIRECTLY, tiles)
     else:
-        judge(job.lines, x, outputs, profile, <real*>(scratch + job.maps), scratch + job.verdicts)
+        winograd.judge(job.lines, x, outputs, profile, <real*>(scratch + job.maps), scratch + job.verdicts)
 
 
 cdef void keep_transformed(Product* p, const char* verdicts, Py_ssize_t* a_rows, Py_ssize_t* c_rows) noexcept nogil:
@@ -342,39 +345,34 @@ def summed_directly():
 cdef struct Weights:
     Line lines[2]
     Axis axes[3]  # only their kernels
-    const real* plain
-    real* transformed
-    Py_ssize_t channels, panel, taps, terms, pieces
+    Py_ssize_t channels, panels, panel, taps, terms, pieces
 
 
-cdef void transform_task(const void* context, Py_ssize_t task, char* scratch) noexcept nogil:
+cdef void transform_task(const void* params, const Tensor* args, Py_ssize_t task, const Worker* worker) noexcept nogil:
     """Some of the channels of one panel."""
-    cdef const Weights* w = <const Weights*>context
+    cdef const Weights* w = <const Weights*>params
+    cdef real* plain = <real*>args[0].data
+    cdef real* transformed = plain + w.panels * w.channels * w.taps * w.panel
     cdef Py_ssize_t piece = task % w.pieces, panel = task // w.pieces, point_step = w.terms * w.channels * w.panel
     cdef Py_ssize_t first = w.channels * piece // w.pieces, count = w.channels * (piece + 1) // w.pieces - first, term
     for term in range(w.terms):
-        transform_term(w.lines, w.axes, term, w.plain + (panel * w.channels + first) * w.taps * w.panel, count,
-                       w.panel, w.panel, w.transformed + panel * count_points(w.lines) * point_step
+        transform_term(w.lines, w.axes, term, plain + (panel * w.channels + first) * w.taps * w.panel, count,
+                       w.panel, w.panel, transformed + panel * count_points(w.lines) * point_step
                        + (term * w.channels + first) * w.panel, point_step)
 
 
-def transform_weights(real[::1] packed, Line height, Line width, tuple kernel, Py_ssize_t channels,
-                      Py_ssize_t panels, Py_ssize_t panel, target):
-    """Follow the panels of plain weights with the transformed ones."""
+def transforming(Line height, Line width, tuple kernel, Py_ssize_t channels, Py_ssize_t panels, Py_ssize_t panel,
+                 Py_ssize_t pieces):
+    """Follows the panels of plain weights in its arg with the transformed ones. A panel is `pieces` tasks."""
     cdef Weights w
-    cdef Team team
     cdef int i
-    w.lines[0], w.lines[1], w.channels, w.panel, w.taps = height, width, channels, panel, 1
+    w.lines[0], w.lines[1], w.channels, w.panels, w.panel, w.taps = height, width, channels, panels, panel, 1
     for i in range(3):
         w.axes[i].kernel = kernel[i]
         w.taps *= w.axes[i].kernel
-    w.terms, w.pieces = w.axes[0].kernel * count_parts(w.lines), ceil_div(channels, 32)
-    w.plain, w.transformed = &packed[0], &packed[panels * channels * w.taps * panel]
-    read_team(target, &team)
-    team.scratch_bytes, team.burst = 0, 1024
-    if panels * w.pieces == 1:
-        team.size = team.active = 1
-    spread(transform_task, &w, panels * w.pieces, &team)
+    w.terms, w.pieces = w.axes[0].kernel * count_parts(w.lines), pieces
+    return new_kernel(transform_task, &w, sizeof(Weights))
 
 
-EXPORTS = {"to_points": <size_t>to_points}
+def fill(capsule):
+    winograd_in(capsule).to_points = to_points

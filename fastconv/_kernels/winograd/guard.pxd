@@ -12,7 +12,7 @@ cdef enum:
     # A profile has these two numbers, and then two weights for each input channel: `surest` and `largest`.
     LEAST_TERMS = 0  # a window's sum must exceed this many of its largest term; 0 if no tile may be transformed
     LEAST_SUM = 1    # and this, or else the transforms would lose bits to underflow
-    PROFILE_UNIT = 16  # each part of a profile takes a multiple of this. `Panels.profiles` mirrors it.
+    PROFILE_UNIT = 16  # each part of a profile takes a multiple of this
 
 cdef enum:
     TRANSFORM = 0

@@ -9,6 +9,7 @@ from fastconv._kernels.simd cimport (
     BLOCK_LANES, LANES, absolute, at_least, even_blocks, is_nan, less, load, load_part, odd_blocks, select, splat,
     store, vec, zip_high, zip_low,
 )
+from fastconv._kernels.winograd.table cimport winograd_in
 from fastconv._kernels.winograd.tile_grid cimport count_tiles, tile_start
 from fastconv._kernels.winograd.tile_loops cimport cells_left
 from fastconv._kernels.winograd.transforms cimport MOST_CELLS
@@ -181,4 +182,5 @@ cdef void judge(const Line* lines, const Input* x, const Box* outputs, const rea
                 verdicts += across
 
 
-EXPORTS = {"judge": <size_t>judge}
+def fill(capsule):
+    winograd_in(capsule).judge = judge

@@ -10,11 +10,12 @@ from fastconv._kernels.runtime.tensor cimport (
     AXES, BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, pixels_in, round_up,
 )
 from fastconv._kernels.runtime.window cimport ZEROS, Window, count_taps
-from fastconv._kernels.simd cimport LANES, real, sibling, store, vec
-from fastconv._kernels.winograd.audit cimport Audit, Block, audit_t
+from fastconv._kernels.simd cimport LANES, real, store, vec
+from fastconv._kernels.winograd.audit cimport Audit, Block
+from fastconv._kernels.winograd.table cimport Winograd, winograd_of
 from fastconv._kernels.winograd.tile_grid cimport (
     Grid, Input, Line, choose_taps, count_parts, count_points, count_tiles, grid_over, input_cells, open_input,
-    to_points_t, transform_input, whole_tiles,
+    transform_input, whole_tiles,
 )
 from fastconv._kernels.winograd.tile_loops cimport cells_of, is_square, turned
 from fastconv._kernels.winograd.transforms cimport (
@@ -22,8 +23,7 @@ from fastconv._kernels.winograd.transforms cimport (
 )
 
 cdef Primitives primitives = primitives_of(__name__)
-cdef to_points_t to_points = <to_points_t>sibling(__name__, "winograd/forward", "to_points")
-cdef audit_t check_block = <audit_t>sibling(__name__, "winograd/audit", "check_block")
+cdef Winograd winograd = winograd_of(__name__, ("winograd/forward", "winograd/audit"))
 cdef real ZERO = 0
 
 cdef struct Job:
@@ -55,7 +55,7 @@ cdef void transform_dy(const Pass* p, const Box* band, Py_ssize_t first, Py_ssiz
     if bias_sums != NULL:
         add_columns(staged, pixels_in(&region), pitch, pitch // LANES, bias_sums)
     cdef Grid grid = grid_over(job.lines, &window, band, count, job.panel, job.dy_point_step)
-    to_points(OUTPUT_GRADIENT, &grid, staged, <real*>(scratch + job.dy_points))
+    winograd.to_points(OUTPUT_GRADIENT, &grid, staged, <real*>(scratch + job.dy_points))
 
 
 cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* sums, Ahead* next_band,
@@ -87,7 +87,7 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* s
     for group in range(share.group, share.group + share.groups):
         x.region.start[CHANNEL], x.region.count[CHANNEL] = group * p.in_channels + share.input, share.inputs
         open_input(&x, primitives.stage, &p.x, &p.window, <real*>(scratch + job.staged))
-        transform_input(to_points, job.lines, &x, band, <real*>(scratch + job.x_points), job.x_pitch, job.x_point_step)
+        transform_input(winograd.to_points, job.lines, &x, band, <real*>(scratch + job.x_points), job.x_pitch, job.x_point_step)
         for i in range(ceil_div(share.outputs, job.panel)):
             channel = i * job.panel
             product.columns = min(job.panel, biases - channel)
@@ -164,7 +164,7 @@ cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scr
             for term in range(p.window.axis[0].kernel * parts):
                 at = choose_taps(&grid, job.lines, p.window.axis, term, biases)
                 taps_of(&grid, block.sums + term // parts * plane + term % parts * block.part_step, block.taps + at)
-            check_block(p, &audit, &block)
+            winograd.check_block(p, &audit, &block)
             box = weights_of(&p.window, block.output, share.outputs, share.input + first, block.inputs)
             source, target = sums_tensor(block.taps, &box, 1, taps * biases, biases), moved(&p.dw, box.start)
             primitives.copy(&target, &source, box.count)

@@ -1,12 +1,15 @@
 """This process's view of the tuning database. While there is no database, it imports and opens nothing."""
 
 import os
+import re
 import threading
 import warnings
 from typing import NamedTuple
 
 from fastconv._core.cache import BoundedCache
 from fastconv._core.version import VERSION
+from fastconv._core.sizes import fixed, sizes_in
+from fastconv._kernels.runtime.cache import forget_programs
 from fastconv._planner.tuning.location import database_path
 
 #: The database keeps the newest this many.
@@ -38,17 +41,20 @@ class Record(NamedTuple):
     workers: int
 
 
+#: By device, instruction set and the key less its numbers; and then by the whole key.
+_Index = dict[tuple[str, str, str], dict[str, tuple[Record, ...]]]
+_NUMBER = re.compile(r"(?<!\w)-?\d{1,20}")
+
+
 class Records:
     """The file's records, read again whenever it changes, and those that could not be written to it."""
 
     def __init__(self) -> None:
-        #: Changes whenever the records do.
-        self.generation = 0
         self._path = ""
         self._stamp: tuple[int, ...] | None = None
         self._saved: list[Record] = []
         self._unsaved: BoundedCache[Scope, Record] = BoundedCache(MOST_RECORDS)
-        self._index: dict[tuple[str, ...], tuple[Record, ...]] = {}
+        self._index: _Index = {}
         self._troubled: BoundedCache[str, None] = BoundedCache(64)
         self.renew_locks()
 
@@ -58,11 +64,26 @@ class Records:
         self.searching = threading.RLock()
 
     def of(self, problem: object, device: str, isa: str) -> tuple[Record, ...]:
-        """The records of a problem. They are yet to be checked against the solvers."""
+        """The records of a problem. They are yet to be checked against the solvers.
+
+        A record is for one exact size. So the problem's sizes are held to those of its records, or else
+        compared with those of every other, which keeps them out of its program's range.
+        """
         path = database_path()
         if path != self._path or _stamp_of(path) != self._stamp:
             self._refresh(path)
-        return self._index.get((device, isa, repr(problem)), ()) if self._index else ()
+        if not self._index:
+            return ()
+        key, sizes = repr(problem), list(sizes_in(problem))
+        similar = self._index.get((device, isa, _NUMBER.sub("", key)), {})
+        if key in similar:
+            fixed(problem)
+            return similar[key]
+        ints_first = sorted(range(len(sizes)), key=lambda i: type(sizes[i]) is not int)
+        for other in similar:
+            numbers = _NUMBER.findall(other)
+            any(sizes[i] != int(numbers[i]) for i in ints_first if i < len(numbers))
+        return ()
 
     def add(self, record: Record) -> None:
         """Store a record. If the file will not take it, it lasts as long as this process."""
@@ -113,13 +134,14 @@ class Records:
                 self._warn(trouble)
 
     def _publish(self) -> None:
-        index: dict[tuple[str, ...], tuple[Record, ...]] = {}
+        index: _Index = {}
         for scope, record in ({record.scope: record for record in self._saved} | self._unsaved).items():
             if scope.kernels == VERSION:
-                index[scope[:3]] = (*index.get(scope[:3], ()), record)
+                similar = index.setdefault((scope.device, scope.isa, _NUMBER.sub("", scope.key)), {})
+                similar[scope.key] = (*similar.get(scope.key, ()), record)
         if index != self._index:
             self._index = index
-            self.generation += 1
+            forget_programs()
 
     def _patience(self, path: str) -> float:
         return _SHORT_PATIENCE if path in self._troubled else _PATIENCE

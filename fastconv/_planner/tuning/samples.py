@@ -1,18 +1,14 @@
-"""Seeded random arguments for a problem, and how results on them are compared."""
+"""Seeded random arrays, and how results on them are compared."""
 
 from collections.abc import Sequence
 from math import inf, prod
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike
 
-from fastconv._core.problem import Order
-from fastconv._core.quantized import Quantized
-from fastconv._core.rnn import RnnProblem
-from fastconv._kernels.runtime.arrays import Allocator
-
-Array = NDArray[Any]
+from fastconv._core.dtypes import FLOAT32, Array, DType, type_name
+from fastconv._graph.values import TensorSpec
+from fastconv._kernels.runtime.arrays import aligned_bytes
 
 #: The largest `relative_error` of a right result.
 TOLERANCE = {"float32": 1e-4, "float64": 1e-10}
@@ -20,56 +16,38 @@ TOLERANCE = {"float32": 1e-4, "float64": 1e-10}
 _PERIOD = 65521
 
 
-def noise(shape: tuple[int, ...], dtype: str, seed: int, scale: float = 1.0) -> Array:
-    """Values between ``-scale`` and `scale`; small ones of either sign for an integer type."""
-    array = Allocator(shape, dtype)()
-    flat, scale = array.reshape(-1), 9 if array.dtype.kind == "i" else scale
-    values = np.random.default_rng(seed).uniform(-scale, scale, min(_PERIOD, prod(shape))).astype(dtype)
+def noise(shape: tuple[int, ...], dtype: DTypeLike, seed: int, scale: float = 1.0) -> Array:
+    """Values between ``-scale`` and `scale`; small ones for an integer type."""
+    dtype = np.dtype(dtype)
+    flat: Array = aligned_bytes(prod(shape) * dtype.itemsize).view(dtype)
+    low, high = {"i": (-9, 9), "u": (0, 9), "b": (0, 1)}.get(dtype.kind, (-scale, scale))
+    values = np.random.default_rng(seed).uniform(low, high, min(_PERIOD, flat.size)).astype(dtype)
     for start in range(0, flat.size, _PERIOD):
         flat[start : start + _PERIOD] = values[: flat.size - start]
-    return array
+    return flat.reshape(shape)
 
 
-def in_order(shape: tuple[int, ...], dtype: str, order: Order, seed: int) -> Array:
-    """`noise` of shape (N, C, *spatial) that lies in memory as `order` says."""
-    if order.channels_inner:
-        shape = (shape[0], *shape[2:], shape[1])
-    if order.is_contiguous or dtype not in TOLERANCE:
-        array = noise(shape, dtype, seed)
-    else:
-        array = noise((*shape, 2), dtype, seed)[..., 0]
-    return np.moveaxis(array, -1, 1) if order.channels_inner else array
+def like(spec: TensorSpec, seed: int) -> Array:
+    """`noise` that every solver's checks take for that tensor. Its gaps are closed, but for one element.
+
+    The terms of a matrix are small enough that errors fade in a recurrence, and bfloat16 holds every float32.
+    """
+    size, strides = spec.dtype.itemsize, [0] * spec.ndim
+    span = size
+    for i in sorted(range(spec.ndim), key=lambda i: abs(spec.strides[i])):
+        if spec.shape[i] > 1 and spec.strides[i]:
+            strides[i] = size if spec.strides[i] == size else max(span, 2 * size)
+            span += strides[i] * (spec.shape[i] - 1)
+    memory = noise((span // size,), spec.dtype, seed, 0.5 * spec.shape[1] ** -0.5 if spec.ndim == 2 else 1)
+    if spec.dtype == FLOAT32:
+        memory.view(np.uint32)[...] &= 0xFFFF0000
+    return np.ndarray(spec.shape, spec.dtype, memory.view(np.uint8), 0, strides)
 
 
-class RnnSample(NamedTuple):
-    """Time first."""
-
-    x: Array
-    weights: dict[str, Array]
-    states: tuple[Array, ...]
-    attention: Array | None
-    lengths: Array | None
-    dy: Array
-
-
-def rnn_sample(problem: RnnProblem) -> RnnSample:
-    """Its weights are small enough that rounding errors fade with time."""
-    net, dtype, tokens = problem.network, problem.dtype, (problem.steps, problem.batch)
-    weights: dict[str, Any] = {
-        key: noise(shape, dtype, seed, 0.5 * shape[-1] ** -0.5)
-        for seed, (key, shape) in enumerate(net.weight_shapes().items(), 5)
-    }
-    if net.integers:
-        byte = np.int8 if net.integers == "centred" else np.uint8
-        weights |= {key: Quantized.from_float(w, byte) for key, w in weights.items() if w.ndim == 2}
-    slots = net.layers * net.directions
-    states = tuple(
-        noise((slots, problem.batch, size), dtype, 3 + i) for i, size in enumerate(net.state_sizes)
-    )
-    attention = abs(noise(tokens, dtype, 2)) if problem.attention else None
-    lengths = np.linspace(problem.steps, problem.steps // 2, problem.batch).astype(np.intp)
-    x, dy = noise((*tokens, net.inputs), dtype, 0), noise((*tokens, net.outputs), dtype, 1)
-    return RnnSample(x, weights, states, attention, lengths if problem.ragged else None, dy)
+def tolerance(arithmetic: str, result: DType) -> float:
+    """For two sums that are each rounded to a result, which may be narrower."""
+    rounding = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 2**-23, "float64": 0}
+    return TOLERANCE[arithmetic] + rounding.get(type_name(result), 2**-6)
 
 
 def relative_error(results: Sequence[Array], expected: Sequence[Array]) -> float:
@@ -78,11 +56,12 @@ def relative_error(results: Sequence[Array], expected: Sequence[Array]) -> float
     for result, right in zip(results, expected, strict=True):
         if result.shape != right.shape:
             return inf
+        wide = np.float64 if right.itemsize == 8 else np.float32
         with np.errstate(all="ignore"):
-            error = _largest(result - right) / max(_largest(right), 1.0)
+            error = _largest(np.subtract(result, right, dtype=wide)) / max(_largest(right), 1.0)
         worst = max(worst, error) if error < inf else inf
     return worst
 
 
 def _largest(array: Array) -> float:
-    return float(np.maximum(array.max(initial=0), -array.min(initial=0)))
+    return float(np.maximum(float(array.max(initial=0)), -float(array.min(initial=0))))

@@ -7,9 +7,8 @@ from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from fastconv._planner.plan import Choice, debug
-from fastconv._planner.select import Survey
-from fastconv._planner.tuning.samples import TOLERANCE, relative_error
+from fastconv._planner.select import Candidates, Choice, debug, select_solver
+from fastconv._planner.tuning.samples import relative_error
 
 #: Returns once its outputs are written.
 Run = Callable[[], object]
@@ -31,8 +30,9 @@ class Trial(NamedTuple):
     """Runs one problem on arrays of its own."""
 
     outputs: Sequence[Any]
-    #: Packs the weights for a routine. The run writes all of `outputs`.
-    bind: Callable[[Any], Run]
+    #: Makes the program of a choice. The run writes all of `outputs`.
+    bind: Callable[[Choice], Run]
+    tolerance: float  #: of `relative_error`
 
 
 class Outcome(NamedTuple):
@@ -58,10 +58,10 @@ def fastest_sample(run: Run, expected: float) -> float:
 
 
 class Search:
-    """`build` makes the routine of a choice. `deadline` is on the clock of `perf_counter`."""
+    """`deadline` is on the clock of `perf_counter`."""
 
-    def __init__(self, survey: Survey, trial: Trial, build: Callable[[Choice], Any], deadline: float) -> None:
-        self._survey, self._trial, self._build, self._deadline = survey, trial, build, deadline
+    def __init__(self, candidates: Candidates, trial: Trial, deadline: float) -> None:
+        self._candidates, self._trial, self._deadline = candidates, trial, deadline
         self._screening_ends = deadline - _RACE_SHARE * (deadline - perf_counter())
         self._seconds: dict[Choice, float] = {}
         self._rejected: dict[Choice, str] = {}
@@ -70,14 +70,14 @@ class Search:
 
     def run(self, method: str, exhaustive: bool, holder: Choice | None = None) -> Outcome:
         """`holder` won an earlier search. It is not displaced by one that had no time to race it."""
-        survey, seconds = self._survey, self._seconds
-        default = survey.default(method)
+        candidates, seconds = self._candidates, self._seconds
+        default = select_solver(candidates, method)
         self._screen(default)
         if holder is not None:
             self._try(holder, seconds[default])
-        unit = max(1, survey.cost(default))
+        unit = max(1, candidates.cost(default))
         costs = {
-            choice: survey.cost(choice) / unit for choice in map(survey.default_of, survey.allowed(method))
+            choice: candidates.cost(choice) / unit for choice in map(candidates.default_of, candidates.allowed(method))
         }
         for choice in sorted(costs, key=costs.__getitem__):
             if exhaustive or costs[choice] <= ESTIMATED_REACH:
@@ -95,7 +95,7 @@ class Search:
         for default in defaults:
             seconds = self._seconds[default]
             if exhaustive or seconds <= MEASURED_REACH * best:
-                choices = islice(self._survey.variations(default), None if exhaustive else REDUCED_CONFIGS)
+                choices = islice(self._candidates.variations(default), None if exhaustive else REDUCED_CONFIGS)
                 ranked += [
                     (i * (seconds / best) ** 4, choice, seconds) for i, choice in enumerate(choices, 1)
                 ]
@@ -116,15 +116,15 @@ class Search:
 
     def _screen(self, choice: Choice) -> None:
         """Check a candidate against the first that was screened, and time it briefly."""
-        run, outputs = self._trial.bind(self._build(choice)), self._trial.outputs
+        run, outputs = self._trial.bind(choice), self._trial.outputs
         for output in outputs:
-            output.fill(nan if output.dtype.kind == "f" else 255)
+            output.fill(127 if output.dtype.kind in "iu" else nan)
         start = perf_counter()
         run()
         first = max(perf_counter() - start, 1e-9)
         if not self._expected:
             self._expected = [output.copy(order="K") for output in outputs]
-        elif (error := relative_error(outputs, self._expected)) > TOLERANCE[self._survey.problem.dtype]:
+        elif (error := relative_error(outputs, self._expected)) > self._trial.tolerance:
             self._rejected[choice] = f"its result is off by {error:.1e}"
             return
         is_known = first > _LONG_SECONDS and (
@@ -172,7 +172,7 @@ class Search:
         for _ in range(_ROUNDS):
             if perf_counter() + round_seconds > self._deadline:
                 break
-            runs = runs or {choice: self._trial.bind(self._build(choice)) for choice in entrants}
+            runs = runs or {choice: self._trial.bind(choice) for choice in entrants}
             for choice, run in runs.items():
                 turns.setdefault(choice, []).append(fastest_sample(run, seconds[choice]))
         return turns

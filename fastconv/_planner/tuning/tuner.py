@@ -1,58 +1,72 @@
-"""Searches a problem on this CPU, and stores the winner."""
+"""Searches a node's problem, and stores the winner. The caller's arrays are never seen."""
 
+from functools import partial
+from math import prod
 from time import perf_counter
 
 from fastconv._core import settings
-from fastconv._core.device import DeviceProblem
-from fastconv._planner import plan_for
-from fastconv._planner.plan import Plan, debug
-from fastconv._planner.select import CpuSurvey
+from fastconv._core.machine import with_threads
+from fastconv._core.sizes import Formulas, fixed, peeked
+from fastconv._graph.graph import Graph, Node
+from fastconv._graph.values import Value
+from fastconv._planner.select import Candidates, Choice, debug, select_solver
+from fastconv._planner.target import target_of, thread_count
+from fastconv._planner.tuning import samples
 from fastconv._planner.tuning.records import RECORDS, Record
-from fastconv._planner.tuning.search import Outcome, Search
-from fastconv._planner.tuning.trials import TRIALS, can_try
-from fastconv._solvers.protocol import Problem
+from fastconv._planner.tuning.search import Outcome, Run, Search, Trial
+from fastconv._solvers.builder import Builder
 
 #: Seconds for each problem that the ``tune`` setting meets.
 SETTING_BUDGET = 2.0
+#: A problem with larger arrays is not searched: the caller's own may be mapped from disk.
+MOST_BYTES = 1 << 30
 #: More than any core gives, so that only a problem that surely overruns its budget is passed over.
 _CYCLES_PER_SECOND = 6e9
 
 
-def tune_problem(
-    problem: Problem, method: str, threads: int, budget: float, exhaustive: bool
-) -> Outcome | None:
-    """None if the problem has no choices, or is too large to run even once."""
-    method = settings.current().chosen_method(method)
-    if type(problem) is DeviceProblem:
-        from fastconv._planner.cuda import tune_on_device
+def can_tune(node: Node) -> bool:
+    specs = [peeked(value.spec) for value in (*node.inputs, *node.outputs) if value is not None]
+    size = sum(prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+    return target_of(node)[0].family(node.problem).is_tunable and not node.is_empty and size <= MOST_BYTES
 
-        return tune_on_device(problem, method, budget, exhaustive)
+
+def trial_of(node: Node, candidates: Candidates, threads: int) -> Trial:
+    """The node without its post-ops, on arrays of its own. What is a constant in it stays one."""
+    inputs = [value and samples.like(peeked(value.spec), seed) for seed, value in enumerate(node.inputs)]
+    outputs = [samples.like(peeked(value.spec), 0) for value in node.outputs]
+    machine, flush = with_threads(candidates.machine, threads), settings.current().flush_denormals
+
+    def lower(choice: Choice, program: Builder, given: list[Value | None], results: list[Value], _: None) -> None:
+        sides = zip(node.inputs, inputs, given, strict=True)
+        values = tuple(Value.of(array) if value and value.is_constant else own for value, array, own in sides)
+        twin = node._replace(inputs=values, outputs=tuple(results), post=(), problem=candidates.problem)
+        choice.solver.lower(twin, candidates.planned(choice, threads), program)
+
+    def bind(choice: Choice) -> Run:
+        function = Builder(Graph(Formulas(()), (), None), machine, flush).nested(partial(lower, choice))
+        function.prepare((inputs, outputs), None, {})
+        return partial(function.run, (inputs, outputs), None, {})
+
+    return Trial(outputs, bind, samples.tolerance(node.problem.dtype, outputs[0].dtype))
+
+
+def tune_node(node: Node, budget: float = SETTING_BUDGET, exhaustive: bool = False) -> Outcome | None:
+    """None if the problem has no choices, or is too large to run even once."""
+    problem, (target, method), threads = fixed(node.problem), target_of(node), thread_count(node.op.workers)
     with RECORDS.searching:
-        deadline = perf_counter() + budget
-        survey = CpuSurvey(problem, settings.current())
-        least_seconds = survey.cost(survey.default(method)) / threads / _CYCLES_PER_SECOND
-        if not can_try(problem) or least_seconds > max(budget, 1.0):
+        deadline, candidates = perf_counter() + budget, Candidates(problem, target)
+        least_seconds = candidates.cost(select_solver(candidates, method)) / threads / _CYCLES_PER_SECOND
+        if not can_tune(node) or least_seconds > max(budget, 1.0):
             debug("# not searched: %s", problem)
             return None
-        scope = survey.scope(method)
-        holder = survey.recorded(method, RECORDS.of(problem, scope.device, scope.isa))
+        holder = candidates.recorded(method, RECORDS.of(problem, target.name, target.machine.isa))
         try:
-            trial = TRIALS[problem.kind](problem)
-            search = Search(survey, trial, lambda choice: survey.plan(choice, threads)._routine, deadline)
+            search = Search(candidates, trial_of(node, candidates, threads), deadline)
             outcome = search.run(method, exhaustive, holder and holder._replace(tuned=False))
         except MemoryError:
             debug("# no memory to search: %s", problem)
             return None
         solver, config, _ = outcome.winner
         times = outcome.seconds, outcome.default_seconds
-        RECORDS.add(Record(scope, str(problem), solver.name, repr(config), *times, threads))
+        RECORDS.add(Record(candidates.scope(method), str(problem), solver.name, repr(config), *times, threads))
         return outcome
-
-
-def tune_new(problem: Problem, method: str, threads: int) -> Plan:
-    """The plan under the ``tune`` setting. Another thread may have searched while this one waited."""
-    if can_try(problem):
-        with RECORDS.searching:
-            if not plan_for(problem, method, threads, measure=False).tuned:
-                tune_problem(problem, method, threads, SETTING_BUDGET, False)
-    return plan_for(problem, method, threads, measure=False)

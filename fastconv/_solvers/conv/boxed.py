@@ -1,232 +1,187 @@
-"""The base of the solvers whose kernels compute y box by box. Each serves forward and transposed passes."""
+"""The base of the solvers whose kernels compute y box by box, and what extends them to transposed passes."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 from fastconv._core.machine import NO_LIMIT, Machine
-from fastconv._core.problem import ConvProblem
-from fastconv._heuristics.boxes import Box, Layout, Partition, Tiling, fit_cache, partition, work_share
-from fastconv._heuristics.threads import Schedule, burst_of
-from fastconv._kernels.runtime.program import PostList, Program
-from fastconv._solvers.conv import phases as pieces
-from fastconv._solvers.conv.packing import Packer, Packs, Panels
-from fastconv._solvers.nn.elementwise import program_within
-from fastconv._solvers.protocol import Solver, Target
-from fastconv._solvers.routine import Array, Kernel, Routine, Step
+from fastconv._core.problem import CHANNEL, ConvProblem
+from fastconv._graph.graph import Node
+from fastconv._graph.post import on_axes
+from fastconv._graph.values import Value
+from fastconv._heuristics.boxes import Box, Boxes, Layout, Tiling, cycles_alone, fit_cache, partition, schedule_of
+from fastconv._heuristics.conv.packing import packing_cycles
+from fastconv._heuristics.threads import Schedule
+from fastconv._kernels.runtime.partition import BoxKernel
+from fastconv._solvers.boxes import Operands, Section, box_step
+from fastconv._solvers.builder import Builder
+from fastconv._solvers.conv.packing import Packed, Panels, pack_panels
+from fastconv._solvers.conv.phases import Phase, has_gaps, split
+from fastconv._solvers.nn.elementwise import sweep
+from fastconv._solvers.protocol import Planned, Solver
 
 C = TypeVar("C")
-
-#: For a call that does not keep its pack: starting to pack, and packing one weight.
-PACK_START_CYCLES, PACK_CYCLES = 4000, 1.0
+T = TypeVar("T", bound=Tiling)
 
 
-class _Split:
-    """A pass's pieces, and what every solver asks about them."""
+class _Split(NamedTuple):
+    """A pass's phases, and what every solver asks about them."""
 
-    def __init__(self, problem: ConvProblem) -> None:
-        self.pieces = pieces.split(problem)
-        #: The pieces' problems, the largest first.
-        self.forwards = list(dict.fromkeys([piece.problem for piece in self.pieces]))
-        alike: dict[Any, list[ConvProblem]] = {}
-        for forward, _, _, _ in self.pieces:
-            alike.setdefault(
-                (forward.out_channels, forward.output, forward.kernel, forward.dilation), []
-            ).append(forward)
-        #: One for all that differ only in their padding, and their count.
-        self.sorts = [(group[0], len(group)) for group in alike.values()]
-        self.worths: dict[object, float] = {}
-        if self.pieces:
-            self.largest = self.pieces[0].problem
-        else:
-            ones = (1, 1, 1)
-            self.largest = problem._replace(
-                kind="forward", output=ones, kernel=ones, stride=ones, dilation=ones, pad=(0, 0, 0)
-            )
+    phases: list[Phase]
+    #: The phase with most work. If no tap reaches any output, a stand-in with next to none.
+    largest: ConvProblem
+    #: One for all phases that differ only in their padding, and their count.
+    sorts: list[tuple[ConvProblem, int]]
 
 
-_split = lru_cache(maxsize=8)(_Split)
+@lru_cache(maxsize=8)
+def _split(problem: ConvProblem) -> _Split:
+    phases, ones = split(problem), (1, 1, 1)
+    alike: dict[object, list[ConvProblem]] = {}
+    for own, _, _, _ in phases:
+        alike.setdefault((own.out_channels, own.output, own.kernel, own.dilation), []).append(own)
+    idle = problem._replace(kind="forward", output=ones, kernel=ones, stride=ones, dilation=ones, pad=(0, 0, 0))
+    return _Split(phases, phases[0].problem if phases else idle, [(same[0], len(same)) for same in alike.values()])
 
 
-class Boxes(NamedTuple):
-    """How y is cut: the parts of each axis, and the largest box. Channels count in the kernel's units."""
-
-    parts: tuple[int, ...]
-    box: tuple[int, ...]
+def conv_of(node: Node) -> ConvProblem:
+    """The node's own problem, whose sizes follow the call's."""
+    return cast(ConvProblem, getattr(node.problem, "conv", node.problem))
 
 
-def boxed_schedule(tiling: Tiling, cut: Partition, scratch_bytes: int, steps: int = 1) -> Schedule:
-    """Each task computes one box of each of `steps` pieces."""
-    burst, boxes = burst_of(cut.box_cycles * steps), Boxes(cut.parts, cut.box)
-    return Schedule(cut.workers, scratch_bytes, 0, burst, cut.balance, boxes, prod(tiling.most_parts()))
+def operands_of(node: Node, packed: Packed) -> Operands:
+    x, y = node.input(0).on_axes(node.axes), node.outputs[0].on_axes(node.axes)
+    return Operands(x, y, packed.weights, packed.bias, on_axes(node.post, node.axes))
 
 
-class BoxedSolver(Solver[ConvProblem, C]):
-    """A subclass sees only forward problems: a transposed one comes to it as one per stride phase."""
+def fill_with_bias(node: Node, program: Builder) -> None:
+    """Set every output to what it is if no product reaches it."""
+    bias, y = node.inputs[2], node.outputs[0].on_axes(node.axes)
+    x = Value.number(0) if bias is None else bias.on_axes(bytes([CHANNEL]))
+    if not node.outputs[0].spec.is_empty:
+        sweep(program, x, y, node.problem.dtype, on_axes(node.post, node.axes))
+
+
+class BoxedSolver(Solver[ConvProblem, C, Boxes], Generic[C, T]):
+    """A subclass sees only forward problems. `Transposed` brings it a transposed one as one per stride phase."""
 
     @abstractmethod
-    def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
-        """`decline`, for a forward problem. It does not depend on `pad`."""
-
-    @abstractmethod
-    def choose(self, problem: ConvProblem, machine: Machine) -> C:
-        """`default_config`, for a forward problem."""
-
-    @abstractmethod
-    def vary(self, problem: ConvProblem, machine: Machine) -> Iterable[C]:
-        """`configs`, for a forward problem."""
-
-    @abstractmethod
-    def tiling(self, problem: ConvProblem, config: C, machine: Machine) -> Tiling: ...
+    def tiling(self, problem: ConvProblem, config: C, machine: Machine) -> T: ...
 
     @abstractmethod
     def panels(self, problem: ConvProblem, config: C, machine: Machine) -> Panels: ...
 
     @abstractmethod
-    def kernel(self, tiling: Any, box: Box, layout: Layout, target: Target) -> Kernel:
+    def kernel(self, tiling: T, box: Box, layout: Layout, program: Builder) -> BoxKernel:
         """The kernel for boxes up to `box`."""
 
-    def least(self, problem: ConvProblem, machine: Machine) -> float:
-        """`least_cost`, for a forward problem."""
-        return 0.0
-
-    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
-        if problem.kind == "forward":
-            return self.least(problem, machine)
-        split = _split(problem)
-        return self.least(split.largest, machine) * self._pieces_worth(split)
+    def why_not_phase(self, problem: ConvProblem, machine: Machine) -> str | None:
+        """`why_not`, for the lesser phases of a transposed pass. Neither may depend on the padding."""
+        return self.why_not(problem, machine)
 
     def work(self, problem: ConvProblem) -> float:
-        """A measure to which the times of a pass's pieces are proportional."""
+        """A measure to which the times of a pass's phases are proportional."""
         return problem.flops
 
-    def _pieces_worth(self, split: _Split) -> float:
-        """The time of all pieces over that of the largest."""
-        if len(split.sorts) < 2:
-            return len(split.pieces) or 1
-        if self not in split.worths:
-            works = [self.work(forward) * count for forward, count in split.sorts]
-            split.worths[self] = sum(works) / (works[0] / split.sorts[0][1])
-        return split.worths[self]
-
-    def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
-        if problem.kind == "forward":
-            return self.refuse(problem, machine)
-        split = _split(problem)
-        for forward, _ in split.sorts:
-            if reason := self.refuse(forward, machine):
-                return reason if len(split.pieces) == 1 else f"{reason} in a stride phase"
-        return None
-
-    def default_config(self, problem: ConvProblem, machine: Machine) -> C:
-        return self.choose(largest_piece(problem), machine)
-
-    def configs(self, problem: ConvProblem, machine: Machine) -> Iterable[C]:
-        return self.vary(largest_piece(problem), machine)
+    def phase_cost(self, problem: ConvProblem, config: C, machine: Machine, is_gathered: bool) -> float:
+        """`cost`, for a forward problem. The weights of a stride phase must be gathered in any layout."""
+        cycles, panels = cycles_alone(self.tiling(problem, config, machine)), self.panels(problem, config, machine)
+        if problem.prepared or (panels.width == 1 and not is_gathered):
+            return cycles
+        return cycles + packing_cycles(panels.elements(problem) * (1 if panels.width > 1 else 3))
 
     def cost(self, problem: ConvProblem, config: C, machine: Machine) -> float:
-        largest = largest_piece(problem)
-        tiling, cut = _fitted(self, largest, config, machine)
-        cycles = cut.cycles * work_share(tiling, cut)
-        if not problem.prepared:
-            panels = self.panels(largest, config, machine)
-            if panels.width > 1 or problem.kind == "transposed":
-                cycles += PACK_START_CYCLES + panels.elements(largest) * PACK_CYCLES * (
-                    1 if panels.width > 1 else 3
-                )
-        return cycles * self._pieces_worth(_split(problem)) if problem.kind != "forward" else cycles
+        _, largest, sorts = _split(problem)
+        phases = sum(self.work(own) * count for own, count in sorts) / self.work(largest) or 1
+        return phases * self.phase_cost(largest, config, machine, problem.kind == "transposed")
 
-    def schedule(self, problem: ConvProblem, config: C, machine: Machine) -> Schedule:
-        split, start, threads = _split(problem), None, machine.threads
+    def _configs(self, problem: ConvProblem, config: C, machine: Machine) -> dict[ConvProblem, C]:
+        """Of each phase, the largest first. A config serves those with the largest one's kernel and channels."""
+        phases, largest, _ = _split(problem)
+        return {
+            own: config
+            if (own.kernel, own.out_channels) == (largest.kernel, largest.out_channels)
+            else next(self.configs(own, machine))
+            for own in dict.fromkeys([largest, *(phase.problem for phase in phases)])
+        }
+
+    def schedule(self, problem: ConvProblem, config: C, machine: Machine) -> Schedule[Boxes]:
+        threads = machine.threads
         if machine.workspace_limit == NO_LIMIT:  # the cut for one thread then serves any number
             machine = machine.alone()
-            start = _fitted(self, split.largest, config, machine)[1]
-        tilings = [tiling for _, tiling in _tilings(self, problem, config, machine).values()]
-        steps = len(split.pieces) or 1
-        cut = partition(tilings[0], steps, start, threads)
-        scratch = max([tiling.scratch_bytes(tiling.box_of(cut.parts)) for tiling in tilings])
-        return boxed_schedule(tilings[0], cut, scratch, steps)
+        tilings = [self.tiling(*own, machine) for own in self._configs(problem, config, machine).items()]
+        cut = partition(tilings[0], len(_split(problem).phases) or 1, fit_cache(tilings[0]), threads)
+        return schedule_of(tilings[0], cut, max(own.scratch_bytes(own.box_of(cut.parts)) for own in tilings))
 
-    def build(self, problem: ConvProblem, config: C, target: Target) -> Routine:
-        machine, parts, itemsize = target.machine, target.schedule.blocks.parts, problem.itemsize
-        tilings, kernels = _tilings(self, problem, config, machine), {}
-        for forward, (own, tiling) in tilings.items():
-            box = tiling.box_of(parts)
-            layout = tiling.layout(box)
-            step = Step(self.kernel(tiling, box, layout, target), layout.window, tiling.extent, tiling.unit)
-            kernels[forward] = step, self.panels(forward, own, machine)
-        all_pieces = _split(problem).pieces
-        packer = self.packer(problem, all_pieces, [kernels[piece.problem][1] for piece in all_pieces], target)
-        steps = tuple(
-            Step(*kernels[piece.problem][0][:4], piece.y_view, weights * itemsize, bias * itemsize)
-            for piece, weights, bias in zip(all_pieces, packer.weights_at, packer.bias_at, strict=False)
-        )
-        program = Program(steps, parts, next(iter(tilings.values()))[1].channels_outer, target)
-        return self.routine(problem, packer, program, target)
+    def pack(
+        self, program: Builder, node: Node, whole: ConvProblem, phases: Sequence[Phase], layouts: Sequence[Panels]
+    ) -> Packed:
+        return pack_panels(program, node, whole, phases, layouts)
 
-    def packer(
-        self, problem: ConvProblem, parts: list[pieces.Phase], panels: list[Panels], target: Target
-    ) -> Packer:
-        return Packer(problem, parts, panels, target)
+    def fill_gaps(self, node: Node, program: Builder) -> None:
+        """Outputs that no tap reaches are the bias alone. All of y starts as that, which is one dense sweep."""
+        fill_with_bias(node, program)
 
-    def routine(self, problem: ConvProblem, packer: Packer, program: Program, target: Target) -> Routine:
-        if pieces.has_gaps(problem):
-            return GappedRoutine(packer, program, program_within(problem, True, target))
-        return BoxedRoutine(packer, program)
+    def section(self, tiling: T, box: Box, actual: ConvProblem, program: Builder) -> Section:
+        """For boxes up to `box`, of a forward problem in the tiling's size class."""
+        layout = tiling.layout(box)
+        window = layout.window.over(tiling.cells_read(actual), actual.pad)
+        extent = (actual.batch, tiling.extent[CHANNEL], *actual.output)
+        return Section(self.kernel(tiling, box, layout, program), window, extent, tiling.unit)
 
-
-@lru_cache(maxsize=16)
-def _tiling(solver: BoxedSolver[Any], problem: ConvProblem, config: Any, machine: Machine) -> Tiling:
-    return solver.tiling(problem, config, machine)
-
-
-def _tilings(
-    solver: BoxedSolver[C], problem: ConvProblem, config: C, machine: Machine
-) -> dict[ConvProblem, tuple[C, Tiling]]:
-    """A config serves the pieces that have the largest one's kernel and channels."""
-    split, found = _split(problem), {}
-    for forward in split.forwards or [split.largest]:
-        alike = forward.kernel == split.largest.kernel and forward.out_channels == split.largest.out_channels
-        own = config if alike else solver.choose(forward, machine)
-        found[forward] = own, _tiling(solver, forward, own, machine)
-    return found
+    def lower(self, node: Node, plan: Planned[ConvProblem, C, Boxes], program: Builder) -> None:
+        nominal, config, schedule, machine = plan
+        phases, parts, actual = _split(nominal).phases, schedule.blocks.parts, conv_of(node)
+        if has_gaps(nominal):
+            self.fill_gaps(node, program)
+        if not phases:
+            return
+        configs = self._configs(nominal, config, machine)
+        tilings = {own: self.tiling(own, configs[own], machine) for own in configs}
+        shared = {
+            own: self.section(tiling, tiling.box_of(parts), _member(own, nominal, actual), program)
+            for own, tiling in tilings.items()
+        }
+        layouts = [self.panels(phase.problem, configs[phase.problem], machine) for phase in phases]
+        packed = self.pack(program, node, nominal, phases, layouts)
+        sections = [
+            shared[phase.problem]._replace(y_view=phase.y_view, weights_offset=weights, bias_offset=bias)
+            for phase, weights, bias in zip(phases, packed.weights_at, packed.bias_at, strict=False)
+        ]
+        outer = tilings[phases[0].problem].channels_outer
+        box_step(program, sections, operands_of(node, packed), parts, outer, schedule.workers, schedule.scratch_bytes)
 
 
-@lru_cache(maxsize=8)
-def _fitted(
-    solver: BoxedSolver[Any], problem: ConvProblem, config: Any, machine: Machine
-) -> tuple[Tiling, Partition]:
-    """Costing a solver finds this cut, and scheduling it starts from it."""
-    tiling = _tiling(solver, problem, config, machine)
-    return tiling, fit_cache(tiling)
+def _member(phase: ConvProblem, nominal: ConvProblem, actual: ConvProblem) -> ConvProblem:
+    """What a phase of the `nominal` pass is in the `actual` one."""
+    if nominal.kind == "forward":
+        return actual
+    depth, height, width = (own + actual.size[i] - nominal.size[i] for i, own in enumerate(phase.output))
+    return phase._replace(batch=actual.batch, size=actual.size, output=(depth, height, width))
 
 
-def largest_piece(problem: ConvProblem) -> ConvProblem:
-    """The piece with most work. If no tap reaches any output, a stand-in with next to none."""
-    return problem if problem.kind == "forward" else _split(problem).largest
+class Transposed(Solver[ConvProblem, C, Boxes], Generic[C, T]):
+    """A forward solver, run on each stride phase. A task runs all phases of its box, which share their input."""
 
+    def __init__(self, solver: BoxedSolver[C, T]) -> None:
+        self.solver, self.name, self.direct = solver, solver.name, solver.direct
 
-class BoxedRoutine:
-    writes_once = True
+    def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
+        phases, largest, sorts = _split(problem)
+        reason = self.solver.why_not(largest, machine)
+        for own, _ in sorts[1:]:
+            reason = reason or self.solver.why_not_phase(own, machine)
+        return f"{reason} in a stride phase" if reason and len(phases) > 1 else reason
 
-    def __init__(self, packer: Packs, program: Program) -> None:
-        self.program, self.pack_key, self.pack, self.run = program, packer.key, packer.pack, program.run
+    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[C]:
+        return self.solver.configs(_split(problem).largest, machine)
 
+    def cost(self, problem: ConvProblem, config: C, machine: Machine) -> float:
+        return self.solver.cost(problem, config, machine)
 
-class GappedRoutine:
-    """Outputs that no tap reaches are the bias alone. All of y starts as that, which is one dense sweep."""
+    def schedule(self, problem: ConvProblem, config: C, machine: Machine) -> Schedule[Boxes]:
+        return self.solver.schedule(problem, config, machine)
 
-    writes_once = False
-
-    def __init__(self, packer: Packer, program: Program, fill: Program) -> None:
-        self.pack_key = ("gapped", packer.key)
-        self._packer, self._program, self._fill = packer, program, fill
-
-    def pack(self, w: Array, bias: Array | None) -> Any:
-        return self._packer.pack(w, bias), (None, bias)
-
-    def run(self, x: Array, y: Array, axes: bytes, packed: Any, post: PostList | None) -> None:
-        self._fill.run(x, y, axes, packed[1], post)
-        self._program.run(x, y, axes, packed[0], post)
+    def lower(self, node: Node, plan: Planned[ConvProblem, C, Boxes], program: Builder) -> None:
+        self.solver.lower(node, plan, program)

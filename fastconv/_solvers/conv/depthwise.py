@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics import bounds
 from fastconv._heuristics.boxes import Box, Layout
 from fastconv._heuristics.conv import dense
 from fastconv._heuristics.conv.depthwise import (
@@ -19,8 +18,8 @@ from fastconv._heuristics.conv.depthwise import (
 from fastconv._solvers.conv.boxed import BoxedSolver
 from fastconv._solvers.conv.packing import Panels
 from fastconv._solvers.neighbours import neighbours
-from fastconv._solvers.protocol import Target
-from fastconv._solvers.routine import Kernel
+from fastconv._kernels.runtime.partition import BoxKernel
+from fastconv._solvers.builder import Builder
 
 #: Beyond this, a group fills enough of a vector by itself.
 MOST_GROUP_INPUTS = 8
@@ -39,23 +38,15 @@ def small_group_fault(problem: ConvProblem, machine: Machine) -> str | None:
     return None
 
 
-def _varied(chunks: list[int], default: DepthwiseConfig) -> Iterator[DepthwiseConfig]:
-    band = default.band_kb
-    return neighbours(default, chunk=chunks, band_kb=(band // 4, band // 16, band // 2, band * 2))
-
-
-class DepthwiseChannels(BoxedSolver[VectorConfig]):
+class DepthwiseChannels(BoxedSolver[VectorConfig, VectorTiling]):
     """Lanes along channels. A vector may span several groups."""
 
     name = "depthwise_channels"
 
-    def least(self, problem: ConvProblem, machine: Machine) -> float:
-        return bounds.depthwise_channels(problem, machine)
-
-    def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
+    def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
         return small_group_fault(problem, machine)
 
-    def choose(self, problem: ConvProblem, machine: Machine) -> VectorConfig:
+    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[VectorConfig]:
         chunk = chunks_for(problem, 2)[0]
         # With 16 registers the rolling tile is short, and beats only single taps.
         if rolled_rows(problem, machine) > 2 and problem.output[1] > 1:
@@ -65,13 +56,10 @@ class DepthwiseChannels(BoxedSolver[VectorConfig]):
         aliases = problem.in_channels * problem.itemsize % 2048 == 0 and machine.vector_bytes < 64
         staged = int(problem.taps > 81 or (aliases and chunk > 1))
         sweep = 4 if chunk and problem.taps > 16 else 1024
-        return VectorConfig(chunk, dense.band_kb(machine) // 2, sweep, staged)
-
-    def vary(self, problem: ConvProblem, machine: Machine) -> Iterator[VectorConfig]:
-        default = self.choose(problem, machine)
+        yield (default := VectorConfig(chunk, dense.band_kb(machine) // 2, sweep, staged))
         bands = (default.band_kb // 4, default.band_kb // 2, default.band_kb * 2)
         chunks = [*chunks_for(problem, 2), *[0] * (rolled_rows(problem, machine) > 0)]
-        return neighbours(default, chunk=chunks, band_kb=bands, sweep=(1, 2, 4, 1024), staged=(0, 1))
+        yield from neighbours(default, chunk=chunks, band_kb=bands, sweep=(1, 2, 4, 1024), staged=(0, 1))
 
     def tiling(self, problem: ConvProblem, config: VectorConfig, machine: Machine) -> VectorTiling:
         return VectorTiling(problem, config, machine)
@@ -83,7 +71,7 @@ class DepthwiseChannels(BoxedSolver[VectorConfig]):
         )
         return Panels(lanes, problem.out_channels, overlap=True, rotated=rotated)
 
-    def kernel(self, tiling: VectorTiling, box: Box, layout: Layout, target: Target) -> Kernel:
+    def kernel(self, tiling: VectorTiling, box: Box, layout: Layout, program: Builder) -> BoxKernel:
         groups = {
             "in_channels": tiling.inputs,
             "out_channels": tiling.outputs,
@@ -98,30 +86,26 @@ class DepthwiseChannels(BoxedSolver[VectorConfig]):
         }
         job.update(zip(("pitch", "spread_pitch"), tiling.pitches(box), strict=True))
         job.update(zip(("staged", "spread", "sums", "tables"), layout.offsets, strict=True))
-        kernel: Kernel = target.kernel("conv/depthwise").channel_lanes(job)
+        kernel: BoxKernel = program.module("conv/depthwise", tiling.problem.dtype).channel_lanes(job)
         return kernel
 
 
-class DepthwiseWidth(BoxedSolver[DepthwiseConfig]):
+class DepthwiseWidth(BoxedSolver[DepthwiseConfig, PlaneTiling]):
     """Lanes along the width: for channels-first memory, and for few channels."""
 
     name = "depthwise_width"
 
-    def least(self, problem: ConvProblem, machine: Machine) -> float:
-        return bounds.depthwise_width(problem, machine)
-
-    def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
+    def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
         if problem.group_inputs > 1:
             return f"needs one input channel per group, got {problem.group_inputs}"
         return None
 
-    def choose(self, problem: ConvProblem, machine: Machine) -> DepthwiseConfig:
+    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[DepthwiseConfig]:
         vectors = problem.output[2] // machine.lanes(problem.itemsize)
         along_rows = problem.output[1] < min(5, vectors) or (problem.kernel[1] == 1 and vectors >= 28)
-        return DepthwiseConfig(0 if along_rows else chunks_for(problem, 1)[0], dense.band_kb(machine) // 2)
-
-    def vary(self, problem: ConvProblem, machine: Machine) -> Iterator[DepthwiseConfig]:
-        return _varied([*chunks_for(problem, 1), 0], self.choose(problem, machine))
+        chunks, band = chunks_for(problem, 1), dense.band_kb(machine) // 2
+        yield (default := DepthwiseConfig(0 if along_rows else chunks[0], band))
+        yield from neighbours(default, chunk=[*chunks, 0], band_kb=(band // 4, band // 16, band // 2, band * 2))
 
     def tiling(self, problem: ConvProblem, config: DepthwiseConfig, machine: Machine) -> PlaneTiling:
         return PlaneTiling(problem, config, machine)
@@ -129,7 +113,7 @@ class DepthwiseWidth(BoxedSolver[DepthwiseConfig]):
     def panels(self, problem: ConvProblem, config: DepthwiseConfig, machine: Machine) -> Panels:
         return Panels(1, problem.out_channels)
 
-    def kernel(self, tiling: PlaneTiling, box: Box, layout: Layout, target: Target) -> Kernel:
+    def kernel(self, tiling: PlaneTiling, box: Box, layout: Layout, program: Builder) -> BoxKernel:
         job = {
             "multiplier": tiling.multiplier,
             "planes": tiling.planes(layout.window.channel_step, box),
@@ -138,5 +122,5 @@ class DepthwiseWidth(BoxedSolver[DepthwiseConfig]):
             "along_rows": tiling.along_rows,
         }
         job.update(zip(("staged", "sums", "tables"), layout.offsets, strict=True))
-        kernel: Kernel = target.kernel("conv/depthwise_planar").width_lanes(job)
+        kernel: BoxKernel = program.module("conv/depthwise_planar", tiling.problem.dtype).width_lanes(job)
         return kernel

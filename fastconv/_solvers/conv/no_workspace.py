@@ -1,6 +1,6 @@
-"""The solvers of last resort: they are slow, but they need no workspace."""
+"""The solver of last resort: it is slow, but it needs no workspace."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from functools import partial
 from math import prod
 
@@ -13,7 +13,6 @@ from fastconv._solvers.conv.boxed import BoxedSolver
 from fastconv._solvers.conv.packing import Panels
 from fastconv._solvers.conv_grad.partials import WeightsRoutine
 from fastconv._solvers.protocol import Solver, Target
-from fastconv._solvers.routine import Kernel
 
 #: Outputs that the kernel computes at a time, as in plain.pyx.
 RUN = 256
@@ -54,20 +53,14 @@ class _Tiling(Tiling):
         )
 
 
-class Plain(BoxedSolver[tuple[()]]):
+class NoWorkspace(BoxedSolver[tuple[()], Tiling]):
     name = "no_workspace"
 
-    def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
-        return self.refuse(problem, machine)
-
-    def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
+    def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
         return without_limit(machine)
 
-    def choose(self, problem: ConvProblem, machine: Machine) -> tuple[()]:
-        return ()
-
-    def vary(self, problem: ConvProblem, machine: Machine) -> Iterable[tuple[()]]:
-        return ()
+    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[tuple[()]]:
+        yield ()
 
     def tiling(self, problem: ConvProblem, config: tuple[()], machine: Machine) -> Tiling:
         return _Tiling(problem, machine)
@@ -75,41 +68,10 @@ class Plain(BoxedSolver[tuple[()]]):
     def panels(self, problem: ConvProblem, config: tuple[()], machine: Machine) -> Panels:
         return Panels(1, problem.out_channels)
 
-    def kernel(self, tiling: Tiling, box: Box, layout: Layout, target: Target) -> Kernel:
-        kernel: Kernel = target.kernel("conv/no_workspace").forward(_job(tiling.problem))
+    def kernel(self, tiling: Tiling, box: Box, layout: Layout, program: Builder) -> BoxKernel:
+        kernel: BoxKernel = program.module("conv/no_workspace", tiling.problem.dtype).forward(job_of(tiling.problem))
         return kernel
 
 
-class PlainWeights(Solver[ConvProblem, tuple[()]]):
-    """Each weight, and each bias, is a task."""
-
-    name = "no_workspace"
-
-    def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
-        return without_limit(machine)
-
-    def default_config(self, problem: ConvProblem, machine: Machine) -> tuple[()]:
-        return ()
-
-    def cost(self, problem: ConvProblem, config: tuple[()], machine: Machine) -> float:
-        depth, height, width = problem.output
-        return _sums(problem) * problem.batch * depth * height * (2 * row_cycles(width) + 4 * width)
-
-    def schedule(self, problem: ConvProblem, config: tuple[()], machine: Machine) -> Schedule:
-        cycles, tasks = self.cost(problem, config, machine), _sums(problem)
-        workers = min(tasks, useful_threads(cycles, machine))
-        return Schedule(workers, 0, 0, burst_of(cycles / tasks), thread_balance(tasks, workers))
-
-    def build(self, problem: ConvProblem, config: tuple[()], target: Target) -> WeightsRoutine:
-        whole = {"start": (0,) * 5, "count": (problem.batch, 1, *problem.output)}
-        return partial(
-            target.kernel("conv/no_workspace").weights, _job(problem), whole, tap_window(problem), target
-        )
-
-
-def _sums(problem: ConvProblem) -> int:
-    return problem.weight_count + problem.out_channels
-
-
-def _job(problem: ConvProblem) -> dict[str, int]:
+def job_of(problem: ConvProblem) -> dict[str, int]:
     return {"in_channels": problem.group_inputs, "out_channels": problem.group_outputs}

@@ -1,22 +1,54 @@
-"""Packs the weights of a pass's pieces into one buffer."""
+"""Packs the weights of a pass's stride phases into one buffer."""
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
-from math import prod
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics.conv.tile_grid import Line
-from fastconv._heuristics.threads import ceil_div, round_up
-from fastconv._kernels.runtime.arrays import aligned_bytes
-from fastconv._solvers.conv.phases import Offsets, Phase, weight_map
-from fastconv._solvers.protocol import Target
-from fastconv._solvers.routine import Array
+from fastconv._graph.graph import Node
+from fastconv._graph.values import Value
+from fastconv._heuristics.conv.packing import gather_tasks
+from fastconv._heuristics.threads import CACHE_LINE, ceil_div, round_up
+from fastconv._solvers.builder import Builder
+from fastconv._solvers.conv.phases import Offsets, Phase, WeightMap, weight_map
+from fastconv._solvers.nn.elementwise import dense_as
+
+ONE_TAP = np.zeros(1, np.intp)
 
 
-class Panels(NamedTuple):
+class Packed(NamedTuple):
+    """What a box kernel gets in place of a node's weights and bias."""
+
+    weights: Value
+    bias: Value | None
+    #: Where each phase's share starts, in bytes.
+    weights_at: Sequence[int] = (0,)
+    bias_at: Sequence[int] = (0,)
+
+
+def gather(
+    program: Builder,
+    source: Value,
+    target: Value,
+    dtype: str,
+    lanes: Offsets,
+    taps: Offsets = ONE_TAP,
+    channels: int = 1,
+    channel_step: int = 0,
+    taps_outer: bool = False,
+) -> None:
+    """Add the step of primitives/pack.pyx. `source` may have any type and strides."""
+    panels, workers = gather_tasks(len(lanes), channels * len(taps) * lanes.shape[1], program.machine)
+    kernel = program.module("primitives/pack", dtype).kernel(lanes, taps, channels, channel_step, taps_outer, panels)
+    args = [dense_as(program, source, np.dtype(dtype)), target]
+    program.step(kernel, args, ceil_div(len(lanes), panels), workers=workers)
+
+
+@dataclass(frozen=True)
+class Panels:
     """Weights as [panel, channel, tap, lane], with output channels along the lanes."""
 
     width: int  #: lanes of a panel
@@ -25,24 +57,17 @@ class Panels(NamedTuple):
     overlap: bool = False  #: a run's last panel is moved back to be full, if there is room
     #: [panel, turn, tap, lane], for tiles whose "sums" (slide.pxd) or "inputs" (roll.pxd) move between turns.
     rotated: str = ""
-    #: Winograd's lines along the height and the width, if its transformed weights follow the panels.
-    winograd: tuple[Line, ...] = ()
-    #: Unless 0, each group's profile (winograd/guard.pxd) follows, and asks this many terms of a window.
-    least_terms: float = 0
 
     def lanes(self, problem: ConvProblem) -> int:
         return problem.out_channels // self.run * round_up(self.run, self.width)
 
     def elements(self, problem: ConvProblem) -> int:
         """Of the weights, in every form."""
-        taps = problem.taps
-        if self.winograd:
-            taps += problem.kernel[0] * prod(line.points * line.parts for line in self.winograd)
-        return self.lanes(problem) * problem.group_inputs * taps
+        return self.lanes(problem) * problem.group_inputs * problem.taps
 
-    def profiles(self, problem: ConvProblem) -> int:
-        """The elements of the profiles."""
-        return problem.groups * (16 + 2 * round_up(problem.group_inputs, 16)) if self.least_terms else 0
+    def size(self, problem: ConvProblem, program: Builder) -> int:
+        """The bytes that `fill` writes."""
+        return self.elements(problem) * problem.itemsize
 
     def channels(self, problem: ConvProblem) -> Offsets:
         """The output channel in each lane of each panel; -1 for filler."""
@@ -52,80 +77,49 @@ class Panels(NamedTuple):
         starts = np.arange(0, problem.out_channels, self.run)[:, None]
         return np.where(lanes < self.run, starts + lanes, -1).reshape(-1, self.width)
 
+    def fill(self, program: Builder, problem: ConvProblem, w: Value, source: WeightMap, target: Value) -> None:
+        """Add the steps that pack one phase."""
+        channels, inputs = self.channels(problem), problem.group_inputs
+        outputs = source.outputs[channels]
+        if self.rotated:
+            # In turn j, a lane has the input from j lanes back, or else the sum that ends there.
+            lane = np.arange(self.width)
+            back = lane - lane % inputs + (lane - np.arange(inputs)[:, None]) % inputs
+            own = np.broadcast_to(lane, back.shape)
+            ends, starts = (back, own) if self.rotated == "sums" else (own, back)
+            outputs = (outputs[:, ends] + starts % inputs * source.channel_step).reshape(-1, self.width)
+            channels, inputs = channels[:, ends].reshape(-1, self.width), 1
+        lanes = np.ascontiguousarray(np.where(channels < 0, -1, outputs))
+        gather(program, w, target, problem.dtype, lanes, source.taps, inputs, source.channel_step, self.taps_outer)
 
-class Packs(Protocol):
-    """What packs a routine's weights."""
 
-    @property
-    def key(self) -> Hashable: ...
-
-    def pack(self, w: Array, bias: Array | None) -> tuple[Array, Array | None]: ...
+def phases_key(whole: ConvProblem, phases: Sequence[Phase]) -> tuple[object, ...]:
+    """Equal for two passes of one layer if their phases read the same weights."""
+    return whole.dtype, whole.kernel, *[(p.taps, p.first_taps, p.y_view.origin[1], p.problem.kernel) for p in phases]
 
 
-class Packer:
-    """Each piece's weights and bias start on a cache line."""
+def pack_panels(
+    program: Builder, node: Node, whole: ConvProblem, phases: Sequence[Phase], layouts: Sequence[Panels]
+) -> Packed:
+    """Each phase's weights and bias start on a cache line."""
+    w, bias, real = node.input(1), node.inputs[2], np.dtype(whole.dtype)
+    if len(phases) == 1 and phases[0].taps is None and layouts[0].width == 1:
+        return Packed(dense_as(program, w, real), bias and dense_as(program, bias, real))
+    pairs, key = list(zip(phases, layouts, strict=True)), (*phases_key(whole, phases), *layouts)
+    weights_at = [0, *accumulate(round_up(own.size(phase.problem, program), CACHE_LINE) for phase, own in pairs)]
+    bias_at = [0, *accumulate(round_up(own.lanes(phase.problem) * real.itemsize, CACHE_LINE) for phase, own in pairs)]
 
-    def __init__(
-        self, whole: ConvProblem, pieces: Sequence[Phase], panels: Sequence[Panels], target: Target
-    ) -> None:
-        self._whole, self._pieces, self._panels, self._target = whole, pieces, panels, target
-        reads = [(piece.taps, piece.phases, piece.y_view.origin[1], piece.problem.kernel) for piece in pieces]
-        self.key = (whole.dtype, whole.kernel, *reads, *panels)
-        line = 64 // whole.itemsize
-        #: Where each piece's weights and bias start, and the last one's end, in elements.
-        self.weights_at, self.bias_at = [0], [0]
-        for piece, layout in zip(pieces, panels, strict=True):
-            elements = layout.elements(piece.problem) + layout.profiles(piece.problem)
-            self.weights_at.append(self.weights_at[-1] + round_up(elements, line))
-            self.bias_at.append(self.bias_at[-1] + round_up(layout.lanes(piece.problem), line))
-        self._as_given = len(pieces) == 1 and pieces[0].taps is None and panels[0].width == 1
+    def fill_weights(program: Builder, target: Value) -> None:
+        dense = dense_as(program, w, real)
+        for (phase, layout), at in zip(pairs, weights_at, strict=False):
+            layout.fill(program, phase.problem, dense, weight_map(whole, phase), target.after(at))
 
-    @cached_property
-    def _moves(self) -> tuple[list[Callable[[Array, Array], None]], Offsets]:
-        """What fills each piece's weights, and where each packed bias comes from."""
-        moves, biases = [], np.zeros(self.bias_at[-1], np.intp)
-        for i, (piece, layout) in enumerate(zip(self._pieces, self._panels, strict=True)):
-            source, channels = weight_map(self._whole, piece), layout.channels(piece.problem)
-            biases[self.bias_at[i] : self.bias_at[i] + channels.size] = source.biases[channels].ravel()
-            outputs = source.outputs[channels]
-            if layout.rotated:
-                # In turn j, a lane has the input from j lanes back, or else the sum that ends there.
-                size, lane = piece.problem.group_inputs, np.arange(layout.width)
-                back = lane - lane % size + (lane - np.arange(size)[:, None]) % size
-                own = np.broadcast_to(lane, back.shape)
-                ends, inputs = (back, own) if layout.rotated == "sums" else (own, back)
-                outputs = (outputs[:, ends] + inputs % size * source.channel_step).reshape(-1, layout.width)
-                channels = channels[:, ends].reshape(-1, layout.width)
-            lanes = np.where(channels < 0, -1, outputs)
-            moves.append(self._move(i, lanes, source.taps, source.channel_step))
-        return moves, biases
+    def fill_bias(program: Builder, target: Value) -> None:
+        sources = np.zeros(bias_at[-1] // real.itemsize, np.intp)
+        for (phase, layout), at in zip(pairs, bias_at, strict=False):
+            channels = weight_map(whole, phase).biases[layout.channels(phase.problem)].ravel()
+            sources[at // real.itemsize :][: len(channels)] = channels
+        gather(program, node.input(2), target, whole.dtype, sources[None])
 
-    def _move(self, i: int, lanes: Offsets, taps: Offsets, step: int) -> Callable[[Array, Array], None]:
-        problem, layout, target = self._pieces[i].problem, self._panels[i], self._target
-        pack, at = target.kernel("primitives/pack").pack, slice(self.weights_at[i], self.weights_at[i + 1])
-
-        inputs = 1 if layout.rotated else problem.group_inputs
-        lines = [line._asdict() for line in layout.winograd]
-        survey = (layout.elements(problem), problem.groups, inputs, problem.taps, *lanes.shape)
-
-        def move(w: Array, packed: Array) -> None:
-            pack(w, packed[at], lanes, taps, inputs, step, layout.taps_outer, target)
-            if layout.least_terms:
-                target.kernel("winograd/filters").profile_weights(
-                    packed[at], *survey, layout.least_terms, target
-                )
-            if lines:
-                target.kernel("winograd/forward").transform_weights(
-                    packed[at], *lines, problem.kernel, problem.group_inputs, *lanes.shape, target
-                )
-
-        return move
-
-    def pack(self, w: Array, bias: Array | None) -> tuple[Array, Array | None]:
-        if self._as_given:
-            return w, bias
-        moves, biases = self._moves
-        packed = aligned_bytes(self.weights_at[-1] * w.itemsize).view(w.dtype)
-        for move in moves:
-            move(w, packed)
-        return packed, None if bias is None else bias.take(biases)
+    weights = program.packed(key, [w], weights_at[-1], fill_weights)
+    return Packed(weights, bias and program.packed(key, [bias], bias_at[-1], fill_bias), weights_at, bias_at)

@@ -1,4 +1,4 @@
-"""Splits a pass into forward problems over views of its arrays, and packs their weights."""
+"""Splits a pass into its stride phases: forward problems over views of its result."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -10,17 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem, Order
+from fastconv._solvers.boxes import View
 from fastconv._heuristics.threads import ceil_div
 
 Offsets = NDArray[np.intp]
-
-
-class View(NamedTuple):
-    """`View` of tensor.pxd."""
-
-    origin: tuple[int, ...] = (0, 0, 0, 0, 0)
-    scale: tuple[int, ...] = (1, 1, 1, 1, 1)
-    along: tuple[int, ...] = (BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH)
 
 
 class Phase(NamedTuple):
@@ -31,11 +24,11 @@ class Phase(NamedTuple):
     #: The taps of w that it reads along each axis; None if it reads w as it is.
     taps: tuple[range, ...] | None = None
     #: If its channels are neighbouring cells of one channel of y, the first tap of each.
-    phases: tuple[int, ...] | None = None
+    first_taps: tuple[int, ...] | None = None
 
 
 class WeightMap(NamedTuple):
-    """A piece reads ``w.flat[outputs[k] + c * channel_step + taps[t]]`` and ``bias[biases[k]]``."""
+    """A phase reads ``w.flat[outputs[k] + c * channel_step + taps[t]]`` and ``bias[biases[k]]``."""
 
     outputs: Offsets
     channel_step: int
@@ -43,18 +36,18 @@ class WeightMap(NamedTuple):
     biases: Offsets
 
 
-def weight_map(whole: ConvProblem, piece: Phase) -> WeightMap:
+def weight_map(whole: ConvProblem, phase: Phase) -> WeightMap:
     taps, inputs, outputs = whole.taps, whole.group_inputs, whole.group_outputs
     channels = np.arange(whole.out_channels)
-    if piece.taps is None:
+    if phase.taps is None:
         return WeightMap(channels * (inputs * taps), taps, np.arange(taps), channels)
     _, height, width = whole.kernel
-    offsets = np.array([(d * height + h) * width + w for d, h, w in product(*piece.taps)], np.intp)
-    if piece.phases is None:
+    offsets = np.array([(d * height + h) * width + w for d, h, w in product(*phase.taps)], np.intp)
+    if phase.first_taps is None:
         starts = (channels // outputs * (inputs * outputs) + channels % outputs) * taps
         return WeightMap(starts, outputs * taps, offsets, channels)
-    channel = piece.y_view.origin[CHANNEL]
-    starts = np.array(piece.phases, np.intp) + (channel * taps - piece.phases[0])
+    channel = phase.y_view.origin[CHANNEL]
+    starts = np.array(phase.first_taps, np.intp) + (channel * taps - phase.first_taps[0])
     return WeightMap(starts, outputs * taps, offsets, np.full(len(starts), channel))
 
 
@@ -68,7 +61,7 @@ class _AxisPhase(NamedTuple):
     taps: range  #: flipped
 
 
-def _phases(problem: ConvProblem, axis: int) -> list[_AxisPhase]:
+def _along(problem: ConvProblem, axis: int) -> list[_AxisPhase]:
     kernel, stride, dilation = problem.kernel[axis], problem.stride[axis], problem.dilation[axis]
     return _axis_phases(kernel, stride, dilation, problem.pad[axis], problem.output[axis])
 
@@ -88,9 +81,9 @@ def _axis_phases(kernel: int, stride: int, dilation: int, pad: int, output: int)
 
 
 def has_gaps(problem: ConvProblem) -> bool:
-    """Whether some outputs belong to no piece, because no tap reaches them."""
+    """Whether some outputs belong to no phase, because no tap reaches them."""
     return problem.kind == "transposed" and any(
-        len(_phases(problem, axis)) < min(problem.stride[axis], problem.output[axis])
+        len(_along(problem, axis)) < min(problem.stride[axis], problem.output[axis])
         for axis in range(3)
         if problem.stride[axis] > 1
     )
@@ -103,10 +96,10 @@ def _alike(phases: list[_AxisPhase]) -> Iterator[list[_AxisPhase]]:
 
 
 def split(problem: ConvProblem) -> list[Phase]:
-    """The pieces of a forward or transposed problem, the one with most work first."""
+    """The phases of a forward or transposed problem, the one with most work first."""
     if problem.kind != "transposed":
         return [Phase(problem)]
-    depths, heights, widths = (_phases(problem, axis) for axis in range(3))
+    depths, heights, widths = (_along(problem, axis) for axis in range(3))
     # Phases make better lanes than a few channels do.
     merge = problem.groups == 1 and len(widths) > problem.out_channels
     runs = list(_alike(widths)) if merge else [[phase] for phase in widths]
@@ -115,7 +108,7 @@ def split(problem: ConvProblem) -> list[Phase]:
         order = Order(True, order.is_contiguous and (problem.out_channels == 1 or not order.channels_inner))
     elif problem.stride[2] > 1 and (problem.out_channels == 1 or not order.channels_inner):
         order = Order(False, False)
-    pieces = []
+    phases = []
     for depth, height, run in product(depths, heights, runs):
         fields: list[Any] = list(zip(depth, height, run[0], strict=True))
         first, outputs, pad, dilation, taps = fields
@@ -130,10 +123,10 @@ def split(problem: ConvProblem) -> list[Phase]:
             y_order=order,
         )
         if not merge:
-            pieces.append(Phase(forward, View((0, 0, *first), (1, 1, *problem.stride)), taps))
+            phases.append(Phase(forward, View((0, 0, *first), (1, 1, *problem.stride)), taps))
             continue
-        phases = tuple(phase.taps[0] for phase in run)
+        first_taps = tuple(phase.taps[0] for phase in run)
         for channel in range(problem.out_channels):
             view = View((0, channel, *first), (1, 1, *problem.stride), (BATCH, WIDTH, DEPTH, HEIGHT, WIDTH))
-            pieces.append(Phase(forward, view, taps, phases))
-    return sorted(pieces, key=lambda piece: -piece.problem.flops) if len(pieces) > 1 else pieces
+            phases.append(Phase(forward, view, taps, first_taps))
+    return sorted(phases, key=lambda phase: -phase.problem.flops) if len(phases) > 1 else phases

@@ -1,34 +1,35 @@
 """Few output channels, as in an RGB head or the input gradient of a first layer, at full vector width."""
 
 from collections.abc import Iterator
-from functools import cached_property
 
 import numpy as np
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics import bounds
-from fastconv._heuristics.boxes import fit_cache, partition, work_share
+from fastconv._graph.graph import Node
+from fastconv._graph.values import Value
+from fastconv._heuristics.boxes import Boxes, cycles_alone, partition, schedule_of
 from fastconv._heuristics.conv import scatter
+from fastconv._heuristics.conv.packing import packing_cycles
 from fastconv._heuristics.conv.scatter import ScatterConfig, ScatterTiling
 from fastconv._heuristics.threads import Schedule, round_up
-from fastconv._kernels.runtime.arrays import aligned_bytes
-from fastconv._kernels.runtime.program import Program
-from fastconv._solvers.conv.boxed import PACK_CYCLES, PACK_START_CYCLES, BoxedRoutine, boxed_schedule
-from fastconv._solvers.conv.phases import Offsets
+from fastconv._solvers.boxes import Section, box_step
+from fastconv._solvers.builder import Builder
+from fastconv._solvers.conv.boxed import conv_of, operands_of
+from fastconv._solvers.conv.packing import ONE_TAP, Packed, gather
 from fastconv._solvers.neighbours import neighbours
-from fastconv._solvers.protocol import Solver, Target
-from fastconv._solvers.routine import Array, Routine, Step
+from fastconv._solvers.nn.elementwise import dense_as
+from fastconv._solvers.protocol import Planned, Solver
 
 LEAST_INPUTS = 4
 #: One pixel's products must stay in cache.
 MOST_COLUMNS = 4096
 
 
-class DenseScatter(Solver[ConvProblem, ScatterConfig]):
+class DenseScatter(Solver[ConvProblem, ScatterConfig, Boxes]):
     name = "dense_scatter"
 
-    def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
+    def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
         lanes = machine.lanes(problem.itemsize)
         if problem.group_outputs >= lanes or problem.group_inputs < LEAST_INPUTS:
             return f"needs at least {LEAST_INPUTS} input and fewer than {lanes} output channels per group"
@@ -40,60 +41,43 @@ class DenseScatter(Solver[ConvProblem, ScatterConfig]):
             return f"needs at most {MOST_COLUMNS} taps times output channels"
         return None
 
-    def default_config(self, problem: ConvProblem, machine: Machine) -> ScatterConfig:
-        return scatter.default_config(problem, machine)
-
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[ScatterConfig]:
-        return neighbours(self.default_config(problem, machine), vectors=(2, 3, 4))
-
-    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
-        return bounds.peak_cycles(scatter.as_transposed(problem), machine)
+        yield (default := scatter.default_config(problem, machine))
+        yield from neighbours(default, vectors=(2, 3, 4))
 
     def cost(self, problem: ConvProblem, config: ScatterConfig, machine: Machine) -> float:
-        tiling = ScatterTiling(problem, config, machine)
-        cut = fit_cache(tiling)
-        packing = 0 if problem.prepared else PACK_START_CYCLES + 2 * PACK_CYCLES * problem.weight_count
-        return cut.cycles * work_share(tiling, cut) + packing
+        packing = 0 if problem.prepared else packing_cycles(2 * problem.weight_count)
+        return cycles_alone(ScatterTiling(problem, config, machine)) + packing
 
-    def schedule(self, problem: ConvProblem, config: ScatterConfig, machine: Machine) -> Schedule:
+    def schedule(self, problem: ConvProblem, config: ScatterConfig, machine: Machine) -> Schedule[Boxes]:
         tiling = ScatterTiling(problem, config, machine)
-        cut = partition(tiling)
-        return boxed_schedule(tiling, cut, tiling.layout(cut.box).scratch_bytes)
+        return schedule_of(tiling, partition(tiling))
 
-    def build(self, problem: ConvProblem, config: ScatterConfig, target: Target) -> Routine:
-        tiling, (parts, box) = ScatterTiling(problem, config, target.machine), target.schedule.blocks
-        layout, panel = tiling.layout(box), config.vectors * tiling.lanes
-        job = {
-            "in_channels": tiling.inputs,
-            "out_channels": tiling.outputs,
-            "panel": panel,
-            "chunk": config.chunk,
-        }
+    def lower(self, node: Node, plan: Planned[ConvProblem, ScatterConfig, Boxes], program: Builder) -> None:
+        problem, config, schedule, machine = plan
+        tiling, (parts, box) = ScatterTiling(problem, config, machine), schedule.blocks
+        layout, panel, actual = tiling.layout(box), config.vectors * tiling.lanes, scatter.as_transposed(conv_of(node))
+        job = {"in_channels": tiling.inputs, "out_channels": tiling.outputs, "panel": panel, "chunk": config.chunk}
         job.update(zip(("staged", "products", "sums", "tables"), layout.offsets, strict=True))
-        step = Step(target.kernel("conv/scatter").kernel(job), layout.window, tiling.extent, tiling.unit)
-        return BoxedRoutine(_Packer(problem, panel, target), Program((step,), parts, False, target))
+        kernel = program.module("conv/scatter", problem.dtype).kernel(job)
+        extent = (actual.batch, problem.groups, *actual.output)
+        section = Section(kernel, layout.window.over(actual.size, actual.pad), extent, tiling.unit)
+        operands = operands_of(node, _packed(program, node, problem, panel))
+        box_step(program, [section], operands, parts, False, schedule.workers, schedule.scratch_bytes)
 
 
-class _Packer:
-    def __init__(self, problem: ConvProblem, panel: int, target: Target) -> None:
-        self._problem, self._panel, self._target = problem, panel, target
-        self.key = ("scatter", problem.dtype, panel)
+def _packed(program: Builder, node: Node, problem: ConvProblem, panel: int) -> Packed:
+    """A panel's columns are taps and output channels."""
+    w, bias, inputs, outputs = node.input(1), node.inputs[2], problem.group_inputs, problem.group_outputs
+    taps, is_transposed, columns = problem.taps, problem.kind == "transposed", round_up(problem.taps * outputs, panel)
 
-    @cached_property
-    def _lanes(self) -> Offsets:
-        """Where in w each column of each panel has its first input's weight; -1 for filler."""
-        problem = self._problem
-        inputs, outputs, taps = problem.group_inputs, problem.group_outputs, problem.taps
-        tap, output = np.divmod(np.arange(round_up(taps * outputs, self._panel)), outputs)
-        own = output * taps + tap if problem.kind == "transposed" else output * inputs * taps + taps - 1 - tap
+    def fill(program: Builder, target: Value) -> None:
+        tap, output = np.divmod(np.arange(columns), outputs)
+        own = output * taps + tap if is_transposed else output * inputs * taps + taps - 1 - tap
         groups = np.arange(problem.groups)[:, None] * (inputs * outputs * taps)
-        return np.where(tap < taps, groups + own, -1).reshape(-1, self._panel)
+        lanes = np.where(tap < taps, groups + own, -1).reshape(-1, panel)
+        gather(program, w, target, problem.dtype, lanes, ONE_TAP, inputs, taps * (outputs if is_transposed else 1))
 
-    def pack(self, w: Array, bias: Array | None) -> tuple[Array, Array | None]:
-        problem, lanes, target = self._problem, self._lanes, self._target
-        packed = aligned_bytes(lanes.size * problem.group_inputs * w.itemsize).view(w.dtype)
-        step = problem.taps * (problem.group_outputs if problem.kind == "transposed" else 1)
-        target.kernel("primitives/pack").pack(
-            w, packed, lanes, np.zeros(1, np.intp), problem.group_inputs, step, False, target
-        )
-        return packed, bias
+    size = problem.groups * columns * inputs * problem.itemsize
+    weights = program.packed(("scatter", problem.dtype, panel), [w], size, fill)
+    return Packed(weights, bias and dense_as(program, bias, np.dtype(problem.dtype)))

@@ -1,23 +1,26 @@
 """Winograd's solvers, named for the outputs of a 3-tap tile: F(4, 3) has six points, and F(2, 3) four."""
 
 from collections.abc import Iterator
-from math import gcd
+from dataclasses import dataclass
+from math import gcd, prod
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics import bounds
 from fastconv._heuristics.conv import winograd
 from fastconv._heuristics.boxes import Box, Layout
 from fastconv._heuristics.conv_grad.partials import MOST_PARTIALS
 from fastconv._heuristics.threads import ceil_div
-from fastconv._heuristics.conv.tile_grid import Grid, grid_of
+from fastconv._heuristics.conv.tile_grid import Grid, Line, grid_of
 from fastconv._heuristics.conv.winograd import GradientConfig, WinogradConfig, WinogradShares, WinogradTiling
-from fastconv._solvers.conv.boxed import PACK_CYCLES, PACK_START_CYCLES, BoxedSolver, largest_piece
+from fastconv._solvers.conv.boxed import BoxedSolver
+from fastconv._solvers.conv.phases import WeightMap
+from fastconv._graph.values import Value
+from fastconv._heuristics.conv.packing import packing_cycles, packing_threads
 from fastconv._solvers.neighbours import neighbours
 from fastconv._solvers.conv.packing import Panels
 from fastconv._solvers.conv_grad.partials import PartialSolver, ShareKernel
-from fastconv._solvers.protocol import Target
-from fastconv._solvers.routine import Kernel
+from fastconv._kernels.runtime.partition import BoxKernel
+from fastconv._solvers.builder import Builder
 
 #: With fewer channels in a group, the transforms cost more than they save.
 LEAST_CHANNELS = 4
@@ -28,7 +31,7 @@ MOST_PARTS = 64
 MOST_COARSE_TERMS = 1 << 13
 
 
-def _idle(problem: ConvProblem) -> str | None:
+def why_idle(problem: ConvProblem) -> str | None:
     """Why there is nothing to transform."""
     kernel, stride, dilation = problem.kernel, problem.stride, problem.dilation
     for i in (1, 2):
@@ -41,7 +44,7 @@ def _geometry(problem: ConvProblem) -> str:
     return f"kernel {problem.spatial(problem.kernel)} at stride {problem.spatial(problem.stride)}"
 
 
-def _fault(problem: ConvProblem, points: int) -> str | None:
+def why_not_transform(problem: ConvProblem, points: int) -> str | None:
     if problem.exact:
         return "needs a float x, since integers are summed exactly"
     if problem.group_outputs < LEAST_CHANNELS:
@@ -67,11 +70,43 @@ def _too_coarse(problem: ConvProblem, points: int) -> str | None:
     return None
 
 
-def _lines(grid: Grid) -> list[dict[str, int]]:
+def lines_of(grid: Grid) -> list[dict[str, int]]:
     return [grid.height._asdict(), grid.width._asdict()]
 
 
-class Winograd(BoxedSolver[WinogradConfig]):
+@dataclass(frozen=True)
+class _Transformed(Panels):
+    """The plain panels, then any transformed ones, then each group's profile (winograd/guard.pxd)."""
+
+    lines: tuple[Line, ...] = ()  #: along the height and the width; none if boxes transform the weights
+    least_terms: float = 0  #: that the profile asks of a window
+
+    def elements(self, problem: ConvProblem) -> int:
+        points = problem.kernel[0] * prod(line.points * line.parts for line in self.lines) if self.lines else 0
+        return self.lanes(problem) * problem.group_inputs * (problem.taps + points)
+
+    def size(self, problem: ConvProblem, program: Builder) -> int:
+        profile: int = program.module("winograd/filters", problem.dtype).profile_elements(problem.group_inputs)
+        return (self.elements(problem) + problem.groups * profile) * problem.itemsize
+
+    def fill(self, program: Builder, problem: ConvProblem, w: Value, source: WeightMap, target: Value) -> None:
+        super().fill(program, problem, w, source, target)
+        inputs, panels, machine = problem.group_inputs, self.lanes(problem) // self.width, program.machine
+        if self.least_terms:
+            sizes = (problem.groups, inputs, problem.taps, panels, self.width)
+            profiler = program.module("winograd/filters", problem.dtype).Profiler(*sizes, self.least_terms)
+            findings, workers = program.temporary(profiler.findings_bytes), packing_threads(panels, problem.weight_count, machine)
+            program.step(profiler.survey, [target, findings], panels, workers=workers, scratch_bytes=profiler.scratch_bytes)
+            program.step(profiler.join, [findings, target.after(self.elements(problem) * problem.itemsize)])
+        if self.lines:
+            pieces, lines = ceil_div(inputs, 32), [line._asdict() for line in self.lines]
+            module = program.module("winograd/forward", problem.dtype)
+            kernel = module.transforming(*lines, problem.kernel, inputs, panels, self.width, pieces)
+            workers = packing_threads(panels * pieces, self.elements(problem), machine)
+            program.step(kernel, [target], panels * pieces, workers=workers)
+
+
+class Winograd(BoxedSolver[WinogradConfig, WinogradTiling]):
     """The kernel sums directly each tile whose input or weights the transforms would spoil."""
 
     direct = False
@@ -79,40 +114,29 @@ class Winograd(BoxedSolver[WinogradConfig]):
     def __init__(self, size: int) -> None:
         self.points, self.name = size + 2, f"winograd_{size}"
 
-    def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
-        """The smaller stride phases of a transposed pass may have nothing to transform."""
-        if reason := _idle(largest_piece(problem)):
-            return reason if problem.kind == "forward" else f"{reason} in a stride phase"
-        return super().decline(problem, machine)
-
     def work(self, problem: ConvProblem) -> float:
         grid = grid_of(problem, self.points)
         return grid.tiles * grid.points * grid.parts * problem.kernel[0] * problem.out_channels
 
-    def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
-        return _fault(problem, self.points) or _too_coarse(problem, self.points)
+    def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
+        return why_idle(problem) or self.why_not_phase(problem, machine)
 
-    def least(self, problem: ConvProblem, machine: Machine) -> float:
+    def why_not_phase(self, problem: ConvProblem, machine: Machine) -> str | None:
+        """The lesser stride phases may have nothing to transform."""
+        return why_not_transform(problem, self.points) or _too_coarse(problem, self.points)
+
+    def phase_cost(self, problem: ConvProblem, config: WinogradConfig, machine: Machine, is_gathered: bool) -> float:
         grid = grid_of(problem, self.points)
-        cycles = winograd.least_forward_cycles(grid, machine)
+        least = winograd.whole_tile_cycles(grid, machine)
         if not problem.prepared:
-            weights = problem.weight_count
-            may_be_late = weights * grid.growth * problem.itemsize > machine.l2
-            cycles += PACK_START_CYCLES + PACK_CYCLES * weights * (1 if may_be_late else 1 + grid.growth)
-        return cycles + bounds.transposing_cycles(problem, True, machine)
+            may_be_late = problem.weight_count * grid.growth * problem.itemsize > machine.l2
+            least += packing_cycles(problem.weight_count * (1 if may_be_late else 1 + grid.growth))
+        return max(super().phase_cost(problem, config, machine, is_gathered), least)
 
-    def cost(self, problem: ConvProblem, config: WinogradConfig, machine: Machine) -> float:
-        """The mean box counts a tile at the edge by its outputs, but it takes the time of a whole one."""
-        return max(super().cost(problem, config, machine), self.least_cost(problem, machine))
-
-    def choose(self, problem: ConvProblem, machine: Machine) -> WinogradConfig:
-        return winograd.forward_config(problem, self.points, machine)
-
-    def vary(self, problem: ConvProblem, machine: Machine) -> Iterator[WinogradConfig]:
-        default = self.choose(problem, machine)
+    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[WinogradConfig]:
+        yield (default := winograd.forward_config(problem, self.points, machine))
+        yield (other := winograd.forward_config(problem, self.points, machine, late=not default.late_weights))
         vectors = ceil_div(problem.group_outputs, machine.lanes(problem.itemsize))
-        other = winograd.forward_config(problem, self.points, machine, late=not default.late_weights)
-        yield other
         for config in (default, other):
             bands = [config.band_kb * sixths // 6 for sixths in (4, 9, 2, 18)]
             yield from neighbours(
@@ -126,69 +150,26 @@ class Winograd(BoxedSolver[WinogradConfig]):
         width = config.vectors * machine.lanes(problem.itemsize)
         grid = grid_of(problem, self.points)
         lines = () if config.late_weights else (grid.height, grid.width)
-        return Panels(width, problem.group_outputs, winograd=lines, least_terms=winograd.least_terms(grid))
+        return _Transformed(width, problem.group_outputs, lines=lines, least_terms=winograd.least_terms(grid))
 
-    def kernel(self, tiling: WinogradTiling, box: Box, layout: Layout, target: Target) -> Kernel:
+    def kernel(self, tiling: WinogradTiling, box: Box, layout: Layout, program: Builder) -> BoxKernel:
         problem = tiling.problem
         plain = Panels(tiling.channel_unit, tiling.outputs)
         lines = () if tiling.weight_step else (tiling.grid.height, tiling.grid.width)
         job = {
-            "lines": _lines(tiling.grid),
+            "lines": lines_of(tiling.grid),
             "in_channels": tiling.inputs,
             "out_channels": tiling.outputs,
             "panel": tiling.channel_unit,
             "depth_block": tiling.config.depth_block,
             "pitch": tiling.pitch,
             "transformed": plain.elements(problem),
-            "profiles": plain._replace(winograd=lines).elements(problem),
+            "profiles": _Transformed(plain.width, plain.run, lines=lines).elements(problem),
             "weight_step": tiling.weight_step,
             "far_weights": tiling.far_weights,
         }
         job.update(zip(("point_step", "product_step"), tiling.point_steps(box), strict=True))
         buffers = ("staged", "points", "products", "weights", "sums", "maps", "verdicts", "tables")
         job.update(zip(buffers, layout.offsets, strict=True))
-        kernel: Kernel = target.kernel("winograd/forward").kernel(job)
-        return kernel
-
-
-class WinogradWeights(PartialSolver[GradientConfig]):
-    """The kernel sums doubtful taps directly. If dw is not finite, the caller runs a direct solver."""
-
-    direct = False
-
-    def __init__(self, size: int) -> None:
-        self.points, self.name = size + 2, f"winograd_{size}"
-
-    def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
-        return _idle(problem) or _fault(problem, self.points)
-
-    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
-        return winograd.least_gradient_cycles(grid_of(problem, self.points), machine)
-
-    def default_config(self, problem: ConvProblem, machine: Machine) -> GradientConfig:
-        return winograd.gradient_config(problem, self.points, machine)
-
-    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[GradientConfig]:
-        most = (2 * problem.group_inputs - 1, 2 * problem.group_outputs - 1, machine.l2 >> 9, MOST_PARTIALS)
-        for config in neighbours(self.default_config(problem, machine)):
-            if all(map(int.__le__, config, most)):
-                yield config
-
-    def tiling(self, problem: ConvProblem, config: GradientConfig, machine: Machine) -> WinogradShares:
-        return WinogradShares(problem, self.points, config, machine)
-
-    def kernel(self, tiling: WinogradShares, box: Box, layout: Layout, target: Target) -> ShareKernel:
-        job = {
-            "lines": _lines(tiling.grid),
-            "pixels": (tiling.problem.batch, 1, *tiling.problem.output),
-            "band": (tiling.band[0], 1, *tiling.band[1:]),
-            "panel": tiling.panel,
-            "pass_tiles": tiling.pass_tiles,
-            "group_elements": tiling.elements(box) // box[1],
-        }
-        job.update(
-            zip(("x_pitch", "x_point_step", "dy_point_step", "sum_step"), tiling.steps(box), strict=True)
-        )
-        job.update(zip(("staged", "x_points", "dy_points", "tables"), layout.offsets, strict=True))
-        kernel: ShareKernel = target.kernel("winograd/weights").kernel(job)
+        kernel: BoxKernel = program.module("winograd/forward", tiling.problem.dtype).kernel(job)
         return kernel

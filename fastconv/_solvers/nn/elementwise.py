@@ -1,80 +1,96 @@
-"""Takes an array, or a bias alone, through post-ops."""
+"""Takes an array through post-ops. With none it is the copy that casts, gathers and fills for other solvers."""
 
+from collections.abc import Iterator, Sequence
 from math import prod
 
+import numpy as np
+
+from fastconv._core.dtypes import Array, DType
 from fastconv._core.machine import Machine
-from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
-from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out, partition
-from fastconv._heuristics.staging import bare_window
-from fastconv._heuristics.threads import Schedule, burst_of
-from fastconv._kernels.runtime.program import Program
-from fastconv._solvers.protocol import Solver, Target
-from fastconv._solvers.routine import Step
-
-#: The kernel keeps a box of this many elements on its stack, so that any workspace limit can be met.
-STACK_BOX = 64
-
-
-class _Tiling(Tiling):
-    def __init__(self, problem: ConvProblem, machine: Machine) -> None:
-        super().__init__(problem, machine)
-        self.extent = (problem.batch, problem.out_channels, *problem.output)
-        self.budget = machine.l2 // 16
-        if not problem.y_order.channels_inner:
-            self.order, self.channels_outer = (BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH), problem.batch == 1
-            self.unit = (1, 1, 1, 1, self.lanes)
-
-    def floor(self) -> Box:
-        return self.unit
-
-    def footprint(self, box: Box) -> int:
-        return prod(box) * self.itemsize
-
-    def layout(self, box: Box) -> Layout:
-        return lay_out(bare_window(self.problem), self.footprint(box) if prod(box) > STACK_BOX else 0)
-
-    def cycles(self, box: Box) -> float:
-        return prod(box) * 8 / self.lanes
+from fastconv._core.problem import AXES, ElementwiseProblem
+from fastconv._graph.graph import Node
+from fastconv._graph.ops.elementwise import slowest_first
+from fastconv._graph.post import Instruction, Post
+from fastconv._graph.values import TensorSpec, Value
+from fastconv._heuristics.nn import elementwise
+from fastconv._heuristics.threads import Schedule
+from fastconv._kernels.runtime.partition import STACK_BOX
+from fastconv._solvers.boxes import Operands, Section, box_step
+from fastconv._solvers.builder import Builder
+from fastconv._solvers.protocol import Planned, Solver
 
 
-class Pointwise(Solver[ConvProblem, bool]):
-    """Its config says whether the values come from the bias, in place of x. It builds a `Program`."""
-
+class Pointwise(Solver[ElementwiseProblem, tuple[()], int]):
     name = "pointwise"
 
-    def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
-        return None
+    def configs(self, problem: ElementwiseProblem, machine: Machine) -> Iterator[tuple[()]]:
+        yield ()
 
-    def default_config(self, problem: ConvProblem, machine: Machine) -> bool:
-        return problem.kind == "bias"
+    def cost(self, problem: ElementwiseProblem, config: tuple[()], machine: Machine) -> float:
+        return elementwise.cycles(problem, machine)
 
-    def cost(self, problem: ConvProblem, config: bool, machine: Machine) -> float:
-        tiling = _Tiling(problem, machine)
-        return tiling.cycles(tiling.extent)
+    def schedule(self, problem: ElementwiseProblem, config: tuple[()], machine: Machine) -> Schedule[int]:
+        return elementwise.schedule(problem, machine, STACK_BOX)
 
-    def schedule(self, problem: ConvProblem, config: bool, machine: Machine) -> Schedule:
-        tiling = _Tiling(problem, machine)
-        cut = partition(tiling)
-        scratch = tiling.layout(cut.box).scratch_bytes
-        return Schedule(cut.workers, scratch, 0, burst_of(8 * cut.box_cycles), cut.balance, cut)
-
-    def build(self, problem: ConvProblem, config: bool, target: Target) -> Program:
-        tiling = _Tiling(problem, target.machine)
-        job = {"from_bias": config, "planar": not problem.y_order.channels_inner}
-        step = Step(
-            target.kernel("primitives/epilogue").pointwise(job),
-            bare_window(problem),
-            tiling.extent,
-            tiling.unit,
-        )
-        return Program((step,), target.schedule.blocks.parts, tiling.channels_outer, target)
+    def lower(self, node: Node, plan: Planned[ElementwiseProblem, tuple[()], int], program: Builder) -> None:
+        sweep(program, node.input(0), node.outputs[0], plan.problem.dtype, node.post)
 
 
-def program_within(problem: ConvProblem, from_bias: bool, target: Target) -> Program:
-    """What fills all of a problem's y from its bias or from x, within the scratch and team of `target`."""
-    solver = Pointwise()
-    schedule = target.schedule
-    machine = target.machine._replace(threads=schedule.workers, workspace_limit=schedule.workspace_bytes)
-    schedule = solver.schedule(problem, from_bias, machine)
-    team = target.team if schedule.workers > 1 else 1
-    return solver.build(problem, from_bias, target._replace(schedule=schedule, team=team))
+def _merged(values: Sequence[Value]) -> list[Value]:
+    """In the first one's memory order, with dimensions joined where all allow, and at least five of them."""
+    first = values[0]
+    shape: list[int] = []
+    strides: list[list[int]] = [[] for _ in values]
+    for dimension in slowest_first(first.spec):
+        size, steps = first.shape[dimension], [value.spec.strides[dimension] for value in values]
+        if size == 1:
+            continue
+        if shape and all(own[-1] == step * size for own, step in zip(strides, steps, strict=True)):
+            size *= shape.pop()
+            strides = [own[:-1] for own in strides]
+        shape.append(size)
+        strides = [[*own, step] for own, step in zip(strides, steps, strict=True)]
+    missing = AXES - len(shape)
+    return [value.view([1] * missing + shape, [0] * missing + own) for value, own in zip(values, strides, strict=True)]
+
+
+def sweep(program: Builder, x: Value, y: Value, dtype: str, post: Post = ()) -> None:
+    """Add the step that takes `x` through `post` to `y`, computing in `dtype`. All broadcast against `y`."""
+    if y.spec.is_empty:
+        return
+    operands = [step.operand for step in post if step.operand is not None]
+    y, x, *operands = _merged([value.broadcast_to(y.shape) for value in (y, x, *operands)])
+    post = [step._replace(operand=step.operand and operands.pop(0), per_channel=False) for step in post]
+    if len(y.shape) > AXES:
+        _by_slices(program, x, y, dtype, post)
+        return
+    problem = elementwise.nominal(ElementwiseProblem(prod(y.shape), dtype))
+    box, workers, scratch, *_ = elementwise.schedule(problem, program.machine, STACK_BOX)
+    section = Section(program.module("primitives/epilogue", dtype).elementwise(), None, y.shape, (1, 1, 1, 1, STACK_BOX))
+    parts = elementwise.parts_of(y.shape, box)
+    box_step(program, [section], Operands(x, y, post=post), parts, True, workers, scratch, [x])
+
+
+def _by_slices(program: Builder, x: Value, y: Value, dtype: str, post: Post) -> None:
+    """For more dimensions than kernels have."""
+    inner = program.nested(lambda builder, x, post, y: sweep(builder, x, y, dtype, post))
+
+    def loop(x: Array, y: Array, post: Sequence[Instruction[Array]]) -> None:
+        for index in np.ndindex(y.shape[:-AXES]):
+            own = [step if step.operand is None else step._replace(operand=step.operand[index]) for step in post]
+            inner.run((x[index], own), y[index], {})
+
+    program.host(loop, x, y, post, elementwise=[x, *Operands(x, y, post=post).elementwise])
+
+
+def dense_as(program: Builder, value: Value, dtype: DType) -> Value:
+    """The same elements in C order, aligned and of a float type. A copy only if need be."""
+    if value.dtype == dtype and value.spec.aligned and value.spec.is_c_contiguous:
+        return value
+    spec = TensorSpec.dense(value.shape, dtype)
+
+    def typed(memory: Value) -> Value:
+        return memory.view(spec.shape, spec.strides, dtype=dtype)
+
+    size = prod(value.shape) * dtype.itemsize
+    return typed(program.packed(dtype, [value], size, lambda own, memory: sweep(own, value, typed(memory), dtype.name)))

@@ -1,0 +1,67 @@
+"""Size classes: the sizes that share one plan.
+
+A plan is made for the largest problem of a class, never for the first that happens to come, so the bits of a result
+do not depend on earlier calls. Every other member has boxes that are no larger, and needs no more scratch.
+"""
+
+from fastconv._core.problem import ConvProblem, Triple
+from fastconv._core.sizes import fixed, interval_of
+from fastconv._heuristics.threads import ceil_div
+
+#: A class ends at a size with so many significant bits: 7, 8, 10, 12, 14, 16, 20 and so on. That is four to each
+#: doubling, and the usual sizes of images are the largest of their classes.
+SIGNIFICANT_BITS = 3
+
+
+def _interval(size: int) -> tuple[int, int]:
+    if size <= 1 << SIGNIFICANT_BITS:
+        return size, size
+    width = 1 << (size - 1).bit_length() - SIGNIFICANT_BITS
+    largest = ceil_div(size, width) * width
+    return largest - width + 1, largest
+
+
+def largest_like(size: int) -> int:
+    """The largest size of its class."""
+    return interval_of(size, _interval)[1]
+
+
+def _least_like(size: int) -> int:
+    return interval_of(size, _interval)[0]
+
+
+def _triple(values: list[int]) -> Triple:
+    depth, height, width = values
+    return depth, height, width
+
+
+def nominal_forward(problem: ConvProblem) -> ConvProblem:
+    """It has at least the outputs and reads at least the cells of every member, and padding only if they do."""
+    sizes, outputs, pads = [], [], []
+    for axis, stride in enumerate(fixed(problem.stride)):
+        before = problem.pad[axis]
+        after = problem.span(axis, problem.output[axis]) - before - problem.size[axis]
+        if stride > 1:  # the padding follows the size modulo the stride
+            before, after = _least_like(before), _least_like(after) if after > 0 else 0
+        outputs.append(largest_like(problem.output[axis]))
+        pads.append(int(before))
+        sizes.append(max(1, problem.span(axis, outputs[-1]) - pads[-1] - int(after)))
+    changes = {"size": _triple(sizes), "output": _triple(outputs), "pad": _triple(pads)}
+    return fixed(problem._replace(batch=largest_like(problem.batch), **changes))  # type: ignore[arg-type]
+
+
+def nominal_transposed(problem: ConvProblem) -> ConvProblem:
+    """It is longer by whole strides, so it has the same stride phases, each longer by as much as its x."""
+    if problem.mode != "zeros":
+        return fixed(problem)
+    sizes, outputs = [], []
+    for size, output, stride in zip(problem.size, problem.output, fixed(problem.stride), strict=True):
+        cells = ceil_div(output, stride)
+        largest = largest_like(cells)
+        sizes.append(largest + int(size - cells))
+        outputs.append(largest * stride + int(output - cells * stride))
+    return fixed(problem._replace(batch=largest_like(problem.batch), size=_triple(sizes), output=_triple(outputs)))
+
+
+def nominal_conv(problem: ConvProblem) -> ConvProblem:
+    return nominal_transposed(problem) if problem.kind == "transposed" else nominal_forward(problem)

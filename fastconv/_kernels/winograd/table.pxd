@@ -1,0 +1,22 @@
+# What Winograd's modules call of each other.
+
+from fastconv._kernels.runtime.linking cimport fill_table, siblings, table_in
+from fastconv._kernels.winograd.audit cimport audit_t
+from fastconv._kernels.winograd.guard cimport judge_t
+from fastconv._kernels.winograd.tile_grid cimport to_points_t
+
+cdef struct Winograd:
+    to_points_t to_points
+    judge_t judge
+    audit_t check_block
+
+
+cdef inline Winograd* winograd_in(object capsule) except NULL:
+    return <Winograd*>table_in(capsule, "Winograd")
+
+
+cdef inline Winograd winograd_of(str module, tuple kernels):
+    """With the entries of `kernels`, in the variant whose ``__name__`` is `module`."""
+    cdef Winograd table = Winograd(NULL, NULL, NULL)
+    fill_table(&table, "Winograd", siblings(module, kernels))
+    return table

@@ -1,0 +1,37 @@
+"""Makes a function that builds a graph into one that runs it, and keeps its programs."""
+
+from functools import partial
+from typing import Any
+
+from fastconv._core import settings
+from fastconv._graph.graph import Graph
+from fastconv._graph.trace import Build, trace
+from fastconv._kernels.runtime.cache import Compiled
+from fastconv._kernels.runtime.program import Program
+from fastconv._planner.lower import lower
+
+#: Of each function and each prepared layer. A program serves a size class, and takes a few kilobytes.
+MOST_PROGRAMS = 512
+
+
+class DryRun(Exception):
+    """What a call raises under `settings.dry_run`, once its arguments have been checked."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.graph = graph
+
+
+def _compile(build: Build, *call: Any) -> Program:
+    graph = trace(build, *call)
+    if settings.current().is_dry_run:
+        raise DryRun(graph)
+    return lower(graph)
+
+
+def compiled(build: Build) -> Compiled:
+    """``run(arguments, out, options)`` of the result computes ``build(graph, *arguments, **options)``.
+
+    `build` gets a `Value` for each array and float, and finds ``out`` in the graph. It runs once for a size class.
+    """
+    return Compiled(partial(_compile, build), MOST_PROGRAMS)

@@ -1,0 +1,50 @@
+"""Turns a graph into a program, node by node."""
+
+from fastconv._core import settings
+from fastconv._core.machine import with_threads
+from fastconv._core.sizes import peek
+from fastconv._graph.graph import Graph, HostNode, Node
+from fastconv._kernels.runtime.arrays import aligned_bytes
+from fastconv._kernels.runtime.program import Program
+from fastconv._planner.plan import choose, log_plan
+from fastconv._planner.target import this_cpu, thread_count
+from fastconv._planner.tuning.records import RECORDS
+from fastconv._solvers.builder import Builder
+
+#: A result of more bytes is allocated before it is planned, so that one that cannot be fails at once.
+MAX_PLANNED_SIZE = 1 << 34
+
+
+def _tune_if_new(node: Node) -> None:
+    from fastconv._planner.tuning.tuner import can_tune, tune_node  # few programs need the search
+
+    if can_tune(node):
+        with RECORDS.searching:  # another thread may search while this one waits
+            if not choose(node)[1].tuned:
+                tune_node(node)
+
+
+def _lower_node(node: Node, program: Builder) -> None:
+    threads = thread_count(node.op.workers)
+    if settings.current().tune:
+        _tune_if_new(node)
+    candidates, choice = choose(node)
+    log_plan(node)
+    program.machine = with_threads(candidates.machine, threads)
+    if node.is_empty:
+        candidates.target.family(node.problem).lower_empty(node, program)
+    else:
+        choice.solver.lower(node, candidates.planned(choice, threads), program)
+
+
+def lower(graph: Graph) -> Program:
+    for result in graph.results:
+        if (size := peek(result.memory.size)) > MAX_PLANNED_SIZE:
+            aligned_bytes(size)
+    program = Builder(graph, this_cpu().machine, settings.current().flush_denormals)
+    for node in graph.nodes:
+        if isinstance(node, HostNode):
+            program.host(node.function, *node.arguments)
+        else:
+            _lower_node(node, program)
+    return program.finish()

@@ -1,0 +1,61 @@
+"""The solvers of each kind of problem."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from fastconv._core.sizes import fixed
+from fastconv._graph.graph import Node
+from fastconv._heuristics import size_classes
+from fastconv._heuristics.nn import elementwise
+from fastconv._solvers.builder import Builder
+from fastconv._solvers.conv.boxed import BoxedSolver, Transposed, fill_with_bias
+from fastconv._solvers.conv.dense import DenseChannels, DensePixels
+from fastconv._solvers.conv.depthwise import DepthwiseChannels, DepthwiseWidth
+from fastconv._solvers.conv.no_workspace import NoWorkspace
+from fastconv._solvers.conv.scatter import DenseScatter
+from fastconv._solvers.conv.winograd import Winograd
+from fastconv._solvers.nn.elementwise import Pointwise
+from fastconv._solvers.protocol import Solver
+
+#: A solver of some problem, config and blocks.
+SomeSolver = Solver[Any, Any, Any]
+
+
+class Family(NamedTuple):
+    #: Of two with the same cost, the first wins.
+    solvers: Sequence[SomeSolver]
+    #: The problem that a problem's size class is planned for. By default each size is a class of its own.
+    nominal: Callable[[Any], Any] = fixed
+    #: Takes the solver's place where a node has nothing to sum. By default there is nothing to write either.
+    lower_empty: Callable[[Node, Builder], None] = lambda node, program: None
+    is_tunable: bool = False
+
+
+_FORWARD: list[SomeSolver] = [
+    DenseChannels(),
+    DensePixels(),
+    DenseScatter(),
+    DepthwiseChannels(),
+    DepthwiseWidth(),
+    Winograd(4),
+    Winograd(2),
+    # PORT fft: Fft()
+    NoWorkspace(),
+    # PORT int8: dense_bfloat16
+]
+# PORT conv_grad: padding modes other than zeros
+_TRANSPOSED = [Transposed(solver) if isinstance(solver, BoxedSolver) else solver for solver in _FORWARD]
+
+FAMILIES: dict[str, Family] = {
+    "forward": Family(_FORWARD, size_classes.nominal_forward, fill_with_bias, is_tunable=True),
+    "transposed": Family(_TRANSPOSED, size_classes.nominal_transposed, fill_with_bias, is_tunable=True),
+    # PORT conv_grad: weights
+    "pointwise": Family([Pointwise()], elementwise.nominal),
+    # PORT int8: integer
+    #
+    # PORT rnn
+    #
+    # PORT pools
+    #
+    # PORT chain
+}
