@@ -1,20 +1,24 @@
 """The public names."""
 
 import fastconv.ops as ops
+
 # PORT from fastconv._api import conv_vjp as _conv_vjp  # noqa: F401
 #
 # PORT from fastconv._api import pool_vjp as _pool_vjp  # noqa: F401
 #
 from fastconv._api.batch_norm import fold_batch_norm
+
 # PORT from fastconv._api.chain import Chain
 #
 from fastconv._api.conv import conv, conv_transpose
 from fastconv._api.explain import explain, tune
 from fastconv._api.vjp import vjp
+
 # PORT from fastconv._api.gradients import conv_backward_data, conv_backward_weights
 #
 from fastconv._api.info import show_config
 from fastconv._api.layers import Conv, ConvTranspose
+
 # PORT from fastconv._api.pool import avg_pool, max_pool
 #
 # PORT from fastconv._api.rnn import gru, lstm, rnn

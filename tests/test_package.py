@@ -99,7 +99,7 @@ def test_each_variant_has_the_lanes_and_the_type_of_its_name(isa, dtype):
 
 
 def test_a_variant_that_was_not_built_is_not_found():
-    assert find_spec(variant_name("primitives/gemm", "mmx", "float32")) is None
+    assert find_spec(variant_name("primitives/gemm_tile", "mmx", "float32")) is None
     assert find_spec(variant_name("unknown", fc.available_isas()[0], "float32")) is None
 
 

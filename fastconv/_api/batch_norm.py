@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._api.inputs import as_array
-from fastconv._core.dtypes import Array, common_type
 from fastconv._core import checks
+from fastconv._core.dtypes import Array, common_type
 
 
 def fold_batch_norm(

@@ -19,7 +19,15 @@ from fastconv._planner.cache import compiled
 
 
 def _build(
-    graph: Graph, x: Any, w: Any, bias: Value | None, post: Any, dtype: Any, method: str, workers: Any, **options: Any
+    graph: Graph,
+    x: Any,
+    w: Any,
+    bias: Value | None,
+    post: Any,
+    dtype: Any,
+    method: str,
+    workers: Any,
+    **options: Any,
 ) -> Value:
     op = Conv(Options.of(w.shape, **options), dtype, method, workers)
     return convolve(graph, op, x, w, bias, post, graph.out)

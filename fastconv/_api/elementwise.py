@@ -6,7 +6,14 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._api.inputs import as_array, as_out
-from fastconv._api.post import Instructions, PostOp, check_differentiable, gradient_of, instruction, quantized_type
+from fastconv._api.post import (
+    Instructions,
+    PostOp,
+    check_differentiable,
+    gradient_of,
+    instruction,
+    quantized_type,
+)
 from fastconv._core import checks
 from fastconv._core.dtypes import FLOAT64, Array, DType, arithmetic_type, common_type
 from fastconv._core.quantized import LEAST_SCALE, Quantized, byte_type, checked_scale
@@ -19,7 +26,9 @@ from fastconv._planner.cache import compiled
 
 
 @compiled
-def _sweep(graph: Graph, x: Value, post: Post, later_axes: int, dtype: DType | None, workers: object) -> Value:
+def _sweep(
+    graph: Graph, x: Value, post: Post, later_axes: int, dtype: DType | None, workers: object
+) -> Value:
     return elementwise.apply(graph, elementwise.Elementwise(dtype, workers), x, post, later_axes, graph.out)
 
 
@@ -136,7 +145,10 @@ class Quantize(Elementwise):
             )
         checked_scale(scale, LEAST_SCALE)
         self.template = own = Quantized(np.empty(0, byte_type("dtype", dtype)), scale, zero_point)
-        steps = instruction("quantize", "DIV", 1.0, own.scale), instruction("quantize", "QUANTIZE", float(own.zero_point))
+        steps = (
+            instruction("quantize", "DIV", 1.0, own.scale),
+            instruction("quantize", "QUANTIZE", float(own.zero_point)),
+        )
         super().__init__("quantize", (own.scale, own.zero_point, own.dtype), steps)
 
     def __call__(  # type: ignore[override]
@@ -150,4 +162,6 @@ class Quantize(Elementwise):
         """Quantize an array of any rank, or a `Quantized` anew. `out` takes the values."""
         x, out = x.dequantize() if isinstance(x, Quantized) else as_array("x", x), as_out(out)
         dtype = quantized_type(self.template, None, out)
-        return self.template._with(sweep(self.instructions, x, _later_axes(x, channels_last), workers, out, dtype))
+        return self.template._with(
+            sweep(self.instructions, x, _later_axes(x, channels_last), workers, out, dtype)
+        )

@@ -9,7 +9,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastconv._api.explain import Prepared
 from fastconv._api.inputs import as_array, as_operand, as_out
 from fastconv._api.post import Post, PostOp, as_ops, joined, quantized_type
-from fastconv._api.stored import PICKLE_FORMAT, check_pickle_format, frozen, own_attributes, restore_attributes
+from fastconv._api.stored import (
+    PICKLE_FORMAT,
+    check_pickle_format,
+    frozen,
+    own_attributes,
+    restore_attributes,
+)
 from fastconv._core import checks
 from fastconv._core.dtypes import Array, DType, as_dtype
 from fastconv._core.quantized import Quantized
@@ -118,7 +124,9 @@ class Layer(Prepared):
         arguments, out = (as_operand("x", x), instructions), None if out is None else as_out(out)
         if template is None:
             return self._run(arguments, out, _NO_OPTIONS)
-        return template._with(self._run(arguments, out, {"dtype": quantized_type(template, self._weighted.op.dtype, out)}))
+        return template._with(
+            self._run(arguments, out, {"dtype": quantized_type(template, self._weighted.op.dtype, out)})
+        )
 
     def stream(
         self, chunk: ArrayLike | Quantized, state: Any = None, *, post: Post = None
@@ -173,7 +181,9 @@ class Layer(Prepared):
         post = [PostOp.makers[name](*args) for name, args in state["post"]]
         w, bias = state["w"], state["bias"]
         if isinstance(w, Quantized) and bias is not None and bias.dtype.kind in "biu":
-            bias = bias if bias.dtype.name == "int32" else bias.astype(float)  # format 1 means the others as reals
+            bias = (
+                bias if bias.dtype.name == "int32" else bias.astype(float)
+            )  # format 1 means the others as reals
         self._set_up(w, bias, post, **state["options"])
         restore_attributes(self, state)
 

@@ -16,7 +16,7 @@ _TRIES = 40  # a shared core is at its best only now and then
 
 def measure_peak(dtype: DTypeLike = "float32", workers: int = 1) -> float:
     """GFLOP/s of `workers` threads that do nothing but multiply-adds, under the ``isa`` setting."""
-    saturate = _kernels.load("primitives/gemm", get_config()["isa"], np.dtype(dtype).name).saturate
+    saturate = _kernels.load("primitives/gemm_tile", get_config()["isa"], np.dtype(dtype).name).saturate
     together = threading.Barrier(workers)
     rates = np.zeros((_TRIES, workers))
 

@@ -78,7 +78,7 @@ def available_dots(isa: str) -> tuple[Dot, ...]:
         for dot in dots_for(isa)
         if _has_bits(dot.cpuid)
         and (not dot.feature or is_apple or dot.feature in _read("/proc/cpuinfo").split())
-        and find_spec(variant_name("primitives/gemm", isa, dot.name))
+        and find_spec(variant_name("primitives/gemm_tile", isa, dot.name))
     )
 
 
@@ -95,7 +95,7 @@ def available_isas() -> tuple[str, ...]:
     return tuple(
         isa.name
         for isa in isas_for()
-        if _supported(isa) and find_spec(variant_name("primitives/gemm", isa.name, "float32"))
+        if _supported(isa) and find_spec(variant_name("primitives/gemm_tile", isa.name, "float32"))
     )
 
 

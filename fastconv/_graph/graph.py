@@ -78,6 +78,8 @@ class Graph:
         self.nodes.append(node)
         return node
 
-    def add_host(self, function: Callable[..., object], *arguments: object, before: Node | None = None) -> None:
+    def add_host(
+        self, function: Callable[..., object], *arguments: object, before: Node | None = None
+    ) -> None:
         at = next((i for i, node in enumerate(self.nodes) if node is before), len(self.nodes))
         self.nodes.insert(at, HostNode(function, arguments))

@@ -60,7 +60,9 @@ class TensorSpec(NamedTuple):
     @property
     def overlaps_itself(self) -> bool:
         span = self.dtype.itemsize
-        moving = [(abs(stride), size) for stride, size in zip(self.strides, self.shape, strict=True) if size > 1]
+        moving = [
+            (abs(stride), size) for stride, size in zip(self.strides, self.shape, strict=True) if size > 1
+        ]
         for stride, size in [] if self.is_empty else sorted(moving):
             if stride < span:
                 return True
@@ -134,7 +136,9 @@ class Value:
 
     def sliced(self, dimension: int, start: int, count: int) -> "Value":
         shape, strides = self.shape, self.spec.strides
-        return self.view((*shape[:dimension], count, *shape[dimension + 1 :]), strides, start * strides[dimension])
+        return self.view(
+            (*shape[:dimension], count, *shape[dimension + 1 :]), strides, start * strides[dimension]
+        )
 
     def broadcast_to(self, shape: Sequence[int]) -> "Value":
         own = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.spec.strides, strict=True)]

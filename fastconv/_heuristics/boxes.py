@@ -10,7 +10,14 @@ from fastconv._core.machine import Machine, with_threads
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
 from fastconv._heuristics.partition import PartitionSearch, Parts
 from fastconv._heuristics.staging import Window, reach_of
-from fastconv._heuristics.threads import CACHE_LINE, LONGEST_TASK_CYCLES, TEAM_CYCLES, Schedule, ceil_div, useful_threads
+from fastconv._heuristics.threads import (
+    CACHE_LINE,
+    LONGEST_TASK_CYCLES,
+    TEAM_CYCLES,
+    Schedule,
+    ceil_div,
+    useful_threads,
+)
 
 #: A count for each of the five axes.
 Box = Sequence[int]
@@ -183,7 +190,9 @@ def cycles_alone(tiling: Tiling) -> float:
 
 def schedule_of(tiling: Tiling, cut: Partition, scratch_bytes: int | None = None) -> Schedule[Boxes]:
     scratch = tiling.scratch_bytes(cut.box) if scratch_bytes is None else scratch_bytes
-    return Schedule(Boxes(cut.parts, cut.box), cut.workers, scratch, 0, cut.balance, prod(tiling.most_parts()))
+    return Schedule(
+        Boxes(cut.parts, cut.box), cut.workers, scratch, 0, cut.balance, prod(tiling.most_parts())
+    )
 
 
 def work_share(tiling: Tiling, cut: Partition) -> float:

@@ -60,7 +60,9 @@ def nominal_transposed(problem: ConvProblem) -> ConvProblem:
         largest = largest_like(cells)
         sizes.append(largest + int(size - cells))
         outputs.append(largest * stride + int(output - cells * stride))
-    return fixed(problem._replace(batch=largest_like(problem.batch), size=_triple(sizes), output=_triple(outputs)))
+    return fixed(
+        problem._replace(batch=largest_like(problem.batch), size=_triple(sizes), output=_triple(outputs))
+    )
 
 
 def nominal_conv(problem: ConvProblem) -> ConvProblem:

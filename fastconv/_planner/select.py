@@ -94,7 +94,9 @@ class Candidates:
             return None
         allowed = {solver.name: solver for solver in self.allowed(method)}
         methods = list(dict.fromkeys([method, "direct" if method != "auto" else method, "auto"]))
-        usable = [r for r in records if r.scope.method in methods and r.scope.limit in (self._scope_limit, -1)]
+        usable = [
+            r for r in records if r.scope.method in methods and r.scope.limit in (self._scope_limit, -1)
+        ]
         for record in sorted(usable, key=lambda r: (methods.index(r.scope.method), -r.scope.limit)):
             if solver := allowed.get(record.solver):
                 for config in solver.configs(self.problem, self.machine):

@@ -29,7 +29,9 @@ def this_cpu() -> Target:
 
 
 def checked_method(kind: str, method: object) -> str:
-    return checks.choice("method", method, ["auto", "direct", *(solver.name for solver in FAMILIES[kind].solvers)])
+    return checks.choice(
+        "method", method, ["auto", "direct", *(solver.name for solver in FAMILIES[kind].solvers)]
+    )
 
 
 def target_of(node: Node) -> tuple[Target, str]:

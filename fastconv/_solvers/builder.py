@@ -98,7 +98,9 @@ class Builder:
         flush = flush_denormals or self.flush_denormals
         self._add(Step(kernel, None, args, elementwise, tasks, rounds, workers, scratch_bytes, flush))
 
-    def host(self, function: Callable[..., object], *arguments: object, elementwise: Sequence[Value] = ()) -> None:
+    def host(
+        self, function: Callable[..., object], *arguments: object, elementwise: Sequence[Value] = ()
+    ) -> None:
         """Leave the parallel region, and call `function` with a view in place of each value in `arguments`."""
         values: list[Value] = []
         skeleton = map_leaves(lambda value: values.append(value) or ..., arguments)  # type: ignore[func-returns-value]
@@ -154,7 +156,11 @@ class Builder:
         machine, flush_denormals = self.machine, self.flush_denormals
 
         def compile(
-            arguments: tuple[Any, ...], out: object, options: dict[str, Any], leaves: list[Leaf], sizes: list[int]
+            arguments: tuple[Any, ...],
+            out: object,
+            options: dict[str, Any],
+            leaves: list[Leaf],
+            sizes: list[int],
         ) -> Program:
             graph, traced = graph_of(arguments, out is not None, leaves, sizes)
             builder = Builder(graph, machine, flush_denormals)

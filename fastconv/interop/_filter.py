@@ -101,7 +101,11 @@ def correlated(
     last = channels > 1
     w = w.reshape(1, 1, *kernel)
     is_usable = out is not None and out.dtype == dtype and out.flags.c_contiguous
-    y = out if is_usable and out is not None else np.ndarray(shape, dtype, aligned_bytes(prod(shape) * dtype.itemsize))
+    y = (
+        out
+        if is_usable and out is not None
+        else np.ndarray(shape, dtype, aligned_bytes(prod(shape) * dtype.itemsize))
+    )
     with fc.config_context(flush_denormals=False, float32_math="float32"):
         fc.conv(
             x.reshape((batch, *sizes, channels) if last else (batch, 1, *sizes)),

@@ -86,7 +86,9 @@ class AxisMap(NamedTuple):
         is_dense = spec.shape[along] == 1 or spec.strides[along] == spec.dtype.itemsize
         return _order(inner, is_dense and spec.aligned, spec.dtype, arithmetic)
 
-    def dense(self, extent: Extent, dtype: DType, channels_inner: bool, device: int | None = None) -> TensorSpec:
+    def dense(
+        self, extent: Extent, dtype: DType, channels_inner: bool, device: int | None = None
+    ) -> TensorSpec:
         shape, channel = self.shape(extent), self.channel_dimension
         order = [dimension for dimension in range(len(shape)) if dimension != channel]
         order.insert(len(order) if channels_inner else self.has_batch, channel)

@@ -23,11 +23,18 @@ def check_bias(shape: tuple[int, ...], channels: int) -> None:
 def _allows_bfloat16(arithmetic: str, x_type: DType, w_type: DType) -> bool:
     """Whether products may be made in bfloat16."""
     names, opted_in = {type_name(x_type), type_name(w_type)}, settings.current().float32_math == "bfloat16"
-    return arithmetic == "float32" and (names == {"bfloat16"} or (opted_in and names <= {"bfloat16", "float32"}))
+    return arithmetic == "float32" and (
+        names == {"bfloat16"} or (opted_in and names <= {"bfloat16", "float32"})
+    )
 
 
 def infer_pass(
-    geometry: Geometry, x: TensorSpec, w_type: DType, dtype: DTypeLike | None, out: TensorSpec | None, prepared: bool
+    geometry: Geometry,
+    x: TensorSpec,
+    w_type: DType,
+    dtype: DTypeLike | None,
+    out: TensorSpec | None,
+    prepared: bool,
 ) -> Inferred:
     """Of a forward or transposed pass. A new result has the memory order of `x`."""
     axes = geometry.axes

@@ -37,7 +37,9 @@ class Elementwise(NamedTuple):
         return Inferred((y,), ElementwiseProblem(prod(x.shape) or 1, real), b"", x.is_empty)
 
 
-def apply(graph: Graph, op: Elementwise, x: Value, post: Post, later_axes: int, out: Value | None = None) -> Value:
+def apply(
+    graph: Graph, op: Elementwise, x: Value, post: Post, later_axes: int, out: Value | None = None
+) -> Value:
     """`later_axes` follow the one along which values per channel run."""
     check_post(post, x, -1 - later_axes)
     node = graph.add(op, x, post=broadcasting(post, later_axes), out=out)

@@ -56,7 +56,9 @@ def _after(step: Instruction[Array], bound: float) -> float:
     return bound
 
 
-def check_exact(x: Array, dtype: DTypeLike, gain: float = 1.0, bias: float = 0.0, post: Sequence[Instruction[Array]] = ()) -> None:
+def check_exact(
+    x: Array, dtype: DTypeLike, gain: float = 1.0, bias: float = 0.0, post: Sequence[Instruction[Array]] = ()
+) -> None:
     """Raise unless ``x * gain + bias``, and all that `post` makes of it, stays below 2**53."""
     result = np.dtype(dtype)
     if not could_round(x.dtype, result) or (post and post[-1].code == OPCODES["QUANTIZE"]):

@@ -74,7 +74,11 @@ def whole_tile_cycles(grid: Grid, machine: Machine) -> float:
     point += POINT_CYCLES * grid.parts * ceil_div(inputs, lanes)
     total = problem.groups * grid.tiles * (grid.points * point + grid.parts * TILE_CYCLES)
     x_bytes = problem.batch * problem.in_channels * prod(problem.size) * problem.itemsize
-    total += pixels * (problem.in_channels + problem.out_channels) * traffic_cycles(problem.itemsize, x_bytes, machine)
+    total += (
+        pixels
+        * (problem.in_channels + problem.out_channels)
+        * traffic_cycles(problem.itemsize, x_bytes, machine)
+    )
     sides = ((problem.x_order, problem.in_channels), (problem.y_order, problem.out_channels))
     turned = sum(channels for order, channels in sides if not order.channels_inner and channels > 1)
     return _penalty(problem) * total + min(1.3, 0.1 + 6 / lanes) * turned * pixels

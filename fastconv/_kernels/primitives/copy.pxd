@@ -1,4 +1,4 @@
-# The contracts of copy.pyx.
+# The contracts of copy_loops.pyx.
 
 from fastconv._kernels.runtime.tensor cimport AXES, BATCH, CHANNEL, DEPTH, FLOAT32, FLOAT64, HEIGHT, WIDTH, Box, Tensor
 from fastconv._kernels.runtime.window cimport Window

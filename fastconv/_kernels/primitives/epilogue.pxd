@@ -1,4 +1,4 @@
-# The contract of epilogue.pyx, and the share of the post-ops that tiles do themselves.
+# The contract of epilogue_loops.pyx, and the share of the post-ops that tiles do themselves.
 
 from fastconv._kernels.primitives.copy cimport has_lanes
 from fastconv._kernels.primitives.opcodes cimport FUSED_ADD, FUSED_CLIP

@@ -30,7 +30,7 @@ from fastconv._kernels.winograd.tile_loops cimport Run, cells_left, each_tile, f
 from fastconv._kernels.winograd.transforms cimport INPUT, OUTPUT_GRADIENT, WEIGHTS
 
 cdef Primitives primitives = primitives_of(__name__)
-cdef Winograd winograd = winograd_of(__name__, ("winograd/guard",))
+cdef Winograd winograd = winograd_of(__name__, ("winograd/guard_loops",))
 cdef real ZERO = 0
 cdef Py_ssize_t redone = 0
 

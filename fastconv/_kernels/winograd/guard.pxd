@@ -1,7 +1,7 @@
 # Which tiles Winograd's transforms may compute. docs/accuracy.md gives the reasoning.
 #
 # A tile's rounding error follows its largest input and its filter's largest weights, whichever window they belong to.
-# filters.pyx sums up each group's weights in a profile. With that, guard.pyx judges each tile from
+# filters.pyx sums up each group's weights in a profile. With that, guard_loops.pyx judges each tile from
 # the tile's own input, so that no verdict depends on the boxes.
 
 from fastconv._kernels.runtime.tensor cimport Box, round_up

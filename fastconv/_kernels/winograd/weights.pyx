@@ -23,7 +23,7 @@ from fastconv._kernels.winograd.transforms cimport (
 )
 
 cdef Primitives primitives = primitives_of(__name__)
-cdef Winograd winograd = winograd_of(__name__, ("winograd/forward", "winograd/audit"))
+cdef Winograd winograd = winograd_of(__name__, ("winograd/forward", "winograd/audit_loops"))
 cdef real ZERO = 0
 
 cdef struct Job:

@@ -7,8 +7,8 @@ import warnings
 from typing import NamedTuple
 
 from fastconv._core.cache import BoundedCache
-from fastconv._core.version import VERSION
 from fastconv._core.sizes import fixed, sizes_in
+from fastconv._core.version import VERSION
 from fastconv._kernels.runtime.cache import forget_programs
 from fastconv._planner.tuning.location import database_path
 

@@ -77,7 +77,8 @@ class Search:
             self._try(holder, seconds[default])
         unit = max(1, candidates.cost(default))
         costs = {
-            choice: candidates.cost(choice) / unit for choice in map(candidates.default_of, candidates.allowed(method))
+            choice: candidates.cost(choice) / unit
+            for choice in map(candidates.default_of, candidates.allowed(method))
         }
         for choice in sorted(costs, key=costs.__getitem__):
             if exhaustive or costs[choice] <= ESTIMATED_REACH:
@@ -95,7 +96,9 @@ class Search:
         for default in defaults:
             seconds = self._seconds[default]
             if exhaustive or seconds <= MEASURED_REACH * best:
-                choices = islice(self._candidates.variations(default), None if exhaustive else REDUCED_CONFIGS)
+                choices = islice(
+                    self._candidates.variations(default), None if exhaustive else REDUCED_CONFIGS
+                )
                 ranked += [
                     (i * (seconds / best) ** 4, choice, seconds) for i, choice in enumerate(choices, 1)
                 ]

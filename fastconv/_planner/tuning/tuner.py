@@ -36,7 +36,9 @@ def trial_of(node: Node, candidates: Candidates, threads: int) -> Trial:
     outputs = [samples.like(peeked(value.spec), 0) for value in node.outputs]
     machine, flush = with_threads(candidates.machine, threads), settings.current().flush_denormals
 
-    def lower(choice: Choice, program: Builder, given: list[Value | None], results: list[Value], _: None) -> None:
+    def lower(
+        choice: Choice, program: Builder, given: list[Value | None], results: list[Value], _: None
+    ) -> None:
         sides = zip(node.inputs, inputs, given, strict=True)
         values = tuple(Value.of(array) if value and value.is_constant else own for value, array, own in sides)
         twin = node._replace(inputs=values, outputs=tuple(results), post=(), problem=candidates.problem)
@@ -68,5 +70,7 @@ def tune_node(node: Node, budget: float = SETTING_BUDGET, exhaustive: bool = Fal
             return None
         solver, config, _ = outcome.winner
         times = outcome.seconds, outcome.default_seconds
-        RECORDS.add(Record(candidates.scope(method), str(problem), solver.name, repr(config), *times, threads))
+        RECORDS.add(
+            Record(candidates.scope(method), str(problem), solver.name, repr(config), *times, threads)
+        )
         return outcome

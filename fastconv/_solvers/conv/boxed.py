@@ -10,7 +10,16 @@ from fastconv._core.problem import CHANNEL, ConvProblem
 from fastconv._graph.graph import Node
 from fastconv._graph.post import on_axes
 from fastconv._graph.values import Value
-from fastconv._heuristics.boxes import Box, Boxes, Layout, Tiling, cycles_alone, fit_cache, partition, schedule_of
+from fastconv._heuristics.boxes import (
+    Box,
+    Boxes,
+    Layout,
+    Tiling,
+    cycles_alone,
+    fit_cache,
+    partition,
+    schedule_of,
+)
 from fastconv._heuristics.conv.packing import packing_cycles
 from fastconv._heuristics.threads import Schedule
 from fastconv._kernels.runtime.partition import BoxKernel
@@ -41,8 +50,12 @@ def _split(problem: ConvProblem) -> _Split:
     alike: dict[object, list[ConvProblem]] = {}
     for own, _, _, _ in phases:
         alike.setdefault((own.out_channels, own.output, own.kernel, own.dilation), []).append(own)
-    idle = problem._replace(kind="forward", output=ones, kernel=ones, stride=ones, dilation=ones, pad=(0, 0, 0))
-    return _Split(phases, phases[0].problem if phases else idle, [(same[0], len(same)) for same in alike.values()])
+    idle = problem._replace(
+        kind="forward", output=ones, kernel=ones, stride=ones, dilation=ones, pad=(0, 0, 0)
+    )
+    return _Split(
+        phases, phases[0].problem if phases else idle, [(same[0], len(same)) for same in alike.values()]
+    )
 
 
 def conv_of(node: Node) -> ConvProblem:
@@ -86,7 +99,10 @@ class BoxedSolver(Solver[ConvProblem, C, Boxes], Generic[C, T]):
 
     def phase_cost(self, problem: ConvProblem, config: C, machine: Machine, is_gathered: bool) -> float:
         """`cost`, for a forward problem. The weights of a stride phase must be gathered in any layout."""
-        cycles, panels = cycles_alone(self.tiling(problem, config, machine)), self.panels(problem, config, machine)
+        cycles, panels = (
+            cycles_alone(self.tiling(problem, config, machine)),
+            self.panels(problem, config, machine),
+        )
         if problem.prepared or (panels.width == 1 and not is_gathered):
             return cycles
         return cycles + packing_cycles(panels.elements(problem) * (1 if panels.width > 1 else 3))
@@ -115,7 +131,12 @@ class BoxedSolver(Solver[ConvProblem, C, Boxes], Generic[C, T]):
         return schedule_of(tilings[0], cut, max(own.scratch_bytes(own.box_of(cut.parts)) for own in tilings))
 
     def pack(
-        self, program: Builder, node: Node, whole: ConvProblem, phases: Sequence[Phase], layouts: Sequence[Panels]
+        self,
+        program: Builder,
+        node: Node,
+        whole: ConvProblem,
+        phases: Sequence[Phase],
+        layouts: Sequence[Panels],
     ) -> Packed:
         return pack_panels(program, node, whole, phases, layouts)
 
@@ -150,7 +171,15 @@ class BoxedSolver(Solver[ConvProblem, C, Boxes], Generic[C, T]):
             for phase, weights, bias in zip(phases, packed.weights_at, packed.bias_at, strict=False)
         ]
         outer = tilings[phases[0].problem].channels_outer
-        box_step(program, sections, operands_of(node, packed), parts, outer, schedule.workers, schedule.scratch_bytes)
+        box_step(
+            program,
+            sections,
+            operands_of(node, packed),
+            parts,
+            outer,
+            schedule.workers,
+            schedule.scratch_bytes,
+        )
 
 
 def _member(phase: ConvProblem, nominal: ConvProblem, actual: ConvProblem) -> ConvProblem:

@@ -9,11 +9,11 @@ from fastconv._heuristics.boxes import Box, Layout
 from fastconv._heuristics.conv import dense, padding
 from fastconv._heuristics.conv.dense import ChannelTiling, DenseConfig, DenseTiling, PixelTiling
 from fastconv._heuristics.threads import ceil_div
+from fastconv._kernels.runtime.partition import BoxKernel
+from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.boxed import BoxedSolver
 from fastconv._solvers.conv.packing import Panels
 from fastconv._solvers.neighbours import neighbours
-from fastconv._kernels.runtime.partition import BoxKernel
-from fastconv._solvers.builder import Builder
 
 
 def _around(default: DenseConfig, problem: ConvProblem, widths: range) -> Iterator[DenseConfig]:
@@ -28,7 +28,13 @@ def _around(default: DenseConfig, problem: ConvProblem, widths: range) -> Iterat
     )
 
 
-def _job(tiling: DenseTiling, layout: Layout, flatten: bool = False, has_lanes: bool = False, in_place: bool = False) -> dict[str, int]:
+def _job(
+    tiling: DenseTiling,
+    layout: Layout,
+    flatten: bool = False,
+    has_lanes: bool = False,
+    in_place: bool = False,
+) -> dict[str, int]:
     staged, sums, tables = layout.offsets
     return {
         "in_channels": tiling.inputs,
@@ -96,5 +102,7 @@ class DensePixels(BoxedSolver[DenseConfig, PixelTiling]):
 
     def kernel(self, tiling: PixelTiling, box: Box, layout: Layout, program: Builder) -> BoxKernel:
         flatten = tiling.lines(tiling.runs(box), box)[2]
-        kernel: BoxKernel = program.module("conv/dense", tiling.problem.dtype).pixel_lanes(_job(tiling, layout, flatten))
+        kernel: BoxKernel = program.module("conv/dense", tiling.problem.dtype).pixel_lanes(
+            _job(tiling, layout, flatten)
+        )
         return kernel

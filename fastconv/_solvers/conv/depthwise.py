@@ -15,11 +15,11 @@ from fastconv._heuristics.conv.depthwise import (
     rolled_rows,
     rotates,
 )
+from fastconv._kernels.runtime.partition import BoxKernel
+from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.boxed import BoxedSolver
 from fastconv._solvers.conv.packing import Panels
 from fastconv._solvers.neighbours import neighbours
-from fastconv._kernels.runtime.partition import BoxKernel
-from fastconv._solvers.builder import Builder
 
 #: Beyond this, a group fills enough of a vector by itself.
 MOST_GROUP_INPUTS = 8
@@ -105,7 +105,9 @@ class DepthwiseWidth(BoxedSolver[DepthwiseConfig, PlaneTiling]):
         along_rows = problem.output[1] < min(5, vectors) or (problem.kernel[1] == 1 and vectors >= 28)
         chunks, band = chunks_for(problem, 1), dense.band_kb(machine) // 2
         yield (default := DepthwiseConfig(0 if along_rows else chunks[0], band))
-        yield from neighbours(default, chunk=[*chunks, 0], band_kb=(band // 4, band // 16, band // 2, band * 2))
+        yield from neighbours(
+            default, chunk=[*chunks, 0], band_kb=(band // 4, band // 16, band // 2, band * 2)
+        )
 
     def tiling(self, problem: ConvProblem, config: DepthwiseConfig, machine: Machine) -> PlaneTiling:
         return PlaneTiling(problem, config, machine)

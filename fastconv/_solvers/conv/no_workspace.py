@@ -1,18 +1,17 @@
 """The solver of last resort: it is slow, but it needs no workspace."""
 
 from collections.abc import Iterator
-from functools import partial
 from math import prod
 
 from fastconv._core.machine import NO_LIMIT, Machine
 from fastconv._core.problem import WIDTH, ConvProblem
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
 from fastconv._heuristics.staging import Runs, Window, window_of
-from fastconv._heuristics.threads import Schedule, burst_of, ceil_div, thread_balance, useful_threads
+from fastconv._heuristics.threads import ceil_div
+from fastconv._kernels.runtime.partition import BoxKernel
+from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.boxed import BoxedSolver
 from fastconv._solvers.conv.packing import Panels
-from fastconv._solvers.conv_grad.partials import WeightsRoutine
-from fastconv._solvers.protocol import Solver, Target
 
 #: Outputs that the kernel computes at a time, as in plain.pyx.
 RUN = 256
@@ -69,7 +68,9 @@ class NoWorkspace(BoxedSolver[tuple[()], Tiling]):
         return Panels(1, problem.out_channels)
 
     def kernel(self, tiling: Tiling, box: Box, layout: Layout, program: Builder) -> BoxKernel:
-        kernel: BoxKernel = program.module("conv/no_workspace", tiling.problem.dtype).forward(job_of(tiling.problem))
+        kernel: BoxKernel = program.module("conv/no_workspace", tiling.problem.dtype).forward(
+            job_of(tiling.problem)
+        )
         return kernel
 
 

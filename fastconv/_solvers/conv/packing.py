@@ -42,7 +42,9 @@ def gather(
 ) -> None:
     """Add the step of primitives/pack.pyx. `source` may have any type and strides."""
     panels, workers = gather_tasks(len(lanes), channels * len(taps) * lanes.shape[1], program.machine)
-    kernel = program.module("primitives/pack", dtype).kernel(lanes, taps, channels, channel_step, taps_outer, panels)
+    kernel = program.module("primitives/pack", dtype).kernel(
+        lanes, taps, channels, channel_step, taps_outer, panels
+    )
     args = [dense_as(program, source, np.dtype(dtype)), target]
     program.step(kernel, args, ceil_div(len(lanes), panels), workers=workers)
 
@@ -77,7 +79,9 @@ class Panels:
         starts = np.arange(0, problem.out_channels, self.run)[:, None]
         return np.where(lanes < self.run, starts + lanes, -1).reshape(-1, self.width)
 
-    def fill(self, program: Builder, problem: ConvProblem, w: Value, source: WeightMap, target: Value) -> None:
+    def fill(
+        self, program: Builder, problem: ConvProblem, w: Value, source: WeightMap, target: Value
+    ) -> None:
         """Add the steps that pack one phase."""
         channels, inputs = self.channels(problem), problem.group_inputs
         outputs = source.outputs[channels]
@@ -90,12 +94,26 @@ class Panels:
             outputs = (outputs[:, ends] + starts % inputs * source.channel_step).reshape(-1, self.width)
             channels, inputs = channels[:, ends].reshape(-1, self.width), 1
         lanes = np.ascontiguousarray(np.where(channels < 0, -1, outputs))
-        gather(program, w, target, problem.dtype, lanes, source.taps, inputs, source.channel_step, self.taps_outer)
+        gather(
+            program,
+            w,
+            target,
+            problem.dtype,
+            lanes,
+            source.taps,
+            inputs,
+            source.channel_step,
+            self.taps_outer,
+        )
 
 
 def phases_key(whole: ConvProblem, phases: Sequence[Phase]) -> tuple[object, ...]:
     """Equal for two passes of one layer if their phases read the same weights."""
-    return whole.dtype, whole.kernel, *[(p.taps, p.first_taps, p.y_view.origin[1], p.problem.kernel) for p in phases]
+    return (
+        whole.dtype,
+        whole.kernel,
+        *[(p.taps, p.first_taps, p.y_view.origin[1], p.problem.kernel) for p in phases],
+    )
 
 
 def pack_panels(
@@ -106,8 +124,14 @@ def pack_panels(
     if len(phases) == 1 and phases[0].taps is None and layouts[0].width == 1:
         return Packed(dense_as(program, w, real), bias and dense_as(program, bias, real))
     pairs, key = list(zip(phases, layouts, strict=True)), (*phases_key(whole, phases), *layouts)
-    weights_at = [0, *accumulate(round_up(own.size(phase.problem, program), CACHE_LINE) for phase, own in pairs)]
-    bias_at = [0, *accumulate(round_up(own.lanes(phase.problem) * real.itemsize, CACHE_LINE) for phase, own in pairs)]
+    weights_at = [
+        0,
+        *accumulate(round_up(own.size(phase.problem, program), CACHE_LINE) for phase, own in pairs),
+    ]
+    bias_at = [
+        0,
+        *accumulate(round_up(own.lanes(phase.problem) * real.itemsize, CACHE_LINE) for phase, own in pairs),
+    ]
 
     def fill_weights(program: Builder, target: Value) -> None:
         dense = dense_as(program, w, real)

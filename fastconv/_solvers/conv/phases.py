@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem, Order
-from fastconv._solvers.boxes import View
 from fastconv._heuristics.threads import ceil_div
+from fastconv._solvers.boxes import View
 
 Offsets = NDArray[np.intp]
 

@@ -6,21 +6,19 @@ from math import gcd, prod
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics.conv import winograd
-from fastconv._heuristics.boxes import Box, Layout
-from fastconv._heuristics.conv_grad.partials import MOST_PARTIALS
-from fastconv._heuristics.threads import ceil_div
-from fastconv._heuristics.conv.tile_grid import Grid, Line, grid_of
-from fastconv._heuristics.conv.winograd import GradientConfig, WinogradConfig, WinogradShares, WinogradTiling
-from fastconv._solvers.conv.boxed import BoxedSolver
-from fastconv._solvers.conv.phases import WeightMap
 from fastconv._graph.values import Value
+from fastconv._heuristics.boxes import Box, Layout
+from fastconv._heuristics.conv import winograd
 from fastconv._heuristics.conv.packing import packing_cycles, packing_threads
-from fastconv._solvers.neighbours import neighbours
-from fastconv._solvers.conv.packing import Panels
-from fastconv._solvers.conv_grad.partials import PartialSolver, ShareKernel
+from fastconv._heuristics.conv.tile_grid import Grid, Line, grid_of
+from fastconv._heuristics.conv.winograd import WinogradConfig, WinogradTiling
+from fastconv._heuristics.threads import ceil_div
 from fastconv._kernels.runtime.partition import BoxKernel
 from fastconv._solvers.builder import Builder
+from fastconv._solvers.conv.boxed import BoxedSolver
+from fastconv._solvers.conv.packing import Panels
+from fastconv._solvers.conv.phases import WeightMap
+from fastconv._solvers.neighbours import neighbours
 
 #: With fewer channels in a group, the transforms cost more than they save.
 LEAST_CHANNELS = 4
@@ -82,21 +80,36 @@ class _Transformed(Panels):
     least_terms: float = 0  #: that the profile asks of a window
 
     def elements(self, problem: ConvProblem) -> int:
-        points = problem.kernel[0] * prod(line.points * line.parts for line in self.lines) if self.lines else 0
+        points = (
+            problem.kernel[0] * prod(line.points * line.parts for line in self.lines) if self.lines else 0
+        )
         return self.lanes(problem) * problem.group_inputs * (problem.taps + points)
 
     def size(self, problem: ConvProblem, program: Builder) -> int:
-        profile: int = program.module("winograd/filters", problem.dtype).profile_elements(problem.group_inputs)
+        profile: int = program.module("winograd/filters", problem.dtype).profile_elements(
+            problem.group_inputs
+        )
         return (self.elements(problem) + problem.groups * profile) * problem.itemsize
 
-    def fill(self, program: Builder, problem: ConvProblem, w: Value, source: WeightMap, target: Value) -> None:
+    def fill(
+        self, program: Builder, problem: ConvProblem, w: Value, source: WeightMap, target: Value
+    ) -> None:
         super().fill(program, problem, w, source, target)
         inputs, panels, machine = problem.group_inputs, self.lanes(problem) // self.width, program.machine
         if self.least_terms:
             sizes = (problem.groups, inputs, problem.taps, panels, self.width)
             profiler = program.module("winograd/filters", problem.dtype).Profiler(*sizes, self.least_terms)
-            findings, workers = program.temporary(profiler.findings_bytes), packing_threads(panels, problem.weight_count, machine)
-            program.step(profiler.survey, [target, findings], panels, workers=workers, scratch_bytes=profiler.scratch_bytes)
+            findings, workers = (
+                program.temporary(profiler.findings_bytes),
+                packing_threads(panels, problem.weight_count, machine),
+            )
+            program.step(
+                profiler.survey,
+                [target, findings],
+                panels,
+                workers=workers,
+                scratch_bytes=profiler.scratch_bytes,
+            )
             program.step(profiler.join, [findings, target.after(self.elements(problem) * problem.itemsize)])
         if self.lines:
             pieces, lines = ceil_div(inputs, 32), [line._asdict() for line in self.lines]
@@ -125,7 +138,9 @@ class Winograd(BoxedSolver[WinogradConfig, WinogradTiling]):
         """The lesser stride phases may have nothing to transform."""
         return why_not_transform(problem, self.points) or _too_coarse(problem, self.points)
 
-    def phase_cost(self, problem: ConvProblem, config: WinogradConfig, machine: Machine, is_gathered: bool) -> float:
+    def phase_cost(
+        self, problem: ConvProblem, config: WinogradConfig, machine: Machine, is_gathered: bool
+    ) -> float:
         grid = grid_of(problem, self.points)
         least = winograd.whole_tile_cycles(grid, machine)
         if not problem.prepared:

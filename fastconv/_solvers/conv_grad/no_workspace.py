@@ -1,19 +1,12 @@
 """The weight gradient of last resort: it is slow, but it needs no workspace."""
 
-from collections.abc import Iterable
 from functools import partial
-from math import prod
 
-from fastconv._core.machine import NO_LIMIT, Machine
-from fastconv._core.problem import WIDTH, ConvProblem
-from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
-from fastconv._heuristics.staging import Runs, Window, window_of
-from fastconv._heuristics.threads import Schedule, burst_of, ceil_div, thread_balance, useful_threads
-from fastconv._solvers.conv.boxed import BoxedSolver
-from fastconv._solvers.conv.packing import Panels
+from fastconv._core.machine import Machine
+from fastconv._core.problem import ConvProblem
+from fastconv._heuristics.threads import Schedule, burst_of, thread_balance, useful_threads
 from fastconv._solvers.conv_grad.partials import WeightsRoutine
 from fastconv._solvers.protocol import Solver, Target
-from fastconv._solvers.routine import Kernel
 
 
 class PlainWeights(Solver[ConvProblem, tuple[()]]):

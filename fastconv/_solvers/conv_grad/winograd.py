@@ -1,23 +1,17 @@
 """The weight gradient with Winograd's transforms."""
 
 from collections.abc import Iterator
-from math import gcd
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics import bounds
-from fastconv._heuristics.conv import winograd
 from fastconv._heuristics.boxes import Box, Layout
+from fastconv._heuristics.conv import winograd
+from fastconv._heuristics.conv.tile_grid import grid_of
+from fastconv._heuristics.conv.winograd import GradientConfig, WinogradShares
 from fastconv._heuristics.conv_grad.partials import MOST_PARTIALS
-from fastconv._heuristics.threads import ceil_div
-from fastconv._heuristics.conv.tile_grid import Grid, grid_of
-from fastconv._heuristics.conv.winograd import GradientConfig, WinogradConfig, WinogradShares, WinogradTiling
-from fastconv._solvers.conv.boxed import PACK_CYCLES, PACK_START_CYCLES, BoxedSolver, largest_piece
-from fastconv._solvers.neighbours import neighbours
-from fastconv._solvers.conv.packing import Panels
 from fastconv._solvers.conv_grad.partials import PartialSolver, ShareKernel
+from fastconv._solvers.neighbours import neighbours
 from fastconv._solvers.protocol import Target
-from fastconv._solvers.routine import Kernel
 
 
 class WinogradWeights(PartialSolver[GradientConfig]):

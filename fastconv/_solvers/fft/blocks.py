@@ -143,7 +143,9 @@ class Transformer:
         with np.errstate(all="ignore"):
             values = values.astype(target.dtype, copy=False)
         box, schedule = _delivery(values.shape, target.dtype, inner, target.machine)
-        kernel = target.kernel("primitives/epilogue").pointwise({"from_bias": False, "planar": not inner})
+        kernel = target.kernel("primitives/epilogue_loops").pointwise(
+            {"from_bias": False, "planar": not inner}
+        )
         step = Step(kernel, bare_window(box), values.shape, (1,) * 5, View(origin))
         program = Program((step,), schedule.blocks.parts, False, target._replace(schedule=schedule, team=1))
         program.run(values, y, ALL_AXES, (None, None), post)

@@ -34,7 +34,7 @@ def _tile(target: Target, kernel: str, function: str) -> int:
 
 
 def _emulated_tile(target: Target) -> int:
-    address: int = _kernels.load("primitives/gemm", target.machine.isa, "softbf16").EXPORTS["multiply"]
+    address: int = _kernels.load("primitives/gemm_tile", target.machine.isa, "softbf16").EXPORTS["multiply"]
     return address
 
 
@@ -91,7 +91,7 @@ class _Dense(_OnWords[WordConfig]):
 
     def kernel(self, tiling: WordTiling, box: Box, layout: Layout, target: Target) -> Kernel:
         job = {
-            "multiply": _tile(target, "primitives/gemm", "multiply"),
+            "multiply": _tile(target, "primitives/gemm_tile", "multiply"),
             "multiply_tiny": _emulated_tile(target)
             if tiling.is_bfloat16 and not target.flush_denormals
             else 0,

@@ -23,7 +23,9 @@ class IntegerPack(Pack):
         self._target, self._capacity = target, loop.terms
         #: As `Integers` of int8/rnn.pxd has them.
         self.shift = 128 if loop.dot.terms == "uint8" else 0
-        self.tile = _kernels.load("primitives/gemm", target.machine.isa, loop.dot.name).EXPORTS["multiply"]
+        self.tile = _kernels.load("primitives/gemm_tile", target.machine.isa, loop.dot.name).EXPORTS[
+            "multiply"
+        ]
         super().__init__(loop, layer, of_inputs, panel, target)
         self.write = self._write
 

@@ -51,7 +51,10 @@ def _merged(values: Sequence[Value]) -> list[Value]:
         shape.append(size)
         strides = [[*own, step] for own, step in zip(strides, steps, strict=True)]
     missing = AXES - len(shape)
-    return [value.view([1] * missing + shape, [0] * missing + own) for value, own in zip(values, strides, strict=True)]
+    return [
+        value.view([1] * missing + shape, [0] * missing + own)
+        for value, own in zip(values, strides, strict=True)
+    ]
 
 
 def sweep(program: Builder, x: Value, y: Value, dtype: str, post: Post = ()) -> None:
@@ -66,7 +69,12 @@ def sweep(program: Builder, x: Value, y: Value, dtype: str, post: Post = ()) -> 
         return
     problem = elementwise.nominal(ElementwiseProblem(prod(y.shape), dtype))
     box, workers, scratch, *_ = elementwise.schedule(problem, program.machine, STACK_BOX)
-    section = Section(program.module("primitives/epilogue", dtype).elementwise(), None, y.shape, (1, 1, 1, 1, STACK_BOX))
+    section = Section(
+        program.module("primitives/epilogue_loops", dtype).elementwise(),
+        None,
+        y.shape,
+        (1, 1, 1, 1, STACK_BOX),
+    )
     parts = elementwise.parts_of(y.shape, box)
     box_step(program, [section], Operands(x, y, post=post), parts, True, workers, scratch, [x])
 
@@ -77,7 +85,9 @@ def _by_slices(program: Builder, x: Value, y: Value, dtype: str, post: Post) -> 
 
     def loop(x: Array, y: Array, post: Sequence[Instruction[Array]]) -> None:
         for index in np.ndindex(y.shape[:-AXES]):
-            own = [step if step.operand is None else step._replace(operand=step.operand[index]) for step in post]
+            own = [
+                step if step.operand is None else step._replace(operand=step.operand[index]) for step in post
+            ]
             inner.run((x[index], own), y[index], {})
 
     program.host(loop, x, y, post, elementwise=[x, *Operands(x, y, post=post).elementwise])
@@ -93,4 +103,6 @@ def dense_as(program: Builder, value: Value, dtype: DType) -> Value:
         return memory.view(spec.shape, spec.strides, dtype=dtype)
 
     size = prod(value.shape) * dtype.itemsize
-    return typed(program.packed(dtype, [value], size, lambda own, memory: sweep(own, value, typed(memory), dtype.name)))
+    return typed(
+        program.packed(dtype, [value], size, lambda own, memory: sweep(own, value, typed(memory), dtype.name))
+    )

@@ -3,14 +3,15 @@
 
 from fastconv._kernels.primitives.activations cimport Opcode, gradient_of, value_of
 from fastconv._kernels.primitives.copy cimport channels_last, constant, planar, real_kind
+from fastconv._kernels.primitives.epilogue cimport writes_directly
 from fastconv._kernels.primitives.table cimport Primitives, primitives_from, primitives_in
-from fastconv._kernels.runtime.boxes cimport post_op
+from fastconv._kernels.runtime.boxes cimport Call, PostOp, post_op
 from fastconv._kernels.runtime.linking cimport siblings
 from fastconv._kernels.runtime.partition cimport STACK_BOX, box_kernel
-from fastconv._kernels.runtime.tensor cimport AXES, CHANNEL, HEIGHT, WIDTH, pixels_in
+from fastconv._kernels.runtime.tensor cimport AXES, CHANNEL, HEIGHT, WIDTH, Box, Tensor, moved, pixels_in, viewed
 from fastconv._kernels.runtime.walk cimport Walk, next_plane, start_walk
 from fastconv._kernels.simd cimport (
-    LANES, REAL_BYTES, load, load_part, load_some, splat, store, store_part, store_some, vec,
+    LANES, REAL_BYTES, load, load_part, load_some, real, splat, store, store_part, store_some, vec,
 )
 
 cdef enum:
@@ -24,7 +25,7 @@ cdef struct Plane:
     const char* operand
     bint broadcast  # the operand is constant along a row
 
-cdef Primitives primitives = primitives_from(siblings(__name__, ("primitives/copy",)))
+cdef Primitives primitives = primitives_from(siblings(__name__, ("primitives/copy_loops",)))
 
 
 cdef inline void sweep(int code, bint gradient, const PostOp* op, const Plane* shared) noexcept nogil:

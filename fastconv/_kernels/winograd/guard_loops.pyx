@@ -3,14 +3,17 @@
 
 from libc.math cimport INFINITY
 
-from fastconv._kernels.runtime.tensor cimport BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ceil_div, pixels_in
+from fastconv._kernels.runtime.tensor cimport BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, ceil_div, pixels_in
 from fastconv._kernels.runtime.window cimport Axis
 from fastconv._kernels.simd cimport (
-    BLOCK_LANES, LANES, absolute, at_least, even_blocks, is_nan, less, load, load_part, odd_blocks, select, splat,
+    BLOCK_LANES, LANES, absolute, at_least, even_blocks, is_nan, less, load, load_part, odd_blocks, real, select, splat,
     store, vec, zip_high, zip_low,
 )
+from fastconv._kernels.winograd.guard cimport (
+    ALL_ZERO, LEAST_SUM, LEAST_TERMS, SUM_DIRECTLY, TRANSFORM, largest, map_size, surest,
+)
 from fastconv._kernels.winograd.table cimport winograd_in
-from fastconv._kernels.winograd.tile_grid cimport count_tiles, tile_start
+from fastconv._kernels.winograd.tile_grid cimport Input, Line, count_tiles, tile_start
 from fastconv._kernels.winograd.tile_loops cimport cells_left
 from fastconv._kernels.winograd.transforms cimport MOST_CELLS
 

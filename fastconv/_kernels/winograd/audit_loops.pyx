@@ -4,7 +4,7 @@
 from libc.math cimport sqrt
 from libc.string cimport memset
 
-from fastconv._kernels.conv_grad.partials cimport list_lines
+from fastconv._kernels.conv_grad.partials cimport Pass, list_lines
 from fastconv._kernels.primitives.copy cimport channels_last
 from fastconv._kernels.primitives.gemm cimport Product, clear_product, multiply_in_passes
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
@@ -12,11 +12,12 @@ from fastconv._kernels.runtime.platform cimport fetch_add
 from fastconv._kernels.runtime.tensor cimport AXES, CHANNEL, WIDTH, Box, Tensor, ceil_div, moved
 from fastconv._kernels.runtime.window cimport Window, count_taps, list_taps, output_step, region_of
 from fastconv._kernels.simd cimport (
-    LANES, REAL_BYTES, absolute, any_lane, at_least, equal, lane, less, load, load_some, nearest, select,
-    splat, store, vec,
+    LANES, REAL_BYTES, absolute, any_lane, at_least, equal, lane, less, load, load_some, nearest, real, select, splat,
+    store, vec,
 )
+from fastconv._kernels.winograd.audit cimport Audit, Block
 from fastconv._kernels.winograd.table cimport winograd_in
-from fastconv._kernels.winograd.tile_grid cimport count_parts, count_points
+from fastconv._kernels.winograd.tile_grid cimport Line, count_parts, count_points
 from fastconv._kernels.winograd.transforms cimport MOST_POINTS, WEIGHT_GRADIENT, position, scale_of
 
 cdef Primitives primitives = primitives_of(__name__)

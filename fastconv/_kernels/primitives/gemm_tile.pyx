@@ -1,6 +1,7 @@
 # variants: float32 float64 uint8 int8 int16 bfloat16
 """The batch-reduce GEMM tile. Its contract is `Product`, in gemm.pxd."""
 
+from fastconv._kernels.primitives.gemm cimport START_ROWS, START_SPLAT, START_ZERO, Product
 from fastconv._kernels.primitives.prefetch cimport Ahead
 from fastconv._kernels.primitives.table cimport primitives_in
 from fastconv._kernels.runtime.tensor cimport ceil_div

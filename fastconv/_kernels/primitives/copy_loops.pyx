@@ -1,6 +1,7 @@
 # variants: float32 float64
 """Moves blocks between arrays and scratch: any strides, any type, with padding. See copy.pxd."""
 
+from fastconv._kernels.primitives.copy cimport constant, copy_t, elements, real_kind, staged_tensor
 from fastconv._kernels.primitives.table cimport primitives_in
 from fastconv._kernels.runtime.tensor cimport AXES, BATCH, BFLOAT16, CHANNEL, DEPTH, FLOAT16, Box, Tensor, ceil_div
 from fastconv._kernels.runtime.walk cimport Walk, next_plane, start_walk, swap_axes
