@@ -7,6 +7,7 @@ from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
 from fastconv._heuristics.dense import PLANAR_PENALTY, POINTER
+from fastconv._heuristics.long_sums import LONGEST_CHAIN
 from fastconv._heuristics.staging import (
     Runs,
     bare_window,
@@ -44,6 +45,8 @@ def rolled_rows(problem: ConvProblem, machine: Machine) -> int:
     """The height of the rolling tile; 0 if there is none for this kernel."""
     _, height, width = problem.kernel
     if height != width or width not in (3, 5, 7) or problem.stride[1:] != (1, 1):
+        return 0
+    if problem.taps * problem.group_inputs > LONGEST_CHAIN:
         return 0
     return (machine.registers - width) // (width + 1)
 

@@ -23,6 +23,8 @@ from fastconv._heuristics.threads import ceil_div, even_block, round_up
 TILE_TAPS = 10
 #: The most cells of x that are fetched ahead for a pixel of dy.
 MOST_CELLS_AHEAD = 1024
+#: Each lane sums its pixels of a band in one chain, so it gets no more than this many.
+MOST_LANE_PIXELS = 1024
 
 
 class ShareConfig(NamedTuple):
@@ -88,7 +90,7 @@ class VectorShares(ShareTiling):
 
         budget = config.band_kb * 3 << 9 if self.in_place else _budget(config, machine)
         unit = (1, 1, 1, min(problem.output[2], 64) if self.in_place else 1)
-        band = fit_band(problem, config.partials, size, budget, unit)
+        band = fit_band(problem, config.partials, size, budget, unit, MOST_LANE_PIXELS)
         super().__init__(problem, machine, band, config.partials)
         self.cells = staged_cells(self.runs, *band)
         self.extent = (self.partials, 1, 1, problem.out_channels, 1)
@@ -146,7 +148,8 @@ class PlaneShares(ShareTiling):
             return (elements + prod(band) * problem.group_outputs) * config.channels * problem.itemsize
 
         unit = (1, 1, 1, machine.lanes(problem.itemsize))
-        band = fit_band(problem, config.partials, size, _budget(config, machine), unit)
+        most_pixels = MOST_LANE_PIXELS * problem.output[2] // ceil_div(problem.output[2], unit[3])
+        band = fit_band(problem, config.partials, size, _budget(config, machine), unit, most_pixels)
         super().__init__(problem, machine, band, config.partials)
         self.runs = reach.planar(band[1:])
         self.cells = staged_cells(self.runs, *band)

@@ -5,6 +5,7 @@ from math import prod
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
+from fastconv._heuristics.long_sums import may_skip_padding
 from fastconv._heuristics.threads import ceil_div
 
 #: When taps are added one by one: setting one up, and loading and storing a vector of sums.
@@ -41,7 +42,7 @@ def real_taps(problem: ConvProblem) -> tuple[float, float]:
 def should_skip(problem: ConvProblem, machine: Machine) -> bool:
     """Whether the products saved outweigh loading and storing the sums for each tap."""
     products, taps = real_taps(problem)
-    if products > 0.95:
+    if products > 0.95 or not may_skip_padding(problem):
         return False
     pixels = min(100, problem.batch * prod(problem.output))
     sums = pixels * ceil_div(problem.group_outputs, machine.lanes(problem.itemsize))

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from math import prod
+from math import isqrt, prod
 from typing import NamedTuple
 
 from fastconv._core.machine import Machine
@@ -15,6 +15,10 @@ from fastconv._heuristics.threads import ceil_div, even_block, round_up
 MOST_PARTIALS = 16
 #: Zeroing, storing and adding up one element of one partial.
 PARTIAL_CYCLES = 0.4
+#: A kernel adds to a partial about once for this many pixels, at most.
+PASS_PIXELS = 64
+#: The additions to a partial beyond which its bands are summed in runs.
+MOST_ADDITIONS = 512
 
 
 class Band(NamedTuple):
@@ -51,13 +55,14 @@ def fit_band(
     size: Callable[[Band], int],
     budget: int,
     unit: Sequence[int] = (1,) * 4,
+    most_pixels: int = 1 << 62,
 ) -> Band:
     """The largest band of `size` at most `budget` that leaves one for each partial.
 
     It drops images first, then planes, then rows; only then are rows cut into chunks.
     """
     band = [problem.batch, *problem.output]
-    most_pixels, full = ceil_div(prod(band), partials), size(Band(*band))
+    most_pixels, full = min(most_pixels, ceil_div(prod(band), partials)), size(Band(*band))
     halo = reach_of(problem).halo[1]
     for axis, least in ((0, 1), (1, 1), (2, halo), (3, 32), (2, 1), (3, 1)):
         count, pixels, least = band[axis], prod(band), max(least, unit[axis])
@@ -105,6 +110,11 @@ class ShareTiling(Tiling):
         self.partials = min(partials, self.bands)
         self.mean_bands = problem.batch * prod(problem.output) / self.pixels / self.partials
         self.skew = round_up(self.bands, self.partials) / self.bands
+        bands, additions = ceil_div(self.bands, self.partials), ceil_div(self.pixels, PASS_PIXELS)
+        #: Bands that are summed from zero and then added to their partial; 0 if all make one run.
+        self.run_bands = 0
+        if bands > 1 and bands * additions > MOST_ADDITIONS:
+            self.run_bands = max(1, MOST_ADDITIONS // 2 // additions, isqrt(bands // additions))
         self.inputs, self.outputs, self.taps = problem.group_inputs, problem.group_outputs, problem.taps
         self.extent = (self.partials, problem.groups, self.inputs, self.outputs, 1)
 

@@ -4,9 +4,10 @@ from fastconv._kernels.ahead cimport Ahead, fetch_next_input
 from fastconv._kernels.copy cimport channels_last, elements, has_lanes, real_kind, row_of, stage_t, window_over
 from fastconv._kernels.finish cimport Epilogue, epilogue_of, finish_t, writes_directly
 from fastconv._kernels.gemm cimport (
-    START_C, START_ROWS, START_SPLAT, Product, clear_product, even_block, multiply_in_passes, multiply_t,
+    START_C, START_ROWS, START_SPLAT, START_ZERO, Product, clear_product, even_block, multiply_t,
 )
 from fastconv._kernels.grouped cimport each_group
+from fastconv._kernels.long_sums cimport BLOCK_TERMS, LONGEST_CHAIN, multiply_in_blocks
 from fastconv._kernels.program cimport Call
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, real, sibling
 from fastconv._kernels.tensor cimport (
@@ -55,6 +56,8 @@ cdef void add_tap(const Job* job, const Window* window, const Box* readers, cons
     cdef Product p = whole[0]
     cdef Py_ssize_t first = 0, depth = even_block(job.in_channels, job.depth_block)
     cdef int i
+    if p.accumulate:
+        depth = min(depth, <Py_ssize_t>BLOCK_TERMS)
     list_pixels(readers.count, window.batch_step, output_step(&window.axis[0]), output_step(&window.axis[1]),
                 output_step(&window.axis[2]), <Py_ssize_t*>p.a_rows)
     list_pixels(readers.count, elements(sums, BATCH), elements(sums, DEPTH), elements(sums, HEIGHT),
@@ -79,7 +82,8 @@ cdef void multiply_real_taps(const Job* job, const Window* window, const Box* ou
     cdef Py_ssize_t d, h, w
     p.taps, p.depth, p.a_taps, p.ahead = 1, 0, NULL, NULL
     multiply(p)
-    p.start_kind = START_C
+    p.accumulate = count_taps(window) * job.in_channels > LONGEST_CHAIN
+    p.start_kind = START_ZERO if p.accumulate else START_C
     for d in range(window.axis[0].kernel):
         tap[0] = d
         if keep_readers(window, outputs, tap, 0, &readers):
@@ -90,6 +94,22 @@ cdef void multiply_real_taps(const Job* job, const Window* window, const Box* ou
                         tap[2] = w
                         if keep_readers(window, outputs, tap, 2, &readers):
                             add_tap(job, window, &readers, tap, sums, p)
+
+
+cdef inline bint has_dense_rows(const Job* job, const Window* window) noexcept nogil:
+    return window.axis[2].segments == 1 and tap_offset(&window.axis[2], 1) == job.in_channels
+
+
+cdef bint joins_taps(const Call* call, const Window* window) noexcept nogil:
+    """Whether a kernel row's taps make one run. That sets a long sum's bits, so all its boxes must agree."""
+    cdef const Job* job = <const Job*>call.job
+    if count_taps(window) * job.in_channels <= LONGEST_CHAIN:
+        return has_dense_rows(job, window)
+    if window.axis[2].dilation > 1 or window.axis[2].stride > window.axis[2].kernel:
+        return False
+    if has_lanes(&call.x, CHANNEL, job.in_channels) and elements(&call.x, WIDTH) != job.in_channels:
+        return False
+    return has_dense_rows(job, call.window)
 
 
 cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t group,
@@ -120,8 +140,7 @@ cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t g
         fetch_next_input(&ahead, call, outputs, region.start[CHANNEL], job.in_channels, REAL_BYTES)
     list_pixels(outputs.count, window.batch_step, output_step(&window.axis[0]), output_step(&window.axis[1]),
                 output_step(&window.axis[2]), a_rows)
-    # Where a kernel row's taps lie side by side, they make one longer run.
-    if window.axis[2].segments == 1 and tap_offset(&window.axis[2], 1) == job.in_channels:
+    if joins_taps(call, &window):
         p.taps, p.depth = list_taps(&window, 1, a_taps), job.in_channels * window.axis[2].kernel
     else:
         p.taps, p.depth = list_taps(&window, window.axis[2].kernel, a_taps), job.in_channels
@@ -153,7 +172,7 @@ cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t g
     # Panel by panel, the weights are read in the order in which they lie.
     for i in range(ceil_div(columns, job.panel)):
         p.columns, p.b_next = min(job.panel, columns - i * job.panel), p.b if job.far_weights else NULL
-        multiply_in_passes(multiply, &p, tap_block, job.depth_block)
+        multiply_in_blocks(multiply, &p, tap_block, job.depth_block, 1)
         p.b += p.b_panel_step
         p.c += job.panel
         if p.start != NULL:
@@ -207,7 +226,7 @@ cdef void pixel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t gro
             for h in range(lines):
                 p.b = staged + n * window.batch_step + d * window.axis[0].step + h * pitch
                 p.c = row_of(&sums, n, d, h)
-                multiply_in_passes(multiply, &p, taps, max(1, job.depth_block // taps))
+                multiply_in_blocks(multiply, &p, taps, max(1, job.depth_block // taps), 1)
     finish(call, outputs, &sums, epilogue.done)
 
 

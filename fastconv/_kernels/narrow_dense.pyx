@@ -5,6 +5,7 @@ from libc.stdint cimport uint32_t
 from fastconv._kernels.copy cimport channels_last, stage_t
 from fastconv._kernels.finish cimport finish_t
 from fastconv._kernels.gemm cimport START_ROWS, Product, clear_product, multiply_in_passes, multiply_t
+from fastconv._kernels.long_sums cimport multiply_in_blocks
 from fastconv._kernels.narrow cimport store_bfloat16
 from fastconv._kernels.narrow_bytes cimport Table, deliver_t, first_part, next_part, stage_terms_t, starts_of
 from fastconv._kernels.program cimport Call
@@ -123,7 +124,10 @@ cdef void multiply_units(const Call* call, const Box* part, const char* x, Produ
         p.b = <const real*>call.weights + unit * p.b_panel_step
         p.b_next = p.b if job.is_far else NULL
         p.columns = min(job.panel, job.out_channels * job.merge - inner * job.panel)
-        multiply_in_passes(multiply, p, max(1, job.depth_block // job.depth), job.depth_block)
+        if job.is_bfloat16:
+            multiply_in_blocks(multiply, p, max(1, job.depth_block // job.depth), job.depth_block, 2)
+        else:
+            multiply_in_passes(multiply, p, max(1, job.depth_block // job.depth), job.depth_block)
         p.c += p.columns
         inner += 1
         if inner == job.units:

@@ -66,16 +66,20 @@ cdef inline Tensor sums_tensor(const real* sums, const Box* box, Py_ssize_t filt
 
 cdef inline void add_columns(const real* rows, Py_ssize_t count, Py_ssize_t pitch, Py_ssize_t vectors,
                              real* sums) noexcept nogil:
-    """Add `count` rows of whole vectors to `sums`, in four chains."""
+    """Add `count` rows of whole vectors to `sums`, in four chains for each 1024 rows."""
     cdef vec chains[4]
-    cdef Py_ssize_t vector, row
+    cdef Py_ssize_t vector, row, block
     cdef int i
-    for vector in range(vectors):
-        for i in range(4):
-            chains[i] = splat(0)
-        for row in range(count // 4):
+    while count > 0:
+        block = min(count, 1024)
+        for vector in range(vectors):
             for i in range(4):
-                chains[i] += load(rows + (4 * row + i) * pitch + vector * LANES)
-        for row in range(count - count % 4, count):
-            chains[0] += load(rows + row * pitch + vector * LANES)
-        store(sums + vector * LANES, load(sums + vector * LANES) + ((chains[0] + chains[1]) + (chains[2] + chains[3])))
+                chains[i] = splat(0)
+            for row in range(block // 4):
+                for i in range(4):
+                    chains[i] += load(rows + (4 * row + i) * pitch + vector * LANES)
+            for row in range(block - block % 4, block):
+                chains[0] += load(rows + row * pitch + vector * LANES)
+            store(sums + vector * LANES,
+                  load(sums + vector * LANES) + ((chains[0] + chains[1]) + (chains[2] + chains[3])))
+        rows, count = rows + block * pitch, count - block

@@ -17,6 +17,7 @@ cdef struct Blocks:
     Py_ssize_t partials
     Py_ssize_t elements           # of a share's sums: whole cache lines
     Py_ssize_t round_bands        # bands of one partial between two looks for Ctrl-C
+    Py_ssize_t run_bands          # unless 0, the second half of the sums takes this many bands, then joins the first
     Py_ssize_t own_sums           # if one task makes all of a share: where in its scratch. Else -1.
     Py_ssize_t in_channels, out_channels
 
@@ -87,8 +88,10 @@ cdef void sum_task(const void* pointer, Py_ssize_t task, char* scratch) noexcept
     cdef const Blocks* blocks = context.blocks
     cdef Share share = find_share(blocks, task % context.shares)
     cdef Py_ssize_t partial = task // context.shares, index
-    cdef Py_ssize_t first = context.bands * partial // blocks.partials + context.round * blocks.round_bands
-    cdef Py_ssize_t end = min(context.bands * (partial + 1) // blocks.partials, first + blocks.round_bands)
+    cdef Py_ssize_t start = context.bands * partial // blocks.partials
+    cdef Py_ssize_t stop = context.bands * (partial + 1) // blocks.partials
+    cdef Py_ssize_t first = start + context.round * blocks.round_bands, end = min(stop, first + blocks.round_bands)
+    cdef Py_ssize_t half = blocks.elements // 2 if blocks.run_bands else 0
     cdef real* sums = <real*>(scratch + blocks.own_sums)
     cdef Ahead ahead
     cdef Box band
@@ -101,7 +104,10 @@ cdef void sum_task(const void* pointer, Py_ssize_t task, char* scratch) noexcept
         ahead.count = 0
         if index + 1 < (context.bands if context.shares == 1 else end):
             aim_at(context, &share, &band, index + 1, &ahead)
-        context.accumulate(&context.arrays, &share, &band, sums, &ahead, scratch)
+        context.accumulate(&context.arrays, &share, &band, sums + half, &ahead, scratch)
+        if half and (index + 1 == stop or (index + 1 - start) % blocks.run_bands == 0):
+            add_in_order(sums, half, 2, half)
+            memset(sums + half, 0, half * REAL_BYTES)
     if blocks.own_sums >= 0:
         context.deliver(&context.arrays, &share, sums, scratch)
 

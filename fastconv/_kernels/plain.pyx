@@ -62,7 +62,7 @@ cdef void forward_block(const Call* call, const Box* box, char* scratch) noexcep
     """Weights are [output channel, channel, tap]."""
     cdef const Job* job = <const Job*>call.job
     cdef real values[RUN]
-    cdef real sums[RUN]
+    cdef double sums[RUN]
     cdef Py_ssize_t taps = count_taps(call.window), terms = job.in_channels * taps, index, term, first, i
     cdef const real* w
     cdef Tensor result
@@ -77,7 +77,9 @@ cdef void forward_block(const Call* call, const Box* box, char* scratch) noexcep
             read_tap(values, &call.x, call.window, &run, first + term // taps, term % taps)
             for i in range(run.count[WIDTH]):
                 sums[i] += w[term] * values[i]
-        result = planar(sums, run.count, RUN)
+        for i in range(run.count[WIDTH]):
+            values[i] = <real>sums[i]
+        result = planar(values, run.count, RUN)
         finish(call, &run, &result, 0)
 
 

@@ -9,6 +9,7 @@ from fastconv._kernels.copy cimport channels_last, constant, copy_t, elements, h
 from fastconv._kernels.finish cimport finish_t
 from fastconv._kernels.gemm cimport Product, clear_product, multiply_t
 from fastconv._kernels.grouped cimport each_group
+from fastconv._kernels.long_sums cimport LONGEST_CHAIN, multiply_in_blocks
 from fastconv._kernels.program cimport Call
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, load_part, real, sibling, store
 from fastconv._kernels.tensor cimport (
@@ -96,7 +97,10 @@ cdef void scatter_line(const Call* call, const Box* line, Product* p, const Stam
             copy(&staged, &x, chunk.count)
             x = staged
         p.a, p.a_row_step, p.a_step = <real*>x.data, elements(&x, WIDTH), elements(&x, CHANNEL)
-        multiply(p)
+        if p.depth > LONGEST_CHAIN:
+            multiply_in_blocks(multiply, p, 1, p.depth, 1)
+        else:
+            multiply(p)
         add_stamps(stamps, p.c, chunk.start[WIDTH], chunk.start[WIDTH] + p.rows, sums)
         chunk.start[WIDTH] += p.rows
 

@@ -6,6 +6,7 @@
 from libc.stdint cimport uint32_t
 
 from fastconv._kernels.finish cimport Epilogue
+from fastconv._kernels.long_sums cimport LONGEST_CHAIN
 from fastconv._kernels.simd cimport (
     LANES, at_least, at_most, lane_index, load, load_indices, permute, pinned, real, splat, store, vec,
 )
@@ -13,6 +14,10 @@ from fastconv._kernels.simd cimport (
 cdef enum:
     MAX_TILE = 8
     MAX_CHUNK = 7
+    # Long sums are made in blocks of terms, and those are added up in runs.
+    BLOCK_TAPS = 224
+    RUN_BLOCKS = 512
+    LONG_PLANE = 512  # with lanes along the width, blocks cost next to nothing from this many taps on
 
 cdef struct Line:
     # One line of outputs. All steps are in elements.
@@ -94,8 +99,48 @@ cdef inline void slide_pieces(int tile, int taps, int stride, bint broadcast, bi
         w += taps * w_step
 
 
-cdef inline void slide_tile(int tile, int chunk, int stride, bint broadcast, bint guarded, const Line* line,
-                            const uint32_t* masks, Py_ssize_t first) noexcept nogil:
+cdef inline void move_sums(int tile, vec* source, vec* target) noexcept nogil:
+    cdef int i
+    for i in range(tile):
+        target[i] += source[i]
+        source[i] = splat(0)
+
+
+cdef inline void slide_blocks(int tile, int taps, int stride, bint broadcast, const Line* line, const uint32_t* masks,
+                              const real* x, const real* w, vec* sums) noexcept nogil:
+    """`slide_pieces` in short chains. Padding counts towards a block, so that no sum depends on its tile."""
+    cdef vec block[MAX_TILE]
+    cdef vec run[MAX_TILE]
+    cdef Py_ssize_t first = line.chunks if taps == 1 else 0, left = BLOCK_TAPS // taps, blocks = 0, piece, row, end
+    cdef Py_ssize_t x_step = line.x_output_step if taps == 1 else line.x_step
+    cdef Py_ssize_t w_step = line.w_step if broadcast else LANES
+    cdef uint32_t mask
+    cdef int i
+    for i in range(tile):
+        block[i] = run[i] = splat(0)
+    w += first * line.chunk * w_step
+    for piece in range(first, first + (line.singles if taps == 1 else line.chunks)):
+        row, mask = 0, 1 if broadcast else masks[piece]
+        while row < line.rows:
+            end = min(line.rows, row + left)
+            left -= end - row
+            while mask and row < end:
+                slide_row(tile, taps, stride, broadcast, not broadcast, mask,
+                          x + line.x_pieces[piece] + line.x_rows[row], x_step, w + line.w_rows[row], w_step, block)
+                row += 1
+            row = end
+            if not left:
+                move_sums(tile, block, run)
+                left, blocks = BLOCK_TAPS // taps, blocks + 1
+                if blocks % RUN_BLOCKS == 0:
+                    move_sums(tile, run, sums)
+        w += taps * w_step
+    for i in range(tile):
+        sums[i] += run[i] + block[i]
+
+
+cdef inline void slide_tile(int tile, int chunk, int stride, bint broadcast, bint guarded, bint is_long,
+                            const Line* line, const uint32_t* masks, Py_ssize_t first) noexcept nogil:
     """Compute the outputs from `first` on, for every vector."""
     cdef vec sums[MAX_TILE]
     cdef vec start
@@ -116,9 +161,13 @@ cdef inline void slide_tile(int tile, int chunk, int stride, bint broadcast, bin
             sums[i] = start
         w = line.w + vector * line.w_vector_step
         for _ in range(1 if broadcast else line.turns):
-            if chunk > 1:
+            if chunk > 1 and is_long:
+                slide_blocks(tile, chunk, stride, broadcast, line, masks, line.x + x_offset, w, sums)
+            elif chunk > 1:
                 slide_pieces(tile, chunk, stride, broadcast, guarded, line, masks, line.x + x_offset, w, sums)
-            if line.singles:
+            if line.singles and is_long:
+                slide_blocks(tile, 1, 1, broadcast, line, masks, line.x + x_offset, w, sums)
+            elif line.singles:
                 slide_pieces(tile, 1, 1, broadcast, guarded, line, masks, line.x + x_offset, w, sums)
             if broadcast or line.turns == 1:
                 break
@@ -190,13 +239,17 @@ cdef inline void slide_line(int tile, int chunk, int stride, bint broadcast, con
     cdef Py_ssize_t first = 0
     cdef uint32_t middle = middle_cells(tile, chunk, stride)
     cdef bint plain = not broadcast and chunk < 7 and line.chunks + line.singles == line.turns == 1
+    cdef Py_ssize_t terms = line.rows * (line.chunks * chunk + line.singles)
+    cdef bint is_long = terms > LONG_PLANE if broadcast else terms * line.turns > LONGEST_CHAIN
     while first < line.outputs:
-        if plain and first + tile <= line.outputs and masks[1] & middle == middle:
+        if is_long:
+            slide_tile(tile, chunk, stride, broadcast, not broadcast, True, line, masks + 1, first)
+        elif plain and first + tile <= line.outputs and masks[1] & middle == middle:
             slide_plain_tile(tile, chunk, stride, line, masks[1], first)
         elif not broadcast and masks[0]:
-            slide_tile(tile, chunk, stride, False, True, line, masks + 1, first)
+            slide_tile(tile, chunk, stride, False, True, False, line, masks + 1, first)
         else:
-            slide_tile(tile, chunk, stride, broadcast, False, line, NULL, first)
+            slide_tile(tile, chunk, stride, broadcast, False, False, line, NULL, first)
         first += tile
         if not broadcast:
             masks += 1 + line.chunks + line.singles

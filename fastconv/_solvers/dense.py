@@ -8,6 +8,7 @@ from fastconv._core.problem import ConvProblem
 from fastconv._heuristics import bounds, dense, padding
 from fastconv._heuristics.boxes import Box, Layout
 from fastconv._heuristics.dense import ChannelTiling, DenseConfig, DenseTiling, PixelTiling
+from fastconv._heuristics.long_sums import may_skip_padding
 from fastconv._heuristics.threads import ceil_div
 from fastconv._solvers.boxed import BoxedSolver
 from fastconv._solvers.neighbours import neighbours
@@ -75,7 +76,7 @@ class DenseChannels(DenseSolver):
         return DenseConfig(panel, depth, band, int(padding.should_skip(problem, machine)))
 
     def vary(self, problem: ConvProblem, machine: Machine) -> Iterator[DenseConfig]:
-        if padding.real_taps(problem)[0] < 1:
+        if padding.real_taps(problem)[0] < 1 and may_skip_padding(problem):
             default = self.choose(problem, machine)
             yield default._replace(skip_padding=1 - default.skip_padding)
         yield from super().vary(problem, machine)

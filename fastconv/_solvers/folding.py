@@ -9,6 +9,7 @@ import numpy as np
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem, Order
+from fastconv._heuristics.long_sums import SPARE_ADDITIONS
 from fastconv._heuristics.threads import Schedule, even_block
 from fastconv._kernels.arrays import Allocator
 from fastconv._kernels.program import PostList
@@ -34,6 +35,13 @@ def repeats_of(problem: ConvProblem) -> int:
         return 1
     copies = zip(problem.size, padded_sizes(problem), problem.output, strict=True)
     return prod(min(size, padded - own + 1) for size, padded, own in copies)
+
+
+def _folds_in_float64(problem: ConvProblem) -> bool:
+    """Whether one cell has too many copies to add them up in float32."""
+    sizes = zip(padded_sizes(problem), problem.output, strict=True)
+    copies = [padded - own if problem.mode == "replicate" else padded // own for padded, own in sizes]
+    return problem.itemsize == 4 and sum(copies) > SPARE_ADDITIONS
 
 
 def _sparse_axes(problem: ConvProblem) -> list[int]:
@@ -77,13 +85,14 @@ def band_problem(problem: ConvProblem, machine: Machine) -> ConvProblem:
 
 def band_bytes(problem: ConvProblem, band: ConvProblem) -> int:
     """A band, and the rows of border that wait for theirs."""
+    itemsize = 12 if _folds_in_float64(problem) else band.itemsize
     if _sparse_axes(problem):  # a band, and what folding one axis makes of it
         return (
-            2 * band.batch * band.out_channels * prod(map(max, band.output, problem.output)) * band.itemsize
+            2 * band.batch * band.out_channels * prod(map(max, band.output, problem.output)) * itemsize
         )
     axis, padded = _banded_axis(problem), padded_sizes(problem)
     rows = band.output[axis] + (padded[axis] - problem.output[axis] if band.output != padded else 0)
-    return band.batch * band.out_channels * prod(band.output) // band.output[axis] * rows * band.itemsize
+    return band.batch * band.out_channels * prod(band.output) // band.output[axis] * rows * itemsize
 
 
 def five_axes(array: Array, axes: bytes) -> Array:
@@ -197,7 +206,7 @@ class FoldedRoutine:
         order = (0, 2, 3, 4, 1) if part.y_order.channels_inner else None
         cells: Array = Allocator((len(dy), part.out_channels, *part.output), part.dtype, order)()
         routine.run(dy, cells, ALL_AXES, packs[routine.pack_key], None)
-        return cells
+        return cells.astype(np.float64) if _folds_in_float64(self._problem) else cells
 
     def _rows(self, dy: Array, first: int, end: int, w: Array, packs: dict[Any, Any]) -> Array:
         """Padded rows of dx with the other axes folded and trimmed, and the banded axis first."""

@@ -72,6 +72,7 @@ class PartialSolver(Solver[ConvProblem, C]):
             "partials": shares.partials,
             "elements": _sums_bytes(tiling, box) // problem.itemsize,
             "round_bands": shares.round_bands,
+            "run_bands": tiling.run_bands,
             "own_sums": layout.scratch_bytes if _is_one_task(tiling, shares) else -1,
             "in_channels": problem.group_inputs,
             "out_channels": problem.group_outputs,
@@ -90,7 +91,7 @@ def _fitted(
 
 
 def _sums_bytes(tiling: ShareTiling, box: Box) -> int:
-    return round_up(tiling.elements(box) * tiling.itemsize, CACHE_LINE)
+    return round_up(tiling.elements(box) * tiling.itemsize, CACHE_LINE) * (2 if tiling.run_bands else 1)
 
 
 def _is_one_task(tiling: ShareTiling, shares: Shares) -> bool:

@@ -9,6 +9,7 @@ from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._heuristics import bounds, scatter
 from fastconv._heuristics.boxes import deal, fit_cache, work_share
+from fastconv._heuristics.long_sums import may_scatter
 from fastconv._heuristics.scatter import ScatterConfig, ScatterTiling
 from fastconv._heuristics.threads import Schedule, round_up
 from fastconv._kernels.arrays import aligned_bytes
@@ -37,6 +38,8 @@ class DenseScatter(Solver[ConvProblem, ScatterConfig]):
             return f"needs dilation 1 along the last axis, got {problem.spatial(problem.dilation)}"
         if problem.taps * problem.group_outputs > MOST_COLUMNS:
             return f"needs at most {MOST_COLUMNS} taps times output channels"
+        if not may_scatter(problem):
+            return "would round too much, with so many taps and input channels"
         return None
 
     def default_config(self, problem: ConvProblem, machine: Machine) -> ScatterConfig:

@@ -141,7 +141,7 @@ def test_a_star_leaves_the_sky_alone():
     w = (np.outer(line, line) / line.sum() ** 2).astype("f")[None, None]
     expected = reference.conv(x.astype("d"), w.astype("d"), padding="same")
     np.testing.assert_allclose(fc.conv(x, w, padding="same", method="fft"), expected, rtol=3e-6)
-    np.testing.assert_allclose(fc.conv(x, w, padding="same"), expected, rtol=TOLERANCE["float32"])
+    np.testing.assert_allclose(fc.conv(x, w, padding="same"), expected, rtol=3e-6)
 
 
 @pytest.mark.parametrize("method", ["auto", "fft"])

@@ -228,3 +228,13 @@ def test_a_tensor_of_pytorch_is_taken_where_it_is(gpu):
         pytest.skip("needs a CUDA build of PyTorch")
     call = layer_case("conv", "depthwise")
     hold(call, call.changed(lambda array: torch.from_numpy(array).cuda()).run())
+
+
+def test_long_sums_of_one_sign_do_not_drift():
+    x, w = np.full((1, 1, 302, 303), 0.1, "f"), np.ones((1, 1, 301, 301), "f")
+    (y,) = to_host(fc.conv(to_device(x), to_device(w)))
+    np.testing.assert_allclose(y, 0.1 * w.size, rtol=4e-5)
+    with fc.config_context(workspace_limit=16):  # a single partial
+        x, dy = np.ones((32, 1, 224, 224), "f"), np.full((32, 1, 224, 224), 0.1, "f")
+        for gradient in to_host(fc.conv_backward_weights(to_device(x), to_device(dy), (1, 1, 1, 1))):
+            np.testing.assert_allclose(gradient, 0.1 * dy.size, rtol=4e-5)

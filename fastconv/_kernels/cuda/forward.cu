@@ -5,6 +5,7 @@
 // others a loop walks the taps. A transposed pass visits only the taps that meet a cell: no zeros are inserted.
 #include "copy.cuh"
 #include "post.cuh"
+#include "totals.cuh"
 #include "window.cuh"
 
 #define AXIS(A)                                         \
@@ -256,6 +257,7 @@ forward(const X_TYPE* __restrict__ x, const W_TYPE* __restrict__ w, const BIAS_T
     if (first.channel >= OUT_CHANNELS || first.image >= offset(sizes.batch)) return;
 
     Tile sums = {};
+    Totals<sizeof(Tile) / sizeof(SUM), LONG_SUMS, INPUTS * D::TAPS * H::TAPS * W::TAPS> totals;
     const offset first_input = count(first.channel) / GROUP_OUTPUTS * GROUP_INPUTS;
     ROLLED for (Walk<D> d(first.depth, input.d, output.d); d.more(); d.next())
     ROLLED for (Walk<H> h(first.row, input.h, output.h); h.more(); h.next())
@@ -267,6 +269,8 @@ forward(const X_TYPE* __restrict__ x, const W_TYPE* __restrict__ w, const BIAS_T
         const Place corner = {first.image, first_input + c, d.place(), h.place(), v.place()};
         const X_TYPE* cell = x + input.at(corner.image, corner.channel, corner.depth, corner.row, corner.column);
         add_rows<0, D::CELLS * H::CELLS>(sums, filters, cell, input, corner);
+        totals.step(reinterpret_cast<SUM*>(sums));
     }
+    totals.finish(reinterpret_cast<SUM*>(sums));
     store_tile(y, sums, bias, steps, quantization, output, first);
 }

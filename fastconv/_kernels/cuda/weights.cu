@@ -4,6 +4,7 @@
 // (OUTPUTS x INPUTS channels by some taps) in registers; the LANES threads that have the same tile share out the
 // box's runs of pixels. At the end they are added in a fixed order, so every run gives the same bits.
 #include "stage.cuh"
+#include "totals.cuh"
 
 // A block has TAP_TILES tiles of taps and BOX outputs. Its box of x starts BEFORE the first output's place.
 #define AXIS(A)                                                                           \
@@ -90,7 +91,10 @@ INLINE void add_run(SUM (&sums)[SUMS], const X_TYPE* x, const Y_TYPE* y, const L
     }
 }
 
-INLINE void add_box(SUM (&sums)[SUMS], const X_TYPE* x, const Y_TYPE* y, uint32 lane, const Left& left) {
+typedef Totals<SUMS, LONG_SUMS, D::RUN * H::RUN * W::RUN> Earlier;
+
+INLINE void add_box(SUM (&sums)[SUMS], Earlier& earlier, const X_TYPE* x, const Y_TYPE* y, uint32 lane,
+                    const Left& left) {
     ROLLED for (uint32 run = lane; run < IMAGES * D::RUNS * H::RUNS * W::RUNS; run += LANES) {
         uint32 image = run;
         const int w = split<uint32>(image, W::RUNS) * W::RUN, h = split<uint32>(image, H::RUNS) * H::RUN;
@@ -98,6 +102,7 @@ INLINE void add_box(SUM (&sums)[SUMS], const X_TYPE* x, const Y_TYPE* y, uint32 
         if (offset(image) < left.images && d < left.depth && h < left.rows && w < left.columns)
             add_run(sums, x + box_offset<X>(image, 0, d * D::STRIDE, h * H::STRIDE, w * W::STRIDE),
                     y + box_offset<Y>(image, 0, d, h, w), {1, left.depth - d, left.rows - h, left.columns - w});
+        earlier.step(sums);
     }
 }
 
@@ -182,6 +187,7 @@ weights(const X_TYPE* __restrict__ x, const Y_TYPE* __restrict__ dy, SUM* __rest
     };
 
     SUM sums[SUMS] = {};
+    Earlier earlier;
     const count first = partial * share, end = first + share < boxes ? first + share : boxes;
     Left next = {};
     ROLLED for (count box = first; box < end + BUFFERS - 1; box++) {
@@ -194,8 +200,9 @@ weights(const X_TYPE* __restrict__ x, const Y_TYPE* __restrict__ dy, SUM* __rest
         }
         const count ready = box - (BUFFERS - 1);
         if ((BUFFERS == 1 || box > first) && tile < TILES && lane < LANES)
-            add_box(sums, x_box(ready) + x_start, y_box(ready) + y_start, lane, left);
+            add_box(sums, earlier, x_box(ready) + x_start, y_box(ready) + y_start, lane, left);
     }
+    earlier.finish(sums);
     SUM* scratch = reinterpret_cast<SUM*>(shared);
     write_partial(partials + partial * (WEIGHTS + OUT_CHANNELS), sums, scratch, block, tile, lane);
 }

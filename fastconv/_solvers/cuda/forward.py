@@ -8,9 +8,11 @@ from fastconv._core.device import DeviceProblem
 from fastconv._heuristics.cuda import forward
 from fastconv._heuristics.cuda.forward import Config
 from fastconv._heuristics.cuda.launch import Work
+from fastconv._heuristics.long_sums import LONGEST_CHAIN
 from fastconv._kernels.cuda import Kernel, Launch, by_value, cupy, options_of
 from fastconv._solvers.cuda.macros import Macros, problem_macros, sizes_argument
 from fastconv._solvers.cuda.protocol import DeviceSolver
+from fastconv._solvers.folding import repeats_of
 from fastconv._solvers.protocol import Target
 
 #: The words of a `Step` in post.cuh, and of `Quantization` in forward.cu.
@@ -54,6 +56,7 @@ def launch_of(problem: DeviceProblem, config: Config, finish: Finish, of_ones: b
         "W_TYPE": problem.w_type,
         "BIAS_TYPE": finish.bias_type,
         "REAL": conv.dtype,
+        "LONG_SUMS": conv.group_inputs * conv.taps * repeats_of(conv) > LONGEST_CHAIN,
         "EXACT": finish.exact,
         "POST_STEPS": len(finish.steps),
         "POST": "".join(f"STEP({code})OF({operand})" for code, operand in finish.steps) or "{}",

@@ -1,7 +1,7 @@
 """The weight and bias gradients on a CUDA device: partial sums in a workspace, and their reduction."""
 
 from functools import cached_property
-from math import inf
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from fastconv._core.device import DeviceProblem
 from fastconv._heuristics.cuda import boxes, weights
 from fastconv._heuristics.cuda.boxes import Config
 from fastconv._heuristics.cuda.launch import WARP, Work
+from fastconv._heuristics.long_sums import LONGEST_CHAIN
 from fastconv._heuristics.threads import ceil_div
 from fastconv._kernels.cuda import Kernel, Launch, cupy, options_of
 from fastconv._solvers.cuda.macros import problem_macros, sizes_argument
@@ -20,6 +21,7 @@ from fastconv._solvers.protocol import Target
 def launches_of(problem: DeviceProblem, config: Config) -> tuple[Launch, Launch]:
     """The kernel that writes the partials, and the one that adds them."""
     conv, layout, work = problem.conv, boxes.layout_of(problem, config), boxes.work_of(problem, config)
+    runs = ceil_div(config.images * prod(map(ceil_div, config.box, config.run)), config.lanes)
     macros = problem_macros(problem, layout.windows) | {
         "THREADS": work.threads,
         "OUTPUTS": config.outputs,
@@ -29,6 +31,7 @@ def launches_of(problem: DeviceProblem, config: Config) -> tuple[Launch, Launch]
         "BUFFERS": config.buffers,
         "SHUFFLED": layout.shuffled,
         "ROUND": layout.round,
+        "LONG_SUMS": config.boxes * runs * prod(config.run) > LONGEST_CHAIN,
     }
     for axis, letter in enumerate("DHW"):
         shift = layout.shift * (letter == "W")
