@@ -23,7 +23,7 @@ from fastconv._heuristics.threads import ceil_div, even_block, round_up
 TILE_TAPS = 10
 #: The most cells of x that are fetched ahead for a pixel of dy.
 MOST_CELLS_AHEAD = 1024
-#: Each lane sums its pixels of a band in one chain, so it gets no more than this many.
+#: The most pixels that one lane sums in one chain, as in depthwise_weights.pyx.
 MOST_LANE_PIXELS = 1024
 
 
@@ -90,7 +90,8 @@ class VectorShares(ShareTiling):
 
         budget = config.band_kb * 3 << 9 if self.in_place else _budget(config, machine)
         unit = (1, 1, 1, min(problem.output[2], 64) if self.in_place else 1)
-        band = fit_band(problem, config.partials, size, budget, unit, MOST_LANE_PIXELS)
+        band = fit_band(problem, config.partials, size, budget, unit)
+        band = band._replace(width=even_block(band.width, MOST_LANE_PIXELS))
         super().__init__(problem, machine, band, config.partials)
         self.cells = staged_cells(self.runs, *band)
         self.extent = (self.partials, 1, 1, problem.out_channels, 1)

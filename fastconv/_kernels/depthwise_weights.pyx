@@ -20,6 +20,7 @@ cdef real ZERO = 0
 
 cdef enum:
     MOST_TAPS = 7  # in a row of a tile
+    MOST_LANE_PIXELS = 1024  # in one chain of additions. No band is wider.
 
 cdef struct Job:
     Groups groups
@@ -112,6 +113,20 @@ cdef inline bint fits(Py_ssize_t rows, Py_ssize_t taps) noexcept nogil:
     return (rows + 1) * taps + 2 <= REGISTERS and (rows < 3 or taps <= 3)
 
 
+cdef inline void empty_tile(int rows, int taps, const Band* band, const Tile* tile, vec* sums) noexcept nogil:
+    """Move the sums from the registers to those of the share."""
+    cdef real* target
+    cdef int row, i
+    for row in range(rows):
+        for i in range(taps):
+            target = tile.sums + (row * band.window.axis[2].kernel + i * band.tap_gap) * LANES
+            store(target, load(target) + sums[row * taps + i])
+    if tile.bias != NULL:
+        store(tile.bias, load(tile.bias) + sums[rows * taps])
+    for i in range(rows * taps + 1):
+        sums[i] = splat(0)
+
+
 cdef inline void add_tile(int rows, int taps, const Band* band, const Tile* tile) noexcept nogil:
     """Call with literal `rows` and `taps`."""
     cdef const Axis* axis = &band.window.axis[0]
@@ -119,8 +134,7 @@ cdef inline void add_tile(int rows, int taps, const Band* band, const Tile* tile
     cdef const real* x[3]
     cdef size_t limits[3]
     cdef size_t depth, height
-    cdef Py_ssize_t n, d, h, first, left
-    cdef real* target
+    cdef Py_ssize_t n, d, h, first, left, pixels = 0
     cdef int row, i
     if not fits(rows, taps):
         return
@@ -143,12 +157,11 @@ cdef inline void add_tile(int rows, int taps, const Band* band, const Tile* tile
                              band.at[2] + first * axis[2].stride + tile.tap * axis[2].dilation,
                              band.dy + n * band.dy_step[BATCH] + d * band.dy_step[DEPTH] + h * band.dy_step[HEIGHT]
                              + first * band.dy_step[WIDTH], left, sums)
-    for row in range(rows):
-        for i in range(taps):
-            target = tile.sums + (row * axis[2].kernel + i * band.tap_gap) * LANES
-            store(target, load(target) + sums[row * taps + i])
-    if tile.bias != NULL:
-        store(tile.bias, load(tile.bias) + sums[rows * taps])
+                pixels += band.count[WIDTH]
+                if pixels + band.count[WIDTH] > MOST_LANE_PIXELS:
+                    empty_tile(rows, taps, band, tile, sums)
+                    pixels = 0
+    empty_tile(rows, taps, band, tile, sums)
 
 
 cdef inline void add_rows(int rows, Py_ssize_t taps, const Band* band, const Tile* tile) noexcept nogil:

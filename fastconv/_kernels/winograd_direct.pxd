@@ -1,6 +1,7 @@
 # The tiles that Winograd's transforms would spoil: their outputs are queued, and summed on the GEMM tile.
 
-from fastconv._kernels.gemm cimport Product, clear_product, multiply_in_passes, multiply_t
+from fastconv._kernels.gemm cimport Product, clear_product, multiply_t
+from fastconv._kernels.long_sums cimport multiply_in_blocks
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, splat, vec
 from fastconv._kernels.tensor cimport ceil_div
 from fastconv._kernels.tile_loops cimport Run, store_output
@@ -41,6 +42,6 @@ cdef inline void sum_queue(multiply_t multiply, Queue* queue, const Run* run, co
     p.a, p.a_rows, p.a_taps, p.a_step = staged, queue.inputs, offsets, 1
     p.b, p.b_taps, p.b_step, p.panel = w, offsets + taps, taps * run.pitch, run.pitch
     p.c, p.c_row_step = <real*>sums, run.pitch
-    multiply_in_passes(multiply, &p, max(1, terms // depth), depth)
+    multiply_in_blocks(multiply, &p, max(1, terms // depth), depth, 1)
     for i in range(queue.count):
         store_pixel(run, p.c + i * run.pitch, queue.outputs[i], queue.addends[i])

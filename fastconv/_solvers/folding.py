@@ -87,9 +87,7 @@ def band_bytes(problem: ConvProblem, band: ConvProblem) -> int:
     """A band, and the rows of border that wait for theirs."""
     itemsize = 12 if _folds_in_float64(problem) else band.itemsize
     if _sparse_axes(problem):  # a band, and what folding one axis makes of it
-        return (
-            2 * band.batch * band.out_channels * prod(map(max, band.output, problem.output)) * itemsize
-        )
+        return 2 * band.batch * band.out_channels * prod(map(max, band.output, problem.output)) * itemsize
     axis, padded = _banded_axis(problem), padded_sizes(problem)
     rows = band.output[axis] + (padded[axis] - problem.output[axis] if band.output != padded else 0)
     return band.batch * band.out_channels * prod(band.output) // band.output[axis] * rows * itemsize

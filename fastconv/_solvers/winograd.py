@@ -7,6 +7,7 @@ from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._heuristics import bounds, winograd
 from fastconv._heuristics.boxes import Box, Layout
+from fastconv._heuristics.long_sums import LONGEST_CHAIN
 from fastconv._heuristics.partials import MOST_PARTIALS
 from fastconv._heuristics.threads import ceil_div
 from fastconv._heuristics.tile_grid import Grid, grid_of
@@ -23,8 +24,8 @@ LEAST_CHANNELS = 4
 #: A run of tiles is staged and transformed whole, so its size is bounded.
 MOST_CELLS = 1 << 15
 MOST_PARTS = 64
-#: F(5, 2) along both axes rounds most: float32 sums of this many terms lose half of the promised accuracy.
-MOST_COARSE_TERMS = 1 << 13
+#: Each point's sum over the channels is one chain, so its terms are bounded. By the size of an element.
+MOST_TERMS = {4: LONGEST_CHAIN, 8: 32 * LONGEST_CHAIN}
 
 
 def _idle(problem: ConvProblem) -> str | None:
@@ -61,8 +62,8 @@ def _fault(problem: ConvProblem, points: int) -> str | None:
 def _too_coarse(problem: ConvProblem, points: int) -> str | None:
     grid = grid_of(problem, points)
     terms = problem.group_inputs * grid.parts * problem.kernel[0]
-    if terms > MOST_COARSE_TERMS and problem.itemsize == 4 and grid.height.size == grid.width.size == 5:
-        return f"would round too much in float32, with so many input channels and {_geometry(problem)}"
+    if terms > MOST_TERMS[problem.itemsize]:
+        return f"would round too much, with so many input channels and {_geometry(problem)}"
     return None
 
 

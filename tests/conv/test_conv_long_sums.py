@@ -16,6 +16,7 @@ LAYERS = [
     ((4, 1), (66, 66), (64, 64), {}),
     ((3, 18), (90, 90), (85, 83), {"stride": 2}),
     ((2048, 17), (4, 5), (3, 3), {"padding": 1}),
+    ((8000, 16), (8, 8), (3, 3), {}),
     ((20_000, 3), (19,), (1,), {}),
     ((300_000, 2), (3,), (1,), {}),
 ]
@@ -31,9 +32,8 @@ def assert_near_on_every_solver(call):
     tenths = filled(call, 0.1, 1)
     counts = as_tuple(filled(call, 1, 1).run(dtype="float64", method="direct"))[0]
     for plan in tenths.plans():
-        if plan._solver.direct or plan.method == tenths.explain().method:
-            result = as_tuple(tenths.run(method=plan.method))[0]
-            np.testing.assert_allclose(result, TENTH * counts, rtol=4e-5, err_msg=plan.method)
+        result = as_tuple(tenths.run(method=plan.method))[0]
+        np.testing.assert_allclose(result, TENTH * counts, rtol=4e-5, err_msg=plan.method)
 
 
 def test_a_box_of_301_by_301():
@@ -67,6 +67,14 @@ def test_a_large_first_term_does_not_swallow_the_others(kernel, groups):
     for method in fc.explain(fc.conv, x, w, groups=groups).candidates:
         y = fc.conv(x, w, groups=groups, method=method)
         np.testing.assert_allclose(y, 2**24 + w[0].size - 1, rtol=1e-4, err_msg=method)
+
+
+def test_a_hot_pixel_among_many_channels():
+    x, w = np.full((1, 1500, 12, 12), 0.1, "f"), np.full((16, 1500, 3, 3), 0.7, "f")
+    x[0, 0, 5, 5] = 1e7
+    expected = fc.conv(x, w, dtype="float64", method="direct")
+    for method in fc.explain(fc.conv, x, w).candidates:
+        np.testing.assert_allclose(fc.conv(x, w, method=method), expected, rtol=1e-4, err_msg=method)
 
 
 def test_without_workspace():
