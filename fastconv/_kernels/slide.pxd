@@ -99,44 +99,42 @@ cdef inline void slide_pieces(int tile, int taps, int stride, bint broadcast, bi
         w += taps * w_step
 
 
-cdef inline void move_sums(int tile, vec* source, vec* target) noexcept nogil:
-    cdef int i
-    for i in range(tile):
-        target[i] += source[i]
-        source[i] = splat(0)
-
-
 cdef inline void slide_blocks(int tile, int taps, int stride, bint broadcast, const Line* line, const uint32_t* masks,
                               const real* x, const real* w, vec* sums) noexcept nogil:
     """`slide_pieces` in short chains. Padding counts towards a block, so that no sum depends on its tile."""
-    cdef vec block[MAX_TILE]
-    cdef vec run[MAX_TILE]
+    cdef volatile vec run[MAX_TILE]  # in memory, which leaves the registers to the tile
+    cdef volatile vec total[MAX_TILE]
     cdef Py_ssize_t first = line.chunks if taps == 1 else 0, left = BLOCK_TAPS // taps, blocks = 0, piece, row, end
     cdef Py_ssize_t x_step = line.x_output_step if taps == 1 else line.x_step
     cdef Py_ssize_t w_step = line.w_step if broadcast else LANES
+    cdef const real* cells
     cdef uint32_t mask
     cdef int i
     for i in range(tile):
-        block[i] = run[i] = splat(0)
+        total[i] = sums[i]
+        run[i] = sums[i] = splat(0)
     w += first * line.chunk * w_step
     for piece in range(first, first + (line.singles if taps == 1 else line.chunks)):
-        row, mask = 0, 1 if broadcast else masks[piece]
+        row, mask, cells = 0, 1 if broadcast else masks[piece], x + line.x_pieces[piece]
         while row < line.rows:
             end = min(line.rows, row + left)
             left -= end - row
-            while mask and row < end:
-                slide_row(tile, taps, stride, broadcast, not broadcast, mask,
-                          x + line.x_pieces[piece] + line.x_rows[row], x_step, w + line.w_rows[row], w_step, block)
-                row += 1
+            for row in range(row, end if mask else row):
+                slide_row(tile, taps, stride, broadcast, not broadcast, mask, cells + line.x_rows[row], x_step,
+                          w + line.w_rows[row], w_step, sums)
             row = end
             if not left:
-                move_sums(tile, block, run)
+                for i in range(tile):
+                    run[i] += sums[i]
+                    sums[i] = splat(0)
                 left, blocks = BLOCK_TAPS // taps, blocks + 1
                 if blocks % RUN_BLOCKS == 0:
-                    move_sums(tile, run, sums)
+                    for i in range(tile):
+                        total[i] += run[i]
+                        run[i] = splat(0)
         w += taps * w_step
     for i in range(tile):
-        sums[i] += run[i] + block[i]
+        sums[i] = total[i] + (run[i] + sums[i])
 
 
 cdef inline void slide_tile(int tile, int chunk, int stride, bint broadcast, bint guarded, bint is_long,
