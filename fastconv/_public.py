@@ -12,12 +12,12 @@ from fastconv._api.batch_norm import fold_batch_norm
 #
 from fastconv._api.conv import conv, conv_transpose
 from fastconv._api.explain import explain, tune
-from fastconv._api.vjp import vjp
 
 # PORT from fastconv._api.gradients import conv_backward_data, conv_backward_weights
 #
 from fastconv._api.info import show_config
 from fastconv._api.layers import Conv, ConvTranspose
+from fastconv._api.vjp import vjp
 
 # PORT from fastconv._api.pool import avg_pool, max_pool
 #

@@ -25,8 +25,8 @@ from fastconv._api.elementwise import Differentiable, Elementwise, Quantize
 from fastconv._api.inputs import as_array
 from fastconv._api.post import Instructions, PostOp, as_ops, instruction
 from fastconv._api.vjp import vjp
-from fastconv._core.dtypes import KNOWN, Array
 from fastconv._core.device import on_device
+from fastconv._core.dtypes import KNOWN, Array
 from fastconv._core.quantized import Quantized
 
 _F = TypeVar("_F", bound=Callable[..., Elementwise])

@@ -2,9 +2,9 @@
 
 import os
 
+from fastconv._cli.samples import array_bytes
 from fastconv._core.problem import ConvProblem
 from fastconv._core.rnn import RnnProblem
-from fastconv._cli.samples import array_bytes
 from fastconv._planner.tuning.tuner import MOST_BYTES
 
 MOST_LAYERS = 1000

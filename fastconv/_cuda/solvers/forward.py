@@ -11,6 +11,8 @@ from fastconv._cuda.heuristics.launch import Work
 from fastconv._cuda.kernels import Kernel, Launch, by_value, cupy, options_of
 from fastconv._cuda.solvers.macros import Macros, problem_macros, sizes_argument
 from fastconv._cuda.solvers.protocol import DeviceSolver
+from fastconv._heuristics.long_sums import LONGEST_CHAIN
+from fastconv._solvers.conv_grad.padding import repeats_of
 from fastconv._solvers.protocol import Target
 
 #: The words of a `Step` in post.cuh, and of `Quantization` in forward.cu.
@@ -54,6 +56,7 @@ def launch_of(problem: DeviceProblem, config: Config, finish: Finish, of_ones: b
         "W_TYPE": problem.w_type,
         "BIAS_TYPE": finish.bias_type,
         "REAL": conv.dtype,
+        "LONG_SUMS": conv.group_inputs * conv.taps * repeats_of(conv) > LONGEST_CHAIN,
         "EXACT": finish.exact,
         "POST_STEPS": len(finish.steps),
         "POST": "".join(f"STEP({code})OF({operand})" for code, operand in finish.steps) or "{}",

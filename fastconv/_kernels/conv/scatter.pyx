@@ -9,6 +9,7 @@ from libc.string cimport memset
 from fastconv._kernels.conv.grouped cimport each_group
 from fastconv._kernels.primitives.copy cimport channels_last, constant, elements, has_lanes, planar
 from fastconv._kernels.primitives.gemm cimport Product, clear_product
+from fastconv._kernels.primitives.long_sums cimport LONGEST_CHAIN, multiply_in_blocks
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.boxes cimport Call
 from fastconv._kernels.runtime.partition cimport box_kernel
@@ -96,7 +97,10 @@ cdef void scatter_line(const Call* call, const Box* line, Product* p, const Stam
             primitives.copy(&staged, &x, chunk.count)
             x = staged
         p.a, p.a_row_step, p.a_step = <real*>x.data, elements(&x, WIDTH), elements(&x, CHANNEL)
-        primitives.gemm(p)
+        if p.depth > LONGEST_CHAIN:
+            multiply_in_blocks(primitives.gemm, p, 1, p.depth, 1)
+        else:
+            primitives.gemm(p)
         add_stamps(stamps, p.c, chunk.start[WIDTH], chunk.start[WIDTH] + p.rows, sums)
         chunk.start[WIDTH] += p.rows
 

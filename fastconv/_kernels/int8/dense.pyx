@@ -6,6 +6,7 @@ from libc.stdint cimport uint32_t
 from fastconv._kernels.int8.requantize cimport Table, deliver_t, first_part, next_part, stage_terms_t, starts_of
 from fastconv._kernels.primitives.copy cimport channels_last
 from fastconv._kernels.primitives.gemm cimport START_ROWS, Product, clear_product, multiply_in_passes, multiply_t
+from fastconv._kernels.primitives.long_sums cimport multiply_in_blocks
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.boxes cimport Call
 from fastconv._kernels.runtime.partition cimport box_kernel
@@ -124,7 +125,10 @@ cdef void multiply_units(const Call* call, const Box* part, const char* x, Produ
         p.b = <const real*>call.weights + unit * p.b_panel_step
         p.b_next = p.b if job.is_far else NULL
         p.columns = min(job.panel, job.out_channels * job.merge - inner * job.panel)
-        multiply_in_passes(multiply, p, max(1, job.depth_block // job.depth), job.depth_block)
+        if job.is_bfloat16:
+            multiply_in_blocks(multiply, p, max(1, job.depth_block // job.depth), job.depth_block, 2)
+        else:
+            multiply_in_passes(multiply, p, max(1, job.depth_block // job.depth), job.depth_block)
         p.c += p.columns
         inner += 1
         if inner == job.units:

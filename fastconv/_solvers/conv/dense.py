@@ -8,6 +8,7 @@ from fastconv._core.problem import ConvProblem
 from fastconv._heuristics.boxes import Box, Layout
 from fastconv._heuristics.conv import dense, padding
 from fastconv._heuristics.conv.dense import ChannelTiling, DenseConfig, DenseTiling, PixelTiling
+from fastconv._heuristics.long_sums import may_skip_padding
 from fastconv._heuristics.threads import ceil_div
 from fastconv._kernels.runtime.partition import BoxKernel
 from fastconv._solvers.builder import Builder
@@ -66,7 +67,7 @@ class DenseChannels(BoxedSolver[DenseConfig, ChannelTiling]):
         near = 2 * problem.weight_count * problem.itemsize <= machine.l2
         band = dense.band_kb(machine) // (2 if near else 1)
         yield (default := DenseConfig(panel, depth, band, int(padding.should_skip(problem, machine))))
-        if padding.real_taps(problem)[0] < 1:
+        if padding.real_taps(problem)[0] < 1 and may_skip_padding(problem):
             yield default._replace(skip_padding=1 - default.skip_padding)
         yield from _around(default, problem, range(2, 1 + min(4, vectors)))
 

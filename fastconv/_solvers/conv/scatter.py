@@ -12,6 +12,7 @@ from fastconv._heuristics.boxes import Boxes, cycles_alone, partition, schedule_
 from fastconv._heuristics.conv import scatter
 from fastconv._heuristics.conv.packing import packing_cycles
 from fastconv._heuristics.conv.scatter import ScatterConfig, ScatterTiling
+from fastconv._heuristics.long_sums import may_scatter
 from fastconv._heuristics.threads import Schedule, round_up
 from fastconv._solvers.boxes import Section, box_step
 from fastconv._solvers.builder import Builder
@@ -39,6 +40,8 @@ class DenseScatter(Solver[ConvProblem, ScatterConfig, Boxes]):
             return f"needs dilation 1 along the last axis, got {problem.spatial(problem.dilation)}"
         if problem.taps * problem.group_outputs > MOST_COLUMNS:
             return f"needs at most {MOST_COLUMNS} taps times output channels"
+        if not may_scatter(problem):
+            return "would round too much, with so many taps and input channels"
         return None
 
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[ScatterConfig]:
