@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 import fastconv as fc
-from fastconv._kernels.runtime import arrays, team
+from fastconv._kernels.runtime import arrays, frame, team
 
 PAGE = mmap.PAGESIZE
 LINE = 64
@@ -56,7 +56,7 @@ def guarded_allocations(side):
         # Callers ask for one more line than they use, to align with. That one is inaccessible.
         return _bytes_from(-(-size // LINE) * LINE - LINE, side)[:size]
 
-    team.release_scratch()
+    frame.release_scratch()
     team.check_scratch(False)  # its fence would hide a read past the end
     arrays.replace_allocator(empty)
     try:
@@ -64,4 +64,4 @@ def guarded_allocations(side):
     finally:
         arrays.replace_allocator(np.empty)
         team.check_scratch(True)
-        team.release_scratch()
+        frame.release_scratch()
