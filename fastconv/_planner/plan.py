@@ -43,7 +43,7 @@ class Plan:
     """
 
     def __init__(self, problem: Problem, candidates: Candidates, choice: Choice, threads: int) -> None:
-        self._problem, self._declined = problem, candidates.declined
+        self._problem, self._candidates, self._solver = problem, candidates, choice.solver
         self._schedule = schedule = candidates.planned(choice, threads).schedule
         self.method = choice.solver.name
         self.config = choice.config
@@ -61,7 +61,7 @@ class Plan:
 
     @property
     def declined(self) -> dict[str, str]:
-        return dict(self._declined)
+        return dict(self._candidates.declined)
 
     def __repr__(self) -> str:
         schedule = self._schedule
@@ -74,7 +74,7 @@ class Plan:
             ("workspace", f"{self.workspace_bytes:,} bytes"),
             ("between", self.intermediate_bytes and f"{self.intermediate_bytes:,} bytes of whole arrays"),
             ("candidates", ", ".join(self.candidates)),
-            *(("declined", f"{name}: {reason}") for name, reason in self._declined.items()),
+            *(("declined", f"{name}: {reason}") for name, reason in self.declined.items()),
         ]
         return "\n".join(f"{label:<11} {text}" for label, text in rows if text)
 

@@ -11,7 +11,7 @@ from fastconv._heuristics.boxes import fit_cache
 from fastconv._heuristics.conv.depthwise import VectorConfig, VectorTiling
 from fastconv._heuristics.fft import lengths as fft_lengths
 from fastconv._heuristics.threads import even_block, thread_balance
-from fastconv._solvers import REGISTRY
+from fastconv._solvers.registry import FAMILIES
 
 MACHINES = {
     "server": Machine("avx512", 64, 32, 48 << 10, 2 << 20, 256 << 20, 64),
@@ -43,7 +43,7 @@ def passes(layer):
 
 
 def applying(problem, machine):
-    return [solver for solver in REGISTRY[problem.kind] if solver.decline(problem, machine) is None]
+    return [solver for solver in FAMILIES[problem.kind].solvers if solver.decline(problem, machine) is None]
 
 
 def cheapest(problem, machine):

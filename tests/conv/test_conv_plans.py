@@ -9,7 +9,7 @@ from support.convolutions import FORWARD, LAYERS, PASSES, assert_equal, case, la
 import fastconv as fc
 from fastconv._core.machine import usable_cpus
 from fastconv._kernels.runtime.team import HAS_OPENMP
-from fastconv._solvers import REGISTRY
+from fastconv._solvers.registry import FAMILIES
 
 each_pass = pytest.mark.parametrize("name", PASSES)
 
@@ -56,7 +56,7 @@ def test_a_plan_accounts_for_every_solver(name):
     call = large_case(name, "dense")
     plan = call.explain()
     assert plan.method in plan.candidates
-    assert sorted([*plan.candidates, *plan.declined]) == sorted(s.name for s in REGISTRY[plan._problem.kind])
+    assert sorted([*plan.candidates, *plan.declined]) == sorted(s.name for s in FAMILIES[plan._problem.kind].solvers)
     assert plan.tuned is False
     assert plan.flops == 2 * 3 * 40 * 50 * 23 * 29 * 9
     table = str(plan)

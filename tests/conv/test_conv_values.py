@@ -17,7 +17,7 @@ from support.convolutions import (
 
 import fastconv as fc
 from fastconv._core.machine import this_machine
-from fastconv._solvers import REGISTRY
+from fastconv._solvers.registry import FAMILIES
 
 each_pass = pytest.mark.parametrize("name", PASSES)
 each_order = pytest.mark.parametrize("order", ["nchw", "nhwc"])
@@ -40,7 +40,7 @@ def test_those_layers_reach_every_solver():
     with fc.config_context(workspace_limit=1 << 40):
         plans = [layer_case(name, layer).explain() for name in PASSES for layer in LAYERS]
     reached = {(plan._problem.kind, method) for plan in plans for method in plan.candidates}
-    solvers = {(kind, solver.name) for kind, _ in reached for solver in REGISTRY[kind]}
+    solvers = {(kind, solver.name) for kind, _ in reached for solver in FAMILIES[kind].solvers}
     assert reached == {
         (kind, name) for kind, name in solvers if name != "dense_bfloat16"
     }  # tests/low_precision

@@ -168,7 +168,7 @@ def test_vast_strides_and_dilations_cost_nothing(isa, mode, groups, axis):
 @pytest.mark.parametrize("name", ["conv", "integer conv", "max_pool"])
 def test_no_result_is_allocated_beside_a_vast_out(name, monkeypatch):
     """It may be a file that is larger than memory."""
-    monkeypatch.setattr("fastconv._api.call.VAST", 0)
+    monkeypatch.setattr("fastconv._planner.lower.MAX_PLANNED_SIZE", 0)
     x, w = np.ones((1, 1, 1021, 1019), np.int8), np.ones((1, 1, 1, 1), np.int8)
     arguments = {"conv": (x, w), "integer conv": (fc.Quantized(x, 1), fc.Quantized(w, 1)), "max_pool": (x, 1)}
     out = np.zeros(x.shape, np.float32)

@@ -88,20 +88,20 @@ def spoil(result):
 @contextmanager
 def forced(plan, config):
     """Make `config` the default of a plan's solver. A limit that was never set misses every cache."""
-    default = plan._solver.default_config
+    configs = plan._solver.configs
 
-    def choose(problem, machine):
-        return config if problem == plan._problem else default(problem, machine)
+    def config_first(problem, machine):
+        return itertools.chain([config] * (problem == plan._candidates.problem), configs(problem, machine))
 
     with (
-        mock.patch.object(plan._solver, "default_config", choose),
+        mock.patch.object(plan._solver, "configs", config_first),
         fc.config_context(workspace_limit=next(_vast_limits)),
     ):
         yield
 
 
 def other_configs(plan, count, rng):
-    configs = list(itertools.islice(plan._solver.configs(plan._problem, plan._target.machine), 200))
+    configs = list(itertools.islice(plan._solver.configs(plan._candidates.problem, plan._candidates.machine), 200))
     return [configs[i] for i in rng.permutation(len(configs))[:count]]
 
 
