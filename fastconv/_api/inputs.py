@@ -7,7 +7,7 @@ import numpy as np
 from fastconv._core.device import misplaced, on_device
 from fastconv._core.dtypes import KNOWN, TYPE_NAMES, Array, type_name
 from fastconv._core.masks import check_unmasked
-from fastconv._core.quantized import Quantized
+from fastconv._core.quantized import Quantized, QuantizedOperand
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -60,10 +60,22 @@ def as_out(out: Any) -> Array | None:
     return out
 
 
-def as_operand(name: str, value: Any) -> Any:
-    """An argument of a convolution, as a program's cache takes it."""
+def as_real_operand(name: str, value: Any) -> Any:
+    """An argument that cannot be `Quantized`, as a program's cache takes it."""
     if type(value) is np.ndarray and value.dtype in KNOWN:
         return value
-    # PORT int8: Quantized
     # PORT cuda: arrays on a device
     return as_array(name, value)
+
+
+def as_operand(name: str, value: Any) -> Any:
+    """An argument as a program's cache takes it. A `Quantized` becomes a `QuantizedOperand`."""
+    if type(value) is np.ndarray and value.dtype in KNOWN:
+        return value
+    if not isinstance(value, Quantized):
+        return as_real_operand(name, value)
+    values, axis = value._values, value._axis
+    if type(values) is not np.ndarray:
+        values = as_real_operand(name, values)
+    zero_point = float(value._zero_point) if axis is None else value._zero_point
+    return tuple.__new__(QuantizedOperand, (values, value._scale, zero_point, axis, False, None))

@@ -1,7 +1,7 @@
 """8-bit integers that stand for real numbers."""
 
 import sys
-from typing import Any, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -11,6 +11,7 @@ from fastconv._core.device import misplaced, on_device
 from fastconv._core.masks import check_unmasked
 
 Array = NDArray[Any]
+T = TypeVar("T")
 
 #: The range of float32's normal numbers. A scale that divides stays within it; any other may be down to 0.
 LEAST_SCALE, MOST_SCALE = 2.0**-126, 3.4028234663852886e38
@@ -90,6 +91,27 @@ def _along(name: str, array: Array, axis: int | None, shape: tuple[int, ...]) ->
     each = np.full(shape[axis], array)
     each.flags.writeable = False
     return each
+
+
+class QuantizedOperand(NamedTuple, Generic[T]):
+    """A `Quantized` as programs take it: floats and arrays in a call's arguments, and values in a graph.
+
+    The first three may change from call to call. Without an axis the scale and the zero point are both floats;
+    with one they are arrays of float64 and int32, on the host.
+    """
+
+    values: T
+    scale: T
+    zero_point: T
+    axis: int | None
+    #: Known only of a convolution's weights: whether every zero point is the middle of the type,
+    is_centred: bool = False
+    #: and, if they have too many terms for any weights to be safe in int32, a bound on their sums.
+    largest_sum: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return cast(Array, self.values).shape
 
 
 class Quantized:
