@@ -14,6 +14,7 @@ from fastconv._solvers.conv.depthwise import DepthwiseChannels, DepthwiseWidth
 from fastconv._solvers.conv.no_workspace import NoWorkspace
 from fastconv._solvers.conv.scatter import DenseScatter
 from fastconv._solvers.conv.winograd import Winograd
+from fastconv._solvers.fft.solver import Fft
 from fastconv._solvers.nn.elementwise import Pointwise
 from fastconv._solvers.protocol import Solver
 
@@ -39,7 +40,7 @@ _FORWARD: list[SomeSolver] = [
     DepthwiseWidth(),
     Winograd(4),
     Winograd(2),
-    # PORT fft: Fft()
+    Fft(),
     NoWorkspace(),
     # PORT int8: dense_bfloat16
 ]

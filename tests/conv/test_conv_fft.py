@@ -12,7 +12,7 @@ from fastconv import reference
 from fastconv._heuristics.fft.blocks import FftConfig
 from fastconv._heuristics.fft.lengths import LENGTHS
 from fastconv._kernels.runtime.team import HAS_OPENMP
-from fastconv._solvers.fft.forward import FftRoutine
+from fastconv._solvers.fft.forward import FftForward
 
 #: Channels, size, kernel and options.
 LAYERS = {
@@ -153,7 +153,7 @@ def test_memory_stays_within_the_planned_workspace(size, kernel, limit):
 
 @pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_stops_it_between_blocks(monkeypatch):
-    call, started, transformed = layer("conv", "depthwise"), [], FftRoutine._transformed
+    call, started, transformed = layer("conv", "depthwise"), [], FftForward._transformed
 
     def interrupted(*args):
         started.append(None)
@@ -161,7 +161,7 @@ def test_ctrl_c_stops_it_between_blocks(monkeypatch):
             signal.raise_signal(signal.SIGINT)
         return transformed(*args)
 
-    monkeypatch.setattr(FftRoutine, "_transformed", interrupted)
+    monkeypatch.setattr(FftForward, "_transformed", interrupted)
     with small_blocks(call):
         with pytest.raises(KeyboardInterrupt):
             call.run(method="fft", workers=1)

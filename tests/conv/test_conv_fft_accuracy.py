@@ -6,7 +6,7 @@ from support.convolutions import PASSES, case, pick
 
 import fastconv as fc
 from fastconv import reference
-from fastconv._solvers.fft.forward import FftRoutine
+from fastconv._solvers.fft.forward import FftForward
 
 TOLERANCE = {"float32": 1e-4, "float64": 1e-11}
 #: Channels, size, kernel and options.
@@ -121,7 +121,7 @@ def test_noise_silence_and_a_nan_need_no_direct_solver(size, kernel, spoil, dtyp
     )
     spoil(x, rng)
     expected = fc.conv(x, w, padding="full", method="direct")
-    monkeypatch.delattr(FftRoutine, "_summed")
+    monkeypatch.delattr(FftForward, "_summed")
     result = fc.conv(x, w, padding="full", method="fft")
     np.testing.assert_allclose(result, expected, rtol=0, atol=1e-3)
     assert (result[expected == 0] == 0).all()

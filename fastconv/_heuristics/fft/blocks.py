@@ -10,7 +10,6 @@ from fastconv._heuristics.staging import reach_of
 from fastconv._heuristics.threads import (
     CACHE_LINE,
     Schedule,
-    burst_of,
     ceil_div,
     even_block,
     round_up,
@@ -102,38 +101,40 @@ def least_rates(problem: ConvProblem, machine: Machine) -> tuple[float, float]:
     return (inputs + outputs) * transform + products + _move_cycles(problem), kernels
 
 
-def least_cycles(problem: ConvProblem, machine: Machine) -> float:
-    """As if blocks did not overlap, and the kernels' were no larger than the kernels."""
-    cells, kernel = problem.batch * problem.groups, 1
-    for axis, stride in enumerate(strides_of(problem)):
-        span = problem.span(axis)
-        cells *= min((problem.output[axis] - 1) * min(stride, span) + span, whole_length(problem, axis))
-        kernel *= span
-    of_blocks, of_kernels = least_rates(problem, machine)
-    return CALL_CYCLES + ITEM_CYCLES + cells * of_blocks + kernel * of_kernels
-
-
 def settling_cycles(problem: ConvProblem, outputs: int, machine: Machine) -> int:
     """The most to spend on single outputs of an item: somewhat less than a direct solver would take."""
     vectors = outputs * problem.group_inputs * problem.taps * problem.itemsize // machine.vector_bytes
     return min(ITEM_CYCLES + vectors // 4, _MOST_SETTLING_CYCLES)
 
 
+def _evened(blocks: int, most: int) -> int:
+    return even_block(blocks, most, 4 if 4 <= most < blocks else 1)
+
+
+class Items(NamedTuple):
+    """Along the groups, the images and each axis: the items, and the blocks in one."""
+
+    parts: tuple[int, ...]
+    blocks: tuple[int, ...]
+
+
 class Blocking:
     """How a config cuts a problem. Nothing here depends on the threads, so neither do the bits."""
 
-    def __init__(self, problem: ConvProblem, config: FftConfig) -> None:
+    def __init__(self, problem: ConvProblem, config: FftConfig, most: tuple[int, ...] = ()) -> None:
+        """`most` is the item of the problem's size class. This one's is then no larger."""
         self.problem, self.lengths, self.strides = problem, config[:3], strides_of(problem)
         self.spans = [span.halo for span in reach_of(problem).spans]
         self.steps = steps_of(problem, self.lengths)
         self.cells: int = prod(self.lengths)
-        halved = next(n for n in reversed(self.lengths) if n > 1)
-        self.frequencies = self.cells // halved * (halved // 2 + 1)
-        self.spectrum_bytes: int = 2 * self.frequencies * CELL_BYTES
+        *self.complex_axes, self.real_axis = (i - 3 for i in range(3) if self.lengths[i] > 1)
+        self.spectrum_shape = list(self.lengths)
+        self.spectrum_shape[self.real_axis] = self.lengths[self.real_axis] // 2 + 1
+        self.spectrum_bytes = 2 * prod(self.spectrum_shape) * CELL_BYTES
         self.pairs = problem.group_inputs * problem.group_outputs
         #: The groups, the images, and the blocks along each axis: of the problem, and of an item.
         self.extent: list[int] = [problem.groups, problem.batch, *map(ceil_div, problem.output, self.steps)]
-        self.item = self._item(config.item_kb << 10)
+        self.item = list(map(_evened, self.extent, most)) or self._item(config.item_kb << 10)
         self.parts = list(map(ceil_div, self.extent, self.item))
         self.items: int = prod(self.parts)
         #: The kernels that are transformed at a time.
@@ -155,9 +156,7 @@ class Blocking:
         )
         shares_lines = problem.x_order.channels_inner and self.pairs < 16
         for axis in (0, 4, 3, 2, 1) if shares_lines else (4, 3, 2, 1, 0):
-            item[axis] = even_block(
-                self.extent[axis], room, 4 if room >= 4 and self.extent[axis] > room else 1
-            )
+            item[axis] = _evened(self.extent[axis], room)
             room //= item[axis]
         return item
 
@@ -251,7 +250,7 @@ class Blocking:
         idle = 0.4 + 0.3 / thread_balance(self.tasks, 2) + 0.3 / sqrt(thread_balance(self.tasks, 4))
         return self.cycles(machine) * idle
 
-    def schedule(self, machine: Machine) -> Schedule:
+    def schedule(self, machine: Machine) -> Schedule[Items]:
         tasks, shared, problem = self.tasks, 0, self.problem
         if problem.kind == "weights":
             shared = (
@@ -261,23 +260,8 @@ class Blocking:
             )
         scratch = self.scratch_bytes
         workers = max(1, min(machine.threads, tasks, (machine.workspace_limit - shared) // scratch))
-        burst = burst_of(self.cycles(machine) / tasks)
-        return Schedule(
-            workers,
-            scratch,
-            shared,
-            burst,
-            thread_balance(tasks, workers),
-            Items(tuple(self.parts), tuple(self.item)),
-            tasks,
-        )
+        items = Items(tuple(self.parts), tuple(self.item))
+        return Schedule(items, workers, scratch, shared, thread_balance(tasks, workers), tasks)
 
 
 blocking_of = lru_cache(maxsize=16)(Blocking)
-
-
-class Items(NamedTuple):
-    """Along the groups, the images and each axis: the items, and the blocks in one."""
-
-    parts: tuple[int, ...]
-    blocks: tuple[int, ...]

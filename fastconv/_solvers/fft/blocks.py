@@ -1,23 +1,25 @@
-"""Cuts arrays into overlapping blocks, transforms them, and delivers results: what the FFT passes share."""
+"""Cuts arrays into overlapping blocks, and transforms them: what the FFT passes share."""
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from copy import copy
+from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import scipy.fft
 
-from fastconv._core.machine import Machine
-from fastconv._core.problem import ConvProblem, Order
-from fastconv._heuristics.fft.blocks import Blocking
-from fastconv._heuristics.staging import bare_window
-from fastconv._heuristics.threads import Schedule, ceil_div
-from fastconv._kernels.runtime.program import PostList, Program
-from fastconv._solvers.conv.phases import View
-from fastconv._solvers.conv_grad.padding import ALL_AXES
-from fastconv._solvers.nn.elementwise import Pointwise
-from fastconv._solvers.protocol import Target
-from fastconv._solvers.routine import Array, Step
+from fastconv._core.dtypes import Array
+from fastconv._core.problem import ConvProblem
+from fastconv._core.sizes import fixed
+from fastconv._graph.graph import Node
+from fastconv._heuristics.fft.blocks import FftConfig, Items, blocking_of
+from fastconv._heuristics.fft.lengths import shortened
+from fastconv._heuristics.threads import ceil_div
+from fastconv._kernels.runtime.callback import parallel_for
+from fastconv._solvers.builder import Builder
+from fastconv._solvers.conv.boxed import conv_of
+from fastconv._solvers.protocol import Planned
 
 
 def _runs(first: int, count: int, size: int, mode: str) -> Iterator[tuple[slice, slice]]:
@@ -59,23 +61,32 @@ def as_pairs(spectra: Array, *shape: int) -> Array:
 class Transformer:
     """Blocks are arrays of (channel, image, three axes of blocks, three axes of cells), in float64."""
 
-    def __init__(self, blocking: Blocking, target: Target) -> None:
-        import scipy.fft  # takes a tenth of a second
+    def __init__(self, node: Node, plan: Planned[ConvProblem, FftConfig, Items], program: Builder) -> None:
+        self.plan, self.blocking = plan, blocking_of(plan.problem, plan.config)
+        self.problem = plan.problem._replace(pad=fixed(conv_of(node).pad))
+        self.correlate = program.module("fft/spectra", "float64").correlate
+        self.doubts = program.module("fft/doubts", "float64")
+        self.parallel_for = partial(
+            parallel_for,
+            workers=plan.schedule.workers,
+            threads=program.machine.threads,
+            flush_denormals=program.flush_denormals,
+        )
 
-        self.blocking, self.problem, self.target = blocking, blocking.problem, target
-        self._fft: Any = scipy.fft
-        *self._complex_axes, self._real_axis = (i - 3 for i in range(3) if blocking.lengths[i] > 1)
-        self.spectrum_shape = list(blocking.lengths)
-        self.spectrum_shape[self._real_axis] = blocking.lengths[self._real_axis] // 2 + 1
-        wide = target._replace(dtype="float64")
-        self.correlate, self.doubts = wide.kernel("fft/spectra").correlate, wide.kernel("fft/doubts")
+    def resized(self, x: Array, y: Array, keeps_lengths: bool = False) -> Self:
+        """A copy for one call's arrays, which have five axes. It needs no more scratch than was planned."""
+        own, (planned, config, schedule, _) = copy(self), self.plan
+        own.problem = self.problem._replace(batch=len(x), size=x.shape[2:], output=y.shape[2:])
+        config = config if keeps_lengths else shortened(config, planned, own.problem)
+        own.blocking = blocking_of(own.problem, config, schedule.blocks.blocks)
+        return own
 
     def forward(self, cells: Array) -> Array:
         """The spectra over the last three axes, each padded with zeros to a block's length."""
-        lengths = self.blocking.lengths
-        spectra = self._fft.rfft(cells, lengths[self._real_axis], self._real_axis, workers=1)
-        for axis in self._complex_axes:
-            spectra = self._fft.fft(spectra, lengths[axis], axis, overwrite_x=True, workers=1)
+        lengths, axis = self.blocking.lengths, self.blocking.real_axis
+        spectra = scipy.fft.rfft(cells, lengths[axis], axis, workers=1)
+        for axis in self.blocking.complex_axes:
+            spectra = scipy.fft.fft(spectra, lengths[axis], axis, overwrite_x=True, workers=1)
         return np.ascontiguousarray(spectra)
 
     def back(self, spectra: Array, counts: Sequence[int], spacings: Sequence[int]) -> Array:
@@ -85,10 +96,10 @@ class Transformer:
             cells = slice(0, (counts[axis] - 1) * spacings[axis] + 1, spacings[axis])
             return array.swapaxes(axis, -1)[..., cells].swapaxes(axis, -1)
 
-        for axis in self._complex_axes:
-            spectra = kept(self._fft.ifft(spectra, None, axis, overwrite_x=True, workers=1), axis)
-        axis = self._real_axis
-        return kept(self._fft.irfft(spectra, self.blocking.lengths[axis], axis, workers=1), axis)
+        for axis in self.blocking.complex_axes:
+            spectra = kept(scipy.fft.ifft(spectra, None, axis, overwrite_x=True, workers=1), axis)
+        axis = self.blocking.real_axis
+        return kept(scipy.fft.irfft(spectra, self.blocking.lengths[axis], axis, workers=1), axis)
 
     def repeats(self, outputs: Sequence[range]) -> list[int]:
         """The blocks along each axis."""
@@ -136,26 +147,3 @@ class Transformer:
         array = new((images, channels, r0 * s0, r1 * s1, r2 * s2))
         blocks = array.reshape(images, channels, r0, s0, r1, s1, r2, s2).transpose(1, 0, 2, 4, 6, 3, 5, 7)
         return array[..., : len(outputs[0]), : len(outputs[1]), : len(outputs[2])], blocks
-
-    def deliver(self, values: Array, y: Array, origin: tuple[int, ...], post: PostList | None) -> None:
-        """Take `values` through the post-ops to their place in `y`, in its type, on this thread."""
-        target, inner = self.target, self.problem.y_order.channels_inner and self.problem.kind != "weights"
-        with np.errstate(all="ignore"):
-            values = values.astype(target.dtype, copy=False)
-        box, schedule = _delivery(values.shape, target.dtype, inner, target.machine)
-        kernel = target.kernel("primitives/epilogue_loops").pointwise(
-            {"from_bias": False, "planar": not inner}
-        )
-        step = Step(kernel, bare_window(box), values.shape, (1,) * 5, View(origin))
-        program = Program((step,), schedule.blocks.parts, False, target._replace(schedule=schedule, team=1))
-        program.run(values, y, ALL_AXES, (None, None), post)
-
-
-@lru_cache(maxsize=64)
-def _delivery(
-    shape: tuple[int, ...], dtype: str, inner: bool, machine: Machine
-) -> tuple[ConvProblem, Schedule]:
-    batch, channels, depth, height, width = shape
-    sizes = (depth, height, width)
-    box = ConvProblem("pointwise", batch, channels, channels, sizes, sizes, dtype=dtype, y_order=Order(inner))
-    return box, Pointwise().schedule(box, False, machine._replace(threads=1))

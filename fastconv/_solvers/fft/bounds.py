@@ -9,8 +9,8 @@ from math import log2, sqrt
 
 import numpy as np
 
+from fastconv._core.dtypes import Array
 from fastconv._heuristics.fft.blocks import Blocking
-from fastconv._solvers.routine import Array
 
 #: An output stands if its terms' magnitudes sum to this many bounds: 2 over the tolerance, since rounding
 #: to a whole number may add a second bound.

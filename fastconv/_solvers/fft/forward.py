@@ -1,99 +1,147 @@
-"""The FFT solver's routine for a forward or transposed pass."""
+"""The FFT solver's host step for a forward or transposed pass."""
 
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastconv._core.problem import ConvProblem, Order
+from fastconv._core.dtypes import Array
+from fastconv._core.machine import Machine
+from fastconv._core.problem import AXES, ConvProblem, Order
+from fastconv._graph.graph import Node, Op
+from fastconv._graph.post import Instruction, on_axes
+from fastconv._graph.values import Value
 from fastconv._heuristics.fft import blocks as fft
 from fastconv._heuristics.threads import ceil_div
-from fastconv._kernels.runtime.callback import run_tasks
-from fastconv._kernels.runtime.program import PostList
+from fastconv._kernels.runtime.arrays import aligned_bytes
+from fastconv._solvers.boxes import Operands
+from fastconv._solvers.builder import Builder
+from fastconv._solvers.conv.boxed import BoxedSolver, Transposed
 from fastconv._solvers.conv.dense import DenseChannels, DensePixels
 from fastconv._solvers.conv.depthwise import DepthwiseWidth
-from fastconv._solvers.conv.no_workspace import Plain
-from fastconv._solvers.conv_grad.padding import ALL_AXES, five_axes
+from fastconv._solvers.conv.no_workspace import NoWorkspace
 from fastconv._solvers.fft.blocks import Transformer, as_pairs, channels_of
 from fastconv._solvers.fft.bounds import GAINS, MOST_ERROR, extents, norms, rounding, windows_with
-from fastconv._solvers.protocol import Solver, Target
-from fastconv._solvers.routine import Array, Routine
+from fastconv._solvers.nn.elementwise import dense_as, sweep
+from fastconv._solvers.protocol import Planned
 
-_DIRECT: tuple[Solver[ConvProblem, Any], ...] = (DenseChannels(), DensePixels(), DepthwiseWidth(), Plain())
+_DIRECT: list[BoxedSolver[Any, Any]] = [DenseChannels(), DensePixels(), DepthwiseWidth(), NoWorkspace()]
 #: A longer direct sum in float32 could miss the tolerance.
 _MOST_FLOAT32_TERMS = 4096
 
 
 class Spectra(NamedTuple):
-    """The packed weights. The others serve the outputs that must be summed directly."""
+    """The packed weights."""
 
     spectra: Array  #: (groups, outputs, inputs, pairs of parts)
     errors: Array  #: (groups, outputs, inputs): the bound on a block whose input has a norm of 1
     kernels: Array  #: (all outputs, inputs, *kernel), in float64, as they meet the staged input
-    w: Array
-    bias: Array | None
 
 
-class FftRoutine(Transformer):
+class FftForward(Transformer):
     """Overlap-save: a block of the result is the inverse of the input's spectrum times the kernel's."""
 
-    writes_once = True
-
-    @property
-    def pack_key(self) -> tuple[Any, ...]:
-        return "fft", self.problem.kernel, self.problem.dilation, self.blocking.lengths
-
-    def pack(self, w: Array, bias: Array | None) -> Spectra:
-        problem, blocking = self.problem, self.blocking
-        inputs, outputs, at_once = problem.group_inputs, problem.group_outputs, blocking.filters
-        if problem.kind == "transposed":
-            kernels = w.reshape(-1, inputs, outputs, *problem.kernel).swapaxes(1, 2)[..., ::-1, ::-1, ::-1]
-        else:
-            kernels = w
-        kernels = np.ascontiguousarray(kernels, np.float64).reshape(-1, *problem.kernel)
-        spectra, errors = (
-            np.empty((len(kernels), *self.spectrum_shape), np.complex128),
-            np.empty(len(kernels)),
+    def lower(self, node: Node, program: Builder) -> None:
+        problem, w, bias, real = self.problem, node.input(1), node.inputs[2], np.dtype(self.problem.dtype)
+        x, y = node.input(0).on_axes(node.axes), node.outputs[0].on_axes(node.axes)
+        dense, packed = dense_as(program, w, real), None
+        if w.is_constant:
+            key = "fft", problem.kind, real, problem.groups, problem.dilation, self.blocking.lengths
+            packed = program.packed(
+                key, [w], self._packed_bytes(), lambda once, memory: once.host(self._pack, dense, memory)
+            )
+        post = [
+            step._replace(operand=step.operand and step.operand.broadcast_to(y.shape), per_channel=False)
+            for step in on_axes(node.post, node.axes)
+        ]
+        self._epilogue = Builder(program.graph, self.plan.machine, program.flush_denormals).nested(
+            lambda own, values, post, y: sweep(own, values, y, real.name, post)
+        )
+        self._direct = program.nested(
+            partial(_lower_direct, node.op, self.plan.machine, self.plan.schedule.workers)
+        )
+        program.host(
+            lambda x, y, packed, *rest: self.resized(x, y, packed is not None)._run(x, y, packed, *rest),
+            *(x, y, packed, dense, bias and dense_as(program, bias, real), post),
+            elementwise=Operands(x, y, post=post).elementwise,
         )
 
+    def _packed_bytes(self) -> int:
+        problem = self.problem
+        each = self.blocking.spectrum_bytes + (1 + problem.taps) * fft.CELL_BYTES
+        return problem.out_channels * problem.group_inputs * each
+
+    def _spectra_in(self, memory: Array) -> Spectra:
+        problem, cells = self.problem, memory.view(np.float64)
+        shape = problem.groups, problem.group_outputs, problem.group_inputs
+        kernels = len(cells) - problem.weight_count
+        errors = kernels - prod(shape)
+        return Spectra(
+            cells[:errors].reshape(*shape, -1),
+            cells[errors:kernels].reshape(shape),
+            cells[kernels:].reshape(-1, problem.group_inputs, *problem.kernel),
+        )
+
+    def _pack(self, w: Array, memory: Array) -> None:
+        problem, blocking, packed = self.problem, self.blocking, self._spectra_in(memory)
+        inputs, outputs, at_once = problem.group_inputs, problem.group_outputs, blocking.filters
+        if problem.kind == "transposed":
+            w = w.reshape(-1, inputs, outputs, *problem.kernel).swapaxes(1, 2)[..., ::-1, ::-1, ::-1]
+        packed.kernels.reshape(w.shape)[...] = w
+        kernels, errors = packed.kernels.reshape(-1, *problem.kernel), packed.errors.reshape(-1)
+        spectra = packed.spectra.reshape(len(kernels), -1)
         unit_error = rounding(blocking.cells, inputs)
 
         def transform(task: int) -> None:
             own = slice(task * at_once, (task + 1) * at_once)
             spread = np.zeros((len(kernels[own]), *blocking.spans))
             spread[:, :: problem.dilation[0], :: problem.dilation[1], :: problem.dilation[2]] = kernels[own]
-            spectra[own] = self.forward(spread)
+            spectra[own] = as_pairs(self.forward(spread), len(spread))
             with np.errstate(all="ignore"):
-                errors[own] = unit_error * norms(as_pairs(spectra[own], len(spread)), blocking.cells)
+                errors[own] = unit_error * norms(spectra[own], blocking.cells)
 
-        run_tasks(transform, ceil_div(len(kernels), at_once), self.target)
-        shape = problem.groups, outputs, inputs
-        kernels = kernels.reshape(-1, inputs, *problem.kernel)
-        return Spectra(as_pairs(spectra, *shape), errors.reshape(shape), kernels, w, bias)
+        self.parallel_for(transform, ceil_div(len(kernels), at_once))
 
-    def run(self, x: Array, y: Array, axes: bytes, packed: Spectra, post: PostList | None) -> None:
-        x, y = five_axes(x, axes), five_axes(y, axes)
-        spoiled: list[int] = []
+    def _run(
+        self,
+        x: Array,
+        y: Array,
+        memory: Array | None,
+        w: Array,
+        bias: Array | None,
+        post: Sequence[Instruction[Array]],
+    ) -> None:
+        if memory is None:
+            memory = aligned_bytes(self._packed_bytes())
+            self._pack(w, memory)
+        problem, packed = self.problem, self._spectra_in(memory)
+        spoiled: list[list[range]] = []
+
+        def deliver(values: Array, boxes: list[range]) -> None:
+            images, *cells = (slice(own.start, own.stop) for own in boxes[1:])
+            box = images, channels_of(boxes[0], problem.group_outputs), *cells
+            own = [
+                step if step.operand is None else step._replace(operand=step.operand[box]) for step in post
+            ]
+            with np.errstate(all="ignore"):
+                self._epilogue.run((values.astype(problem.dtype, copy=False), own), y[box], {})
 
         def compute(index: int) -> None:
             boxes = self.blocking.boxes(index)
             with np.errstate(all="ignore"):
-                values = self._transformed(x, packed, boxes)
+                values = self._transformed(x, packed, bias, boxes)
             if values is None:
-                spoiled.append(index)
+                spoiled.append(boxes)
             else:
-                self.deliver(values, y, self._origin(boxes), post)
+                deliver(values, boxes)
 
-        run_tasks(compute, self.blocking.items, self.target)
-        for boxes in map(self.blocking.boxes, spoiled):
-            self.deliver(self._summed(x, packed, boxes), y, self._origin(boxes), post)
+        self.parallel_for(compute, self.blocking.items)
+        for boxes in spoiled:
+            deliver(self._summed(x, w, bias, boxes), boxes)
 
-    def _origin(self, boxes: list[range]) -> tuple[int, ...]:
-        groups, images, *outputs = (own.start for own in boxes)
-        return images, groups * self.problem.group_outputs, *outputs
-
-    def _transformed(self, x: Array, packed: Spectra, boxes: list[range]) -> Array | None:
+    def _transformed(self, x: Array, packed: Spectra, bias: Array | None, boxes: list[range]) -> Array | None:
         """One item, or None if a direct solver has to make it."""
         problem, (groups, images, *outputs) = self.problem, boxes
         staged = self.staged(
@@ -106,8 +154,8 @@ class FftRoutine(Transformer):
             if (values := self._checked(staged, packed, boxes)) is not None:
                 reached = windows_with(nans, self.blocking, outputs)
                 values[reached.repeat(problem.group_outputs, axis=1)] = np.nan
-        if values is not None and packed.bias is not None:
-            values += packed.bias[channels_of(groups, problem.group_outputs), None, None, None]
+        if values is not None and bias is not None:
+            values += bias[channels_of(groups, problem.group_outputs), None, None, None]
         return values
 
     def _checked(self, staged: Array, packed: Spectra, boxes: list[range]) -> Array | None:
@@ -138,13 +186,13 @@ class FftRoutine(Transformer):
             )
         ]
         live = windows_with(is_set, blocking, outputs).view(np.uint8)
-        budget = fft.settling_cycles(problem, values.size, self.target.machine)
+        budget = fft.settling_cycles(problem, values.size, self.plan.machine)
         is_done = self.doubts.settle(
             *bounded, live, staged.swapaxes(0, 1), packed.kernels[channels], axes, budget
         )
         return values if is_done else None
 
-    def _summed(self, x: Array, packed: Spectra, boxes: list[range]) -> Array:
+    def _summed(self, x: Array, w: Array, bias: Array | None, boxes: list[range]) -> Array:
         """One item, by a direct solver on the whole team."""
         problem, (groups, images, *outputs) = self.problem, boxes
         shifts = (1, 1, 1) if problem.kind == "transposed" else [-stride for stride in problem.stride]
@@ -166,33 +214,33 @@ class FftRoutine(Transformer):
             prepared=False,
         )
         values = np.empty((part.batch, part.out_channels, *sizes), dtype)
-        routine = _direct_routine(part, self.target, self.blocking.scratch_bytes - values.nbytes)
-        w = packed.w[channels_of(groups, problem.weight_count // problem.groups)].astype(dtype, copy=False)
-        bias = (
-            None
-            if packed.bias is None
-            else packed.bias[channels_of(groups, problem.group_outputs)].astype(dtype)
-        )
         x = x[images.start : images.stop, channels_of(groups, problem.group_inputs)]
-        routine.run(x, values, ALL_AXES, routine.pack(w, bias), None)
+        w = w[channels_of(groups, len(w) // problem.groups)]
+        bias = None if bias is None else bias[channels_of(groups, problem.group_outputs)]
+        self._direct.run(
+            ((x, w, bias), part, max(0, self.blocking.scratch_bytes - values.nbytes)), values, {}
+        )
         return values
 
 
-@lru_cache(maxsize=64)
-def _direct_routine(problem: ConvProblem, target: Target, workspace: int) -> Routine:
+def _lower_direct(
+    op: Op,
+    machine: Machine,
+    workers: int,
+    program: Builder,
+    inputs: tuple[Value | None, ...],
+    problem: ConvProblem,
+    workspace: int,
+    y: Value,
+) -> None:
     """`workspace` is that of one thread, so that the config and the bits are the same with any number."""
-    alone, offers = target.machine._replace(threads=1, workspace_limit=max(0, workspace)), []
-    workers = target.schedule.workers
-    machine = alone._replace(threads=workers, workspace_limit=workers * alone.workspace_limit)
-    for solver in _DIRECT:
-        if solver.decline(problem, alone) is None:
-            config = solver.default_config(problem, alone)
-            if solver.schedule(problem, config, alone).workspace_bytes <= alone.workspace_limit:
+    alone, offers = machine._replace(workspace_limit=workspace), []
+    for solver in map(Transposed, _DIRECT) if problem.kind == "transposed" else _DIRECT:
+        if solver.why_not(problem, alone) is None:
+            config = next(solver.configs(problem, alone))
+            if solver.schedule(problem, config, alone).workspace_bytes <= workspace:
                 offers.append((solver.cost(problem, config, alone), solver, config))
     _, solver, config = min(offers, key=lambda offer: offer[0])
-    schedule = solver.schedule(problem, config, machine)
-    team = target.team if schedule.workers > 1 else 1
-    routine: Routine = solver.build(
-        problem, config, target._replace(machine=machine, dtype=problem.dtype, schedule=schedule, team=team)
-    )
-    return routine
+    team = alone._replace(threads=workers, workspace_limit=workers * workspace)
+    plan = Planned(problem, config, solver.schedule(problem, config, team), team._replace(threads=1))
+    solver.lower(Node(op, inputs, (), (y,), problem, bytes(range(AXES)), False), plan, program)

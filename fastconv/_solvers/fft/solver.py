@@ -1,29 +1,29 @@
 """Convolution through `scipy.fft`, in overlapping blocks: for long kernels."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from math import prod
-from typing import Any
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics.fft import blocks as fft
-from fastconv._heuristics.fft import lengths as fft_lengths
-from fastconv._heuristics.fft.blocks import FftConfig, blocking_of
+from fastconv._graph.graph import Node
+from fastconv._heuristics.fft import lengths
+from fastconv._heuristics.fft.blocks import FftConfig, Items, blocking_of
 from fastconv._heuristics.staging import reach_of
 from fastconv._heuristics.threads import Schedule
-from fastconv._solvers.protocol import Solver, Target
+from fastconv._solvers.builder import Builder
+from fastconv._solvers.protocol import Planned, Solver
 
 #: A dilated kernel is filled out with zeros, up to this many cells per tap.
 MOST_DILATION = 16
 
 
-class Fft(Solver[ConvProblem, FftConfig]):
+class Fft(Solver[ConvProblem, FftConfig, Items]):
     """It serves forward and transposed passes and the weight gradient."""
 
     name = "fft"
     direct = False
 
-    def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
+    def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
         if problem.exact:
             return "is not exact, and x holds integers"
         if problem.kernel == (1, 1, 1):
@@ -36,24 +36,18 @@ class Fft(Solver[ConvProblem, FftConfig]):
                 return f"needs a kernel that spans at most {MOST_DILATION} cells per tap"
         return None
 
-    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
-        return fft.least_cycles(problem, machine)
-
-    def default_config(self, problem: ConvProblem, machine: Machine) -> FftConfig:
-        return fft_lengths.cheapest(problem, machine)
-
-    def configs(self, problem: ConvProblem, machine: Machine) -> Iterable[FftConfig]:
-        return fft_lengths.candidates(problem, machine)[1:]
+    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[FftConfig]:
+        yield lengths.cheapest(problem, machine)
+        yield from lengths.candidates(problem, machine)[1:]
 
     def cost(self, problem: ConvProblem, config: FftConfig, machine: Machine) -> float:
         return blocking_of(problem, config).cost(machine)
 
-    def schedule(self, problem: ConvProblem, config: FftConfig, machine: Machine) -> Schedule:
+    def schedule(self, problem: ConvProblem, config: FftConfig, machine: Machine) -> Schedule[Items]:
         return blocking_of(problem, config).schedule(machine)
 
-    def build(self, problem: ConvProblem, config: FftConfig, target: Target) -> Any:
-        # Few programs need these, and every program pays for what `import fastconv` loads.
-        from fastconv._solvers.fft.forward import FftRoutine
-        from fastconv._solvers.fft.weights import FftWeights
+    def lower(self, node: Node, plan: Planned[ConvProblem, FftConfig, Items], program: Builder) -> None:
+        # Few programs need this, and every program pays for what `import fastconv` loads.
+        from fastconv._solvers.fft.forward import FftForward
 
-        return (FftWeights if problem.kind == "weights" else FftRoutine)(blocking_of(problem, config), target)
+        FftForward(node, plan, program).lower(node, program)
