@@ -23,7 +23,7 @@ cdef real ZERO = 0
 cdef Py_ssize_t redone = 0
 
 cdef enum:
-    SAMPLE = 8  # neighbouring pixels that are taken at a time. `SAMPLE` of the heuristics mirrors it.
+    SAMPLE = 4  # neighbouring pixels that are taken at a time. `SAMPLE` of the heuristics mirrors it.
 
 cdef struct Doubts:
     Py_ssize_t taps, vectors
@@ -32,6 +32,7 @@ cdef struct Doubts:
     real* missing       # [input, tap, output]: what is yet to be found of that
     real* fractions     # [output]: the farthest that dy was from a whole number
     vec x_fractions
+    real own_share      # how much of a tap's own size counts
 
 
 cdef inline double gain(const Line* line, int point) noexcept nogil:
@@ -131,36 +132,46 @@ cdef inline vec take_size(const real* value, vec* fraction) noexcept nogil:
     return size
 
 
-cdef inline void weigh_vector(bint is_first, const Audit* audit, const Block* block, Doubts* doubts,
-                              Py_ssize_t vector) noexcept nogil:
-    """Take a sample's products off what is missing. Whole x and dy stay in doubt, since their sums must be exact."""
-    cdef vec dy[SAMPLE]
-    cdef vec fraction = splat(0) if is_first else load(doubts.fractions + vector * LANES), bound, even, odd, most
-    cdef Py_ssize_t channel, _, at, inputs = doubts.inputs[vector], taps = doubts.taps, pitch = block.pitch
-    cdef const real* x
+cdef inline vec weigh_kernel(bint is_first, bint keep, const Block* block, const Doubts* doubts, const real* x,
+                             const vec* dy, Py_ssize_t at, vec bound) noexcept nogil:
+    """Take a sample's products off what the taps miss. Returns the most that any of them still does."""
+    cdef Py_ssize_t _, pitch = block.pitch
     cdef const real* sums = block.taps
     cdef real* missing = doubts.missing
-    # A sum that one product dominates absorbs the others with a rounding each, so its own size counts only in part.
-    cdef vec own_share = splat(1.0 / 4 if count_points(audit.lines) > 16 else 1.0 / 16)
+    cdef vec own_share = splat(doubts.own_share), most = splat(0), value
+    cdef int i
+    for _ in range(doubts.taps):
+        value = bound - own_share * absolute(load(sums + at)) if is_first else load(missing + at)
+        for i in range(SAMPLE):
+            value -= splat(x[i * LANES]) * dy[i]
+        if keep:
+            store(missing + at, value)
+        most, x, at = at_least(most, value), x + SAMPLE * LANES, at + pitch
+    return most
+
+
+cdef inline void weigh_vector(bint is_first, const Audit* audit, const Block* block, Doubts* doubts,
+                              Py_ssize_t vector) noexcept nogil:
+    """Whole x and dy stay in doubt, since their sums must be exact."""
+    cdef vec dy[SAMPLE]
+    cdef vec fraction = splat(0) if is_first else load(doubts.fractions + vector * LANES), bound, most
+    cdef Py_ssize_t channel, at, inputs = doubts.inputs[vector]
     cdef int i
     for i in range(SAMPLE):
-        dy[i] = take_size(audit.dy + i * pitch + vector * LANES, &fraction)
+        dy[i] = take_size(audit.dy + i * block.pitch + vector * LANES, &fraction)
     store(doubts.fractions + vector * LANES, fraction)
     for channel in range(block.inputs):
         if not inputs >> channel & 1:
             continue
-        bound, most = load(doubts.bounds + channel * pitch + vector * LANES), splat(0)
-        x, at = audit.staged + channel, channel * taps * pitch + vector * LANES
-        for _ in range(taps):
-            even, odd = (bound, own_share * absolute(load(sums + at))) if is_first else (load(missing + at), splat(0))
-            for i in range(SAMPLE // 2):
-                even -= splat(x[2 * i * LANES]) * dy[2 * i]
-                odd += splat(x[(2 * i + 1) * LANES]) * dy[2 * i + 1]
-            store(missing + at, even - odd)
-            most, x, at = at_least(most, even - odd), x + SAMPLE * LANES, at + pitch
+        at = channel * doubts.taps * block.pitch + vector * LANES
+        bound = load(doubts.bounds + channel * block.pitch + vector * LANES)
+        most = weigh_kernel(is_first, not is_first, block, doubts, audit.staged + channel, dy, at, bound)
         if lane(doubts.x_fractions, channel) == 0:
             most = at_least(most, select(equal(fraction, splat(0)), bound, splat(0)))
-        inputs ^= <Py_ssize_t>(not any_lane(less(splat(0), most))) << channel
+        if not any_lane(less(splat(0), most)):
+            inputs ^= 1 << channel
+        elif is_first:
+            weigh_kernel(True, True, block, doubts, audit.staged + channel, dy, at, bound)
     doubts.inputs[vector] = inputs
 
 
@@ -207,7 +218,7 @@ cdef bint dispel_doubts(const Pass* p, const Audit* audit, const Block* block, D
         index = index * ceil_div(audit.pixels[axis], size[axis]) + (audit.pixels[axis] - 1) // 2 // size[axis]
     cdef Py_ssize_t count = count_boxes(audit, size), step = scattering_step(count)
     cdef Box pixels
-    for i in range(min(count, <Py_ssize_t>(4 * sqrt(count)))):
+    for i in range(min(count, <Py_ssize_t>(6 * sqrt(count)))):
         pixels = find_box(audit, size, index)
         if not weigh_sample(p, audit, block, doubts, &pixels, i == 0):
             return True
@@ -267,6 +278,8 @@ cdef void check_block(const Pass* p, const Audit* audit, const Block* block) noe
     doubts.taps, doubts.vectors, doubts.inputs = count_taps(&p.window), block.pitch // LANES, audit.tables
     doubts.fractions, doubts.bounds = audit.work, audit.work + block.pitch
     doubts.missing, doubts.x_fractions = doubts.bounds + LANES * block.pitch, splat(0)
+    # A sum that one product dominates absorbs the others with a rounding each, which few points do not cover.
+    doubts.own_share = 1.0 / 4 if count_points(audit.lines) > 16 else 1.0 / 16
     for i in range(doubts.vectors):
         doubts.inputs[i] = (1 << block.inputs) - 1
     set_bounds(p, audit, block, doubts.bounds)

@@ -1,10 +1,11 @@
 """Judges Winograd's tiles by their input. The contract is in winograd_guard.pxd."""
 
 from libc.math cimport INFINITY
+from libc.string cimport memset
 
 from fastconv._kernels.simd cimport (
-    BLOCK_LANES, LANES, absolute, at_least, even_blocks, is_nan, less, load, load_part, odd_blocks, select, splat,
-    store, vec, zip_high, zip_low,
+    BLOCK_LANES, LANES, absolute, any_lane, at_least, at_most, even_blocks, is_nan, ivec, lane, less, less_equal, load,
+    load_part, multiply_add, odd_blocks, select, splat, store, store_some, vec, zip_high, zip_low,
 )
 from fastconv._kernels.tensor cimport BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ceil_div, pixels_in
 from fastconv._kernels.tile_grid cimport count_tiles, tile_start
@@ -14,7 +15,9 @@ from fastconv._kernels.window cimport Axis
 
 cdef enum:
     MOST_PEAK = 4  # a tile's largest cell, over the sum of any of its windows
-    TOGETHER = BLOCK_LANES  # cells that share the loads of the profile
+
+cdef real ONES[16]
+ONES[:] = [1] * 16
 
 cdef struct Maps:
     # One number for each cell of a region, and later for the window that starts there.
@@ -22,23 +25,28 @@ cdef struct Maps:
     real* terms  # the largest term |x| * largest
     real* peaks  # the largest of either in one cell
 
+cdef struct Extremes:
+    # The largest of `terms` and of `peaks` is in some lane.
+    vec term, peak
+
 
 cdef inline vec combined(bint add, vec a, vec b) noexcept nogil:
     return a + b if add else at_least(a, b)
 
 
-cdef inline vec across_lanes(bint add, vec* rows) noexcept nogil:
-    """Lane i is the sum, or else the maximum, of the lanes of rows[i]. Every row is added up in the same order."""
-    cdef int block, i, width, _
-    cdef vec* own
-    for block in range(LANES // BLOCK_LANES):
-        own, width = rows + block * BLOCK_LANES, BLOCK_LANES
-        for _ in range(BLOCK_LANES // 2):
-            width //= 2
-            for i in range(width):
-                own[i] = combined(add, zip_low(own[i], own[i + width]), zip_high(own[i], own[i + width]))
-        rows[block] = own[0]
-    width = LANES // BLOCK_LANES
+cdef inline vec within_blocks(bint add, vec* rows) noexcept nogil:
+    """Lane i of each 128-bit block is the sum, or else the maximum, of that block of rows[i]."""
+    cdef int i, _, width = BLOCK_LANES
+    for _ in range(BLOCK_LANES // 2):
+        width //= 2
+        for i in range(width):
+            rows[i] = combined(add, zip_low(rows[i], rows[i + width]), zip_high(rows[i], rows[i + width]))
+    return rows[0]
+
+
+cdef inline vec across_blocks(bint add, vec* rows) noexcept nogil:
+    """Block i is the sum, or else the maximum, of the blocks of rows[i]. All rows are added up in the same order."""
+    cdef int i, _, width = LANES // BLOCK_LANES
     for _ in range(LANES // BLOCK_LANES // 2):
         width //= 2
         for i in range(width):
@@ -50,81 +58,138 @@ cdef inline void add_channels(bint is_tail, const real** cells, Py_ssize_t at, P
                               const real* profile, vec* sums, vec* terms) noexcept nogil:
     cdef vec low = load(surest(profile) + at), high = load(largest(profile, channels) + at), size
     cdef int i
-    for i in range(TOGETHER):
+    for i in range(BLOCK_LANES):
         size = absolute(load_part(cells[i] + at, channels - at) if is_tail else load(cells[i] + at))
-        sums[i], terms[i] = sums[i] + size * low, at_least(terms[i], size * high)
+        sums[i], terms[i] = multiply_add(sums[i], size, low), at_least(terms[i], size * high)
 
 
-cdef void measure_cells(const real** cells, Py_ssize_t channels, const real* profile, const Maps* maps,
-                        Py_ssize_t at) noexcept nogil:
-    """Fill one vector of each map."""
-    cdef vec sums[16]
-    cdef vec terms[16]
-    cdef vec own_sums[4]
-    cdef vec own_terms[4]
-    cdef Py_ssize_t vector
-    cdef int batch, i
-    for batch in range(LANES // TOGETHER):
-        for i in range(TOGETHER):
-            own_sums[i] = own_terms[i] = splat(0)
-        for vector in range(channels // LANES):
-            add_channels(False, cells, vector * LANES, channels, profile, own_sums, own_terms)
-        if channels % LANES:
-            add_channels(True, cells, channels // LANES * LANES, channels, profile, own_sums, own_terms)
-        for i in range(TOGETHER):
-            sums[batch * TOGETHER + i], terms[batch * TOGETHER + i] = own_sums[i], own_terms[i]
-        cells += TOGETHER
-    cdef vec total = across_lanes(True, sums), term = across_lanes(False, terms)
-    store(maps.sums + at, total)
-    store(maps.terms + at, term)
-    store(maps.peaks + at, select(is_nan(total), splat(INFINITY), at_least(total, term)))
+cdef inline void measure_cells(bint in_full, const real* first, Py_ssize_t step, Py_ssize_t count, Py_ssize_t channels,
+                               const real* profile, Maps maps, Extremes* extremes) noexcept nogil:
+    """Fill up to one vector of the maps: of all three if `in_full`, and else of the sums alone."""
+    cdef const real* cells[4]
+    cdef vec sums[4]
+    cdef vec terms[4]
+    cdef vec block_sums[4]
+    cdef vec block_terms[4]
+    cdef Py_ssize_t at
+    cdef int block, i
+    for block in range(LANES // BLOCK_LANES):
+        block_sums[block] = block_terms[block] = splat(0)
+        if block * BLOCK_LANES >= count:
+            continue
+        for i in range(BLOCK_LANES):
+            sums[i] = terms[i] = splat(0)
+            cells[i] = first + min(block * BLOCK_LANES + i, count - 1) * step
+        at = 0
+        while at + LANES <= channels:
+            add_channels(False, cells, at, channels, profile, sums, terms)
+            at += LANES
+        if at < channels:
+            add_channels(True, cells, at, channels, profile, sums, terms)
+        block_sums[block] = within_blocks(True, sums)
+        if in_full:
+            block_terms[block] = within_blocks(False, terms)
+        else:
+            for i in range(1, BLOCK_LANES):
+                terms[0] = at_least(terms[0], terms[i])
+            extremes.term = at_least(extremes.term, terms[0])
+    cdef vec total = across_blocks(True, block_sums), peak = select(is_nan(total), splat(INFINITY), total), term
+    store_some(maps.sums, total, count)
+    if in_full:
+        term = across_blocks(False, block_terms)
+        store_some(maps.terms, term, count)
+        store_some(maps.peaks, at_least(peak, term), count)
+    else:
+        extremes.peak = at_least(extremes.peak, peak)
 
 
-cdef void measure_region(const Input* x, const real* profile, const Maps* maps) noexcept nogil:
+cdef inline Maps maps_from(Maps maps, Py_ssize_t at) noexcept nogil:
+    maps.sums, maps.terms, maps.peaks = maps.sums + at, maps.terms + at, maps.peaks + at
+    return maps
+
+
+cdef inline Extremes measure_region(bint in_full, const Input* x, const real* profile, Maps maps) noexcept nogil:
+    """Padding that is not staged is left at zero."""
     cdef const Box* region = &x.region
     cdef const Axis* axes = &x.window.axis[0]
-    cdef const real* cells[16]
+    cdef Py_ssize_t first[3]
+    cdef Py_ssize_t end[3]
+    cdef Py_ssize_t n, d, h, w, at, step = axes[2].step, channels = region.count[CHANNEL]
     cdef const real* row
-    cdef const real* zeros = x.zeros
-    cdef Py_ssize_t n, d, h, w, first = 0, at = 0, listed = 0, width = region.count[WIDTH], step = axes[2].step
-    cdef size_t inside = width
+    cdef Extremes extremes
+    extremes.term = extremes.peak = splat(0)
+    for d in range(3):
+        first[d], end[d] = 0, region.count[DEPTH + d]
+        if x.zeros != NULL:
+            first[d], end[d] = max(0, -region.start[DEPTH + d]), min(end[d], axes[d].size - region.start[DEPTH + d])
+    memset(maps.sums, 0, (3 if in_full else 1) * map_size(pixels_in(region)) * REAL_BYTES)
     for n in range(region.count[BATCH]):
-        for d in range(region.count[DEPTH]):
-            for h in range(region.count[HEIGHT]):
+        for d in range(first[0], end[0]):
+            for h in range(first[1], end[1]):
                 row = x.cells + n * x.window.batch_step + d * axes[0].step + h * axes[1].step
-                if zeros != NULL:
-                    first, inside = -region.start[WIDTH], axes[2].size
-                    if not (0 <= region.start[DEPTH] + d < axes[0].size
-                            and 0 <= region.start[HEIGHT] + h < axes[1].size):
-                        inside = 0
-                for w in range(width):
-                    cells[listed] = row + w * step if <size_t>(w - first) < inside else zeros
-                    listed += 1
-                    if listed == LANES:
-                        measure_cells(cells, region.count[CHANNEL], profile, maps, at)
-                        at, listed = at + LANES, 0
-    if listed:
-        for w in range(listed, LANES):
-            cells[w] = cells[0]
-        measure_cells(cells, region.count[CHANNEL], profile, maps, at)
+                at, w = ((n * region.count[DEPTH] + d) * region.count[HEIGHT] + h) * region.count[WIDTH], first[2]
+                while w + LANES <= end[2]:
+                    measure_cells(in_full, row + w * step, step, LANES, channels, profile, maps_from(maps, at + w),
+                                  &extremes)
+                    w += LANES
+                if w < end[2]:
+                    measure_cells(in_full, row + w * step, step, end[2] - w, channels, profile, maps_from(maps, at + w),
+                                  &extremes)
+    return extremes
 
 
-cdef Py_ssize_t gather_taps(Maps maps, Py_ssize_t cells, Py_ssize_t taps, Py_ssize_t step) noexcept nogil:
-    """Let each cell stand for `taps` of them, `step` apart. Returns how many cells have them all."""
-    cdef Py_ssize_t vector, tap, at
-    cdef vec total, term, peak
-    cells -= (taps - 1) * step
-    for vector in range(ceil_div(cells, LANES) if taps > 1 else 0):
-        at = vector * LANES
-        total, term, peak = load(maps.sums + at), load(maps.terms + at), load(maps.peaks + at)
+cdef inline void gather_taps(bint add, int taps, real* cells, Py_ssize_t count, Py_ssize_t step) noexcept nogil:
+    cdef Py_ssize_t vector, tap
+    cdef vec value
+    for vector in range(ceil_div(count, LANES)):
+        value = load(cells + vector * LANES)
         for tap in range(1, taps):
-            total += load(maps.sums + at + tap * step)
-            term = at_least(term, load(maps.terms + at + tap * step))
-            peak = at_least(peak, load(maps.peaks + at + tap * step))
-        store(maps.sums + at, total)
-        store(maps.terms + at, term)
-        store(maps.peaks + at, peak)
-    return cells
+            value = combined(add, value, load(cells + vector * LANES + tap * step))
+        store(cells + vector * LANES, value)
+
+
+cdef inline Py_ssize_t gather_windows(bint add, const Input* x, real* cells) noexcept nogil:
+    """Let each cell of a map stand for the window that starts there. Returns how far there are whole windows."""
+    cdef Py_ssize_t count = pixels_in(&x.region), step, axis, inner
+    for axis in range(3):
+        step = x.window.axis[axis].dilation
+        for inner in range(axis + 1, 3):
+            step *= x.region.count[DEPTH + inner]
+        count -= (x.window.axis[axis].kernel - 1) * step
+        if x.window.axis[axis].kernel == 3:
+            gather_taps(add, 3, cells, count, step)
+        elif x.window.axis[axis].kernel > 1:
+            gather_taps(add, x.window.axis[axis].kernel, cells, count, step)
+    return count
+
+
+cdef inline Py_ssize_t row_start(const Input* x, Py_ssize_t n, Py_ssize_t d, Py_ssize_t h) noexcept nogil:
+    """Where a map has the windows of a row of outputs."""
+    return (((n * x.region.count[DEPTH] + d * x.window.axis[0].stride) * x.region.count[HEIGHT]
+             + h * x.window.axis[1].stride) * x.region.count[WIDTH])
+
+
+cdef bint is_even(const Input* x, const Box* outputs, const real* profile, Maps maps) noexcept nogil:
+    """Whether every window bears the extremes of the whole region. Each tile would then pass on its own."""
+    cdef Extremes extremes = measure_region(False, x, profile, maps)
+    cdef vec needs = at_least(splat(profile[LEAST_TERMS]) * extremes.term,
+                              splat(1.0 / MOST_PEAK) * at_least(extremes.peak, extremes.term))
+    cdef Py_ssize_t n, d, h, i, width = (outputs.count[WIDTH] - 1) * x.window.axis[2].stride + 1
+    cdef real needed = profile[LEAST_SUM]
+    cdef const real* sums
+    cdef vec least = splat(INFINITY)
+    cdef ivec is_tail = less(splat(0), load_part(ONES, width % LANES))
+    for i in range(LANES):
+        needed = max(needed, lane(needs, i))
+    gather_windows(True, x, maps.sums)
+    for n in range(outputs.count[BATCH]):
+        for d in range(outputs.count[DEPTH]):
+            for h in range(outputs.count[HEIGHT]):
+                sums = maps.sums + row_start(x, n, d, h)
+                for i in range(width // LANES):
+                    least = at_most(least, load(sums + i * LANES))
+                least = at_most(least, select(is_tail, load(sums + width // LANES * LANES), splat(INFINITY)))
+    return not any_lane(less_equal(least, splat(needed)))
 
 
 cdef void set_limits(Maps maps, Py_ssize_t windows, const real* profile) noexcept nogil:
@@ -150,34 +215,40 @@ cdef inline char verdict_of(const Line* lines, const real* limits, const real* p
     return TRANSFORM if peak < limit else ALL_ZERO if peak == 0 else SUM_DIRECTLY
 
 
-cdef void judge(const Line* lines, const Input* x, const Box* outputs, const real* profile, real* scratch,
-                char* verdicts) noexcept nogil:
-    cdef const Axis* axes = &x.window.axis[0]
-    cdef Py_ssize_t cells = pixels_in(&x.region), row = x.region.count[WIDTH], plane = row * x.region.count[HEIGHT]
-    cdef Py_ssize_t n, d, i, j, h, w, phase, at, rows, corner, across = count_tiles(&lines[1], outputs.count[WIDTH])
-    cdef Maps maps
-    maps.sums, maps.terms, maps.peaks = scratch, scratch + map_size(cells), scratch + 2 * map_size(cells)
-    measure_region(x, profile, &maps)
-    cells = gather_taps(maps, cells, axes[0].kernel, axes[0].dilation * plane)
-    cells = gather_taps(maps, cells, axes[1].kernel, axes[1].dilation * row)
-    cells = gather_taps(maps, cells, axes[2].kernel, axes[2].dilation)
-    set_limits(maps, cells, profile)
+cdef void judge_each(const Line* lines, const Input* x, const Box* outputs, const real* profile, Maps maps,
+                     char* verdicts) noexcept nogil:
+    cdef Py_ssize_t stride = x.window.axis[2].stride, across = count_tiles(&lines[1], outputs.count[WIDTH])
+    cdef Py_ssize_t row_step = row_start(x, 0, 0, lines[0].gap), n, d, i, j, h, w, phase, at, rows
+    measure_region(True, x, profile, maps)
+    gather_windows(False, x, maps.terms)
+    gather_windows(False, x, maps.peaks)
+    set_limits(maps, gather_windows(True, x, maps.sums), profile)
     for n in range(outputs.count[BATCH]):
         for d in range(outputs.count[DEPTH]):
             for i in range(count_tiles(&lines[0], outputs.count[HEIGHT])):
                 h = tile_start(i, lines[0].size, lines[0].gap)
-                rows = cells_left(&lines[0], outputs.count[HEIGHT] - h)
-                corner = (n * x.region.count[DEPTH] + d * axes[0].stride) * plane + h * axes[1].stride * row
-                w = phase = 0
+                rows, w, phase = cells_left(&lines[0], outputs.count[HEIGHT] - h), 0, 0
                 for j in range(across):
-                    at = corner + w * axes[2].stride
+                    at = row_start(x, n, d, h) + w * stride
                     verdicts[j] = verdict_of(lines, maps.sums + at, maps.peaks + at, rows,
-                                             cells_left(&lines[1], outputs.count[WIDTH] - w),
-                                             lines[0].gap * axes[1].stride * row, lines[1].gap * axes[2].stride)
+                                             cells_left(&lines[1], outputs.count[WIDTH] - w), row_step,
+                                             lines[1].gap * stride)
                     w, phase = w + 1, phase + 1
                     if phase == lines[1].gap:
                         w, phase = w + (lines[1].size - 1) * lines[1].gap, 0
                 verdicts += across
+
+
+cdef void judge(const Line* lines, const Input* x, const Box* outputs, const real* profile, real* scratch,
+                char* verdicts) noexcept nogil:
+    cdef Py_ssize_t size = map_size(pixels_in(&x.region))
+    cdef Maps maps
+    maps.sums, maps.terms, maps.peaks = scratch, scratch + size, scratch + 2 * size
+    if is_even(x, outputs, profile, maps):
+        memset(verdicts, TRANSFORM, outputs.count[BATCH] * outputs.count[DEPTH]
+               * count_tiles(&lines[0], outputs.count[HEIGHT]) * count_tiles(&lines[1], outputs.count[WIDTH]))
+    else:
+        judge_each(lines, x, outputs, profile, maps, verdicts)
 
 
 EXPORTS = {"judge": <size_t>judge}
