@@ -36,7 +36,7 @@ STRIDED_PENALTY = 1.2
 #: Of one thread.
 MOST_SCRATCH = 8 << 20
 #: The pixels that the check of a weight gradient takes at a time.
-SAMPLE = 4
+SAMPLE = 8
 
 
 def least_terms(grid: Grid) -> float:

@@ -5,16 +5,16 @@
 # in a fixed order until the bound suffices, so no verdict depends on the shares.
 
 from fastconv._kernels.partials cimport Pass
-from fastconv._kernels.simd cimport real
+from fastconv._kernels.simd cimport REAL_BYTES, absolute, at_least, load, real, splat, store, vec
 from fastconv._kernels.tile_grid cimport Line
+from fastconv._kernels.transforms cimport WEIGHT_GRADIENT, position, scale_of
 
 cdef struct Block:
     # Up to one vector's worth of input channels, with all outputs of a share. Channels count in all groups.
     Py_ssize_t input, inputs, output, outputs
     Py_ssize_t pitch          # the outputs, in whole vectors
     real* taps                # [input, tap, output]
-    const real* sums          # [depth tap, point, part, input, output]
-    Py_ssize_t point_step, part_step
+    real* bounds              # [input, output]: the sum of |x| |dy| from which a tap's error is small enough
 
 cdef struct Audit:
     # What is the same for all blocks.
@@ -28,3 +28,36 @@ cdef struct Audit:
     Py_ssize_t* tables
 
 ctypedef void (*audit_t)(const Pass* p, const Audit* audit, const Block* block) noexcept nogil
+
+
+cdef inline double gain(const Line* line, int point) noexcept nogil:
+    """The largest factor with which a point enters a tap."""
+    cdef int pair = (point - 1) // 2, _
+    if point == line.points - 1:
+        return 1
+    if point == 0:
+        return scale_of(WEIGHT_GRADIENT, line.points, -1)
+    cdef double factor = scale_of(WEIGHT_GRADIENT, line.points, pair)
+    for _ in range(line.taps - 1):
+        factor *= max(1, position(line.points, pair))
+    return max(factor, -factor)
+
+
+cdef inline void list_gains(const Line* lines, real* gains) noexcept nogil:
+    """The error is taken as two roundings of every point, all of one sign. The bound is that over the tolerance."""
+    cdef double ratio = 1.2e-7 / 1e-4 if REAL_BYTES == 4 else 2.2e-16 / 1e-11
+    cdef int i, j
+    for i in range(lines[0].points):
+        for j in range(lines[1].points):
+            gains[i * lines[1].points + j] = ratio * gain(&lines[0], i) * gain(&lines[1], j)
+
+
+cdef inline void raise_bound(int points, const real* sums, Py_ssize_t step, const real* gains,
+                             real* bound) noexcept nogil:
+    """Make one vector of bounds cover a term of the kernels, whose sums are `step` apart."""
+    cdef vec even = splat(0), odd = splat(0)
+    cdef int pair
+    for pair in range(points // 2):
+        even += splat(gains[2 * pair]) * absolute(load(sums + 2 * pair * step))
+        odd += splat(gains[2 * pair + 1]) * absolute(load(sums + (2 * pair + 1) * step))
+    store(bound, at_least(even + odd, load(bound)))

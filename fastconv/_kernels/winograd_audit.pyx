@@ -1,19 +1,18 @@
 """Checks Winograd's weight gradient. The contract is in winograd_audit.pxd."""
 
-from libc.math cimport sqrt
+from libc.math cimport INFINITY, sqrt
 from libc.string cimport memset
 
 from fastconv._kernels.copy cimport channels_last, copy_t, stage_t
 from fastconv._kernels.gemm cimport Product, clear_product, multiply_in_passes, multiply_t
 from fastconv._kernels.partials cimport list_lines
 from fastconv._kernels.simd cimport (
-    LANES, REAL_BYTES, absolute, any_lane, at_least, equal, lane, less, load, load_some, nearest, select, sibling,
+    LANES, REAL_BYTES, absolute, any_lane, at_least, at_most, equal, less, load, load_some, nearest, select, sibling,
     splat, store, vec,
 )
 from fastconv._kernels.team cimport fetch_add
 from fastconv._kernels.tensor cimport AXES, CHANNEL, WIDTH, Box, Tensor, ceil_div, moved
-from fastconv._kernels.tile_grid cimport count_parts, count_points
-from fastconv._kernels.transforms cimport MOST_POINTS, WEIGHT_GRADIENT, position, scale_of
+from fastconv._kernels.tile_grid cimport count_points
 from fastconv._kernels.window cimport Window, count_taps, list_taps, output_step, region_of
 
 cdef multiply_t multiply = <multiply_t>sibling(__name__, "gemm", "multiply")
@@ -23,59 +22,16 @@ cdef real ZERO = 0
 cdef Py_ssize_t redone = 0
 
 cdef enum:
-    SAMPLE = 4  # neighbouring pixels that are taken at a time. `SAMPLE` of the heuristics mirrors it.
+    SAMPLE = 8  # neighbouring pixels that are taken at a time. `SAMPLE` of the heuristics mirrors it.
 
 cdef struct Doubts:
     Py_ssize_t taps, vectors
     Py_ssize_t* inputs  # for each vector of outputs, a bit for each input whose kernels are in doubt
-    real* bounds        # [input, output]: the sum of |x| |dy| from which a tap's error is small enough
-    real* missing       # [input, tap, output]: what is yet to be found of that
+    real* missing       # [input, tap, output]: what is yet to be found of the bounds
     real* fractions     # [output]: the farthest that dy was from a whole number
-    vec x_fractions
+    real x_fractions[16]
+    real least[SAMPLE * 16]  # [pixel, input]: the sample's least |x| under any tap, which may settle all at once
     real own_share      # how much of a tap's own size counts
-
-
-cdef inline double gain(const Line* line, int point) noexcept nogil:
-    """The largest factor with which a point enters a tap."""
-    cdef int pair = (point - 1) // 2, _
-    if point == line.points - 1:
-        return 1
-    if point == 0:
-        return scale_of(WEIGHT_GRADIENT, line.points, -1)
-    cdef double factor = scale_of(WEIGHT_GRADIENT, line.points, pair)
-    for _ in range(line.taps - 1):
-        factor *= max(1, position(line.points, pair))
-    return max(factor, -factor)
-
-
-cdef void set_bounds(const Pass* p, const Audit* audit, const Block* block, real* bounds) noexcept nogil:
-    """The error is taken as two roundings of every point, all of one sign. The bound is that over the tolerance."""
-    cdef real gains[MOST_POINTS * MOST_POINTS]
-    cdef const Line* lines = audit.lines
-    cdef double ratio = 1.2e-7 / 1e-4 if REAL_BYTES == 4 else 2.2e-16 / 1e-11
-    cdef Py_ssize_t points = count_points(lines), parts = count_parts(lines), step = block.point_step
-    cdef Py_ssize_t channel, vector, term, pair, at, i, j
-    cdef const real* sums
-    cdef vec even, odd
-    for j in range(lines[1].points):
-        gains[j] = ratio * gain(&lines[1], j)
-    for i in range(lines[0].points - 1, -1, -1):
-        ratio = gain(&lines[0], i)
-        for j in range(lines[1].points):
-            gains[i * lines[1].points + j] = ratio * gains[j]
-    memset(bounds, 0, block.inputs * block.pitch * REAL_BYTES)
-    for term in range(p.window.axis[0].kernel * parts):
-        sums = block.sums + term // parts * points * step + term % parts * block.part_step
-        for channel in range(block.inputs):
-            for vector in range(block.pitch // LANES):
-                at, even, odd = channel * block.pitch + vector * LANES, splat(0), splat(0)
-                for pair in range(points // 2):
-                    even += splat(gains[2 * pair]) * absolute(load(sums + at + 2 * pair * step))
-                    odd += splat(gains[2 * pair + 1]) * absolute(load(sums + at + (2 * pair + 1) * step))
-                store(bounds + at, at_least(even + odd, load(bounds + at)))
-    at = block.pitch - LANES  # the lanes past the last output hold anything
-    for channel in range(block.inputs):
-        store(bounds + channel * block.pitch + at, load_some(bounds + channel * block.pitch + at, block.outputs - at))
 
 
 cdef inline Py_ssize_t count_boxes(const Audit* audit, const Py_ssize_t* size) noexcept nogil:
@@ -132,20 +88,27 @@ cdef inline vec take_size(const real* value, vec* fraction) noexcept nogil:
     return size
 
 
-cdef inline vec weigh_kernel(bint is_first, bint keep, const Block* block, const Doubts* doubts, const real* x,
-                             const vec* dy, Py_ssize_t at, vec bound) noexcept nogil:
+cdef inline bint is_missing(vec value) noexcept nogil:
+    return any_lane(less(splat(0), value))
+
+
+cdef inline vec less_products(vec value, const real* x, const vec* dy) noexcept nogil:
+    cdef int i
+    for i in range(SAMPLE):
+        value -= splat(x[i * LANES]) * dy[i]
+    return value
+
+
+cdef inline vec weigh_kernel(bint is_first, const Block* block, const Doubts* doubts, const real* x, const vec* dy,
+                             Py_ssize_t at, vec bound) noexcept nogil:
     """Take a sample's products off what the taps miss. Returns the most that any of them still does."""
     cdef Py_ssize_t _, pitch = block.pitch
     cdef const real* sums = block.taps
     cdef real* missing = doubts.missing
     cdef vec own_share = splat(doubts.own_share), most = splat(0), value
-    cdef int i
     for _ in range(doubts.taps):
-        value = bound - own_share * absolute(load(sums + at)) if is_first else load(missing + at)
-        for i in range(SAMPLE):
-            value -= splat(x[i * LANES]) * dy[i]
-        if keep:
-            store(missing + at, value)
+        value = less_products(bound - own_share * absolute(load(sums + at)) if is_first else load(missing + at), x, dy)
+        store(missing + at, value)
         most, x, at = at_least(most, value), x + SAMPLE * LANES, at + pitch
     return most
 
@@ -155,7 +118,8 @@ cdef inline void weigh_vector(bint is_first, const Audit* audit, const Block* bl
     """Whole x and dy stay in doubt, since their sums must be exact."""
     cdef vec dy[SAMPLE]
     cdef vec fraction = splat(0) if is_first else load(doubts.fractions + vector * LANES), bound, most
-    cdef Py_ssize_t channel, at, inputs = doubts.inputs[vector]
+    cdef Py_ssize_t channel, inputs = doubts.inputs[vector]
+    cdef bint may_be_whole
     cdef int i
     for i in range(SAMPLE):
         dy[i] = take_size(audit.dy + i * block.pitch + vector * LANES, &fraction)
@@ -163,15 +127,16 @@ cdef inline void weigh_vector(bint is_first, const Audit* audit, const Block* bl
     for channel in range(block.inputs):
         if not inputs >> channel & 1:
             continue
-        at = channel * doubts.taps * block.pitch + vector * LANES
-        bound = load(doubts.bounds + channel * block.pitch + vector * LANES)
-        most = weigh_kernel(is_first, not is_first, block, doubts, audit.staged + channel, dy, at, bound)
-        if lane(doubts.x_fractions, channel) == 0:
-            most = at_least(most, select(equal(fraction, splat(0)), bound, splat(0)))
-        if not any_lane(less(splat(0), most)):
+        bound = load(block.bounds + channel * block.pitch + vector * LANES)
+        may_be_whole = doubts.x_fractions[channel] == 0
+        if is_first and not may_be_whole and not is_missing(less_products(bound, doubts.least + channel, dy)):
             inputs ^= 1 << channel
-        elif is_first:
-            weigh_kernel(True, True, block, doubts, audit.staged + channel, dy, at, bound)
+            continue
+        most = weigh_kernel(is_first, block, doubts, audit.staged + channel, dy,
+                            channel * doubts.taps * block.pitch + vector * LANES, bound)
+        if may_be_whole:
+            most = at_least(most, select(equal(fraction, splat(0)), bound, splat(0)))
+        inputs ^= <Py_ssize_t>(not is_missing(most)) << channel
     doubts.inputs[vector] = inputs
 
 
@@ -179,16 +144,23 @@ cdef bint weigh_sample(const Pass* p, const Audit* audit, const Block* block, Do
                        bint is_first) noexcept nogil:
     """Returns whether doubts remain."""
     cdef Window window = sample_window(&p.window)
-    cdef Py_ssize_t i, left = 0
-    cdef vec fractions = doubts.x_fractions
+    cdef Py_ssize_t i, tap, left = 0
+    cdef vec fractions = splat(0) if is_first else load(doubts.x_fractions), least, size
+    cdef real* x
     if pixels.count[WIDTH] < SAMPLE:
         memset(audit.staged, 0, doubts.taps * SAMPLE * LANES * REAL_BYTES)
         memset(audit.dy, 0, SAMPLE * block.pitch * REAL_BYTES)
     stage_input(p, &window, block, pixels, audit.staged)
     copy_dy(p, block, pixels[0], 0, block.pitch, audit.dy)
-    for i in range(doubts.taps * SAMPLE):
-        store(audit.staged + i * LANES, take_size(audit.staged + i * LANES, &fractions))
-    doubts.x_fractions = fractions
+    for i in range(SAMPLE):
+        least = splat(INFINITY)
+        for tap in range(doubts.taps):
+            x = audit.staged + (tap * SAMPLE + i) * LANES
+            size = take_size(x, &fractions)
+            store(x, size)
+            least = at_most(least, size)
+        store(doubts.least + i * LANES, least)
+    store(doubts.x_fractions, fractions)
     for i in range(doubts.vectors):
         if is_first:
             weigh_vector(True, audit, block, doubts, i)
@@ -218,7 +190,7 @@ cdef bint dispel_doubts(const Pass* p, const Audit* audit, const Block* block, D
         index = index * ceil_div(audit.pixels[axis], size[axis]) + (audit.pixels[axis] - 1) // 2 // size[axis]
     cdef Py_ssize_t count = count_boxes(audit, size), step = scattering_step(count)
     cdef Box pixels
-    for i in range(min(count, <Py_ssize_t>(6 * sqrt(count)))):
+    for i in range(min(count, <Py_ssize_t>(4 * sqrt(count)))):
         pixels = find_box(audit, size, index)
         if not weigh_sample(p, audit, block, doubts, &pixels, i == 0):
             return True
@@ -275,14 +247,15 @@ cdef void check_block(const Pass* p, const Audit* audit, const Block* block) noe
     cdef Doubts doubts
     cdef Py_ssize_t i
     cdef Box band
+    cdef real* last = block.bounds + block.pitch - LANES
     doubts.taps, doubts.vectors, doubts.inputs = count_taps(&p.window), block.pitch // LANES, audit.tables
-    doubts.fractions, doubts.bounds = audit.work, audit.work + block.pitch
-    doubts.missing, doubts.x_fractions = doubts.bounds + LANES * block.pitch, splat(0)
+    doubts.fractions, doubts.missing = audit.work, audit.work + block.pitch
     # A sum that one product dominates absorbs the others with a rounding each, which few points do not cover.
     doubts.own_share = 1.0 / 4 if count_points(audit.lines) > 16 else 1.0 / 16
     for i in range(doubts.vectors):
         doubts.inputs[i] = (1 << block.inputs) - 1
-    set_bounds(p, audit, block, doubts.bounds)
+    for i in range(block.inputs):  # the lanes past the last output hold anything
+        store(last + i * block.pitch, load_some(last + i * block.pitch, block.outputs + LANES - block.pitch))
     if not dispel_doubts(p, audit, block, &doubts):
         for i in range(count_boxes(audit, audit.band)):
             band = find_box(audit, audit.band, i)

@@ -5,7 +5,7 @@ from libc.string cimport memset
 
 from fastconv._kernels.simd cimport (
     LANES, REAL_BYTES, absolute, any_lane, at_least, at_most, equal, ivec, lane, less, less_equal, load, nearest, real,
-    select, splat, store, vec,
+    select, splat, store, store_some, transpose, vec,
 )
 from fastconv._kernels.team cimport Team, borrow_scratch, read_team, return_scratch, spread
 from fastconv._kernels.tensor cimport ceil_div, round_up
@@ -80,6 +80,30 @@ cdef vec judge_filters(const Survey* s, const real* w, const real* tap_sums, vec
     return select(is_used, splat(1) / total, splat(0))
 
 
+cdef void find_shares(const Survey* s, const real* factors, const real* sizes, Py_ssize_t first,
+                      real* shares) noexcept nogil:
+    """The least and the largest share of a filter that each of one vector of channels has."""
+    cdef vec low[16]
+    cdef vec high[16]
+    cdef vec factor, unused, share
+    cdef Py_ssize_t vector, left = s.channels - first
+    cdef int i
+    for i in range(LANES):
+        low[i], high[i] = splat(1), splat(0)
+    for vector in range(s.panel // LANES):
+        factor = load(factors + vector * LANES)
+        unused = select(equal(factor, splat(0)), splat(1), splat(0))
+        for i in range(LANES):
+            share = factor * load(sizes + (first + min(i, left - 1)) * s.panel + vector * LANES)
+            low[i], high[i] = at_most(low[i], share + unused), at_least(high[i], share)
+    transpose(low)
+    transpose(high)
+    for i in range(1, LANES):
+        low[0], high[0] = at_most(low[0], low[i]), at_least(high[0], high[i])
+    store_some(shares + first, low[0], left)
+    store_some(shares + s.channels + first, high[0], left)
+
+
 cdef void survey_panel(const void* context, Py_ssize_t task, char* scratch) noexcept nogil:
     """Scratch has a row of the panel's width for `factors`, for each tap and for each channel."""
     cdef const Survey* s = <const Survey*>context
@@ -89,8 +113,6 @@ cdef void survey_panel(const void* context, Py_ssize_t task, char* scratch) noex
     cdef real* tap_sums = factors + panel
     cdef real* sizes = tap_sums + s.taps * panel
     cdef Findings* found = <Findings*>(s.findings + task * s.step)
-    cdef real* shares = <real*>(found + 1)
-    cdef vec low, high, factor, share
     memset(scratch, 0, (1 + s.taps) * panel * REAL_BYTES)
     for channel in range(s.channels):
         for vector in range(vectors):
@@ -105,13 +127,8 @@ cdef void survey_panel(const void* context, Py_ssize_t task, char* scratch) noex
     for vector in range(vectors):
         at = vector * LANES
         store(factors + at, judge_filters(s, w + at, tap_sums + at, load(factors + at), found))
-    for channel in range(s.channels):
-        low, high = splat(1), splat(0)
-        for vector in range(vectors):
-            factor = load(factors + vector * LANES)
-            share = factor * load(sizes + channel * panel + vector * LANES)
-            low, high = at_most(low, select(equal(factor, splat(0)), splat(1), share)), at_least(high, share)
-        shares[channel], shares[s.channels + channel] = least_lane(low), -least_lane(-high)
+    for vector in range(ceil_div(s.channels, LANES)):
+        find_shares(s, factors, sizes, vector * LANES, <real*>(found + 1))
 
 
 cdef void write_profile(const Survey* s, const real* findings, Py_ssize_t panels, real terms,

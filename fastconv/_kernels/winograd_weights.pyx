@@ -1,10 +1,12 @@
 """The weight gradient with Winograd's transforms: x and dy go to the points, where their products are summed."""
 
+from libc.string cimport memset
+
 from fastconv._kernels.ahead cimport Ahead
 from fastconv._kernels.copy cimport channels_last, copy_t, stage_t, window_over
 from fastconv._kernels.gemm cimport Product, clear_product, multiply_in_passes, multiply_t
 from fastconv._kernels.partials cimport Pass, Share, add_columns, biases_of, sums_tensor, weights_of
-from fastconv._kernels.simd cimport LANES, real, sibling, store, vec
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, real, sibling, store, vec
 from fastconv._kernels.tensor cimport (
     AXES, BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, pixels_in, round_up,
 )
@@ -17,7 +19,7 @@ from fastconv._kernels.transforms cimport (
     MOST_CELLS, MOST_POINTS, OUTPUT_GRADIENT, WEIGHT_GRADIENT, Cells, columns_from_points, line_from_points,
 )
 from fastconv._kernels.window cimport ZEROS, Window, count_taps
-from fastconv._kernels.winograd_audit cimport Audit, Block, audit_t
+from fastconv._kernels.winograd_audit cimport Audit, Block, audit_t, list_gains, raise_bound
 
 cdef multiply_t multiply = <multiply_t>sibling(__name__, "gemm", "multiply")
 cdef copy_t copy = <copy_t>sibling(__name__, "copy", "copy")
@@ -104,7 +106,7 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* s
 
 
 cdef inline void to_taps(int height_points, int points, int square, const Grid* grid, const real* sums,
-                         real* taps) noexcept nogil:
+                         real* taps, const real* gains, real* bounds) noexcept nogil:
     cdef vec middle[MOST_CELLS * MOST_POINTS]
     cdef vec line[MOST_CELLS]
     cdef Cells cells = cells_of(square, grid)
@@ -112,8 +114,9 @@ cdef inline void to_taps(int height_points, int points, int square, const Grid* 
     cdef int i, j
     for channel in range(grid.planes):
         for vector in range(grid.vectors):
-            columns_from_points(WEIGHT_GRADIENT, height_points, points, cells.rows,
-                                sums + channel * outputs + vector * LANES, grid.point_step, middle)
+            at = channel * outputs + vector * LANES
+            raise_bound(height_points * points, sums + at, grid.point_step, gains, bounds + at)
+            columns_from_points(WEIGHT_GRADIENT, height_points, points, cells.rows, sums + at, grid.point_step, middle)
             for i in range(1 if height_points == 1 else cells.present_rows):
                 line_from_points(WEIGHT_GRADIENT, points, cells.columns, middle + i * points, line, 1)
                 at = channel * grid.depth_step + vector * LANES + i * grid.height.step
@@ -122,19 +125,19 @@ cdef inline void to_taps(int height_points, int points, int square, const Grid* 
                         store(taps + at + j * grid.width.step, line[j])
 
 
-cdef void taps_of(const Grid* upright, const real* sums, real* taps) noexcept nogil:
-    """Set one term's taps in [input, tap, output], for the inputs that are the grid's planes."""
+cdef void taps_of(const Grid* upright, const real* sums, real* taps, const real* gains, real* bounds) noexcept nogil:
+    """Set one term's taps in [input, tap, output], and raise their bounds. The inputs are the grid's planes."""
     cdef Grid grid = turned(upright)
     if grid.height.points == 6 and is_square(&grid, 3):
-        to_taps(6, 6, 3, &grid, sums, taps)
+        to_taps(6, 6, 3, &grid, sums, taps, gains, bounds)
     elif grid.height.points == 6:
-        to_taps(6, 6, 0, &grid, sums, taps)
+        to_taps(6, 6, 0, &grid, sums, taps, gains, bounds)
     elif grid.height.points == 4:
-        to_taps(4, 4, 0, &grid, sums, taps)
+        to_taps(4, 4, 0, &grid, sums, taps, gains, bounds)
     elif grid.width.points == 6:
-        to_taps(1, 6, 0, &grid, sums, taps)
+        to_taps(1, 6, 0, &grid, sums, taps, gains, bounds)
     else:
-        to_taps(1, 4, 0, &grid, sums, taps)
+        to_taps(1, 4, 0, &grid, sums, taps, gains, bounds)
 
 
 cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scratch) noexcept nogil:
@@ -148,22 +151,26 @@ cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scr
     cdef Grid grid
     cdef Block block
     block.outputs, block.pitch, block.taps = share.outputs, biases, <real*>(scratch + job.x_points)
-    block.point_step, block.part_step = job.sum_step, share.inputs * biases
+    block.bounds = block.taps + LANES * taps * biases
+    cdef real gains[MOST_POINTS * MOST_POINTS]
+    list_gains(job.lines, gains)
     cdef Audit audit
     audit.lines, audit.pixels, audit.band = <Line*>job.lines, <Py_ssize_t*>job.pixels, <Py_ssize_t*>job.band
     audit.panel, audit.pass_pixels, audit.tables = job.panel, job.pass_tiles, <Py_ssize_t*>(scratch + job.tables)
     audit.staged, audit.dy = <real*>(scratch + job.staged), <real*>(scratch + job.dy_points)
-    audit.work = block.taps + LANES * taps * biases
+    audit.work = block.bounds + LANES * biases
     grid.vectors, grid.depth_step, grid.point_step = biases // LANES, taps * biases, job.sum_step
     for group in range(share.group, share.group + share.groups):
         block.output = group * p.out_channels + share.output
         for i in range(ceil_div(share.inputs, LANES)):
             first = i * LANES
-            block.input, block.sums = group * p.in_channels + share.input + first, sums + (1 + first) * biases
+            block.input = group * p.in_channels + share.input + first
             block.inputs = grid.planes = min(<Py_ssize_t>LANES, share.inputs - first)
+            memset(block.bounds, 0, LANES * biases * REAL_BYTES)
             for term in range(p.window.axis[0].kernel * parts):
                 at = choose_taps(&grid, job.lines, p.window.axis, term, biases)
-                taps_of(&grid, block.sums + term // parts * plane + term % parts * block.part_step, block.taps + at)
+                taps_of(&grid, sums + term // parts * plane + (1 + term % parts * share.inputs + first) * biases,
+                        block.taps + at, gains, block.bounds)
             check_block(p, &audit, &block)
             box = weights_of(&p.window, block.output, share.outputs, share.input + first, block.inputs)
             source, target = sums_tensor(block.taps, &box, 1, taps * biases, biases), moved(&p.dw, box.start)
