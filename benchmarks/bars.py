@@ -22,11 +22,12 @@ from .cases import SUITE
 from .contest import describe
 from .entrants import Setup
 from .figures import Conditions, Figure
+from .guards import GUARD_BARS
 from .new_shapes import new_shapes
 from .options import add_measuring_options, chosen_effort, chosen_isa, names_among
 from .report import peer_lines
 
-BARS = {**core.BARS, **ADAPTER_BARS, "new-shapes": new_shapes, "balance": balance}
+BARS = {**core.BARS, **ADAPTER_BARS, **GUARD_BARS, "new-shapes": new_shapes, "balance": balance}
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -1,13 +1,14 @@
 """`Conv` and `ConvTranspose`: convolutions that own their weights and pack them once."""
 
 from collections.abc import Hashable
+from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._api import quantized_layers
-from fastconv._api.call import Call, Described, checked_bias
+from fastconv._api.call import VAST, Call, Described, checked_bias, flat
 from fastconv._api.dispatch import Request
 from fastconv._api.geometry import Options
 from fastconv._api.inputs import Array, as_array, as_dtype
@@ -26,9 +27,10 @@ from fastconv._api.window import Padding, PerAxis
 from fastconv._core import checks
 from fastconv._core.cache import BoundedCache
 from fastconv._core.quantized import Quantized
+from fastconv._core.settings import current
 from fastconv._kernels.arrays import fingerprint
 from fastconv._kernels.program import PostList
-from fastconv._planner import checked_method, circumstances
+from fastconv._planner import checked_method, circumstances, plan_for
 
 #: A call, its packed weights, and the layer's own post-ops as instructions and as kernels read them.
 Ready = tuple[Call, Any, Program, PostList | None]
@@ -47,7 +49,7 @@ class Layer:
     # With no __dict__, setting an option, which would have no effect, is an error.
     __slots__ = (
         "__weakref__", "_bias", "_dtype", "_integers", "_is_quantized", "_method", "_ops", "_options",
-        "_packs", "_quantized", "_ready", "_streaming", "_w", "_workers",
+        "_packs", "_quantized", "_ready", "_streaming", "_suits", "_w", "_workers",
     )  # fmt: skip
     _transposed: bool
 
@@ -78,6 +80,7 @@ class Layer:
         self._ready: BoundedCache[Hashable, Ready] = BoundedCache(32)
         self._packs: BoundedCache[Hashable, Any] = BoundedCache(4)
         self._quantized: BoundedCache[Hashable, Any] = BoundedCache(64)
+        self._suits: dict[tuple[str, str], bool] = {}
         self._streaming: tuple[Framing, Layer, Layer] | None = None
 
     @property
@@ -189,7 +192,20 @@ class Layer:
     def _described(self, x: Array, out: Array | None, shape: tuple[int, ...] | None = None) -> Described:
         """With `shape`, `x` gives only the type and the memory order."""
         geometry = self._options.geometry(as_array("x", x).shape if shape is None else shape)
-        return Described.of(geometry, x, self._w.dtype, self._dtype, out, self._method, self._workers, True)
+        own = Described.of(geometry, x, self._w.dtype, self._dtype, out, self._method, self._workers, True)
+        return own._replace(request=own.request._replace(method="direct")) if self._shuns(own) else own
+
+    def _shuns(self, described: Described) -> bool:
+        """Whether "auto" would choose a transform whose guards turn these weights down."""
+        problem, outputs = described.problem, prod(described.geometry.frame.shape(described.geometry.y))
+        if described.geometry.is_empty or outputs > VAST or current().chosen_method(self._method) != "auto":
+            return False
+        plan = plan_for(*described.request, measure=False)
+        key = plan.method, problem.dtype
+        if not plan._solver.direct and key not in self._suits:
+            w = flat(self._w, np.dtype(problem.dtype))
+            self._suits[key] = plan._solver.suits(problem, plan.config, plan._target, w)
+        return not self._suits.get(key, True)
 
     def _prepare(self, key: tuple[Hashable, Hashable], x: Array, out: Array | None) -> Ready:
         ready = self._ready_for(Call(self._described(x, out)))

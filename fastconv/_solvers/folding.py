@@ -138,6 +138,9 @@ class Folding(Solver[ConvProblem, Any]):
     def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
         return self.solver.least_cost(band_problem(problem, machine), machine)
 
+    def suits(self, problem: ConvProblem, config: Any, target: Target, w: Array) -> bool:
+        return self.solver.suits(band_problem(problem, target.machine), config, target, w)
+
     def cost(self, problem: ConvProblem, config: Any, machine: Machine) -> float:
         return self.solver.cost(band_problem(problem, machine), config, machine)
 

@@ -121,6 +121,15 @@ class Packer:
 
         return move
 
+    def fit_groups(self, packed: Array) -> list[bool]:
+        """For each profile in a pack, whether it lets any tile be transformed."""
+        fit = []
+        for at, piece, layout in zip(self.weights_at, self._pieces, self._panels, strict=False):
+            profiles = packed[at + layout.elements(piece.problem) :][: layout.profiles(piece.problem)]
+            if profiles.size:
+                fit += (profiles.reshape(piece.problem.groups, -1)[:, 0] > 0).tolist()
+        return fit
+
     def pack(self, w: Array, bias: Array | None) -> tuple[Array, Array | None]:
         if self._as_given:
             return w, bias

@@ -69,6 +69,10 @@ class Solver(ABC, Generic[P, C]):
         """A quick lower bound on `cost`. If another solver beats it, no config is worked out."""
         return 0.0
 
+    def suits(self, problem: P, config: C, target: Target, w: Any) -> bool:
+        """Whether a transform is of use on these flat weights. If not, a direct solver is quicker."""
+        return True
+
     @abstractmethod
     def cost(self, problem: P, config: C, machine: Machine) -> float:
         """Estimated cycles on one thread."""

@@ -12,12 +12,13 @@ from fastconv._heuristics.partials import MOST_PARTIALS
 from fastconv._heuristics.threads import ceil_div
 from fastconv._heuristics.tile_grid import Grid, grid_of
 from fastconv._heuristics.winograd import GradientConfig, WinogradConfig, WinogradShares, WinogradTiling
+from fastconv._solvers import pieces
 from fastconv._solvers.boxed import PACK_CYCLES, PACK_START_CYCLES, BoxedSolver, largest_piece
 from fastconv._solvers.neighbours import neighbours
-from fastconv._solvers.packing import Panels
+from fastconv._solvers.packing import Packer, Panels
 from fastconv._solvers.partials import PartialSolver, ShareKernel
 from fastconv._solvers.protocol import Target
-from fastconv._solvers.routine import Kernel
+from fastconv._solvers.routine import Array, Kernel
 
 #: With fewer channels in a group, the transforms cost more than they save.
 LEAST_CHANNELS = 4
@@ -104,6 +105,14 @@ class Winograd(BoxedSolver[WinogradConfig]):
     def cost(self, problem: ConvProblem, config: WinogradConfig, machine: Machine) -> float:
         """The mean box counts a tile at the edge by its outputs, but it takes the time of a whole one."""
         return max(super().cost(problem, config, machine), self.least_cost(problem, machine))
+
+    def suits(self, problem: ConvProblem, config: WinogradConfig, target: Target, w: Array) -> bool:
+        """Most groups and stride phases must pass the test of their weights."""
+        parts, plain = pieces.split(problem), config._replace(late_weights=1)
+        panels = [self.panels(part.problem, plain, target.machine) for part in parts]
+        packer = Packer(problem, parts, panels, target)
+        fit = packer.fit_groups(packer.pack(w, None)[0])
+        return 2 * sum(fit) >= len(fit)
 
     def choose(self, problem: ConvProblem, machine: Machine) -> WinogradConfig:
         return winograd.forward_config(problem, self.points, machine)

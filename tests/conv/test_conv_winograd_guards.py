@@ -184,3 +184,15 @@ def test_post_ops_reach_tiles_of_every_kind(isa, rng):
     options = {"padding": 1, "channels_last": True, "post": [fc.ops.add(addend), "relu"]}
     y = fc.conv(x, w, bias, method="winograd_4", **options)
     np.testing.assert_allclose(y, reference.conv(x, w, bias, **options), atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", [fc.Conv, fc.ConvTranspose])
+def test_a_layer_whose_weights_are_unfit_is_planned_on_a_direct_solver(kind, rng):
+    x, w = rng.standard_normal((1, 28, 28, 64), "f"), rng.standard_normal((64, 64, 3, 3), "f")
+
+    def method(w, **options):
+        return fc.explain(kind(w, padding=1, channels_last=True, **options), x).method
+
+    assert method(w).startswith("winograd")
+    assert method(np.rint(9 * w)) == method(np.triu(w)) == method(w, method="direct")
+    assert method(np.triu(w), method="winograd_4") == "winograd_4"
