@@ -276,13 +276,16 @@ class WinogradShares(ShareTiling):
         pitch = _cell_pitch(box[2], self.lanes, self.itemsize)
         whole, outputs = self.grid.whole(self.band), round_up(box[3], self.lanes)
         # Delivering and checking a block of taps takes over the same buffers.
-        sampled, checked = SAMPLE * self.lanes * self.taps, (self.lanes * (2 * self.taps + 1) + 1) * outputs
+        planes = self.lanes * (round_up(self.cells, self.lanes) + 1)
+        staged = max(self.cells * pitch + self.lanes, prod(whole) * self.panel, SAMPLE * self.lanes * self.taps)
+        checked = (self.lanes * (2 * self.taps + 1) + 1) * outputs
+        tables = 2 * prod(self.band[:3]) + (outputs + 2 * self.lanes + 1) * self.taps + outputs // self.lanes
         return lay_out(
             interleaved_window(self.grid.staged_problem, self.grid.runs, whole, pitch),
-            max(self.cells * pitch + self.lanes, prod(whole) * self.panel, sampled) * self.itemsize,
+            max(staged, planes) * self.itemsize,
             max(self.grid.points * x_step, checked) * self.itemsize,
-            max(self.grid.points * dy_step, SAMPLE * outputs) * self.itemsize,
-            POINTER * (2 * prod(self.band[:3]) + (2 * self.lanes + 1) * self.taps + outputs // self.lanes),
+            max(self.grid.points * dy_step, SAMPLE * outputs, planes) * self.itemsize,
+            POINTER * tables,
         )
 
     def band_cycles(self, box: Box) -> float:

@@ -3,17 +3,17 @@
 from libc.math cimport INFINITY, sqrt
 from libc.string cimport memset
 
-from fastconv._kernels.copy cimport channels_last, copy_t, stage_t
+from fastconv._kernels.copy cimport channels_last, copy_t, planar, stage_t, window_over
 from fastconv._kernels.gemm cimport Product, clear_product, multiply_in_passes, multiply_t
 from fastconv._kernels.partials cimport list_lines
 from fastconv._kernels.simd cimport (
-    LANES, REAL_BYTES, absolute, any_lane, at_least, at_most, equal, less, load, load_some, nearest, select, sibling,
-    splat, store, vec,
+    LANES, REAL_BYTES, absolute, any_lane, at_least, at_most, equal, lane, lane_sum, less, load, load_some, nearest,
+    select, sibling, splat, store, vec,
 )
 from fastconv._kernels.team cimport fetch_add
-from fastconv._kernels.tensor cimport AXES, CHANNEL, WIDTH, Box, Tensor, ceil_div, moved
+from fastconv._kernels.tensor cimport AXES, CHANNEL, WIDTH, Box, Tensor, ceil_div, moved, pixels_in
 from fastconv._kernels.tile_grid cimport count_points
-from fastconv._kernels.window cimport Window, count_taps, list_taps, output_step, region_of
+from fastconv._kernels.window cimport Axis, Window, count_taps, list_taps, output_step, region_of
 
 cdef multiply_t multiply = <multiply_t>sibling(__name__, "gemm", "multiply")
 cdef copy_t copy = <copy_t>sibling(__name__, "copy", "copy")
@@ -21,12 +21,17 @@ cdef stage_t stage = <stage_t>sibling(__name__, "copy", "stage")
 cdef real ZERO = 0
 cdef Py_ssize_t redone = 0
 
+cdef extern from * nogil:
+    int lowest_bit "__builtin_ctz"(unsigned bits)
+
 cdef enum:
+    SINGLE_COST = 4  # of a tap that is summed by itself, over one on the GEMM tile
     SAMPLE = 8  # neighbouring pixels that are taken at a time. `SAMPLE` of the heuristics mirrors it.
 
 cdef struct Doubts:
     Py_ssize_t taps, vectors
     Py_ssize_t* inputs  # for each vector of outputs, a bit for each input whose kernels are in doubt
+    Py_ssize_t* singles  # [vector, input, tap]: a bit for each output that is summed by itself
     real* missing       # [input, tap, output]: what is yet to be found of the bounds
     real* fractions     # [output]: the farthest that dy was from a whole number
     real x_fractions[16]
@@ -190,7 +195,7 @@ cdef bint dispel_doubts(const Pass* p, const Audit* audit, const Block* block, D
         index = index * ceil_div(audit.pixels[axis], size[axis]) + (audit.pixels[axis] - 1) // 2 // size[axis]
     cdef Py_ssize_t count = count_boxes(audit, size), step = scattering_step(count)
     cdef Box pixels
-    for i in range(min(count, <Py_ssize_t>(4 * sqrt(count)))):
+    for i in range(min(count, 2 + <Py_ssize_t>(sqrt(count) / 3))):
         pixels = find_box(audit, size, index)
         if not weigh_sample(p, audit, block, doubts, &pixels, i == 0):
             return True
@@ -209,10 +214,10 @@ cdef Py_ssize_t list_doubts(const Pass* p, const Block* block, Py_ssize_t inputs
     return rows
 
 
-cdef void sum_band(const Pass* p, const Audit* audit, const Block* block, const Doubts* doubts, const Box* band,
+cdef void sum_kernels(const Pass* p, const Audit* audit, const Block* block, const Doubts* doubts, const Box* band,
                    bint is_first) noexcept nogil:
-    """Neighbouring vectors with the same doubts share a panel."""
-    cdef Py_ssize_t* taps = doubts.inputs + doubts.vectors
+    """Add a band to the kernels in doubt. Neighbouring vectors with the same doubts share a panel."""
+    cdef Py_ssize_t* taps = doubts.singles + doubts.vectors * LANES * doubts.taps
     cdef Py_ssize_t* a_rows = taps + list_taps(&p.window, p.window.axis[2].kernel, taps)
     cdef Py_ssize_t* c_rows = a_rows + LANES * doubts.taps
     cdef Py_ssize_t* x_lines = c_rows + LANES * doubts.taps
@@ -243,23 +248,115 @@ cdef void sum_band(const Pass* p, const Audit* audit, const Block* block, const 
         first = end
 
 
+cdef Py_ssize_t mark_singles(const Block* block, const Doubts* doubts, Py_ssize_t vector, Py_ssize_t channel,
+                             Py_ssize_t* singles) noexcept nogil:
+    """Mark the taps in doubt of one input and one vector of outputs, and count them."""
+    cdef Py_ssize_t first = channel * doubts.taps * block.pitch + vector * LANES, tap, count = 0
+    cdef vec bound = load(block.bounds + channel * block.pitch + vector * LANES), fraction = splat(0), whole, bits
+    cdef int i
+    for tap in range(doubts.taps):
+        take_size(block.taps + first + tap * block.pitch, &fraction)
+    whole = select(less(fraction, splat(0.01) * bound) & equal(load(doubts.fractions + vector * LANES), splat(0)),
+                   splat(doubts.x_fractions[channel] == 0), splat(0))
+    for tap in range(doubts.taps):
+        bits, singles[tap] = at_least(whole, load(doubts.missing + first + tap * block.pitch)), 0
+        for i in range(LANES if is_missing(bits) else 0):
+            singles[tap] |= <Py_ssize_t>(lane(bits, i) > 0) << i
+            count += lane(bits, i) > 0
+    return count
+
+
+cdef Py_ssize_t single_out(const Pass* p, const Block* block, Doubts* doubts) noexcept nogil:
+    """Where few taps of a vector of kernels are in doubt, they alone are summed again. Returns how many those are."""
+    cdef const Axis* axes = &p.window.axis[0]
+    cdef bint is_dense = axes[0].stride == axes[1].stride == axes[2].stride == 1
+    cdef Py_ssize_t vector, channel, count, total = 0
+    cdef Py_ssize_t* singles
+    memset(doubts.singles, 0, doubts.vectors * LANES * doubts.taps * sizeof(Py_ssize_t))
+    for vector in range(doubts.vectors):
+        for channel in range(block.inputs):
+            if doubts.inputs[vector] >> channel & 1:
+                singles = doubts.singles + (vector * LANES + channel) * doubts.taps
+                count = mark_singles(block, doubts, vector, channel, singles)
+                if count * SINGLE_COST <= is_dense * LANES * doubts.taps:
+                    doubts.inputs[vector] ^= 1 << channel
+                    total += count
+                else:
+                    memset(singles, 0, doubts.taps * sizeof(Py_ssize_t))
+    return total
+
+
+cdef inline real dot(const real* a, const real* b, Py_ssize_t vectors) noexcept nogil:
+    cdef vec even = splat(0), odd = splat(0)
+    cdef Py_ssize_t pair
+    for pair in range(vectors // 2):
+        even += load(a + 2 * pair * LANES) * load(b + 2 * pair * LANES)
+        odd += load(a + (2 * pair + 1) * LANES) * load(b + (2 * pair + 1) * LANES)
+    if vectors % 2:
+        even += load(a + (vectors - 1) * LANES) * load(b + (vectors - 1) * LANES)
+    return lane_sum(even + odd)
+
+
+cdef void sum_singles(const Pass* p, const Audit* audit, const Block* block, const Doubts* doubts, const Box* band,
+                      bint is_first) noexcept nogil:
+    """Add a band to single taps. Each channel of dy is staged as one of x is, with zeros in place of the halo."""
+    cdef Box region = region_of(&p.window, band), pixels = band[0]
+    cdef Tensor target = planar(audit.dy, region.count, region.count[WIDTH]), source
+    cdef Py_ssize_t vectors = ceil_div(pixels_in(&region), LANES), vector, channel, tap, bits, output
+    target.step[CHANNEL] = vectors * LANES * REAL_BYTES
+    cdef Window window = window_over(&p.window, &target)
+    cdef Py_ssize_t* taps = doubts.singles + doubts.vectors * LANES * doubts.taps
+    cdef const Py_ssize_t* singles = doubts.singles
+    cdef real* sums
+    cdef bint is_staged
+    vectors = ceil_div(pixels_in(&region) - taps[list_taps(&window, window.axis[2].kernel, taps) - 1], LANES)
+    memset(audit.staged, 0, (block.inputs * window.channel_step + LANES) * REAL_BYTES)
+    memset(audit.dy, 0, LANES * window.channel_step * REAL_BYTES)
+    stage_input(p, &window, block, band, audit.staged)
+    for vector in range(doubts.vectors):
+        pixels.start[CHANNEL] = block.output + vector * LANES
+        pixels.count[CHANNEL] = min(<Py_ssize_t>LANES, block.outputs - vector * LANES)
+        source, is_staged = moved(&p.dy, pixels.start), False
+        for channel in range(LANES):
+            for tap in range(doubts.taps):
+                bits, sums = singles[tap], block.taps + (channel * doubts.taps + tap) * block.pitch + vector * LANES
+                if bits and not is_staged:
+                    copy(&target, &source, pixels.count)
+                    is_staged = True
+                while bits:
+                    output, bits = lowest_bit(bits), bits & bits - 1
+                    sums[output] = (0 if is_first else sums[output]) + dot(
+                        audit.staged + channel * window.channel_step + taps[tap],
+                        audit.dy + output * window.channel_step, vectors)
+            singles += doubts.taps
+
+
 cdef void check_block(const Pass* p, const Audit* audit, const Block* block) noexcept nogil:
     cdef Doubts doubts
     cdef Py_ssize_t i
     cdef Box band
     cdef real* last = block.bounds + block.pitch - LANES
     doubts.taps, doubts.vectors, doubts.inputs = count_taps(&p.window), block.pitch // LANES, audit.tables
+    doubts.singles = audit.tables + doubts.vectors
     doubts.fractions, doubts.missing = audit.work, audit.work + block.pitch
     # A sum that one product dominates absorbs the others with a rounding each, which few points do not cover.
-    doubts.own_share = 1.0 / 4 if count_points(audit.lines) > 16 else 1.0 / 16
+    doubts.own_share = 1.0 / 2 if count_points(audit.lines) > 16 else 1.0 / 16
     for i in range(doubts.vectors):
         doubts.inputs[i] = (1 << block.inputs) - 1
     for i in range(block.inputs):  # the lanes past the last output hold anything
         store(last + i * block.pitch, load_some(last + i * block.pitch, block.outputs + LANES - block.pitch))
-    if not dispel_doubts(p, audit, block, &doubts):
-        for i in range(count_boxes(audit, audit.band)):
-            band = find_box(audit, audit.band, i)
-            sum_band(p, audit, block, &doubts, &band, i == 0)
+    if dispel_doubts(p, audit, block, &doubts):
+        return
+    cdef Py_ssize_t singles = single_out(p, block, &doubts), kernels = 0
+    for i in range(doubts.vectors):
+        kernels |= doubts.inputs[i]
+    fetch_add(&redone, singles)
+    for i in range(count_boxes(audit, audit.band)):
+        band = find_box(audit, audit.band, i)
+        if kernels:
+            sum_kernels(p, audit, block, &doubts, &band, i == 0)
+        if singles:
+            sum_singles(p, audit, block, &doubts, &band, i == 0)
 
 
 def summed_directly():

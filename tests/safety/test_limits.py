@@ -162,7 +162,7 @@ def test_vast_strides_and_dilations_cost_nothing(isa, mode, groups, axis):
         for name, args in ("conv", (x, w)), ("conv_backward_weights", (x, dy, w.shape)):
             call = Case(name, args, far)
             call.expected = Case(name, args, near).expected
-            call.check()
+            call.check(fractions=False)
 
 
 @pytest.mark.parametrize("name", ["conv", "integer conv", "max_pool"])

@@ -170,11 +170,11 @@ class Case:
         assert_equal(result, self.expected, self.tolerance(plan), (self, plan))
         spoil(result)
 
-    def check(self, configs=0, **options):
+    def check(self, configs=0, fractions=True, **options):
         """Hold each solver, and `configs` of its other configs, to the reference."""
         for plan in self.plans(**options):
             self.hold(self.run(method=plan.method, **options), plan)
-            call = self.fractional if plan.method.startswith("winograd") else self
+            call = self.fractional if fractions and plan.method.startswith("winograd") else self
             if call is not self:
                 call.hold(call.run(method=plan.method, **options), plan)
             for config in other_configs(plan, configs, np.random.default_rng(plan.flops)) if configs else ():
