@@ -277,7 +277,9 @@ class WinogradShares(ShareTiling):
         whole, outputs = self.grid.whole(self.band), round_up(box[3], self.lanes)
         # Delivering and checking a block of taps takes over the same buffers.
         planes = self.lanes * (round_up(self.cells, self.lanes) + 1)
-        staged = max(self.cells * pitch + self.lanes, prod(whole) * self.panel, SAMPLE * self.lanes * self.taps)
+        staged = max(
+            self.cells * pitch + self.lanes, prod(whole) * self.panel, SAMPLE * self.lanes * self.taps
+        )
         checked = (self.lanes * (2 * self.taps + 1) + 1) * outputs
         tables = 2 * prod(self.band[:3]) + (outputs + 2 * self.lanes + 1) * self.taps + outputs // self.lanes
         return lay_out(

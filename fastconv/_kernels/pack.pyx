@@ -1,6 +1,6 @@
 """Packs weights into the panels that tiles read."""
 
-from fastconv._kernels.simd cimport LANES, load, load_part, real, store, transpose, vec
+from fastconv._kernels.simd cimport LANES, load, load_part, prefetch, real, store, transpose, vec
 from fastconv._kernels.team cimport Team, read_team, spread
 
 cdef enum:
@@ -57,6 +57,7 @@ cdef void short_runs(const Packing* p, const real* w, Py_ssize_t spacing, real* 
     for channel in range(p.channels):
         for i in range(LANES):
             block[i] = load_part(w + channel * p.channel_step + i * spacing, p.tap_span)
+            prefetch(w + (channel + 4) * p.channel_step + i * spacing)  # too far apart for the CPU to foresee
         transpose(block)
         for i in range(LANES):
             store(turned + i * LANES, block[i])

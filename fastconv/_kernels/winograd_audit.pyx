@@ -7,8 +7,8 @@ from fastconv._kernels.copy cimport channels_last, copy_t, planar, stage_t, wind
 from fastconv._kernels.gemm cimport Product, clear_product, multiply_in_passes, multiply_t
 from fastconv._kernels.partials cimport list_lines
 from fastconv._kernels.simd cimport (
-    LANES, REAL_BYTES, absolute, any_lane, at_least, at_most, equal, lane, lane_sum, less, load, load_some, nearest,
-    select, sibling, splat, store, vec,
+    BLOCK_LANES, LANES, REAL_BYTES, absolute, any_lane, at_least, at_most, equal, even_blocks, ivec, lane, less,
+    load, load_some, nearest, odd_blocks, select, sibling, splat, store, vec, zip_high, zip_low,
 )
 from fastconv._kernels.team cimport fetch_add
 from fastconv._kernels.tensor cimport AXES, CHANNEL, WIDTH, Box, Tensor, ceil_div, moved, pixels_in
@@ -20,9 +20,12 @@ cdef copy_t copy = <copy_t>sibling(__name__, "copy", "copy")
 cdef stage_t stage = <stage_t>sibling(__name__, "copy", "stage")
 cdef real ZERO = 0
 cdef Py_ssize_t redone = 0
+cdef real LANE_BITS[16]
+LANE_BITS[:] = [1 << i for i in range(16)]
 
 cdef extern from * nogil:
     int lowest_bit "__builtin_ctz"(unsigned bits)
+    int count_bits "__builtin_popcount"(unsigned bits)
 
 cdef enum:
     SINGLE_COST = 4  # of a tap that is summed by itself, over one on the GEMM tile
@@ -195,7 +198,7 @@ cdef bint dispel_doubts(const Pass* p, const Audit* audit, const Block* block, D
         index = index * ceil_div(audit.pixels[axis], size[axis]) + (audit.pixels[axis] - 1) // 2 // size[axis]
     cdef Py_ssize_t count = count_boxes(audit, size), step = scattering_step(count)
     cdef Box pixels
-    for i in range(min(count, 2 + <Py_ssize_t>(sqrt(count) / 3))):
+    for i in range(min(count, 3 + <Py_ssize_t>(sqrt(count) / 3))):
         pixels = find_box(audit, size, index)
         if not weigh_sample(p, audit, block, doubts, &pixels, i == 0):
             return True
@@ -248,21 +251,29 @@ cdef void sum_kernels(const Pass* p, const Audit* audit, const Block* block, con
         first = end
 
 
+cdef inline real folded(vec v) noexcept nogil:
+    """The sum of the lanes, in few steps."""
+    cdef int _
+    for _ in range(BLOCK_LANES // 2):
+        v = zip_low(v, v) + zip_high(v, v)
+    for _ in range(LANES // BLOCK_LANES // 2):
+        v = even_blocks(v, v) + odd_blocks(v, v)
+    return lane(v, 0)
+
+
 cdef Py_ssize_t mark_singles(const Block* block, const Doubts* doubts, Py_ssize_t vector, Py_ssize_t channel,
                              Py_ssize_t* singles) noexcept nogil:
     """Mark the taps in doubt of one input and one vector of outputs, and count them."""
     cdef Py_ssize_t first = channel * doubts.taps * block.pitch + vector * LANES, tap, count = 0
-    cdef vec bound = load(block.bounds + channel * block.pitch + vector * LANES), fraction = splat(0), whole, bits
-    cdef int i
+    cdef vec bound = load(block.bounds + channel * block.pitch + vector * LANES), fraction = splat(0), whole, missing
     for tap in range(doubts.taps):
         take_size(block.taps + first + tap * block.pitch, &fraction)
-    whole = select(less(fraction, splat(0.01) * bound) & equal(load(doubts.fractions + vector * LANES), splat(0)),
-                   splat(doubts.x_fractions[channel] == 0), splat(0))
+    cdef ivec is_whole = less(fraction, splat(0.01) * bound) & equal(load(doubts.fractions + vector * LANES), splat(0))
+    whole = select(is_whole, splat(doubts.x_fractions[channel] == 0), splat(0))
     for tap in range(doubts.taps):
-        bits, singles[tap] = at_least(whole, load(doubts.missing + first + tap * block.pitch)), 0
-        for i in range(LANES if is_missing(bits) else 0):
-            singles[tap] |= <Py_ssize_t>(lane(bits, i) > 0) << i
-            count += lane(bits, i) > 0
+        missing = at_least(whole, load(doubts.missing + first + tap * block.pitch))
+        singles[tap] = <Py_ssize_t>folded(select(less(splat(0), missing), load(LANE_BITS), splat(0)))
+        count += count_bits(singles[tap])
     return count
 
 
@@ -294,7 +305,7 @@ cdef inline real dot(const real* a, const real* b, Py_ssize_t vectors) noexcept 
         odd += load(a + (2 * pair + 1) * LANES) * load(b + (2 * pair + 1) * LANES)
     if vectors % 2:
         even += load(a + (vectors - 1) * LANES) * load(b + (vectors - 1) * LANES)
-    return lane_sum(even + odd)
+    return folded(even + odd)
 
 
 cdef void sum_singles(const Pass* p, const Audit* audit, const Block* block, const Doubts* doubts, const Box* band,

@@ -54,13 +54,18 @@ cdef inline vec across_blocks(bint add, vec* rows) noexcept nogil:
     return rows[0]
 
 
-cdef inline void add_channels(bint is_tail, const real** cells, Py_ssize_t at, Py_ssize_t channels,
+cdef inline void add_channels(bint in_full, bint is_tail, const real** cells, Py_ssize_t at, Py_ssize_t channels,
                               const real* profile, vec* sums, vec* terms) noexcept nogil:
-    cdef vec low = load(surest(profile) + at), high = load(largest(profile, channels) + at), size
+    """Unless `in_full`, the first of `terms` stands for all cells."""
+    cdef vec low = load(surest(profile) + at), high = load(largest(profile, channels) + at), size, most = splat(0)
     cdef int i
     for i in range(BLOCK_LANES):
         size = absolute(load_part(cells[i] + at, channels - at) if is_tail else load(cells[i] + at))
-        sums[i], terms[i] = multiply_add(sums[i], size, low), at_least(terms[i], size * high)
+        sums[i], most = multiply_add(sums[i], size, low), at_least(most, size) if i else size
+        if in_full:
+            terms[i] = at_least(terms[i], size * high)
+    if not in_full:
+        terms[0] = at_least(terms[0], most * high)
 
 
 cdef inline void measure_cells(bint in_full, const real* first, Py_ssize_t step, Py_ssize_t count, Py_ssize_t channels,
@@ -82,16 +87,14 @@ cdef inline void measure_cells(bint in_full, const real* first, Py_ssize_t step,
             cells[i] = first + min(block * BLOCK_LANES + i, count - 1) * step
         at = 0
         while at + LANES <= channels:
-            add_channels(False, cells, at, channels, profile, sums, terms)
+            add_channels(in_full, False, cells, at, channels, profile, sums, terms)
             at += LANES
         if at < channels:
-            add_channels(True, cells, at, channels, profile, sums, terms)
+            add_channels(in_full, True, cells, at, channels, profile, sums, terms)
         block_sums[block] = within_blocks(True, sums)
         if in_full:
             block_terms[block] = within_blocks(False, terms)
         else:
-            for i in range(1, BLOCK_LANES):
-                terms[0] = at_least(terms[0], terms[i])
             extremes.term = at_least(extremes.term, terms[0])
     cdef vec total = across_blocks(True, block_sums), peak = select(is_nan(total), splat(INFINITY), total), term
     store_some(maps.sums, total, count)
