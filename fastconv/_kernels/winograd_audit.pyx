@@ -218,7 +218,7 @@ cdef Py_ssize_t list_doubts(const Pass* p, const Block* block, Py_ssize_t inputs
 
 
 cdef void sum_kernels(const Pass* p, const Audit* audit, const Block* block, const Doubts* doubts, const Box* band,
-                   bint is_first) noexcept nogil:
+                      bint is_first) noexcept nogil:
     """Add a band to the kernels in doubt. Neighbouring vectors with the same doubts share a panel."""
     cdef Py_ssize_t* taps = doubts.singles + doubts.vectors * LANES * doubts.taps
     cdef Py_ssize_t* a_rows = taps + list_taps(&p.window, p.window.axis[2].kernel, taps)
