@@ -5,7 +5,8 @@ from libc.string cimport memset
 from fastconv._kernels.ahead cimport Ahead, fetch_later, fetch_next_input
 from fastconv._kernels.copy cimport channels_last, elements, row_of, stage_t
 from fastconv._kernels.finish cimport Epilogue, epilogue_of, finish_t, writes_directly
-from fastconv._kernels.gemm cimport START_C, Product, clear_product, multiply_in_passes, multiply_t
+from fastconv._kernels.gemm cimport START_C, START_ZERO, Product, clear_product, multiply_t
+from fastconv._kernels.long_sums cimport LONGEST_CHAIN, multiply_in_blocks
 from fastconv._kernels.grouped cimport each_group
 from fastconv._kernels.program cimport Call
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, real, sibling
@@ -226,7 +227,8 @@ cdef void multiply_plain(const Call* call, const Product* whole, const real* w, 
                 multiply(&p)
                 if job.far_weights:
                     p.b_next += p.depth * p.next_step
-            p.start_kind = START_C
+            p.accumulate = whole.taps * parts * job.in_channels > LONGEST_CHAIN
+            p.start_kind = START_ZERO if p.accumulate else START_C
 
 
 cdef void multiply_transformed(const Job* job, Product* p, const real* w, char* scratch) noexcept nogil:
@@ -237,7 +239,7 @@ cdef void multiply_transformed(const Job* job, Product* p, const real* w, char* 
         p.b = w + point * p.taps * p.depth * job.panel
         p.c = <real*>(scratch + job.products) + point * job.product_step
         p.b_next = p.b if job.far_weights else NULL
-        multiply_in_passes(multiply, p, max(1, job.depth_block // p.depth), job.depth_block)
+        multiply_in_blocks(multiply, p, max(1, job.depth_block // p.depth), job.depth_block, 1)
 
 
 cdef void judge_tiles(const Call* call, const Input* x, const Box* outputs, Py_ssize_t tiles, Py_ssize_t group,

@@ -7,7 +7,6 @@ from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._heuristics import bounds, winograd
 from fastconv._heuristics.boxes import Box, Layout
-from fastconv._heuristics.long_sums import LONGEST_CHAIN
 from fastconv._heuristics.partials import MOST_PARTIALS
 from fastconv._heuristics.threads import ceil_div
 from fastconv._heuristics.tile_grid import Grid, grid_of
@@ -25,8 +24,8 @@ LEAST_CHANNELS = 4
 #: A run of tiles is staged and transformed whole, so its size is bounded.
 MOST_CELLS = 1 << 15
 MOST_PARTS = 64
-#: Each point's sum over the channels is one chain, so its terms are bounded. By the size of an element.
-MOST_TERMS = {4: LONGEST_CHAIN, 8: 32 * LONGEST_CHAIN}
+#: The transforms magnify the rounding of each point's sum, so its terms are bounded. By the size of an element.
+MOST_TERMS = {4: 1 << 13, 8: 1 << 16}
 
 
 def _idle(problem: ConvProblem) -> str | None:

@@ -77,15 +77,14 @@ def test_input_that_no_window_holds_adds_no_error(order):
 @pytest.mark.parametrize("mean", [0, 1])
 def test_rounding_stays_well_within_the_promise(taps, mean):
     rng = np.random.default_rng(taps)
-    channels = 256 if taps < 7 else 96  # with more, it declines
-    x = rng.standard_normal((1, channels, 16, 16), "f") + mean
-    w = rng.standard_normal((16, channels, taps, taps), "f")
+    x = rng.standard_normal((1, 256, 16, 16), "f") + mean
+    w = rng.standard_normal((16, 256, taps, taps), "f")
     exact = fc.conv(x.astype("d"), w.astype("d"), method="direct")
     assert np.abs(fc.conv(x, w, method="winograd_4") - exact).max() < 2e-5 * np.abs(exact).max()
 
 
 @pytest.mark.parametrize(
-    ("channels", "dtype", "applies"), [(96, "f", True), (512, "f", False), (512, "d", True)]
+    ("channels", "dtype", "applies"), [(512, "f", True), (4096, "f", False), (4096, "d", True)]
 )
 def test_sums_that_would_round_beyond_the_promise_are_declined(channels, dtype, applies):
     x, w = np.zeros((1, channels, 24, 24), dtype), np.zeros((4, channels, 8, 8), dtype)
