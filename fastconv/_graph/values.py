@@ -10,6 +10,8 @@ import numpy as np
 
 from fastconv._core.dtypes import Array, DType
 from fastconv._core.problem import AXES
+from fastconv._core.sizes import fixed
+from fastconv._kernels.runtime.program import view_at
 
 
 class TensorSpec(NamedTuple):
@@ -81,6 +83,11 @@ class Memory:
         """What has been made of a constant, such as packed weights, for as long as a program uses it."""
         return WeakValueDictionary()
 
+    @cached_property
+    def verdicts(self) -> dict[Hashable, bool]:
+        """What solvers have found of a constant."""
+        return {}
+
 
 class Value:
     """A tensor that starts `offset` bytes into a memory."""
@@ -116,6 +123,16 @@ class Value:
     @property
     def is_constant(self) -> bool:
         return self.memory.constant is not None
+
+    @property
+    def array(self) -> Array:
+        """A view of a constant's elements."""
+        base = self.memory.constant
+        assert base is not None
+        if not self.offset and (base.shape, base.strides, base.dtype) == self.spec[:3]:
+            return base
+        start = base.__array_interface__["data"][0] + self.offset
+        return view_at(start, *fixed(self.spec[:3]), base)
 
     @property
     def identity(self) -> Hashable:

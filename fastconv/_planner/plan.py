@@ -3,12 +3,14 @@
 from functools import lru_cache
 from typing import Any
 
+from fastconv._core.machine import with_threads
 from fastconv._core.problem import Problem
 from fastconv._core.sizes import fixed, peeked
 from fastconv._graph.graph import Node
 from fastconv._planner.select import Candidates, Choice, debug, is_logging, select_solver
 from fastconv._planner.target import Target, target_of, thread_count
 from fastconv._planner.tuning.records import RECORDS, Record
+from fastconv._solvers.builder import Builder
 
 _REPLAYED_KINDS = ("forward", "transposed", "weights", "rnn", "rnn_backward")
 
@@ -94,15 +96,33 @@ def _chosen(
     return candidates, candidates.recorded(method, records) if records else select_solver(candidates, method)
 
 
+def _choose(problem: Problem, target: Target, method: str) -> tuple[Candidates, Choice]:
+    if records := RECORDS.of(problem, target.name, target.machine.isa):
+        candidates, choice = _chosen(fixed(problem), target, method, records)
+        if choice is not None:
+            return candidates, choice
+    candidates, choice = _chosen(target.family(problem).nominal(problem), target, method, ())
+    assert choice is not None
+    return candidates, choice
+
+
+def _suits(node: Node, candidates: Candidates, choice: Choice) -> bool:
+    w = node.inputs[1]
+    if w is None or not w.is_constant or node.is_empty:
+        return True
+    key = w.identity, choice.solver.name, node.problem.dtype
+    if key not in w.memory.verdicts:
+        program = Builder.alone(with_threads(candidates.machine, thread_count(node.op.workers)), False)
+        w.memory.verdicts[key] = choice.solver.suits(node, candidates.problem, choice.config, program)
+    return w.memory.verdicts[key]
+
+
 def choose(node: Node) -> tuple[Candidates, Choice]:
     """The winner of a search for these very sizes; or else the default of their size class."""
     target, method = target_of(node)
-    if records := RECORDS.of(node.problem, target.name, target.machine.isa):
-        candidates, choice = _chosen(fixed(node.problem), target, method, records)
-        if choice is not None:
-            return candidates, choice
-    candidates, choice = _chosen(target.family(node.problem).nominal(node.problem), target, method, ())
-    assert choice is not None
+    candidates, choice = _choose(node.problem, target, method)
+    if method == "auto" and not choice.solver.direct and not _suits(node, candidates, choice):
+        return _choose(node.problem, target, "direct")
     return candidates, choice
 
 

@@ -72,6 +72,11 @@ class Builder:
         self._threads = 1
         self._condition: tuple[Value, bool] | None = None
 
+    @classmethod
+    def alone(cls, machine: Machine, flush_denormals: bool) -> "Builder":
+        """Of a program that has no inputs."""
+        return cls(Graph(Formulas(()), (), None), machine, flush_denormals)
+
     def module(self, name: str, dtype: str) -> ModuleType:
         """A kernel module such as ``"conv/dense"``, for this instruction set and a type or dot product."""
         return _kernels.load(name, self.machine.isa, dtype)
@@ -145,7 +150,7 @@ class Builder:
         key = (key, self.machine.isa, self.flush_denormals, *(source.identity for source in sources))
         array = kept.get(key)
         if array is None:
-            array, once = aligned_bytes(size), self._nested(Graph(Formulas(()), (), None))
+            array, once = aligned_bytes(size), Builder.alone(self.machine, self.flush_denormals)
             fill(once, Value.of(array))
             once.finish()()
             kept[key] = array
@@ -168,9 +173,6 @@ class Builder:
             return builder.finish()
 
         return Compiled(compile, 32)
-
-    def _nested(self, graph: Graph) -> "Builder":
-        return Builder(graph, self.machine, self.flush_denormals)
 
     def _uses(self) -> Iterator[tuple[int, Step, Value]]:
         return ((i, step, arg) for i, step in enumerate(self._steps) for arg in step.args if arg is not None)

@@ -39,9 +39,17 @@ class Solver(ABC, Generic[P, C, B]):
         """Why this solver does not apply, in the user's words; None if it does."""
         return None
 
+    def suits(self, node: Node, problem: P, config: C, program: Builder) -> bool:
+        """Whether a transform is of use on the node's constant weights. If not, a direct solver is quicker."""
+        return True
+
     @abstractmethod
     def configs(self, problem: P, machine: Machine) -> Iterator[C]:
         """Valid configs: the default, found without measuring, and then the most promising others."""
+
+    def suits(self, problem: P, config: C, target: Target, w: Any) -> bool:
+        """Whether a transform is of use on these flat weights. If not, a direct solver is quicker."""
+        return True
 
     @abstractmethod
     def cost(self, problem: P, config: C, machine: Machine) -> float:

@@ -4,7 +4,7 @@
 from fastconv._kernels.runtime.kernel cimport Kernel, new_kernel
 from fastconv._kernels.runtime.step cimport Worker
 from fastconv._kernels.runtime.tensor cimport Tensor
-from fastconv._kernels.simd cimport LANES, load, load_part, real, store, transpose, vec
+from fastconv._kernels.simd cimport LANES, load, load_part, prefetch, real, store, transpose, vec
 
 cdef struct Packing:
     const real* w  # only in a task's own copy
@@ -56,6 +56,7 @@ cdef void short_runs(const Packing* p, const real* w, Py_ssize_t spacing, real* 
     for channel in range(p.channels):
         for i in range(LANES):
             block[i] = load_part(w + channel * p.channel_step + i * spacing, p.tap_span)
+            prefetch(w + (channel + 4) * p.channel_step + i * spacing)  # too far apart for the CPU to foresee
         transpose(block)
         for i in range(LANES):
             store(turned + i * LANES, block[i])

@@ -1,6 +1,8 @@
 from enum import IntEnum
 from typing import Any
 
+from fastconv._core.dtypes import Array, DType
+
 FENCE: int
 
 class Overlap(IntEnum):
@@ -15,3 +17,7 @@ class Source(IntEnum):
 class Program:
     def __init__(self, listing: object) -> None: ...
     def __call__(self, *inputs: object) -> Any: ...
+
+def view_at(
+    address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, owner: object
+) -> Array: ...

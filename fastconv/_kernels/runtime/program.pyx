@@ -111,12 +111,16 @@ class _Memory:
         self.__array_interface__, self.owner = interface, owner
 
 
-cdef object view_of(const char* data, Layout layout, owner):
+def view_at(size_t address, shape, strides, dtype, owner):
+    """An array over memory that `owner` keeps alive."""
     interface = {
-        "version": 3, "data": (<size_t>data, False), "shape": layout.shape, "strides": layout.strides,
-        "typestr": f"|V{layout.dtype.itemsize}",
+        "version": 3, "data": (address, False), "shape": shape, "strides": strides, "typestr": f"|V{dtype.itemsize}",
     }
-    return np.asarray(_Memory(interface, owner)).view(layout.dtype)
+    return np.asarray(_Memory(interface, owner)).view(dtype)
+
+
+cdef object view_of(const char* data, Layout layout, owner):
+    return view_at(<size_t>data, layout.shape, layout.strides, layout.dtype, owner)
 
 
 cdef class Sized:
@@ -201,7 +205,7 @@ cdef class Program:
         cdef const Formula* formulas = <const Formula*>self.formulas.data
         cdef const Py_ssize_t* registers = <const Py_ssize_t*>frame.registers.data
         cdef Py_ssize_t i
-        for i in range(frame.registers.used // sizeof(Py_ssize_t)):
+        for i in range(frame.registers.used // <Py_ssize_t>sizeof(Py_ssize_t)):
             if not formulas[i].low <= registers[i] <= formulas[i].high:
                 return None
         if last is None or last.is_checked != is_checking() or memcmp(

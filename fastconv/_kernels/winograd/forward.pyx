@@ -6,7 +6,8 @@ from libc.string cimport memset
 from fastconv._kernels.conv.grouped cimport each_group
 from fastconv._kernels.primitives.copy cimport channels_last, elements, row_of
 from fastconv._kernels.primitives.epilogue cimport Epilogue, epilogue_of, writes_directly
-from fastconv._kernels.primitives.gemm cimport START_C, Product, clear_product, multiply_in_passes
+from fastconv._kernels.primitives.gemm cimport START_C, START_ZERO, Product, clear_product
+from fastconv._kernels.primitives.long_sums cimport LONGEST_CHAIN, multiply_in_blocks
 from fastconv._kernels.primitives.prefetch cimport Ahead, fetch_later, fetch_next_input
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.boxes cimport Call
@@ -230,7 +231,8 @@ cdef void multiply_plain(const Call* call, const Product* whole, const real* w, 
                 primitives.gemm(&p)
                 if job.far_weights:
                     p.b_next += p.depth * p.next_step
-            p.start_kind = START_C
+            p.accumulate = whole.taps * parts * job.in_channels > LONGEST_CHAIN
+            p.start_kind = START_ZERO if p.accumulate else START_C
 
 
 cdef void multiply_transformed(const Job* job, Product* p, const real* w, char* scratch) noexcept nogil:
@@ -241,7 +243,7 @@ cdef void multiply_transformed(const Job* job, Product* p, const real* w, char* 
         p.b = w + point * p.taps * p.depth * job.panel
         p.c = <real*>(scratch + job.products) + point * job.product_step
         p.b_next = p.b if job.far_weights else NULL
-        multiply_in_passes(primitives.gemm, p, max(1, job.depth_block // p.depth), job.depth_block)
+        multiply_in_blocks(primitives.gemm, p, max(1, job.depth_block // p.depth), job.depth_block, 1)
 
 
 cdef void judge_tiles(const Call* call, const Input* x, const Box* outputs, Py_ssize_t tiles, Py_ssize_t group,

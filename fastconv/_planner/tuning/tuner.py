@@ -6,8 +6,8 @@ from time import perf_counter
 
 from fastconv._core import settings
 from fastconv._core.machine import with_threads
-from fastconv._core.sizes import Formulas, fixed, peeked
-from fastconv._graph.graph import Graph, Node
+from fastconv._core.sizes import fixed, peeked
+from fastconv._graph.graph import Node
 from fastconv._graph.values import Value
 from fastconv._planner.select import Candidates, Choice, debug, select_solver
 from fastconv._planner.target import target_of, thread_count
@@ -45,7 +45,7 @@ def trial_of(node: Node, candidates: Candidates, threads: int) -> Trial:
         choice.solver.lower(twin, candidates.planned(choice, threads), program)
 
     def bind(choice: Choice) -> Run:
-        function = Builder(Graph(Formulas(()), (), None), machine, flush).nested(partial(lower, choice))
+        function = Builder.alone(machine, flush).nested(partial(lower, choice))
         function.prepare((inputs, outputs), None, {})
         return partial(function.run, (inputs, outputs), None, {})
 

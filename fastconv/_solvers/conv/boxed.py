@@ -206,6 +206,9 @@ class Transposed(Solver[ConvProblem, C, Boxes], Generic[C, T]):
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[C]:
         return self.solver.configs(_split(problem).largest, machine)
 
+    def suits(self, node: Node, problem: ConvProblem, config: C, program: Builder) -> bool:
+        return self.solver.suits(node, problem, config, program)
+
     def cost(self, problem: ConvProblem, config: C, machine: Machine) -> float:
         return self.solver.cost(problem, config, machine)
 

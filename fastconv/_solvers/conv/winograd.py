@@ -6,19 +6,19 @@ from math import gcd, prod
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
+from fastconv._graph.graph import Node
 from fastconv._graph.values import Value
 from fastconv._heuristics.boxes import Box, Layout
 from fastconv._heuristics.conv import winograd
 from fastconv._heuristics.conv.packing import packing_cycles, packing_threads
 from fastconv._heuristics.conv.tile_grid import Grid, Line, grid_of
 from fastconv._heuristics.conv.winograd import WinogradConfig, WinogradTiling
-from fastconv._heuristics.long_sums import LONGEST_CHAIN
 from fastconv._heuristics.threads import ceil_div
 from fastconv._kernels.runtime.partition import BoxKernel
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.boxed import BoxedSolver
 from fastconv._solvers.conv.packing import Panels
-from fastconv._solvers.conv.phases import WeightMap
+from fastconv._solvers.conv.phases import WeightMap, split
 from fastconv._solvers.neighbours import neighbours
 
 #: With fewer channels in a group, the transforms cost more than they save.
@@ -26,8 +26,8 @@ LEAST_CHANNELS = 4
 #: A run of tiles is staged and transformed whole, so its size is bounded.
 MOST_CELLS = 1 << 15
 MOST_PARTS = 64
-#: Each point's sum over the channels is one chain, so its terms are bounded. By the size of an element.
-MOST_TERMS = {4: LONGEST_CHAIN, 8: 32 * LONGEST_CHAIN}
+#: The transforms magnify the rounding of each point's sum, so its terms are bounded. By the size of an element.
+MOST_TERMS = {4: 1 << 13, 8: 1 << 16}
 
 
 def why_idle(problem: ConvProblem) -> str | None:
@@ -148,6 +148,17 @@ class Winograd(BoxedSolver[WinogradConfig, WinogradTiling]):
             may_be_late = problem.weight_count * grid.growth * problem.itemsize > machine.l2
             least += packing_cycles(problem.weight_count * (1 if may_be_late else 1 + grid.growth))
         return max(super().phase_cost(problem, config, machine, is_gathered), least)
+
+    def suits(self, node: Node, problem: ConvProblem, config: WinogradConfig, program: Builder) -> bool:
+        """Most groups and stride phases must pass the test of their weights."""
+        phases, plain = split(problem), config._replace(late_weights=1)
+        layouts = [self.panels(phase.problem, plain, program.machine) for phase in phases]
+        packed = self.pack(program, node._replace(inputs=(*node.inputs[:2], None)), problem, phases, layouts)
+        fit: list[bool] = []
+        for (own, *_), layout, at in zip(phases, layouts, packed.weights_at, strict=False):
+            profiles = packed.weights.array[at : at + layout.size(own, program)].view(own.dtype)
+            fit += (profiles[layout.elements(own) :].reshape(own.groups, -1)[:, 0] > 0).tolist()
+        return 2 * sum(fit) >= len(fit)
 
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[WinogradConfig]:
         yield (default := winograd.forward_config(problem, self.points, machine))
