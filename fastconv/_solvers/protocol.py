@@ -47,10 +47,6 @@ class Solver(ABC, Generic[P, C, B]):
     def configs(self, problem: P, machine: Machine) -> Iterator[C]:
         """Valid configs: the default, found without measuring, and then the most promising others."""
 
-    def suits(self, problem: P, config: C, target: Target, w: Any) -> bool:
-        """Whether a transform is of use on these flat weights. If not, a direct solver is quicker."""
-        return True
-
     @abstractmethod
     def cost(self, problem: P, config: C, machine: Machine) -> float:
         """Estimated cycles on one thread."""
