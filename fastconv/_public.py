@@ -4,8 +4,6 @@ import fastconv.ops as ops
 
 # PORT from fastconv._api import conv_vjp as _conv_vjp  # noqa: F401
 #
-# PORT from fastconv._api import pool_vjp as _pool_vjp  # noqa: F401
-#
 from fastconv._api.batch_norm import fold_batch_norm
 
 # PORT from fastconv._api.chain import Chain
@@ -19,7 +17,8 @@ from fastconv._api.info import show_config
 from fastconv._api.layers import Conv, ConvTranspose
 from fastconv._api.vjp import vjp
 
-# PORT from fastconv._api.pool import avg_pool, max_pool
+from fastconv._api.pool import avg_pool, max_pool
+
 #
 # PORT from fastconv._api.rnn import gru, lstm, rnn
 #

@@ -1,18 +1,40 @@
-"""`max_pool` and `avg_pool`."""
+"""`max_pool`, `avg_pool` and their gradients."""
 
+from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from fastconv._api.dispatch import described_by
-from fastconv._api.inputs import Array
-from fastconv._api.pool_call import PoolOptions, as_pooled, describe_pool, pool_call
+from fastconv._api.elementwise import checked_gradient
+from fastconv._api.explain import explainable
+from fastconv._api.inputs import as_array, as_out
+from fastconv._api.vjp import vjp_of
+from fastconv._core.dtypes import Array
 from fastconv._core.quantized import Quantized
+from fastconv._graph.ops.pool import Pool, pool, pool_gradient, quantized_pool
 from fastconv._graph.ops.window import Padding, PerAxis
+from fastconv._kernels.runtime.aliasing import unaliased
+from fastconv._planner.cache import compiled
+
+_real = compiled(lambda graph, x, op: pool(graph, Pool(*op), x, out=graph.out))
+_quantized = compiled(
+    lambda graph, x, zeros, axis, op: quantized_pool(graph, Pool(*op), x, zeros, axis, graph.out)
+)
+_gradient = compiled(lambda graph, x, dy, op: pool_gradient(graph, Pool(*op), x, dy))
 
 
-@described_by(partial(describe_pool, "max_pool"))
+def _run(x: ArrayLike | Quantized, out: Array | None, *op: object) -> Any:
+    """`op` has the fields of `Pool`."""
+    out = None if out is None else as_out(out)
+    if not isinstance(x, Quantized):
+        return _real.run((as_array("x", x),), out, {"op": op})
+    zeros = float(x.zero_point) if x.axis is None else x.zero_point
+    return x._with(_quantized.run((as_array("x", x.values), zeros, x.axis), out, {"op": op}))
+
+
+@explainable
 def max_pool(
     x: ArrayLike | Quantized,
     size: PerAxis,
@@ -60,12 +82,11 @@ def max_pool(
     >>> fc.max_pool([[[1.0, 3, -2, -5]]], 2, dilation=2, ceil_mode=True)
     array([[[ 1., -2.]]])
     """
-    x = as_pooled(x)
-    options = PoolOptions(stride, padding, dilation, ceil_mode, True, channels_last, out, method, workers)
-    return pool_call("max_pool", x, size, options).run(x, out)
+    window = size, stride, padding, dilation, ceil_mode, True
+    return _run(x, out, "max_pool", *window, channels_last, None, method, workers)
 
 
-@described_by(partial(describe_pool, "avg_pool"))
+@explainable
 def avg_pool(
     x: ArrayLike | Quantized,
     size: PerAxis,
@@ -102,8 +123,24 @@ def avg_pool(
     >>> fc.avg_pool([[[3.0, 3, 3]]], 3, stride=1, padding="same", count_include_pad=False)
     array([[[3., 3., 3.]]])
     """
-    x = as_pooled(x)
-    options = PoolOptions(
-        stride, padding, 1, ceil_mode, count_include_pad, channels_last, out, method, workers
-    )
-    return pool_call("avg_pool", x, size, options).run(x, out)
+    window = size, stride, padding, 1, ceil_mode, count_include_pad
+    return _run(x, out, "avg_pool", *window, channels_last, None, method, workers)
+
+
+def _vjp(
+    kind: str, x: ArrayLike, size: PerAxis, out: Array | None = None, **options: Any
+) -> tuple[Array, Callable[..., tuple[Array]]]:
+    x, out, op = as_array("x", x), as_out(out), Pool(kind, size, **options)
+    x = x if out is None else unaliased(x, out)
+    y = _run(x, out, *op)
+    shape, own = y.shape, {"op": deepcopy((*op._replace(dtype=y.dtype),))}
+
+    def backward(dy: ArrayLike) -> tuple[Array]:
+        """The gradient of `x`, alone in a tuple."""
+        return (_gradient.run((x, checked_gradient(dy, shape)), None, own),)
+
+    return y, backward
+
+
+vjp_of(max_pool)(partial(_vjp, "max_pool"))
+vjp_of(avg_pool)(partial(_vjp, "avg_pool"))

@@ -1,40 +1,57 @@
 """The description of one pool, or of one step of its gradient."""
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fastconv._core.problem import ConvProblem, Triple
+from fastconv._core.problem import ConvProblem, Order, Triple
 
 
 class PoolProblem(NamedTuple):
-    """A pool has the geometry of a depthwise convolution. ``ceil_mode`` only adds to its outputs."""
+    """Windows over three spatial axes. No size is zero. For a gradient, x is dx and y is dy."""
 
-    conv: ConvProblem
-    #: The cells of padding that a mean counts, before and after each axis.
-    counted: tuple[Triple, Triple]
-    #: Whether x and the result have 64-bit integers, which no float holds.
-    exact: bool
+    kind: str
+    batch: int
+    channels: int
+    size: Triple  #: of x
+    kernel: Triple
+    stride: Triple
+    dilation: Triple
+    before: Triple  #: the padding
+    after: Triple  #: with what ``ceil_mode`` adds; it may be negative
+    counted: tuple[Triple, Triple]  #: the cells of padding that a mean counts, before and after
+    dtype: str
+    x_order: Order
+    y_order: Order
+    exact: bool  #: x and the result have 64-bit integers, which no float holds
 
     @property
-    def kind(self) -> str:
-        return self.conv.kind
+    def output(self) -> Triple:
+        axes = zip(self.before, self.size, self.after, self.kernel, self.dilation, self.stride, strict=True)
+        depth, height, width = ((a + n + b - (k - 1) * gap - 1) // s + 1 for a, n, b, k, gap, s in axes)
+        return depth, height, width
 
     @property
-    def dtype(self) -> str:
-        return self.conv.dtype
+    def window_cells(self) -> int:
+        """The most cells of a window that are not padding."""
+        return prod(map(min, self.kernel, self.size))
+
+    @property
+    def overlap(self) -> int:
+        """About how many windows share a cell."""
+        return prod(min(-(-k // s), n) for k, s, n in zip(self.kernel, self.stride, self.output, strict=True))
+
+    @property
+    def depthwise(self) -> ConvProblem:
+        """The convolution with the same windows, for the search for boxes."""
+        windows = self.size, self.output, self.kernel, self.stride, self.dilation, self.before
+        data = self.dtype, self.x_order, self.y_order
+        return ConvProblem(
+            self.kind, self.batch, self.channels, self.channels, *windows, self.channels, "zeros", *data
+        )
 
     @property
     def flops(self) -> int:
-        return self.conv.flops
-
-    def changed(self, **fields: Any) -> "PoolProblem":
-        """With other fields in `conv`."""
-        return self._replace(conv=self.conv._replace(**fields))
+        return self.depthwise.flops
 
     def __str__(self) -> str:
-        return str(self.conv._replace(dtype="int64") if self.exact else self.conv)
-
-
-def window_cells(problem: ConvProblem) -> int:
-    """The most cells of a window that are not padding."""
-    return prod(map(min, problem.kernel, problem.size))
+        return str(self.depthwise._replace(dtype="int64" if self.exact else self.dtype))

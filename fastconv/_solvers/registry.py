@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from fastconv._core.sizes import fixed
 from fastconv._graph.graph import Node
 from fastconv._heuristics import size_classes
-from fastconv._heuristics.nn import elementwise
+from fastconv._heuristics.nn import elementwise, pool
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.boxed import BoxedSolver, Transposed, fill_with_bias
 from fastconv._solvers.conv.dense import DenseChannels, DensePixels
@@ -16,6 +16,7 @@ from fastconv._solvers.conv.scatter import DenseScatter
 from fastconv._solvers.conv.winograd import Winograd
 from fastconv._solvers.fft.solver import Fft
 from fastconv._solvers.nn.elementwise import Pointwise
+from fastconv._solvers.nn.pool import PoolChannels, PoolGradient, PoolPieces, PoolWidth, fill_empty
 from fastconv._solvers.protocol import Solver
 
 #: A solver of some problem, config and blocks.
@@ -46,6 +47,7 @@ _FORWARD: list[SomeSolver] = [
 ]
 # PORT conv_grad: padding modes other than zeros
 _TRANSPOSED = [Transposed(solver) if isinstance(solver, BoxedSolver) else solver for solver in _FORWARD]
+_POOLS: list[SomeSolver] = [PoolChannels(), PoolWidth(), PoolPieces()]
 
 FAMILIES: dict[str, Family] = {
     "forward": Family(_FORWARD, size_classes.nominal_forward, fill_with_bias, is_tunable=True),
@@ -56,7 +58,11 @@ FAMILIES: dict[str, Family] = {
     #
     # PORT rnn
     #
-    # PORT pools
+    "max_pool": Family(_POOLS, pool.nominal, fill_empty),
+    "avg_pool": Family(_POOLS, pool.nominal, fill_empty),
+    "pool_winners": Family([PoolChannels(), PoolPieces()], pool.nominal),
+    "max_pool_gradient": Family([PoolGradient()], pool.nominal),
+    "avg_pool_gradient": Family([PoolGradient()], pool.nominal),
     #
     # PORT chain
 }

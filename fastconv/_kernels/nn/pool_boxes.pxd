@@ -1,10 +1,10 @@
-# What the forward kernels of pools share. The call's bias, if any, has each channel's zero point, for a mean.
+# What the forward kernels of pools share.
 
 from libc.float cimport DBL_MAX, FLT_MAX
 from libc.math cimport INFINITY
 
 from fastconv._kernels.nn.pool_sums cimport CHAIN, HEADROOM, Cells
-from fastconv._kernels.nn.pooling cimport Counted, clipped
+from fastconv._kernels.nn.pooling cimport ZEROS_ARG, Counted, clipped
 from fastconv._kernels.runtime.boxes cimport Call
 from fastconv._kernels.runtime.tensor cimport CHANNEL, DEPTH, HEIGHT, Box, Tensor
 from fastconv._kernels.runtime.window cimport Axis, Window
@@ -15,7 +15,7 @@ from fastconv._kernels.simd cimport (
 cdef enum:
     VECTORS = 4
 
-cdef struct Job:
+cdef struct PoolParams:
     bint largest    # or the mean
     bint winners    # in place of the largest value, its number among the window's cells
     bint in_place   # x is read where it is
@@ -48,7 +48,7 @@ cdef inline void store_mean(const Mean* mean, real* y, vec value, Py_ssize_t cou
 cdef inline Mean mean_of(const Call* call, const Box* box, bint again) noexcept nogil:
     cdef Mean mean
     mean.again, mean.scale, mean.columns = again, 1.0 / HEADROOM if again else 1, NULL
-    mean.zeros = <const real*>call.bias
+    mean.zeros = <const real*>call.own[<int>ZEROS_ARG].data
     if mean.zeros != NULL:
         mean.zeros += box.start[CHANNEL]
     return mean

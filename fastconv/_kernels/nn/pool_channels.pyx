@@ -1,12 +1,15 @@
 # variants: float32 float64
 """Max and average pooling, with lanes along channels."""
 
-from fastconv._kernels.nn.pool_boxes cimport VECTORS, Job, Mean, input_of, is_general, mean_of, rows_of, store_mean
+from fastconv._kernels.nn.pool_boxes cimport (
+    VECTORS, Mean, PoolParams, input_of, is_general, mean_of, rows_of, store_mean,
+)
 from fastconv._kernels.nn.pool_sums cimport (
     CHAIN, Cells, contest_run, count_runs, joined, neutral, overflowed, reduce_runs, set_aside, set_steps,
 )
-from fastconv._kernels.nn.pooling cimport clipped, counted_along, counted_rows
-from fastconv._kernels.primitives.copy cimport channels_last, elements, has_lanes, row_of
+from fastconv._kernels.nn.pooling cimport ZEROS_ARG, clipped, counted_along, counted_rows
+from fastconv._kernels.primitives.copy cimport channels_last, elements, row_of
+from fastconv._kernels.primitives.epilogue cimport writes_directly
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.boxes cimport Call
 from fastconv._kernels.runtime.partition cimport box_kernel
@@ -103,7 +106,7 @@ cdef inline void find_winners(const Cells* cells, Py_ssize_t channels, real* y) 
         store_some(y + v * LANES, winner, channels - v * LANES)
 
 
-cdef void pool_piecewise(const Job* job, Mean mean, const Tensor* x, Cells cells, Py_ssize_t channels, real* y,
+cdef void pool_piecewise(const PoolParams* job, Mean mean, const Tensor* x, Cells cells, Py_ssize_t channels, real* y,
                          real* buffer) noexcept nogil:
     """Each run of a window is staged by itself."""
     cdef Py_ssize_t v, count
@@ -117,7 +120,7 @@ cdef void pool_piecewise(const Job* job, Mean mean, const Tensor* x, Cells cells
 
 cdef void pool_pixels(const Call* call, const Box* box, const Box* region, const Tensor* x, const Tensor* sums,
                       char* scratch, bint again) noexcept nogil:
-    cdef Job job = (<const Job*>call.job)[0]
+    cdef PoolParams job = (<const PoolParams*>call.job)[0]
     cdef Window window = call.window[0]
     cdef Mean mean = mean_of(call, box, again)
     cdef Py_ssize_t n, d, h, w, channels = box.count[CHANNEL], x_step = x.step[WIDTH], y_step = elements(sums, WIDTH)
@@ -152,21 +155,20 @@ cdef void pool_pixels(const Call* call, const Box* box, const Box* region, const
 
 
 cdef void channels_block(const Call* call, const Box* box, char* scratch) noexcept nogil:
-    cdef const Job* job = <const Job*>call.job
+    cdef const PoolParams* job = <const PoolParams*>call.job
     cdef Box region = input_of(call.window, box)
-    cdef Tensor source = moved(&call.x, region.start), x = source, y = moved(&call.y, box.start), sums = y
+    cdef Tensor source = moved(&call.x, region.start), x = source, sums = moved(&call.y, box.start)
     cdef Py_ssize_t channels = box.count[CHANNEL]
     if not (job.in_place or job.piecewise):
         x = channels_last(<real*>(scratch + job.staged), region.count, round_up(channels, LANES))
         primitives.copy(&x, &source, region.count)
-    if not has_lanes(&y, CHANNEL, channels):
+    if not writes_directly(call, CHANNEL, channels):
         sums = channels_last(<real*>(scratch + job.sums), box.count, channels)
     pool_pixels(call, box, &region, &x, &sums, scratch, False)
-    if not job.largest and call.bias == NULL and overflowed():
+    if not job.largest and call.own[<int>ZEROS_ARG].data == NULL and overflowed():
         pool_pixels(call, box, &region, &x, &sums, scratch, True)
-    if sums.data != y.data:
-        primitives.copy(&y, &sums, box.count)
+    primitives.epilogue(call, box, &sums, 0)
 
 
-def kernel(Job job):
-    return box_kernel(channels_block, &job, sizeof(Job))
+def kernel(PoolParams job):
+    return box_kernel(channels_block, &job, sizeof(PoolParams))

@@ -14,10 +14,10 @@ from fastconv._kernels.simd cimport LANES, equal, load, load_some, real, select,
 
 cdef Primitives primitives = primitives_of(__name__)
 
-cdef struct Job:
+cdef struct PoolGradientParams:
     bint largest  # only the winner gets it; else every cell gets a share
     Counted counted
-    Py_ssize_t outputs[3]
+    Py_ssize_t after[3]  # the padding
     Py_ssize_t shares  # a byte offset in scratch
 
 cdef struct Reach:
@@ -35,7 +35,7 @@ cdef inline Reach reach_of(const Axis* axis, Py_ssize_t output, Py_ssize_t start
     return reach
 
 
-cdef inline void share_out(const Job* job, const real* dy, const real* winners, real cell, Py_ssize_t channels,
+cdef inline void share_out(const PoolGradientParams* job, const real* dy, const real* winners, real cell, Py_ssize_t channels,
                            real* dx) noexcept nogil:
     cdef Py_ssize_t i = 0
     cdef vec share
@@ -50,10 +50,10 @@ cdef inline void share_out(const Job* job, const real* dy, const real* winners, 
 
 
 cdef void gradient_block(const Call* call, const Box* box, char* scratch) noexcept nogil:
-    """A box of dx, which is the call's y. dy (its x) and the winners (its first operand) have channel lanes."""
-    cdef Job job = (<const Job*>call.job)[0]
+    """A box of dx, which is the call's y. dy (its x) and the winners (its own arg) have channel lanes."""
+    cdef PoolGradientParams job = (<const PoolGradientParams*>call.job)[0]
     cdef Window window = call.window[0]
-    cdef Tensor dx = moved(&call.y, box.start), dy = call.x, winners = call.post.ops.operand if job.largest else dy
+    cdef Tensor dx = moved(&call.y, box.start), dy = call.x, winners = call.own[0] if job.largest else dy
     cdef Py_ssize_t channels = box.count[CHANNEL], pitch = round_up(channels, LANES), n, d, h, w, i, j, k
     cdef Tensor sums = channels_last(<real*>scratch, box.count, pitch)
     cdef real* shares = <real*>(scratch + job.shares)
@@ -68,7 +68,8 @@ cdef void gradient_block(const Call* call, const Box* box, char* scratch) noexce
         axis = &window.axis[i]
         k = box.start[DEPTH + i] + axis.pad
         first[i] = ceil_div(max(0, k - (axis.kernel - 1) * axis.dilation), axis.stride)
-        end[i] = min(job.outputs[i], ceil_div(k + box.count[DEPTH + i], axis.stride))
+        j = (axis.pad + axis.size + job.after[i] - (axis.kernel - 1) * axis.dilation - 1) // axis.stride
+        end[i] = min(j + 1, ceil_div(k + box.count[DEPTH + i], axis.stride))
     for i in range(pixels_in(box) * pitch // LANES):
         store(<real*>sums.data + i * LANES, splat(0))
     dy.data += box.start[BATCH] * dy.step[BATCH] + box.start[CHANNEL] * sizeof(real)
@@ -98,6 +99,6 @@ cdef void gradient_block(const Call* call, const Box* box, char* scratch) noexce
     primitives.copy(&dx, &sums, box.count)
 
 
-def channel_lanes(Job job):
+def channel_lanes(PoolGradientParams job):
     """Its scratch holds one box and one pixel, with whole vectors of channels."""
-    return box_kernel(gradient_block, &job, sizeof(Job))
+    return box_kernel(gradient_block, &job, sizeof(PoolGradientParams))

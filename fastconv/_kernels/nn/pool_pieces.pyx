@@ -1,15 +1,13 @@
 # variants: float32 float64
-"""Pools a window in pieces, each a task of its own, and then joins them in order. Also pools 64-bit integers.
-
-The call's weights are the workspace of partials, and its bias is as in pool_boxes.pxd.
-"""
+"""Pools a window in pieces, each a task of its own, and then joins them in order. Also pools 64-bit integers."""
 
 from libc.float cimport DBL_MAX
 from libc.math cimport isfinite, isnan, rint
 from libc.stdint cimport INT64_MAX, INT64_MIN, UINT64_MAX, int64_t, uint64_t
 
+from fastconv._kernels.nn.pool_partials cimport Partial, wide
 from fastconv._kernels.nn.pool_sums cimport HEADROOM, Cells, count_runs, find_run, overflowed, reduce_runs, set_steps
-from fastconv._kernels.nn.pooling cimport Counted, clipped, counted_along
+from fastconv._kernels.nn.pooling cimport PARTIALS_ARG, ZEROS_ARG, Counted, clipped, counted_along
 from fastconv._kernels.primitives.copy cimport constant
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.boxes cimport Call
@@ -20,24 +18,14 @@ from fastconv._kernels.runtime.tensor cimport (
 from fastconv._kernels.simd cimport LANES, lane, real, vec
 from fastconv._kernels.simd.convert cimport move_bytes
 
-cdef extern from *:
-    ctypedef long long wide "__int128"
-
 cdef Primitives primitives = primitives_of(__name__)
 
-cdef struct Job:
+cdef struct PieceParams:
     bint largest, winners  # as in pool_boxes.pxd
     bint exact             # x has 64-bit integers, and so has y unless it holds winners
     Counted counted
     Py_ssize_t pieces, runs    # of a window; of a piece
-    Py_ssize_t extent[AXES]    # of y
-
-cdef struct Partial:
-    # Its size is `PARTIAL_BYTES` of the heuristics.
-    wide whole          # the exact maximum or sum
-    double total        # the maximum or the sum of reals
-    double reduced      # the sum divided by 2 ** 64, which cannot overflow
-    Py_ssize_t winner
+    Py_ssize_t extent[AXES]    # of the largest y
 
 ctypedef void (*output_t)(const Call* call, Py_ssize_t* at, Py_ssize_t channels, char* scratch) noexcept nogil
 
@@ -58,12 +46,12 @@ cdef inline Cells cells_of(const Call* call, const Py_ssize_t* at) noexcept nogi
 
 cdef inline Partial* partials_of(const Call* call, const Py_ssize_t* at) noexcept nogil:
     """The first piece of an output. Those of the next channel follow its last."""
-    cdef const Job* job = <const Job*>call.job
+    cdef const PieceParams* job = <const PieceParams*>call.job
     cdef Py_ssize_t index = at[BATCH]
     cdef int axis
     for axis in range(DEPTH, AXES):
         index = index * job.extent[axis] + at[axis]
-    return <Partial*>call.weights + (index * job.extent[CHANNEL] + at[CHANNEL]) * job.pieces
+    return <Partial*>call.own[<int>PARTIALS_ARG].data + (index * job.extent[CHANNEL] + at[CHANNEL]) * job.pieces
 
 
 cdef inline wide read_integer(int kind, const char* p) noexcept nogil:
@@ -106,7 +94,7 @@ cdef Partial reduce_integers(bint largest, int kind, const Cells* cells, Py_ssiz
 
 cdef void reduce_piece(const Call* call, const Py_ssize_t* at, Py_ssize_t channels, Py_ssize_t piece,
                        Partial* partials, char* scratch) noexcept nogil:
-    cdef const Job* job = <const Job*>call.job
+    cdef const PieceParams* job = <const PieceParams*>call.job
     cdef Cells cells = cells_of(call, at)
     cdef Py_ssize_t c, first = piece * job.runs, end = min(first + job.runs, count_runs(&cells))
     cdef Partial* partial
@@ -129,7 +117,7 @@ cdef void reduce_piece(const Call* call, const Py_ssize_t* at, Py_ssize_t channe
                 partial.reduced = lane(total, c) * (HEADROOM * REDUCTION)
 
 
-cdef Partial join_pieces(const Job* job, const Partial* partials) noexcept nogil:
+cdef Partial join_pieces(const PieceParams* job, const Partial* partials) noexcept nogil:
     cdef Partial result = partials[0]
     cdef const Partial* other
     cdef Py_ssize_t piece
@@ -163,10 +151,11 @@ cdef inline double real_mean(const Partial* sums, double divisor) noexcept nogil
 
 
 cdef void write_output(const Call* call, const Py_ssize_t* at, const Partial* partials) noexcept nogil:
-    cdef const Job* job = <const Job*>call.job
+    cdef const PieceParams* job = <const PieceParams*>call.job
     cdef Partial result = join_pieces(job, partials)
     cdef Tensor y = moved(&call.y, at), source
-    cdef Py_ssize_t[AXES] one = [1, 1, 1, 1, 1]
+    cdef const real* zeros = <const real*>call.own[<int>ZEROS_ARG].data
+    cdef Box cell
     cdef wide divisor = 1
     cdef Cells cells
     cdef double zero
@@ -181,18 +170,20 @@ cdef void write_output(const Call* call, const Py_ssize_t* at, const Partial* pa
         return
     elif job.largest:
         value = result.total
-    elif call.bias == NULL:
+    elif zeros == NULL:
         value = real_mean(&result, <double>divisor)
     else:
-        cells, zero = cells_of(call, at), (<const real*>call.bias)[at[CHANNEL]]
+        cells, zero = cells_of(call, at), zeros[at[CHANNEL]]
         value = rint((result.total - zero * (cells.depth * cells.height * cells.width)) / <double>divisor) + zero
+    for i in range(AXES):
+        cell.start[i], cell.count[i] = at[i], 1
     source = constant(&value)
-    primitives.copy(&y, &source, one)
+    primitives.epilogue(call, &cell, &source, 0)
 
 
 cdef void reduce_output(const Call* call, Py_ssize_t* at, Py_ssize_t channels, char* scratch) noexcept nogil:
     """The width counts pieces."""
-    cdef Py_ssize_t pieces = (<const Job*>call.job).pieces, piece = at[WIDTH] % pieces
+    cdef Py_ssize_t pieces = (<const PieceParams*>call.job).pieces, piece = at[WIDTH] % pieces
     at[WIDTH] //= pieces
     reduce_piece(call, at, channels, piece, partials_of(call, at) + piece, scratch)
 
@@ -240,13 +231,13 @@ cdef void whole_block(const Call* call, const Box* box, char* scratch) noexcept 
     each_output(pool_output, call, box, scratch)
 
 
-def reducing(Job job):
-    return box_kernel(reduce_block, &job, sizeof(Job))
+def reducing(PieceParams job):
+    return box_kernel(reduce_block, &job, sizeof(PieceParams))
 
 
-def joining(Job job):
-    return box_kernel(join_block, &job, sizeof(Job))
+def joining(PieceParams job):
+    return box_kernel(join_block, &job, sizeof(PieceParams))
 
 
-def whole(Job job):
-    return box_kernel(whole_block, &job, sizeof(Job))
+def whole(PieceParams job):
+    return box_kernel(whole_block, &job, sizeof(PieceParams))

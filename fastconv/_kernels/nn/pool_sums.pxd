@@ -2,6 +2,7 @@
 
 from libc.math cimport INFINITY
 
+from fastconv._kernels.nn.pool_partials cimport RUN
 from fastconv._kernels.primitives.copy cimport channels_last, copy_t, has_lanes
 from fastconv._kernels.runtime.tensor cimport AXES, BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Tensor, ceil_div
 from fastconv._kernels.runtime.window cimport Window
@@ -15,7 +16,6 @@ cdef extern from "<fenv.h>" nogil:
 
 cdef enum:
     CHAIN = 16  # terms that are added plainly, before their sum is set aside
-    RUN = 256  # cells of a row that are staged at a time
     HEADROOM = 1 << 26  # divided by this, no sum of one box or one piece can overflow
 
 cdef struct Cells:

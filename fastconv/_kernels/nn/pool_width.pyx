@@ -3,10 +3,13 @@
 
 from libc.math cimport INFINITY
 
-from fastconv._kernels.nn.pool_boxes cimport VECTORS, Job, Mean, input_of, is_general, mean_of, rows_of, store_mean
+from fastconv._kernels.nn.pool_boxes cimport (
+    VECTORS, Mean, PoolParams, input_of, is_general, mean_of, rows_of, store_mean,
+)
 from fastconv._kernels.nn.pool_sums cimport CHAIN, Cells, joined, neutral, overflowed, set_aside, set_steps
-from fastconv._kernels.nn.pooling cimport counted_along, counted_rows
-from fastconv._kernels.primitives.copy cimport elements, has_lanes, planar, row_of
+from fastconv._kernels.nn.pooling cimport ZEROS_ARG, counted_along, counted_rows
+from fastconv._kernels.primitives.copy cimport elements, planar, row_of
+from fastconv._kernels.primitives.epilogue cimport writes_directly
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.boxes cimport Call
 from fastconv._kernels.runtime.partition cimport box_kernel
@@ -132,7 +135,7 @@ cdef inline void step_line(bint largest, bint general, const Mean* mean, const A
         line += along.stride
 
 
-cdef inline void pool_plane(bint largest, bint general, const Job* job, Mean* mean, const Window* window,
+cdef inline void pool_plane(bint largest, bint general, const PoolParams* job, Mean* mean, const Window* window,
                             const Box* box, const Box* region, const Tensor* x, Py_ssize_t d, real* lines, real* y,
                             Py_ssize_t y_step) noexcept nogil:
     """First down the rows of each window, into lines that hold the padding already; then along these."""
@@ -162,7 +165,7 @@ cdef inline void pool_plane(bint largest, bint general, const Job* job, Mean* me
 
 cdef void pool_planes(const Call* call, const Box* box, const Box* region, const Tensor* x, const Tensor* sums,
                       char* scratch, bint again) noexcept nogil:
-    cdef Job job = (<const Job*>call.job)[0]
+    cdef PoolParams job = (<const PoolParams*>call.job)[0]
     cdef Window window = call.window[0]
     cdef Mean mean = mean_of(call, box, again)
     cdef Tensor image = x[0]
@@ -180,8 +183,8 @@ cdef void pool_planes(const Call* call, const Box* box, const Box* region, const
     for n in range(box.count[BATCH]):
         for c in range(box.count[CHANNEL]):
             image.data = x.data + n * x.step[BATCH] + c * x.step[CHANNEL]
-            if call.bias != NULL:
-                mean.zeros = <const real*>call.bias + box.start[CHANNEL] + c
+            if mean.zeros != NULL:
+                mean.zeros = <const real*>call.own[<int>ZEROS_ARG].data + box.start[CHANNEL] + c
             for d in range(box.start[DEPTH], box.start[DEPTH] + box.count[DEPTH]):
                 y = row_of(sums, n, d - box.start[DEPTH], 0) + c * elements(sums, CHANNEL)
                 if job.largest:
@@ -193,20 +196,19 @@ cdef void pool_planes(const Call* call, const Box* box, const Box* region, const
 
 
 cdef void width_block(const Call* call, const Box* box, char* scratch) noexcept nogil:
-    cdef const Job* job = <const Job*>call.job
+    cdef const PoolParams* job = <const PoolParams*>call.job
     cdef Box region = input_of(call.window, box)
-    cdef Tensor source = moved(&call.x, region.start), x = source, y = moved(&call.y, box.start), sums = y
+    cdef Tensor source = moved(&call.x, region.start), x = source, sums = moved(&call.y, box.start)
     if not job.in_place:
         x = planar(<real*>(scratch + job.staged), region.count, region.count[WIDTH])
         primitives.copy(&x, &source, region.count)
-    if not has_lanes(&y, WIDTH, box.count[WIDTH]):
+    if not writes_directly(call, WIDTH, box.count[WIDTH]):
         sums = planar(<real*>(scratch + job.sums), box.count, box.count[WIDTH])
     pool_planes(call, box, &region, &x, &sums, scratch, False)
-    if not job.largest and call.bias == NULL and overflowed():
+    if not job.largest and call.own[<int>ZEROS_ARG].data == NULL and overflowed():
         pool_planes(call, box, &region, &x, &sums, scratch, True)
-    if sums.data != y.data:
-        primitives.copy(&y, &sums, box.count)
+    primitives.epilogue(call, box, &sums, 0)
 
 
-def kernel(Job job):
-    return box_kernel(width_block, &job, sizeof(Job))
+def kernel(PoolParams job):
+    return box_kernel(width_block, &job, sizeof(PoolParams))

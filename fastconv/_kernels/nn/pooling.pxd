@@ -3,10 +3,14 @@
 from fastconv._kernels.runtime.tensor cimport ceil_div
 from fastconv._kernels.runtime.window cimport Axis, Window
 
+cdef enum:
+    # The own args of a pool. For the mean of quantized values, each channel's zero point; and the workspace of pieces.
+    ZEROS_ARG, PARTIALS_ARG
+
 cdef struct Counted:
-    # Along each axis, a mean counts the cells from `low` up to `high`. Either may lie in the padding.
-    Py_ssize_t low[3]
-    Py_ssize_t high[3]
+    # Along each axis, a mean counts so many cells of padding before and after the input.
+    Py_ssize_t before[3]
+    Py_ssize_t after[3]
     bint all  # no window has a cell beyond them
 
 
@@ -28,7 +32,7 @@ cdef inline Py_ssize_t counted_along(const Counted* counted, const Window* windo
     cdef Py_ssize_t at = output * axis.stride - axis.pad
     if counted.all:
         return axis.kernel
-    return max(1, min(at + axis.kernel, counted.high[i]) - max(at, counted.low[i]))
+    return max(1, min(at + axis.kernel, axis.size + counted.after[i]) - max(at, -counted.before[i]))
 
 
 cdef inline double counted_rows(const Counted* counted, const Window* window, Py_ssize_t d,

@@ -1,175 +1,188 @@
-"""Max and average pooling, and their gradients. Each solver builds a `Program`, or two that run in turn."""
+"""Max and average pooling, and their gradients."""
 
-from abc import abstractmethod
-from math import prod
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from math import inf, prod
+from typing import Generic, TypeVar, cast
+
+import numpy as np
 
 from fastconv._core.machine import Machine
-from fastconv._core.pool import PoolProblem, window_cells
-from fastconv._core.problem import WIDTH
-from fastconv._heuristics.boxes import Box, Tiling, fit_cache, partition, work_share
-from fastconv._heuristics.nn.pool import (
-    PARTIAL_BYTES,
-    PIECE_RUNS,
-    ChannelPooling,
-    GradientTiling,
-    PieceTiling,
-    PoolTiling,
-    WidthPooling,
-    spanned_cells,
-)
+from fastconv._core.pool import PoolProblem
+from fastconv._core.problem import CHANNEL, WIDTH
+from fastconv._graph.graph import Node
+from fastconv._graph.post import on_axes
+from fastconv._graph.values import TensorSpec, Value
+from fastconv._heuristics.boxes import Boxes, cycles_alone, partition, schedule_of
+from fastconv._heuristics.nn import pool
 from fastconv._heuristics.staging import bare_window
-from fastconv._heuristics.threads import Schedule, burst_of
-from fastconv._kernels.runtime.arrays import aligned_bytes
-from fastconv._kernels.runtime.program import Program
-from fastconv._solvers.conv.boxed import Boxes
-from fastconv._solvers.protocol import Solver, Target
-from fastconv._solvers.routine import Array, Kernel, Step
+from fastconv._heuristics.threads import Schedule
+from fastconv._kernels.nn.pool_partials import PARTIAL_BYTES, RUN
+from fastconv._kernels.runtime.partition import BoxKernel
+from fastconv._solvers.boxes import Operands, Section, box_step
+from fastconv._solvers.builder import Builder
+from fastconv._solvers.nn.elementwise import dense_as, sweep
+from fastconv._solvers.protocol import Planned, Solver
 
 #: Beyond this, the lines of `pool_width` would not stay in cache.
 WIDEST = 4096
 #: A window of more cells is several tasks, so that Ctrl-C is seen in time.
 MOST_CELLS = 1 << 22
 _NOT_EXACT = "computes in floats, which do not hold all 64-bit integers"
+T = TypeVar("T", bound=pool.PoolTiling)
+PoolPlan = Planned[PoolProblem, tuple[()], Boxes]
 
 
-def _shared_job(problem: PoolProblem) -> dict[str, Any]:
-    conv, (before, after) = problem.conv, problem.counted
-    low, high = [-cells for cells in before], [a + b for a, b in zip(conv.size, after, strict=True)]
-    is_mean = conv.kind.startswith("avg_pool")
-    counts_all = before == conv.pad and all(
-        conv.span(i, conv.output[i]) - conv.pad[i] <= high[i] for i in range(3)
-    )
+def fill_empty(node: Node, program: Builder) -> None:
+    """Every window holds only padding."""
+    value = node.inputs[1] or Value.number(-inf if node.problem.kind == "max_pool" else 0)
+    y, post = node.outputs[0].on_axes(node.axes), on_axes(node.post, node.axes)
+    sweep(program, value.on_axes(bytes([CHANNEL])), y, "float64", post)
+
+
+def _shared_params(problem: PoolProblem) -> dict[str, object]:
+    (before, after), is_mean = problem.counted, problem.kind.startswith("avg_pool")
+    counts_all = before == problem.before and all(a <= b for a, b in zip(problem.after, after, strict=True))
     return {
         "largest": not is_mean,
-        "winners": conv.kind == "pool_winners",
-        "counted": {"low": low, "high": high, "all": counts_all or not is_mean},
+        "winners": problem.kind == "pool_winners",
+        "counted": {"before": before, "after": after, "all": counts_all or not is_mean},
     }
 
 
-class PoolSolver(Solver[PoolProblem, tuple[()]]):
-    tiling: type[Tiling]
+def _operands(node: Node, program: Builder) -> Operands:
+    problem, zeros = cast(PoolProblem, node.problem), node.inputs[1]
+    zeros = zeros and dense_as(program, zeros.broadcast_to((problem.channels,)), np.dtype(problem.dtype))
+    x, y = node.input(0).on_axes(node.axes), node.outputs[0].on_axes(node.axes)
+    return Operands(x, y, post=on_axes(node.post, node.axes), own=[zeros])
 
-    def default_config(self, problem: PoolProblem, machine: Machine) -> tuple[()]:
-        return ()
+
+class PoolSolver(Solver[PoolProblem, tuple[()], Boxes], Generic[T]):
+    tiling: type[T]
+
+    def configs(self, problem: PoolProblem, machine: Machine) -> Iterator[tuple[()]]:
+        yield ()
 
     def cost(self, problem: PoolProblem, config: tuple[()], machine: Machine) -> float:
-        tiling = self.tiling(problem.conv, machine)
-        cut = fit_cache(tiling)
-        return cut.cycles * work_share(tiling, cut)
+        return cycles_alone(self.tiling(problem, machine, RUN))
 
-    def schedule(self, problem: PoolProblem, config: tuple[()], machine: Machine) -> Schedule:
-        tiling = self.tiling(problem.conv, machine)
-        cut = partition(tiling)
-        scratch = tiling.layout(cut.box).scratch_bytes
-        burst = burst_of(4 * cut.box_cycles)
-        return Schedule(cut.workers, scratch, 0, burst, cut.balance, Boxes(cut.parts, cut.box))
+    def schedule(self, problem: PoolProblem, config: tuple[()], machine: Machine) -> Schedule[Boxes]:
+        tiling = self.tiling(problem, machine, RUN)
+        return schedule_of(tiling, partition(tiling))
 
-
-class OneKernel(PoolSolver):
-    @abstractmethod
-    def kernel(self, job: dict[str, Any], tiling: Any, box: Box, target: Target) -> Kernel:
-        """The kernel for boxes up to `box`. `job` has the constants that all pools share."""
-
-    def build(self, problem: PoolProblem, config: tuple[()], target: Target) -> Program:
-        tiling = self.tiling(problem.conv, target.machine)
-        parts, box = target.schedule.blocks
-        kernel = self.kernel(_shared_job(problem), tiling, box, target)
-        step = Step(kernel, bare_window(problem.conv), tiling.extent, tiling.unit)
-        return Program((step,), parts, tiling.channels_outer, target)
+    def step(
+        self,
+        node: Node,
+        plan: PoolPlan,
+        program: Builder,
+        kernel: BoxKernel,
+        operands: Operands,
+        image: Sequence[int],
+    ) -> None:
+        """Over all of the node's images and channels, and the spatial extent `image`."""
+        problem, tiling = cast(PoolProblem, node.problem), self.tiling(plan.problem, plan.machine, RUN)
+        window = bare_window(tiling.problem).over(problem.size, problem.before)
+        section = Section(kernel, window, (problem.batch, problem.channels, *image), tiling.unit)
+        (parts, _), workers, scratch, *_ = plan.schedule
+        box_step(program, [section], operands, parts, tiling.channels_outer, workers, scratch)
 
 
-class ForwardPool(OneKernel):
+class ForwardPool(PoolSolver[pool.ForwardTiling]):
     """Its kernel has its name."""
 
-    def kernel(self, job: dict[str, Any], tiling: PoolTiling, box: Box, target: Target) -> Kernel:
-        job.update(in_place=tiling.in_place, piecewise=tiling.piecewise, stepping=tiling.stepping)
-        job.update(zip(("rows", "pitch"), tiling.lines(box), strict=True))
-        job.update(zip(("staged", "lines", "columns", "sums"), tiling.layout(box).offsets, strict=True))
-        kernel: Kernel = target.kernel(f"nn/{self.name}").kernel(job)
-        return kernel
+    def lower(self, node: Node, plan: PoolPlan, program: Builder) -> None:
+        tiling, box = self.tiling(plan.problem, plan.machine, RUN), plan.schedule.blocks.box
+        params = _shared_params(plan.problem)
+        params.update(in_place=tiling.in_place, piecewise=tiling.piecewise, stepping=tiling.stepping)
+        params.update(zip(("rows", "pitch"), tiling.lines(box), strict=True))
+        params.update(zip(("staged", "lines", "columns", "sums"), tiling.layout(box).offsets, strict=True))
+        kernel = program.module(f"nn/{self.name}", plan.problem.dtype).kernel(params)
+        self.step(
+            node, plan, program, kernel, _operands(node, program), cast(PoolProblem, node.problem).output
+        )
 
 
 class PoolChannels(ForwardPool):
     """Lanes along channels."""
 
-    name, tiling = "pool_channels", ChannelPooling
+    name, tiling = "pool_channels", pool.ChannelPooling
 
-    def decline(self, problem: PoolProblem, machine: Machine) -> str | None:
-        if (cells := window_cells(problem.conv)) > MOST_CELLS:
-            return f"needs a window of at most {MOST_CELLS} cells, got {cells}"
+    def why_not(self, problem: PoolProblem, machine: Machine) -> str | None:
+        if problem.window_cells > MOST_CELLS:
+            return f"needs a window of at most {MOST_CELLS} cells, got {problem.window_cells}"
         return _NOT_EXACT if problem.exact else None
 
 
 class PoolWidth(ForwardPool):
     """Lanes along the width: for channels-first memory, and for few channels."""
 
-    name, tiling = "pool_width", WidthPooling
+    name, tiling = "pool_width", pool.WidthPooling
 
-    def decline(self, problem: PoolProblem, machine: Machine) -> str | None:
-        conv = problem.conv
+    def why_not(self, problem: PoolProblem, machine: Machine) -> str | None:
+        conv, tiling = problem.depthwise, self.tiling(problem, machine, RUN)
         if max(conv.span(2), conv.kernel[0] * conv.kernel[1]) > WIDEST:
             spans = conv.spatial((conv.span(0), conv.span(1), conv.span(2)))
             return f"needs a window of at most {WIDEST} rows and columns, got {spans}"
-        if not WidthPooling(conv, machine).in_place and spanned_cells(conv) * conv.itemsize > machine.l2 // 2:
+        if not tiling.in_place and tiling.spanned_cells * conv.itemsize > machine.l2 // 2:
             return "would stage too large a window"
         return _NOT_EXACT if problem.exact else None
 
 
-class _InTurn(NamedTuple):
-    """Programs that share a workspace, which they get as their weights."""
-
-    programs: tuple[Program, ...]
-    shared_bytes: int
-
-    def run(self, x: Array, y: Array, axes: bytes, packed: tuple[None, Array | None], post: None) -> None:
-        shared = aligned_bytes(self.shared_bytes), packed[1]
-        for program in self.programs:
-            program.run(x, y, axes, shared, post)
-
-
-class PoolPieces(PoolSolver):
+class PoolPieces(PoolSolver[pool.PieceTiling]):
     """Reduces fixed pieces of each window, then joins them. It takes what `pool_channels` does not."""
 
-    name, tiling = "pool_pieces", PieceTiling
+    name, tiling = "pool_pieces", pool.PieceTiling
 
-    def decline(self, problem: PoolProblem, machine: Machine) -> str | None:
-        if problem.exact or window_cells(problem.conv) > MOST_CELLS:
+    def why_not(self, problem: PoolProblem, machine: Machine) -> str | None:
+        if problem.exact or problem.window_cells > MOST_CELLS:
             return None
         return f"needs a window of over {MOST_CELLS} cells, or 64-bit integers in x and out"
 
-    def schedule(self, problem: PoolProblem, config: tuple[()], machine: Machine) -> Schedule:
-        tiling = PieceTiling(problem.conv, machine)
+    def schedule(self, problem: PoolProblem, config: tuple[()], machine: Machine) -> Schedule[Boxes]:
+        tiling = self.tiling(problem, machine, RUN)
         shared = prod(tiling.extent) * PARTIAL_BYTES if tiling.pieces > 1 else 0
         if shared >= 1 << 58:
             raise MemoryError(f"cannot allocate {shared} bytes for the pieces of the windows")
         return super().schedule(problem, config, machine)._replace(shared_bytes=shared)
 
-    def build(self, problem: PoolProblem, config: tuple[()], target: Target) -> Program | _InTurn:
-        tiling, module = PieceTiling(problem.conv, target.machine), target.kernel("nn/pool_pieces")
-        outputs, parts = (*tiling.extent[:WIDTH], problem.conv.output[2]), target.schedule.blocks.parts
-        job = _shared_job(problem)
-        job.update(exact=problem.exact, pieces=tiling.pieces, runs=PIECE_RUNS, extent=outputs)
-
-        def program(kernel: Kernel, extent: tuple[int, ...]) -> Program:
-            step = Step(kernel, bare_window(problem.conv), extent, tiling.unit)
-            return Program((step,), tuple(map(min, parts, extent)), False, target)
-
+    def lower(self, node: Node, plan: PoolPlan, program: Builder) -> None:
+        nominal, tiling = plan.problem, self.tiling(plan.problem, plan.machine, RUN)
+        module, operands = program.module("nn/pool_pieces", nominal.dtype), _operands(node, program)
+        params, extent = _shared_params(nominal), (*tiling.extent[:WIDTH], nominal.output[2])
+        params.update(exact=nominal.exact, pieces=tiling.pieces, runs=pool.PIECE_RUNS, extent=extent)
+        depth, height, width = image = cast(PoolProblem, node.problem).output
         if tiling.pieces == 1:
-            return program(module.whole(job), outputs)
-        programs = program(module.reducing(job), tiling.extent), program(module.joining(job), outputs)
-        return _InTurn(programs, target.schedule.shared_bytes)
+            return self.step(node, plan, program, module.whole(params), operands, image)
+        operands = operands._replace(own=[*operands.own, program.temporary(plan.schedule.shared_bytes)])
+        reading = operands._replace(y=None, post=())
+        self.step(
+            node, plan, program, module.reducing(params), reading, (depth, height, width * tiling.pieces)
+        )
+        self.step(node, plan, program, module.joining(params), operands, image)
 
 
-class PoolGradient(OneKernel):
-    """Its problem is the pool's own. Its program takes dy as x, dx as y, and any winners as an operand."""
+class PoolGradient(PoolSolver[pool.GradientTiling]):
+    """Its kernel takes dy as x, with channels inner; dx as y; and any winners as its own operand."""
 
-    name, tiling = "pool_gradient", GradientTiling
+    name, tiling = "pool_gradient", pool.GradientTiling
 
-    def decline(self, problem: PoolProblem, machine: Machine) -> str | None:
-        return None
-
-    def kernel(self, job: dict[str, Any], tiling: Tiling, box: Box, target: Target) -> Kernel:
-        job.update(outputs=tiling.problem.output, shares=tiling.layout(box).offsets[1])
-        kernel: Kernel = target.kernel("nn/pool_gradient").channel_lanes(job)
-        return kernel
+    def lower(self, node: Node, plan: PoolPlan, program: Builder) -> None:
+        problem, real = cast(PoolProblem, node.problem), np.dtype(plan.problem.dtype)
+        dy, dx, winners = node.input(1).on_axes(node.axes), node.outputs[0].on_axes(node.axes), node.inputs[2]
+        if (
+            dy.dtype != real
+            or not dy.spec.aligned
+            or (problem.channels > 1 and dy.spec.strides[CHANNEL] != real.itemsize)
+        ):
+            given, dy = dy, Value.new(TensorSpec.dense(dy.shape, real, (0, 2, 3, 4, CHANNEL)))
+            sweep(program, given, dy, real.name)
+        shares = self.tiling(plan.problem, plan.machine, RUN).layout(plan.schedule.blocks.box).offsets[1]
+        params = {**_shared_params(plan.problem), "after": problem.after, "shares": shares}
+        kernel = program.module("nn/pool_gradient", real.name).channel_lanes(params)
+        self.step(
+            node,
+            plan,
+            program,
+            kernel,
+            Operands(dy, dx, own=[winners and winners.on_axes(node.axes)]),
+            problem.size,
+        )

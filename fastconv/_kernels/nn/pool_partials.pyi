@@ -1,0 +1,2 @@
+PARTIAL_BYTES: int
+RUN: int

@@ -1,0 +1,3 @@
+"""Gives Python the sizes of pool_partials.pxd."""
+
+PARTIAL_BYTES = sizeof(Partial)
