@@ -22,11 +22,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._api.elementwise import Differentiable, Elementwise, Quantize
-from fastconv._api.inputs import as_array
+from fastconv._api.inputs import as_array, as_real_operand
 from fastconv._api.post import Instructions, PostOp, as_ops, instruction
 from fastconv._api.vjp import vjp
-from fastconv._core.device import on_device
-from fastconv._core.dtypes import KNOWN, Array
+from fastconv._core.dtypes import Array
 from fastconv._core.quantized import Quantized
 
 _F = TypeVar("_F", bound=Callable[..., Elementwise])
@@ -68,10 +67,8 @@ def _number(name: str, value: Any) -> float:
 
 
 def _operand(name: str, value: ArrayLike) -> Array | float:
-    if (value.dtype in KNOWN) if type(value) is np.ndarray else on_device(value):
-        return cast(Array, value)
-    array = as_array(name, value)
-    return float(array) if np.isscalar(value) else array
+    array: Array = as_real_operand(name, value)
+    return array if array is value or not np.isscalar(value) else float(array)
 
 
 def _per_channel(name: str, value: ArrayLike) -> Array | float:

@@ -27,6 +27,7 @@ LAYERS = (
     ("ops",),
     ("_api",),
     ("_planner",),
+    ("_cuda",),
     ("_solvers",),
     ("_heuristics",),
     ("_kernels",),

@@ -1,5 +1,7 @@
 """Turns array arguments into NumPy arrays that the kernels can read."""
 
+from functools import cache
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,10 @@ def as_array(name: str, value: Any) -> Array:
     """`value` as an array of real numbers, without a copy if it already is one."""
     if type(value) is not np.ndarray:
         value = _converted(name, value)
+    return _of_reals(name, value)
+
+
+def _of_reals(name: str, value: Any) -> Array:
     if value.dtype not in KNOWN and type_name(value.dtype) not in TYPE_NAMES:
         mend = "; pass its real and imaginary parts in turn" if value.dtype.kind == "c" else ""
         raise TypeError(
@@ -21,6 +27,13 @@ def as_array(name: str, value: Any) -> Array:
         )
     array: Array = value
     return array
+
+
+@cache
+def _device_arrays() -> ModuleType:
+    from fastconv._cuda import arrays
+
+    return arrays
 
 
 def _converted(name: str, value: Any) -> Array:
@@ -51,9 +64,9 @@ def as_out(out: Any) -> Array | None:
     """An ``out`` argument. Its shape and strides are checked with those of the result."""
     if out is None or (type(out) is np.ndarray and KNOWN.get(out.dtype, "bool") != "bool"):
         return out
-    if not isinstance(out, np.ndarray) or hasattr(out, "mask"):
-        if on_device(out):
-            raise misplaced("out")
+    if on_device(out):
+        out = _device_arrays().as_device("out", out)
+    elif not isinstance(out, np.ndarray) or hasattr(out, "mask"):
         raise TypeError(f"out must be a plain NumPy array, got {type(out).__name__}")
     if type_name(out.dtype) not in TYPE_NAMES or out.dtype.kind == "b":
         raise TypeError(f"out must have an integer or float type of at most 64 bits, got {out.dtype}")
@@ -61,10 +74,11 @@ def as_out(out: Any) -> Array | None:
 
 
 def as_real_operand(name: str, value: Any) -> Any:
-    """An argument that cannot be `Quantized`, as a program's cache takes it."""
+    """An argument that cannot be `Quantized`, as a program's cache takes it: an array of NumPy or of CuPy."""
     if type(value) is np.ndarray and value.dtype in KNOWN:
         return value
-    # PORT cuda: arrays on a device
+    if on_device(value):
+        return _of_reals(name, _device_arrays().as_device(name, value))
     return as_array(name, value)
 
 

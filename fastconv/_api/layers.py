@@ -51,8 +51,10 @@ def _owned(op: PostOp, channels: int) -> PostOp:
     if not any(step.per_channel for step in op.instructions):
         return op
     for step in op.instructions:
-        check_operand(op.name, np.shape(step.operand), True, (), channels)
-    return PostOp.makers[op.name](*(frozen(arg) if isinstance(arg, np.ndarray) else arg for arg in op.args))
+        check_operand(op.name, getattr(step.operand, "shape", ()), True, (), channels)
+    return PostOp.makers[op.name](
+        *(frozen(as_array(op.name, arg)) if hasattr(arg, "shape") else arg for arg in op.args)
+    )
 
 
 _NO_OPTIONS: dict[str, Any] = {}

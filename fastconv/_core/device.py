@@ -1,10 +1,9 @@
-"""A description of a CUDA device, and of one convolution pass on it."""
+"""Tells the arrays of a CUDA device from others, without importing `fastconv._cuda`."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from fastconv._core.machine import NO_LIMIT
-from fastconv._core.problem import ConvProblem
-
+#: CUDA kernels load whole words from an array that starts on a multiple of this.
+DEVICE_ALIGNMENT = 16
 #: DLPack's numbers for CUDA memory, and for managed memory.
 _CUDA_KINDS = (2, 13)
 
@@ -28,68 +27,6 @@ def misplaced(name: str) -> TypeError:
     """The error for a device's array in a call that runs on the CPU."""
     return TypeError(
         f"{name} is on a CUDA device, but this call runs on the CPU. Only conv, conv_transpose, "
-        "conv_backward_data and conv_backward_weights have a GPU form, with all their arrays on one "
-        "device; otherwise copy it to the host with cupy.asnumpy"
+        "conv_backward_data, conv_backward_weights and calls of Conv and ConvTranspose have a GPU form, with "
+        "all their arrays on one device; otherwise copy it to the host with cupy.asnumpy"
     )
-
-
-class Device(NamedTuple):
-    """The limits that a GPU reports. A processor is a streaming multiprocessor; sizes are in bytes."""
-
-    name: str
-    capability: int  #: 90 for compute capability 9.0
-    processors: int
-    block_threads: int
-    block_shared: int
-    processor_threads: int
-    processor_blocks: int
-    processor_shared: int
-    processor_registers: int
-    grid_blocks: int
-    bytes_per_cycle: float  #: of its memory
-    ordinal: int = 0
-    workspace_limit: int = NO_LIMIT
-
-    @property
-    def isa(self) -> str:
-        return f"sm_{self.capability}"
-
-
-class DeviceProblem(NamedTuple):
-    """A pass on dense arrays. An order of `conv` is plain if its array starts on a 16-byte boundary.
-
-    The types are those of the arrays, so in a weight gradient w is the result and y is dy.
-    """
-
-    conv: ConvProblem
-    x_type: str
-    w_type: str
-    y_type: str
-    device: Device
-    quantized: bool = False  #: the sums are int32, and zero points are taken off
-    compensated: bool = False  #: x has a zero point
-
-    @property
-    def kind(self) -> str:
-        return self.conv.kind
-
-    @property
-    def dtype(self) -> str:
-        return self.conv.dtype
-
-    @property
-    def flops(self) -> int:
-        return self.conv.flops
-
-    def __str__(self) -> str:
-        types = "/".join(dict.fromkeys((self.x_type, self.w_type, self.y_type)))
-        return f"{self.conv}  # {types} on {self.device.name}"
-
-    def __repr__(self) -> str:
-        """Its key in the tuning database, which all devices of one model share."""
-        return repr((*self[:4], *self[5:]))
-
-
-def size_of(type_name: str) -> int:
-    """The bytes of an element, from its type's name."""
-    return int(type_name.lstrip("abcdefghijklmnopqrstuvwxyz") or 8) // 8

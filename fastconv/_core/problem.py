@@ -3,6 +3,8 @@
 from math import prod
 from typing import NamedTuple, Protocol
 
+from fastconv._core.sizes import greater
+
 Triple = tuple[int, int, int]
 
 #: In the order of the kernels' numbers for them.
@@ -101,6 +103,18 @@ class ConvProblem(NamedTuple):
     def span(self, axis: int, outputs: int = 1) -> int:
         """The input cells from the first to the last that neighbouring `outputs` read."""
         return (outputs - 1) * self.stride[axis] + (self.kernel[axis] - 1) * self.dilation[axis] + 1
+
+    def padded_output(self) -> list[int]:
+        """Of a transposed pass, with nothing trimmed: the cells that any tap reaches or that are y's own."""
+        return [greater(self.span(i, self.size[i]), self.pad[i] + self.output[i]) for i in range(3)]
+
+    @property
+    def repeats(self) -> int:
+        """A bound on the times that one weight adds to one output."""
+        if self.kind != "transposed" or self.mode == "zeros":
+            return 1
+        copies = zip(self.size, self.padded_output(), self.output, strict=True)
+        return prod(min(size, padded - own + 1) for size, padded, own in copies)
 
     def spatial(self, values: Triple) -> tuple[int, ...]:
         """Values per axis for a message: without the leading axes along which nothing happens."""

@@ -1,50 +1,58 @@
 """Post-ops for the forward kernel: their codes are compiled in, and their numbers are an argument."""
 
+from collections.abc import Sequence
 from struct import Struct
 from typing import Any
 
-import numpy as np
-
-from fastconv._api.inputs import as_array, type_name
-from fastconv._api.post import Program
-from fastconv._core.problem import CHANNEL
-from fastconv._cuda.arrays import DeviceArray, as_device, stand_in
+from fastconv._core.dtypes import type_name
+from fastconv._core.problem import AXES
+from fastconv._core.sizes import fixed
+from fastconv._cuda.arrays import uploaded
 from fastconv._cuda.kernels import by_value
-from fastconv._cuda.solvers.forward import NO_STEPS
-from fastconv._kernels.primitives.opcodes import Opcode
+from fastconv._graph.post import OPCODES, Post, on_axes
+from fastconv._graph.values import Value
 
 #: `Step` in post.cuh. A kernel's arguments may take 4 KiB.
 _STEP, MOST_STEPS = Struct("Q5q2d"), 56
-_NAMES = {int(code): name for name, code in Opcode.__members__.items()}
+NO_STEPS = by_value(bytes(_STEP.size))
+_NAMES = {code: name for name, code in OPCODES.items()}
 
 
-class Steps:
-    """A program whose operands broadcast against a result with these `axes`."""
+class Epilogue:
+    """The post-ops of a result whose dimensions are `axes`.
 
-    __slots__ = ("argument", "codes", "operands")
+    `values` has each one's alpha, beta and operand. An operand on the host is a number, which stands in
+    beta's place, or else a layer's values per channel.
+    """
 
-    def __init__(self, program: Program, axes: bytes, ordinal: int) -> None:
-        if len(program) > MOST_STEPS:
-            raise ValueError(f"post may have at most {MOST_STEPS} steps on a CUDA device, got {len(program)}")
-        codes, words = [], []
-        #: Each with whether it is indexed as the result is.
-        self.operands: list[tuple[DeviceArray, bool]] = []
-        for code, alpha, beta, given, per_channel, _ in program:
-            address, steps, operand_type = 0, [0] * 5, "none"
-            if isinstance(given, np.ndarray) and not given.ndim:
-                beta = float(given)
-            elif given is not None:
-                operand = as_device("an operand in post", given, ordinal)
-                if operand.dtype.kind == "c":
-                    as_array("an operand in post", stand_in(operand))
-                address, operand_type = operand.data.ptr, type_name(operand.dtype)
-                along = [CHANNEL] if per_channel else axes[::-1]
-                for axis, size, stride in zip(
-                    along, operand.shape[::-1], operand.strides[::-1], strict=False
-                ):
-                    steps[axis] = stride // operand.itemsize * (size > 1)
-                self.operands.append((operand, not per_channel))
-            codes.append((_NAMES[code], operand_type))
-            words.append(_STEP.pack(address, *steps, alpha, beta))
+    def __init__(self, post: Post, axes: bytes) -> None:
+        self.values: list[Value] = []
+        codes, self._strides, self._on_host = [], [], []
+        for step, placed in zip(post, on_axes(post, axes), strict=True):
+            operand, strides, dtype = step.operand, [0] * AXES, "none"
+            is_on_host = operand is not None and operand.spec.device is None
+            if operand is None or (is_on_host and not operand.shape):
+                self.values += [step.alpha, operand or step.beta, step.beta]
+            else:
+                self.values += [step.alpha, step.beta, operand]
+                assert placed.operand is not None
+                spec, dtype = fixed(placed.operand.spec), type_name(operand.dtype)
+                strides = [stride // spec.dtype.itemsize for stride in spec.strides]
+                if is_on_host:  # its copy is dense
+                    strides = [int(size > 1) for size in spec.shape]
+            codes.append((_NAMES[step.code], dtype))
+            self._strides.append(strides)
+            self._on_host.append(is_on_host)
         self.codes = tuple(codes)
-        self.argument: Any = by_value(b"".join(words)) if words else NO_STEPS
+
+    def argument(self, given: Sequence[Any]) -> tuple[Any, list[Any]]:
+        """From this call's `values`. Also the operands, which must live until the kernel is queued."""
+        words, operands = [], []
+        for i, (_, dtype) in enumerate(self.codes):
+            alpha, beta, operand = given[3 * i : 3 * i + 3]
+            address = 0
+            if dtype != "none":
+                operands.append(uploaded(operand) if self._on_host[i] else operand)
+                address = operands[-1].data.ptr
+            words.append(_STEP.pack(address, *self._strides[i], float(alpha), float(beta)))
+        return by_value(b"".join(words)) if words else NO_STEPS, operands

@@ -45,6 +45,10 @@ class Node(NamedTuple):
     def channel_dimension(self) -> int:
         return self.axes.index(CHANNEL)
 
+    @property
+    def values(self) -> list[Value | None]:
+        return [*self.inputs, *self.outputs, *(step.operand for step in self.post)]
+
     def input(self, index: int) -> Value:
         """One that cannot be absent."""
         value = self.inputs[index]

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from fastconv._core.device import misplaced
 from fastconv._core.problem import CHANNEL
-from fastconv._graph.values import Value
+from fastconv._graph.values import Value, check_together
 from fastconv._kernels.primitives.opcodes import Opcode
 
 OPCODES = {name: int(code) for name, code in Opcode.__members__.items()}
@@ -49,12 +48,14 @@ def check_operand(
         )
 
 
-def check_post(post: Post, y: Value, channel_dimension: int) -> None:
+def check_post(post: Post, y: Value, channel_dimension: int, is_prepared: bool = False) -> None:
     """Raise unless every operand fits the result."""
     for step in post:
         if step.operand is not None:
-            if step.operand.spec.device is not None and y.spec.device is None:
-                raise misplaced(f"the operand of ops.{step.name}")
+            # A number, and the values per channel that a layer keeps, may stay on the host.
+            is_small = not step.operand.shape or (is_prepared and step.per_channel)
+            if step.operand.spec.device is not None or not is_small:
+                check_together(y, {f"the operand of ops.{step.name}": step.operand})
             channels = y.shape[channel_dimension] if y.shape else 1
             check_operand(step.name, step.operand.shape, step.per_channel, y.shape, channels)
 

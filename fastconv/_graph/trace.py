@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fastconv._core.device import on_device
+from fastconv._core.device import DEVICE_ALIGNMENT, on_device
 from fastconv._core.dtypes import FLOAT64
-from fastconv._core.sizes import Formulas
+from fastconv._core.sizes import Formulas, fixed
 from fastconv._graph.graph import Graph
 from fastconv._graph.values import Memory, TensorSpec, Value
 from fastconv._kernels.runtime.frame import Leaf, Shape, map_leaves
@@ -17,8 +17,11 @@ Build = Callable[..., Value | Sequence[Value]]
 def _input(formulas: Formulas, slot: int, leaf: Leaf) -> Value:
     shape, strides = tuple(map(formulas.size, leaf.shape)), tuple(map(formulas.size, leaf.strides))
     dtype = getattr(leaf.given, "dtype", FLOAT64)
-    device = int(leaf.given.data.device_id) if on_device(leaf.given) else None
-    return Value(TensorSpec(shape, strides, dtype, leaf.aligned, leaf.writeable, device), Memory(slot=slot))
+    spec = TensorSpec(shape, strides, dtype, leaf.aligned, leaf.writeable)
+    if on_device(leaf.given):  # CUDA kernels are planned for one size
+        start = leaf.given.data
+        spec = fixed(spec)._replace(aligned=start.ptr % DEVICE_ALIGNMENT == 0, device=int(start.device_id))
+    return Value(spec, Memory(slot=slot))
 
 
 def graph_of(

@@ -8,8 +8,10 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from fastconv._core.device import misplaced
 from fastconv._core.dtypes import Array, DType
 from fastconv._core.problem import AXES
+from fastconv._core.quantized import QuantizedOperand
 from fastconv._core.sizes import fixed
 from fastconv._kernels.runtime.program import view_at
 
@@ -20,7 +22,7 @@ class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: DType
-    aligned: bool = True  #: to its elements
+    aligned: bool = True  #: to its elements; on a device, to `DEVICE_ALIGNMENT`
     writeable: bool = True
     device: int | None = None  #: the ordinal of a CUDA device
 
@@ -168,3 +170,32 @@ class Value:
             if size != 1:
                 shape[axis], strides[axis] = size, stride
         return self.view(shape, strides)
+
+
+Operand = Value | QuantizedOperand[Value]
+
+
+def _elements(operand: Operand) -> Value:
+    return operand if isinstance(operand, Value) else operand.values
+
+
+def check_together(first: Operand, others: dict[str, Operand | None]) -> None:
+    """Raise unless the named values are where the call's `first` array is. Constants go where it is."""
+    first = _elements(first)
+    ordinal = first.spec.device
+    for name, given in others.items():
+        value = given and _elements(given)
+        if value is None or value.is_constant or value.spec.device == ordinal:
+            continue
+        if ordinal is None:
+            raise misplaced(name)
+        if value.spec.device is None:
+            raise TypeError(
+                f"{name} is on the host, but other arrays of this call are on a CUDA device; "
+                "move it there with cupy.asarray"
+            )
+        if not (value.spec.is_empty or first.spec.is_empty):
+            raise ValueError(
+                f"{name} is on CUDA device {value.spec.device}, but the call's first array is on "
+                f"device {ordinal}; move them all to one device"
+            )

@@ -4,10 +4,9 @@ from fastconv._core import settings
 from fastconv._core.machine import with_threads
 from fastconv._core.sizes import peek
 from fastconv._graph.graph import Graph, HostNode, Node
-from fastconv._kernels.runtime.arrays import aligned_bytes
 from fastconv._kernels.runtime.program import Program
 from fastconv._planner.plan import choose, log_plan
-from fastconv._planner.target import this_cpu, thread_count
+from fastconv._planner.target import target_for, thread_count
 from fastconv._planner.tuning.records import RECORDS
 from fastconv._solvers.builder import Builder
 
@@ -32,16 +31,16 @@ def _lower_node(node: Node, program: Builder) -> None:
     log_plan(node)
     program.machine = with_threads(candidates.machine, threads)
     if node.is_empty:
-        candidates.target.family(node.problem).lower_empty(node, program)
+        candidates.target.family(candidates.problem).lower_empty(node, program)
     else:
         choice.solver.lower(node, candidates.planned(choice, threads), program)
 
 
 def lower(graph: Graph) -> Program:
+    program = target_for(graph.inputs).builder(graph)
     for result in graph.results:
         if (size := peek(result.memory.size)) > MAX_PLANNED_SIZE:
-            aligned_bytes(size)
-    program = Builder(graph, this_cpu().machine, settings.current().flush_denormals)
+            program.probe(size)
     for node in graph.nodes:
         if isinstance(node, HostNode):
             program.host(node.function, *node.arguments)

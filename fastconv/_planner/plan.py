@@ -53,7 +53,7 @@ class Plan:
         self.workers = schedule.workers
         self.workspace_bytes = schedule.workspace_bytes
         self.intermediate_bytes = schedule.intermediate_bytes
-        self.isa = candidates.machine.isa
+        self.isa = candidates.target.isa
         self.flops = problem.flops
         self.candidates = tuple(candidates.solvers)
 
@@ -97,7 +97,7 @@ def _chosen(
 
 
 def _choose(problem: Problem, target: Target, method: str) -> tuple[Candidates, Choice]:
-    if records := RECORDS.of(problem, target.name, target.machine.isa):
+    if records := RECORDS.of(problem, target.name, target.isa):
         candidates, choice = _chosen(fixed(problem), target, method, records)
         if choice is not None:
             return candidates, choice
@@ -119,21 +119,21 @@ def _suits(node: Node, candidates: Candidates, choice: Choice) -> bool:
 
 def choose(node: Node) -> tuple[Candidates, Choice]:
     """The winner of a search for these very sizes; or else the default of their size class."""
-    target, method = target_of(node)
-    candidates, choice = _choose(node.problem, target, method)
+    target, problem, method = target_of(node)
+    candidates, choice = _choose(problem, target, method)
     if method == "auto" and not choice.solver.direct and not _suits(node, candidates, choice):
-        return _choose(node.problem, target, "direct")
+        return _choose(problem, target, "direct")
     return candidates, choice
 
 
 def plan_of(node: Node) -> Plan:
-    return Plan(peeked(node.problem), *choose(node), thread_count(node.op.workers))
+    return Plan(peeked(target_of(node)[1]), *choose(node), thread_count(node.op.workers))
 
 
 def log_plan(node: Node) -> None:
     """The line can be given to ``fastconv bench`` as it is: what that cannot run is a comment."""
     if is_logging():
-        problem, plan = fixed(node.problem), plan_of(node)  # so that every other size gets its line too
+        problem, plan = fixed(target_of(node)[1]), plan_of(node)  # so that every other size gets its line too
         debug(
             "%s%s  # %s %s, %s, %s, %d workers, %d bytes of workspace",
             "" if problem.kind in _REPLAYED_KINDS else "# ",

@@ -107,7 +107,7 @@ class Candidates:
         return None
 
     def scope(self, method: str) -> Scope:
-        return Scope(self.target.name, self.machine.isa, repr(self.problem), method, self._scope_limit)
+        return Scope(self.target.name, self.target.isa, repr(self.problem), method, self._scope_limit)
 
     def planned(self, choice: Choice, threads: int) -> Planned[Any, Any, Any]:
         """Partition the work, and idle threads until it fits the workspace limit."""

@@ -1,42 +1,125 @@
 """Where a node runs: the machine under the settings in force, its solvers, and the threads."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol
 
 from fastconv._core import checks, settings
+from fastconv._core.dtypes import Array
 from fastconv._core.machine import Machine, cpu_name, default_threads, this_machine, usable_cpus
 from fastconv._core.problem import Problem
-from fastconv._graph.graph import Node
+from fastconv._graph.graph import Graph, Node
+from fastconv._graph.values import Value
 from fastconv._kernels.runtime.team import HAS_OPENMP, max_threads
+from fastconv._solvers.builder import Builder
 from fastconv._solvers.registry import FAMILIES, Family
 
 #: Up to this many workers, or four for each CPU, are started as asked.
 ALWAYS_GRANTED = 16
 
 
-class Target(NamedTuple):
-    name: str  #: as the tuning database knows it
-    machine: Machine  #: with one thread
-    limit: int | None  #: ``workspace_limit``
+class Target(Protocol):
+    """The CPU or a CUDA device. It is hashable."""
+
+    @property
+    def name(self) -> str:
+        """As the tuning database knows it, like `isa`."""
+
+    @property
+    def isa(self) -> str: ...
+
+    @property
+    def machine(self) -> Machine:
+        """The CPU that runs the program, with one thread."""
+
+    @property
+    def limit(self) -> int | None:
+        """``workspace_limit``."""
+
+    def problem_of(self, node: Node) -> Problem:
+        """As its solvers see it. Raises if the node cannot run here."""
+
+    def family(self, problem: Problem) -> Family: ...
+
+    def checked_method(self, kind: str, method: object) -> str: ...
+
+    def builder(self, graph: Graph) -> Builder: ...
+
+    # What the tuner needs.
+
+    def upload(self, array: Array) -> Any: ...
+
+    def download(self, array: Any) -> Array: ...
+
+    def repeats(self, cycles: float) -> int:
+        """The runs of about so many cycles that are timed as one."""
+
+    def wait(self) -> None:
+        """Until all that has been started is done."""
+
+
+class Cpu(NamedTuple):
+    name: str
+    machine: Machine
+    limit: int | None
+
+    @property
+    def isa(self) -> str:
+        return self.machine.isa
+
+    def problem_of(self, node: Node) -> Problem:
+        return node.problem
 
     def family(self, problem: Problem) -> Family:
         return FAMILIES[problem.kind]
 
+    def checked_method(self, kind: str, method: object) -> str:
+        return checked_method(kind, method)
 
-def this_cpu() -> Target:
+    def builder(self, graph: Graph) -> Builder:
+        return Builder(graph, self.machine, settings.current().flush_denormals)
+
+    def upload(self, array: Array) -> Array:
+        return array
+
+    download = upload
+
+    def repeats(self, cycles: float) -> int:
+        return 1
+
+    def wait(self) -> None:
+        pass
+
+
+def this_cpu() -> Cpu:
     current = settings.current()
     machine, limit = this_machine(current.chosen_isa()), current.workspace_limit
-    return Target(cpu_name(), machine if limit is None else machine._replace(workspace_limit=limit), limit)
+    return Cpu(cpu_name(), machine if limit is None else machine._replace(workspace_limit=limit), limit)
+
+
+def target_for(values: Iterable[Value | None]) -> Target:
+    """The device of the first that is on one, or else the CPU."""
+    cpu = this_cpu()
+    for value in values:
+        if value is not None and value.spec.device is not None:
+            from fastconv._cuda.target import Gpu
+
+            return Gpu(value.spec.device, cpu.machine, cpu.limit)
+    return cpu
 
 
 def checked_method(kind: str, method: object) -> str:
-    return checks.choice(
-        "method", method, ["auto", "direct", *(solver.name for solver in FAMILIES[kind].solvers)]
+    return checks.choice("method", method, FAMILIES[kind].methods)
+
+
+def target_of(node: Node) -> tuple[Target, Problem, str]:
+    """Also the node's problem there, and what its `method` stands for."""
+    target = target_for(node.values)
+    problem = target.problem_of(node)
+    return (
+        target,
+        problem,
+        settings.current().chosen_method(target.checked_method(problem.kind, node.op.method)),
     )
-
-
-def target_of(node: Node) -> tuple[Target, str]:
-    """Also what its `method` stands for."""
-    return this_cpu(), settings.current().chosen_method(checked_method(node.problem.kind, node.op.method))
 
 
 def thread_count(workers: object) -> int:

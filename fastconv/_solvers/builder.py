@@ -168,11 +168,15 @@ class Builder:
             sizes: list[int],
         ) -> Program:
             graph, traced = graph_of(arguments, out is not None, leaves, sizes)
-            builder = Builder(graph, machine, flush_denormals)
+            builder = type(self)(graph, machine, flush_denormals)
             lower(builder, *traced, graph.out, **options)
             return builder.finish()
 
         return Compiled(compile, 32)
+
+    def probe(self, size: int) -> None:
+        """Raise `MemoryError` unless a result of so many bytes can be allocated."""
+        aligned_bytes(size)
 
     def _uses(self) -> Iterator[tuple[int, Step, Value]]:
         return ((i, step, arg) for i, step in enumerate(self._steps) for arg in step.args if arg is not None)

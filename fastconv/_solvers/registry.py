@@ -32,6 +32,10 @@ class Family(NamedTuple):
     lower_empty: Callable[[Node, Builder], None] = lambda node, program: None
     is_tunable: bool = False
 
+    @property
+    def methods(self) -> list[str]:
+        return ["auto", "direct", *(solver.name for solver in self.solvers)]
+
 
 _FORWARD: list[SomeSolver] = [
     DenseChannels(),

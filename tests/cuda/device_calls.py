@@ -6,16 +6,16 @@ import numpy as np
 from support.convolutions import Case, as_tuple, assert_equal, forced, other_configs
 
 import fastconv as fc
-from fastconv._api.post import Op
+from fastconv._api.post import PostOp
 
 
 def to_device(value):
     """An argument with the same values in the same memory order."""
     if isinstance(value, fc.Quantized):
         return fc.Quantized(to_device(value.values), value.scale, value.zero_point, value.axis)
-    if isinstance(value, Op):
+    if isinstance(value, PostOp):
         return value.makers[value.name](*map(to_device, value.args))
-    if isinstance(value, list) and any(isinstance(item, Op) for item in value):
+    if isinstance(value, list) and any(isinstance(item, PostOp) for item in value):
         return [*map(to_device, value)]
     if not isinstance(value, np.ndarray):
         return value

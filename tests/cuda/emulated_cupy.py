@@ -71,6 +71,21 @@ class ndarray:
     def _view(self, host):
         return ndarray(np.asarray(host), self.data.device_id)
 
+    def __array_function__(self, func, types, args, kwargs):
+        if func is not np.may_share_memory or set(types) != {ndarray}:
+            return NotImplemented
+        return func(*map(_operand, args))
+
+    @property
+    def device(self):
+        return Device(self.data.device_id)
+
+    def __abs__(self):
+        return asarray(abs(self._host))
+
+    def sum(self, axis):
+        return asarray(self._host.sum(axis))
+
     def __len__(self):
         return len(self._host)
 
@@ -150,6 +165,10 @@ def broadcast_to(array, shape):
     return array._view(np.broadcast_to(array._host, shape))
 
 
+def as_strided(x, shape, strides):
+    return x._view(np.lib.stride_tricks.as_strided(x._host, shape, strides))
+
+
 @cache
 def can_compile():
     command = ["gcc", "-x", "c++", "-fsyntax-only", "-"]
@@ -205,6 +224,7 @@ def funcSetAttribute(f, attribute, value):
 
 cupy = ModuleType("cupy")
 vars(cupy).update({f.__name__: f for f in (ndarray, empty, zeros, ones, asarray, tile, broadcast_to)})
+cupy.lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=as_strided))
 cupy.cuda = SimpleNamespace(
     Device=Device,
     Module=Module,

@@ -66,6 +66,9 @@ def test_an_attribute_too_many_is_found():
         lambda cp, a: a.view(dtype="B"),
         lambda cp, a: (a - a[0]) * 2,
         lambda cp, a: a.max() - a.min(),
+        lambda cp, a: abs(a - 9).sum(axis=(0, 2)),
+        lambda cp, a: cp.lib.stride_tricks.as_strided(x=a, shape=(2, 3), strides=(0, 8)),
+        lambda cp, a: cp.asarray([np.may_share_memory(a[0], b) for b in (a[0, 1], a[1])]),
         lambda cp, a: a.fill(value=3) or a,
     ],
 )

@@ -57,8 +57,10 @@ def test_a_call_runs_on_the_device_of_its_arrays_and_refuses_two(cupy):
         lambda x, w: fc.explain(fc.avg_pool, x, 2),
         lambda x, w: fc.ops.relu()(x),
         lambda x, w: fc.Conv(w),
-        lambda x, w: fc.Conv(W)(x),
-        lambda x, w: fc.explain(fc.Conv(W), x),
+        lambda x, w: fc.Conv(W, post=fc.ops.prelu(w[:, 0, 0])),
+        lambda x, w: fc.Conv(W)(X, out=x),
+        lambda x, w: fc.max_pool(X, 1, out=x),
+        lambda x, w: fc.ops.relu()(X, out=x),
         lambda x, w: fc.Conv(W)(X, post=fc.ops.add(x)),
         lambda x, w: fc.ops.add(x)(X),
         lambda x, w: fc.Chain([fc.Conv(W)])(x),
@@ -117,7 +119,7 @@ def test_the_cpu_never_imports_cupy_and_its_absence_is_explained():
         import sys, numpy as np, fastconv as fc
         x = np.ones((1, 1, 4))
         fc.conv(x.tolist(), x, post=fc.ops.add([1])), fc.explain(fc.conv_backward_weights, x, x, (1, 1, 1))
-        print([name for name in sys.modules if "cupy" in name or ".cuda" in name])
+        print([name for name in sys.modules if "cupy" in name or "_cuda" in name])
         sys.modules["cupy"] = None
         try:
             fc.conv(type("Tensor", (), {"__cuda_array_interface__": {}})(), x)

@@ -7,17 +7,19 @@ from math import prod
 
 import pytest
 
-from fastconv._core.device import Device, DeviceProblem
+from fastconv._core.machine import NO_LIMIT
 from fastconv._core.problem import ConvProblem, Order
 from fastconv._cuda.heuristics import boxes
 from fastconv._cuda.heuristics.launch import Work
 from fastconv._cuda.heuristics.windows import forward_window, transposed_window
 from fastconv._cuda.kernels import FOLDER
+from fastconv._cuda.problem import Device, DeviceProblem
 from fastconv._cuda.solvers.forward import Finish, launch_of
 from fastconv._cuda.solvers.weights import launches_of
+from fastconv._cuda.target import Gpu
 from fastconv._kernels.primitives.opcodes import Opcode
-from fastconv._planner import plan_for
-from fastconv._planner.cuda import DeviceSurvey
+from fastconv._planner.select import Candidates, select_solver
+from fastconv._planner.target import this_cpu
 
 H200 = Device("H200", 90, 132, 1024, 232448, 2048, 32, 233472, 65536, 2**31 - 1, 2431)
 T4 = Device("T4", 75, 40, 1024, 65536, 1024, 16, 65536, 65536, 2**31 - 1, 201)
@@ -43,6 +45,15 @@ def problem(
     return DeviceProblem(conv, *others.pop("types", ["float32"] * 3), device, **others)
 
 
+def candidates_of(asked, limit=None):
+    machine = this_cpu().machine._replace(workspace_limit=NO_LIMIT if limit is None else limit)
+    return Candidates(asked, Gpu(0, machine, limit))
+
+
+def chosen(asked, method="auto"):
+    return select_solver(candidates_of(asked), method)
+
+
 LAYERS = {
     "convnext": (96, 96, (56, 56), (7, 7)),
     "strided groups": (152, 19, (28, 28), (3, 3), 2),
@@ -57,10 +68,10 @@ LAYERS = {
 @pytest.mark.parametrize("kind", ["forward", "transposed", "weights"])
 def test_some_solver_applies_and_its_configs_keep_to_the_limits(kind, layer, device, inner):
     asked = problem(kind, *LAYERS[layer], device=device, inner=inner, batch=2)
-    survey = DeviceSurvey(asked, None)
-    assert {"general", "strips"} & survey.solvers.keys()
-    for solver in survey.solvers.values():
-        for config in solver.configs(asked, device)[::5]:
+    candidates = candidates_of(asked)
+    assert {"general", "strips"} & candidates.solvers.keys()
+    for solver in candidates.solvers.values():
+        for config in solver.ranked(asked, device)[::5]:
             launch = (
                 launches_of(asked, config)[0] if kind == "weights" else launch_of(asked, config, Finish())
             )
@@ -80,14 +91,14 @@ def test_each_limit_has_its_reason():
 
 
 def test_filters_that_do_not_fit_shared_memory_go_to_the_general_kernel():
-    plan = plan_for(problem("forward", *LAYERS["vast dense filters"]))
-    assert (plan.method, plan.config.staged) == ("general", False)
-    assert "shared memory" in plan.declined["sliding"]
+    asked = problem("forward", *LAYERS["vast dense filters"])
+    assert (chosen(asked).solver.name, chosen(asked).config.staged) == ("general", False)
+    assert "shared memory" in candidates_of(asked).declined["sliding"]
 
 
 def test_strips_keep_rows_whole_and_tiles_cut_wide_ones():
     asked = problem("weights", 3, 3, (512, 512), (11, 11), device=T4)
-    strips, tiles = (plan_for(asked, method).config for method in ("strips", "tiles"))
+    strips, tiles = (chosen(asked, method).config for method in ("strips", "tiles"))
     assert strips.box[2] == 512 or strips.box[1] == 1
     assert tiles.box[1] > 1
     assert tiles.box[2] < 512
@@ -97,16 +108,16 @@ def test_strips_keep_rows_whole_and_tiles_cut_wide_ones():
 def test_a_workspace_limit_takes_partials_away():
     asked = problem("weights", 4, 4, (64, 64), (3, 3), 2)
     one = boxes.partial_bytes(asked)
-    needed = [survey.plan(survey.default("auto")).workspace_bytes
-              for survey in (DeviceSurvey(asked, None), DeviceSurvey(asked, 3 * one))]  # fmt: skip
+    needed = [each.planned(select_solver(each, "auto"), 1).schedule.workspace_bytes
+              for each in (candidates_of(asked), candidates_of(asked, 3 * one))]  # fmt: skip
     assert one <= needed[1] <= 3 * one < needed[0]
 
 
 @pytest.mark.parametrize("kind", ["forward", "weights"])
 def test_a_large_layer_fills_the_device(kind):
     asked = problem(kind, *LAYERS["convnext"], inner=True)
-    plan = plan_for(asked)
-    assert plan._solver.work(asked, plan.config).blocks >= H200.processors
+    plan = chosen(asked)
+    assert plan.solver.work(asked, plan.config).blocks >= H200.processors
     assert prod(plan.config.run) >= 4
 
 
@@ -160,12 +171,12 @@ def test_nvcc_compiles_a_spread_of_configs_without_spills(tmp_path):
             Finish(),
         ),
     ]
-    jobs = [(asked.device, launch_of(asked, plan_for(asked).config, finish)) for asked, finish in forward]
+    jobs = [(asked.device, launch_of(asked, chosen(asked).config, finish)) for asked, finish in forward]
     for asked in (
         problem("weights", 96, 96, (56, 56), (3, 3), inner=True),
         problem("weights", 8, 4, (28, 28), (3, 3), 2, device=T4, types=["float16"] * 3),
     ):
-        summing, reducing = launches_of(asked, plan_for(asked).config)
+        summing, reducing = launches_of(asked, chosen(asked).config)
         jobs.append((asked.device, summing))
     jobs.append((T4, reducing))
 

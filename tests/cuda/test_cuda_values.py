@@ -96,7 +96,7 @@ def test_operands_broadcast_and_out_accumulates(rng):
 def activations():
     own = {"clip": (-1, 2), "pow": (3,), "linear": (2, 1), "prelu": (0.3,)}
     own |= dict.fromkeys(("add", "sub", "mul", "div", "minimum", "maximum"), (1.5,))
-    return [make(*own.get(name, ())) for name, make in ops.Op.makers.items() if name != "quantize"]
+    return [make(*own.get(name, ())) for name, make in ops.PostOp.makers.items() if name != "quantize"]
 
 
 @pytest.mark.parametrize("op", activations(), ids=lambda op: op.name)
@@ -172,7 +172,7 @@ def test_without_input_channels_only_the_bias_counts():
 
 def test_tuning_stores_a_winner_that_is_right(cache_folder, monkeypatch):
     monkeypatch.setattr("fastconv._planner.tuning.search.REDUCED_CONFIGS", 1)
-    monkeypatch.setattr("fastconv._planner.cuda._MOST_LAUNCHES", 1)
+    monkeypatch.setattr("fastconv._cuda.target._MOST_LAUNCHES", 1)
     for name in ("conv", "conv_backward_weights"):
         call = case(name, (1, 1), (8,), (3,), groups=2)
         there = moved(call)

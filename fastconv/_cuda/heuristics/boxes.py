@@ -5,8 +5,8 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from fastconv._core.device import DeviceProblem, size_of
 from fastconv._core.problem import Triple
+from fastconv._cuda.heuristics import costs
 from fastconv._cuda.heuristics.launch import (
     BANKS,
     PACK,
@@ -18,20 +18,11 @@ from fastconv._cuda.heuristics.launch import (
     pack_size,
 )
 from fastconv._cuda.heuristics.windows import Window, forward_window
+from fastconv._cuda.problem import DeviceProblem, size_of
 from fastconv._heuristics.threads import ceil_div, round_up
 
 #: The bytes in which a block adds up its lanes, if its boxes are smaller.
 SCRATCH = 16 << 10
-#: Instructions: for each box, walk down its rows, copy, run of pixels, and sum that a block writes.
-BOX, WALK, COPY, RUN, WRITE = 11.0, 22.0, 18.0, 38.0, 66.0
-#: Instructions and cycles of shared memory for each sum that lanes add; and the latter for a read and a copy.
-ADD, ADD_LINE, READ_LINE, COPY_LINE = 1.6, 0.78, 0.74, 1.4
-#: Waits: for a block, and for each of its boxes with one buffer and with two.
-BLOCK_WAIT, SINGLE_WAIT, DOUBLE_WAIT = 2.9, 1.3, 0.23
-#: What more the memory takes if blocks share lines, for halos, and for the partials.
-NARROW, HALO, PARTIALS = 0.49, 0.036, 5.7
-#: Registers: besides these, and for each sum, each value of dy that a window meets, and each cell of a row.
-BASE_REGISTERS, LIVE_SUMS, LIVE_OUTPUTS, LIVE_CELLS = 25.0, 1.2, 0.47, 0.0
 
 
 class Config(NamedTuple):
@@ -250,7 +241,7 @@ def _staging(box: Staged, images: int, all_channels: int, threads: int) -> tuple
     lines = max(box.copy * box.itemsize / 4, WARP * box.copy / along if box.inner else 1) + 1
     slow = 1 if box.copy * box.itemsize >= 4 else 2
     return (
-        WALK * walks * teams / threads + COPY * slow * copies,
+        costs.DW_WALK * walks * teams / threads + costs.DW_COPY * slow * copies,
         lines * copies,
         elements * box.itemsize * waste,
     )
@@ -268,15 +259,21 @@ def work_of(problem: DeviceProblem, config: Config) -> Work:
     y_staging = _staging(layout.y, config.images, conv.out_channels, threads)
     instructions, transactions, staged_bytes = map(float.__add__, x_staging, y_staging)
     ragged = any(size % run for size, run in zip(conv.output, config.run, strict=True))
-    instructions += BOX + runs * (RUN + x_reads + y_reads + pixels * (config.sums + 2 * ragged))
-    transactions = COPY_LINE * transactions + READ_LINE * runs * (
+    instructions += costs.DW_BOX + runs * (
+        costs.DW_RUN + x_reads + y_reads + pixels * (config.sums + 2 * ragged)
+    )
+    transactions = costs.DW_COPY_LINE * transactions + costs.DW_READ_LINE * runs * (
         x_reads * layout.x.conflicts + y_reads * layout.y.conflicts
     )
     adding = config.sums * (layout.shuffled.bit_length() + 1 / layout.shuffled)
     written, partials = config.sums * config.tile_count, partial_count(problem, config)
     x_elements, y_elements = image_elements(conv)
     met = config.outputs * config.run[2] * min(config.run[1], config.taps[1])
-    live = LIVE_SUMS * config.sums + LIVE_OUTPUTS * met + LIVE_CELLS * config.inputs * layout.windows[2].cells
+    live = (
+        costs.DW_LIVE_SUMS * config.sums
+        + costs.DW_LIVE_OUTPUTS * met
+        + costs.DW_LIVE_CELLS * config.inputs * layout.windows[2].cells
+    )
     x_bytes, y_bytes = x_elements * layout.x.itemsize, y_elements * layout.y.itemsize
     narrow = layout.x.inner * narrowness(
         layout.x.extent[0] * layout.x.itemsize, conv.in_channels * layout.x.itemsize
@@ -284,13 +281,16 @@ def work_of(problem: DeviceProblem, config: Config) -> Work:
     return Work(
         blocks=tile_blocks * partials,
         threads=threads,
-        registers=int(BASE_REGISTERS + live * conv.itemsize / 4),
+        registers=int(costs.DW_BASE_REGISTERS + live * conv.itemsize / 4),
         shared_bytes=layout.shared_bytes,
-        instructions=config.boxes * instructions + ADD * adding + WRITE * ceil_div(written, threads),
-        transactions=config.boxes * transactions + ADD_LINE * adding,
-        waits=BLOCK_WAIT + config.boxes * (SINGLE_WAIT if config.buffers == 1 else DOUBLE_WAIT),
+        instructions=config.boxes * instructions
+        + costs.DW_ADD * adding
+        + costs.DW_WRITE * ceil_div(written, threads),
+        transactions=config.boxes * transactions + costs.DW_ADD_LINE * adding,
+        waits=costs.DW_BLOCK_WAIT
+        + config.boxes * (costs.DW_SINGLE_WAIT if config.buffers == 1 else costs.DW_DOUBLE_WAIT),
         cache_bytes=config.boxes * staged_bytes + written * conv.itemsize,
-        memory_bytes=(1 + NARROW * narrow) * (x_bytes + y_bytes)
-        + HALO * tile_blocks * box_count(problem, config) * staged_bytes
-        + PARTIALS * partials * partial_bytes(problem),
+        memory_bytes=(1 + costs.DW_NARROW * narrow) * (x_bytes + y_bytes)
+        + costs.DW_HALO * tile_blocks * box_count(problem, config) * staged_bytes
+        + costs.DW_PARTIALS * partials * partial_bytes(problem),
     )

@@ -6,13 +6,12 @@ from itertools import product
 from math import gcd, prod
 from typing import NamedTuple
 
-from fastconv._core.device import Device, DeviceProblem, size_of
 from fastconv._core.problem import ConvProblem, Triple
+from fastconv._cuda.heuristics import costs
 from fastconv._cuda.heuristics.launch import (
     LINE,
     SECTOR,
     WARP,
-    Rates,
     Work,
     divisors,
     granules,
@@ -23,21 +22,11 @@ from fastconv._cuda.heuristics.launch import (
     warp_digits,
 )
 from fastconv._cuda.heuristics.windows import Window, forward_window, run_lengths, transposed_window
+from fastconv._cuda.problem import Device, DeviceProblem, size_of
 from fastconv._heuristics.threads import ceil_div, round_up
 
 #: Bounds on the unrolled code: products in one window, sums in a tile, and cells along one axis.
 MOST_PRODUCTS, MOST_SUMS, MOST_CELLS = 2048, 64, 80
-RATES = Rates(0.2, 0.44, 0.011, 27.0, 570.0, 1.5, 2.0, 0.58)
-#: Instructions: for a thread's place, each trip of its loop, and each load, store and staged weight.
-SETUP, TRIP, LOAD, STORE, STAGE = 5.3, 4.2, 8.6, 1.0, 58.0
-#: Cycles of L1 for each line that a load or a store touches, and for each read of weights.
-LOAD_LINE, STORE_LINE, WEIGHT_LINE = 0.83, 3.3, 0.2
-#: Waits: for the staged weights, for each trip, and for each load.
-STAGE_WAIT, TRIP_WAIT, LOAD_WAIT = 0.49, 0.47, 0.016
-#: What more the memory takes if blocks share lines, if stores fill parts of sectors, and for halos.
-NARROW, PARTIAL, HALO = 0.029, 0.054, 0.049
-#: Registers: besides these, and for each sum, each weight of a window and each of its cells.
-BASE_REGISTERS, LIVE_SUMS, LIVE_WEIGHTS, LIVE_CELLS = 18.0, 1.3, 0.4, 0.16
 
 
 class Config(NamedTuple):
@@ -193,27 +182,28 @@ def work_of(problem: DeviceProblem, config: Config) -> Work:
     input_bytes = _block_input_bytes(problem, config, shape, runs)
     narrow = narrowness(block_outputs * y_size, conv.out_channels * y_size) * conv.y_order.channels_inner
     partial = store_sectors * SECTOR / (WARP * shape.write * y_size) - 1
-    live = LIVE_SUMS * sums + LIVE_WEIGHTS * min(weights, 128) + LIVE_CELLS * min(cells, 96)
+    live = costs.LIVE_SUMS * sums + costs.LIVE_WEIGHTS * min(weights, 128) + costs.LIVE_CELLS * min(cells, 96)
     return Work(
         blocks=blocks,
         threads=threads,
-        registers=int(BASE_REGISTERS + live * conv.itemsize / 4),
+        registers=int(costs.BASE_REGISTERS + live * conv.itemsize / 4),
         shared_bytes=weight_pitch(config, shape) * terms * conv.itemsize,
-        instructions=SETUP
+        instructions=costs.SETUP
         + products
-        + trips * (TRIP + LOAD * loads + weight_loads)
-        + STORE * stores
-        + STAGE * staged,
-        transactions=trips * (LOAD_LINE * loads * load_lines + WEIGHT_LINE * weight_loads * weight_cycles)
-        + STORE_LINE * stores * _warp_granules(problem, config, shape, False, LINE, runs)
+        + trips * (costs.TRIP + costs.LOAD * loads + weight_loads)
+        + costs.STORE * stores
+        + costs.STAGE * staged,
+        transactions=trips
+        * (costs.LOAD_LINE * loads * load_lines + costs.WEIGHT_LINE * weight_loads * weight_cycles)
+        + costs.STORE_LINE * stores * _warp_granules(problem, config, shape, False, LINE, runs)
         + 2 * staged,
-        waits=1 + STAGE_WAIT * config.staged + trips * (TRIP_WAIT + LOAD_WAIT * loads),
+        waits=1 + costs.STAGE_WAIT * config.staged + trips * (costs.TRIP_WAIT + costs.LOAD_WAIT * loads),
         cache_bytes=input_bytes
         + config.warps * stores * store_sectors * SECTOR
         + block_outputs * terms * size_of(problem.w_type),
-        memory_bytes=(1 + NARROW * narrow) * (x_elements * x_size + y_elements * y_size)
-        + PARTIAL * partial * y_elements * y_size
-        + HALO * blocks * input_bytes,
+        memory_bytes=(1 + costs.NARROW * narrow) * (x_elements * x_size + y_elements * y_size)
+        + costs.PARTIAL * partial * y_elements * y_size
+        + costs.HALO * blocks * input_bytes,
     )
 
 
@@ -289,6 +279,6 @@ def configs(problem: DeviceProblem, device: Device, general: bool) -> tuple[Conf
 
     def cost(config: Config) -> float | None:
         work = work_of(problem, config)
-        return None if work.fault(device) else work.cycles(device, RATES)
+        return None if work.fault(device) else work.cycles(device, costs.RATES)
 
     return ranked(_tiles(problem, general), lambda tile: _blocks(problem.conv, tile, general), cost)

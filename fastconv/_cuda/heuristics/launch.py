@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from math import gcd, prod
 from typing import NamedTuple, TypeVar
 
-from fastconv._core.device import Device
 from fastconv._core.problem import ConvProblem
+from fastconv._cuda.problem import Device
 from fastconv._heuristics.threads import ceil_div, round_up
 
 C = TypeVar("C")

@@ -5,20 +5,18 @@ from functools import lru_cache, partial
 from itertools import product
 from math import prod
 
-from fastconv._core.device import Device, DeviceProblem, size_of
 from fastconv._core.problem import ConvProblem, Triple
-from fastconv._cuda.heuristics.boxes import RUN, Config, box_count, partial_bytes, partial_count, work_of
-from fastconv._cuda.heuristics.launch import LINE, WARP, Rates, divisors, ranked
+from fastconv._cuda.heuristics import costs
+from fastconv._cuda.heuristics.boxes import Config, box_count, partial_bytes, partial_count, work_of
+from fastconv._cuda.heuristics.launch import LINE, WARP, divisors, ranked
 from fastconv._cuda.heuristics.windows import run_lengths
+from fastconv._cuda.problem import Device, DeviceProblem, size_of
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
 #: Bounds on the unrolled code: products in one run, sums in a tile, and cells along one axis.
 MOST_PRODUCTS, MOST_SUMS, MOST_CELLS = 2048, 150, 80
 #: The bytes of a block's boxes that are tried, and the waves of blocks.
 BUDGETS, WAVES = (36 << 10, 18 << 10, 72 << 10), (1, 2)
-RATES = Rates(0.23, 0.78, 0.014, 39.0, 1400.0, 1.6, 2.0, 0.016)
-#: The cycles that each partial adds to the reduction.
-PARTIAL_CYCLES = 47.0
 #: The register tiles that are costed.
 MOST_TILES = 32
 
@@ -66,7 +64,7 @@ def _effort(conv: ConvProblem, tile: Config) -> float:
     )
     return (
         overhang
-        * (RUN + 2 * (tile.inputs * cells + tile.outputs * pixels) + pixels * tile.sums)
+        * (costs.DW_RUN + 2 * (tile.inputs * cells + tile.outputs * pixels) + pixels * tile.sums)
         / (pixels * weights)
     )
 
@@ -164,7 +162,7 @@ def cycles(problem: DeviceProblem, config: Config, device: Device) -> float | No
     work = work_of(problem, config)
     if work.fault(device):
         return None
-    return work.cycles(device, RATES) + partial_count(problem, config) * PARTIAL_CYCLES
+    return work.cycles(device, costs.DW_RATES) + partial_count(problem, config) * costs.DW_PARTIAL_CYCLES
 
 
 @lru_cache(256)

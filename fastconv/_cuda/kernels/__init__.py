@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastconv._core.device import Device
+from fastconv._cuda.problem import Device
 
 FOLDER = Path(__file__).parent
 #: What a kernel may use without asking for more.
 _PLAIN_SHARED = 48 << 10
 
 
+@cache
 def cupy() -> Any:
     try:
         return import_module("cupy")

@@ -3,20 +3,22 @@
 from math import prod
 from typing import Any, NamedTuple
 
-from fastconv._core.cache import BoundedCache
-from fastconv._core.device import DeviceProblem
-from fastconv._cuda.heuristics import forward
+from fastconv._core.dtypes import type_name
+from fastconv._core.machine import Machine
+from fastconv._cuda.builder import LaunchBuilder
+from fastconv._cuda.heuristics import costs, forward
 from fastconv._cuda.heuristics.forward import Config
-from fastconv._cuda.heuristics.launch import Work
-from fastconv._cuda.kernels import Kernel, Launch, by_value, cupy, options_of
+from fastconv._cuda.heuristics.launch import Work, image_elements
+from fastconv._cuda.kernels import Launch, by_value, options_of
+from fastconv._cuda.post import Epilogue
+from fastconv._cuda.problem import Device, DeviceProblem
 from fastconv._cuda.solvers.macros import Macros, problem_macros, sizes_argument
-from fastconv._cuda.solvers.protocol import DeviceSolver
+from fastconv._cuda.solvers.protocol import DeviceSolver, image_order
+from fastconv._graph.graph import Node
 from fastconv._heuristics.long_sums import LONGEST_CHAIN
-from fastconv._solvers.conv_grad.padding import repeats_of
-from fastconv._solvers.protocol import Target
 
-#: The words of a `Step` in post.cuh, and of `Quantization` in forward.cu.
-NO_STEPS, _NOT_QUANTIZED = by_value([0] * 8), by_value([0] * 4)
+#: The words of `Quantization` in forward.cu.
+_NOT_QUANTIZED = by_value([0] * 4)
 
 
 class Finish(NamedTuple):
@@ -25,14 +27,6 @@ class Finish(NamedTuple):
     bias_type: str = "none"
     steps: tuple[tuple[str, str], ...] = ()  #: each post-op's code, and the type of its operand
     exact: bool = False  #: integer sums are stored as they are
-
-
-class Quantization(NamedTuple):
-    """`w_zero` (int32) and `scale` (float32) are on the device, with one value per output channel."""
-
-    w_zero: Any
-    scale: Any
-    x_zero: int
 
 
 def launch_of(problem: DeviceProblem, config: Config, finish: Finish, of_ones: bool = False) -> Launch:
@@ -56,7 +50,7 @@ def launch_of(problem: DeviceProblem, config: Config, finish: Finish, of_ones: b
         "W_TYPE": problem.w_type,
         "BIAS_TYPE": finish.bias_type,
         "REAL": conv.dtype,
-        "LONG_SUMS": conv.group_inputs * conv.taps * repeats_of(conv) > LONGEST_CHAIN,
+        "LONG_SUMS": conv.group_inputs * conv.taps * conv.repeats > LONGEST_CHAIN,
         "EXACT": finish.exact,
         "POST_STEPS": len(finish.steps),
         "POST": "".join(f"STEP({code})OF({operand})" for code, operand in finish.steps) or "{}",
@@ -67,61 +61,41 @@ def launch_of(problem: DeviceProblem, config: Config, finish: Finish, of_ones: b
     return Launch("forward", options_of(macros), work.blocks, work.threads, work.shared_bytes)
 
 
-class Forward:
-    """Runs one planned problem on dense arrays. Each way to finish the sums is a kernel of its own."""
-
-    def __init__(self, problem: DeviceProblem, config: Config) -> None:
-        self._problem, self._config = problem, config
-        self._sizes, self._one_sample = map(sizes_argument, (problem.conv, problem.conv._replace(batch=1)))
-        self._kernels: BoundedCache[tuple[Finish, bool], Kernel] = BoundedCache(32)
-
-    def kernel(self, finish: Finish, of_ones: bool = False) -> Kernel:
-        return self._kernels.get((finish, of_ones)) or self._kernels.keep(
-            (finish, of_ones),
-            launch_of(self._problem, self._config, finish, of_ones).bound(self._problem.device.ordinal),
-        )
-
-    def __call__(
-        self,
-        x: Any,
-        w: Any,
-        bias: Any,
-        y: Any,
-        finish: Finish,
-        steps: Any = NO_STEPS,
-        quantization: Quantization | None = None,
-    ) -> None:
-        kernel, words = self.kernel(finish), _NOT_QUANTIZED
-        if quantization is not None:
-            w_zero, scale, x_zero = quantization
-            arrays, conv = [w_zero.data.ptr, scale.data.ptr], self._problem.conv
-            ones = cupy().empty(conv.out_channels * prod(conv.output) if x_zero else 0, "int32")
-            if x_zero:
-                summing = self.kernel(Finish(exact=True), of_ones=True)
-                summing(x, w, w, ones, self._one_sample, NO_STEPS, by_value([*arrays, 0, 0]))
-            words = by_value([*arrays, ones.data.ptr, x_zero])
-        kernel(x, w, w if bias is None else bias, y, self._sizes, steps, words)
-
-
 class General(DeviceSolver[Config]):
     """Loops over the taps, so it takes any geometry."""
 
     name = "general"
 
-    def configs(self, problem: DeviceProblem, machine: Any) -> tuple[Config, ...]:
-        return forward.configs(problem, machine, True)
+    def ranked(self, problem: DeviceProblem, device: Device) -> tuple[Config, ...]:
+        return forward.configs(problem, device, True)
 
     def work(self, problem: DeviceProblem, config: Config) -> Work:
         return forward.work_of(problem, config)
 
-    def cost(self, problem: DeviceProblem, config: Config, machine: Any) -> float:
-        return self.work(problem, config).cycles(machine, forward.RATES)
+    def cost(self, problem: DeviceProblem, config: Config, machine: Machine) -> float:
+        return self.work(problem, config).cycles(problem.device, costs.RATES)
 
     def workspace_bytes(self, problem: DeviceProblem, config: Config) -> int:
         return problem.compensated * 4 * problem.conv.out_channels * prod(problem.conv.output)
 
-    def build(self, problem: DeviceProblem, config: Config, target: Target) -> Forward:
-        return Forward(problem, config)
+    def launch(self, node: Node, problem: DeviceProblem, config: Config, program: LaunchBuilder) -> None:
+        conv, x, w, bias = problem.conv, node.input(0), node.input(1), node.inputs[2]
+        if node.is_empty:
+            x, w = program.zeros(image_elements(conv)[0], x.dtype), program.zeros(conv.weight_count, w.dtype)
+        else:
+            x, w = program.reading(x, image_order(node.axes, conv.x_order.channels_inner)), program.reading(w)
+        epilogue, sizes = Epilogue(node.post, node.axes), sizes_argument(conv)
+        finish = Finish("none" if bias is None else type_name(bias.dtype), epilogue.codes)
+        kernel = program.kernel(launch_of(problem, config, finish))
+
+        def run(x: Any, w: Any, bias: Any, y: Any, *post: Any) -> None:
+            steps, _operands = epilogue.argument(post)
+            kernel(x, w, bias, y, sizes, steps, _NOT_QUANTIZED)
+
+        bias = w if bias is None else program.reading(bias)
+        in_place = [step.operand for step in node.post if step.operand and not step.per_channel]
+        with program.writing(node.outputs[0], image_order(node.axes, conv.y_order.channels_inner)) as y:
+            program.launch(run, x, w, bias, y, *epilogue.values, elementwise=in_place)
 
 
 class Sliding(General):
@@ -129,8 +103,10 @@ class Sliding(General):
 
     name = "sliding"
 
-    def refuse(self, problem: DeviceProblem) -> str | None:
-        return f"needs zero padding, got {problem.conv.mode!r}" if forward.folds(problem.conv) else None
+    def why_not(self, problem: DeviceProblem, machine: Machine) -> str | None:
+        if forward.folds(problem.conv):
+            return f"needs zero padding, got {problem.conv.mode!r}"
+        return super().why_not(problem, machine)
 
-    def configs(self, problem: DeviceProblem, machine: Any) -> tuple[Config, ...]:
-        return forward.configs(problem, machine, False)
+    def ranked(self, problem: DeviceProblem, device: Device) -> tuple[Config, ...]:
+        return forward.configs(problem, device, False)

@@ -3,11 +3,11 @@
 from math import prod
 from typing import Any
 
-from fastconv._core.device import DeviceProblem
 from fastconv._core.problem import ConvProblem
 from fastconv._cuda.heuristics.launch import image_elements
 from fastconv._cuda.heuristics.windows import Window
 from fastconv._cuda.kernels import by_value
+from fastconv._cuda.problem import DeviceProblem
 
 Macros = dict[str, int | str]
 

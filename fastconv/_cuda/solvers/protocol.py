@@ -1,35 +1,36 @@
-"""The solver protocol, for a device in place of a CPU."""
+"""What the solvers of a device share. Of the `machine` they read only its workspace limit."""
 
 from abc import abstractmethod
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import TypeVar
 
-from fastconv._core.device import DeviceProblem
+from fastconv._core.machine import Machine
+from fastconv._core.problem import BATCH, CHANNEL
+from fastconv._cuda.builder import LaunchBuilder
 from fastconv._cuda.heuristics.launch import Work
+from fastconv._cuda.problem import Device, DeviceProblem
+from fastconv._graph.graph import Node
 from fastconv._heuristics.threads import Schedule
-from fastconv._solvers.protocol import Solver
+from fastconv._solvers.builder import Builder
+from fastconv._solvers.protocol import Planned, Solver
 
 C = TypeVar("C")
 
 
-class DeviceSolver(Solver[DeviceProblem, C]):
-    """Each `machine` is a `Device`. It applies if any of its configs is within that device's limits."""
+def image_order(axes: bytes, channels_inner: bool) -> list[int]:
+    """The dimensions of a dense x or y, from the slowest in memory to the fastest."""
+    channel = axes.index(CHANNEL)
+    order = [dimension for dimension in range(len(axes)) if dimension != channel]
+    order.insert(len(order) if channels_inner else BATCH in axes, channel)
+    return order
 
-    def refuse(self, problem: DeviceProblem) -> str | None:
-        """Why it does not apply on any device."""
-        return None
+
+class DeviceSolver(Solver[DeviceProblem, C, str]):
+    """It applies if any of its configs is within the device's limits."""
 
     @abstractmethod
-    def configs(self, problem: DeviceProblem, machine: Any) -> tuple[C, ...]:
+    def ranked(self, problem: DeviceProblem, device: Device) -> tuple[C, ...]:
         """All valid configs, the most promising first."""
-
-    def decline(self, problem: DeviceProblem, machine: Any) -> str | None:
-        reason = self.refuse(problem)
-        if reason is None and not self.configs(problem, machine):
-            return f"has no tile that fits the registers, shared memory and grid of {machine.name}"
-        return reason
-
-    def default_config(self, problem: DeviceProblem, machine: Any) -> C:
-        return self.configs(problem, machine)[0]
 
     @abstractmethod
     def workspace_bytes(self, problem: DeviceProblem, config: C) -> int: ...
@@ -37,7 +38,23 @@ class DeviceSolver(Solver[DeviceProblem, C]):
     @abstractmethod
     def work(self, problem: DeviceProblem, config: C) -> Work: ...
 
-    def schedule(self, problem: DeviceProblem, config: C, machine: Any) -> Schedule:
+    @abstractmethod
+    def launch(self, node: Node, problem: DeviceProblem, config: C, program: LaunchBuilder) -> None:
+        """Add the node's launches. If it is empty, the problem has 1 for each size of 0."""
+
+    def why_not(self, problem: DeviceProblem, machine: Machine) -> str | None:
+        if any(self.configs(problem, machine)):
+            return None
+        return f"has no tile that fits the registers, shared memory and grid of {problem.device.name}"
+
+    def configs(self, problem: DeviceProblem, machine: Machine) -> Iterator[C]:
+        return iter(self.ranked(problem, problem.device._replace(workspace_limit=machine.workspace_limit)))
+
+    def schedule(self, problem: DeviceProblem, config: C, machine: Machine) -> Schedule[str]:
         work = self.work(problem, config)
         grid = f"{work.blocks} of {work.threads} threads and {work.shared_bytes:,} bytes of shared memory"
-        return Schedule(1, 0, self.workspace_bytes(problem, config), blocks=grid)
+        return Schedule(grid, 1, 0, self.workspace_bytes(problem, config))
+
+    def lower(self, node: Node, plan: Planned[DeviceProblem, C, str], program: Builder) -> None:
+        assert isinstance(program, LaunchBuilder)
+        self.launch(node, plan.problem, plan.config, program)

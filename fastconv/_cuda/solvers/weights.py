@@ -1,21 +1,22 @@
 """The weight and bias gradients on a CUDA device: partial sums in a workspace, and their reduction."""
 
-from functools import cached_property
 from math import inf, prod
 from typing import Any
 
 import numpy as np
 
-from fastconv._core.device import DeviceProblem
+from fastconv._core.machine import Machine
+from fastconv._cuda.builder import LaunchBuilder
 from fastconv._cuda.heuristics import boxes, weights
 from fastconv._cuda.heuristics.boxes import Config
 from fastconv._cuda.heuristics.launch import WARP, Work
-from fastconv._cuda.kernels import Kernel, Launch, cupy, options_of
+from fastconv._cuda.kernels import Launch, options_of
+from fastconv._cuda.problem import Device, DeviceProblem
 from fastconv._cuda.solvers.macros import problem_macros, sizes_argument
-from fastconv._cuda.solvers.protocol import DeviceSolver
+from fastconv._cuda.solvers.protocol import DeviceSolver, image_order
+from fastconv._graph.graph import Node
 from fastconv._heuristics.long_sums import LONGEST_CHAIN
 from fastconv._heuristics.threads import ceil_div
-from fastconv._solvers.protocol import Target
 
 
 def launches_of(problem: DeviceProblem, config: Config) -> tuple[Launch, Launch]:
@@ -51,48 +52,37 @@ def launches_of(problem: DeviceProblem, config: Config) -> tuple[Launch, Launch]
     )
 
 
-class Gradient:
-    """Runs one planned problem on dense arrays."""
-
-    def __init__(self, problem: DeviceProblem, config: Config) -> None:
-        conv, partials = problem.conv, boxes.partial_count(problem, config)
-        sums = conv.weight_count + conv.out_channels
-        self._problem, self._config, self._empty = problem, config, cupy().empty
-        self._workspace = (partials, sums), np.dtype(conv.dtype)
-        self._summing = sizes_argument(conv), *map(np.int64, (boxes.box_count(problem, config), config.boxes))
-        self._reducing = tuple(map(np.int64, (conv.weight_count, sums, partials)))
-
-    @cached_property
-    def kernels(self) -> list[Kernel]:
-        ordinal = self._problem.device.ordinal
-        return [launch.bound(ordinal) for launch in launches_of(self._problem, self._config)]
-
-    def __call__(self, x: Any, dy: Any, dw: Any, dbias: Any) -> None:
-        # CuPy's pool hands the workspace out again only on this stream, and so only after both kernels.
-        (summing, reducing), partials = self.kernels, self._empty(*self._workspace)
-        summing(x, dy, partials, *self._summing)
-        reducing(partials, dw, dbias, *self._reducing)
-
-
 class Strips(DeviceSolver[Config]):
     """Holds whole rows in shared memory. It takes any stride, dilation and groups."""
 
     name = "strips"
 
-    def configs(self, problem: DeviceProblem, machine: Any) -> tuple[Config, ...]:
-        return weights.configs(problem, machine, True)
+    def ranked(self, problem: DeviceProblem, device: Device) -> tuple[Config, ...]:
+        return weights.configs(problem, device, True)
 
     def work(self, problem: DeviceProblem, config: Config) -> Work:
         return boxes.work_of(problem, config)
 
-    def cost(self, problem: DeviceProblem, config: Config, machine: Any) -> float:
-        return weights.cycles(problem, config, machine) or inf
+    def cost(self, problem: DeviceProblem, config: Config, machine: Machine) -> float:
+        return weights.cycles(problem, config, problem.device) or inf
 
     def workspace_bytes(self, problem: DeviceProblem, config: Config) -> int:
         return boxes.partial_count(problem, config) * boxes.partial_bytes(problem)
 
-    def build(self, problem: DeviceProblem, config: Config, target: Target) -> Gradient:
-        return Gradient(problem, config)
+    def launch(self, node: Node, problem: DeviceProblem, config: Config, program: LaunchBuilder) -> None:
+        conv, x, dy, (dw, dbias) = problem.conv, node.input(0), node.input(1), node.outputs
+        x = program.reading(x, image_order(node.axes, conv.x_order.channels_inner))
+        dy = program.reading(dy, image_order(node.axes, conv.y_order.channels_inner))
+        count, sums = boxes.partial_count(problem, config), conv.weight_count + conv.out_channels
+        summing, reducing = map(program.kernel, launches_of(problem, config))
+        shares = sizes_argument(conv), *map(np.int64, (boxes.box_count(problem, config), config.boxes))
+        totals = tuple(map(np.int64, (conv.weight_count, sums, count)))
+
+        def run(x: Any, dy: Any, partials: Any, dw: Any, dbias: Any) -> None:
+            summing(x, dy, partials, *shares)
+            reducing(partials, dw, dbias, *totals)
+
+        program.launch(run, x, dy, program.new((count, sums), conv.dtype), dw, dbias)
 
 
 class Tiles(Strips):
@@ -100,9 +90,9 @@ class Tiles(Strips):
 
     name = "tiles"
 
-    def refuse(self, problem: DeviceProblem) -> str | None:
+    def why_not(self, problem: DeviceProblem, machine: Machine) -> str | None:
         stride = problem.conv.stride[3 - problem.conv.rank :]
-        return None if max(stride) == 1 else f"needs stride 1, got {stride}"
+        return super().why_not(problem, machine) if max(stride) == 1 else f"needs stride 1, got {stride}"
 
-    def configs(self, problem: DeviceProblem, machine: Any) -> tuple[Config, ...]:
-        return weights.configs(problem, machine, False)
+    def ranked(self, problem: DeviceProblem, device: Device) -> tuple[Config, ...]:
+        return weights.configs(problem, device, False)

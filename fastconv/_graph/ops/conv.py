@@ -12,7 +12,7 @@ from fastconv._graph.graph import Graph, Inferred, Node
 from fastconv._graph.ops.exactness import check_sums, could_round
 from fastconv._graph.ops.geometry import Geometry, Options
 from fastconv._graph.post import Post, check_post
-from fastconv._graph.values import TensorSpec, Value
+from fastconv._graph.values import TensorSpec, Value, check_together
 
 
 def check_bias(shape: tuple[int, ...], channels: int) -> None:
@@ -77,7 +77,7 @@ class Conv(NamedTuple):
 def add_checks(graph: Graph, node: Node, repeats: int = 1) -> Value:
     """What follows the adding of any forward or transposed node. Returns its result."""
     (x, w, bias), (y,) = node.inputs, node.outputs
-    check_post(node.post, y, node.channel_dimension)
+    check_post(node.post, y, node.channel_dimension, getattr(node.op, "prepared", False))
     if x is not None and could_round(x.dtype, y.dtype):
         check = partial(check_sums, y.dtype, node.problem.kind == "transposed", int(repeats))
         graph.add_host(check, x, w, bias, node.post, before=node)
@@ -87,5 +87,6 @@ def add_checks(graph: Graph, node: Node, repeats: int = 1) -> Value:
 def convolve(
     graph: Graph, op: Conv, x: Value, w: Value, bias: Value | None, post: Post, out: Value | None = None
 ) -> Value:
+    check_together(x, {"w": w, "bias": bias, "out": out})
     # PORT int8: Quantized x and w
     return add_checks(graph, graph.add(op, x, w, bias, post=post, out=out))

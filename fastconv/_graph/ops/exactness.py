@@ -32,7 +32,7 @@ def _gain(w: Array, transposed: bool, result: DType) -> float:
     if w.dtype.kind not in "iub" and result.itemsize < 8:
         return 1.0
     with np.errstate(all="ignore"):
-        return largest(np.abs(w.astype(np.float64)).sum(axis=(int(not transposed), *range(2, w.ndim))))
+        return largest(abs(w.astype(np.float64)).sum(axis=(int(not transposed), *range(2, w.ndim))))
 
 
 def _after(step: Instruction[Array], bound: float) -> float:

@@ -24,9 +24,12 @@ def unaliased(array: Array, out: Array) -> Array:
     """`array`, or a copy if it overlaps `out`. Unless it is sparse it keeps its strides, and so its solver."""
     if not overlaps(array, out):
         return array
+    if not isinstance(array, np.ndarray):
+        with array.device:
+            return array.copy(order="K")
     reaches = [stride * (size - 1) for stride, size in zip(array.strides, array.shape, strict=True)]
     span = sum(map(abs, reaches)) + array.itemsize
-    if span > 4 * array.nbytes or not isinstance(array, np.ndarray):
+    if span > 4 * array.nbytes:
         return array.copy(order="K")
     start = -sum(min(0, reach) for reach in reaches)
     copy: Array = np.ndarray(array.shape, array.dtype, aligned_bytes(span), start, array.strides)

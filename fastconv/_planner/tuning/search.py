@@ -33,6 +33,8 @@ class Trial(NamedTuple):
     #: Makes the program of a choice. The run writes all of `outputs`.
     bind: Callable[[Choice], Run]
     tolerance: float  #: of `relative_error`
+    #: Gives an output as a NumPy array.
+    download: Callable[[Any], Any] = lambda output: output
 
 
 class Outcome(NamedTuple):
@@ -125,6 +127,7 @@ class Search:
         start = perf_counter()
         run()
         first = max(perf_counter() - start, 1e-9)
+        outputs = list(map(self._trial.download, outputs))
         if not self._expected:
             self._expected = [output.copy(order="K") for output in outputs]
         elif (error := relative_error(outputs, self._expected)) > self._trial.tolerance:

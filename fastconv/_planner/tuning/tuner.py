@@ -3,11 +3,11 @@
 from functools import partial
 from math import prod
 from time import perf_counter
+from typing import Any
 
-from fastconv._core import settings
 from fastconv._core.machine import with_threads
-from fastconv._core.sizes import fixed, peeked
-from fastconv._graph.graph import Node
+from fastconv._core.sizes import Formulas, fixed, peeked
+from fastconv._graph.graph import Graph, Node
 from fastconv._graph.values import Value
 from fastconv._planner.select import Candidates, Choice, debug, select_solver
 from fastconv._planner.target import target_of, thread_count
@@ -27,14 +27,22 @@ _CYCLES_PER_SECOND = 6e9
 def can_tune(node: Node) -> bool:
     specs = [peeked(value.spec) for value in (*node.inputs, *node.outputs) if value is not None]
     size = sum(prod(spec.shape) * spec.dtype.itemsize for spec in specs)
-    return target_of(node)[0].family(node.problem).is_tunable and not node.is_empty and size <= MOST_BYTES
+    target, problem, _ = target_of(node)
+    return target.family(problem).is_tunable and not node.is_empty and size <= MOST_BYTES
 
 
-def trial_of(node: Node, candidates: Candidates, threads: int) -> Trial:
+def trial_of(node: Node, candidates: Candidates, threads: int, repeats: int = 1) -> Trial:
     """The node without its post-ops, on arrays of its own. What is a constant in it stays one."""
-    inputs = [value and samples.like(peeked(value.spec), seed) for seed, value in enumerate(node.inputs)]
-    outputs = [samples.like(peeked(value.spec), 0) for value in node.outputs]
-    machine, flush = with_threads(candidates.machine, threads), settings.current().flush_denormals
+    target = candidates.target
+
+    def sample(value: Value, seed: int) -> Any:
+        array = samples.like(peeked(value.spec), seed)
+        return array if value.spec.device is None else target.upload(array)
+
+    inputs = [value and sample(value, seed) for seed, value in enumerate(node.inputs)]
+    outputs = [sample(value, 0) for value in node.outputs]
+    builder = target.builder(Graph(Formulas(()), (), None))
+    builder.machine = with_threads(candidates.machine, threads)
 
     def lower(
         choice: Choice, program: Builder, given: list[Value | None], results: list[Value], _: None
@@ -45,31 +53,41 @@ def trial_of(node: Node, candidates: Candidates, threads: int) -> Trial:
         choice.solver.lower(twin, candidates.planned(choice, threads), program)
 
     def bind(choice: Choice) -> Run:
-        function = Builder.alone(machine, flush).nested(partial(lower, choice))
+        function = builder.nested(partial(lower, choice))
         function.prepare((inputs, outputs), None, {})
-        return partial(function.run, (inputs, outputs), None, {})
 
-    return Trial(outputs, bind, samples.tolerance(node.problem.dtype, outputs[0].dtype))
+        def run() -> None:
+            for _ in range(repeats):
+                function.run((inputs, outputs), None, {})
+            target.wait()
+
+        return run
+
+    return Trial(
+        outputs, bind, samples.tolerance(candidates.problem.dtype, outputs[0].dtype), target.download
+    )
 
 
 def tune_node(node: Node, budget: float = SETTING_BUDGET, exhaustive: bool = False) -> Outcome | None:
     """None if the problem has no choices, or is too large to run even once."""
-    problem, (target, method), threads = fixed(node.problem), target_of(node), thread_count(node.op.workers)
+    target, problem, method = target_of(node)
+    problem, threads = fixed(problem), thread_count(node.op.workers)
     with RECORDS.searching:
         deadline, candidates = perf_counter() + budget, Candidates(problem, target)
-        least_seconds = candidates.cost(select_solver(candidates, method)) / threads / _CYCLES_PER_SECOND
-        if not can_tune(node) or least_seconds > max(budget, 1.0):
+        cycles = candidates.cost(select_solver(candidates, method))
+        if not can_tune(node) or cycles / threads / _CYCLES_PER_SECOND > max(budget, 1.0):
             debug("# not searched: %s", problem)
             return None
-        holder = candidates.recorded(method, RECORDS.of(problem, target.name, target.machine.isa))
+        holder = candidates.recorded(method, RECORDS.of(problem, target.name, target.isa))
+        repeats = target.repeats(cycles)
         try:
-            search = Search(candidates, trial_of(node, candidates, threads), deadline)
+            search = Search(candidates, trial_of(node, candidates, threads, repeats), deadline)
             outcome = search.run(method, exhaustive, holder and holder._replace(tuned=False))
         except MemoryError:
             debug("# no memory to search: %s", problem)
             return None
         solver, config, _ = outcome.winner
-        times = outcome.seconds, outcome.default_seconds
+        times = outcome.seconds / repeats, outcome.default_seconds / repeats
         RECORDS.add(
             Record(candidates.scope(method), str(problem), solver.name, repr(config), *times, threads)
         )

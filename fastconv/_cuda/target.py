@@ -1,0 +1,108 @@
+"""A CUDA device as the planner sees it: a `_planner.target.Target`."""
+
+from typing import NamedTuple
+
+from fastconv._core import checks
+from fastconv._core.device import misplaced
+from fastconv._core.dtypes import Array, type_name
+from fastconv._core.machine import Machine
+from fastconv._core.problem import ConvProblem, Order, Problem
+from fastconv._core.sizes import fixed
+from fastconv._cuda.arrays import DeviceArray, check_native, on, upload
+from fastconv._cuda.builder import LaunchBuilder, is_dense
+from fastconv._cuda.kernels import cupy, device_of
+from fastconv._cuda.post import MOST_STEPS
+from fastconv._cuda.problem import DeviceProblem
+from fastconv._cuda.solvers.forward import General, Sliding
+from fastconv._cuda.solvers.protocol import image_order
+from fastconv._cuda.solvers.weights import Strips, Tiles
+from fastconv._graph.graph import Graph, Node
+from fastconv._graph.values import Value
+from fastconv._solvers.builder import Builder
+from fastconv._solvers.registry import Family
+
+#: A timed run repeats a kernel for about this many cycles, so that waiting for it is a small part.
+_RUN_CYCLES, _MOST_LAUNCHES = 500_000, 32
+
+
+def _order(value: Value, axes: bytes, order: Order, channels: int) -> Order:
+    """An array that is not dense is copied, and the copy is aligned."""
+    inner = order.channels_inner and channels > 1
+    return Order(inner, value.spec.aligned or not is_dense(value.spec, image_order(axes, inner)))
+
+
+def _problem_of(node: Node, ordinal: int) -> DeviceProblem:
+    conv, x = fixed(node.problem), node.input(0)
+    if not isinstance(conv, ConvProblem) or conv.kind not in FAMILIES or x.spec.device is None:
+        raise misplaced("an argument")
+    if len(node.post) > MOST_STEPS:
+        raise ValueError(f"post may have at most {MOST_STEPS} steps on a CUDA device, got {len(node.post)}")
+    check_native("dtype", node.outputs[0].dtype)
+    w, y = (node.outputs[0], node.input(1)) if conv.kind == "weights" else (node.input(1), node.outputs[0])
+    conv = conv._replace(
+        x_order=_order(x, node.axes, conv.x_order, conv.in_channels),
+        y_order=_order(y, node.axes, conv.y_order, conv.out_channels),
+        prepared=False,
+        exact=False,
+    )
+    return DeviceProblem(conv, type_name(x.dtype), type_name(w.dtype), type_name(y.dtype), device_of(ordinal))
+
+
+def _lower_empty(node: Node, program: Builder) -> None:
+    """Weight gradients are zeros. The other passes run on zeros, for the sake of their bias and post-ops."""
+    assert isinstance(program, LaunchBuilder)
+    problem, solver = _problem_of(node, program.ordinal), General()
+    if problem.kind == "weights":
+        for value in node.outputs:
+            program.clear(value)
+    elif not node.outputs[0].spec.is_empty:
+        solver.launch(node, problem, solver.ranked(problem, problem.device)[0], program)
+
+
+_FORWARD = Family((Sliding(), General()), fixed, _lower_empty, is_tunable=True)
+FAMILIES = {
+    "forward": _FORWARD,
+    "transposed": _FORWARD,
+    "weights": _FORWARD._replace(solvers=(Tiles(), Strips())),
+}
+
+
+class Gpu(NamedTuple):
+    ordinal: int
+    machine: Machine
+    limit: int | None
+
+    @property
+    def name(self) -> str:
+        return device_of(self.ordinal).name
+
+    @property
+    def isa(self) -> str:
+        return device_of(self.ordinal).isa
+
+    def problem_of(self, node: Node) -> Problem:
+        return _problem_of(node, self.ordinal)
+
+    def family(self, problem: Problem) -> Family:
+        return FAMILIES[problem.kind]
+
+    def checked_method(self, kind: str, method: object) -> str:
+        return checks.choice("method on a CUDA device", method, FAMILIES[kind].methods)
+
+    def builder(self, graph: Graph) -> Builder:
+        return LaunchBuilder(graph, self.machine, False)
+
+    def upload(self, array: Array) -> DeviceArray:
+        with on(self.ordinal):
+            return upload(array)
+
+    def download(self, array: DeviceArray) -> Array:
+        host: Array = array.get()
+        return host
+
+    def repeats(self, cycles: float) -> int:
+        return max(1, min(_MOST_LAUNCHES, int(_RUN_CYCLES / cycles)))
+
+    def wait(self) -> None:
+        with on(self.ordinal):
+            cupy().cuda.get_current_stream().synchronize()
