@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine, with_threads
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
+from fastconv._heuristics import costs
 from fastconv._heuristics.partition import PartitionSearch, Parts
 from fastconv._heuristics.staging import Window, reach_of
 from fastconv._heuristics.threads import (
     CACHE_LINE,
     LONGEST_TASK_CYCLES,
-    TEAM_CYCLES,
     Schedule,
     ceil_div,
     useful_threads,
@@ -21,11 +21,7 @@ from fastconv._heuristics.threads import (
 
 #: A count for each of the five axes.
 Box = Sequence[int]
-
-#: Finding a box and setting a kernel up for it.
-BOX_CYCLES = 500
-#: A team would rather keep rows whole: threads that share one share cache lines too.
-CUT_ROWS = 1.02
+BOX_CYCLES = costs.BOX_CYCLES  # PORT: read it from the table
 
 
 class Layout(NamedTuple):
@@ -112,7 +108,7 @@ class Tiling(ABC):
 
     def cut(self, parts: tuple[int, ...]) -> "Partition":
         box = self.box_of(parts)
-        return Partition(parts, tuple(box), self.cycles(box) + BOX_CYCLES)
+        return Partition(parts, tuple(box), self.cycles(box) + costs.BOX_CYCLES)
 
     def most_parts(self) -> tuple[int, ...]:
         """The units along each axis."""
@@ -171,7 +167,7 @@ def fit_cache(tiling: Tiling) -> Partition:
         while tiling.scratch_bytes(box) > most and (axis := _first_divisible(tiling, box)) is not None:
             box[axis] = max(tiling.unit[axis], box[axis] * 3 // 4 // tiling.unit[axis] * tiling.unit[axis])
     cut = tiling.cut(tuple(map(ceil_div, tiling.extent, box)))
-    if (cycles := cut.box_cycles - BOX_CYCLES) > LONGEST_TASK_CYCLES:
+    if (cycles := cut.box_cycles - costs.BOX_CYCLES) > LONGEST_TASK_CYCLES:
         box = list(cut.box)
         _shrink(tiling, box, tiling.unit, tiling.cycles, cycles, LONGEST_TASK_CYCLES)
         cut = tiling.cut(tuple(map(ceil_div, tiling.extent, box)))
@@ -226,7 +222,7 @@ def _for_few(tiling: Tiling, cut: Partition, threads: int) -> tuple[float, Parti
 
 def _for_team(tiling: Tiling, start: Partition, threads: int) -> tuple[float, Partition]:
     def cycles(parts: Parts) -> float:
-        return (tiling.cycles(tiling.box_of(parts)) + BOX_CYCLES) * (CUT_ROWS if parts[WIDTH] > 1 else 1)
+        return tiling.cut(parts).box_cycles * (costs.CUT_ROWS_FACTOR if parts[WIDTH] > 1 else 1)
 
     def fits(parts: Parts) -> bool:
         """A box may outgrow the first along one axis, if it shrinks enough along others."""
@@ -259,4 +255,4 @@ def partition(
         work * repeats, with_threads(tiling.machine, threads) if threads else tiling.machine
     )
     time, cut = (_for_few if threads <= 2 else _for_team)(tiling, whole, threads)
-    return whole if cut.workers > 1 and time * repeats + TEAM_CYCLES > work * repeats else cut
+    return whole if cut.workers > 1 and time * repeats + costs.TEAM_CYCLES > work * repeats else cut

@@ -1,20 +1,106 @@
 """Every fitted number of the cost model. ``python -m benchmarks.fit_costs`` fits them again.
 
-They are in cycles, unless their names say otherwise. Read them as ``costs.NAME`` when they are needed, so that
-the script can vary them.
+They are in cycles, unless their names say otherwise. Read them as ``costs.NAME`` when they are needed, so
+that the script can vary them.
 """
 
 # Threads and boxes
+TEAM_CYCLES = 6000.0  #: waking a team and waiting for it again
+BOX_CYCLES = 500.0  #: finding a box and setting a kernel up for it
+CUT_ROWS_FACTOR = 1.02  #: threads that share a row share cache lines too
+IDLE_WEIGHT = 0.3  #: idle threads are certain and the cost of smaller boxes is not, so they count more
+
+# The core and its caches
+FMAS_PER_CYCLE = 2.0
+LOADS_PER_CYCLE = 1.8
+INSTRUCTIONS_PER_CYCLE = 3.7
+FMA_LATENCY_CYCLES = 4.0
+L2_BYTES_PER_CYCLE = 48.0
+MEMORY_BYTES_PER_CYCLE = 6.0  #: at most, where L3 is quicker
+MEMORY_RATE_FACTOR = 0.8  #: the share of that rate which a pass reaches
+TRAFFIC_FACTOR = 0.6  #: the share of the time to bring in x and y that nothing hides
+
+# Copies between an array and scratch
+COPY_ROW_CYCLES = 4.0
+COPY_VECTOR_CYCLES = 2.0
+COPY_SCALAR_CYCLES = 1.0  #: an element that is not part of a vector
+GATHER_CYCLES = 3.0  #: an element of one channel of a channels-last array
+TRANSPOSE_VECTOR_CYCLES = 6.0
+TRANSPOSE_ELEMENT_CYCLES = 0.1  #: more for each lane of it
+TRANSPOSE_START_CYCLES = 12.0  #: a row that is transposed element by element
+TRANSPOSE_SCALAR_CYCLES = 1.3  #: each of those elements
+PHASE_CYCLES = 0.25  #: more for an element that is sorted into its stride phase
+PHASE_SCALAR_CYCLES = 1.2  #: the least for one, if no shuffle does that
 
 # Packing and elementwise ops
+PACK_START_CYCLES = 4000.0  #: for a call that does not keep its pack
+PACK_CYCLES = 1.0  #: one weight
+PACK_GATHER_FACTOR = 3.0  #: weights that are gathered one by one, for a stride phase
+ELEMENTWISE_VECTOR_CYCLES = 8.0  #: one vector through a few post-ops
 
 # Dense convolution
+SUM_CYCLES = 2.0  #: starting, storing and finding one row of one vector of a tile
+TAP_CYCLES = 3.0  #: one turn of the loop over taps, in a tile of 20 sums
+LONE_TAP_CYCLES = 200.0  #: setting up a tap that is added by itself
+RELOAD_CYCLES = 3.0  #: loading and storing a vector of sums for such a tap
+DENSE_PIXEL_CYCLES = 2.0  #: finding a pixel's input
+DENSE_GROUP_CYCLES = 300.0  #: each group of a box
+DENSE_STAGE_CYCLES = 600.0  #: starting to stage its input
+DENSE_EXPOSED_FACTOR = (
+    0.2  #: the share of the lesser of arithmetic and fetching that is not hidden
+)
+PLANAR_FACTOR = 1.25  #: kernels with lanes along pixels fall this much further short of their counts
+PLANAR_GROUP_CYCLES = 900.0
+PLANAR_PASS_CYCLES = 80.0  #: one pass over a line's sums
+PLANAR_SPLIT_BYTES = 48.0  #: an unaligned vector of this size costs two loads
+SCATTER_ADD_CYCLES = 4.5  #: adding a vector of products to sums that lie anywhere in a cache line
+SCATTER_CHUNK_CYCLES = 200.0
+SCATTER_TURN_CYCLES = 8.0  #: one pass over a chunk, for one kernel row
+SCATTER_LINE_CYCLES = 30.0  #: each row of the input
+SCATTER_ROW_CYCLES = 4.0  #: more for each kernel row
+SCATTER_OUTPUT_CYCLES = 1.0  #: starting one sum
+SCATTER_PACK_FACTOR = 2.0
+NO_WORKSPACE_TAP_CYCLES = 200.0  #: finding the inputs that one tap meets along one run
+NO_WORKSPACE_TERM_CYCLES = 1.0
 
 # Depthwise convolution
+SLIDE_LOAD_FACTOR = 1.5  #: a load of x over one of a weight
+SLIDE_TAP_CYCLES = 5.5  #: the least for a tap that is in no chunk, in a tile of 8 outputs
+SLIDE_CHANNEL_CYCLES = 10.0  #: each input channel of such a tile
+SLIDE_VECTOR_CYCLES = 15.0  #: starting and storing its sums
+SLIDE_TILE_CYCLES = 10.0  #: finding the tile, for all vectors
+SLIDE_LINE_CYCLES = 40.0
+ROLL_TAP_CYCLES = 0.58  #: one product of the rolling tile
+ROLL_COLUMN_CYCLES = 2.0
+ROLL_LINE_CYCLES = 10.0
+DEPTHWISE_PART_CYCLES = 2.0  #: a pixel of which a box reads only some channels
+DEPTHWISE_SPREAD_CYCLES = 1.0  #: a load or a store that spreads the input over the lanes
+PLANE_SPLIT_BYTES = 64.0  #: an unaligned vector of this size costs two loads
+PLANE_ROW_TILE_CYCLES = 30.0  #: a tile that lies along a row
+PLANE_ROW_CYCLES = 30.0  #: a row of those
+PLANE_COLUMN_TILE_CYCLES = 35.0  #: a tile that lies down the columns
+PLANE_CYCLES = 40.0  #: a plane of those
+PLANE_STAGE_CYCLES = 400.0  #: starting to stage some planes
 
 # Winograd
 
 # The FFT
+# These leave a margin, so that the FFT still wins where regions of zeros put outputs in doubt.
+FFT_CALL_CYCLES = 100_000.0  #: in the interpreter
+FFT_ITEM_CYCLES = 350_000.0  #: there, for each item
+FFT_FILTERS_CYCLES = 175_000.0  #: and for each batch of kernels that is transformed
+FFT_AXIS_CYCLES = 12.75  #: a cell, along one axis of a transform
+FFT_DOUBLING_FACTOR = 0.1  #: the share more for each doubling of a length beyond 1024
+FFT_SPILL_FACTOR = 1.8  #: lines that do not fit L2 side by side
+FFT_LONE_LINE_FACTOR = 1.7  #: a line that is transformed by itself
+FFT_STAGE_CYCLES = 3.0  #: bringing a cell to a block
+FFT_STORE_CYCLES = 4.0  #: checking a cell of the result, and taking it away
+FFT_INTERLEAVED_FACTOR = 2.0  #: either, in a channels-last array
+FFT_DOUBT_CYCLES = 14.0  #: a cell of a float64 result, whose tolerance leaves a few sums in doubt
+FFT_PRODUCT_CYCLES = 3.2  #: one vector of a product of spectra
+FFT_L2_BYTES_PER_CYCLE = 24.0  #: of the kernels' spectra
+FFT_FAR_BYTES_PER_CYCLE = 2.3  #: of those that do not fit L2
+FFT_LARGE_ITEM_FACTOR = 1.15  #: an item whose buffers are far larger than L2
 
 # Weight gradients
 

@@ -5,14 +5,14 @@ from math import prod
 from operator import floordiv
 from typing import NamedTuple
 
+from fastconv._heuristics import costs
+
 Parts = tuple[int, ...]
 
 #: With so many equal tasks for each thread, any count of them gives a balance of 6/7 or more.
 ENOUGH_ROUNDS = 6
 #: The search ends at a good balance. Below a fair one, it also changes two axes at once.
 GOOD, FAIR = 0.94, 0.87
-#: Idle threads are certain and the cost of smaller boxes is an estimate, so the first counts a little more.
-IDLE_WEIGHT = 0.3
 
 
 class Scored(NamedTuple):
@@ -50,7 +50,7 @@ class PartitionSearch:
         time = self.skew + (tasks - 1) // self.threads * boxes / tasks
         balance = boxes / (time * self.threads)
         time *= box_cycles
-        return Scored(time * (1 + IDLE_WEIGHT * (1 - balance)), parts, box_cycles, time, balance)
+        return Scored(time * (1 + costs.IDLE_WEIGHT * (1 - balance)), parts, box_cycles, time, balance)
 
     def quickest(self, start: Parts) -> Scored:
         best, seen = self.scored(start, self.cycles(start)), {start}
@@ -69,7 +69,7 @@ class PartitionSearch:
         others -= seen
         seen |= others
         for balance, parts in sorted(zip(map(self.balance, others), others, strict=True), reverse=True):
-            if work * (1 + IDLE_WEIGHT * (1 - balance)) > best.score * balance * self.threads:
+            if work * (1 + costs.IDLE_WEIGHT * (1 - balance)) > best.score * balance * self.threads:
                 break
             other = self.scored(parts, self.cycles(parts))
             if other < best and self.fits(parts):

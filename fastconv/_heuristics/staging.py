@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import PADDING_MODES, ConvProblem, Order, Triple
+from fastconv._heuristics import costs
 
 
 class Axis(NamedTuple):
@@ -142,31 +143,45 @@ def odd_lines(elements: int, itemsize: int) -> int:
     return (-(-elements // line) | 1) * line
 
 
+def transpose_cycles(lanes: int) -> float:
+    """Per element of a whole square of vectors."""
+    return costs.TRANSPOSE_ELEMENT_CYCLES + costs.TRANSPOSE_VECTOR_CYCLES / lanes
+
+
+def phased_cycles(move: float, stride: int, width: int, lanes: int) -> float:
+    """Per element, for a `move` that also sorts rows of `width` cells into their stride phases."""
+    if stride == 1:
+        return move
+    return max(move + costs.PHASE_CYCLES, 0 if stride == 2 and width >= lanes else costs.PHASE_SCALAR_CYCLES)
+
+
 def move_cycles(order: Order, channels_inner: bool, channels: int, width: int, lanes: int) -> float:
     """Per element, to copy rows of `width` pixels between an array and scratch."""
     if not order.wide:  # a change of order takes a second pass
         passes = order.channels_inner != channels_inner
         return (
             move_cycles(Order(order.channels_inner), channels_inner, channels, width, lanes)
-            + 2 * passes / lanes
+            + costs.COPY_VECTOR_CYCLES * passes / lanes
         )
     inner = channels if order.channels_inner else width
     if channels == 1:
         inner = width
     elif order.channels_inner != channels_inner:
         if 2 * min(channels, width) < lanes or not order.is_contiguous:
-            return 1.3 + 12 / (channels * width)
+            return costs.TRANSPOSE_SCALAR_CYCLES + costs.TRANSPOSE_START_CYCLES / (channels * width)
         whole = -(-channels // lanes) * -(-width // lanes) * lanes * lanes
-        return (0.1 + 6 / lanes) * whole / (channels * width)
+        return transpose_cycles(lanes) * whole / (channels * width)
     elif channels_inner:
         inner *= width
     if not order.is_contiguous or 2 * inner < lanes:
-        return 1.0 + 4 / inner
-    return 2 / lanes + 4 / inner
+        return costs.COPY_SCALAR_CYCLES + costs.COPY_ROW_CYCLES / inner
+    return costs.COPY_VECTOR_CYCLES / lanes + costs.COPY_ROW_CYCLES / inner
 
 
 def stream_cycles(size: float, resident: float, machine: Machine) -> float:
     """To read `size` bytes of a working set of `resident` bytes."""
     if 4 * resident <= 3 * machine.l2:
-        return size / 48
-    return size / (machine.bandwidth if 3 * resident <= machine.l3 else min(machine.bandwidth, 6) * 0.8)
+        return size / costs.L2_BYTES_PER_CYCLE
+    if 3 * resident <= machine.l3:
+        return size / machine.bandwidth
+    return size / (min(machine.bandwidth, costs.MEMORY_BYTES_PER_CYCLE) * costs.MEMORY_RATE_FACTOR)

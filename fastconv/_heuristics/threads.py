@@ -3,12 +3,12 @@
 from typing import Generic, NamedTuple, TypeVar
 
 from fastconv._core.machine import Machine
+from fastconv._heuristics import costs
 
-#: Waking a team and waiting for it again.
-TEAM_CYCLES = 6_000
 #: No task should take longer, since Ctrl-C is seen only between them: about a tenth of a second.
 LONGEST_TASK_CYCLES = 200_000_000
 CACHE_LINE = 64
+TEAM_CYCLES = costs.TEAM_CYCLES  # PORT: read it from the table
 B = TypeVar("B", covariant=True)
 
 
@@ -49,4 +49,4 @@ def thread_balance(tasks: int, threads: int) -> float:
 
 def useful_threads(cycles: float, machine: Machine) -> int:
     """One thread, unless the work repays waking the team; then as many as it keeps busy."""
-    return 1 if cycles < 3 * TEAM_CYCLES else min(machine.threads, int(cycles // TEAM_CYCLES))
+    return 1 if cycles < 3 * costs.TEAM_CYCLES else min(machine.threads, int(cycles // costs.TEAM_CYCLES))

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine, tile_rows
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
+from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
-from fastconv._heuristics.conv.padding import LONE_TAP_CYCLES, RELOAD_CYCLES, reads_padding, real_taps
+from fastconv._heuristics.conv.padding import reads_padding, real_taps
 from fastconv._heuristics.staging import (
     Runs,
     move_cycles,
     odd_lines,
+    phased_cycles,
     reach_of,
     staged_cells,
     stream_cycles,
@@ -19,14 +21,7 @@ from fastconv._heuristics.staging import (
 from fastconv._heuristics.threads import ceil_div, round_up
 
 POINTER = 8
-#: Starting, storing and finding one row of one vector of a tile.
-SUM_CYCLES = 2.0
-#: One turn of a tile's loop over taps.
-TAP_CYCLES = 3.0
-#: Copying one channel of a channels-last array, per element.
-GATHER_CYCLES = 3.0
-#: Measured: kernels with lanes along pixels fall this much further short of their counts than the others.
-PLANAR_PENALTY = 1.25
+SUM_CYCLES, TAP_CYCLES = costs.SUM_CYCLES, costs.TAP_CYCLES  # PORT: read them from the table
 
 
 class DenseConfig(NamedTuple):
@@ -39,7 +34,12 @@ class DenseConfig(NamedTuple):
 def step_cycles(rows: float, vectors: int, load_cost: float = 1.0) -> float:
     """One term of every sum of a tile: bound by the multiply-adds, the loads, the decoder or latency."""
     products = rows * vectors
-    return max(products / 2, (rows + vectors * load_cost) / 1.8, (products + rows + vectors + 3) / 3.7, 4)
+    return max(
+        products / costs.FMAS_PER_CYCLE,
+        (rows + vectors * load_cost) / costs.LOADS_PER_CYCLE,
+        (products + rows + vectors + 3) / costs.INSTRUCTIONS_PER_CYCLE,
+        costs.FMA_LATENCY_CYCLES,
+    )
 
 
 @cache
@@ -98,7 +98,7 @@ def band_kb(machine: Machine) -> int:
 
 def traffic_cycles(itemsize: int, x_bytes: int, machine: Machine) -> float:
     """To bring in an element of x or y, where no arithmetic hides that."""
-    return stream_cycles(itemsize, x_bytes, machine) * 0.6
+    return stream_cycles(itemsize, x_bytes, machine) * costs.TRAFFIC_FACTOR
 
 
 def tables_bytes(taps: int, pixels: int = 0) -> int:
@@ -131,7 +131,7 @@ class DenseTiling(Tiling):
         """With the time of the arithmetic, which hides most of it, that of fetching a box's weights."""
         size = channels * self.inputs * self.taps * self.itemsize
         fetch = stream_cycles(size, self.weight_bytes + self.budget // 2, self.machine)
-        return max(arithmetic, fetch) + 0.2 * min(arithmetic, fetch)
+        return max(arithmetic, fetch) + costs.DENSE_EXPOSED_FACTOR * min(arithmetic, fetch)
 
 
 class ChannelTiling(DenseTiling):
@@ -184,24 +184,31 @@ class ChannelTiling(DenseTiling):
         total = terms * term_cycles(pixels, vectors, self.config.vectors, self.machine)
         runs = self.taps // problem.kernel[2] if problem.dilation[2] == 1 else self.taps
         passes = ceil_div(terms, self.config.depth_block)
-        total += pixels * (2 + vectors * (passes * SUM_CYCLES + runs * TAP_CYCLES / 20))
+        vector = passes * costs.SUM_CYCLES + runs * costs.TAP_CYCLES / 20
+        total += pixels * (costs.DENSE_PIXEL_CYCLES + vectors * vector)
         if self.config.skip_padding:
             products, taps = real_taps(problem)
-            total += self.taps * pixels * (2 + vectors * RELOAD_CYCLES)
-            total = total * products + self.taps * taps * LONE_TAP_CYCLES + pixels * vectors * SUM_CYCLES
+            total += self.taps * pixels * (costs.DENSE_PIXEL_CYCLES + vectors * costs.RELOAD_CYCLES)
+            total = (
+                total * products
+                + self.taps * taps * costs.LONE_TAP_CYCLES
+                + pixels * vectors * costs.SUM_CYCLES
+            )
         if not self.in_place:
             spans = self.runs(box)
             row = (
                 spans[2].cells(box[WIDTH]) if problem.groups == 1 or not problem.x_order.channels_inner else 1
             )
             each = move_cycles(problem.x_order, True, self.inputs, row, lanes)
-            total += staged_cells(spans, box[BATCH], *box[DEPTH:]) * self.inputs * each + 600
+            total += (
+                staged_cells(spans, box[BATCH], *box[DEPTH:]) * self.inputs * each + costs.DENSE_STAGE_CYCLES
+            )
         if not (
             problem.y_order.is_contiguous and (problem.y_order.channels_inner or problem.out_channels == 1)
         ):
             row = box[HEIGHT] * box[WIDTH] if box[WIDTH] == self.extent[WIDTH] else box[WIDTH]
             total += pixels * channels * move_cycles(problem.y_order, True, channels, row, lanes)
-        return self.with_weights(groups * (total + 300), groups * channels)
+        return self.with_weights(groups * (total + costs.DENSE_GROUP_CYCLES), groups * channels)
 
 
 class PixelTiling(DenseTiling):
@@ -263,17 +270,19 @@ class PixelTiling(DenseTiling):
         lines, vectors, flat = self.lines(runs, box)
         terms = self.inputs * self.taps
         # A vector that starts anywhere often spans two cache lines.
-        load_cost = 1.0 if self.taps == 1 else 1 + self.machine.vector_bytes / 48
+        load_cost = 1.0 if self.taps == 1 else 1 + self.machine.vector_bytes / costs.PLANAR_SPLIT_BYTES
         line = terms * term_cycles(channels, vectors, self.config.vectors, self.machine, load_cost)
         passes = ceil_div(terms, self.config.depth_block)
-        line += passes * (80 + channels * vectors * (SUM_CYCLES + self.taps * TAP_CYCLES / 20))
-        total = line * lines * box[DEPTH] * box[BATCH] + 900
+        line += passes * (
+            costs.PLANAR_PASS_CYCLES
+            + channels * vectors * (costs.SUM_CYCLES + self.taps * costs.TAP_CYCLES / 20)
+        )
+        total = line * lines * box[DEPTH] * box[BATCH] + costs.PLANAR_GROUP_CYCLES
         row = runs[2].cells(box[WIDTH])
         each = move_cycles(problem.x_order, False, self.inputs, row, lanes)
         if problem.groups > 1 and problem.x_order.channels_inner and self.inputs == 1:
-            each = GATHER_CYCLES
-        if problem.stride[2] > 1:
-            each = max(each + 0.25, 0 if problem.stride[2] == 2 and row >= lanes else 1.2)
+            each = costs.GATHER_CYCLES
+        each = phased_cycles(each, problem.stride[2], row, lanes)
         total += staged_cells(runs, box[BATCH], *box[DEPTH:]) * self.inputs * each
         direct = problem.y_order.is_contiguous and (
             not problem.y_order.channels_inner or problem.out_channels == 1
@@ -282,6 +291,6 @@ class PixelTiling(DenseTiling):
             pixels = box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]
             each = move_cycles(problem.y_order, False, channels, box[WIDTH], lanes)
             if problem.groups > 1 and problem.y_order.channels_inner and channels == 1:
-                each = GATHER_CYCLES
+                each = costs.GATHER_CYCLES
             total += pixels * channels * each
-        return self.with_weights(groups * total * PLANAR_PENALTY, groups * channels)
+        return self.with_weights(groups * total * costs.PLANAR_FACTOR, groups * channels)

@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
+from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
-from fastconv._heuristics.conv.dense import PLANAR_PENALTY, POINTER
+from fastconv._heuristics.conv.dense import POINTER
 from fastconv._heuristics.long_sums import LONGEST_CHAIN
 from fastconv._heuristics.staging import (
     Runs,
     bare_window,
     move_cycles,
     odd_lines,
+    phased_cycles,
     reach_of,
     staged_cells,
     window_of,
@@ -21,7 +23,6 @@ from fastconv._heuristics.threads import ceil_div, round_up
 
 #: The runs of taps that slide.pxd has tiles for, by stride.
 CHUNKS = {1: (2, 3, 4, 5, 7), 2: (3, 5, 7)}
-TILES = (8, 7)
 
 
 class DepthwiseConfig(NamedTuple):
@@ -56,8 +57,13 @@ def row_cycles(kernel: int, stride: int, chunk: int, load_cost: float) -> float:
     """One kernel row for a tile of 8 outputs."""
     chunks = kernel // chunk if chunk > 1 else 0
     cells = 7 * stride + chunk
-    sliding = max(4 * chunk, (cells * load_cost + chunk) / 1.8, (9 * chunk + 2 * cells + 4) / 3.7)
-    return chunks * sliding + (kernel - chunks * chunk) * max(5.5, (8 * load_cost + 1) / 1.8)
+    sliding = max(
+        8 * chunk / costs.FMAS_PER_CYCLE,
+        (cells * load_cost + chunk) / costs.LOADS_PER_CYCLE,
+        (9 * chunk + 2 * cells + 4) / costs.INSTRUCTIONS_PER_CYCLE,
+    )
+    single = max(costs.SLIDE_TAP_CYCLES, (8 * load_cost + 1) / costs.LOADS_PER_CYCLE)
+    return chunks * sliding + (kernel - chunks * chunk) * single
 
 
 def chunks_for(problem: ConvProblem, axis: int) -> tuple[int, ...]:
@@ -68,7 +74,9 @@ def chunks_for(problem: ConvProblem, axis: int) -> tuple[int, ...]:
 @lru_cache(maxsize=64)
 def _chunks(kernel: int, stride: int) -> tuple[int, ...]:
     chunks = [chunk for chunk in reversed(CHUNKS.get(stride, ())) if chunk <= kernel]
-    return tuple(sorted([*chunks, 1], key=lambda chunk: row_cycles(kernel, stride, chunk, 1.5)))
+    return tuple(
+        sorted([*chunks, 1], key=lambda chunk: row_cycles(kernel, stride, chunk, costs.SLIDE_LOAD_FACTOR))
+    )
 
 
 def tile_for(outputs: int) -> int:
@@ -164,16 +172,15 @@ class VectorTiling(Tiling):
         vectors = share * ceil_div(problem.out_channels, lanes)
         lines = box[BATCH] * box[DEPTH] * box[HEIGHT]
         if self.config.chunk:
-            row = row_cycles(kernel[2], problem.stride[2], self.config.chunk, 1.5)
-            tile = ((row * kernel[0] * kernel[1] + 10) * self.inputs + 15) * self.tile / 8
-            total = lines * (ceil_div(box[WIDTH], self.tile) * (vectors * tile + 10) + 40)
+            row = row_cycles(kernel[2], problem.stride[2], self.config.chunk, costs.SLIDE_LOAD_FACTOR)
+            channel = row * kernel[0] * kernel[1] + costs.SLIDE_CHANNEL_CYCLES
+            tile = (channel * self.inputs + costs.SLIDE_VECTOR_CYCLES) * self.tile / 8
+            line = ceil_div(box[WIDTH], self.tile) * (vectors * tile + costs.SLIDE_TILE_CYCLES)
+            total = lines * (line + costs.SLIDE_LINE_CYCLES)
         else:
             columns = min(box[WIDTH] + problem.span(2) - 1, max(problem.size[2], box[WIDTH]))
-            total = (
-                lines
-                * vectors
-                * (columns * (0.58 * problem.taps * self.inputs + 2) + 10 * problem.dilation[2])
-            )
+            column = costs.ROLL_TAP_CYCLES * problem.taps * self.inputs + costs.ROLL_COLUMN_CYCLES
+            total = lines * vectors * (columns * column + costs.ROLL_LINE_CYCLES * problem.dilation[2])
         depth, height, width = self.region(box)
         cells = box[BATCH] * depth * height * width
         if not self.in_place:
@@ -181,13 +188,19 @@ class VectorTiling(Tiling):
             run = width * height if width == problem.size[2] else width
             total += cells * channels * move_cycles(problem.x_order, True, channels, run, lanes)
         elif share < 1:  # part of each pixel: the prefetcher is of less use
-            total += cells * 2
+            total += cells * costs.DEPTHWISE_PART_CYCLES
         if self.spreads:
-            total += cells * vectors * self.inputs * (1 + ceil_div(self.inputs, self.outputs))
+            moves = cells * vectors * self.inputs * (1 + ceil_div(self.inputs, self.outputs))
+            total += moves * costs.DEPTHWISE_SPREAD_CYCLES
         channels = max(1, int(share * problem.out_channels))
         if not (problem.y_order.is_contiguous and problem.y_order.channels_inner and channels >= lanes):
             each = move_cycles(problem.y_order, True, channels, box[HEIGHT] * box[WIDTH], lanes)
-            total += lines * box[WIDTH] * channels * (each if channels >= lanes else max(each, 1))
+            total += (
+                lines
+                * box[WIDTH]
+                * channels
+                * (each if channels >= lanes else max(each, costs.COPY_SCALAR_CYCLES))
+            )
         return total
 
 
@@ -252,24 +265,28 @@ class PlaneTiling(Tiling):
 
     def cycles(self, box: Box) -> float:
         problem, lanes, kernel = self.problem, self.lanes, self.problem.kernel
-        vectors, load_cost = ceil_div(box[WIDTH], lanes), 1 + self.machine.vector_bytes / 64
+        vectors, load_cost = (
+            ceil_div(box[WIDTH], lanes),
+            1 + self.machine.vector_bytes / costs.PLANE_SPLIT_BYTES,
+        )
         if self.along_rows:
             tiles = ceil_div(box[WIDTH] // lanes, self.tile) + (box[WIDTH] % lanes > 0)
-            plane = box[HEIGHT] * (tiles * (row_cycles(problem.taps, 1, 1, load_cost) + 30) + 30)
+            tile = row_cycles(problem.taps, 1, 1, load_cost) + costs.PLANE_ROW_TILE_CYCLES
+            plane = box[HEIGHT] * (tiles * tile + costs.PLANE_ROW_CYCLES)
         else:
             column = row_cycles(kernel[1], problem.stride[1], self.config.chunk, load_cost)
-            plane = ceil_div(box[HEIGHT], self.tile) * vectors * (column * kernel[0] * kernel[2] + 35) + 40
+            tile = column * kernel[0] * kernel[2] + costs.PLANE_COLUMN_TILE_CYCLES
+            plane = ceil_div(box[HEIGHT], self.tile) * vectors * tile + costs.PLANE_CYCLES
         total = plane * self.tile / 8 * box[BATCH] * box[DEPTH] * self.multiplier
         runs = self.runs(box)
         cells = self.plane_cells(runs, box)
         planes, row = self.planes(cells, box), runs[2].cells(box[WIDTH])
         each = move_cycles(problem.x_order, False, planes if self.interleaved else 1, row, lanes)
-        if problem.stride[2] > 1:
-            each = max(each + 0.25, 0 if problem.stride[2] == 2 and row >= lanes else 1.2)
-        total += cells * row / round_up(row, lanes) * each + 400 / planes
+        each = phased_cycles(each, problem.stride[2], row, lanes)
+        total += cells * row / round_up(row, lanes) * each + costs.PLANE_STAGE_CYCLES / planes
         interleaved = problem.y_order.channels_inner and problem.out_channels > 1
         if interleaved or not problem.y_order.is_contiguous or box[WIDTH] < lanes:
             channels = planes * self.multiplier if interleaved else 1
             each = move_cycles(problem.y_order, False, channels, box[WIDTH], lanes)
             total += each * self.multiplier * box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]
-        return total * box[CHANNEL] * PLANAR_PENALTY
+        return total * box[CHANNEL] * costs.PLANAR_FACTOR

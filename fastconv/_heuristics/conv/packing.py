@@ -1,20 +1,19 @@
 """What packing weights costs, and how it is shared among threads."""
 
 from fastconv._core.machine import Machine
+from fastconv._heuristics import costs
 from fastconv._heuristics.threads import ceil_div, useful_threads
 
-#: For a call that does not keep its pack: starting to pack, and packing one weight.
-PACK_START_CYCLES, PACK_CYCLES = 4000, 1.0
 #: A task packs about this many weights, or else one panel.
 TASK_ELEMENTS = 1 << 13
 
 
 def packing_cycles(elements: float) -> float:
-    return PACK_START_CYCLES + PACK_CYCLES * elements
+    return costs.PACK_START_CYCLES + costs.PACK_CYCLES * elements
 
 
 def packing_threads(tasks: int, elements: float, machine: Machine) -> int:
-    return min(tasks, useful_threads(PACK_CYCLES * elements, machine))
+    return min(tasks, useful_threads(costs.PACK_CYCLES * elements, machine))
 
 
 def gather_tasks(panels: int, panel_elements: int, machine: Machine) -> tuple[int, int]:

@@ -5,11 +5,10 @@ from math import prod
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
+from fastconv._heuristics import costs
 from fastconv._heuristics.long_sums import may_skip_padding
 from fastconv._heuristics.threads import ceil_div
 
-#: When taps are added one by one: setting one up, and loading and storing a vector of sums.
-LONE_TAP_CYCLES, RELOAD_CYCLES = 200, 3.0
 #: The taps along an axis that are looked at; a longer kernel is sampled.
 _MOST_TAPS = 16
 
@@ -46,5 +45,6 @@ def should_skip(problem: ConvProblem, machine: Machine) -> bool:
         return False
     pixels = min(100, problem.batch * prod(problem.output))
     sums = pixels * ceil_div(problem.group_outputs, machine.lanes(problem.itemsize))
-    whole = sums * problem.group_inputs / 2
-    return products * (whole + sums * RELOAD_CYCLES + 2 * pixels) + taps * LONE_TAP_CYCLES < 0.97 * whole
+    whole = sums * problem.group_inputs / costs.FMAS_PER_CYCLE
+    lone = whole + sums * costs.RELOAD_CYCLES + costs.DENSE_PIXEL_CYCLES * pixels
+    return products * lone + taps * costs.LONE_TAP_CYCLES < 0.97 * whole

@@ -5,13 +5,11 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
+from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
-from fastconv._heuristics.conv.dense import POINTER, SUM_CYCLES, band_kb, best_panel, term_cycles
+from fastconv._heuristics.conv.dense import POINTER, band_kb, best_panel, term_cycles
 from fastconv._heuristics.staging import bare_window, move_cycles, stream_cycles
 from fastconv._heuristics.threads import ceil_div, round_up
-
-#: Adding one vector of products to the sums, which lie anywhere in a cache line.
-STAMP_CYCLES = 4.5
 
 
 class ScatterConfig(NamedTuple):
@@ -76,12 +74,16 @@ class ScatterTiling(Tiling):
         run = ceil_div(problem.kernel[2] * self.outputs, lanes)
         turns = ceil_div(run * lanes, problem.stride[2] * self.outputs)
         pixel = self.inputs * term_cycles(chunk, vectors, self.config.vectors, self.machine) / chunk
-        pixel += vectors * SUM_CYCLES + rows * run * STAMP_CYCLES + (200 + 8 * rows * turns) / chunk
+        start = costs.SCATTER_CHUNK_CYCLES + costs.SCATTER_TURN_CYCLES * rows * turns
+        pixel += vectors * costs.SUM_CYCLES + rows * run * costs.SCATTER_ADD_CYCLES + start / chunk
         weights = self.inputs * self.columns * self.itemsize
         if weights > self.machine.l1:  # every chunk reads them all
             pixel += stream_cycles(weights, weights, self.machine) / chunk
         if not (problem.x_order.is_contiguous and problem.x_order.channels_inner):
             pixel += self.inputs * move_cycles(problem.x_order, False, self.inputs, chunk, lanes)
-        total = box[BATCH] * depth * height * (width * pixel + 4 * rows + 30)
-        each = 1 + move_cycles(problem.y_order, True, self.outputs, box[WIDTH], lanes)
+        line = width * pixel + costs.SCATTER_ROW_CYCLES * rows + costs.SCATTER_LINE_CYCLES
+        total = box[BATCH] * depth * height * line
+        each = costs.SCATTER_OUTPUT_CYCLES + move_cycles(
+            problem.y_order, True, self.outputs, box[WIDTH], lanes
+        )
         return box[CHANNEL] * (total + box[BATCH] * prod(box[DEPTH:]) * self.outputs * each)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
+from fastconv._heuristics import costs
 from fastconv._heuristics.staging import reach_of
 from fastconv._heuristics.threads import (
     CACHE_LINE,
@@ -18,15 +19,6 @@ from fastconv._heuristics.threads import (
 
 #: Transforms are in float64, whatever the type of the problem.
 CELL_BYTES = 8
-#: Cycles per cell: one axis of a transform; bringing it to a block; checking a result and taking it away.
-#: They leave a margin, so that the FFT still wins where regions of zeros put outputs in doubt.
-AXIS_CYCLES, STAGE_CYCLES, STORE_CYCLES = 12.75, 3.0, 4.0
-#: Per cell of a float64 result, whose tolerance leaves a few of its sums in doubt.
-DOUBT_CYCLES = 14.0
-#: Cycles for one vector of a product of spectra.
-PRODUCT_CYCLES = 3.2
-#: Cycles in the interpreter: for a call, and for each item.
-CALL_CYCLES, ITEM_CYCLES = 100_000, 350_000
 #: The bytes of the lines that SciPy transforms side by side.
 _SIDE_BY_SIDE = 16
 #: The weight gradient sums the spectra of this many items, into one of this many partials.
@@ -77,34 +69,37 @@ def steps_of(problem: ConvProblem, lengths: Lengths) -> list[int]:
 
 def _axis_cycles(length: int, lines: int, machine: Machine) -> float:
     """Per cell. `lines` are transformed together."""
-    cycles = AXIS_CYCLES * (1 + 0.1 * max(0, log2(length) - 10))
+    cycles = costs.FFT_AXIS_CYCLES * (1 + costs.FFT_DOUBLING_FACTOR * max(0, log2(length) - 10))
     width = _SIDE_BY_SIDE // CELL_BYTES
     alone = lines % width / lines
-    spill = 1.8 if 2 * _SIDE_BY_SIDE * length > machine.l2 else 1
-    return cycles * ((1 - alone) * spill + alone * (0.9 + 0.4 * width))
+    spill = costs.FFT_SPILL_FACTOR if 2 * _SIDE_BY_SIDE * length > machine.l2 else 1
+    return cycles * ((1 - alone) * spill + alone * costs.FFT_LONE_LINE_FACTOR)
 
 
 def _move_cycles(problem: ConvProblem) -> float:
     """Per cell of a block: staging a group's inputs, and storing its outputs."""
-    staging = STAGE_CYCLES * (2 if problem.x_order.channels_inner and problem.in_channels > 1 else 1)
-    storing = STORE_CYCLES * (2 if problem.y_order.channels_inner and problem.out_channels > 1 else 1)
-    storing += DOUBT_CYCLES if problem.dtype == "float64" else 0
+    staging, storing = costs.FFT_STAGE_CYCLES, costs.FFT_STORE_CYCLES
+    if problem.x_order.channels_inner and problem.in_channels > 1:
+        staging *= costs.FFT_INTERLEAVED_FACTOR
+    if problem.y_order.channels_inner and problem.out_channels > 1:
+        storing *= costs.FFT_INTERLEAVED_FACTOR
+    storing += costs.FFT_DOUBT_CYCLES if problem.dtype == "float64" else 0
     return problem.group_inputs * staging + problem.group_outputs * storing
 
 
 def least_rates(problem: ConvProblem, machine: Machine) -> tuple[float, float]:
     """Lower bounds on the cycles for each cell of every block, and for each cell of one: the kernels'."""
     inputs, outputs = problem.group_inputs, problem.group_outputs
-    transform = (3 - problem.kernel.count(1)) * AXIS_CYCLES
-    products = inputs * outputs * PRODUCT_CYCLES * CELL_BYTES / machine.vector_bytes
-    kernels = 0 if problem.prepared else inputs * problem.out_channels * (transform + STAGE_CYCLES)
+    transform = (3 - problem.kernel.count(1)) * costs.FFT_AXIS_CYCLES
+    products = inputs * outputs * costs.FFT_PRODUCT_CYCLES * CELL_BYTES / machine.vector_bytes
+    kernels = 0 if problem.prepared else inputs * problem.out_channels * (transform + costs.FFT_STAGE_CYCLES)
     return (inputs + outputs) * transform + products + _move_cycles(problem), kernels
 
 
-def settling_cycles(problem: ConvProblem, outputs: int, machine: Machine) -> int:
+def settling_cycles(problem: ConvProblem, outputs: int, machine: Machine) -> float:
     """The most to spend on single outputs of an item: somewhat less than a direct solver would take."""
     vectors = outputs * problem.group_inputs * problem.taps * problem.itemsize // machine.vector_bytes
-    return min(ITEM_CYCLES + vectors // 4, _MOST_SETTLING_CYCLES)
+    return min(costs.FFT_ITEM_CYCLES + vectors // 4, _MOST_SETTLING_CYCLES)
 
 
 def _evened(blocks: int, most: int) -> int:
@@ -147,7 +142,6 @@ class Blocking:
             self.parts[0] * min(MOST_PARTIALS, self.runs[1]) if problem.kind == "weights" else self.items
         )
         self.scratch_bytes = self._scratch_bytes()
-        self._cycles: dict[tuple[int, int], float] = {}
 
     def _item(self, budget: int) -> list[int]:
         problem, item = self.problem, [1] * 5
@@ -220,12 +214,6 @@ class Blocking:
         return sum([_axis_cycles(n, cells // n, machine) for n in self.lengths if n > 1])
 
     def cycles(self, machine: Machine) -> float:
-        key = machine.l2, machine.vector_bytes
-        if key not in self._cycles:
-            self._cycles[key] = self._estimate(machine)
-        return self._cycles[key]
-
-    def _estimate(self, machine: Machine) -> float:
         problem, together = self.problem, prod(self.item)
         inputs, outputs = problem.group_inputs, problem.group_outputs
         transforms = inputs * (each := self._transform_cycles(inputs * together, machine))
@@ -233,17 +221,17 @@ class Blocking:
             each if outputs == inputs else self._transform_cycles(outputs * together, machine)
         )
         moves = _move_cycles(problem)
-        products = self.pairs * PRODUCT_CYCLES * self.spectrum_bytes / machine.vector_bytes
+        products = self.pairs * costs.FFT_PRODUCT_CYCLES * self.spectrum_bytes / machine.vector_bytes
         total = prod(self.extent) * (self.cells * (transforms + moves) + products)
         weights = self.item[0] * self.pairs * self.spectrum_bytes
-        total += self.items * (ITEM_CYCLES + weights / (24 if 2 * weights < machine.l2 else 2.3))
-        total *= 1.0 if self.scratch_bytes < 6 * machine.l2 else 1.15
+        rate = costs.FFT_L2_BYTES_PER_CYCLE if 2 * weights < machine.l2 else costs.FFT_FAR_BYTES_PER_CYCLE
+        total += self.items * (costs.FFT_ITEM_CYCLES + weights / rate)
+        total *= 1.0 if self.scratch_bytes < 6 * machine.l2 else costs.FFT_LARGE_ITEM_FACTOR
         filters = problem.groups * self.pairs
-        once = filters * self.cells * (self._transform_cycles(self.filters, machine) + STAGE_CYCLES)
-        once += ITEM_CYCLES / 2 * ceil_div(filters, self.filters)
-        return (
-            CALL_CYCLES + total + once * (self.runs[1] if problem.kind == "weights" else not problem.prepared)
-        )
+        once = filters * self.cells * (self._transform_cycles(self.filters, machine) + costs.FFT_STAGE_CYCLES)
+        once += costs.FFT_FILTERS_CYCLES * ceil_div(filters, self.filters)
+        times = self.runs[1] if problem.kind == "weights" else not problem.prepared
+        return costs.FFT_CALL_CYCLES + total + once * times
 
     def cost(self, machine: Machine) -> float:
         """With what idle threads would cost. Blocks must suit any thread count, so a few are assumed."""

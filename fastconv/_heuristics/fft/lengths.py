@@ -6,10 +6,9 @@ from math import ceil, prod
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
+from fastconv._heuristics import costs
 from fastconv._heuristics.fft.blocks import (
-    CALL_CYCLES,
     CELL_BYTES,
-    ITEM_CYCLES,
     FftConfig,
     Lengths,
     blocking_of,
@@ -62,7 +61,7 @@ def _steps(span: int, stride: int, least: int, ratios: tuple[float, ...]) -> lis
 
 
 def shortened(config: FftConfig, planned: ConvProblem, problem: ConvProblem) -> FftConfig:
-    """For a smaller problem of the size class: as few blocks as the config allows, and none longer than need be."""
+    """For a smaller problem of the size class: as many blocks, but none longer than need be."""
     lengths, steps = list(config[:3]), steps_of(problem, config[:3])
     for axis, (outputs, stride) in enumerate(zip(problem.output, strides_of(problem), strict=True)):
         if lengths[axis] > 1 and outputs < planned.output[axis]:
@@ -100,14 +99,14 @@ def _bounded_costs(problem: ConvProblem, lengths: Lengths, machine: Machine) -> 
     ):
         return {}
     sizes = _item_sizes(problem, lengths, machine)
-    costs: dict[FftConfig, float] = {}
+    found: dict[FftConfig, float] = {}
     for item_kb in (*sizes, machine.l2 >> 13, 0):
-        if item_kb in sizes or not costs:
+        if item_kb in sizes or not found:
             config = FftConfig(*lengths, item_kb)
             blocking = blocking_of(problem, config)
             if blocking.weights_bytes() <= most_weights and blocking.scratch_bytes <= most:
-                costs[config] = blocking.cost(machine)
-    return costs
+                found[config] = blocking.cost(machine)
+    return found
 
 
 @lru_cache(maxsize=16)
@@ -133,22 +132,22 @@ def _all_lengths(problem: ConvProblem) -> list[Lengths]:
 
 def _costs(problem: ConvProblem, lengths: Lengths, machine: Machine) -> dict[FftConfig, float]:
     """`_smallest` and a snug `_whole` compete out of bounds too: others may hardly exceed the kernel."""
-    costs, config = _bounded_costs(problem, lengths, machine), FftConfig(*lengths, 0)
-    if not costs and (
+    found, config = _bounded_costs(problem, lengths, machine), FftConfig(*lengths, 0)
+    if not found and (
         config == _smallest(problem, machine) or (config == _whole(problem) and _is_snug(problem, lengths))
     ):
         blocking = blocking_of(problem, config)
         if blocking.scratch_bytes <= machine.workspace_limit:
-            costs[config] = blocking.cost(machine)
-    return costs
+            found[config] = blocking.cost(machine)
+    return found
 
 
 def candidates(problem: ConvProblem, machine: Machine) -> list[FftConfig]:
     """The configs that `_costs` allows, the cheapest first; else only the smallest."""
-    costs: dict[FftConfig, float] = {}
+    found: dict[FftConfig, float] = {}
     for lengths in _all_lengths(problem):
-        costs |= _costs(problem, lengths, machine)
-    return sorted(costs, key=costs.__getitem__) or [_smallest(problem, machine)]
+        found |= _costs(problem, lengths, machine)
+    return sorted(found, key=found.__getitem__) or [_smallest(problem, machine)]
 
 
 def cheapest(problem: ConvProblem, machine: Machine) -> FftConfig:
@@ -162,11 +161,11 @@ def cheapest(problem: ConvProblem, machine: Machine) -> FftConfig:
         room = max(1, _item_sizes(problem, lengths, machine)[0] // (cells * cell_kb))
         items = ceil(blocks / room)
         runs = 2 if problem.kind == "weights" and problem.groups == 1 and items > 1 else 1
-        kernels = 0 if problem.prepared else runs * (cells * of_kernels + ITEM_CYCLES / 2)
-        bounds.append((cells * blocks * of_blocks + items * ITEM_CYCLES + kernels, i, lengths))
+        kernels = 0 if problem.prepared else runs * (cells * of_kernels + costs.FFT_FILTERS_CYCLES)
+        bounds.append((cells * blocks * of_blocks + items * costs.FFT_ITEM_CYCLES + kernels, i, lengths))
     best = None
     for bound, i, lengths in sorted(bounds):
-        if best and bound + CALL_CYCLES > best[0]:
+        if best and bound + costs.FFT_CALL_CYCLES > best[0]:
             break
         for config, cost in _costs(problem, lengths, machine).items():
             if best is None or (cost, i) < best[:2]:

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ElementwiseProblem
 from fastconv._core.sizes import greater, lesser
+from fastconv._heuristics import costs
 from fastconv._heuristics.size_classes import largest_like
 from fastconv._heuristics.threads import CACHE_LINE, Schedule, ceil_div, round_up, useful_threads
 
-#: Taking one vector through a few post-ops.
-VECTOR_CYCLES = 8
 #: With so many tasks for each thread, it matters little that boxes differ in size.
 TASKS_PER_THREAD = 4
 
@@ -19,7 +18,7 @@ def nominal(problem: ElementwiseProblem) -> ElementwiseProblem:
 
 
 def cycles(problem: ElementwiseProblem, machine: Machine) -> float:
-    return problem.elements * VECTOR_CYCLES / machine.lanes(problem.itemsize)
+    return problem.elements * costs.ELEMENTWISE_VECTOR_CYCLES / machine.lanes(problem.itemsize)
 
 
 def schedule(problem: ElementwiseProblem, machine: Machine, stack_box: int) -> Schedule[int]:

@@ -10,6 +10,7 @@ from fastconv._core.problem import CHANNEL, ConvProblem
 from fastconv._graph.graph import Node
 from fastconv._graph.post import on_axes
 from fastconv._graph.values import Value
+from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import (
     Box,
     Boxes,
@@ -105,7 +106,9 @@ class BoxedSolver(Solver[ConvProblem, C, Boxes], Generic[C, T]):
         )
         if problem.prepared or (panels.width == 1 and not is_gathered):
             return cycles
-        return cycles + packing_cycles(panels.elements(problem) * (1 if panels.width > 1 else 3))
+        return cycles + packing_cycles(
+            panels.elements(problem) * (1 if panels.width > 1 else costs.PACK_GATHER_FACTOR)
+        )
 
     def cost(self, problem: ConvProblem, config: C, machine: Machine) -> float:
         _, largest, sorts = _split(problem)

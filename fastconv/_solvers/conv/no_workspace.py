@@ -5,6 +5,7 @@ from math import prod
 
 from fastconv._core.machine import NO_LIMIT, Machine
 from fastconv._core.problem import WIDTH, ConvProblem
+from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
 from fastconv._heuristics.staging import Runs, Window, window_of
 from fastconv._heuristics.threads import ceil_div
@@ -13,10 +14,8 @@ from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.boxed import BoxedSolver
 from fastconv._solvers.conv.packing import Panels
 
-#: Outputs that the kernel computes at a time, as in plain.pyx.
+#: Outputs that the kernel computes at a time, as in no_workspace.pyx.
 RUN = 256
-#: Finding the inputs that one tap meets along one run.
-TAP_CYCLES = 200
 
 
 def without_limit(machine: Machine) -> str | None:
@@ -28,9 +27,9 @@ def tap_window(problem: ConvProblem) -> Window:
     return window_of(problem, [Runs(1, stride, 1, 1) for stride in problem.stride], (0, 0, 0, 0, 1), 0)
 
 
-def row_cycles(width: int) -> int:
+def row_cycles(width: int) -> float:
     """One tap of one channel, for `width` neighbouring outputs."""
-    return ceil_div(width, RUN) * TAP_CYCLES + width
+    return ceil_div(width, RUN) * costs.NO_WORKSPACE_TAP_CYCLES + width * costs.NO_WORKSPACE_TERM_CYCLES
 
 
 class _Tiling(Tiling):

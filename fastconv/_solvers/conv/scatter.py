@@ -8,6 +8,7 @@ from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._graph.graph import Node
 from fastconv._graph.values import Value
+from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Boxes, cycles_alone, partition, schedule_of
 from fastconv._heuristics.conv import scatter
 from fastconv._heuristics.conv.packing import packing_cycles
@@ -49,7 +50,7 @@ class DenseScatter(Solver[ConvProblem, ScatterConfig, Boxes]):
         yield from neighbours(default, vectors=(2, 3, 4))
 
     def cost(self, problem: ConvProblem, config: ScatterConfig, machine: Machine) -> float:
-        packing = 0 if problem.prepared else packing_cycles(2 * problem.weight_count)
+        packing = 0 if problem.prepared else packing_cycles(costs.SCATTER_PACK_FACTOR * problem.weight_count)
         return cycles_alone(ScatterTiling(problem, config, machine)) + packing
 
     def schedule(self, problem: ConvProblem, config: ScatterConfig, machine: Machine) -> Schedule[Boxes]:
