@@ -3,33 +3,32 @@
 
 from libc.stdint cimport uint32_t
 
-from fastconv._kernels.int8.requantize cimport Table, deliver_t, first_part, next_part, stage_terms_t, starts_of
+from fastconv._kernels.int8.requantize cimport first_part, next_part, requantization_of
+from fastconv._kernels.int8.table cimport Int8, int8_from
 from fastconv._kernels.primitives.copy cimport channels_last
 from fastconv._kernels.primitives.gemm cimport START_ROWS, Product, clear_product, multiply_in_passes, multiply_t
 from fastconv._kernels.primitives.long_sums cimport multiply_in_blocks
-from fastconv._kernels.primitives.table cimport Primitives, primitives_of
+from fastconv._kernels.primitives.table cimport Primitives, primitives_from, primitives_of
 from fastconv._kernels.runtime.boxes cimport Call
+from fastconv._kernels.runtime.linking cimport siblings
 from fastconv._kernels.runtime.partition cimport box_kernel
 from fastconv._kernels.runtime.tensor cimport (
     AXES, BATCH, BFLOAT16, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, list_pixels, moved, pixels_in,
 )
 from fastconv._kernels.runtime.window cimport Window, count_taps, is_inside, list_taps, output_step, region_of
-from fastconv._kernels.simd cimport LANES, any_lane, ivec, load, load_some, real, sibling, splat
+from fastconv._kernels.simd cimport LANES, any_lane, ivec, load, load_some, real, splat
 from fastconv._kernels.simd.dots cimport store_bfloat16
 
 cdef extern from "simd/dots.h" nogil:
     ctypedef unsigned long word_vec "fc_lane_words"
 
 cdef Primitives primitives = primitives_of(__name__)
-cdef stage_terms_t stage_terms = <stage_terms_t>sibling(__name__, "int8/requantize", "stage_terms")
-cdef deliver_t deliver = <deliver_t>sibling(__name__, "int8/requantize", "deliver")
+cdef Int8 int8 = int8_from(siblings(__name__, ("int8/requantize_loops",)))
 cdef real ZERO = 0
 cdef int PIXELS_FIRST[AXES]
 PIXELS_FIRST[:] = [WIDTH, HEIGHT, DEPTH, BATCH, CHANNEL]
 
-cdef struct Job:
-    size_t multiply                       # the tile
-    size_t multiply_tiny                  # or 0: the bfloat16 tile's emulation, which keeps denormals
+cdef struct WordJob:
     bint is_bfloat16
     bint in_place                         # x may be read where it is, if its steps allow
     bint is_far                           # the weights do not stay in L2
@@ -43,16 +42,21 @@ cdef struct Job:
     Py_ssize_t cells                      # of the largest staged region
     Py_ssize_t staged, sums, tables       # byte offsets in scratch
 
+cdef struct LinkedWordJob:
+    WordJob job
+    multiply_t multiply
+    multiply_t multiply_tiny  # or NULL: the bfloat16 tile's emulation, which keeps denormals
 
-cdef inline Py_ssize_t channel_of(const Job* job, Py_ssize_t unit) noexcept nogil:
+
+cdef inline Py_ssize_t channel_of(const WordJob* job, Py_ssize_t unit) noexcept nogil:
     return unit // job.units * job.out_channels + unit % job.units * job.panel
 
 
 cdef bint can_read(const Call* call, const Box* box) noexcept nogil:
     """Whether x's own memory is made of the tile's words."""
-    cdef const Job* job = <const Job*>call.job
+    cdef const WordJob* job = <const WordJob*>call.job
     cdef const Tensor* x = &call.x
-    cdef bint fits = x.kind == BFLOAT16 if job.is_bfloat16 else not (<const Table*>call.bias).x_flip
+    cdef bint fits = x.kind == BFLOAT16 if job.is_bfloat16 else not requantization_of(call).x_flip
     if job.row_taps < call.window.axis[2].kernel:
         fits &= x.step[WIDTH] == job.in_channels * job.size
     return (job.in_place and fits and x.step[CHANNEL] == job.size and is_inside(call.window, box)
@@ -61,7 +65,7 @@ cdef bint can_read(const Call* call, const Box* box) noexcept nogil:
 
 cdef const char* fetch(const Call* call, const Box* box, Window* window, char* scratch) noexcept nogil:
     """The input of a box, as terms. `window` gets its steps, in bytes."""
-    cdef const Job* job = <const Job*>call.job
+    cdef const WordJob* job = <const WordJob*>call.job
     cdef char* staged = scratch + job.staged
     cdef Box region = region_of(window, box)
     cdef Py_ssize_t i, group = box.start[CHANNEL] // job.units
@@ -78,7 +82,7 @@ cdef const char* fetch(const Call* call, const Box* box, Window* window, char* s
         for i in range(ceil_div(job.cells, LANES)):
             store_bfloat16(staged + 2 * i * LANES, load(<real*>staged + i * LANES))
     else:
-        stage_terms(call, staged, job.size, job.cells, window, &region)
+        int8.stage_terms(call, staged, job.size, job.cells, window, &region)
     window.batch_step *= job.size
     for i in range(3):
         window.axis[i].step *= job.size
@@ -103,18 +107,18 @@ cdef bint has_tiny_terms(const Product* p, const char* x, uint32_t floor) noexce
 
 
 cdef multiply_t tile_for(const Call* call, const Product* p, const char* x) noexcept nogil:
-    """The bfloat16 instruction flushes denormals. The word before the starts is `word_packing.flushless_floor`."""
-    cdef const Job* job = <const Job*>call.job
-    cdef uint32_t floor = <uint32_t>(<const real*>call.bias - 1)[0] if job.multiply_tiny else 0
+    """The bfloat16 instruction flushes denormals. The kernel's own arg is pack.pyx's `flushless_floor`."""
+    cdef const LinkedWordJob* job = <const LinkedWordJob*>call.job
+    cdef uint32_t floor = 0 if job.multiply_tiny == NULL else (<const uint32_t*>call.own[0].data)[0]
     if floor and (floor == 0x8000 or has_tiny_terms(p, x, floor)):
-        return <multiply_t>job.multiply_tiny
-    return <multiply_t>job.multiply
+        return job.multiply_tiny
+    return job.multiply
 
 
 cdef void multiply_units(const Call* call, const Box* part, const char* x, Product* p, real* sums) noexcept nogil:
     """One product for each panel of a part. `x` starts at the group of the first."""
-    cdef const Job* job = <const Job*>call.job
-    cdef const real* starts = <const real*>call.bias if job.is_bfloat16 else starts_of(call)
+    cdef const WordJob* job = <const WordJob*>call.job
+    cdef const real* starts = <const real*>call.bias
     cdef Py_ssize_t unit, inner = part.start[CHANNEL] % job.units
     cdef multiply_t multiply = NULL
     p.c = sums
@@ -137,7 +141,7 @@ cdef void multiply_units(const Call* call, const Box* part, const char* x, Produ
 
 cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
     """Rows are pixels, columns are output channels. Weights are [group, panel, run, word, column]."""
-    cdef const Job* job = <const Job*>call.job
+    cdef const WordJob* job = <const WordJob*>call.job
     cdef Window window = call.window[0]
     cdef const char* x = fetch(call, box, &window, scratch)
     cdef const char* corner
@@ -181,9 +185,11 @@ cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
             reals = channels_last(sums, outputs.count, outputs.count[CHANNEL])
             primitives.epilogue(call, &outputs, &reals, 0)
         else:
-            deliver(call, &outputs, sums, rows.count[WIDTH] * p.c_row_step)
+            int8.deliver(call, &outputs, sums, rows.count[WIDTH] * p.c_row_step)
         more = next_part(box, job.part, PIXELS_FIRST, &part)
 
 
-def channel_lanes(Job job):
-    return box_kernel(block, &job, sizeof(Job))
+def channel_lanes(WordJob job, tuple tile, tuple emulation):
+    """`tile` has the module of a dot product's GEMM tile, and `emulation` that of `multiply_tiny`, or none."""
+    cdef LinkedWordJob linked = LinkedWordJob(job, primitives_from(tile).gemm, primitives_from(emulation).gemm)
+    return box_kernel(block, &linked, sizeof(LinkedWordJob))

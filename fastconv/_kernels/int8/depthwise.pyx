@@ -6,35 +6,43 @@ the height if the kernel has any: then the words of one row of outputs roll on t
 """
 
 from fastconv._kernels.conv.groups cimport Groups, spread_groups
-from fastconv._kernels.int8.depthwise_tile cimport Line, Plane, line_t, roll_t
+from fastconv._kernels.int8.depthwise_tile cimport OutputRow, RolledPlane
 from fastconv._kernels.int8.requantize cimport (
-    BYTES, OVERHANG, Table, deliver_t, first_part, next_part, stage_terms_t, starts_of,
+    BYTES, Requantization, first_part, multipliers_of, next_part, offsets_of, requantization_of,
 )
+from fastconv._kernels.int8.table cimport Int8, int8_from
 from fastconv._kernels.primitives.copy cimport channels_last
 from fastconv._kernels.runtime.boxes cimport Call
+from fastconv._kernels.runtime.linking cimport siblings
 from fastconv._kernels.runtime.partition cimport box_kernel
 from fastconv._kernels.runtime.tensor cimport (
     AXES, BATCH, CHANNEL, DEPTH, HEIGHT, INT8, WIDTH, Box, Tensor, ceil_div, moved, round_up,
 )
 from fastconv._kernels.runtime.window cimport Window, region_of
 from fastconv._kernels.simd cimport (
-    LANES, ivec, lane_index, load, load_indices, permute, real, sibling, splat, store, vec,
+    LANES, ivec, lane_index, load, load_indices, permute, real, splat, store, vec,
 )
 from fastconv._kernels.simd.dots cimport push_term
 
-cdef stage_terms_t stage_terms = <stage_terms_t>sibling(__name__, "int8/requantize", "stage_terms")
-cdef deliver_t deliver = <deliver_t>sibling(__name__, "int8/requantize", "deliver")
 cdef int CHANNELS_FIRST[AXES]
 CHANNELS_FIRST[:] = [CHANNEL, WIDTH, HEIGHT, DEPTH, BATCH]
 
-cdef struct Job:
-    size_t line, roll          # the tiles; `roll` is 0 unless it suits the kernel
+cdef struct FoldJob:
     Groups groups
+    bint may_roll              # the rolling tile suits the kernel
     int tile, terms            # outputs in a tile, and terms in a word
     Py_ssize_t merge           # neighbouring pixels whose channels share a vector
     Py_ssize_t period, advance  # the row `period` outputs further down starts `advance` taps later
     Py_ssize_t part[AXES]      # the most outputs that are staged at a time
     Py_ssize_t staged, words, spread, sums, tables, indices  # byte offsets in scratch
+
+cdef struct LinkedFoldJob:
+    FoldJob job
+    Int8 int8
+
+
+cdef inline const Int8* int8_of(const Call* call) noexcept nogil:
+    return &(<const LinkedFoldJob*>call.job).int8
 
 
 cdef inline void push_terms(int bits, int terms, bint rolls, real* words, const char* source, Py_ssize_t step,
@@ -83,7 +91,7 @@ cdef void fold_along(int bits, real* words, const char* source, Py_ssize_t step,
 
 cdef Window stage_part(const Call* call, const Box* outputs, Box* region, char* staged) noexcept nogil:
     """Stage the input of some outputs, padding and all, with nothing between its cells."""
-    cdef const Groups* groups = &(<const Job*>call.job).groups
+    cdef const Groups* groups = &(<const FoldJob*>call.job).groups
     cdef Py_ssize_t first = outputs.start[CHANNEL], end = first + outputs.count[CHANNEL]
     cdef Window window = call.window[0]
     cdef int i
@@ -94,18 +102,18 @@ cdef Window stage_part(const Call* call, const Box* outputs, Box* region, char* 
     for i in range(2, -1, -1):
         window.axis[i].step = window.batch_step
         window.batch_step *= region.count[DEPTH + i]
-    stage_terms(call, staged, 1, window.batch_step * region.count[BATCH], &window, region)
+    int8_of(call).stage_terms(call, staged, 1, window.batch_step * region.count[BATCH], &window, region)
     return window
 
 
-cdef struct Rows:
+cdef struct WordRows:
     # The words that one row of outputs reads: `across` rows of them for each tap along the depth.
     Py_ssize_t across, cells, vectors
     Py_ssize_t pitch  # words to a cell, as the tile reads them
     bint is_upright   # terms run down the height
 
 
-cdef Py_ssize_t list_taps(const Job* job, const Window* window, const Rows* rows, Py_ssize_t row_step,
+cdef Py_ssize_t list_taps(const FoldJob* job, const Window* window, const WordRows* rows, Py_ssize_t row_step,
                           Py_ssize_t* taps) noexcept nogil:
     """In the order of the packed weights: row of words, word along the width, input of the group."""
     cdef Py_ssize_t row, j, tap, count = 0, kernel = window.axis[2].kernel
@@ -119,7 +127,7 @@ cdef Py_ssize_t list_taps(const Job* job, const Window* window, const Rows* rows
     return count
 
 
-cdef void fold_rows(const Job* job, const Window* window, const Rows* rows, const char* source, Py_ssize_t advance,
+cdef void fold_rows(const FoldJob* job, const Window* window, const WordRows* rows, const char* source, Py_ssize_t advance,
                     real* words) noexcept nogil:
     cdef int along = 1 if rows.is_upright else 2
     cdef Py_ssize_t _, j, step = window.axis[along].dilation * window.axis[along].step
@@ -160,10 +168,10 @@ cdef bint list_sources(const Groups* groups, const Box* outputs, lane_index* tab
     return True
 
 
-cdef void permute_rows(Py_ssize_t inputs, const Rows* given, Py_ssize_t count, Py_ssize_t channels,
+cdef void permute_rows(Py_ssize_t inputs, const WordRows* given, Py_ssize_t count, Py_ssize_t channels,
                        const lane_index* table, const real* words, real* spread) noexcept nogil:
     """`spread_rows`, with the table of `list_sources`."""
-    cdef Rows rows = given[0]
+    cdef WordRows rows = given[0]
     cdef Py_ssize_t vector, j, row, cell
     cdef const real* source
     cdef real* target
@@ -179,7 +187,7 @@ cdef void permute_rows(Py_ssize_t inputs, const Rows* given, Py_ssize_t count, P
         table += (1 + inputs) * LANES
 
 
-cdef void spread_rows(const Job* job, const Box* outputs, const Rows* rows, Py_ssize_t count, Py_ssize_t channels,
+cdef void spread_rows(const FoldJob* job, const Box* outputs, const WordRows* rows, Py_ssize_t count, Py_ssize_t channels,
                       real* words, real* spread) noexcept nogil:
     cdef Py_ssize_t sizes[AXES]
     sizes[BATCH] = sizes[DEPTH] = 1
@@ -195,24 +203,24 @@ cdef bint roll_planes(const Call* call, const Box* outputs, const Window* window
 
     Outputs that lie a dilation apart make a plane with none.
     """
-    cdef const Job* job = <const Job*>call.job
-    cdef const Table* table = <const Table*>call.bias
+    cdef const FoldJob* job = <const FoldJob*>call.job
+    cdef const Requantization* table = requantization_of(call)
     cdef Tensor y = moved(&call.y, outputs.start)
     cdef Py_ssize_t n, d, h, w, first = outputs.start[CHANNEL]
     cdef Py_ssize_t down = window.axis[1].dilation, along = window.axis[2].dilation
-    cdef Plane plane
+    cdef RolledPlane plane
     cdef bint is_flat = window.axis[1].kernel == 1
     cdef bint is_small = outputs.count[CHANNEL] < 4 * LANES if is_flat else outputs.count[WIDTH] < 4 * along
-    if not job.roll or table.mode != BYTES or y.step[CHANNEL] != 1 or is_small:
+    if not job.may_roll or table.mode != BYTES or y.step[CHANNEL] != 1 or is_small:
         return False
     plane.channels = outputs.count[CHANNEL]
     plane.kernel_height, plane.kernel_width = window.axis[1].kernel, window.axis[2].kernel
     plane.stride = window.axis[2].stride
     plane.x_row_step, plane.x_step = down * window.axis[1].step, along * window.axis[2].step
     plane.y_row_step, plane.y_step = down * y.step[HEIGHT], along * y.step[WIDTH]
-    plane.w, plane.start = <const real*>call.weights + (1 if is_flat else 3) * first, starts_of(call) + first
-    plane.multipliers = plane.start + table.lanes
-    plane.offsets = plane.multipliers + table.channels + OVERHANG
+    plane.w = <const real*>call.weights + (1 if is_flat else 3) * first
+    plane.start = <const real*>call.bias + first
+    plane.multipliers, plane.offsets = multipliers_of(call) + first, offsets_of(call) + first
     plane.zero, plane.low, plane.high, plane.flip = table.y_zero, table.low, table.high, 128 * (y.kind == INT8)
     for n in range(outputs.count[BATCH]):
         for d in range(outputs.count[DEPTH]):
@@ -223,12 +231,12 @@ cdef bint roll_planes(const Call* call, const Box* outputs, const Window* window
                     plane.x = (staged + n * window.batch_step + d * window.axis[0].stride * window.axis[0].step
                                + h * window.axis[1].step + w * window.axis[2].step)
                     plane.y = y.data + n * y.step[BATCH] + d * y.step[DEPTH] + h * y.step[HEIGHT] + w * y.step[WIDTH]
-                    (<roll_t>job.roll)(&plane)
+                    int8_of(call).roll(&plane)
     return True
 
 
 cdef void convolve_part(const Call* call, const Box* part, char* scratch) noexcept nogil:
-    cdef const Job* job = <const Job*>call.job
+    cdef const FoldJob* job = <const FoldJob*>call.job
     cdef Box region, row, outputs = part[0]
     outputs.start[CHANNEL] *= LANES
     outputs.count[CHANNEL] *= LANES
@@ -245,8 +253,8 @@ cdef void convolve_part(const Call* call, const Box* part, char* scratch) noexce
     cdef real* spread = <real*>(scratch + job.spread)
     cdef Py_ssize_t* taps = <Py_ssize_t*>(scratch + job.tables)
     cdef const char* plane
-    cdef Line line
-    cdef Rows rows
+    cdef OutputRow line
+    cdef WordRows rows
     line.vectors, line.x_vector_step = ceil_div(channels, LANES), job.groups.in_channels * LANES
     rows.is_upright, rows.cells = window.axis[1].kernel > 1, region.count[WIDTH]
     rows.across = ceil_div(window.axis[1].kernel, job.terms)
@@ -258,7 +266,7 @@ cdef void convolve_part(const Call* call, const Box* part, char* scratch) noexce
     line.sums_back = round_up(channels, LANES) - channels if channels > LANES else 0
     line.x, line.x_back = (spread if spreads else words), (0 if spreads else line.sums_back)
     line.w = <const real*>call.weights + outputs.start[CHANNEL] * line.tap_count
-    line.start, line.sums = starts_of(call) + outputs.start[CHANNEL], <real*>(scratch + job.sums)
+    line.start, line.sums = <const real*>call.bias + outputs.start[CHANNEL], <real*>(scratch + job.sums)
 
     row = outputs
     row.count[BATCH] = row.count[DEPTH] = row.count[HEIGHT] = 1
@@ -277,15 +285,15 @@ cdef void convolve_part(const Call* call, const Box* part, char* scratch) noexce
                     elif spreads:
                         spread_rows(job, &outputs, &rows, window.axis[0].kernel * rows.across,
                                     region.count[CHANNEL], words, spread)
-                    (<line_t>job.line)(&line)
+                    int8_of(call).line(&line)
                     row.start[HEIGHT] = outputs.start[HEIGHT] + h
-                    deliver(call, &row, line.sums, channels * row.count[WIDTH])
+                    int8_of(call).deliver(call, &row, line.sums, channels * row.count[WIDTH])
                     h += job.period
 
 
 cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
     """Weights are [vector, word, lane]. The box counts whole vectors; the last takes the rest."""
-    cdef const Job* job = <const Job*>call.job
+    cdef const FoldJob* job = <const FoldJob*>call.job
     cdef Box part
     first_part(box, job.part, &part)
     convolve_part(call, &part, scratch)
@@ -293,5 +301,7 @@ cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
         convolve_part(call, &part, scratch)
 
 
-def channel_lanes(Job job):
-    return box_kernel(block, &job, sizeof(Job))
+def channel_lanes(FoldJob job, tiles):
+    """`tiles` is a dot product's variant of depthwise_loops.pyx."""
+    cdef LinkedFoldJob linked = LinkedFoldJob(job, int8_from((tiles, *siblings(__name__, ("int8/requantize_loops",)))))
+    return box_kernel(block, &linked, sizeof(LinkedFoldJob))

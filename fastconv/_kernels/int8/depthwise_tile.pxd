@@ -2,7 +2,7 @@
 
 from fastconv._kernels.simd cimport real
 
-cdef struct Line:
+cdef struct OutputRow:
     # sums[output, lane] = start[lane] + the dot products of x[output, taps[tap] + lane] and w[tap, lane].
     # Steps are in words. The outputs are computed in whole tiles, so x and sums need room past their ends.
     Py_ssize_t outputs, x_step, sums_step
@@ -17,9 +17,9 @@ cdef struct Line:
     # idle lanes, whose sums the next output's replace.
     Py_ssize_t vectors, x_vector_step, x_back, sums_back
 
-ctypedef void (*line_t)(const Line* line) noexcept nogil
+ctypedef void (*line_t)(const OutputRow* line) noexcept nogil
 
-cdef struct Plane:
+cdef struct RolledPlane:
     # A kernel three cells wide and at most a word high, from staged bytes straight to y's. Steps are in bytes.
     # There are at least four outputs to a row, and a vector of channels. Or else the kernel is one row of at
     # most a word at stride 1, and the channels are at least four whole vectors.
@@ -33,6 +33,6 @@ cdef struct Plane:
     const real* start
     const real* multipliers
     const real* offsets
-    int zero, low, high, flip  # as in `Table` of requantize.pxd; flip is 128 for int8
+    int zero, low, high, flip  # as in `Requantization` of requantize.pxd; flip is 128 for int8
 
-ctypedef void (*roll_t)(const Plane* plane) noexcept nogil
+ctypedef void (*roll_t)(const RolledPlane* plane) noexcept nogil

@@ -1,14 +1,15 @@
-from typing import Any
-
+import numpy as np
 from numpy.typing import NDArray
 
-def pack(
-    w: NDArray[Any],
-    packed: NDArray[Any],
-    sums: NDArray[Any],
-    lanes: NDArray[Any],
-    shifts: NDArray[Any],
-    terms: NDArray[Any],
+from fastconv._kernels.runtime.kernel import Kernel
+
+def kernel(
+    lanes: NDArray[np.intp],
+    shifts: NDArray[np.intp],
+    channels: NDArray[np.intp],
+    terms: NDArray[np.intp],
     words: int,
-    target: Any,
-) -> None: ...
+    capacity: int,
+    panels_per_task: int,
+) -> Kernel: ...
+def flushless_floor(lanes: int) -> Kernel: ...

@@ -1,26 +1,28 @@
-# The contracts of requantize.pyx: how bytes reach an integer tile, and how its sums reach y.
+# The contracts of requantize_loops.pyx: how bytes reach an integer tile, and how its sums reach y.
 
 from libc.stdint cimport int32_t
 
 from fastconv._kernels.runtime.boxes cimport Call
-from fastconv._kernels.runtime.tensor cimport AXES, Box
+from fastconv._kernels.runtime.tensor cimport AXES, CHANNEL, Box
 from fastconv._kernels.runtime.window cimport Window
 from fastconv._kernels.simd cimport real
 
 cdef enum:
-    # What becomes of the sums. `_solvers.integer_packs` has the same numbers.
-    EXACT = 0      # y is int32
-    BYTES = 1      # they are scaled and rounded to bytes in one step
-    REALS = 2      # they are scaled, and go through the post-ops
-    QUANTIZED = 3  # the same, and then they are multiplied by `factor` and rounded to bytes
+    # What becomes of the sums.
+    EXACT      # y is int32
+    SATURATED  # the same, after an int32 offset that may take them past its range
+    BYTES      # they are scaled and rounded to bytes in one step
+    REALS      # they are scaled, and go through the post-ops
+    QUANTIZED  # the same, and then they are multiplied by `factor` and rounded to bytes
 
-    HEADER = 16    # words of a `Table` before its rows
-    OVERHANG = 64  # the rows that run along channels start again after the last, for this many
+cdef enum:
+    OVERHANG = 64  # a row of multipliers or offsets starts again after its last channel, for this many
 
-cdef struct Table:
-    # A step's `bias`. Three rows follow: the int32 start of each packed lane's sum, which cancels the
-    # input's zero point; then each output channel's multiplier, and then its offset.
-    int32_t mode, lanes, channels
+cdef struct Requantization:
+    # An integer kernel's bias is the int32 start of each packed lane's sum, which cancels the input's zero point.
+    # Its own args are this, the multipliers and the offsets. Those have a row for each channel of y at which a
+    # section's view starts, with a float32 for each channel of that view.
+    int32_t mode, channels
     int32_t x_zero  # as x holds it
     int32_t x_flip  # 128 if x and the tile's terms differ in signedness, else 0
     int32_t y_zero, low, high  # counted from y's least value
@@ -36,8 +38,16 @@ ctypedef void (*stage_terms_t)(const Call* call, char* staged, Py_ssize_t size, 
 ctypedef void (*deliver_t)(const Call* call, const Box* box, real* sums, Py_ssize_t pitch) noexcept nogil
 
 
-cdef inline const real* starts_of(const Call* call) noexcept nogil:
-    return <const real*>call.bias + HEADER
+cdef inline const Requantization* requantization_of(const Call* call) noexcept nogil:
+    return <const Requantization*>call.own[0].data
+
+
+cdef inline const real* multipliers_of(const Call* call) noexcept nogil:
+    return <const real*>(call.own[1].data + call.view.origin[CHANNEL] * call.own[1].step[0])
+
+
+cdef inline const real* offsets_of(const Call* call) noexcept nogil:
+    return <const real*>(call.own[2].data + call.view.origin[CHANNEL] * call.own[2].step[0])
 
 
 cdef inline void first_part(const Box* box, const Py_ssize_t* most, Box* part) noexcept nogil:

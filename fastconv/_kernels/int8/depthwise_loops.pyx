@@ -3,8 +3,10 @@
 
 from libc.string cimport memcpy
 
+from fastconv._kernels.int8.depthwise_tile cimport OutputRow, RolledPlane
+from fastconv._kernels.int8.table cimport int8_in
 from fastconv._kernels.runtime.tensor cimport ceil_div
-from fastconv._kernels.simd cimport LANES, load, multiply_add, splat, store, vec
+from fastconv._kernels.simd cimport LANES, load, multiply_add, real, splat, store, vec
 from fastconv._kernels.simd.dots cimport (
     VECTOR_BYTES, byte_vec, clamp_bytes, push_term, splat_byte, store_bytes, sums_to_reals, to_bytes,
 )
@@ -14,7 +16,7 @@ cdef enum:
     RUN = 16  # the same for its cells along a row
 
 
-cdef inline void tiles(int tile, int tap_count, const Line* line, const real* x, const real* w, vec start,
+cdef inline void tiles(int tile, int tap_count, const OutputRow* line, const real* x, const real* w, vec start,
                        real* target) noexcept nogil:
     """One vector of every output. A literal `tap_count` of 3 keeps the weights in registers; 0 takes any."""
     cdef Py_ssize_t x_step = line.x_step, sums_step = line.sums_step, left = line.outputs, tap
@@ -42,7 +44,7 @@ cdef inline void tiles(int tile, int tap_count, const Line* line, const real* x,
         left -= tile
 
 
-cdef inline void vectors(int tile, int tap_count, const Line* line) noexcept nogil:
+cdef inline void vectors(int tile, int tap_count, const OutputRow* line) noexcept nogil:
     cdef Py_ssize_t vector
     cdef bint last
     for vector in range(line.vectors):
@@ -52,7 +54,7 @@ cdef inline void vectors(int tile, int tap_count, const Line* line) noexcept nog
               line.sums + vector * LANES - last * line.sums_back)
 
 
-cdef void run_line(const Line* line) noexcept nogil:
+cdef void run_line(const OutputRow* line) noexcept nogil:
     if line.tap_count == 3:
         if line.tile == 7:
             vectors(7, 3, line)
@@ -71,12 +73,12 @@ cdef inline void push_row(int cells, vec* words, const char* x, Py_ssize_t x_ste
         x += x_step
 
 
-cdef inline byte_vec bytes_of(const Plane* plane, const vec* reals) noexcept nogil:
+cdef inline byte_vec bytes_of(const RolledPlane* plane, const vec* reals) noexcept nogil:
     cdef byte_vec result = to_bytes(reals[0], reals[1], reals[2], reals[3], plane.zero)
     return clamp_bytes(result, splat_byte(plane.low), splat_byte(plane.high)) ^ splat_byte(plane.flip)
 
 
-cdef inline void roll_tile(int stride, const Plane* plane, const char* x, char* y, Py_ssize_t rows,
+cdef inline void roll_tile(int stride, const RolledPlane* plane, const char* x, char* y, Py_ssize_t rows,
                            Py_ssize_t packed, Py_ssize_t channel) noexcept nogil:
     """One vector of four columns. Their words stay in registers, and take in `stride` terms for each row."""
     cdef vec words[9]
@@ -109,9 +111,9 @@ cdef inline void roll_tile(int stride, const Plane* plane, const char* x, char* 
         rows -= 1
 
 
-cdef inline void roll_tiles(int stride, const Plane* shared) noexcept nogil:
+cdef inline void roll_tiles(int stride, const RolledPlane* shared) noexcept nogil:
     """The last tile of a row, and the last vector of a pixel, overlap their neighbours."""
-    cdef Plane plane = shared[0]
+    cdef RolledPlane plane = shared[0]
     cdef Py_ssize_t band = ceil_div(plane.height, ceil_div(plane.height, BAND)), row = 0, tile, vector, column, channel
     while row < plane.height:
         for tile in range(ceil_div(plane.width, 4)):
@@ -125,7 +127,7 @@ cdef inline void roll_tiles(int stride, const Plane* shared) noexcept nogil:
         row += band
 
 
-cdef inline void roll_run(const Plane* plane, const char* x, char* y, Py_ssize_t outputs,
+cdef inline void roll_run(const RolledPlane* plane, const char* x, char* y, Py_ssize_t outputs,
                           Py_ssize_t channel) noexcept nogil:
     """Four vectors of neighbouring outputs of one row. Their words take in one term for each."""
     cdef vec words[4]
@@ -148,8 +150,8 @@ cdef inline void roll_run(const Plane* plane, const char* x, char* y, Py_ssize_t
         y += plane.y_step
 
 
-cdef void roll_rows(const Plane* shared) noexcept nogil:
-    cdef Plane plane = shared[0]
+cdef void roll_rows(const RolledPlane* shared) noexcept nogil:
+    cdef RolledPlane plane = shared[0]
     cdef Py_ssize_t row, run, block, channel
     for row in range(plane.height):
         for run in range(ceil_div(plane.width, RUN)):
@@ -160,7 +162,7 @@ cdef void roll_rows(const Plane* shared) noexcept nogil:
                          min(<Py_ssize_t>RUN, plane.width - run * RUN), channel)
 
 
-cdef void roll(const Plane* plane) noexcept nogil:
+cdef void roll(const RolledPlane* plane) noexcept nogil:
     if plane.kernel_height == 1:
         roll_rows(plane)
     elif plane.stride == 1:
@@ -169,4 +171,6 @@ cdef void roll(const Plane* plane) noexcept nogil:
         roll_tiles(2, plane)
 
 
-EXPORTS = {"line": <size_t>run_line, "roll": <size_t>roll}
+def fill(capsule):
+    """This module's entries in an `Int8`."""
+    int8_in(capsule).line, int8_in(capsule).roll = run_line, roll

@@ -1,14 +1,22 @@
 # variants: float32
 """Stages 8-bit input for the integer tiles, and turns their sums into results. See requantize.pxd."""
 
+from libc.stdint cimport INT32_MAX, INT32_MIN, int32_t, int64_t
+
+from fastconv._kernels.int8.requantize cimport (
+    BYTES, EXACT, QUANTIZED, REALS, SATURATED, Requantization, multipliers_of, offsets_of, requantization_of,
+)
+from fastconv._kernels.int8.table cimport int8_in
 from fastconv._kernels.primitives.copy cimport channels_last
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
+from fastconv._kernels.runtime.boxes cimport Call
 from fastconv._kernels.runtime.tensor cimport (
-    BATCH, CHANNEL, DEPTH, FLOAT32, HEIGHT, INT8, WIDTH, Tensor, ceil_div, moved, round_up,
+    AXES, BATCH, CHANNEL, DEPTH, FLOAT32, HEIGHT, INT8, INT32, SWAPPED, WIDTH, Box, Tensor, ceil_div, moved, round_up,
 )
 from fastconv._kernels.runtime.walk cimport Walk, next_plane, start_walk, swap_axes
+from fastconv._kernels.runtime.window cimport Window
 from fastconv._kernels.simd cimport (
-    LANES, REAL_BYTES, at_least, at_most, is_nan, load, select, splat, store_some, vec,
+    LANES, REAL_BYTES, at_least, at_most, is_nan, load, real, select, splat, store_some, vec,
 )
 from fastconv._kernels.simd.dots cimport (
     VECTOR_BYTES, byte_row, byte_vec, clamp_bytes, load_bytes, load_row, move_few_bytes, splat_byte, store_bytes,
@@ -22,7 +30,7 @@ cdef enum:
 
 ctypedef void (*plane_t)(const Walk* walk) noexcept nogil
 
-cdef struct Runs:
+cdef struct SumRuns:
     # `count` runs of `length` sums, each from channel `first` on. Steps are in bytes.
     Py_ssize_t count, length, first, source_step, target_step
     const char* source
@@ -144,7 +152,7 @@ cdef void widen(short* target, const unsigned char* source, Py_ssize_t vectors, 
 
 cdef void stage_terms(const Call* call, char* staged, Py_ssize_t size, Py_ssize_t cells, const Window* window,
                       const Box* region) noexcept nogil:
-    cdef const Table* table = <const Table*>call.bias
+    cdef const Requantization* table = requantization_of(call)
     cdef char fill = <char>table.x_zero
     cdef byte_vec flip = splat_byte(table.x_flip)
     cdef Py_ssize_t i, vectors = ceil_div(cells, VECTOR_BYTES)
@@ -157,7 +165,7 @@ cdef void stage_terms(const Call* call, char* staged, Py_ssize_t size, Py_ssize_
             store_bytes(raw + i * VECTOR_BYTES, load_bytes(raw + i * VECTOR_BYTES) ^ flip)
 
 
-cdef inline vec real_at(int mode, const Table* table, const real* source, const real* multipliers,
+cdef inline vec real_at(int mode, const Requantization* table, const real* source, const real* multipliers,
                         const real* offsets, int i) noexcept nogil:
     cdef vec value = load(source + i * LANES)
     if mode != QUANTIZED:
@@ -166,12 +174,12 @@ cdef inline vec real_at(int mode, const Table* table, const real* source, const 
     return select(is_nan(value), splat(0), value)
 
 
-cdef inline void convert_runs(int mode, const Table* shared, int flip, const Runs* given) noexcept nogil:
+cdef inline void convert_runs(int mode, const Call* call, int flip, const SumRuns* given) noexcept nogil:
     """Call with a literal mode: REALS scales sums, BYTES also rounds them, and QUANTIZED rounds reals."""
-    cdef Table table = shared[0]
-    cdef Runs runs = given[0]
-    cdef const real* multipliers = <const real*>shared + HEADER + table.lanes
-    cdef const real* offsets = multipliers + table.channels + OVERHANG
+    cdef Requantization table = requantization_of(call)[0]
+    cdef SumRuns runs = given[0]
+    cdef const real* multipliers = multipliers_of(call)
+    cdef const real* offsets = offsets_of(call)
     cdef const real* source
     cdef char* target
     cdef byte_vec low = splat_byte(table.low), high = splat_byte(table.high), sign = splat_byte(flip), result
@@ -209,10 +217,10 @@ cdef inline void convert_runs(int mode, const Table* shared, int flip, const Run
 cdef void convert_box(int mode, const Call* call, const Box* box, const Tensor* sums,
                       const Tensor* target) noexcept nogil:
     """Both tensors are dense along channels. With all channels in the box, runs go on from pixel to pixel."""
-    cdef const Table* table = <const Table*>call.bias
+    cdef const Requantization* table = requantization_of(call)
     cdef Py_ssize_t n, d, h, size = REAL_BYTES if mode == REALS else 1, lines = box.count[HEIGHT]
     cdef int axis = WIDTH, flip = 128 if call.y.kind == INT8 else 0
-    cdef Runs runs
+    cdef SumRuns runs
     runs.length, runs.first = box.count[CHANNEL], box.start[CHANNEL]
     if runs.length == table.channels and target.step[WIDTH] == runs.length * size:
         runs.length, axis, lines = runs.length * box.count[WIDTH], HEIGHT, 1
@@ -223,11 +231,11 @@ cdef void convert_box(int mode, const Call* call, const Box* box, const Tensor* 
                 runs.source = sums.data + n * sums.step[BATCH] + d * sums.step[DEPTH] + h * sums.step[HEIGHT]
                 runs.target = target.data + n * target.step[BATCH] + d * target.step[DEPTH] + h * target.step[HEIGHT]
                 if mode == BYTES:
-                    convert_runs(BYTES, table, flip, &runs)
+                    convert_runs(BYTES, call, flip, &runs)
                 elif mode == REALS:
-                    convert_runs(REALS, table, flip, &runs)
+                    convert_runs(REALS, call, flip, &runs)
                 else:
-                    convert_runs(QUANTIZED, table, flip, &runs)
+                    convert_runs(QUANTIZED, call, flip, &runs)
 
 
 cdef void round_to_bytes(int mode, const Call* call, const Box* box, const Tensor* sums) noexcept nogil:
@@ -253,8 +261,30 @@ cdef void finish_in_place(const Call* call, const Box* box, const Tensor* sums) 
     primitives.epilogue(&inner, box, sums, 0)
 
 
+cdef void store_saturated(const int32_t* offsets, const Py_ssize_t* count, const Tensor* sums,
+                          const Tensor* y) noexcept nogil:
+    """Add an offset to each channel. The int32s of y may have any alignment and byte order."""
+    cdef Py_ssize_t at[AXES]
+    cdef Py_ssize_t pixel, rest, channel
+    cdef const int32_t* source
+    cdef char* target
+    cdef int32_t total
+    cdef int axis, i, swap = 3 if y.kind & SWAPPED else 0
+    for pixel in range(count[BATCH] * count[DEPTH] * count[HEIGHT] * count[WIDTH]):
+        rest = pixel
+        for axis in range(AXES - 1, -1, -1):
+            at[axis] = 0 if axis == CHANNEL else rest % count[axis]
+            rest //= 1 if axis == CHANNEL else count[axis]
+        source, target = <const int32_t*>moved(sums, at).data, moved(y, at).data
+        for channel in range(count[CHANNEL]):
+            total = <int32_t>min(max(<int64_t>source[channel] + offsets[channel], <int64_t>INT32_MIN),
+                                 <int64_t>INT32_MAX)
+            for i in range(4):
+                target[channel * y.step[CHANNEL] + (i ^ swap)] = (<const char*>&total)[i]
+
+
 cdef void deliver(const Call* call, const Box* box, real* data, Py_ssize_t pitch) noexcept nogil:
-    cdef int mode = (<const Table*>call.bias).mode
+    cdef int mode = requantization_of(call).mode
     cdef Tensor y, sums = channels_last(data, box.count, box.count[CHANNEL])
     sums.step[HEIGHT] = pitch * REAL_BYTES
     sums.step[DEPTH] = sums.step[HEIGHT] * box.count[HEIGHT]
@@ -263,7 +293,9 @@ cdef void deliver(const Call* call, const Box* box, real* data, Py_ssize_t pitch
         round_to_bytes(BYTES, call, box, &sums)
         return
     y = moved(&call.y, box.start)
-    if mode == EXACT:
+    if mode == SATURATED or (mode == EXACT and y.kind != INT32):
+        store_saturated(<const int32_t*>offsets_of(call) + box.start[CHANNEL], box.count, &sums, &y)
+    elif mode == EXACT:
         y.kind = FLOAT32  # a plain copy keeps the bits
         primitives.copy(&y, &sums, box.count)
     elif mode == QUANTIZED:
@@ -278,4 +310,6 @@ cdef void deliver(const Call* call, const Box* box, real* data, Py_ssize_t pitch
         primitives.epilogue(call, box, &sums, 0)
 
 
-EXPORTS = {"stage_terms": <size_t>stage_terms, "deliver": <size_t>deliver}
+def fill(capsule):
+    """This module's entries in an `Int8`."""
+    int8_in(capsule).stage_terms, int8_in(capsule).deliver = stage_terms, deliver
