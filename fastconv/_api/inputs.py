@@ -10,6 +10,8 @@ from fastconv._core.device import misplaced, on_device
 from fastconv._core.dtypes import KNOWN, TYPE_NAMES, Array, type_name
 from fastconv._core.masks import check_unmasked
 from fastconv._core.quantized import Quantized, QuantizedOperand
+from fastconv._graph.ops.geometry import Options
+from fastconv._graph.ops.quantized import SAFE_TERMS, measured_sum
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -93,3 +95,17 @@ def as_operand(name: str, value: Any) -> Any:
         values = as_real_operand(name, values)
     zero_point = float(value._zero_point) if axis is None else value._zero_point
     return tuple.__new__(QuantizedOperand, (values, value._scale, zero_point, axis, False, None))
+
+
+def as_weights(w: Any, keywords: dict[str, Any]) -> Any:
+    """`as_operand` for the weights of a convolution with these options."""
+    if type(w) is np.ndarray and w.dtype in KNOWN:
+        return w
+    operand = as_operand("w", w)
+    if not isinstance(w, Quantized):
+        return operand
+    largest = None
+    if w.size > SAFE_TERMS * min(w.shape[:2], default=1):
+        own = {name: value for name, value in keywords.items() if name not in ("dtype", "method", "workers")}
+        largest = measured_sum(w, Options.of(w.shape, **own))
+    return QuantizedOperand(*operand[:4], w._is_centred(), largest)

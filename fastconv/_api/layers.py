@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._api.explain import Prepared
-from fastconv._api.inputs import as_array, as_operand, as_out
+from fastconv._api.inputs import as_array, as_operand, as_out, as_weights
 from fastconv._api.post import Post, PostOp, as_ops, joined, quantized_type
 from fastconv._api.stored import (
     PICKLE_FORMAT,
@@ -22,9 +22,11 @@ from fastconv._core.quantized import Quantized
 from fastconv._graph.graph import Graph
 from fastconv._graph.ops import conv
 from fastconv._graph.ops.geometry import Options
+from fastconv._graph.ops.quantized import check_weights
 from fastconv._graph.ops.window import Padding, PerAxis
 from fastconv._graph.post import check_operand
 from fastconv._graph.values import Value
+from fastconv._kernels.runtime.frame import map_leaves
 from fastconv._planner.cache import compiled
 from fastconv._planner.target import checked_method
 
@@ -77,8 +79,10 @@ class Layer(Prepared):
         workers: int | None,
         **keywords: Any,
     ) -> None:
-        # PORT int8: Quantized w, and the integer solvers' names as method
-        self._w: Any = frozen(as_array("w", w))
+        is_quantized = isinstance(w, Quantized)
+        self._w: Any = frozen(as_array("w", w.values if isinstance(w, Quantized) else w))
+        if isinstance(w, Quantized):
+            self._w = w._with(self._w)
         options = Options.of(self._w.shape, transposed=self._transposed, **keywords)
         self._bias: Array | None = None if bias is None else frozen(as_array("bias", bias))
         if self._bias is not None:
@@ -88,9 +92,15 @@ class Layer(Prepared):
         own_type = None if dtype is None else as_dtype(dtype)
         if self._post[1] is not None:
             quantized_type(self._post[1], own_type, None)
-        method = checked_method("transposed" if self._transposed else "forward", method)
+        kind = "transposed" if self._transposed else "forward"
+        method = checked_method(
+            "integer" if is_quantized and str(method).startswith("integer") else kind, method
+        )
         op = conv.Conv(options, own_type, method, checks.worker_count(workers), prepared=True)
-        self._weighted = Weighted(op, Value.of(self._w), None if self._bias is None else Value.of(self._bias))
+        arrays = as_weights(self._w, {**keywords, "transposed": self._transposed}), self._bias
+        self._weighted = Weighted(op, *map_leaves(lambda leaf: Value.of(np.asarray(leaf)), arrays))
+        if is_quantized:
+            check_weights(self._weighted.w, self._weighted.bias, options)
         self._run = compiled(partial(_build, self._weighted)).run
 
     @property

@@ -90,6 +90,11 @@ class Memory:
         """What solvers have found of a constant."""
         return {}
 
+    @cached_property
+    def converted(self) -> dict[Hashable, "Value"]:
+        """Constants that stand for this one in a graph, such as the real values of quantized weights."""
+        return {}
+
 
 class Value:
     """A tensor that starts `offset` bytes into a memory."""

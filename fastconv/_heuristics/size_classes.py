@@ -4,7 +4,7 @@ A plan is made for the largest problem of a class, never for the first that happ
 do not depend on earlier calls. Every other member has boxes that are no larger, and needs no more scratch.
 """
 
-from fastconv._core.problem import ConvProblem, Triple
+from fastconv._core.problem import ConvProblem, IntegerProblem, Triple
 from fastconv._core.sizes import fixed, interval_of
 from fastconv._heuristics.threads import ceil_div
 
@@ -67,3 +67,7 @@ def nominal_transposed(problem: ConvProblem) -> ConvProblem:
 
 def nominal_conv(problem: ConvProblem) -> ConvProblem:
     return nominal_transposed(problem) if problem.kind == "transposed" else nominal_forward(problem)
+
+
+def nominal_integer(problem: IntegerProblem) -> IntegerProblem:
+    return problem._replace(conv=nominal_conv(problem.conv))

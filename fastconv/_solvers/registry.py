@@ -15,6 +15,8 @@ from fastconv._solvers.conv.no_workspace import NoWorkspace
 from fastconv._solvers.conv.scatter import DenseScatter
 from fastconv._solvers.conv.winograd import Winograd
 from fastconv._solvers.fft.solver import Fft
+from fastconv._solvers.int8.conv import BFLOAT16_DENSE, INTEGER_SOLVERS
+from fastconv._solvers.int8.tables import fill_with_real_bias
 from fastconv._solvers.nn.elementwise import Pointwise
 from fastconv._solvers.nn.pool import PoolChannels, PoolGradient, PoolPieces, PoolWidth, fill_empty
 from fastconv._solvers.protocol import Solver
@@ -47,7 +49,7 @@ _FORWARD: list[SomeSolver] = [
     Winograd(2),
     Fft(),
     NoWorkspace(),
-    # PORT int8: dense_bfloat16
+    BFLOAT16_DENSE,
 ]
 # PORT conv_grad: padding modes other than zeros
 _TRANSPOSED = [Transposed(solver) if isinstance(solver, BoxedSolver) else solver for solver in _FORWARD]
@@ -58,7 +60,7 @@ FAMILIES: dict[str, Family] = {
     "transposed": Family(_TRANSPOSED, size_classes.nominal_transposed, fill_with_bias, is_tunable=True),
     # PORT conv_grad: weights
     "pointwise": Family([Pointwise()], elementwise.nominal),
-    # PORT int8: integer
+    "integer": Family(INTEGER_SOLVERS, size_classes.nominal_integer, fill_with_real_bias, is_tunable=True),
     #
     # PORT rnn
     #

@@ -2,7 +2,7 @@ import pytest
 
 import fastconv as fc
 from fastconv._core.machine import available_dots, this_machine
-from fastconv._planner import select as survey
+from fastconv._planner import target
 
 
 def _dots(*terms):
@@ -14,7 +14,7 @@ def _only(dot, monkeypatch):
     """A workspace limit of its own, far too large to bind, keeps each dot product's plans apart."""
     known = available_dots(dot.isa)
     dots = (dot._replace(steps=dot.steps or 1), *(other for other in known if other.name == "int16"))
-    monkeypatch.setattr(survey, "this_machine", lambda isa: this_machine(isa)._replace(dots=dots))
+    monkeypatch.setattr(target, "this_machine", lambda isa: this_machine(isa)._replace(dots=dots))
     with fc.config_context(isa=dot.isa, workspace_limit=(1 << 50) + known.index(dot)):
         yield dot
 

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from fastconv._core import settings
-from fastconv._core.dtypes import DType, arithmetic_type, is_float, result_type, type_name
+from fastconv._core.dtypes import FLOAT64, DType, arithmetic_type, is_float, result_type, type_name
 from fastconv._graph.graph import Graph, Inferred, Node
+from fastconv._graph.ops import quantized
 from fastconv._graph.ops.exactness import check_sums, could_round
 from fastconv._graph.ops.geometry import Geometry, Options
-from fastconv._graph.post import Post, check_post
+from fastconv._graph.ops.quantized import Operand
+from fastconv._graph.post import Post, check_post, with_value
 from fastconv._graph.values import TensorSpec, Value, check_together
 
 
@@ -84,9 +87,51 @@ def add_checks(graph: Graph, node: Node, repeats: int = 1) -> Value:
     return y
 
 
-def convolve(
-    graph: Graph, op: Conv, x: Value, w: Value, bias: Value | None, post: Post, out: Value | None = None
+def _convolve_integers(
+    graph: Graph, op: Conv, x: Operand, w: Operand, bias: Value | None, post: Post, out: Value | None
 ) -> Value:
-    check_together(x, {"w": w, "bias": bias, "out": out})
-    # PORT int8: Quantized x and w
+    """Where int32 cannot hold the sums, or the result is float64, they are made in float64, exactly too."""
+    if bias is not None:
+        check_bias(bias.shape, op.options.channels[1])
+    quantized.check_weights(w, bias, op.options)
+    dtype = quantized.integer_result(x, bias, post, op.dtype, out)
+    largest = quantized.largest_sum(w, op.options)
+    integers = quantized.IntegerConv(
+        op.options, dtype, op.method, op.workers, op.prepared, w.is_centred, largest
+    )
+    if largest <= quantized.INT32_MAX and type_name(dtype) != "float64":
+        post, *of_y = quantized.split_rounding(post)
+        node = graph.add(integers, x.values, w.values, bias, *x[1:3], *w[1:3], *of_y, post=post, out=out)
+        check_post(post, node.outputs[0], node.channel_dimension)
+        return node.outputs[0]
+    y = out or Value.new(integers.infer([x.values.spec], None).outputs[0])
+    if bias is not None and is_float(bias.dtype):
+        post, bias = [with_value("ADD", bias, per_channel=True), *post], None
+    if type_name(dtype) != "int32":
+        post = [*quantized.scaling(graph, x, w, op.options), *post]
+    wide_x = quantized.converted(graph, x, op.workers, np.dtype(np.int16))
+    wide_w = quantized.converted(graph, w, op.workers, FLOAT64)
+    # The type is that of y: a float chosen as `dtype` would narrow the arithmetic.
+    return convolve(graph, op._replace(dtype=None), wide_x, wide_w, bias, post, y)
+
+
+def convolve(
+    graph: Graph,
+    op: Conv,
+    x: Value | Operand,
+    w: Value | Operand,
+    bias: Value | None,
+    post: Post,
+    out: Value | None = None,
+) -> Value:
+    """If only one of x and w is quantized, its real values are used."""
+    x_values, w_values = (given if isinstance(given, Value) else given.values for given in (x, w))
+    check_together(x_values, {"w": w_values, "bias": bias, "out": out})
+    if not isinstance(w, Value):
+        if not isinstance(x, Value):
+            return _convolve_integers(graph, op, x, w, bias, post, out)
+        quantized.counts_steps(bias, x_is_quantized=False)
+        w = quantized.converted(graph, w, op.workers)
+    if not isinstance(x, Value):
+        x = quantized.converted(graph, x, op.workers)
     return add_checks(graph, graph.add(op, x, w, bias, post=post, out=out))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem, Order
+from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
 from fastconv._heuristics.conv.dense import POINTER, SUM_CYCLES, TAP_CYCLES, best_panel, term_cycles
 from fastconv._heuristics.conv.depthwise import tile_for
@@ -16,10 +17,6 @@ from fastconv._heuristics.staging import Runs, bare_window, move_cycles, reach_o
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
 WORD = 4
-#: Scaling, rounding and storing one vector of sums.
-DELIVERY_CYCLES = 3.5
-#: Finding a part, and setting its product and its delivery up.
-PART_CYCLES = 250
 
 
 class WordConfig(NamedTuple):
@@ -41,8 +38,8 @@ def term_size(machine: Machine) -> int:
 def byte_cycles(order: Order, channels: int, machine: Machine) -> float:
     """Per element, to copy between an array of bytes and channels-last scratch."""
     if channels == 1 or (order.channels_inner and order.is_contiguous):
-        return 2 / machine.vector_bytes
-    return 0.3 if channels >= 8 and order.is_contiguous else 1.2
+        return costs.BYTE_VECTOR_COPY / machine.vector_bytes
+    return costs.BYTE_TRANSPOSE if channels >= 8 and order.is_contiguous else costs.BYTE_SCALAR_COPY
 
 
 def is_one_run(problem: ConvProblem) -> bool:
@@ -68,7 +65,7 @@ def merges(problem: ConvProblem, machine: Machine) -> list[int]:
         vectors = ceil_div(merge * problem.out_channels, lanes)
         products = runs_of(problem, merge, capacity)[1] * problem.taps // problem.kernel[2]
         row = products * term_cycles(120, vectors, vectors, machine) / 120 + vectors * SUM_CYCLES + 1
-        return row * ceil_div(problem.output[2], merge) * (1 if merge == 1 else 1.1)
+        return row * ceil_div(problem.output[2], merge) * (1 if merge == 1 else costs.MERGED_PIXELS_FACTOR)
 
     most = min(problem.output[2], 16, 2 * lanes // problem.out_channels)
     return sorted(range(1, 1 + most), key=cycles) if most > 1 else [1]
@@ -169,21 +166,30 @@ class WordTiling(Tiling):
         row = self.words * term_cycles(part_rows, vectors, config.vectors, machine) / part_rows
         runs = self.words // self.depth
         sums = (
-            ceil_div(self.words, config.depth_block) * SUM_CYCLES + runs * TAP_CYCLES / 20 + DELIVERY_CYCLES
+            ceil_div(self.words, config.depth_block) * SUM_CYCLES
+            + runs * TAP_CYCLES / costs.WORD_RUN_DIVISOR
+            + costs.DELIVERY
         )
         groups = box[CHANNEL] / self.units
         total = groups * rows * (row * machine.dots[0].steps + vectors * sums)
-        total += rows / part_rows * box[CHANNEL] * PART_CYCLES
+        total += rows / part_rows * box[CHANNEL] * costs.WORD_PART
         cells, channels = self.steps(self.runs(box), box)[1], int(groups * problem.group_outputs) or 1
         if self.is_bfloat16:
-            staging = move_cycles(problem.x_order, True, problem.in_channels, box[WIDTH], self.lanes) + 0.3
+            staging = (
+                move_cycles(problem.x_order, True, problem.in_channels, box[WIDTH], self.lanes)
+                + costs.TO_BFLOAT16
+            )
             storing = move_cycles(problem.y_order, True, channels, box[WIDTH], self.lanes)
         else:
             staging = byte_cycles(problem.x_order, problem.in_channels, machine) * self.size
             storing = byte_cycles(problem.y_order, problem.out_channels, machine)
-        total += (0 if self.reads_x else cells * staging + 600) + pixels * channels * storing
+        total += (
+            0 if self.reads_x else cells * staging + costs.WORD_STAGING_START
+        ) + pixels * channels * storing
         weights = self.weight_bytes * box[CHANNEL] / self.extent[CHANNEL]
-        return total + 0.6 * stream_cycles(weights, self.weight_bytes + self.budget // 2, machine)
+        return total + costs.WORD_STREAM_SHARE * stream_cycles(
+            weights, self.weight_bytes + self.budget // 2, machine
+        )
 
 
 def may_roll(problem: ConvProblem, machine: Machine) -> bool:
@@ -251,17 +257,21 @@ class FoldTiling(Tiling):
         problem, lanes = self.problem, self.lanes
         folded, spread, sums = self.row_words(vectors, width)
         outputs, inputs = self.channels(vectors)
-        pushes = self.advance if 0 < self.advance <= 2 else self.capacity * 0.75
+        pushes = self.advance if 0 < self.advance <= 2 else self.capacity * costs.FOLD_ANEW_SHARE
         tiles = ceil_div(width, self.unit[WIDTH]) * ceil_div(outputs, lanes)
-        products = self.words * (0.65 if outputs % lanes == 0 or self.spreads else 1.0)
-        total = (1.7 * pushes * folded + 1.5 * spread + DELIVERY_CYCLES * sums) / lanes + PART_CYCLES
+        products = self.words * (costs.FOLD_ALIGNED_PRODUCT if outputs % lanes == 0 or self.spreads else 1.0)
+        total = (
+            costs.FOLD_PUSH * pushes * folded + costs.FOLD_SPREAD * spread + costs.DELIVERY * sums
+        ) / lanes + costs.WORD_PART
         total += tiles * self.tile * (1 + products * self.machine.dots[0].steps)
-        total += self.spreads * ceil_div(outputs, lanes) * self.inputs * 20
+        total += self.spreads * ceil_div(outputs, lanes) * self.inputs * costs.FOLD_SPREAD_START
         cells = problem.span(2, width) * problem.stride[1] * problem.stride[0]
         total += cells * inputs * byte_cycles(problem.x_order, problem.in_channels, self.machine)
         total += sums * byte_cycles(problem.y_order, problem.out_channels, self.machine)
         if vectors < self.extent[CHANNEL]:  # runs end with each pixel
-            total += 3 * cells + width * (3 + DELIVERY_CYCLES * (-ceil_div(outputs, lanes) % 4))
+            total += costs.FOLD_PIXEL_RUN * cells + width * (
+                costs.FOLD_PIXEL_RUN + costs.DELIVERY * (-ceil_div(outputs, lanes) % 4)
+            )
         return total
 
     def part(self, box: Box) -> list[int]:
@@ -317,4 +327,4 @@ class FoldTiling(Tiling):
         bands = prod(ceil_div(box[axis], part[axis]) for axis in (BATCH, DEPTH, HEIGHT))
         # The first rows of a band are staged and folded in full.
         rows = box[BATCH] * box[DEPTH] * (box[HEIGHT] + ceil_div(box[HEIGHT], part[HEIGHT]) * self.period / 2)
-        return strips * (rows * self.row_cycles(part[CHANNEL], part[WIDTH]) + bands * 1200)
+        return strips * (rows * self.row_cycles(part[CHANNEL], part[WIDTH]) + bands * costs.FOLD_BAND)

@@ -127,8 +127,8 @@ cdef Py_ssize_t list_taps(const FoldJob* job, const Window* window, const WordRo
     return count
 
 
-cdef void fold_rows(const FoldJob* job, const Window* window, const WordRows* rows, const char* source, Py_ssize_t advance,
-                    real* words) noexcept nogil:
+cdef void fold_rows(const FoldJob* job, const Window* window, const WordRows* rows, const char* source,
+                    Py_ssize_t advance, real* words) noexcept nogil:
     cdef int along = 1 if rows.is_upright else 2
     cdef Py_ssize_t _, j, step = window.axis[along].dilation * window.axis[along].step
     cdef Py_ssize_t terms, direct = rows.vectors
@@ -187,8 +187,8 @@ cdef void permute_rows(Py_ssize_t inputs, const WordRows* given, Py_ssize_t coun
         table += (1 + inputs) * LANES
 
 
-cdef void spread_rows(const FoldJob* job, const Box* outputs, const WordRows* rows, Py_ssize_t count, Py_ssize_t channels,
-                      real* words, real* spread) noexcept nogil:
+cdef void spread_rows(const FoldJob* job, const Box* outputs, const WordRows* rows, Py_ssize_t count,
+                      Py_ssize_t channels, real* words, real* spread) noexcept nogil:
     cdef Py_ssize_t sizes[AXES]
     sizes[BATCH] = sizes[DEPTH] = 1
     sizes[HEIGHT], sizes[WIDTH] = count, rows.cells

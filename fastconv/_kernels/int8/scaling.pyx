@@ -130,8 +130,9 @@ cdef void tables_task(const void* params, const Tensor* args, Py_ssize_t task, c
     cdef uint32_t* starts = <uint32_t*>args[<int>STARTS].data
     cdef double x_scale = number(&args[<int>X_SCALE]), y_scale, divisor = 1
     cdef Py_ssize_t i
-    header[0] = Requantization(REALS, scaling.channels, <int32_t>number(&args[<int>X_ZERO]), scaling.x_flip, 0, 0, 255, 1)
-    cdef uint32_t zero = header.x_zero + scaling.x_shift
+    cdef int32_t x_zero = <int32_t>number(&args[<int>X_ZERO])
+    cdef uint32_t zero = x_zero + scaling.x_shift
+    header[0] = Requantization(REALS, scaling.channels, x_zero, scaling.x_flip, 0, 0, 255, 1)
     for i in range(scaling.lanes):
         starts[i] = <uint32_t>constants.starts[i] - sums[i] * zero
     if scaling.is_exact:

@@ -32,6 +32,8 @@ def like(spec: TensorSpec, seed: int) -> Array:
 
     The terms of a matrix are small enough that errors fade in a recurrence, and bfloat16 holds every float32.
     """
+    if not spec.ndim:  # a scale, or a zero point
+        return np.ones((), spec.dtype)
     size, strides = spec.dtype.itemsize, [0] * spec.ndim
     span = size
     for i in sorted(range(spec.ndim), key=lambda i: abs(spec.strides[i])):

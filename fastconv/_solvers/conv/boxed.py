@@ -66,7 +66,7 @@ def conv_of(node: Node) -> ConvProblem:
 
 def operands_of(node: Node, packed: Packed) -> Operands:
     x, y = node.input(0).on_axes(node.axes), node.outputs[0].on_axes(node.axes)
-    return Operands(x, y, packed.weights, packed.bias, on_axes(node.post, node.axes))
+    return Operands(x, y, packed.weights, packed.bias, on_axes(node.post, node.axes), packed.own)
 
 
 def fill_with_bias(node: Node, program: Builder) -> None:

@@ -27,6 +27,7 @@ class Packed(NamedTuple):
     #: Where each phase's share starts, in bytes.
     weights_at: Sequence[int] = (0,)
     bias_at: Sequence[int] = (0,)
+    own: Sequence[Value] = ()  #: the kernel's further args
 
 
 def gather(

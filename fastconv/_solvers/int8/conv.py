@@ -1,79 +1,81 @@
 """Convolution on the CPU's dot products: of 8-bit integers, or of bfloat16."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Generic, TypeVar, cast
 
-from fastconv import _kernels
-from fastconv._core.isa import Dot
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem, IntegerProblem
-from fastconv._heuristics.boxes import Box, Layout
+from fastconv._graph.graph import Node
+from fastconv._heuristics.boxes import Box, Boxes, Layout, Tiling
 from fastconv._heuristics.conv import dense
-from fastconv._heuristics.int8 import conv as narrow
-from fastconv._heuristics.int8.conv import WORD, FoldConfig, FoldTiling, WordConfig, WordTiling, term_size
+from fastconv._heuristics.int8.conv import (
+    WORD,
+    FoldConfig,
+    FoldTiling,
+    WordConfig,
+    WordTiling,
+    may_roll,
+    merges,
+    word_panel,
+)
 from fastconv._heuristics.threads import Schedule
-from fastconv._kernels.runtime.program import Program
-from fastconv._solvers.conv import phases as pieces
-from fastconv._solvers.conv.boxed import BoxedSolver
+from fastconv._kernels.runtime.partition import BoxKernel
+from fastconv._solvers.builder import Builder
+from fastconv._solvers.conv.boxed import BoxedSolver, Transposed
 from fastconv._solvers.conv.depthwise import MOST_GROUP_INPUTS
-from fastconv._solvers.int8.packing import FoldedWords, RunWords, WordPacker
-from fastconv._solvers.int8.tables import IntegerPacker, IntegerRoutine
+from fastconv._solvers.conv.packing import Packed, Panels
+from fastconv._solvers.conv.phases import Phase
+from fastconv._solvers.int8.packing import FoldedWords, RunWords, WordPacker, Words
+from fastconv._solvers.int8.tables import fill_with_real_bias, pack_integers
 from fastconv._solvers.neighbours import neighbours
-from fastconv._solvers.nn.elementwise import program_within
-from fastconv._solvers.protocol import Solver, Target
-from fastconv._solvers.routine import Kernel
+from fastconv._solvers.protocol import Planned, Solver
 
 C = TypeVar("C")
+T = TypeVar("T", bound=Tiling)
+AnyConv = IntegerProblem | ConvProblem
 #: Beyond this, most of what the depthwise kernel stages and folds is never read.
 MOST_FOLDED_STRIDE = 8
 
 
-def _tile(target: Target, kernel: str, function: str) -> int:
-    address: int = _kernels.load(kernel, target.machine.isa, target.machine.dots[0].name).EXPORTS[function]
-    return address
-
-
-def _emulated_tile(target: Target) -> int:
-    address: int = _kernels.load("primitives/gemm_tile", target.machine.isa, "softbf16").EXPORTS["multiply"]
-    return address
-
-
-class _OnWords(BoxedSolver[C]):
+class _OnWords(BoxedSolver[C, T]):
     """It uses the machine's first dot product."""
 
-    def packer(self, problem: ConvProblem, parts: Sequence[pieces.Phase], panels: Any, target: Target) -> Any:
-        if target.machine.dots[0].terms == "bfloat16":
-            return WordPacker(problem, parts, panels, target)
-        return IntegerPacker(problem, parts, panels, target).lay_tables_out()
+    def pack(
+        self,
+        program: Builder,
+        node: Node,
+        whole: ConvProblem,
+        phases: Sequence[Phase],
+        layouts: Sequence[Panels],
+    ) -> Packed:
+        packer = WordPacker(whole, phases, cast("Sequence[Words]", layouts))
+        if isinstance(node.problem, IntegerProblem):
+            return pack_integers(program, node, packer)
+        return packer.pack_bfloat16(program, node.input(1), node.inputs[2])
 
-    def routine(self, problem: ConvProblem, packer: Any, program: Program, target: Target) -> Any:
-        if not isinstance(packer, IntegerPacker):
-            return super().routine(problem, packer, program, target)
-        fill = None
-        if pieces.has_gaps(problem):  # in float64, which holds any int32 bias
-            fill = program_within(problem._replace(dtype="float64"), True, target._replace(dtype="float64"))
-        return IntegerRoutine(packer, program, fill)
+    def fill_gaps(self, node: Node, program: Builder) -> None:
+        (fill_with_real_bias if isinstance(node.problem, IntegerProblem) else super().fill_gaps)(
+            node, program
+        )
 
 
-class _Dense(_OnWords[WordConfig]):
-    def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
+class _Dense(_OnWords[WordConfig, WordTiling]):
+    def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
         if machine.dots[0].terms == "bfloat16" and problem.group_inputs % 2:
             return f"needs an even number of input channels per group, got {problem.group_inputs}"
         return None
 
     def _config(self, problem: ConvProblem, merge: int, machine: Machine) -> WordConfig:
-        panel = narrow.word_panel(problem, merge, machine)
+        panel = word_panel(problem, merge, machine)
         # Bytes make boxes of many pixels, and so few tasks, which only large weights repay.
         band = dense.band_kb(machine) // (4 if problem.weight_count < machine.l2 // 8 else 1)
         return WordConfig(panel, merge, dense.depth_for(panel, machine), band)
 
-    def choose(self, problem: ConvProblem, machine: Machine) -> WordConfig:
-        return self._config(problem, narrow.merges(problem, machine)[0], machine)
-
-    def vary(self, problem: ConvProblem, machine: Machine) -> Iterator[WordConfig]:
-        default = self.choose(problem, machine)
+    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[WordConfig]:
+        best, *others = merges(problem, machine)
+        yield (default := self._config(problem, best, machine))
         band, depth = default.band_kb, default.depth_block
-        yield from (self._config(problem, merge, machine) for merge in narrow.merges(problem, machine)[1:3])
+        yield from (self._config(problem, merge, machine) for merge in others[:2])
         yield from neighbours(
             default,
             vectors=range(2, 5) if default.merge == 1 and default.vectors > 1 else (),
@@ -85,16 +87,12 @@ class _Dense(_OnWords[WordConfig]):
     def tiling(self, problem: ConvProblem, config: WordConfig, machine: Machine) -> WordTiling:
         return WordTiling(problem, config, machine)
 
-    def panels(self, problem: ConvProblem, config: WordConfig, machine: Machine) -> Any:
-        width, capacity = config.vectors * machine.lanes(WORD), WORD // term_size(machine)
-        return RunWords(width, capacity, config.merge, narrow.is_one_run(problem))
+    def panels(self, problem: ConvProblem, config: WordConfig, machine: Machine) -> Words:
+        width = config.vectors * machine.lanes(WORD)
+        return RunWords(width, problem.group_outputs, terms=machine.dots[0].terms, merge=config.merge)
 
-    def kernel(self, tiling: WordTiling, box: Box, layout: Layout, target: Target) -> Kernel:
-        job = {
-            "multiply": _tile(target, "primitives/gemm_tile", "multiply"),
-            "multiply_tiny": _emulated_tile(target)
-            if tiling.is_bfloat16 and not target.flush_denormals
-            else 0,
+    def kernel(self, tiling: WordTiling, box: Box, layout: Layout, program: Builder) -> BoxKernel:
+        job: dict[str, object] = {
             "is_bfloat16": tiling.is_bfloat16,
             "in_place": tiling.may_read_x,
             "is_far": tiling.is_far,
@@ -111,12 +109,15 @@ class _Dense(_OnWords[WordConfig]):
             "cells": tiling.steps(tiling.runs(box), box)[1],
         }
         job.update(zip(("staged", "sums", "tables"), layout.offsets, strict=True))
-        kernel: Kernel = target.kernel("int8/dense").channel_lanes(job)
+        tile = (program.module("primitives/gemm_tile", tiling.machine.dots[0].name),)
+        keeps_denormals = tiling.is_bfloat16 and not program.flush_denormals
+        emulation = (program.module("primitives/gemm_tile", "softbf16"),) if keeps_denormals else ()
+        kernel: BoxKernel = program.module("int8/dense", "float32").channel_lanes(job, tile, emulation)
         return kernel
 
 
-class _Depthwise(_OnWords[FoldConfig]):
-    def refuse(self, problem: ConvProblem, machine: Machine) -> str | None:
+class _Depthwise(_OnWords[FoldConfig, FoldTiling]):
+    def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
         if problem.groups == 1 and problem.in_channels > 1:
             return "needs more than one group, or one input channel"
         if problem.group_inputs > MOST_GROUP_INPUTS:
@@ -127,27 +128,22 @@ class _Depthwise(_OnWords[FoldConfig]):
             return "would stage too much of a widely dilated window"
         return None
 
-    def choose(self, problem: ConvProblem, machine: Machine) -> FoldConfig:
-        return FoldConfig(
-            machine.l1 * (4 if narrow.may_roll(problem, machine) else 1) >> 10, dense.band_kb(machine) // 2
-        )
-
-    def vary(self, problem: ConvProblem, machine: Machine) -> Iterable[FoldConfig]:
-        row, band = default = self.choose(problem, machine)
-        return neighbours(default, row_kb=(row // 2, row * 2, row * 4), band_kb=(band // 8, band * 2))
+    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[FoldConfig]:
+        row, band = machine.l1 * (4 if may_roll(problem, machine) else 1) >> 10, dense.band_kb(machine) // 2
+        yield (default := FoldConfig(row, band))
+        yield from neighbours(default, row_kb=(row // 2, row * 2, row * 4), band_kb=(band // 8, band * 2))
 
     def tiling(self, problem: ConvProblem, config: FoldConfig, machine: Machine) -> FoldTiling:
         return FoldTiling(problem, config, machine)
 
-    def panels(self, problem: ConvProblem, config: FoldConfig, machine: Machine) -> Any:
-        tiling = FoldTiling(problem, config, machine)
-        return FoldedWords(tiling.lanes, tiling.capacity, tiling.merge)
+    def panels(self, problem: ConvProblem, config: FoldConfig, machine: Machine) -> Words:
+        tiling, terms = FoldTiling(problem, config, machine), machine.dots[0].terms
+        return FoldedWords(tiling.lanes, problem.out_channels, overlap=True, terms=terms, merge=tiling.merge)
 
-    def kernel(self, tiling: FoldTiling, box: Box, layout: Layout, target: Target) -> Kernel:
+    def kernel(self, tiling: FoldTiling, box: Box, layout: Layout, program: Builder) -> BoxKernel:
         problem = tiling.problem
-        job = {
-            "line": _tile(target, "int8/depthwise_tile", "line"),
-            "roll": _tile(target, "int8/depthwise_tile", "roll") if tiling.may_roll else 0,
+        job: dict[str, object] = {
+            "may_roll": tiling.may_roll,
             "groups": {
                 "in_channels": problem.group_inputs,
                 "out_channels": problem.group_outputs,
@@ -163,51 +159,54 @@ class _Depthwise(_OnWords[FoldConfig]):
         job.update(
             zip(("staged", "words", "spread", "sums", "tables", "indices"), layout.offsets, strict=True)
         )
-        kernel: Kernel = target.kernel("int8/depthwise").channel_lanes(job)
+        tiles = program.module("int8/depthwise_loops", tiling.machine.dots[0].name)
+        kernel: BoxKernel = program.module("int8/depthwise", "float32").channel_lanes(job, tiles)
         return kernel
 
 
-def _dot_for(problem: IntegerProblem | ConvProblem, machine: Machine) -> Dot | None:
-    if isinstance(problem, IntegerProblem):
-        return machine.integer_dot(problem.is_centred)
-    return next((dot for dot in machine.dots if dot.terms == "bfloat16"), None)
+def _narrowed(problem: AnyConv, machine: Machine) -> tuple[ConvProblem, Machine]:
+    """The convolution itself, and a machine with only the dot product for it, if it has one."""
+    if isinstance(problem, ConvProblem):
+        return problem, machine._replace(
+            dots=tuple(dot for dot in machine.dots if dot.terms == "bfloat16")[:1]
+        )
+    dot = machine.integer_dot(problem.is_centred)
+    return problem.conv, machine._replace(dots=(dot,) if dot else ())
 
 
-class OnDotProduct(Solver[IntegerProblem | ConvProblem, Any]):
-    """Gives a solver on words the convolution itself, and a machine with only the dot product for it."""
+class OnDotProduct(Solver[AnyConv, C, Boxes], Generic[C, T]):
+    """A solver on words, for forward and transposed passes."""
 
-    def __init__(self, name: str, inner: _OnWords[Any]) -> None:
-        self.name, self._inner = name, inner
+    def __init__(self, name: str, inner: _OnWords[C, T]) -> None:
+        self.name = inner.name = name
+        self._solvers: dict[str, Solver[ConvProblem, C, Boxes]] = {
+            "forward": inner,
+            "transposed": Transposed(inner),
+        }
 
-    def _given(self, problem: IntegerProblem | ConvProblem, machine: Machine) -> tuple[ConvProblem, Machine]:
-        dot = _dot_for(problem, machine)
-        conv = problem if isinstance(problem, ConvProblem) else problem.conv
-        return conv, machine._replace(dots=(dot,) if dot else ())
-
-    def decline(self, problem: IntegerProblem | ConvProblem, machine: Machine) -> str | None:
+    def why_not(self, problem: AnyConv, machine: Machine) -> str | None:
         if isinstance(problem, ConvProblem) and not problem.bfloat16:
             return 'needs bfloat16 x and w, or float32_math="bfloat16"'
-        if _dot_for(problem, machine) is None:
+        conv, machine = _narrowed(problem, machine)
+        if not machine.dots:
             return f"needs a dot product that this CPU lacks under isa={machine.isa!r}"
-        return self._inner.decline(*self._given(problem, machine))
+        return self._solvers[conv.kind].why_not(conv, machine)
 
-    def default_config(self, problem: IntegerProblem | ConvProblem, machine: Machine) -> Any:
-        return self._inner.default_config(*self._given(problem, machine))
+    def configs(self, problem: AnyConv, machine: Machine) -> Iterator[C]:
+        conv, machine = _narrowed(problem, machine)
+        return self._solvers[conv.kind].configs(conv, machine)
 
-    def configs(self, problem: IntegerProblem | ConvProblem, machine: Machine) -> Iterable[Any]:
-        return self._inner.configs(*self._given(problem, machine))
+    def cost(self, problem: AnyConv, config: C, machine: Machine) -> float:
+        conv, machine = _narrowed(problem, machine)
+        return self._solvers[conv.kind].cost(conv, config, machine)
 
-    def cost(self, problem: IntegerProblem | ConvProblem, config: Any, machine: Machine) -> float:
-        conv, machine = self._given(problem, machine)
-        return self._inner.cost(conv, config, machine)
+    def schedule(self, problem: AnyConv, config: C, machine: Machine) -> Schedule[Boxes]:
+        conv, machine = _narrowed(problem, machine)
+        return self._solvers[conv.kind].schedule(conv, config, machine)
 
-    def schedule(self, problem: IntegerProblem | ConvProblem, config: Any, machine: Machine) -> Schedule:
-        conv, machine = self._given(problem, machine)
-        return self._inner.schedule(conv, config, machine)
-
-    def build(self, problem: IntegerProblem | ConvProblem, config: Any, target: Target) -> Any:
-        conv, machine = self._given(problem, target.machine)
-        return self._inner.build(conv, config, target._replace(machine=machine))
+    def lower(self, node: Node, plan: Planned[AnyConv, C, Boxes], program: Builder) -> None:
+        conv, machine = _narrowed(plan.problem, plan.machine)
+        self._solvers[conv.kind].lower(node, Planned(conv, plan.config, plan.schedule, machine), program)
 
 
 BFLOAT16_DENSE = OnDotProduct("dense_bfloat16", _Dense())

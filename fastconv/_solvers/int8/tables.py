@@ -1,95 +1,87 @@
-"""The routine of an integer convolution, and the tables that take its sums to real numbers or to bytes."""
+"""The steps that make an integer convolution's tables, which take its sums to real numbers or to bytes."""
 
-from functools import cached_property
-from itertools import accumulate
-from typing import NamedTuple
+from typing import cast
 
 import numpy as np
 
-from fastconv._core.quantized import Quantized
-from fastconv._heuristics.threads import round_up
-from fastconv._kernels.runtime.arrays import aligned_bytes
-from fastconv._kernels.runtime.program import Program
-from fastconv._solvers.conv.phases import Offsets
+from fastconv._core.dtypes import FLOAT64, type_name
+from fastconv._core.problem import CHANNEL
+from fastconv._core.quantized import range_of
+from fastconv._graph.graph import Node
+from fastconv._graph.ops.quantized import IntegerConv, by_groups, counts_steps, rounding
+from fastconv._graph.post import OPCODES, on_axes, with_value
+from fastconv._graph.values import TensorSpec, Value
+from fastconv._heuristics.int8.conv import WORD
+from fastconv._heuristics.threads import CACHE_LINE, round_up
+from fastconv._solvers.builder import Builder
+from fastconv._solvers.conv.packing import Packed
 from fastconv._solvers.int8.packing import WordPacker
-from fastconv._solvers.routine import Array
+from fastconv._solvers.nn.elementwise import dense_as, sweep
 
-#: As in int8/requantize.pxd.
-EXACT, BYTES, REALS, QUANTIZED = range(4)
-HEADER, OVERHANG = 16, 64
-
-
-class Scaling(NamedTuple):
-    """A result is ``(sum + starts) * multipliers + offsets``, with one of each per channel."""
-
-    mode: int
-    x_zero: int
-    x_is_signed: bool
-    starts: Array  #: int32
-    multipliers: Array
-    offsets: Array
-    #: For bytes, counted from their type's least value: the zero point and the bounds.
-    rounding: tuple[int, int, int] = (0, 0, 255)
-    factor: float = 1.0  #: what `QUANTIZED` multiplies by, after the post-ops
+#: The inputs of an `IntegerConv`.
+X, W, BIAS, X_SCALE, X_ZERO, W_SCALE, W_ZERO, Y_SCALE, Y_ZERO = range(9)
 
 
-class IntegerPacker(WordPacker):
-    """Each piece's `bias` is a `Table` of int8/requantize.pxd."""
+def fill_with_real_bias(node: Node, program: Builder) -> None:
+    """Set every output to what it is if no product reaches it. float64 holds any int32 bias."""
+    bias, y, post = node.inputs[BIAS], node.outputs[0], on_axes(node.post, node.axes)
+    if y.spec.is_empty:
+        return
+    if counts_steps(bias) and type_name(y.dtype) != "int32":
+        scales = by_groups(node.input(W_SCALE), cast(IntegerConv, node.op).options)
+        units = Value.new(TensorSpec.dense(scales.shape, FLOAT64))
+        sweep(program, scales, units, "float64", [with_value("MUL", node.input(X_SCALE))])
+        each = units.view(node.input(BIAS).shape, [FLOAT64.itemsize]).on_axes(bytes([CHANNEL]))
+        post = [with_value("MUL", each), *post]
+    if node.inputs[Y_SCALE]:
+        post = [*post, *rounding(node.input(Y_SCALE), node.input(Y_ZERO))]
+    x = Value.number(0) if bias is None else bias.on_axes(bytes([CHANNEL]))
+    sweep(program, x, y.on_axes(node.axes), "float64", post)
 
-    def lay_tables_out(self) -> "IntegerPacker":
-        sizes = (
-            round_up(HEADER + layout.lanes(piece.problem) + 2 * (piece.problem.out_channels + OVERHANG), 16)
-            for piece, layout in zip(self.pieces, self.layouts, strict=True)
+
+def pack_integers(program: Builder, node: Node, packer: WordPacker) -> Packed:
+    """Only the last step, which is short, depends on the scales and zero points of x and y."""
+    module, (phase, layout) = program.module("int8/scaling", "float32"), packer.pairs[0]
+    x, bias, scale, y = node.input(X), node.inputs[BIAS], node.input(W_SCALE), node.outputs[0]
+    words, sums = packer.pack(program, node.input(W), node.input(W_ZERO))
+    # If a phase's channels are cells of one channel of y, each of those has a row.
+    rows = 1 if phase.first_taps is None else packer.whole.out_channels
+    channels = max(own.problem.out_channels for own, _ in packer.pairs)
+    pitch = round_up(channels + module.ROW_OVERHANG, CACHE_LINE // WORD)
+    is_signed = x.dtype.kind == "i"
+    flip = 128 * (is_signed != (layout.terms == "int8"))
+    only_clips = all(step.code == OPCODES["CLIP"] for step in node.post)
+    fixed = {
+        "lanes": packer.bias_at[-1] // WORD,
+        "channels": channels,
+        "entries": rows * pitch,
+        "largest_sum": cast(IntegerConv, node.op).largest_sum,
+        "counts_steps": counts_steps(bias),
+        "is_exact": type_name(y.dtype) == "int32",
+    }
+    scaling = fixed | {
+        "may_fuse": only_clips,
+        "clips": len(node.post) * only_clips,
+        "x_flip": flip,
+        "x_shift": flip if is_signed else -flip,
+        "y_least": range_of(y.dtype)[0] if node.inputs[Y_SCALE] else 0,
+    }
+
+    def gather(program: Builder, target: Value) -> None:
+        entries = np.arange(pitch) % channels if phase.first_taps is None else np.arange(rows).repeat(pitch)
+        count = int(scale.shape[0]) if scale.shape else 1
+        kernel = module.gather(scaling, np.concatenate(packer.channels, axis=None), entries, count)
+        program.step(
+            kernel, [dense_as(program, scale, FLOAT64), bias and dense_as(program, bias, FLOAT64), target]
         )
-        self.bias_at = [0, *accumulate(sizes)]
-        return self
 
-    @cached_property
-    def _sources(self) -> tuple[Offsets, Array]:
-        """Where each word of the tables is among the values that `tables` joins, and the last of those."""
-        channels, lanes, sizes = self.whole.out_channels, self.lanes_at[-1], list[int]()
-        sources, end = np.zeros(self.bias_at[-1], np.intp), HEADER + lanes + 2 * channels
-        for i, move in enumerate(self.moves):
-            header = np.arange(HEADER)
-            header[1:3] = end + 2 * i, end + 2 * i + 1
-            sizes += len(move.lane_channels), len(move.channels)
-            own = HEADER + lanes + np.resize(move.channels, len(move.channels) + OVERHANG)
-            starts = HEADER + np.arange(self.lanes_at[i], self.lanes_at[i + 1])
-            table = np.concatenate([header, starts, own, own + channels])
-            sources[self.bias_at[i] : self.bias_at[i] + len(table)] = table
-        return sources, np.array(sizes, np.int32)
-
-    def tables(self, sums: Array, scaling: Scaling) -> Array:
-        """Padding is staged as the zero point, so one sum of each lane's weights cancels it everywhere."""
-        flips = scaling.x_is_signed != (self.target.machine.dots[0].terms == "int8")
-        zero = scaling.x_zero + flips * (128 if scaling.x_is_signed else -128)
-        header = np.zeros(HEADER, np.int32)
-        header[:8] = scaling.mode, 0, 0, scaling.x_zero, 128 * flips, *scaling.rounding
-        starts = scaling.starts.take(self.lane_channels) - sums * np.int32(zero)
-        with np.errstate(all="ignore"):
-            header.view(np.float32)[8] = scaling.factor
-            reals = np.concatenate([scaling.multipliers, scaling.offsets]).astype(np.float32)
-        sources, sizes = self._sources
-        tables: Array = aligned_bytes(4 * len(sources)).view(np.int32)
-        np.concatenate([header, starts, reals.view(np.int32), sizes]).take(sources, out=tables, mode="clip")
-        return tables
-
-
-class IntegerRoutine:
-    """`run` takes ``(weights, tables)`` as its pack. With `fill`, all of y must first be set to the bias."""
-
-    def __init__(self, packer: IntegerPacker, program: Program, fill: Program | None) -> None:
-        self._packer, self.fill = packer, fill
-        self.pack_key, self.tables, self.run = packer.key, packer.tables, program.run
-
-    def pack(self, w: Quantized) -> tuple[Array, Array]:
-        """The words of w less its zero points, and each lane's response to an input of ones."""
-        layouts = self._packer.layouts
-        return self._packer.pack_terms(terms_of(w, layouts[0].capacity if layouts else 2))
-
-
-def terms_of(w: Quantized, capacity: int) -> Array:
-    """The values less their zero points, flat, as wide as `capacity` of them to a word allows."""
-    if capacity == 2:
-        return w._centred(np.int16).ravel()
-    return (w.values if w.dtype.kind == "i" else w.values ^ np.uint8(128)).ravel()
+    sources = [scale, bias] if bias else [scale]
+    constants = program.packed(
+        (packer.key, *fixed.values()), sources, module.constants_bytes(scaling), gather
+    )
+    header, starts = program.temporary(module.HEADER_BYTES), program.temporary(packer.bias_at[-1])
+    tables = [program.temporary(rows * pitch * WORD).view([rows], [pitch * WORD]) for _ in range(2)]
+    numbers = node.inputs[X_SCALE : X_ZERO + 1], node.inputs[Y_SCALE : Y_ZERO + 1]
+    bounds = [bound for step in node.post if only_clips for bound in (step.alpha, step.beta)]
+    program.step(*module.tables(scaling, constants, sums, *numbers, header, starts, *tables, bounds))
+    return Packed(words, starts, packer.weights_at, packer.bias_at, [header, *tables])

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from fastconv._core.dtypes import Array, DType
+from fastconv._core.dtypes import Array, DType, arithmetic_type
 from fastconv._core.machine import Machine
 from fastconv._core.problem import AXES, ElementwiseProblem
 from fastconv._graph.graph import Node
@@ -94,7 +94,7 @@ def _by_slices(program: Builder, x: Value, y: Value, dtype: str, post: Post) -> 
 
 
 def dense_as(program: Builder, value: Value, dtype: DType) -> Value:
-    """The same elements in C order, aligned and of a float type. A copy only if need be."""
+    """The same elements in C order, aligned and of a float type or their own. A copy only if need be."""
     if value.dtype == dtype and value.spec.aligned and value.spec.is_c_contiguous:
         return value
     spec = TensorSpec.dense(value.shape, dtype)
@@ -102,7 +102,7 @@ def dense_as(program: Builder, value: Value, dtype: DType) -> Value:
     def typed(memory: Value) -> Value:
         return memory.view(spec.shape, spec.strides, dtype=dtype)
 
-    size = prod(value.shape) * dtype.itemsize
+    size, real = prod(value.shape) * dtype.itemsize, arithmetic_type(dtype)
     return typed(
-        program.packed(dtype, [value], size, lambda own, memory: sweep(own, value, typed(memory), dtype.name))
+        program.packed(dtype, [value], size, lambda own, memory: sweep(own, value, typed(memory), real))
     )
