@@ -187,6 +187,21 @@ class ElementwiseProblem(NamedTuple):
         return f"pointwise {self.dtype} {self.elements}"
 
 
+class MoveProblem(NamedTuple):
+    """Pads, gathers, resizes or counts. Its kernels take every size, so only `explain` reads the elements."""
+
+    kind: str
+    elements: int  #: of the result
+    dtype: str
+
+    @property
+    def flops(self) -> int:
+        return self.elements
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.dtype} {self.elements}"
+
+
 class IntegerProblem(NamedTuple):
     """A forward or transposed pass on 8-bit integers. Its scales and post-ops are in float32."""
 

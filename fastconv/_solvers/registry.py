@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from fastconv._core.sizes import fixed
+from fastconv._core.sizes import fixed, peeked
 from fastconv._graph.graph import Node
 from fastconv._heuristics import size_classes
 from fastconv._heuristics.nn import elementwise, pool
@@ -18,6 +18,7 @@ from fastconv._solvers.fft.solver import Fft
 from fastconv._solvers.int8.conv import BFLOAT16_DENSE, INTEGER_SOLVERS
 from fastconv._solvers.int8.tables import fill_with_real_bias
 from fastconv._solvers.nn.elementwise import Pointwise
+from fastconv._solvers.nn.moves import Counter, Gatherer, Padder
 from fastconv._solvers.nn.pool import PoolChannels, PoolGradient, PoolPieces, PoolWidth, fill_empty
 from fastconv._solvers.protocol import Solver
 
@@ -60,6 +61,7 @@ FAMILIES: dict[str, Family] = {
     "transposed": Family(_TRANSPOSED, size_classes.nominal_transposed, fill_with_bias, is_tunable=True),
     # PORT conv_grad: weights
     "pointwise": Family([Pointwise()], elementwise.nominal),
+    **{solver.name: Family([solver], peeked) for solver in (Padder(), Gatherer(), Counter())},
     "integer": Family(INTEGER_SOLVERS, size_classes.nominal_integer, fill_with_real_bias, is_tunable=True),
     #
     # PORT rnn

@@ -1,4 +1,4 @@
-# The code, the value and the gradient of each post-op that kernels know. Every value but QUANTIZE keeps a NaN.
+# The code, the value and the gradient of each post-op that kernels know. Every value before QUANTIZE keeps a NaN.
 
 from libc.math cimport INFINITY, NAN, fabs, floor
 
@@ -39,6 +39,29 @@ cpdef enum Opcode:
     ROUND
     POW                # alpha is the exponent
     QUANTIZE           # ROUND, with 0 for a NaN, plus the zero point alpha
+    # Those that only networks use. They have no gradient, and arithmetic.pxd has their values.
+    SUB_FROM           # a - x
+    DIV_INTO           # a / x
+    POWER              # x ** a
+    POWER_OF           # a ** x
+    ERF
+    FLOOR
+    CEIL
+    TRUNC
+    SIGN
+    SIN
+    COS
+    LESS               # this and the next eight give 1 or 0
+    LESS_EQUAL
+    GREATER
+    GREATER_EQUAL
+    EQUAL
+    NOT_EQUAL
+    AND
+    OR
+    XOR
+    WHERE              # x where a is not 0, and else alpha
+    XOR_BITS           # with WHERE between two of these, it chooses between two arrays
 
 
 cdef inline vec clip(vec x, double low, double high) noexcept nogil:

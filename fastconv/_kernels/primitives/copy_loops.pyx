@@ -3,13 +3,15 @@
 
 from fastconv._kernels.primitives.copy cimport constant, copy_t, elements, real_kind, staged_tensor
 from fastconv._kernels.primitives.table cimport primitives_in
-from fastconv._kernels.runtime.tensor cimport AXES, BATCH, BFLOAT16, CHANNEL, DEPTH, FLOAT16, Box, Tensor, ceil_div
+from fastconv._kernels.runtime.tensor cimport (
+    AXES, BATCH, BFLOAT16, BOOL, CHANNEL, DEPTH, FLOAT16, Box, Tensor, ceil_div,
+)
 from fastconv._kernels.runtime.walk cimport Walk, next_plane, start_walk, swap_axes
 from fastconv._kernels.runtime.window cimport CIRCULAR, REFLECT, REPLICATE, ZEROS, Axis, Window
 from fastconv._kernels.simd cimport (
     LANES, REAL_BYTES, load, load_alternate, load_part, real, splat, store, store_part, transpose, vec,
 )
-from fastconv._kernels.simd.convert cimport convert_row, convert_vectors, has_vectors, size_of
+from fastconv._kernels.simd.convert cimport convert_dense, convert_row, convert_vectors, has_vectors, size_of
 
 cdef enum:
     BUFFER = 2048  # cells that are converted at a time, on their way to another order
@@ -176,7 +178,9 @@ cdef void convert_plane(int kind, bint reading, const Walk* walk) noexcept nogil
         return
     for row in range(walk.count[1]):
         a, b = walk.a + row * walk.a_step[1], walk.b + row * walk.b_step[1]
-        if reading:
+        if reading and kind == BOOL and walk.a_step[0] == 1 and walk.b_step[0] == REAL_BYTES:
+            convert_dense(BOOL, True, a, <real*>b, walk.count[0])
+        elif reading:
             convert_row(kind, True, a, walk.a_step[0], b, walk.b_step[0], walk.count[0])
         else:
             convert_row(kind, False, a, walk.a_step[0], b, walk.b_step[0], walk.count[0])

@@ -2,6 +2,7 @@
 """Applies post-ops to a block while it is in cache. See epilogue.pxd."""
 
 from fastconv._kernels.primitives.activations cimport Opcode, gradient_of, value_of
+from fastconv._kernels.primitives.arithmetic cimport arithmetic_of
 from fastconv._kernels.primitives.copy cimport channels_last, constant, planar, real_kind
 from fastconv._kernels.primitives.epilogue cimport writes_directly
 from fastconv._kernels.primitives.table cimport Primitives, primitives_from, primitives_in
@@ -16,7 +17,9 @@ from fastconv._kernels.simd cimport (
 
 cdef enum:
     BUFFER = 2048  # elements of an operand that are converted or transposed at a time
-    ANY = -1
+    ANY = -1       # any activation
+    ANY_ARITHMETIC = -2
+    LONG_ROW = 128  # elements that make the start of a row cheap
 
 cdef struct Plane:
     Py_ssize_t rows, columns, value_step, operand_step
@@ -32,12 +35,12 @@ cdef inline void sweep(int code, bint gradient, const PostOp* op, const Plane* s
     """Whole and partial vectors share one copy of the op, so their bits cannot differ."""
     cdef Plane plane = shared[0]
     cdef double alpha = op.alpha, beta = op.beta
-    cdef bint has_operand = gradient or code == ANY
+    cdef bint has_operand = gradient or code == ANY or code == ANY_ARITHMETIC, is_arithmetic = code == ANY_ARITHMETIC
     cdef Py_ssize_t row, i
     cdef real* values
     cdef const real* operand
     cdef vec value, other = splat(0)
-    if code == ANY:
+    if code == ANY or code == ANY_ARITHMETIC:
         code = op.code
     for row in range(plane.rows):
         values = <real*>(plane.values + row * plane.value_step)
@@ -49,6 +52,8 @@ cdef inline void sweep(int code, bint gradient, const PostOp* op, const Plane* s
                 other = splat(operand[0]) if plane.broadcast else load_some(operand + i, plane.columns - i)
             if gradient:
                 value = gradient_of(code, other, value, alpha, beta)
+            elif is_arithmetic:
+                value = arithmetic_of(code, value, other, alpha)
             else:
                 value = value_of(code, value, other, alpha, beta)
             store_some(values + i, value, plane.columns - i)
@@ -111,6 +116,10 @@ cdef void apply_plane(const PostOp* op, const Plane* plane) noexcept nogil:
         sweep_either(Opcode.MUL, op, plane)
     elif op.code == Opcode.PRELU:
         sweep_either(Opcode.PRELU, op, plane)
+    elif op.code == Opcode.DIV:
+        sweep_either(Opcode.DIV, op, plane)
+    elif op.code > Opcode.QUANTIZE:
+        sweep(ANY_ARITHMETIC, False, op, plane)
     elif op.code == Opcode.CLIP:
         sweep_cheap(Opcode.CLIP, True, op, plane)
     elif op.code == Opcode.LEAKY_RELU:
@@ -135,6 +144,34 @@ cdef void apply_plane(const PostOp* op, const Plane* plane) noexcept nogil:
         sweep(Opcode.MISH, False, op, plane)
     else:
         sweep(ANY, False, op, plane)
+
+
+cdef void apply_repeated(const PostOp* op, const Plane* rows) noexcept nogil:
+    """Joins short, adjacent rows that share one row of the operand, such as pixels with a value per channel."""
+    cdef real buffer[BUFFER]
+    cdef Plane plane = rows[0]
+    cdef Py_ssize_t i, at, joined = 1
+    cdef vec some
+    while joined * rows.columns % LANES or joined * rows.columns < LONG_ROW:
+        joined *= 2
+    at = 0
+    while at < rows.columns:
+        some = load_some(<const real*>rows.operand + at, rows.columns - at)
+        for i in range(joined):
+            store_some(buffer + i * rows.columns + at, some, rows.columns - at)
+        at += LANES
+    plane.operand, plane.rows, plane.columns = <char*>buffer, rows.rows // joined, joined * rows.columns
+    plane.value_step = plane.columns * REAL_BYTES
+    apply_plane(op, &plane)
+    plane.values += plane.rows * plane.value_step
+    plane.rows, plane.columns = 1, rows.rows % joined * rows.columns
+    apply_plane(op, &plane)
+
+
+cdef inline bint repeats(const Plane* plane) noexcept nogil:
+    if plane.operand_step or plane.broadcast or plane.rows < 64 or plane.value_step != plane.columns * REAL_BYTES:
+        return False
+    return plane.columns <= (BUFFER // 16 if plane.columns % LANES else 2 * LANES)
 
 
 cdef void apply_buffered(const PostOp* op, const Walk* walk, int kind, Py_ssize_t offset) noexcept nogil:
@@ -187,7 +224,10 @@ cdef void apply(const PostOp* op, const Tensor* values, const Tensor* operand, c
             plane.columns, plane.rows = walk.count[0], walk.count[1]
             plane.values, plane.value_step = walk.a, walk.a_step[1]
             plane.operand, plane.operand_step, plane.broadcast = walk.b, walk.b_step[1], walk.b_step[0] == 0
-            apply_plane(op, &plane)
+            if repeats(&plane):
+                apply_repeated(op, &plane)
+            else:
+                apply_plane(op, &plane)
         else:
             apply_buffered(op, &walk, operand.kind, offset)
         more = next_plane(&walk)

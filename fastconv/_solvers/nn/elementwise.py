@@ -5,9 +5,10 @@ from math import prod
 
 import numpy as np
 
-from fastconv._core.dtypes import Array, DType, arithmetic_type
+from fastconv._core.dtypes import BYTE, FLOAT32, FLOAT64, Array, DType, arithmetic_type
 from fastconv._core.machine import Machine
 from fastconv._core.problem import AXES, ElementwiseProblem
+from fastconv._core.sizes import peek
 from fastconv._graph.graph import Node
 from fastconv._graph.ops.elementwise import slowest_first
 from fastconv._graph.post import Instruction, Post
@@ -18,6 +19,10 @@ from fastconv._kernels.runtime.partition import STACK_BOX
 from fastconv._solvers.boxes import Operands, Section, box_step
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.protocol import Planned, Solver
+
+_CARRIERS: dict[int, DType] = {1: BYTE, 2: np.dtype(np.uint16), 4: FLOAT32, 8: FLOAT64}
+#: A dimension beyond the kernels' five takes a step for each index, if it has no more.
+_MOST_STEPS = 8
 
 
 class Pointwise(Solver[ElementwiseProblem, tuple[()], int]):
@@ -57,17 +62,27 @@ def _merged(values: Sequence[Value]) -> list[Value]:
     ]
 
 
+def as_bits(value: Value) -> Value:
+    """Viewed as a type that passes through a kernel's vectors unchanged."""
+    dtype = _CARRIERS[value.dtype.itemsize]
+    return value if value.dtype == dtype else value.view(*value.spec[:2], dtype=dtype)
+
+
 def sweep(program: Builder, x: Value, y: Value, dtype: str, post: Post = ()) -> None:
     """Add the step that takes `x` through `post` to `y`, computing in `dtype`. All broadcast against `y`."""
     if y.spec.is_empty:
         return
+    if not post and x.dtype == y.dtype:
+        x, y, dtype = as_bits(x), as_bits(y), "float64" if y.dtype.itemsize == 8 else "float32"
+    elif y.dtype.kind == "b":  # the values are 0 and 1
+        y = as_bits(y)
     operands = [step.operand for step in post if step.operand is not None]
     y, x, *operands = _merged([value.broadcast_to(y.shape) for value in (y, x, *operands)])
     post = [step._replace(operand=step.operand and operands.pop(0), per_channel=False) for step in post]
     if len(y.shape) > AXES:
         _by_slices(program, x, y, dtype, post)
         return
-    problem = elementwise.nominal(ElementwiseProblem(prod(y.shape), dtype))
+    problem = ElementwiseProblem(prod(y.shape), dtype)
     box, workers, scratch, *_ = elementwise.schedule(problem, program.machine, STACK_BOX)
     section = Section(
         program.module("primitives/epilogue_loops", dtype).elementwise(),
@@ -75,12 +90,29 @@ def sweep(program: Builder, x: Value, y: Value, dtype: str, post: Post = ()) -> 
         y.shape,
         (1, 1, 1, 1, STACK_BOX),
     )
-    parts = elementwise.parts_of(y.shape, box)
+    parts = elementwise.parts_of(y.shape, box, _crossing([x, *Operands(x, y, post=post).elementwise]))
     box_step(program, [section], Operands(x, y, post=post), parts, True, workers, scratch, [x])
+
+
+def _crossing(inputs: Sequence[Value]) -> int | None:
+    """An axis along which an input is dense, if it is not so along the last."""
+    for value in inputs:
+        strides, size = value.spec.strides, value.dtype.itemsize
+        if abs(strides[-1]) > size:
+            for axis in range(AXES - 1):
+                if strides[axis] == size:
+                    return axis
+    return None
 
 
 def _by_slices(program: Builder, x: Value, y: Value, dtype: str, post: Post) -> None:
     """For more dimensions than kernels have."""
+    axis = min(range(len(y.shape)), key=lambda i: peek(y.shape[i]))
+    if len(y.shape) <= AXES + 2 and y.shape[axis] <= _MOST_STEPS:
+        for i in range(y.shape[axis]):
+            part = [step._replace(operand=step.operand and step.operand.sliced(axis, i, 1)) for step in post]
+            sweep(program, x.sliced(axis, i, 1), y.sliced(axis, i, 1), dtype, part)
+        return
     inner = program.nested(lambda builder, x, post, y: sweep(builder, x, y, dtype, post))
 
     def loop(x: Array, y: Array, post: Sequence[Instruction[Array]]) -> None:
