@@ -61,6 +61,7 @@ class HostNode(NamedTuple):
 
     function: Callable[..., object]
     arguments: tuple[object, ...]
+    writes: tuple[Value, ...] = ()
 
 
 class Graph:
@@ -83,7 +84,11 @@ class Graph:
         return node
 
     def add_host(
-        self, function: Callable[..., object], *arguments: object, before: Node | None = None
+        self,
+        function: Callable[..., object],
+        *arguments: object,
+        before: Node | None = None,
+        writes: Sequence[Value] = (),
     ) -> None:
         at = next((i for i, node in enumerate(self.nodes) if node is before), len(self.nodes))
-        self.nodes.insert(at, HostNode(function, arguments))
+        self.nodes.insert(at, HostNode(function, arguments, tuple(writes)))

@@ -67,7 +67,10 @@ _SHORT = {
     **{"mul": "multiply", "div": "divide", "min": "minimum", "max": "maximum", "pow": "power"},
     **{"and": "logical_and", "or": "logical_or", "xor": "logical_xor"},
 }
-_OF_BOOLS = {"invert": "logical_not", **{f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor")}}
+_OF_BOOLS = {
+    "invert": "logical_not",
+    **{f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor")},
+}
 _UFUNCS = {
     name: ufunc
     for name, ufunc in vars(np).items()
@@ -97,7 +100,9 @@ class Elementwise(NamedTuple):
     dtype: DType | None = None  #: of a new result; by default that of the input, or float64 for integers
     workers: object = None
     method: object = "auto"
-    real: str | None = None  #: the type of the arithmetic; by default it follows from the input and the result
+    real: str | None = (
+        None  #: the type of the arithmetic; by default it follows from the input and the result
+    )
 
     def infer(self, inputs: Sequence[TensorSpec | None], out: TensorSpec | None) -> Inferred:
         (x,) = inputs
@@ -246,6 +251,12 @@ def _power(exponent: float) -> Instruction[Value]:
     return _step("power", "POWER", 1, exponent)
 
 
+def _is_beyond(operand: Operand, dtype: DType) -> bool:
+    if type(operand) is not int or dtype.kind not in "iu":
+        return False
+    return not np.iinfo(dtype).min <= operand <= np.iinfo(dtype).max
+
+
 def _prelu(x: Array, slope: Array, out: Array) -> None:
     out[...] = np.where(x > 0, x, x * slope)
 
@@ -259,9 +270,9 @@ def binary(graph: Graph, name: str, a: Operand, b: Operand, workers: object = No
     *types, dtype = _loop("multiply" if name == "prelu" else name, a, b)
     name = function.__name__.lstrip("_")
     name = _OF_BOOLS.get(name, name) if dtype == BOOL else name
-    for i, given in enumerate((a, b)):
-        if type(given) is int and dtype == BOOL and types[i].kind in "iu":  # NumPy compares any int exactly
-            types[i] = np.result_type(types[i], np.min_scalar_type(given)) if types[i].itemsize < 8 else types[i]
+    if dtype == BOOL and any(map(_is_beyond, (a, b), types)):  # NumPy compares any int exactly
+        a, b = ((inf if each > 0 else -inf) if type(each) is int else each for each in (a, b))
+        return binary(graph, name, a, b, workers)
     values = [_as_value(a, types[0]), _as_value(b, types[1])]
     shape = broadcast_shape(values[0].shape, values[1].shape)
     first = 0 if name == "prelu" else _leader(graph, values)

@@ -72,7 +72,9 @@ def sliced(x: Value, index: Any) -> Value:
     if len(ellipses) > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
     if taken > len(x.shape):
-        raise IndexError(f"too many indices: the array has {len(x.shape)} dimensions, but {taken} were indexed")
+        raise IndexError(
+            f"too many indices: the array has {len(x.shape)} dimensions, but {taken} were indexed"
+        )
     at = ellipses[0] if ellipses else len(items)
     items[at : at + 1] = [slice(None)] * (len(x.shape) - taken)
     dimensions, shape, strides, offset = enumerate(zip(*x.spec[:2], strict=True)), [], [], 0
@@ -149,7 +151,9 @@ def reshape(graph: Graph, x: Value, shape: Sequence[int], workers: object = None
     groups, steps = _groups(old, new), x.spec.strides
     if not all(steps[i] == steps[j] * old[j] for own, _ in groups for i, j in pairwise(own)):
         ranks = slowest_first(x.spec)
-        order = [i for own, _ in sorted(groups, key=lambda group: min(map(ranks.index, group[0]))) for i in own]
+        order = [
+            i for own, _ in sorted(groups, key=lambda group: min(map(ranks.index, group[0]))) for i in own
+        ]
         x = copy(graph, x, [i for i in ranks if i not in order] + order, workers=workers)
     strides = [0] * len(new)
     for own, theirs in groups:
@@ -209,7 +213,9 @@ def concat(graph: Graph, values: Sequence[Value], axis: int, workers: object = N
         if len(shape) != len(first) or any(shape[i] != first[i] for i in range(len(first)) if i != axis):
             raise ValueError(f"cannot concatenate shapes {first} and {shape} along axis {axis}")
     dtype = np.result_type(*(value.dtype for value in values))
-    like = max(values, key=lambda v: (sum(size > 1 for size in v.shape), not v.is_constant, v.memory.slot is None))
+    like = max(
+        values, key=lambda v: (sum(size > 1 for size in v.shape), not v.is_constant, v.memory.slot is None)
+    )
     shape = (*first[:axis], sum(value.shape[axis] for value in values), *first[axis + 1 :])
     y, start = Value.new(TensorSpec.dense(shape, dtype, slowest_first(like.spec))), 0
     for value in values:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ElementwiseProblem
-from fastconv._core.sizes import greater, interval_of, lesser, peeked, LIMIT
+from fastconv._core.sizes import LIMIT, greater, interval_of, lesser, peeked
 from fastconv._heuristics import costs
 from fastconv._heuristics.threads import CACHE_LINE, Schedule, ceil_div, round_up, useful_threads
 

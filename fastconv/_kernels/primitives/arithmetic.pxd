@@ -2,7 +2,7 @@
 
 from libc.math cimport INFINITY, cos, pow, sin
 
-from fastconv._kernels.primitives.activations cimport Opcode, normal_tail
+from fastconv._kernels.primitives.activations cimport Opcode, normal_tail, polynomial, quick_power
 from fastconv._kernels.simd cimport (
     LANES, REAL_BYTES, absolute, any_lane, at_least, at_most, copy_sign, equal, exponent, ivec, less, less_equal, load,
     mantissa, nearest, power_of_two, real, select, splat, store, vec,
@@ -30,7 +30,10 @@ cdef inline vec by_library(int code, ivec is_done, vec done, vec x, vec y) noexc
     cdef int i
     if not any_lane(~is_done):
         return done
-    store(cells[0], done), store(cells[1], one_if(is_done)), store(cells[2], x), store(cells[3], y)
+    store(cells[0], done)
+    store(cells[1], one_if(is_done))
+    store(cells[2], x)
+    store(cells[3], y)
     for i in range(LANES):
         if cells[1][i] == 0:
             cells[0][i] = (sin(cells[2][i]) if code == Opcode.SIN else cos(cells[2][i]) if code == Opcode.COS
@@ -97,8 +100,14 @@ cdef inline vec error_function(vec x) noexcept nogil:
     for i in range(1, terms):
         factor *= i - terms
         total = total * square + splat(factor / (2 * (terms - i) - 1))
-    cdef vec far = splat(1) - splat(2) * normal_tail(absolute(x) * splat(1.4142135623730951))
-    return select(less(splat(0.75), square), copy_sign(far, x), x * total)
+    # log2(erfc(x)) on [0.866, 4], by least squares with the weight erfc(x) ** 0.9.
+    cdef const double* fit = [
+        2.748840198e-04, -4.319833433e-03, 3.180872428e-02, -1.494551932e-01,
+        -9.197588880e-01, -1.626627670e+00, -3.387143423e-04,
+    ]
+    cdef vec tail = (quick_power(polynomial(at_most(absolute(x), splat(4)), fit, 7), 1) if REAL_BYTES == 4
+                     else splat(2) * normal_tail(absolute(x) * splat(1.4142135623730951)))
+    return select(less(splat(0.75), square), copy_sign(splat(1) - tail, x), x * total)
 
 
 cdef inline vec arithmetic_of(int code, vec x, vec operand, double alpha) noexcept nogil:

@@ -76,7 +76,9 @@ class Padder(Mover):
             (before, after), size = op.pads[axis], x.shape[axis]
             if cell is None:
                 _extend(program, whole.sliced(axis, before, size + after), axis, size, op.mode, dtype)
-                _extend(program, _reversed(whole.sliced(axis, 0, before + size), axis), axis, size, op.mode, dtype)
+                _extend(
+                    program, _reversed(whole.sliced(axis, 0, before + size), axis), axis, size, op.mode, dtype
+                )
             else:
                 sweep(program, cell, whole.sliced(axis, 0, before), dtype)
                 sweep(program, cell, whole.sliced(axis, before + size, after), dtype)
@@ -136,7 +138,9 @@ class Counter(Mover):
     def lower(self, node: Node, plan: MovePlan, program: Builder) -> None:
         op, (y,) = cast(Arange, node.op), node.outputs
         assert not node.post
-        target = y if y.spec.is_c_contiguous and y.spec.aligned else Value.new(TensorSpec.dense(y.shape, INT64))
+        target = (
+            y if y.spec.is_c_contiguous and y.spec.aligned else Value.new(TensorSpec.dense(y.shape, INT64))
+        )
         program.step(indexing.counter(op.start, op.step, op.size), [target])
         if target is not y:
             sweep(program, target, y, plan.problem.dtype)
