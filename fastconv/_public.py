@@ -2,7 +2,7 @@
 
 import fastconv.ops as ops
 
-# PORT from fastconv._api import conv_vjp as _conv_vjp  # noqa: F401
+from fastconv._api import conv_vjp as _conv_vjp  # noqa: F401
 #
 from fastconv._api.batch_norm import fold_batch_norm
 
@@ -11,8 +11,7 @@ from fastconv._api.batch_norm import fold_batch_norm
 from fastconv._api.conv import conv, conv_transpose
 from fastconv._api.explain import explain, tune
 
-# PORT from fastconv._api.gradients import conv_backward_data, conv_backward_weights
-#
+from fastconv._api.gradients import conv_backward_data, conv_backward_weights
 from fastconv._api.info import show_config
 from fastconv._api.layers import Conv, ConvTranspose
 from fastconv._api.vjp import vjp

@@ -1,118 +1,54 @@
 """`conv_backward_data` and `conv_backward_weights`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
-import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._api.call import Call, Described, result_type
-from fastconv._api.conv import run_once
-from fastconv._api.dispatch import Request, cuda_calls, described_by
-from fastconv._api.exactness import check_exact, could_round, largest
-from fastconv._api.inputs import Array, arithmetic_type, as_array, is_float
-from fastconv._core.cache import BoundedCache
-from fastconv._core.device import on_device
-from fastconv._graph.ops.geometry import Geometry, Options
+from fastconv._api.explain import explainable
+from fastconv._api.inputs import as_out, as_real_operand
+from fastconv._core.dtypes import Array
+from fastconv._core.sizes import LIMIT
+from fastconv._graph.graph import Graph
+from fastconv._graph.ops.conv_grad import BackwardData, BackwardWeights, data_gradient, weight_gradients
+from fastconv._graph.ops.geometry import Options
 from fastconv._graph.ops.window import Padding, PerAxis, shape_argument
-from fastconv._kernels.runtime.arrays import Allocator, fingerprint
-from fastconv._planner import circumstances, plan_for
+from fastconv._graph.values import Value
+from fastconv._kernels.runtime.frame import Shape
+from fastconv._planner.cache import compiled
+
+_SHARED = (
+    "stride",
+    "padding",
+    "dilation",
+    "groups",
+    "padding_mode",
+    "channels_last",
+    "dtype",
+    "method",
+    "workers",
+)
 
 
-def _geometry(x_shape: tuple[int, ...], name: str, dy: Array, options: Options) -> Geometry:
-    geometry = options.geometry(x_shape, name)
-    if dy.shape != (expected := geometry.frame.shape(geometry.y)):
-        raise ValueError(
-            f"dy has shape {dy.shape} but {name} {x_shape} and w {options.w_shape} give a result of shape "
-            f"{expected}; pass the options of the forward call"
-        )
-    return geometry
+def _shape(name: str, value: Any) -> tuple[int, ...]:
+    if type(value) is not tuple or set(map(type, value)) != {int} or min(value) < 0:
+        value = shape_argument(name, value)
+    return Shape(value) if max(value, default=0) < LIMIT else value
 
 
-def describe_data(
-    dy: ArrayLike,
-    w: ArrayLike,
-    x_shape: Sequence[int],
-    *,
-    dtype: DTypeLike | None = None,
-    out: Array | None = None,
-    method: str = "auto",
-    workers: int | None = None,
-    **options: Any,
-) -> Described:
-    dy, w = as_array("dy", dy), as_array("w", w)
-    geometry = _geometry(shape_argument("x_shape", x_shape), "x_shape", dy, Options.of(w.shape, **options))
-    return Described.of(geometry.adjoint(), dy, w.dtype, dtype, out, method, workers)
+@compiled
+def _data(graph: Graph, dy: Value, w: Value, x_shape: tuple[int, ...], **options: Any) -> Value:
+    op = options.pop("dtype"), options.pop("method"), options.pop("workers")
+    return data_gradient(graph, BackwardData(Options.of(w.shape, **options), x_shape, *op), dy, w, graph.out)
 
 
-def describe_weights(
-    x: ArrayLike,
-    dy: ArrayLike,
-    w_shape: Sequence[int],
-    *,
-    dtype: DTypeLike | None = None,
-    method: str = "auto",
-    workers: int | None = None,
-    **options: Any,
-) -> Described:
-    x, dy = as_array("x", x), as_array("dy", dy)
-    geometry = _geometry(x.shape, "x", dy, Options.of(shape_argument("w_shape", w_shape), **options))
-    result = result_type(dtype, None, x.dtype, dy.dtype)
-    arithmetic = arithmetic_type(result, x.dtype, dy.dtype, is_chosen=dtype is not None)
-    problem = geometry.problem._replace(
-        kind="weights",
-        dtype=arithmetic,
-        x_order=geometry.frame.order(x, arithmetic),
-        y_order=geometry.frame.order(dy, arithmetic),
-        exact=not is_float(x.dtype),
-    )
-    return Described(geometry, result, Request(problem, method, workers), problem)
+@compiled
+def _weights(graph: Graph, x: Value, dy: Value, w_shape: tuple[int, ...], **options: Any) -> Sequence[Value]:
+    op = options.pop("dtype"), options.pop("method"), options.pop("workers")
+    return weight_gradients(graph, BackwardWeights(Options.of(w_shape, **options), *op), x, dy)
 
 
-class _WeightsCall:
-    """A checked and planned weight gradient. It keeps no array."""
-
-    def __init__(self, described: Described, w_shape: tuple[int, ...]) -> None:
-        self._described, self._axes = described, described.geometry.frame.axes
-        self._dw, self._dbias = Allocator(w_shape, described.dtype), Allocator(w_shape[:1], described.dtype)
-        self._five = (*w_shape[:2], *described.problem.kernel)
-        self._dw()  # a result that cannot be allocated must fail before it is planned
-        self._plan = described.request.plan()
-
-    def __call__(self, x: Array, dy: Array) -> tuple[Array, Array]:
-        dw, dbias = self._dw(), self._dbias()
-        if dy.size and could_round(x.dtype, dw.dtype) and (dy.dtype.kind in "iub" or dw.itemsize == 8):
-            total = largest(dy) * (dy.size // len(dbias))
-            check_exact(x, dw.dtype, total, total)
-        if self._described.geometry.is_empty:
-            dw[...] = dbias[...] = 0
-            if dy.size:  # only the bias met dy
-                frame, _, y, _ = self._described.geometry
-                dbias = channel_sums(dy, len(y.sizes), frame.channels_last, dtype=dbias.dtype)
-            return dw, dbias
-        dw_view, dbias_view = dw.reshape(self._five), dbias.reshape(-1, 1, 1, 1, 1)
-        self._plan._routine(x, dy, self._axes, dw_view, dbias_view)
-        if not self._plan._solver.direct and not np.isfinite(dw).all():
-            # A transform spreads a NaN or an infinity over taps that never met it.
-            problem, _, workers = self._described.request
-            plan_for(problem, "direct", workers)._routine(x, dy, self._axes, dw_view, dbias_view)
-        return dw, dbias
-
-
-def channel_sums(dy: Array, rank: int, channels_last: bool, **options: Any) -> Array:
-    """The bias gradient alone: that of a 1x1 layer on one channel of zeros."""
-    shape, axis = list(dy.shape), -1 if channels_last else -1 - rank
-    channels, shape[axis] = shape[axis], 1
-    zeros = np.broadcast_to(np.zeros((), dy.dtype), shape)
-    w_shape = (channels, 1, *(1,) * rank)
-    return conv_backward_weights(zeros, dy, w_shape, channels_last=channels_last, **options)[1]
-
-
-_data_calls: BoundedCache[Hashable, Call] = BoundedCache(256)
-_weights_calls: BoundedCache[Hashable, _WeightsCall] = BoundedCache(256)
-
-
-@described_by(describe_data)
+@explainable
 def conv_backward_data(
     dy: ArrayLike,
     w: ArrayLike,
@@ -155,30 +91,12 @@ def conv_backward_data(
     >>> fc.conv_backward_data([[1.0, 2]], [[[1.0, 10]]], (1, 3))
     array([[ 1., 12., 20.]])
     """
-    options: dict[str, Any] = {
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-        "padding_mode": padding_mode,
-        "channels_last": channels_last,
-        "dtype": dtype,
-        "method": method,
-        "workers": workers,
-    }
-    if type(dy) is not np.ndarray and on_device(dy):
-        return cast(Array, cuda_calls().backward_data(dy, w, x_shape, out, options))
-    dy, w = as_array("dy", dy), as_array("w", w)
-    key = fingerprint(dy, w, x_shape, out, *options.values()), circumstances()
-    call = _data_calls.get(key)
-    if call is None:
-        call = Call(describe_data(dy, w, x_shape, out=out, **options))
-        if key[0] is not None:
-            _data_calls.keep(key, call)
-    return run_once(call, dy, w, None, None, out)
+    values = stride, padding, dilation, groups, padding_mode, channels_last, dtype, method, workers
+    arguments = as_real_operand("dy", dy), as_real_operand("w", w), _shape("x_shape", x_shape)
+    return cast(Array, _data.run(arguments, as_out(out), dict(zip(_SHARED, values, strict=True))))
 
 
-@described_by(describe_weights)
+@explainable
 def conv_backward_weights(
     x: ArrayLike,
     dy: ArrayLike,
@@ -225,24 +143,6 @@ def conv_backward_weights(
     >>> fc.conv_backward_weights([[1.0, 2, 3]], [[1.0, 10]], (1, 1, 2))
     (array([[[21., 32.]]]), array([11.]))
     """
-    options: dict[str, Any] = {
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-        "padding_mode": padding_mode,
-        "channels_last": channels_last,
-        "dtype": dtype,
-        "method": method,
-        "workers": workers,
-    }
-    if type(x) is not np.ndarray and on_device(x):
-        return cast("tuple[Array, Array]", cuda_calls().backward_weights(x, dy, w_shape, options))
-    x, dy = as_array("x", x), as_array("dy", dy)
-    key = fingerprint(x, dy, w_shape, *options.values()), circumstances()
-    call = _weights_calls.get(key)
-    if call is None:
-        call = _WeightsCall(describe_weights(x, dy, w_shape, **options), shape_argument("w_shape", w_shape))
-        if key[0] is not None:
-            _weights_calls.keep(key, call)
-    return call(x, dy)
+    values = stride, padding, dilation, groups, padding_mode, channels_last, dtype, method, workers
+    arguments = as_real_operand("x", x), as_real_operand("dy", dy), _shape("w_shape", w_shape)
+    return cast("tuple[Array, Array]", _weights.run(arguments, None, dict(zip(_SHARED, values, strict=True))))

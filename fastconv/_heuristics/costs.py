@@ -103,6 +103,7 @@ FFT_FAR_BYTES_PER_CYCLE = 2.3  #: of those that do not fit L2
 FFT_LARGE_ITEM_FACTOR = 1.15  #: an item whose buffers are far larger than L2
 
 # Weight gradients
+GRAD_SCALAR_TERM = 4  #: one product of the solver without workspace
 
 # Dot products of 8- and 16-bit terms
 DELIVERY = 3.5  #: scaling, rounding and storing one vector of sums

@@ -52,8 +52,6 @@ def nominal_forward(problem: ConvProblem) -> ConvProblem:
 
 def nominal_transposed(problem: ConvProblem) -> ConvProblem:
     """It is longer by whole strides, so it has the same stride phases, each longer by as much as its x."""
-    if problem.mode != "zeros":
-        return fixed(problem)
     sizes, outputs = [], []
     for size, output, stride in zip(problem.size, problem.output, fixed(problem.stride), strict=True):
         cells = ceil_div(output, stride)

@@ -30,10 +30,15 @@ def _lower_node(node: Node, program: Builder) -> None:
     candidates, choice = choose(node)
     log_plan(node)
     program.machine = with_threads(candidates.machine, threads)
+    family = candidates.target.family(candidates.problem)
     if node.is_empty:
-        candidates.target.family(candidates.problem).lower_empty(node, program)
-    else:
-        choice.solver.lower(node, candidates.planned(choice, threads), program)
+        family.lower_empty(node, program)
+        return
+    choice.solver.lower(node, candidates.planned(choice, threads), program)
+    if family.is_spoiled and not choice.solver.direct:
+        candidates, choice = choose(node, direct=True)
+        with program.when(family.is_spoiled(node, program)):
+            choice.solver.lower(node, candidates.planned(choice, threads), program)
 
 
 def lower(graph: Graph) -> Program:

@@ -117,10 +117,10 @@ def _suits(node: Node, candidates: Candidates, choice: Choice) -> bool:
     return w.memory.verdicts[key]
 
 
-def choose(node: Node) -> tuple[Candidates, Choice]:
+def choose(node: Node, direct: bool = False) -> tuple[Candidates, Choice]:
     """The winner of a search for these very sizes; or else the default of their size class."""
     target, problem, method = target_of(node)
-    candidates, choice = _choose(problem, target, method)
+    candidates, choice = _choose(problem, target, "direct" if direct else method)
     if method == "auto" and not choice.solver.direct and not _suits(node, candidates, choice):
         return _choose(problem, target, "direct")
     return candidates, choice

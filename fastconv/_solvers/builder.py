@@ -71,6 +71,7 @@ class Builder:
         self._steps: list[Step] = []
         self._threads = 1
         self._condition: tuple[Value, bool] | None = None
+        self._packs: dict[Hashable, Value] | None = None
 
     @classmethod
     def alone(cls, machine: Machine, flush_denormals: bool) -> "Builder":
@@ -143,9 +144,11 @@ class Builder:
         result. Otherwise they run in every call.
         """
         if not all(source.is_constant for source in sources):
-            target = self.temporary(size)
-            fill(self, target)
-            return target
+            packs, key = ({}, None) if self._packs is None else (self._packs, (key, *sources))
+            if key not in packs:
+                packs[key] = self.temporary(size)
+                fill(self, packs[key])
+            return packs[key]
         kept = sources[0].memory.derived
         key = (key, self.machine.isa, self.flush_denormals, *(source.identity for source in sources))
         array = kept.get(key)
@@ -155,6 +158,13 @@ class Builder:
             once.finish()()
             kept[key] = array
         return Value.of(array)
+
+    @contextmanager
+    def sharing_packs(self) -> Iterator[None]:
+        """Within the block, what is not a constant is packed only once too. So it must not change."""
+        self._packs = {}
+        yield
+        self._packs = None
 
     def nested(self, lower: Callable[..., None]) -> Compiled:
         """For host steps: a function whose programs ``lower(builder, *arguments, out, **options)`` makes."""

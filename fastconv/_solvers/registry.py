@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from fastconv._core.sizes import fixed
 from fastconv._graph.graph import Node
+from fastconv._graph.values import Value
 from fastconv._heuristics import size_classes
 from fastconv._heuristics.nn import elementwise, pool
 from fastconv._solvers.builder import Builder
@@ -14,6 +15,12 @@ from fastconv._solvers.conv.depthwise import DepthwiseChannels, DepthwiseWidth
 from fastconv._solvers.conv.no_workspace import NoWorkspace
 from fastconv._solvers.conv.scatter import DenseScatter
 from fastconv._solvers.conv.winograd import Winograd
+from fastconv._solvers.conv_grad.dense import Strips, Tiles
+from fastconv._solvers.conv_grad.depthwise import DepthwiseChannelsWeights, DepthwiseWidthWeights
+from fastconv._solvers.conv_grad.no_workspace import NoWorkspaceWeights
+from fastconv._solvers.conv_grad.padding import PadGradient
+from fastconv._solvers.conv_grad.partials import fill_with_zeros, is_spoiled
+from fastconv._solvers.conv_grad.winograd import WinogradWeights
 from fastconv._solvers.fft.solver import Fft
 from fastconv._solvers.int8.conv import BFLOAT16_DENSE, INTEGER_SOLVERS
 from fastconv._solvers.int8.tables import fill_with_real_bias
@@ -33,6 +40,8 @@ class Family(NamedTuple):
     #: Takes the solver's place where a node has nothing to sum. By default there is nothing to write either.
     lower_empty: Callable[[Node, Builder], None] = lambda node, program: None
     is_tunable: bool = False
+    #: Adds the steps that set an int32 if a direct solver must redo the work of one that is not.
+    is_spoiled: Callable[[Node, Builder], Value] | None = None
 
     @property
     def methods(self) -> list[str]:
@@ -51,14 +60,23 @@ _FORWARD: list[SomeSolver] = [
     NoWorkspace(),
     BFLOAT16_DENSE,
 ]
-# PORT conv_grad: padding modes other than zeros
-_TRANSPOSED = [Transposed(solver) if isinstance(solver, BoxedSolver) else solver for solver in _FORWARD]
+_TRANSPOSED = [PadGradient(Transposed(own) if isinstance(own, BoxedSolver) else own) for own in _FORWARD]
+_WEIGHTS: list[SomeSolver] = [
+    Strips(),
+    Tiles(),
+    DepthwiseChannelsWeights(),
+    DepthwiseWidthWeights(),
+    # PORT fft: the weight gradient
+    WinogradWeights(4),
+    WinogradWeights(2),
+    NoWorkspaceWeights(),
+]
 _POOLS: list[SomeSolver] = [PoolChannels(), PoolWidth(), PoolPieces()]
 
 FAMILIES: dict[str, Family] = {
     "forward": Family(_FORWARD, size_classes.nominal_forward, fill_with_bias, is_tunable=True),
     "transposed": Family(_TRANSPOSED, size_classes.nominal_transposed, fill_with_bias, is_tunable=True),
-    # PORT conv_grad: weights
+    "weights": Family(_WEIGHTS, size_classes.nominal_forward, fill_with_zeros, True, is_spoiled),
     "pointwise": Family([Pointwise()], elementwise.nominal),
     "integer": Family(INTEGER_SOLVERS, size_classes.nominal_integer, fill_with_real_bias, is_tunable=True),
     #

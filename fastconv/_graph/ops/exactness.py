@@ -87,3 +87,9 @@ def check_sums(
 ) -> None:
     """`check_exact` for a convolution in which one weight adds to one output at most `repeats` times."""
     check_exact(x, result, _gain(w, transposed, result) * repeats, largest(bias), post)
+
+
+def check_weight_sums(result: DType, channels: int, x: Array, dy: Array) -> None:
+    """`check_exact` for the gradients of the weights and the bias of so many output channels."""
+    total = largest(dy) * (dy.size // channels)
+    check_exact(x, result, total, total)

@@ -256,10 +256,14 @@ class WinogradShares(ShareTiling):
             return max(transformed, cells * inputs) * problem.itemsize
 
         planes = min(problem.output[0], max(1, 2 * (problem.span(0) - 1)))
-        band = fit_band(problem, config.partials, size_of, config.band_kb << 10, (1, planes, *grid.unit))
+        self.band_unit = (1, planes, *grid.unit)
+        band = fit_band(problem, config.partials, size_of, config.band_kb << 10, self.band_unit)
         super().__init__(problem, machine, band, config.partials)
         self.tiles, self.input_tiles, self.cells = grid.counts(*band)
         self.unit, self.share = (1, 1, lanes, lanes, 1), (1, inputs, outputs)
+
+    def cells_read(self, problem: ConvProblem) -> Triple:
+        return cells_read(problem)
 
     def steps(self, box: Box) -> tuple[int, int, int, int]:
         """The pitch of x, and the steps between two points of x, of dy and of the sums."""

@@ -89,7 +89,7 @@ class VectorShares(ShareTiling):
             return machine.vector_bytes * ((cells + prod(band)) * vectors + self.spreads * cells * inputs)
 
         budget = config.band_kb * 3 << 9 if self.in_place else _budget(config, machine)
-        unit = (1, 1, 1, min(problem.output[2], 64) if self.in_place else 1)
+        self.band_unit = unit = (1, 1, 1, min(problem.output[2], 64) if self.in_place else 1)
         band = fit_band(problem, config.partials, size, budget, unit)
         band = band._replace(width=even_block(band.width, MOST_LANE_PIXELS))
         super().__init__(problem, machine, band, config.partials)
@@ -148,7 +148,7 @@ class PlaneShares(ShareTiling):
             elements = staged_cells(reach.planar(band[1:]), *band) * problem.group_inputs
             return (elements + prod(band) * problem.group_outputs) * config.channels * problem.itemsize
 
-        unit = (1, 1, 1, machine.lanes(problem.itemsize))
+        self.band_unit = unit = (1, 1, 1, machine.lanes(problem.itemsize))
         most_pixels = MOST_LANE_PIXELS * problem.output[2] // ceil_div(problem.output[2], unit[3])
         band = fit_band(problem, config.partials, size, _budget(config, machine), unit, most_pixels)
         super().__init__(problem, machine, band, config.partials)

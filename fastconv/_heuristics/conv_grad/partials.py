@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
+from fastconv._core.sizes import lesser
 from fastconv._heuristics.boxes import Box, Partition, Tiling
 from fastconv._heuristics.partition import ENOUGH_ROUNDS
 from fastconv._heuristics.staging import Runs, Window, reach_of, window_of
-from fastconv._heuristics.threads import ceil_div, even_block, round_up
+from fastconv._heuristics.threads import CACHE_LINE, ceil_div, even_block, round_up
 
 MOST_PARTIALS = 16
 #: Zeroing, storing and adding up one element of one partial.
@@ -103,6 +104,8 @@ class ShareTiling(Tiling):
     share: tuple[int, int, int]
     #: Ever smaller values for `unit`, which fill the register tile less well.
     thin_units: tuple[tuple[int, ...], ...] = ()
+    #: Bands are best multiples of this.
+    band_unit: Sequence[int] = (1, 1, 1, 1)
 
     def __init__(self, problem: ConvProblem, machine: Machine, band: Band, partials: int) -> None:
         super().__init__(problem, machine)
@@ -124,6 +127,17 @@ class ShareTiling(Tiling):
 
     @abstractmethod
     def band_cycles(self, box: Box) -> float: ...
+
+    def sums_bytes(self, box: Box) -> int:
+        return round_up(self.elements(box) * self.itemsize, CACHE_LINE)
+
+    def band_of(self, problem: ConvProblem) -> list[int]:
+        """For a problem of this one's size class: no larger, and with no more bands along any axis."""
+        axes = zip(whole_band(problem), whole_band(self.problem), self.band, self.band_unit, strict=True)
+        return [
+            lesser(band, round_up(ceil_div(size, ceil_div(most, band)), unit))
+            for size, most, band, unit in axes
+        ]
 
     def footprint(self, box: Box) -> int:
         return self.layout(box).scratch_bytes + self.elements(box) * self.itemsize

@@ -1,57 +1,21 @@
 # variants: float32 float64
 """Convolution, one run of one output row at a time, with nothing but the stack."""
 
+from fastconv._kernels.conv.row_runs cimport RUN, GroupChannels, count_runs, read_tap, run_of
 from fastconv._kernels.primitives.copy cimport planar
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.boxes cimport Call
 from fastconv._kernels.runtime.partition cimport box_kernel
-from fastconv._kernels.runtime.tensor cimport AXES, CHANNEL, DEPTH, WIDTH, Box, Tensor, ceil_div, pixels_in
-from fastconv._kernels.runtime.window cimport Window, count_taps
+from fastconv._kernels.runtime.tensor cimport CHANNEL, WIDTH, Box, Tensor
+from fastconv._kernels.runtime.window cimport count_taps
 from fastconv._kernels.simd cimport real
 
 cdef Primitives primitives = primitives_of(__name__)
-cdef real ZERO = 0
-
-cdef enum:
-    RUN = 256
-
-cdef struct Job:
-    Py_ssize_t in_channels, out_channels  # of one group
-
-
-cdef inline Py_ssize_t count_runs(const Box* box) noexcept nogil:
-    return pixels_in(box) // box.count[WIDTH] * box.count[CHANNEL] * ceil_div(box.count[WIDTH], RUN)
-
-
-cdef Box run_of(const Box* box, Py_ssize_t index) noexcept nogil:
-    """One of the runs that a box is made of."""
-    cdef Box run
-    cdef Py_ssize_t runs = ceil_div(box.count[WIDTH], RUN), first = index % runs * RUN
-    cdef int axis
-    run.start[WIDTH], run.count[WIDTH] = box.start[WIDTH] + first, min(RUN, box.count[WIDTH] - first)
-    index //= runs
-    for axis in range(AXES - 1):
-        run.start[axis], run.count[axis] = box.start[axis] + index % box.count[axis], 1
-        index //= box.count[axis]
-    return run
-
-
-cdef void read_tap(real* values, const Tensor* x, const Window* window, const Box* run, Py_ssize_t channel,
-                   Py_ssize_t tap) noexcept nogil:
-    """What one tap of one channel meets for each output of a run."""
-    cdef Box region = run[0]
-    cdef int i
-    region.start[CHANNEL] = channel
-    for i in range(2, -1, -1):
-        region.start[DEPTH + i] = (run.start[DEPTH + i] * window.axis[i].stride - window.axis[i].pad
-                                   + tap % window.axis[i].kernel * window.axis[i].dilation)
-        tap //= window.axis[i].kernel
-    primitives.stage(values, x, window, &region, &ZERO)
 
 
 cdef void forward_block(const Call* call, const Box* box, char* scratch) noexcept nogil:
     """Weights are [output channel, channel, tap]."""
-    cdef const Job* job = <const Job*>call.job
+    cdef const GroupChannels* job = <const GroupChannels*>call.job
     cdef real values[RUN]
     cdef double sums[RUN]
     cdef Py_ssize_t taps = count_taps(call.window), terms = job.in_channels * taps, index, term, first, i
@@ -65,7 +29,7 @@ cdef void forward_block(const Call* call, const Box* box, char* scratch) noexcep
         for i in range(run.count[WIDTH]):
             sums[i] = 0 if call.bias == NULL else (<const real*>call.bias)[run.start[CHANNEL]]
         for term in range(terms):
-            read_tap(values, &call.x, call.window, &run, first + term // taps, term % taps)
+            read_tap(primitives.stage, values, &call.x, call.window, &run, first + term // taps, term % taps)
             for i in range(run.count[WIDTH]):
                 sums[i] += w[term] * values[i]
         for i in range(run.count[WIDTH]):
@@ -74,5 +38,5 @@ cdef void forward_block(const Call* call, const Box* box, char* scratch) noexcep
         primitives.epilogue(call, &run, &result, 0)
 
 
-def forward(Job job):
-    return box_kernel(forward_block, &job, sizeof(Job))
+def forward(GroupChannels job):
+    return box_kernel(forward_block, &job, sizeof(GroupChannels))

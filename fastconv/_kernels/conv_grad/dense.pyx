@@ -1,7 +1,9 @@
 # variants: float32 float64
 """The weight gradient on the GEMM tile, which sums over pixels. Lanes run along output or input channels."""
 
-from fastconv._kernels.conv_grad.partials cimport Pass, Share, add_columns, biases_of, list_lines, sums_tensor, weights_of
+from fastconv._kernels.conv_grad.partials cimport (
+    Pass, Share, add_columns, biases_of, list_lines, share_kernel_in, sums_tensor, weights_of,
+)
 from fastconv._kernels.primitives.copy cimport channels_last
 from fastconv._kernels.primitives.gemm cimport Product, clear_product, multiply_in_passes
 from fastconv._kernels.primitives.prefetch cimport Ahead
@@ -13,7 +15,7 @@ from fastconv._kernels.simd cimport LANES, real
 cdef Primitives primitives = primitives_of(__name__)
 cdef real ZERO = 0
 
-cdef struct Job:
+cdef struct GemmParams:
     bint input_lanes
     Py_ssize_t panel                   # columns of a tile
     Py_ssize_t pass_pixels             # terms of each sum in one pass, so that a panel stays in L1
@@ -24,7 +26,7 @@ cdef struct Job:
 cdef void output_lanes(const Pass* p, const Share* share, Product* product, Py_ssize_t* tables,
                        real* sums) noexcept nogil:
     """Sums are [input, tap, output]. A tile's rows are neighbours in the staged input."""
-    cdef const Job* job = <const Job*>p.job
+    cdef const GemmParams* job = <const GemmParams*>p.job
     cdef Py_ssize_t taps = list_taps(&p.window, p.window.axis[2].kernel, tables), tap, channel, row
     cdef Py_ssize_t* a_rows = tables + taps
     cdef Py_ssize_t* c_rows = a_rows + taps * share.inputs
@@ -41,7 +43,7 @@ cdef void output_lanes(const Pass* p, const Share* share, Product* product, Py_s
 cdef void input_lanes(const Pass* p, const Share* share, const Product* swapped, Py_ssize_t* tables,
                       real* sums) noexcept nogil:
     """Sums are [output, tap, input]. Where a kernel row's taps lie side by side, they make one wider product."""
-    cdef const Job* job = <const Job*>p.job
+    cdef const GemmParams* job = <const GemmParams*>p.job
     cdef Py_ssize_t width = p.window.axis[2].kernel
     cdef bint joined = p.window.axis[2].segments == 1 and tap_offset(&p.window.axis[2], 1) == share.inputs
     cdef Product product = swapped[0]
@@ -57,7 +59,7 @@ cdef void input_lanes(const Pass* p, const Share* share, const Product* swapped,
 
 cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* sums, Ahead* next_band,
                      char* scratch) noexcept nogil:
-    cdef const Job* job = <const Job*>p.job
+    cdef const GemmParams* job = <const GemmParams*>p.job
     cdef Py_ssize_t* x_lines = <Py_ssize_t*>(scratch + job.tables)
     cdef Py_ssize_t lines = list_lines(&p.window, band, x_lines), pixels = pixels_in(band), group, i
     cdef Py_ssize_t* dy_lines = x_lines + lines
@@ -92,7 +94,7 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* s
 
 
 cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scratch) noexcept nogil:
-    cdef const Job* job = <const Job*>p.job
+    cdef const GemmParams* job = <const GemmParams*>p.job
     cdef Py_ssize_t biases = round_up(share.outputs, LANES), taps = count_taps(&p.window), group, output
     cdef Tensor source, target
     cdef Box box
@@ -112,5 +114,10 @@ cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scr
         sums += job.group_elements
 
 
-def kernel(Job job):
-    return <size_t>accumulate, <size_t>deliver, (<char*>&job)[:sizeof(Job)]
+def fill(capsule):
+    table = share_kernel_in(capsule)
+    table.accumulate, table.deliver = accumulate, deliver
+
+
+def job_of(GemmParams job):
+    return (<char*>&job)[:sizeof(GemmParams)]

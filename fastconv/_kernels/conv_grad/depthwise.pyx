@@ -2,7 +2,7 @@
 """The weight gradient of depthwise layers and small groups, with lanes along channels."""
 
 from fastconv._kernels.conv.groups cimport Groups, spread_groups
-from fastconv._kernels.conv_grad.partials cimport Pass, Share, biases_of, sums_tensor, weights_of
+from fastconv._kernels.conv_grad.partials cimport Pass, Share, biases_of, share_kernel_in, sums_tensor, weights_of
 from fastconv._kernels.primitives.copy cimport channels_last, constant, elements, staged_tensor, window_over
 from fastconv._kernels.primitives.prefetch cimport Ahead
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
@@ -23,7 +23,7 @@ cdef enum:
     MOST_TAPS = 7  # in a row of a tile
     MOST_LANE_PIXELS = 1024  # in one chain of additions. No band is wider.
 
-cdef struct Job:
+cdef struct VectorParams:
     Groups groups
     bint in_place   # x and dy are read where they are. The last vector is then moved back, to be whole.
     bint spreads    # x is spread over the lanes of dy. Else a group has the same lanes in both.
@@ -219,7 +219,7 @@ cdef void add_taps(const Band* band, real* sums, real* bias) noexcept nogil:
             left -= taps
 
 
-cdef inline Py_ssize_t moved_back(const Job* job, Py_ssize_t first) noexcept nogil:
+cdef inline Py_ssize_t moved_back(const VectorParams* job, Py_ssize_t first) noexcept nogil:
     """How far before channel `first` its vector starts."""
     return max(0, first + LANES - job.groups.channels) if job.in_place else 0
 
@@ -230,7 +230,7 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* outputs, real
 
     A turn has one input of each group if x is spread, and else one output.
     """
-    cdef const Job* job = <const Job*>p.job
+    cdef const VectorParams* job = <const VectorParams*>p.job
     cdef const Groups* groups = &job.groups
     cdef Py_ssize_t end = share.output + share.outputs, turns = groups.in_channels, taps = count_taps(&p.window)
     cdef Py_ssize_t vector, turn, first, offset
@@ -292,7 +292,7 @@ cdef void deliver_turned(const Pass* p, const real* sums, Py_ssize_t first, Py_s
 
 
 cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scratch) noexcept nogil:
-    cdef const Job* job = <const Job*>p.job
+    cdef const VectorParams* job = <const VectorParams*>p.job
     cdef Py_ssize_t taps = count_taps(&p.window), vector, first, channels
     cdef const real* own
     cdef Tensor source, target
@@ -311,5 +311,10 @@ cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scr
             primitives.copy(&target, &source, box.count)
 
 
-def kernel(Job job):
-    return <size_t>accumulate, <size_t>deliver, (<char*>&job)[:sizeof(Job)]
+def fill(capsule):
+    table = share_kernel_in(capsule)
+    table.accumulate, table.deliver = accumulate, deliver
+
+
+def job_of(VectorParams job):
+    return (<char*>&job)[:sizeof(VectorParams)]

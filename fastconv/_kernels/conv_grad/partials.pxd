@@ -2,6 +2,7 @@
 
 from fastconv._kernels.primitives.copy cimport constant
 from fastconv._kernels.primitives.prefetch cimport Ahead
+from fastconv._kernels.runtime.linking cimport table_in
 from fastconv._kernels.runtime.tensor cimport BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, list_pixels
 from fastconv._kernels.runtime.window cimport Window, output_step
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, splat, store, vec
@@ -11,6 +12,8 @@ cdef struct Pass:
     Tensor dw     # its batch axis has the output channels
     Tensor dbias  # likewise
     Py_ssize_t in_channels, out_channels  # of one group
+    const Py_ssize_t* pixels  # of dy along each axis, with 1 for its channels
+    const Py_ssize_t* band    # likewise, of the largest band
     const void* job
     Window window
 
@@ -23,6 +26,15 @@ ctypedef void (*accumulate_t)(const Pass* p, const Share* share, const Box* band
                               char* scratch) noexcept nogil
 # Write a share's finished sums to dw, and to dbias if it has the first input.
 ctypedef void (*deliver_t)(const Pass* p, const Share* share, const real* sums, char* scratch) noexcept nogil
+
+cdef struct ShareKernel:
+    # A module's `fill` sets it.
+    accumulate_t accumulate
+    deliver_t deliver
+
+
+cdef inline ShareKernel* share_kernel_in(object capsule) except NULL:
+    return <ShareKernel*>table_in(capsule, "ShareKernel")
 
 
 cdef inline Py_ssize_t list_lines(const Window* window, const Box* band, Py_ssize_t* offsets) noexcept nogil:

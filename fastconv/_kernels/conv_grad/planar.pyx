@@ -1,7 +1,9 @@
 # variants: float32 float64
 """The weight gradient of depthwise layers and small groups, with lanes along the width."""
 
-from fastconv._kernels.conv_grad.partials cimport Pass, Share, add_columns, biases_of, list_lines, sums_tensor, weights_of
+from fastconv._kernels.conv_grad.partials cimport (
+    Pass, Share, add_columns, biases_of, list_lines, share_kernel_in, sums_tensor, weights_of,
+)
 from fastconv._kernels.primitives.copy cimport planar
 from fastconv._kernels.primitives.prefetch cimport Ahead
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
@@ -15,9 +17,9 @@ cdef Primitives primitives = primitives_of(__name__)
 cdef real ZERO = 0
 
 cdef enum:
-    MAX_TAPS = 10
+    MAX_TAPS = 10  # of a tile
 
-cdef struct Job:
+cdef struct PlaneParams:
     Py_ssize_t staged, panels, tables  # byte offsets in scratch
 
 cdef struct Lines:
@@ -135,7 +137,7 @@ cdef real plane_sum(const real* values, Py_ssize_t count) noexcept nogil:
 cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* sums, Ahead* next_band,
                      char* scratch) noexcept nogil:
     """A share has whole groups. Each output channel's sums are [input, tap], then its bias."""
-    cdef const Job* job = <const Job*>p.job
+    cdef const PlaneParams* job = <const PlaneParams*>p.job
     cdef Box region = region_of(&p.window, band), outputs = band[0]
     cdef real* staged = <real*>(scratch + job.staged)
     region.start[CHANNEL], region.count[CHANNEL] = share.group * p.in_channels, share.groups * p.in_channels
@@ -170,5 +172,10 @@ cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scr
     primitives.copy(&target, &source, box.count)
 
 
-def kernel(Job job):
-    return <size_t>accumulate, <size_t>deliver, (<char*>&job)[:sizeof(Job)]
+def fill(capsule):
+    table = share_kernel_in(capsule)
+    table.accumulate, table.deliver = accumulate, deliver
+
+
+def job_of(PlaneParams job):
+    return (<char*>&job)[:sizeof(PlaneParams)]

@@ -3,13 +3,15 @@
 
 from libc.string cimport memset
 
-from fastconv._kernels.conv_grad.partials cimport Pass, Share, add_columns, biases_of, sums_tensor, weights_of
+from fastconv._kernels.conv_grad.partials cimport (
+    Pass, Share, add_columns, biases_of, share_kernel_in, sums_tensor, weights_of,
+)
 from fastconv._kernels.primitives.copy cimport channels_last, window_over
 from fastconv._kernels.primitives.gemm cimport Product, clear_product, multiply_in_passes
 from fastconv._kernels.primitives.prefetch cimport Ahead
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.tensor cimport (
-    AXES, BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, pixels_in, round_up,
+    BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, pixels_in, round_up,
 )
 from fastconv._kernels.runtime.window cimport ZEROS, Window, count_taps
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, real, store, vec
@@ -28,10 +30,8 @@ cdef Primitives primitives = primitives_of(__name__)
 cdef Winograd winograd = winograd_of(__name__, ("winograd/forward", "winograd/audit_loops"))
 cdef real ZERO = 0
 
-cdef struct Job:
+cdef struct GradientParams:
     Line lines[2]
-    Py_ssize_t pixels[AXES]  # of dy, with 1 for its channels
-    Py_ssize_t band[AXES]
     Py_ssize_t panel, pass_tiles
     Py_ssize_t x_pitch, x_point_step, dy_point_step
     Py_ssize_t sum_step        # between the sums of two points
@@ -42,7 +42,7 @@ cdef struct Job:
 cdef void transform_dy(const Pass* p, const Box* band, Py_ssize_t first, Py_ssize_t count, real* bias_sums,
                        char* scratch) noexcept nogil:
     """Bring `count` channels of dy to the points. Tiles that reach past the band are filled with zeros."""
-    cdef const Job* job = <const Job*>p.job
+    cdef const GradientParams* job = <const GradientParams*>p.job
     cdef Box region = whole_tiles(job.lines, band)
     cdef Py_ssize_t pitch = round_up(count, LANES)
     cdef real* staged = <real*>(scratch + job.staged)
@@ -62,7 +62,7 @@ cdef void transform_dy(const Pass* p, const Box* band, Py_ssize_t first, Py_ssiz
 
 cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* sums, Ahead* next_band,
                      char* scratch) noexcept nogil:
-    cdef const Job* job = <const Job*>p.job
+    cdef const GradientParams* job = <const GradientParams*>p.job
     cdef Input x
     x.region = input_cells(job.lines, &p.window, band)
     cdef Py_ssize_t points = count_points(job.lines), biases = round_up(share.outputs, LANES)
@@ -142,7 +142,7 @@ cdef void taps_of(const Grid* upright, const real* sums, real* taps, const real*
 
 cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scratch) noexcept nogil:
     """Scratch holds the taps of one vector's worth of inputs at a time."""
-    cdef const Job* job = <const Job*>p.job
+    cdef const GradientParams* job = <const GradientParams*>p.job
     cdef Py_ssize_t biases = round_up(share.outputs, LANES), taps = count_taps(&p.window)
     cdef Py_ssize_t plane = count_points(job.lines) * job.sum_step, parts = count_parts(job.lines)
     cdef Py_ssize_t group, i, first, term, at
@@ -155,7 +155,7 @@ cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scr
     cdef real gains[MOST_POINTS * MOST_POINTS]
     list_gains(job.lines, gains)
     cdef Audit audit
-    audit.lines, audit.pixels, audit.band = <Line*>job.lines, <Py_ssize_t*>job.pixels, <Py_ssize_t*>job.band
+    audit.lines, audit.pixels, audit.band = <Line*>job.lines, <Py_ssize_t*>p.pixels, <Py_ssize_t*>p.band
     audit.panel, audit.pass_pixels, audit.tables = job.panel, job.pass_tiles, <Py_ssize_t*>(scratch + job.tables)
     audit.staged, audit.dy = <real*>(scratch + job.staged), <real*>(scratch + job.dy_points)
     audit.work = block.bounds + LANES * biases
@@ -182,5 +182,10 @@ cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scr
         sums += job.group_elements
 
 
-def kernel(Job job):
-    return <size_t>accumulate, <size_t>deliver, (<char*>&job)[:sizeof(Job)]
+def fill(capsule):
+    table = share_kernel_in(capsule)
+    table.accumulate, table.deliver = accumulate, deliver
+
+
+def job_of(GradientParams job):
+    return (<char*>&job)[:sizeof(GradientParams)]

@@ -5,32 +5,26 @@ from typing import TypeVar
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics import bounds
-from fastconv._heuristics.boxes import Box, Layout
+from fastconv._heuristics.boxes import Box
 from fastconv._heuristics.conv_grad import dense as blocks
 from fastconv._heuristics.conv_grad.dense import GemmShares, StripConfig, Tile, TileConfig
 from fastconv._heuristics.conv_grad.partials import MOST_PARTIALS, Band, whole_band
-from fastconv._solvers.conv_grad.partials import PartialSolver, ShareKernel
+from fastconv._solvers.conv_grad.partials import PartialSolver
 from fastconv._solvers.neighbours import neighbours
-from fastconv._solvers.protocol import Target
 
 C = TypeVar("C")
 
 
-class GemmWeights(PartialSolver[C]):
-    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
-        return bounds.gemm_weights(problem, machine)
+class GemmWeights(PartialSolver[C, GemmShares]):
+    module = "conv_grad/dense"
 
-    def kernel(self, tiling: GemmShares, box: Box, layout: Layout, target: Target) -> ShareKernel:
-        job = {
+    def job(self, tiling: GemmShares, box: Box) -> dict[str, object]:
+        return {
             "input_lanes": tiling.tile.input_lanes,
             "panel": tiling.panel,
             "pass_pixels": tiling.pass_pixels,
             "group_elements": tiling.group_elements(box[2], box[3]),
         }
-        job.update(zip(("staged", "panels", "tables"), layout.offsets, strict=True))
-        kernel: ShareKernel = target.kernel("conv_grad/dense").kernel(job)
-        return kernel
 
 
 class Strips(GemmWeights[StripConfig]):
@@ -38,15 +32,9 @@ class Strips(GemmWeights[StripConfig]):
 
     name = "strips"
 
-    def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
-        return None
-
-    def default_config(self, problem: ConvProblem, machine: Machine) -> StripConfig:
-        return blocks.default_strips(problem, machine)
-
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[StripConfig]:
-        default, lanes = self.default_config(problem, machine), machine.lanes(problem.itemsize)
-        widths = [vectors * lanes for vectors in (4, 3, 2, 1, 0)]
+        yield (default := blocks.default_strips(problem, machine))
+        widths = [vectors * machine.lanes(problem.itemsize) for vectors in (4, 3, 2, 1, 0)]
         for config in neighbours(default, tile_outputs=widths):
             if blocks.strips_fault(problem, config, machine) is None:
                 yield config
@@ -68,17 +56,15 @@ class Tiles(GemmWeights[TileConfig]):
 
     name = "tiles"
 
-    def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
+    def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
         return (
             None if problem.stride == (1, 1, 1) else f"needs stride 1, got {problem.spatial(problem.stride)}"
         )
 
-    def default_config(self, problem: ConvProblem, machine: Machine) -> TileConfig:
-        return blocks.default_tiles(problem, machine)
-
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[TileConfig]:
+        yield (default := blocks.default_tiles(problem, machine))
         most = (problem.group_inputs, problem.group_outputs, *whole_band(problem), MOST_PARTIALS)
-        for config in neighbours(self.default_config(problem, machine)):
+        for config in neighbours(default):
             if all(map(int.__le__, config, most)):
                 yield config
 

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics import bounds
-from fastconv._heuristics.boxes import Box, Layout
+from fastconv._heuristics.boxes import Box
 from fastconv._heuristics.conv_grad.depthwise import (
     PlaneShares,
     ShareConfig,
@@ -16,48 +15,43 @@ from fastconv._heuristics.conv_grad.depthwise import (
 )
 from fastconv._heuristics.conv_grad.partials import MOST_PARTIALS
 from fastconv._solvers.conv.depthwise import small_group_fault
-from fastconv._solvers.conv_grad.partials import PartialSolver, ShareKernel
+from fastconv._solvers.conv_grad.partials import PartialSolver
 from fastconv._solvers.neighbours import neighbours
-from fastconv._solvers.protocol import Target
 
 #: Beyond this many pairs of channels in a group, the GEMM tile always loads less.
 MOST_GROUP_PAIRS = 32
 
 
-class SmallGroupWeights(PartialSolver[ShareConfig]):
-    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[ShareConfig]:
-        default = self.default_config(problem, machine)
-        bands = (default.band_kb // 8, default.band_kb // 2, default.band_kb * 2)
-        channels = (max(1, default.channels // 2), default.channels * 2, default.channels * 4)
-        for config in neighbours(default, band_kb=bands, channels=channels):
-            if config.partials <= MOST_PARTIALS:
-                yield config
+def _around(default: ShareConfig) -> Iterator[ShareConfig]:
+    yield default
+    bands = (default.band_kb // 8, default.band_kb // 2, default.band_kb * 2)
+    channels = (max(1, default.channels // 2), default.channels * 2, default.channels * 4)
+    yield from (
+        own for own in neighbours(default, band_kb=bands, channels=channels) if own.partials <= MOST_PARTIALS
+    )
 
 
-class DepthwiseChannelsWeights(SmallGroupWeights):
+class DepthwiseChannelsWeights(PartialSolver[ShareConfig, VectorShares]):
     """Lanes along channels. A vector may span several groups."""
 
-    name = "depthwise_channels"
+    name, module, buffers = "depthwise_channels", "conv_grad/depthwise", ("staged", "spread", "panels")
 
-    def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
+    def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
         if fault := small_group_fault(problem, machine):
             return fault
         if least_staged_bytes(problem, machine) > 8 * machine.l2 + problem.taps * 1024:
             return "would stage too much with so wide a dilation"
         return None
 
-    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
-        return bounds.depthwise_channels(problem, machine)
-
-    def default_config(self, problem: ConvProblem, machine: Machine) -> ShareConfig:
-        return vector_config(problem, machine)
+    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[ShareConfig]:
+        return _around(vector_config(problem, machine))
 
     def tiling(self, problem: ConvProblem, config: ShareConfig, machine: Machine) -> VectorShares:
         return VectorShares(problem, config, machine)
 
-    def kernel(self, tiling: VectorShares, box: Box, layout: Layout, target: Target) -> ShareKernel:
+    def job(self, tiling: VectorShares, box: Box) -> dict[str, object]:
         channels = tiling.problem.out_channels
-        job = {
+        return {
             "groups": {"in_channels": tiling.inputs, "out_channels": tiling.outputs, "channels": channels},
             "in_place": tiling.in_place,
             "spreads": tiling.spreads,
@@ -65,32 +59,21 @@ class DepthwiseChannelsWeights(SmallGroupWeights):
             "tap_gap": tiling.tap_gap,
             "output_gap": tiling.output_gap,
         }
-        job.update(zip(("staged", "spread", "panels"), layout.offsets, strict=True))
-        kernel: ShareKernel = target.kernel("conv_grad/depthwise").kernel(job)
-        return kernel
 
 
-class DepthwiseWidthWeights(SmallGroupWeights):
+class DepthwiseWidthWeights(PartialSolver[ShareConfig, PlaneShares]):
     """Lanes along the width: for channels-first memory, and for few channels."""
 
-    name = "depthwise_width"
+    name, module = "depthwise_width", "conv_grad/planar"
 
-    def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
+    def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
         inputs, outputs = problem.group_inputs, problem.group_outputs
         if inputs * outputs > MOST_GROUP_PAIRS:
             return f"needs at most {MOST_GROUP_PAIRS} pairs of channels per group, got {inputs} by {outputs}"
         return None
 
-    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
-        return bounds.width_weights(problem, machine)
-
-    def default_config(self, problem: ConvProblem, machine: Machine) -> ShareConfig:
-        return plane_config(problem, machine)
+    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[ShareConfig]:
+        return _around(plane_config(problem, machine))
 
     def tiling(self, problem: ConvProblem, config: ShareConfig, machine: Machine) -> PlaneShares:
         return PlaneShares(problem, config, machine)
-
-    def kernel(self, tiling: PlaneShares, box: Box, layout: Layout, target: Target) -> ShareKernel:
-        job = dict(zip(("staged", "panels", "tables"), layout.offsets, strict=True))
-        kernel: ShareKernel = target.kernel("conv_grad/planar").kernel(job)
-        return kernel

@@ -1,274 +1,157 @@
 """The input gradient under padding that repeats the input: each border cell is added to its source."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
-from math import prod
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import pairwise
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from fastconv._core.machine import Machine
-from fastconv._core.problem import ConvProblem, Order
-from fastconv._heuristics.long_sums import SPARE_ADDITIONS
-from fastconv._heuristics.threads import Schedule, even_block
-from fastconv._kernels.runtime.arrays import Allocator
-from fastconv._kernels.runtime.program import PostList
+from fastconv._core.machine import Machine, with_threads
+from fastconv._core.problem import AXES, BATCH, CHANNEL, DEPTH, HEIGHT, PADDING_MODES, WIDTH, ConvProblem
+from fastconv._core.sizes import fixed
+from fastconv._graph.graph import Node
+from fastconv._graph.values import TensorSpec, Value
+from fastconv._heuristics.conv_grad.padding import PaddedBands, padded_bands, padded_problem
+from fastconv._heuristics.threads import Schedule, ceil_div
+from fastconv._solvers.builder import Builder
+from fastconv._solvers.conv.boxed import Transposed, conv_of
 from fastconv._solvers.conv.dense import DenseChannels
-from fastconv._solvers.nn.elementwise import program_within
-from fastconv._solvers.protocol import Solver, Target
-from fastconv._solvers.routine import Array, Routine
+from fastconv._solvers.nn.elementwise import sweep
+from fastconv._solvers.protocol import Planned, Solver
 
-ALL_AXES = bytes(range(5))
-
-
-def padded_sizes(problem: ConvProblem) -> tuple[int, int, int]:
-    """The cells of the padded dx that any tap reaches or that are dx's own."""
-    depth, height, width = (
-        max(problem.span(i, problem.size[i]), problem.pad[i] + problem.output[i]) for i in range(3)
-    )
-    return depth, height, width
+C = TypeVar("C")
+B = TypeVar("B")
+SomeSolver = Solver[ConvProblem, Any, Any]
 
 
-def repeats_of(problem: ConvProblem) -> int:
-    """A bound on the times that one weight adds to one output."""
-    if problem.kind != "transposed" or problem.mode == "zeros":
-        return 1
-    copies = zip(problem.size, padded_sizes(problem), problem.output, strict=True)
-    return prod(min(size, padded - own + 1) for size, padded, own in copies)
+def _band(problem: ConvProblem, machine: Machine) -> ConvProblem:
+    return problem if problem.mode == "zeros" else padded_bands(problem, machine).problem
 
 
-def _folds_in_float64(problem: ConvProblem) -> bool:
-    """Whether one cell has too many copies to add them up in float32."""
-    sizes = zip(padded_sizes(problem), problem.output, strict=True)
-    copies = [padded - own if problem.mode == "replicate" else padded // own for padded, own in sizes]
-    return problem.itemsize == 4 and sum(copies) > SPARE_ADDITIONS
-
-
-def _sparse_axes(problem: ConvProblem) -> list[int]:
-    """The axes along which the stride or the dilation skips most of the padded dx."""
-    cells = zip(padded_sizes(problem), problem.size, problem.kernel, problem.output, strict=True)
-    return [axis for axis, (padded, size, taps, own) in enumerate(cells) if padded > 4 * (size * taps + own)]
-
-
-def _side_by_side(problem: ConvProblem) -> ConvProblem:
-    """The padded dx, but with just one cell for each tap of each window along the sparse axes."""
-    sizes, stride, dilation = list(padded_sizes(problem)), list(problem.stride), list(problem.dilation)
-    for axis in _sparse_axes(problem):
-        size, taps = problem.size[axis], problem.kernel[axis]
-        sizes[axis], stride[axis], dilation[axis] = size * taps, taps if size > 1 else 1, 1
-    changed: dict[str, Any] = {"output": tuple(sizes), "stride": tuple(stride), "dilation": tuple(dilation)}
-    return problem._replace(**changed)
-
-
-def _banded_axis(problem: ConvProblem) -> int:
-    return next((axis for axis in range(2) if problem.output[axis] > 1), 2)
-
-
-def band_problem(problem: ConvProblem, machine: Machine) -> ConvProblem:
-    """The first band of the padded dx: whole images if they are small or sparse, else some rows of one."""
-    if problem.mode == "zeros":
-        return problem
-    whole, axis = _side_by_side(problem), _banded_axis(problem)
-    sizes = list(whole.output)
-    budget = min(8 * machine.l2, machine.workspace_limit // 4)
-    image = prod(sizes) * problem.out_channels * problem.itemsize
-    if not _sparse_axes(problem):
-        sizes[axis] = even_block(sizes[axis], max(1, budget * sizes[axis] // image))
-    return whole._replace(
-        batch=even_block(problem.batch, max(1, budget // image)),
-        output=(sizes[0], sizes[1], sizes[2]),
-        pad=(0, 0, 0),
-        mode="zeros",
-        y_order=Order(problem.y_order.channels_inner),
-    )
-
-
-def band_bytes(problem: ConvProblem, band: ConvProblem) -> int:
-    """A band, and the rows of border that wait for theirs."""
-    itemsize = 12 if _folds_in_float64(problem) else band.itemsize
-    if _sparse_axes(problem):  # a band, and what folding one axis makes of it
-        return 2 * band.batch * band.out_channels * prod(map(max, band.output, problem.output)) * itemsize
-    axis, padded = _banded_axis(problem), padded_sizes(problem)
-    rows = band.output[axis] + (padded[axis] - problem.output[axis] if band.output != padded else 0)
-    return band.batch * band.out_channels * prod(band.output) // band.output[axis] * rows * itemsize
-
-
-def five_axes(array: Array, axes: bytes) -> Array:
-    present = sorted(axes)
-    return np.asarray(array).transpose([axes.index(axis) for axis in present])[
-        tuple(slice(None) if axis in present else None for axis in range(5))
-    ]
-
-
-def _sources(problem: ConvProblem, axis: int, cells: Array) -> Array:
-    """The cells of dx that these cells of the padded dx repeat."""
-    size, cells = problem.output[axis], cells - problem.pad[axis]
-    if problem.mode == "replicate":
-        return cells.clip(0, size - 1)
-    if problem.mode == "circular":
-        return cells % size
-    repeats_edge = problem.mode == "symmetric"
-    period = max(1, 2 * (size - 1 + repeats_edge))
-    cells %= period
-    return np.where(cells < size, cells, period - repeats_edge - cells)
-
-
-def _borders(problem: ConvProblem, axis: int) -> Iterator[tuple[int, int]]:
-    """Each border cell of a padded axis, with the padded index of its source."""
-    before, size = problem.pad[axis], problem.output[axis]
-    cells = np.r_[:before, before + size : padded_sizes(problem)[axis]]
-    return zip(cells.tolist(), (_sources(problem, axis, cells) + before).tolist(), strict=True)
-
-
-class PadGradient(Solver[ConvProblem, Any]):
+class PadGradient(Solver[ConvProblem, C, B], Generic[C, B]):
     """A transposed solver, extended to every padding mode by giving it bands of the padded dx."""
 
-    def __init__(self, solver: Solver[ConvProblem, Any]) -> None:
+    def __init__(self, solver: Solver[ConvProblem, C, B]) -> None:
         self.solver, self.name, self.direct = solver, solver.name, solver.direct
 
-    def decline(self, problem: ConvProblem, machine: Machine) -> str | None:
-        return self.solver.decline(band_problem(problem, machine), machine)
+    def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
+        return self.solver.why_not(_band(problem, machine), machine)
 
-    def default_config(self, problem: ConvProblem, machine: Machine) -> Any:
-        return self.solver.default_config(band_problem(problem, machine), machine)
+    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[C]:
+        return self.solver.configs(_band(problem, machine), machine)
 
-    def configs(self, problem: ConvProblem, machine: Machine) -> Iterable[Any]:
-        return self.solver.configs(band_problem(problem, machine), machine)
+    def cost(self, problem: ConvProblem, config: C, machine: Machine) -> float:
+        return self.solver.cost(_band(problem, machine), config, machine)
 
-    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
-        return self.solver.least_cost(band_problem(problem, machine), machine)
+    def suits(self, node: Node, problem: ConvProblem, config: C, program: Builder) -> bool:
+        return self.solver.suits(node, _band(problem, program.machine), config, program)
 
-    def cost(self, problem: ConvProblem, config: Any, machine: Machine) -> float:
-        return self.solver.cost(band_problem(problem, machine), config, machine)
-
-    def schedule(self, problem: ConvProblem, config: Any, machine: Machine) -> Schedule:
-        band = band_problem(problem, machine)
-        if band is problem:
+    def schedule(self, problem: ConvProblem, config: C, machine: Machine) -> Schedule[B]:
+        if problem.mode == "zeros":
             return self.solver.schedule(problem, config, machine)
-        schedule = self.solver.schedule(band, config, _less_bands(problem, band, machine))
-        return schedule._replace(shared_bytes=schedule.shared_bytes + band_bytes(problem, band))
+        bands = padded_bands(problem, machine)
+        schedule = self.solver.schedule(bands.problem, config, bands.machine)
+        return schedule._replace(shared_bytes=schedule.shared_bytes + bands.buffer_bytes)
 
-    def build(self, problem: ConvProblem, config: Any, target: Target) -> Any:
-        band = band_problem(problem, target.machine)
-        first = self.solver.build(band, config, target)
-        if band is problem:
-            return first
-        machine = _less_bands(problem, band, target.machine)
+    def lower(self, node: Node, plan: Planned[ConvProblem, C, B], program: Builder) -> None:
+        if plan.problem.mode == "zeros":
+            return self.solver.lower(node, plan, program)
+        bands = padded_bands(plan.problem, plan.machine)
+        schedule = plan.schedule._replace(shared_bytes=plan.schedule.shared_bytes - bands.buffer_bytes)
 
-        def build(part: ConvProblem) -> Any:
-            if part == band:
-                return first
-            solver = DenseChannels() if self.solver.decline(part, machine) else self.solver
-            own = solver.default_config(part, machine)
-            schedule = solver.schedule(part, own, machine._replace(threads=target.schedule.workers))
-            team = target.team if schedule.workers > 1 else 1
-            return solver.build(part, own, target._replace(schedule=schedule, team=team))
-
-        return (SparseRoutine if _sparse_axes(problem) else FoldedRoutine)(problem, band, build, target)
-
-
-def _less_bands(problem: ConvProblem, band: ConvProblem, machine: Machine) -> Machine:
-    return machine._replace(workspace_limit=max(0, machine.workspace_limit - band_bytes(problem, band)))
-
-
-class FoldedRoutine:
-    """Computes the padded dx band by band, with routines that `build` makes for zero padding."""
-
-    writes_once = True
-
-    def __init__(
-        self, problem: ConvProblem, band: ConvProblem, build: Callable[[ConvProblem], Routine], target: Target
-    ) -> None:
-        self._problem, self._band, self._build, self._target = problem, band, build, target
-        self.pack_key = ("folded", problem.dtype)
-
-    @cached_property
-    def _borders(self) -> list[list[tuple[int, int]]]:
-        return [list(_borders(self._problem, axis)) for axis in range(3)]
-
-    def pack(self, w: Array, bias: Array | None) -> Any:
-        return w
-
-    def run(self, x: Array, y: Array, axes: bytes, packed: Any, post: PostList | None) -> None:
-        dy, dx, packs = five_axes(x, axes), five_axes(y, axes), dict[Any, Any]()
-        with np.errstate(all="ignore"):
-            for first in range(0, len(dx), self._band.batch):
-                images = slice(first, first + self._band.batch)
-                self._fold(dy[images], dx[images], packed, packs)
-
-    def _computed(self, part: ConvProblem, dy: Array, w: Array, packs: dict[Any, Any]) -> Array:
-        routine = self._build(part)
-        if routine.pack_key not in packs:
-            packs.clear()
-            packs[routine.pack_key] = routine.pack(w, None)
-        order = (0, 2, 3, 4, 1) if part.y_order.channels_inner else None
-        cells: Array = Allocator((len(dy), part.out_channels, *part.output), part.dtype, order)()
-        routine.run(dy, cells, ALL_AXES, packs[routine.pack_key], None)
-        return cells.astype(np.float64) if _folds_in_float64(self._problem) else cells
-
-    def _rows(self, dy: Array, first: int, end: int, w: Array, packs: dict[Any, Any]) -> Array:
-        """Padded rows of dx with the other axes folded and trimmed, and the banded axis first."""
-        problem, axis = self._problem, _banded_axis(self._problem)
-        output, pad = list(self._band.output), [0, 0, 0]
-        output[axis], pad[axis] = end - first, first
-        part = self._band._replace(
-            batch=len(dy), output=(output[0], output[1], output[2]), pad=(pad[0], pad[1], pad[2])
-        )
-        rows = self._computed(part, dy, w, packs)
-        for other in {0, 1, 2} - {axis}:
-            lines = rows.swapaxes(0, 2 + other)
-            for cell, source in self._borders[other]:
-                lines[source] += lines[cell]
-            rows = lines[problem.pad[other] : problem.pad[other] + problem.output[other]].swapaxes(
-                0, 2 + other
+        @cache
+        def planned(part: ConvProblem) -> tuple[SomeSolver, Planned[ConvProblem, Any, Any]]:
+            if part == bands.problem:
+                return self.solver, Planned(part, plan.config, schedule, bands.machine)
+            solver: SomeSolver = (
+                Transposed(DenseChannels()) if self.solver.why_not(part, bands.machine) else self.solver
             )
-        return rows.swapaxes(0, 2 + axis)
-
-    def _fold(self, dy: Array, dx: Array, w: Array, packs: dict[Any, Any]) -> None:
-        axis = _banded_axis(self._problem)
-        before, padded = self._problem.pad[axis], padded_sizes(self._problem)[axis]
-        end, step = before + self._problem.output[axis], self._band.output[axis]
-        whole = self._rows(dy, 0, padded, w, packs) if step == padded else None
-
-        def rows(first: int, last: int) -> Any:
-            return (
-                ()
-                if first == last
-                else self._rows(dy, first, last, w, packs)
-                if whole is None
-                else whole[first:last]
+            config, team = (
+                next(solver.configs(part, bands.machine)),
+                with_threads(bands.machine, schedule.workers),
             )
+            return solver, Planned(part, config, solver.schedule(part, config, team), bands.machine)
 
-        head, tail = rows(0, before), rows(end, padded)
-        for first in range(before, end, step):
-            band = rows(first, min(end, first + step))
-            for cell, source in self._borders[axis]:
-                if first <= source < first + step:
-                    band[source - first] += head[cell] if cell < before else tail[cell - end]
-            target = dx.swapaxes(0, 2 + axis)[first - before : first - before + step]
-            self._store(band.swapaxes(0, 2 + axis), target.swapaxes(0, 2 + axis))
+        def compute(part: ConvProblem, dy: Value, cells: Value) -> None:
+            solver, own = planned(bands.problem if bands.axis is None else part)
+            twin = node._replace(
+                inputs=(dy, *node.inputs[1:]), outputs=(cells,), problem=part, axes=bytes(range(AXES))
+            )
+            solver.lower(twin, own, program)
 
-    def _store(self, values: Array, target: Array) -> None:
-        if target.dtype.kind == "f":
-            target[...] = values
-        else:  # the kernels round and saturate
-            box = self._problem._replace(batch=len(target), output=target.shape[2:])
-            program_within(box, False, self._target).run(values, target, ALL_AXES, (None, None), None)
+        # The steps of an image that is cut into rows follow its size.
+        problem = conv_of(node) if bands.axis is None else fixed(conv_of(node))
+        dy, dx = node.input(0).on_axes(node.axes), node.outputs[0].on_axes(node.axes)
+        blocks = ceil_div(plan.problem.batch, bands.problem.batch)
+        with program.sharing_packs():
+            for first, end in pairwise(problem.batch * i // blocks for i in range(blocks + 1)):
+                if end > first:
+                    own = [value.sliced(BATCH, first, end - first) for value in (dy, dx)]
+                    _lower_images(program, problem, bands, compute, schedule.workers, *own)
 
 
-class SparseRoutine(FoldedRoutine):
-    """Computes only the cells of the padded dx that a tap reaches, and adds each to its source."""
+def _lower_images(
+    program: Builder,
+    problem: ConvProblem,
+    bands: PaddedBands,
+    compute: Callable[[ConvProblem, Value, Value], None],
+    workers: int,
+    dy: Value,
+    dx: Value,
+) -> None:
+    """Along a sparse axis the buffer has dx's own cells, and then the computed ones. Others are as padded."""
+    images, axis = dx.shape[BATCH], bands.axis or 0
+    whole = padded_problem(problem, bands.sparse)._replace(batch=images, y_order=bands.problem.y_order)
+    before, size = problem.pad[axis], problem.output[axis]
+    rows = size if bands.axis is None else min(size, bands.problem.output[axis])
+    cells = [whole.output[i] + bands.sparse[i] * problem.output[i] for i in range(3)]
+    cells[axis] += rows - size
+    order = (BATCH, DEPTH, HEIGHT, WIDTH, CHANNEL) if whole.y_order.channels_inner else None
+    buffer = Value.new(TensorSpec.dense((images, problem.out_channels, *cells), np.dtype(bands.dtype), order))
 
-    def _fold(self, dy: Array, dx: Array, w: Array, packs: dict[Any, Any]) -> None:
-        problem, sparse = self._problem, _sparse_axes(self._problem)
-        values = self._computed(self._band._replace(batch=len(dy)), dy, w, packs)
-        for axis in range(3):
-            cells = np.arange(self._band.output[axis])
-            if axis in sparse:
-                window, tap = np.divmod(cells, problem.kernel[axis])
-                cells = window * problem.stride[axis] + tap * problem.dilation[axis]
-            lines = values.swapaxes(0, 2 + axis)
-            folded = np.zeros((problem.output[axis], *lines.shape[1:]), lines.dtype)
-            np.add.at(folded, _sources(problem, axis, cells), lines)
-            values = folded.swapaxes(0, 2 + axis)
-        self._store(values, dx)
+    def compute_rows(first: int, count: int, at: int) -> None:
+        if count:
+            output, pad = list(whole.output), [0, 0, 0]
+            output[axis], pad[axis] = count, first
+            part = whole._replace(output=(output[0], output[1], output[2]), pad=(pad[0], pad[1], pad[2]))
+            compute(part, dy, buffer.sliced(DEPTH + axis, at, count))
+
+    def fold(value: Value, i: int, first: int, held: int) -> Value:
+        """The `held` cells of dx from `first` along one axis, with all that repeats them added."""
+        pad, own = problem.pad[i], problem.output[i]
+        borders = [
+            (0, pad, -pad, 1, 1, 1),
+            (pad + rows if i == axis else pad + own, whole.output[i] - pad - own, own, 1, 1, 1),
+        ]
+        if bands.sparse[i]:
+            borders = [
+                (own, whole.output[i], -pad, problem.kernel[i], problem.stride[i], problem.dilation[i])
+            ]
+        target = value.sliced(DEPTH + i, 0 if bands.sparse[i] else pad, held)
+        for start, count, *places in borders:
+            if count:
+                border, mode = value.sliced(DEPTH + i, start, count), PADDING_MODES.index(problem.mode)
+                module = program.module("conv_grad/padding", bands.dtype)
+                kernel = module.kernel(DEPTH + i, mode, border.shape, own, first, held, *places)
+                program.step(kernel, [target, border], images, workers=min(workers, bands.problem.batch))
+        return target
+
+    if bands.axis is None:
+        computed = buffer
+        for i in np.flatnonzero(bands.sparse).tolist():
+            computed = computed.sliced(DEPTH + i, problem.output[i], whole.output[i])
+        if computed is not buffer:
+            sweep(program, Value.number(0), buffer, bands.dtype)
+        compute(whole, dy, computed)
+    else:
+        compute_rows(0, before, 0)
+        compute_rows(before + size, whole.output[axis] - before - size, before + rows)
+    for first in [0] if bands.axis is None else range(0, size, rows):
+        held = rows if bands.axis is None else min(rows, size - first)
+        if bands.axis is not None:
+            compute_rows(before + first, held, before)
+        value = fold(buffer, axis, first, held)
+        for i in sorted({0, 1, 2} - {axis}):
+            value = fold(value, i, 0, problem.output[i])
+        sweep(program, value, dx.sliced(DEPTH + axis, first, held), bands.dtype)

@@ -1,25 +1,25 @@
-"""The base of the weight-gradient solvers, which sum bands of pixels into partials."""
+"""The base of the weight-gradient solvers, which sum bands of pixels into partials and then add those up."""
 
 from abc import abstractmethod
-from collections.abc import Callable
-from functools import lru_cache, partial
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics.boxes import LONGEST_BOX_CYCLES, Box, Layout, Partition, partition, work_share
+from fastconv._graph.graph import Node
+from fastconv._graph.values import TensorSpec, Value
+from fastconv._heuristics.boxes import Box, partition, work_share
 from fastconv._heuristics.conv_grad.partials import Band, ShareTiling
-from fastconv._heuristics.threads import CACHE_LINE, Schedule, burst_of, ceil_div, round_up
-from fastconv._solvers.protocol import Solver, Target
-from fastconv._solvers.routine import Array
+from fastconv._heuristics.threads import LONGEST_TASK_CYCLES, Schedule, ceil_div, round_up
+from fastconv._solvers.builder import Builder
+from fastconv._solvers.conv.boxed import conv_of
+from fastconv._solvers.nn.elementwise import sweep
+from fastconv._solvers.protocol import Planned, Solver
 
 C = TypeVar("C")
-
-#: Takes x, dy, their axes, and dw and dbias to fill: both five-dimensional, with the outputs first.
-WeightsRoutine = Callable[[Array, Array, bytes, Array, Array], None]
-#: The addresses of a kernel's two functions, and its constants.
-ShareKernel = tuple[int, int, bytes]
+T = TypeVar("T", bound=ShareTiling)
 
 
 class Shares(NamedTuple):
@@ -31,69 +31,86 @@ class Shares(NamedTuple):
     round_bands: int  #: bands between two looks for Ctrl-C
 
 
-class PartialSolver(Solver[ConvProblem, C]):
-    @abstractmethod
-    def tiling(self, problem: ConvProblem, config: C, machine: Machine) -> ShareTiling: ...
+def arguments_of(node: Node) -> list[Value]:
+    """x and dy with the five axes, dw with its own five, and dbias."""
+    dw, dbias = node.outputs
+    five = TensorSpec.dense((*dw.shape[:2], *conv_of(node).kernel), dw.dtype)
+    return [*(node.input(i).on_axes(node.axes) for i in range(2)), dw.view(five.shape, five.strides), dbias]
+
+
+def fill_with_zeros(node: Node, program: Builder) -> None:
+    for output in node.outputs:
+        sweep(program, Value.number(0), output, node.problem.dtype)
+
+
+def is_spoiled(node: Node, program: Builder) -> Value:
+    """A transform spreads a NaN or an infinity over taps that never met it."""
+    dw, flag = node.outputs[0], Value.new(TensorSpec.dense((), np.dtype(np.int32)))
+    kernel = program.module("conv_grad/partial_sums", node.problem.dtype).finding_non_finite(prod(dw.shape))
+    program.step(kernel, [dw.view([prod(dw.shape)], [dw.dtype.itemsize]), flag])
+    return flag
+
+
+class PartialSolver(Solver[ConvProblem, C, Shares], Generic[C, T]):
+    #: The kernel module that provides a `ShareKernel`, and the names of its buffers in scratch.
+    module: ClassVar[str]
+    buffers: ClassVar[tuple[str, ...]] = ("staged", "panels", "tables")
 
     @abstractmethod
-    def kernel(self, tiling: Any, box: Box, layout: Layout, target: Target) -> ShareKernel: ...
+    def tiling(self, problem: ConvProblem, config: C, machine: Machine) -> T: ...
+
+    def job(self, tiling: T, box: Box) -> dict[str, object]:
+        """The kernel's constants, but for its buffers."""
+        return {}
 
     def cost(self, problem: ConvProblem, config: C, machine: Machine) -> float:
-        tiling, cut = _fitted(self, problem, config, machine)
+        tiling = self.tiling(problem, config, machine)
+        cut = tiling.first_cut()
         return cut.cycles * work_share(tiling, cut)
 
-    def schedule(self, problem: ConvProblem, config: C, machine: Machine) -> Schedule:
-        if machine.threads <= 2:  # the tiling for one thread serves
-            tiling, cut = _fitted(self, problem, config, machine.alone())
-        else:
-            tiling = self.tiling(problem, config, machine)
-            cut = tiling.team_cut()
-        cut = partition(tiling, start=cut, threads=machine.threads)
-        bands = ceil_div(tiling.bands, tiling.partials)
-        round_bands = min(bands, max(1, int(bands * LONGEST_BOX_CYCLES / cut.box_cycles)))
+    def schedule(self, problem: ConvProblem, config: C, machine: Machine) -> Schedule[Shares]:
+        tiling = self.tiling(problem, config, machine if machine.threads > 2 else machine.alone())
+        start = tiling.team_cut() if machine.threads > 2 else tiling.first_cut()
+        cut, bands = partition(tiling, 1, start, machine.threads), ceil_div(tiling.bands, tiling.partials)
+        round_bands = max(1, int(bands * LONGEST_TASK_CYCLES / cut.box_cycles))
+        round_bands = min(bands, round_up(round_bands, tiling.run_bands or 1))
+        sums = tiling.sums_bytes(cut.box)
+        scratch = tiling.layout(cut.box).scratch_bytes + sums * bool(tiling.run_bands)
+        shared = sums * prod(map(ceil_div, tiling.extent, cut.box))
+        if round_bands == tiling.bands:  # one task makes all of a share, whose sums stay in its scratch
+            scratch, shared = scratch + sums, 0
         shares = Shares(tiling.partials, tiling.band, cut.box[1:4], round_bands)
-        scratch, sums = tiling.layout(cut.box).scratch_bytes, _sums_bytes(tiling, cut.box)
-        burst = burst_of(cut.box_cycles * round_bands / bands)
-        pieces = prod(tiling.most_parts())
-        if _is_one_task(tiling, shares):
-            return Schedule(cut.workers, scratch + sums, 0, burst, cut.balance, shares, pieces)
-        tasks = prod(map(ceil_div, tiling.extent, cut.box))
-        return Schedule(cut.workers, scratch, tasks * sums, burst, cut.balance, shares, pieces)
+        return Schedule(shares, cut.workers, scratch, shared, cut.balance, prod(tiling.most_parts()))
 
-    def build(self, problem: ConvProblem, config: C, target: Target) -> WeightsRoutine:
-        tiling, shares = self.tiling(problem, config, target.machine), target.schedule.blocks
-        box = (1, *shares.share, 1)
-        layout, module = tiling.layout(box), target.kernel("conv_grad/partials")
+    def lower(self, node: Node, plan: Planned[ConvProblem, C, Shares], program: Builder) -> None:
+        problem, config, ((partials, _, share, round_bands), workers, scratch, shared, *_), machine = plan
+        tiling, box, actual = self.tiling(problem, config, machine), (1, *share, 1), conv_of(node)
+        layout, shares = tiling.layout(box), prod(map(ceil_div, tiling.extent[1:4], share))
         blocks = {
-            "pixels": (problem.batch, 1, *problem.output),
-            "band": (shares.band[0], 1, *shares.band[1:]),
             "channels": tiling.extent[1:4],
-            "share": shares.share,
-            "partials": shares.partials,
-            "elements": _sums_bytes(tiling, box) // problem.itemsize,
-            "round_bands": shares.round_bands,
+            "share": share,
+            "shares": shares,
+            "partials": partials,
+            "elements": tiling.sums_bytes(box) // problem.itemsize,
+            "round_bands": round_bands,
             "run_bands": tiling.run_bands,
-            "own_sums": layout.scratch_bytes if _is_one_task(tiling, shares) else -1,
+            "run_sums": layout.scratch_bytes,
+            "own_sums": -1 if shared else scratch - tiling.sums_bytes(box),
             "in_channels": problem.group_inputs,
             "out_channels": problem.group_outputs,
         }
-        kernel = self.kernel(tiling, box, layout, target)
-        return partial(module.run, module.blocks_of(blocks), kernel, layout.window, target)
-
-
-@lru_cache(maxsize=8)
-def _fitted(
-    solver: PartialSolver[Any], problem: ConvProblem, config: Any, machine: Machine
-) -> tuple[ShareTiling, Partition]:
-    """Costing a solver finds this cut, and scheduling it starts from it."""
-    tiling = solver.tiling(problem, config, machine)
-    return tiling, tiling.first_cut()
-
-
-def _sums_bytes(tiling: ShareTiling, box: Box) -> int:
-    return round_up(tiling.elements(box) * tiling.itemsize, CACHE_LINE) * (2 if tiling.run_bands else 1)
-
-
-def _is_one_task(tiling: ShareTiling, shares: Shares) -> bool:
-    """Whether one task makes all of a share, whose sums then never leave its scratch."""
-    return shares.partials == 1 and shares.round_bands == tiling.bands
+        module = program.module(self.module, problem.dtype)
+        job = module.job_of(self.job(tiling, box) | dict(zip(self.buffers, layout.offsets, strict=True)))
+        window, (images, *image) = (
+            layout.window.over(tiling.cells_read(actual), actual.pad),
+            tiling.band_of(actual),
+        )
+        pixels, band = (actual.batch, 1, *actual.output), (images, 1, *image)
+        summing, reducing = program.module("conv_grad/partial_sums", problem.dtype).kernels(
+            module, job, blocks, window, pixels, band, prod(map(ceil_div, pixels, band))
+        )
+        args = [*arguments_of(node), program.temporary(shared) if shared else None]
+        rounds = ceil_div(tiling.bands, partials * round_bands)
+        program.step(summing, args, partials * shares, workers=workers, scratch_bytes=scratch, rounds=rounds)
+        if shared:
+            program.step(reducing, args, shares, workers=min(workers, shares), scratch_bytes=scratch)

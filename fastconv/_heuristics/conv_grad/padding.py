@@ -1,0 +1,59 @@
+"""Bands of the padded dx, for the input gradient under padding that repeats the input."""
+
+from math import prod
+from typing import Any, NamedTuple
+
+from fastconv._core.machine import NO_LIMIT, Machine
+from fastconv._core.problem import ConvProblem, Order
+from fastconv._heuristics.long_sums import SPARE_ADDITIONS
+from fastconv._heuristics.threads import even_block
+
+
+class PaddedBands(NamedTuple):
+    """A buffer holds one band: some whole images, or else some rows of one with all rows of its border."""
+
+    #: The pass with zero padding that computes the first band.
+    problem: ConvProblem
+    #: Axes whose stride or dilation skips most cells. Only a cell for each tap of each window is computed.
+    sparse: list[bool]
+    axis: int | None  #: along which images are cut
+    dtype: str  #: of the buffer
+    machine: Machine  #: with the workspace that the buffer leaves
+    buffer_bytes: int
+
+
+def padded_problem(problem: ConvProblem, sparse: list[bool]) -> ConvProblem:
+    """The pass with zero padding that computes the whole padded dx."""
+    axes = zip(problem.padded_output(), problem.stride, problem.dilation, strict=True)
+    packed = [
+        (size * taps, taps if size > 1 else 1, 1)
+        for size, taps in zip(problem.size, problem.kernel, strict=True)
+    ]
+    columns: Any = zip(*(packed[i] if sparse[i] else own for i, own in enumerate(axes)), strict=True)
+    output, stride, dilation = columns
+    return problem._replace(output=output, stride=stride, dilation=dilation, pad=(0, 0, 0), mode="zeros")
+
+
+def padded_bands(problem: ConvProblem, machine: Machine) -> PaddedBands:
+    axes = list(zip(problem.padded_output(), problem.size, problem.kernel, problem.output, strict=True))
+    sparse = [padded > 4 * (size * taps + own) for padded, size, taps, own in axes]
+    # Half of the spare additions, since a smaller member of the size class has more copies of each cell.
+    copies = sum(padded - own if problem.mode == "replicate" else padded // own for padded, _, _, own in axes)
+    dtype, itemsize = ("float64", 8) if copies > SPARE_ADDITIONS // 2 else (problem.dtype, problem.itemsize)
+    whole, budget = padded_problem(problem, sparse), min(8 * machine.l2, machine.workspace_limit // 4)
+    cells = [whole.output[i] + sparse[i] * problem.output[i] for i in range(3)]
+    image, output, axis = prod(cells) * problem.out_channels * itemsize, list(whole.output), None
+    if image > budget and not any(sparse):
+        axis = next((axis for axis in range(2) if problem.output[axis] > 1), 2)
+        output[axis] = even_block(problem.output[axis], max(1, budget * cells[axis] // image))
+        cells[axis] += output[axis] - problem.output[axis]
+    band = whole._replace(
+        batch=even_block(problem.batch, max(1, budget // image)),
+        output=(output[0], output[1], output[2]),
+        y_order=Order(problem.y_order.channels_inner, dtype == problem.dtype),
+    )
+    size = band.batch * prod(cells) * problem.out_channels * itemsize
+    left = machine._replace(workspace_limit=max(0, machine.workspace_limit - size))
+    return PaddedBands(
+        band, sparse, axis, dtype, left if machine.workspace_limit != NO_LIMIT else machine, size
+    )
