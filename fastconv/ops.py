@@ -25,7 +25,7 @@ from fastconv._api.elementwise import Differentiable, Elementwise, Quantize
 from fastconv._api.inputs import as_array, as_real_operand
 from fastconv._api.post import Instructions, PostOp, as_ops, instruction
 from fastconv._api.vjp import vjp
-from fastconv._core.dtypes import Array
+from fastconv._core.dtypes import KNOWN, Array
 from fastconv._core.quantized import Quantized
 
 _F = TypeVar("_F", bound=Callable[..., Elementwise])
@@ -273,7 +273,7 @@ def add(a: ArrayLike | Quantized, scale: float = 1.0) -> Elementwise:
     factor = 1.0 if type(scale) is float and scale == 1.0 else _number("scale", scale)
     if isinstance(a, Quantized):
         return Elementwise("add", (a, factor), _with_quantized("add", "ADD", a, factor))
-    operand = _operand("a", a)
+    operand = a if type(a) is np.ndarray and a.dtype in KNOWN else _operand("a", a)
     return Elementwise("add", (operand, factor), (instruction("add", "ADD", factor, operand),))
 
 

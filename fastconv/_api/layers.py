@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._api.explain import Prepared
 from fastconv._api.inputs import as_array, as_operand, as_out, as_weights
-from fastconv._api.post import Post, PostOp, as_ops, joined, quantized_type
+from fastconv._api.post import Post, PostOp, as_ops, followed_by, joined, quantized_type
 from fastconv._api.stored import (
     PICKLE_FORMAT,
     check_pickle_format,
@@ -132,7 +132,7 @@ class Layer(Prepared):
         ndarray
             What the function returns.
         """
-        instructions, template = self._post if post is None else joined(self._ops + as_ops(post))
+        instructions, template = self._post if post is None else followed_by(self._ops, self._post, post)
         arguments, out = (as_operand("x", x), instructions), None if out is None else as_out(out)
         if template is None:
             return self._run(arguments, out, _NO_OPTIONS)

@@ -84,6 +84,15 @@ def joined(ops: Sequence[PostOp]) -> tuple[Instructions, Quantized | None]:
     return instructions, template
 
 
+def followed_by(
+    ops: list[PostOp], own: tuple[Instructions, Quantized | None], post: Post
+) -> tuple[Instructions, Quantized | None]:
+    """``joined(ops + as_ops(post))``, where `own` is ``joined(ops)``."""
+    if isinstance(post, PostOp) and own[1] is None:
+        return own[0] + post.instructions, post.template
+    return joined(ops + as_ops(post))
+
+
 def quantized_type(template: Quantized, dtype: Any, out: Array | None) -> DType:
     """The type that ``ops.quantize`` gives, which a call's other arguments must not contradict."""
     own = template.dtype

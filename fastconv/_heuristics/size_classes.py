@@ -36,13 +36,13 @@ def _triple(values: list[int]) -> Triple:
 
 
 def nominal_forward(problem: ConvProblem) -> ConvProblem:
-    """It has at least the outputs and reads at least the cells of every member, and padding only if they do."""
+    """It has at least the outputs and reads at least the cells of every member, and padding on the same axes."""
     sizes, outputs, pads = [], [], []
     for axis, stride in enumerate(fixed(problem.stride)):
         before = problem.pad[axis]
         after = problem.span(axis, problem.output[axis]) - before - problem.size[axis]
         if stride > 1:  # the padding follows the size modulo the stride
-            before, after = _least_like(before), _least_like(after) if after > 0 else 0
+            before, after = _least_like(before), _least_like(after) if before == 0 and after > 0 else 0
         outputs.append(largest_like(problem.output[axis]))
         pads.append(int(before))
         sizes.append(max(1, problem.span(axis, outputs[-1]) - pads[-1] - int(after)))

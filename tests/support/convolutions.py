@@ -174,8 +174,11 @@ class Case:
         """Hold each solver, and `configs` of its other configs, to the reference."""
         for plan in self.plans(**options):
             self.hold(self.run(method=plan.method, **options), plan)
-            call = self.fractional if fractions and plan.method.startswith("winograd") else self
+            dtype = as_tuple(self.expected)[0].dtype
+            is_twinned = fractions and plan.method.startswith("winograd") and dtype.kind not in "iu"
+            call = self.fractional if is_twinned else self
             if call is not self:
+                call.expected = call.expected.astype(dtype) if "out" in options else call.expected
                 call.hold(call.run(method=plan.method, **options), plan)
             for config in other_configs(plan, configs, np.random.default_rng(plan.flops)) if configs else ():
                 with forced(plan, config):

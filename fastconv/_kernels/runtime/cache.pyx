@@ -3,6 +3,7 @@
 import numpy as np
 
 from cpython.bytes cimport PyBytes_FromStringAndSize
+from libc.string cimport memcmp
 
 from fastconv._core.settings import current
 from fastconv._kernels.runtime.aliasing import unaliased_arguments
@@ -42,6 +43,34 @@ cdef object mark(object value):
     return NotImplemented
 
 
+cdef class Key:
+    """All of a call but its leaves, with the programs that have been made for it."""
+
+    cdef bytes signature
+    cdef list marks, programs
+    cdef object options, settings
+    cdef Py_ssize_t threads, version
+
+    cdef bint describes(self, Frame frame, options, settings) except -1:
+        cdef Py_ssize_t size = frame.signature.used
+        if settings is not self.settings or version != self.version or omp_threads() != self.threads:
+            return False
+        if size != len(self.signature) or memcmp(<const char*>self.signature, frame.signature.data, size):
+            return False
+        return frame.marks == self.marks and (options is self.options or options == self.options)
+
+    cdef tuple hashable(self):
+        return self.signature, tuple(self.marks), self.options, self.settings, self.threads, self.version
+
+
+cdef Key new_key(Frame frame, options, settings):
+    cdef Key key = Key.__new__(Key)
+    key.signature = PyBytes_FromStringAndSize(frame.signature.data, frame.signature.used)
+    key.marks, key.programs, key.options, key.settings = list(frame.marks), [], options, settings
+    key.threads, key.version = omp_threads(), version
+    return key
+
+
 cdef class Compiled:
     """A function of arrays, with the programs that have been made for it. The least recently used go first.
 
@@ -49,11 +78,12 @@ cdef class Compiled:
     """
 
     cdef object compile
-    cdef dict programs  # the list of each key
+    cdef dict keys
+    cdef Key last
     cdef readonly Py_ssize_t count, limit
 
     def __init__(self, compile, Py_ssize_t limit):
-        self.compile, self.limit, self.programs = compile, limit, {}
+        self.compile, self.limit, self.keys = compile, limit, {}
 
     def run(self, tuple arguments, out, dict options):
         """`arguments` is a tree as frame.pyx describes it, and `out` an array or None.
@@ -64,7 +94,8 @@ cdef class Compiled:
         cdef Program program
         cdef Sized sized
         try:
-            program, sized = self.find(frame, arguments, out, options)
+            sized = self.find(frame, arguments, out, options)
+            program = frame.program
             if out is None:
                 return program.run(sized, frame)
             copies = unaliased_arguments(arguments, out, program.overlaps) if program.may_overlap(frame) else None
@@ -83,14 +114,15 @@ cdef class Compiled:
         finally:
             frame.release()
 
-    cdef tuple find(self, Frame frame, tuple arguments, out, dict options):
+    cdef Sized find(self, Frame frame, tuple arguments, out, dict options):
+        """It leaves the program in the frame."""
         global clock
         cdef Program program
         cdef Sized sized = None
         cdef Py_ssize_t i = 0
-        key = self.key_of(frame, arguments, out, options)
-        cdef list programs = self.programs.get(key)
-        while programs is not None and sized is None and i < len(programs):
+        cdef Key key = self.key_of(frame, arguments, out, options)
+        cdef list programs = key.programs
+        while sized is None and i < len(programs):
             program = programs[i]
             sized = program.fit(frame)
             i += 1
@@ -102,43 +134,48 @@ cdef class Compiled:
         elif 1 < i <= len(programs):
             programs[0], programs[i - 1] = programs[i - 1], programs[0]
         clock = program.last_used = clock + 1
-        return program, sized
+        frame.program = program
+        return sized
 
-    cdef object key_of(self, Frame frame, tuple arguments, out, dict options):
-        """None if an option is of a kind that has to be converted."""
+    cdef Key key_of(self, Frame frame, tuple arguments, out, dict options):
         for item in arguments:
             frame.read(item)
         frame.read(out)
         if out is not None:
             frame.sign((<Slot*>(frame.slots.data + frame.slots.used) - 1).writeable)
-        marks = mark(list(options.values())) if options else None
-        if marks is NotImplemented:
-            return None
-        signature = PyBytes_FromStringAndSize(frame.signature.data, frame.signature.used)
-        return signature, tuple(frame.marks), marks, current_settings(), omp_threads(), version
+        marks, settings = mark(list(options.values())) if options else None, current_settings()
+        cdef Key key = self.last
+        if key is None or not key.describes(frame, marks, settings):
+            key = new_key(frame, marks, settings)
+            key = self.keys.get(key.hashable(), key)
+            if key.programs:
+                key.settings, self.last = settings, key
+        return key
 
-    cdef Program add(self, key, Frame frame, tuple arguments, out, dict options):
+    cdef Program add(self, Key key, Frame frame, tuple arguments, out, dict options):
+        """A program is not kept if an option is of a kind that has to be converted."""
         cdef const Py_ssize_t* registers = <const Py_ssize_t*>frame.registers.data
         sizes = [registers[i] for i in range(1, frame.registers.used // sizeof(Py_ssize_t))]
         cdef Program program = self.compile(arguments, out, options, frame.describe(), sizes)
-        if key is not None:
+        if key.options is not NotImplemented:
             while self.count >= self.limit:
                 self.evict()
-            self.programs.setdefault(key, []).insert(0, program)
+            key = self.last = self.keys.setdefault(key.hashable(), key)
+            key.programs.insert(0, program)
             self.count += 1
         return program
 
     cdef int evict(self) except -1:
         """No Python code runs until the counts are right again, so no other thread can come between."""
         cdef Program program, oldest = None
-        cdef list programs, home = None
-        key = None
-        for own, programs in self.programs.items():
-            for program in programs:
+        cdef Key key, home = None
+        for key in self.keys.values():
+            for program in key.programs:
                 if oldest is None or program.last_used < oldest.last_used:
-                    oldest, home, key = program, programs, own
-        home.remove(oldest)
+                    oldest, home = program, key
+        home.programs.remove(oldest)
         self.count -= 1
-        if not home:
-            del self.programs[key]
+        if not home.programs:
+            del self.keys[home.hashable()]
+            self.last = None
         return 0

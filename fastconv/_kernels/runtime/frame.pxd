@@ -19,6 +19,7 @@ cdef class Frame:
     cdef Buffer args       # of Tensor
     cdef list leaves       # the object in each slot
     cdef list marks        # the rest of the key
+    cdef object program    # the one that fits
     cdef object memory
     cdef char* memory_data
     cdef Py_ssize_t memory_size

@@ -9,11 +9,16 @@ from collections import namedtuple
 
 import numpy as np
 
-from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from cpython.tuple cimport PyTuple_GetItem, PyTuple_Size
 
 from fastconv._kernels.runtime.arrays cimport address_of, aligned_bytes, kind_of
-from fastconv._kernels.runtime.tensor cimport FLOAT64, UNALIGNED
+from fastconv._kernels.runtime.ndarray cimport ArrayFields, fields_of, is_writeable
+from fastconv._kernels.runtime.tensor cimport FLOAT32, FLOAT64, UNALIGNED
+
+cdef extern from "Python.h":
+    const Py_ssize_t PY_SSIZE_T_MAX
+    int PyList_SetSlice(list items, Py_ssize_t low, Py_ssize_t high, void* others)
 
 cdef enum:
     KEPT_BYTES = 64 << 20  # more memory is freed after its call
@@ -121,6 +126,7 @@ cdef class Frame:
         return 0
 
     cdef int read(self, object item) except -1:
+        cdef Py_ssize_t i
         kind = type(item)
         if kind is ndarray:
             return self.read_array(item)
@@ -134,7 +140,7 @@ cdef class Frame:
         if kind is int or kind is str:
             self.marks.append(item)
             return self.sign(MARK)
-        if kind is not list and not isinstance(item, tuple):
+        if kind is not tuple and kind is not list and not isinstance(item, tuple):
             return self.read_array(item)
         if kind is shape_type:
             add_slot(self, item, len(item))
@@ -143,33 +149,32 @@ cdef class Frame:
                 self.sign(SHAPE)
         else:
             self.sign(OPEN)
-            for each in item:
-                self.read(each)
+            if kind is list:
+                item = tuple(item)
+            for i in range(PyTuple_Size(item)):
+                self.read(<object>PyTuple_GetItem(item, i))
         return self.sign(CLOSE)
 
     cdef int read_array(self, object array) except -1:
         """NumPy's, or else CuPy's."""
-        cdef Py_buffer view
+        cdef const ArrayFields* fields
         cdef Py_ssize_t* sizes
-        cdef Py_ssize_t i, itemsize
+        cdef Py_ssize_t i
         cdef Slot* slot
         if type(array) is ndarray or isinstance(array, ndarray):
-            PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
-            try:
-                slot, sizes = add_slot(self, array, view.ndim), add_registers(self, 2 * view.ndim)
-                for i in range(view.ndim):
-                    sizes[i], sizes[view.ndim + i] = view.shape[i], view.strides[i]
-                slot.data, slot.writeable, itemsize = <char*>view.buf, not view.readonly, view.itemsize
-            finally:
-                PyBuffer_Release(&view)
+            fields = fields_of(array)
+            slot, sizes = add_slot(self, array, fields.ndim), add_registers(self, 2 * fields.ndim)
+            for i in range(fields.ndim):
+                sizes[i], sizes[fields.ndim + i] = fields.shape[i], fields.strides[i]
+            slot.data, slot.writeable, dtype = fields.data, is_writeable(fields), <object>fields.dtype
         else:
             slot, sizes = add_slot(self, array, array.ndim), add_registers(self, 2 * array.ndim)
             for i, size in enumerate(array.shape + array.strides):
                 sizes[i] = size
-            slot.data, slot.writeable, itemsize = <char*><size_t>array.data.ptr, True, array.itemsize
+            slot.data, slot.writeable, dtype = <char*><size_t>array.data.ptr, True, array.dtype
             self.marks.append((len(self.leaves), array.data.device_id, <size_t>slot.data % DEVICE_ALIGNMENT))
-        slot.kind = kind_of(array.dtype)
-        measure(slot, sizes, itemsize)
+        slot.kind = kind_of(dtype)
+        measure(slot, sizes, 4 if slot.kind == FLOAT32 else dtype.itemsize)
         self.sign(slot.kind)
         return self.sign(slot.ndim)
 
@@ -194,11 +199,11 @@ cdef class Frame:
         return self.memory_data
 
     cdef void release(self) noexcept:
-        del self.leaves[:]
-        del self.marks[:]
+        PyList_SetSlice(self.leaves, 0, PY_SSIZE_T_MAX, NULL)
+        PyList_SetSlice(self.marks, 0, PY_SSIZE_T_MAX, NULL)
         if self.memory_size > KEPT_BYTES:
             self.memory, self.memory_size = None, 0
-        self.in_use = False
+        self.program, self.in_use = None, False
 
 
 cdef Frame take_frame():
