@@ -18,12 +18,13 @@ from typing import Any
 import numpy as np
 
 import fastconv as fc
-from fastconv._api.dispatch import describe
-from fastconv._core import settings
-from fastconv._planner.plan import Choice
-from fastconv._planner.select import CpuSurvey
+from fastconv._api.explain import node_of
+from fastconv._core.sizes import fixed
+from fastconv._graph.graph import Node
+from fastconv._planner.select import Candidates, Choice
+from fastconv._planner.target import target_of
 from fastconv._planner.tuning.search import Search
-from fastconv._planner.tuning.trials import TRIALS, can_try
+from fastconv._planner.tuning.tuner import can_tune, trial_of
 
 from .cases import Case, ConvCase, RnnCase
 from .entrants import Entrant
@@ -50,7 +51,7 @@ def _conv_calls(case: ConvCase, args: argparse.Namespace) -> Iterator[partial[An
         yield partial((fc.ConvTranspose if case.transposed else fc.Conv)(w, **options), x)
 
 
-def problems_of(case: Case, args: argparse.Namespace) -> list[Any]:
+def nodes_of(case: Case, args: argparse.Namespace) -> list[Node]:
     if isinstance(case, RnnCase):
         weights = {key: np.zeros(shape, args.dtype) for key, shape in case.weight_shapes.items()}
         arguments = (
@@ -61,34 +62,32 @@ def problems_of(case: Case, args: argparse.Namespace) -> list[Any]:
         calls = [partial(fc.vjp, *arguments) if args.pass_name == "gradients" else partial(*arguments)]
     else:
         calls = list(_conv_calls(case, args))
-    return [describe("regret", call.func, *call.args, **call.keywords).problem for call in calls]
+    return [node_of("regret", call.func, *call.args, **call.keywords) for call in calls]
 
 
 def _label(choice: Choice) -> str:
     return f"{choice.solver.name}{tuple(choice.config)}".replace(" ", "")
 
 
-def regret_of(problem: Any, args: argparse.Namespace) -> dict[str, Any]:
-    survey, trial = CpuSurvey(problem, settings.current()), TRIALS[problem.kind](problem)
-
-    def build(choice: Choice) -> Any:
-        return survey.plan(choice, args.workers)._routine
-
+def regret_of(node: Node, args: argparse.Namespace) -> dict[str, Any]:
+    problem = fixed(node.problem)
+    candidates = Candidates(problem, target_of(node)[0])
+    trial = trial_of(node, candidates, args.workers)
     with pinned_threads():
-        outcome = Search(survey, trial, build, time.perf_counter() + args.budget).run(args.method, True)
+        outcome = Search(candidates, trial, time.perf_counter() + args.budget).run(args.method, True)
     default, winner, screened = outcome.default, outcome.winner, outcome.screened
     times = [outcome.default_seconds] * 2
     if winner != default:
-        entrants = [Entrant("", trial.bind(build(choice))) for choice in (default, winner)]
+        entrants = [Entrant("", trial.bind(choice)) for choice in (default, winner)]
         times = best_times(entrants, chosen_effort(args))
     solvers = {
         choice.solver.name: {
-            "estimated": survey.cost(choice) / survey.cost(default),
+            "estimated": candidates.cost(choice) / candidates.cost(default),
             "measured": screened[choice] / screened[default],
             "best": min(seconds for tried, seconds in screened.items() if tried.solver is choice.solver)
             / screened[default],
         }
-        for choice in map(survey.default_of, survey.solvers.values())
+        for choice in map(candidates.default_of, candidates.solvers.values())
         if choice in screened
     }
     return {
@@ -138,14 +137,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Threads must exist before they are pinned.
         fc.conv(np.ones((64, 16, 4096), "f"), np.ones((16, 16, 1), "f"), workers=args.workers)
         for case in cases:
-            for problem in problems_of(case, args):
-                name = case.name + {"weights": " dw", "transposed": " dx"}.get(problem.kind, "") * (
+            for node in nodes_of(case, args):
+                name = case.name + {"weights": " dw", "transposed": " dx"}.get(node.problem.kind, "") * (
                     args.pass_name == "gradients"
                 )
-                if not can_try(problem):
+                if not can_tune(node):
                     say(f"{name}: too large to search; pass --max-batch")
                     continue
-                results.append({"name": name, **regret_of(problem, args)})
+                results.append({"name": name, **regret_of(node, args)})
                 say(*lines_of(results[-1], args.verbose), sep="\n")
     if results:
         mean = statistics.fmean(result["regret"] for result in results)

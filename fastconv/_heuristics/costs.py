@@ -46,9 +46,7 @@ RELOAD_CYCLES = 3.0  #: loading and storing a vector of sums for such a tap
 DENSE_PIXEL_CYCLES = 2.0  #: finding a pixel's input
 DENSE_GROUP_CYCLES = 300.0  #: each group of a box
 DENSE_STAGE_CYCLES = 600.0  #: starting to stage its input
-DENSE_EXPOSED_FACTOR = (
-    0.2  #: the share of the lesser of arithmetic and fetching that is not hidden
-)
+DENSE_EXPOSED_FACTOR = 0.2  #: the share of the lesser of arithmetic and fetching that is not hidden
 PLANAR_FACTOR = 1.25  #: kernels with lanes along pixels fall this much further short of their counts
 PLANAR_GROUP_CYCLES = 900.0
 PLANAR_PASS_CYCLES = 80.0  #: one pass over a line's sums
@@ -83,6 +81,17 @@ PLANE_CYCLES = 40.0  #: a plane of those
 PLANE_STAGE_CYCLES = 400.0  #: starting to stage some planes
 
 # Winograd
+WINOGRAD_POINT_CYCLES = 6.0  #: transforming one vector to or from one point
+WINOGRAD_TILE_CYCLES = 25.0  #: finding a tile of input, and what of it is padding
+WINOGRAD_PRODUCT_CYCLES = 110.0  #: setting up the product of one point
+WINOGRAD_FETCH_CYCLES = 1.0  #: a box's first use of one vector of weights
+WINOGRAD_WEIGHT_CYCLES = 5.0  #: more, if the box transforms it
+WINOGRAD_GROUP_CYCLES = 1200.0  #: each group of a box
+WINOGRAD_RESIDENT_FACTOR = 0.6  #: the share of the weights that counts against L3
+WINOGRAD_EXPOSED_FACTOR = 0.3  #: the share of the lesser of arithmetic and fetching that is not hidden
+WINOGRAD_STRIDED_FACTOR = 1.2  #: tiles over stride phases fall this much further short of their counts
+WINOGRAD_BAND_CYCLES = 2000.0  #: each band of a weight gradient
+WINOGRAD_GRADIENT_FACTOR = 1.25  #: its terms, which all come from L2
 
 # The FFT
 # These leave a margin, so that the FFT still wins where regions of zeros put outputs in doubt.

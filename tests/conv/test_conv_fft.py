@@ -108,6 +108,33 @@ def test_the_bits_do_not_depend_on_the_workers(name, rng):
             assert_equal(call.run(method="fft", workers=workers), call.run(method="fft", workers=1))
 
 
+@pytest.mark.parametrize("name", FORWARD)
+@pytest.mark.parametrize("options", [{"padding": 7}, {"padding": "same", "stride": 2}])
+def test_a_layer_serves_many_sizes_in_any_order_with_few_programs(name, options, rng):
+    w, bias = rng.standard_normal((2, 2, 9, 12), "f"), rng.standard_normal(2, "f")
+    inputs = [rng.standard_normal((1, 2, 66 + i % 7, 130 + i), "f") for i in range(24)]
+    inputs[5][0, 0, 3, 3] = np.inf
+    kind = fc.Conv if name == "conv" else fc.ConvTranspose
+    first, second = (kind(w, bias, **options, method="fft") for _ in range(2))
+    results = [first(x) for x in inputs]
+    assert first._run.__self__.count <= 4
+    for x, y in list(zip(inputs, results, strict=True))[::-1]:
+        assert_equal(second(x), y)
+        with np.errstate(invalid="ignore"):
+            expected = getattr(reference, name)(x, w, bias, **options)
+        assert_equal(y, expected, 5e-5)
+        assert_equal(getattr(fc, name)(x, w, bias, **options, method="fft"), expected, 5e-5)
+
+
+def test_size_classes_share_a_layers_spectra(monkeypatch):
+    conv, packs, pack = fc.Conv(np.ones((1, 1, 200), "f"), method="fft"), [], FftForward._pack
+    monkeypatch.setattr(FftForward, "_pack", lambda *args: packs.append(pack(*args)))
+    inputs = [np.ones((1, 1, size), "f") for size in (200_000, 300_000, 400_000, 500_000, 600_000)]
+    for x in inputs * 2:
+        assert (conv(x) == 200).all()
+    assert len(packs) == len({fc.explain(conv, x).config[:3] for x in inputs}) < len(inputs)
+
+
 def test_a_long_weight_gradient_keeps_its_accuracy():
     x, dy = np.full((1, 1, 3_000_063), 0.1, "f"), np.full((1, 1, 3_000_000), 0.7, "f")
     dw, dbias = fc.conv_backward_weights(x, dy, (1, 1, 64), method="fft")

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem, Triple
+from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Box, Layout, lay_out, total_bytes
 from fastconv._heuristics.conv.dense import (
     POINTER,
-    SUM_CYCLES,
     DenseConfig,
     DenseTiling,
     best_panel,
@@ -24,21 +24,9 @@ from fastconv._heuristics.conv_grad.partials import (
     interleaved_window,
     partials_for,
 )
-from fastconv._heuristics.staging import move_cycles, odd_lines, stream_cycles
+from fastconv._heuristics.staging import move_cycles, odd_lines, stream_cycles, transpose_cycles
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
-#: Transforming one vector to or from one point.
-POINT_CYCLES = 6.0
-#: Finding a tile of input, and what of it is padding.
-TILE_CYCLES = 25
-#: Setting up the product of one point.
-PRODUCT_CYCLES = 110
-#: Transforming one vector of weights to one point.
-WEIGHT_CYCLES = 5.0
-#: The gradient's terms take this much longer, since they all come from L2.
-GRADIENT_TERM = 1.25
-#: Measured: tiles over stride phases fall this much further short of their counts.
-STRIDED_PENALTY = 1.2
 #: Of one thread.
 MOST_SCRATCH = 8 << 20
 #: The pixels that the check of a weight gradient takes at a time.
@@ -62,17 +50,18 @@ def _cell_pitch(channels: int, lanes: int, itemsize: int) -> int:
 
 
 def _penalty(problem: ConvProblem) -> float:
-    return 1 if problem.stride[1:] == (1, 1) else STRIDED_PENALTY
+    return 1 if problem.stride[1:] == (1, 1) else costs.WINOGRAD_STRIDED_FACTOR
 
 
 def whole_tile_cycles(grid: Grid, machine: Machine) -> float:
-    """A floor for the boxes' estimate, which counts a tile at the edge by its outputs and not as a whole one."""
+    """A floor for the boxes' estimate, which counts a tile at the edge only by its outputs."""
     problem = grid.problem
     lanes, pixels = machine.lanes(problem.itemsize), problem.batch * prod(problem.output)
     inputs, outputs = problem.group_inputs, ceil_div(problem.group_outputs, lanes)
-    point = outputs * (grid.parts * inputs * problem.kernel[0] / 2 + POINT_CYCLES + SUM_CYCLES)
-    point += POINT_CYCLES * grid.parts * ceil_div(inputs, lanes)
-    total = problem.groups * grid.tiles * (grid.points * point + grid.parts * TILE_CYCLES)
+    products = grid.parts * inputs * problem.kernel[0] / costs.FMAS_PER_CYCLE
+    point = outputs * (products + costs.WINOGRAD_POINT_CYCLES + costs.SUM_CYCLES)
+    point += costs.WINOGRAD_POINT_CYCLES * grid.parts * ceil_div(inputs, lanes)
+    total = problem.groups * grid.tiles * (grid.points * point + grid.parts * costs.WINOGRAD_TILE_CYCLES)
     x_bytes = problem.batch * problem.in_channels * prod(problem.size) * problem.itemsize
     total += (
         pixels
@@ -81,7 +70,8 @@ def whole_tile_cycles(grid: Grid, machine: Machine) -> float:
     )
     sides = ((problem.x_order, problem.in_channels), (problem.y_order, problem.out_channels))
     turned = sum(channels for order, channels in sides if not order.channels_inner and channels > 1)
-    return _penalty(problem) * total + min(1.3, 0.1 + 6 / lanes) * turned * pixels
+    each = min(costs.TRANSPOSE_SCALAR_CYCLES, transpose_cycles(lanes))
+    return _penalty(problem) * total + each * turned * pixels
 
 
 class WinogradConfig(NamedTuple):
@@ -195,21 +185,28 @@ class WinogradTiling(DenseTiling):
             passes = self.terms // self.inputs * ceil_div(self.inputs, self.config.depth_block)
         product = self.terms * term_cycles(tiles, vectors, self.config.vectors, self.machine)
         product += passes * (
-            tiles * vectors * SUM_CYCLES + PRODUCT_CYCLES * ceil_div(channels, self.channel_unit)
+            tiles * vectors * costs.SUM_CYCLES
+            + costs.WINOGRAD_PRODUCT_CYCLES * ceil_div(channels, self.channel_unit)
         )
-        product += self.terms * vectors * (WEIGHT_CYCLES + 1 if self.weight_step else 1)
+        weight = costs.WINOGRAD_FETCH_CYCLES + (costs.WINOGRAD_WEIGHT_CYCLES if self.weight_step else 0)
+        product += self.terms * vectors * weight
         size = channels * self.inputs * self.taps * self.itemsize * self.growth
         # Weights are read in order and only read, so more of them stay in L3 than of other data.
-        resident = min(self.weight_bytes, max(self.machine.l2, self.weight_bytes * 0.6))
+        resident = min(
+            self.weight_bytes, max(self.machine.l2, self.weight_bytes * costs.WINOGRAD_RESIDENT_FACTOR)
+        )
         fetch = stream_cycles(size, resident + self.budget // 2, self.machine)
         spilled = points * inputs * self.pitch * self.itemsize
         if spilled > self.machine.l2:  # each panel fetches the points again
             fetch += stream_cycles(spilled, spilled, self.machine) * ceil_div(channels, self.channel_unit)
-        total = max(points * product, fetch) + 0.3 * min(points * product, fetch)
+        total = max(points * product, fetch) + costs.WINOGRAD_EXPOSED_FACTOR * min(points * product, fetch)
         total += self.traffic * prod(band) * (self.inputs + channels)
         inputs *= self.grid.parts
-        total += points * POINT_CYCLES * (inputs * ceil_div(self.inputs, lanes) + tiles * vectors) + 1200
-        total += TILE_CYCLES * inputs
+        total += (
+            points * costs.WINOGRAD_POINT_CYCLES * (inputs * ceil_div(self.inputs, lanes) + tiles * vectors)
+        )
+        total += costs.WINOGRAD_GROUP_CYCLES
+        total += costs.WINOGRAD_TILE_CYCLES * inputs
         row = (
             box[WIDTH] if self.cell_pitch == problem.in_channels or not problem.x_order.channels_inner else 1
         )
@@ -302,11 +299,20 @@ class WinogradShares(ShareTiling):
         vectors, passes = ceil_div(outputs, lanes), ceil_div(self.tiles, self.pass_tiles)
         parts, panels = self.grid.parts, ceil_div(outputs, self.panel)
         rows = parts * inputs
-        product = GRADIENT_TERM * self.tiles * term_cycles(rows, vectors, self.vectors, self.machine)
-        product += passes * (rows * vectors * 2 * SUM_CYCLES + PRODUCT_CYCLES * panels)
-        total = points * (problem.kernel[0] * product + POINT_CYCLES * self.tiles * vectors) + 2000
-        total += parts * self.input_tiles * (points * POINT_CYCLES * ceil_div(inputs, lanes) + TILE_CYCLES)
-        total += self.tiles * panels * TILE_CYCLES
+        product = (
+            costs.WINOGRAD_GRADIENT_FACTOR
+            * self.tiles
+            * term_cycles(rows, vectors, self.vectors, self.machine)
+        )
+        product += passes * (rows * vectors * 2 * costs.SUM_CYCLES + costs.WINOGRAD_PRODUCT_CYCLES * panels)
+        total = points * (problem.kernel[0] * product + costs.WINOGRAD_POINT_CYCLES * self.tiles * vectors)
+        total += costs.WINOGRAD_BAND_CYCLES
+        total += (
+            parts
+            * self.input_tiles
+            * (points * costs.WINOGRAD_POINT_CYCLES * ceil_div(inputs, lanes) + costs.WINOGRAD_TILE_CYCLES)
+        )
+        total += self.tiles * panels * costs.WINOGRAD_TILE_CYCLES
         row = 1 if problem.x_order.channels_inner else self.band.width
         total += self.cells * inputs * move_cycles(problem.x_order, True, inputs, row, lanes)
         each = move_cycles(problem.y_order, True, min(outputs, self.panel), row, lanes)
