@@ -1,6 +1,6 @@
 """Fit the constants of fastconv/_heuristics/costs.py to timings on one thread, and print them.
 
-The fit is by least squares on log(time / cost), with a free clock rate. Run it on an idle machine.
+The fit is by least squares on log(time / cost). Run it on an idle machine.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ class Sample(NamedTuple):
     call: str
     solver: str
     cost: Callable[[], float]  #: under the constants of the moment
-    seconds: float
+    time: float  #: in seconds, until `in_cycles` has converted it
 
 
 def cost_of(plan: Plan) -> Callable[[], float]:
@@ -94,8 +94,13 @@ def costs_under(values: Mapping[str, float], samples: Iterable[Sample]) -> np.nd
 
 
 def residuals(values: Mapping[str, float], samples: Sequence[Sample]) -> np.ndarray:
-    logs = np.log([sample.seconds for sample in samples] / costs_under(values, samples))
-    return logs - logs.mean()
+    return np.log([sample.time for sample in samples] / costs_under(values, samples))
+
+
+def in_cycles(samples: Sequence[Sample], ghz: float | None) -> list[Sample]:
+    """With no clock rate given, at the one that makes the present costs right on average."""
+    hertz = 1e9 * ghz if ghz else np.exp(-residuals({}, samples).mean())
+    return [sample._replace(time=sample.time * hertz) for sample in samples]
 
 
 def fit(samples: Sequence[Sample], weight: float) -> dict[str, float]:
@@ -116,8 +121,8 @@ def regrets(values: Mapping[str, float], samples: Sequence[Sample]) -> np.ndarra
     """For each call, the time of the solver with the least cost over that of the fastest."""
     offers = defaultdict(list)
     for sample, cost in zip(samples, costs_under(values, samples), strict=True):
-        offers[sample.call].append((cost, sample.seconds))
-    return np.array([min(own)[1] / min(seconds for _, seconds in own) for own in offers.values()])
+        offers[sample.call].append((cost, sample.time))
+    return np.array([min(own)[1] / min(time for _, time in own) for own in offers.values()])
 
 
 def report(values: Mapping[str, float], samples: Sequence[Sample]) -> Iterator[str]:
@@ -156,6 +161,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--list", metavar="FILE", help="further problems, as `fastconv bench` reads them")
     add("-k", "--name", action="append", help="only calls whose name holds this text; may be repeated")
     add("--weight", type=positive(float), default=0.5, help="the pull of the present values (default: 0.5)")
+    add("--ghz", type=positive(float), help="the clock rate (default: what the present values imply)")
     add("--quick", action="store_true", help=f"{QUICK.rounds} rounds of {QUICK.seconds} s")
     stored("--save", type=Path, metavar="FILE.json", help="write the timings to this file")
     stored("--load", type=Path, metavar="FILE.json", help="fit these timings, and measure nothing")
@@ -168,6 +174,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             parser.error(str(error))
     if not samples:
         parser.error("there is no timing to fit")
+    samples = in_cycles(samples, args.ghz)
     print(*report(fit(samples, args.weight), samples), sep="\n")
     return 0
 

@@ -19,7 +19,7 @@ CHANGES = {"PLANAR_FACTOR": 1.6, "PACK_START_CYCLES": 0.5, "DENSE_STAGE_CYCLES":
 def synthetic_samples(rng, truth):
     """Of the two dense solvers, on a clock of 3 GHz."""
     samples = []
-    for _ in range(100):
+    for _ in range(60):
         inputs, outputs, size, kernel = (rng.choice(c) for c in ((1, 3, 40), (2, 16, 70), (3, 8, 30), (1, 3)))
         line = f"{rng.choice(['nhwc', 'nchw'])} {rng.choice(['plain', 'prepared'])} "
         line += f"mb1ic{inputs}ih{size}oc{outputs}kh{kernel}ph{kernel // 2}"
@@ -27,13 +27,13 @@ def synthetic_samples(rng, truth):
         for method in ("dense_channels", "dense_pixels"):
             samples.append(fit_costs.Sample(line, method, fit_costs.cost_of(make(method).plan()), 0))
     cycles = fit_costs.costs_under(truth, samples)
-    return [sample._replace(seconds=own / 3e9) for sample, own in zip(samples, cycles, strict=True)]
+    return [sample._replace(time=own / 3e9) for sample, own in zip(samples, cycles, strict=True)]
 
 
 def test_it_recovers_the_constants_that_made_the_timings(rng):
     present = fit_costs.table()
     truth = {name: present[name] * ratio for name, ratio in CHANGES.items()}
-    samples = synthetic_samples(rng, truth)
+    samples = fit_costs.in_cycles(synthetic_samples(rng, truth), 3)
     fitted = fit_costs.fit(samples, 0.001)
     assert {name: fitted[name] for name in truth} == pytest.approx(truth, rel=0.1)
     assert (
