@@ -6,7 +6,8 @@ from fastconv._api import conv_vjp as _conv_vjp  # noqa: F401
 #
 from fastconv._api.batch_norm import fold_batch_norm
 
-# PORT from fastconv._api.chain import Chain
+from fastconv._api.chain import Chain
+
 #
 from fastconv._api.conv import conv, conv_transpose
 from fastconv._api.explain import explain, tune

@@ -28,6 +28,7 @@ SIGNATURES = {
     "Chain": "layers",
     **{f"{name}.__call__": "self, x, *, post=None, out=None" for name in ("Conv", "ConvTranspose", "Chain")},
     **{f"{name}.stream": "self, chunk, state=None, *, post=None" for name in ("Conv", "ConvTranspose")},
+    **{f"{name}.restored_state": "version, window, kept, skipped" for name in ("Conv", "ConvTranspose")},
     "max_pool": POOL.format("dilation=1, ceil_mode=False"),
     "avg_pool": POOL.format("ceil_mode=False, count_include_pad=True"),
     "fold_batch_norm": (

@@ -111,9 +111,10 @@ def layers():
 
 
 LAYERS = {name: case for name, *case in layers()}
-STREAM_STATE = call("fastconv._api.stream", "restored_state", 1, (3, 1, False, False, 1.0, 0), X[..., 2:4], 0)
+STREAM_FIELDS = 1, (3, 1, False, False, 1.0, 0), X[..., 2:4], 0
+STREAM_STATE = call("fastconv._api.stream", "restored_state", *STREAM_FIELDS)
 QUANTIZE = call("fastconv.ops", "quantize", 0.5, 3, np.dtype(np.uint8))
-PICKLES = {name: stored for name, (stored, _) in LAYERS.items()} | {"stream": STREAM_STATE, "op": QUANTIZE}
+PICKLES = {name: stored for name, (stored, _) in LAYERS.items()} | {"op": QUANTIZE}
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -128,6 +129,15 @@ def test_a_layer_of_format_1_loads_and_runs(name):
 def test_a_stream_goes_on_from_a_state_of_format_1():
     y, _ = load(CAUSAL).stream(X[..., 4:], load(STREAM_STATE))
     assert_allclose(y, reference.conv(X, W, padding="causal")[..., 4:], atol=1e-12)
+
+
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+def test_a_state_is_pickled_under_a_public_name(protocol):
+    state = load(STREAM_STATE)
+    written = Contents(io.BytesIO(pickle.dumps(state, 4))).load()
+    assert_equal(written, {"name": "fastconv.Conv.restored_state", "args": STREAM_FIELDS})
+    assert b"_api" not in (data := pickle.dumps(state, protocol))
+    assert_equal(*(load(CAUSAL).stream(X, each)[0] for each in (pickle.loads(data), state)))
 
 
 def test_an_op_of_format_1_loads_and_runs():

@@ -1,64 +1,51 @@
 """`Chain`: layers that run one after another, band by band."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import pairwise
-from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._api.call import Call, Described, apart_from
-from fastconv._api.dispatch import Request
-from fastconv._api.inputs import Array, apart, as_array, checked_out
-from fastconv._api.layers import Layer, Ready
-from fastconv._api.post import Post, Program, as_ops, instructions_of
-from fastconv._api.quantized_conv import is_quantized
+from fastconv._api.explain import Prepared
+from fastconv._api.inputs import as_operand, as_out
+from fastconv._api.layers import Layer, Weighted
+from fastconv._api.post import Post, as_ops, joined, quantized_type
 from fastconv._api.stored import PICKLE_FORMAT, check_pickle_format, own_attributes, restore_attributes
-from fastconv._core import checks
-from fastconv._core.cache import BoundedCache
-from fastconv._core.quantized import Quantized
-from fastconv._graph.ops.axes import Extent
-from fastconv._kernels.runtime.arrays import fingerprint
-from fastconv._kernels.runtime.bands import BandedProgram
-from fastconv._kernels.runtime.program import PostList
-from fastconv._planner import circumstances, plan_for, thread_count
-from fastconv._solvers.bands import ChainProblem, Link
+from fastconv._core import checks, settings
+from fastconv._core.dtypes import Array, DType
+from fastconv._core.quantized import Quantized, QuantizedOperand
+from fastconv._graph.graph import Graph, Node
+from fastconv._graph.values import Value
+from fastconv._planner.bands import band, chain_node
+from fastconv._planner.cache import compiled
 
 
-class _Stage(NamedTuple):
-    """One layer, or several that are fused. `packed` and `posts` are as `routine.run` takes them."""
-
-    layers: list[Ready]
-    routine: Any
-    packed: Any
-    posts: Any
-
-    @classmethod
-    def of(cls, layers: list[Ready], fused: BandedProgram | None) -> "_Stage":
-        calls, packs, _, posts = zip(*layers, strict=True)
-        return (
-            cls(layers, fused, packs, posts) if fused else cls(layers, calls[0].routine, packs[0], posts[0])
-        )
-
-    def finish(self, x: Array, post: Program, out: Array | None) -> Array:
-        """Run with more post-ops, or into `out`."""
-        call, packed, program, _ = self.layers[-1]
-        if len(self.layers) == 1:
-            return call.run(x, packed, program + post, out)
-        if out is None:
-            out, posts = call.allocate(), (*self.posts[:-1], PostList(program + post, call.axes))
-        else:
-            x = apart(x, out)
-            programs = [tuple(apart_from(out, i, False) for i in layer[2]) for layer in self.layers[:-1]]
-            programs.append(tuple(apart_from(out, i) for i in program + post))
-            posts = tuple(PostList(program, call.axes) for program in programs)
-        self.routine.run(x, out, call.axes, self.packed, posts)
-        return out
+def _build(
+    layers: Sequence[Weighted], graph: Graph, x: Any, *posts: Any, dtype: DType | None = None
+) -> Value:
+    """`dtype` is that of a `Quantized` result."""
+    convolutions = []
+    for i, (layer, post) in enumerate(zip(layers, posts, strict=True)):
+        template, is_last = joined(layer.ops)[1], i == len(layers) - 1
+        own = dtype if is_last else None if template is None else template.dtype
+        try:
+            x = y = layer.add_to(graph, x, post, own, graph.out if is_last else None)
+        except ValueError as error:
+            raise ValueError(f"in layer {i} of the chain, {error}") from None
+        if template is not None:
+            x = QuantizedOperand(y, Value.number(template.scale), Value.number(template.zero_point), None)
+        convolutions.append(next(node for node in graph.nodes[::-1] if isinstance(node, Node)))
+    if settings.current().is_dry_run:
+        graph.nodes.append(chain_node(convolutions))  # what `explain` shows
+    else:
+        graph.results = (y,)
+        band(graph)
+    return y
 
 
 def _check_fit(i: int, before: Layer, layer: Layer) -> None:
-    first, second = before._options, layer._options
+    first, second = before._weighted.op.options, layer._weighted.op.options
     for what, given, taken in (
         ("spatial axes", len(first.window.kernel), len(second.window.kernel)),
         ("as channels_last", first.channels_last, second.channels_last),
@@ -71,14 +58,7 @@ def _check_fit(i: int, before: Layer, layer: Layer) -> None:
             )
 
 
-def _likeness(described: Described) -> Array:
-    """A tiny array with the type and memory order that the result will have."""
-    frame, _, y, _ = described.geometry
-    tiny = Extent(min(y.batch, 2), min(y.channels, 2), tuple(min(size, 2) for size in y.sizes))
-    return frame.allocator(tiny, described.dtype, described.problem.y_order.channels_inner)()
-
-
-class Chain:
+class Chain(Prepared):
     """Layers that run one after another, with the same result to the bit.
 
     Where it pays, neighbouring layers run band by band: a thread keeps a few rows of each intermediate
@@ -101,7 +81,7 @@ class Chain:
     """
 
     __module__ = "fastconv"  # pickles name the public class
-    __slots__ = ("__weakref__", "_is_quantized", "_layers", "_stages")
+    __slots__ = ("_compiled", "_layers", "_posts", "_template")
 
     def __init__(self, layers: Iterable["Layer | Chain"]) -> None:
         if not isinstance(layers, Iterable):
@@ -118,8 +98,12 @@ class Chain:
             raise ValueError("layers must hold at least one layer")
         for i, pair in enumerate(pairwise(found), 1):
             _check_fit(i, *pair)
-        self._layers, self._is_quantized = tuple(found), any(layer._is_quantized for layer in found)
-        self._stages: BoundedCache[Hashable, list[_Stage]] = BoundedCache(32)
+        weighted = [layer._weighted for layer in found]
+        self._layers, self._compiled = tuple(found), compiled(partial(_build, weighted))
+        self._posts, self._template = (
+            [joined(layer.ops)[0] for layer in weighted],
+            joined(weighted[-1].ops)[1],
+        )
 
     @property
     def layers(self) -> tuple[Layer, ...]:
@@ -145,79 +129,16 @@ class Chain:
         ndarray
             The last layer's result.
         """
-        if (type(x) is not np.ndarray or post is not None or self._is_quantized) and self._is_in_turn(
-            x, post
-        ):
-            for layer in self._layers[:-1]:
-                x = layer(x)
-            return self._layers[-1](x, post=post, out=out)
-        y: Array = x if type(x) is np.ndarray else as_array("x", x)
-        key = fingerprint(y, out), circumstances()
-        stages = self._stages.get(key) or self._prepare(key, y, out)
-        last = None if post is None and out is None else stages[-1]
-        if last is not None:
-            call = last.layers[-1][0]
-            more = instructions_of(as_ops(post), call.shape, call.channels)
-            if out is not None and not out.flags.writeable:
-                checked_out(out, call.shape)
-        for stage in stages:
-            if stage is last:
-                return stage.finish(y, more, out)
-            call = stage.layers[-1][0]
-            source, y = y, call.allocate()
-            stage.routine.run(source, y, call.axes, stage.packed, stage.posts)
-            del source
-        return y
-
-    def _is_in_turn(self, x: object, post: Post) -> bool:
-        """Layers with anything `Quantized` are not fused."""
-        return self._is_quantized or is_quantized(x, None, as_ops(post))
-
-    def _described(self, x: Array, out: Array | None) -> list[Described]:
-        described: list[Described] = []
-        shape = x.shape
-        for i, layer in enumerate(self._layers):
-            try:
-                described.append(layer._described(x, out if i == len(self._layers) - 1 else None, shape))
-            except ValueError as error:
-                raise ValueError(f"in layer {i} of the chain, {error}") from None
-            geometry = described[-1].geometry
-            x, shape = _likeness(described[-1]), geometry.frame.shape(geometry.y)
-        return described
-
-    def _request(self, described: list[Described], measure: bool) -> Request:
-        threads = [thread_count(each.request.workers) for each in described]
-        traits = [(d.geometry.frame, n, d.geometry.is_empty) for d, n in zip(described, threads, strict=True)]
-        links = []
-        for i, each in enumerate(described):
-            plan = plan_for(*each.request, measure=measure)
-            follows = traits[i - 1] == traits[i] == (each.geometry.frame, max(threads), False)
-            size = prod(each.geometry.frame.shape(each.geometry.y)) * each.dtype.itemsize
-            links.append(Link(each.problem, plan._solver, plan.config, follows, size))
-        return Request(ChainProblem(tuple(links)), "auto", max(threads))
-
-    def _prepare(self, key: tuple[Hashable, Hashable], x: Array, out: Array | None) -> list[_Stage]:
-        described = self._described(x, out)
-        calls = [Call(each) for each in described]
-        ready = [layer._ready_for(call) for layer, call in zip(self._layers, calls, strict=True)]
-        fused = {
-            group.first: (group.end, p) for group, p in self._request(described, True).plan()._routine.items()
-        }
-        stages, first = [], 0
-        while first < len(ready):
-            end, program = fused.get(first, (first + 1, None))
-            stages.append(_Stage.of(ready[first:end], program))
-            first = end
-        return stages if key[0] is None else self._stages.keep(key, stages)
-
-    def _describe(self, x: ArrayLike, *, post: Post = None, out: Array | None = None) -> Request:
-        if self._is_in_turn(x, post):
-            raise TypeError("a chain with anything Quantized runs its layers in turn; explain each of them")
-        described = self._described(as_array("x", x), out)
-        for i, (layer, (geometry, *_)) in enumerate(zip(self._layers, described, strict=True), 1):
-            ops = [*layer._ops, *as_ops(post if i == len(described) else None)]
-            instructions_of(ops, geometry.frame.shape(geometry.y), geometry.y.channels)
-        return self._request(described, False)
+        posts, template, last = self._posts, self._template, self._layers[-1]._weighted
+        if post is not None:
+            instructions, template = joined(last.ops + as_ops(post))
+            posts = [*posts[:-1], instructions]
+        arguments, out = (as_operand("x", x), *posts), None if out is None else as_out(out)
+        if template is None:
+            return self._compiled.run(arguments, out, {})
+        return template._with(
+            self._compiled.run(arguments, out, {"dtype": quantized_type(template, last.op.dtype, out)})
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {"format": PICKLE_FORMAT, "layers": self._layers, **own_attributes(self, Chain)}

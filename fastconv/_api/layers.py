@@ -16,6 +16,7 @@ from fastconv._api.stored import (
     own_attributes,
     restore_attributes,
 )
+from fastconv._api.stream import Stream, restored_state
 from fastconv._core import checks
 from fastconv._core.dtypes import Array, DType, as_dtype
 from fastconv._core.quantized import Quantized
@@ -37,6 +38,7 @@ class Weighted(NamedTuple):
     op: conv.Conv
     w: Any
     bias: Value | None
+    ops: list[PostOp]  #: its own, which its callers pass to `add_to` as arguments of their programs
 
     def add_to(self, graph: Graph, x: Any, post: Any, dtype: DType | None, out: Value | None) -> Value:
         """`dtype` is that of a `Quantized` result."""
@@ -66,7 +68,7 @@ class Layer(Prepared):
     """What `Conv` and `ConvTranspose` share."""
 
     # With no __dict__, setting an option, which would have no effect, is an error.
-    __slots__ = ("_bias", "_ops", "_post", "_run", "_w", "_weighted")
+    __slots__ = ("_bias", "_post", "_run", "_stream", "_w", "_weighted")
     _transposed: bool
 
     def _set_up(
@@ -87,8 +89,8 @@ class Layer(Prepared):
         self._bias: Array | None = None if bias is None else frozen(as_array("bias", bias))
         if self._bias is not None:
             conv.check_bias(self._bias.shape, options.channels[1])
-        self._ops = [_owned(op, options.channels[1]) for op in as_ops(post)]
-        self._post = joined(self._ops)
+        ops = [_owned(op, options.channels[1]) for op in as_ops(post)]
+        self._post = joined(ops)
         own_type = None if dtype is None else as_dtype(dtype)
         if self._post[1] is not None:
             quantized_type(self._post[1], own_type, None)
@@ -98,9 +100,10 @@ class Layer(Prepared):
         )
         op = conv.Conv(options, own_type, method, checks.worker_count(workers), prepared=True)
         arrays = as_weights(self._w, {**keywords, "transposed": self._transposed}), self._bias
-        self._weighted = Weighted(op, *map_leaves(lambda leaf: Value.of(np.asarray(leaf)), arrays))
+        self._weighted = Weighted(op, *map_leaves(lambda leaf: Value.of(np.asarray(leaf)), arrays), ops)
         if is_quantized:
             check_weights(self._weighted.w, self._weighted.bias, options)
+        self._stream: Stream | None = None
         self._run = compiled(partial(_build, self._weighted)).run
 
     @property
@@ -132,7 +135,7 @@ class Layer(Prepared):
         ndarray
             What the function returns.
         """
-        instructions, template = self._post if post is None else joined(self._ops + as_ops(post))
+        instructions, template = self._post if post is None else joined(self._weighted.ops + as_ops(post))
         arguments, out = (as_operand("x", x), instructions), None if out is None else as_out(out)
         if template is None:
             return self._run(arguments, out, _NO_OPTIONS)
@@ -173,12 +176,20 @@ class Layer(Prepared):
         >>> first, second
         (array([[10., 21.]]), array([[32.]]))
         """
-        raise NotImplementedError  # PORT chain: streams
+        op, w, bias, ops = self._weighted
+        self._stream = self._stream or Stream(op, w, bias, ops)
+        instructions, template = self._post if post is None else joined([*ops, *as_ops(post)])
+        y, state = self._stream.advance(
+            chunk, state, instructions, None if template is None else quantized_type(template, op.dtype, None)
+        )
+        return y if template is None else template._with(y), state
+
+    restored_state = staticmethod(restored_state)
 
     def __getstate__(self) -> dict[str, Any]:
         own = self._weighted.op
         options = {**own.options.keywords(), "method": own.method, "workers": own.workers}
-        post = [(op.name, op.args) for op in self._ops]
+        post = [(op.name, op.args) for op in self._weighted.ops]
         return {
             "format": PICKLE_FORMAT,
             "w": self.w,
@@ -202,7 +213,7 @@ class Layer(Prepared):
     def __repr__(self) -> str:
         defaults = Options.of(self._w.shape, transposed=self._transposed).keywords()
         changed = [f"{k}={v!r}" for k, v in self._weighted.op.options.keywords().items() if v != defaults[k]]
-        post = [f"post={self._ops}"] if self._ops else []
+        post = [f"post={self._weighted.ops}"] if self._weighted.ops else []
         return f"{type(self).__name__}({', '.join([f'<{self._w.dtype} {self._w.shape}>', *changed, *post])})"
 
 

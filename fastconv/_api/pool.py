@@ -9,29 +9,36 @@ from numpy.typing import ArrayLike
 
 from fastconv._api.elementwise import checked_gradient
 from fastconv._api.explain import explainable
-from fastconv._api.inputs import as_array, as_out
+from fastconv._api.inputs import as_array, as_operand, as_out
 from fastconv._api.vjp import vjp_of
 from fastconv._core.dtypes import Array
 from fastconv._core.quantized import Quantized
-from fastconv._graph.ops.pool import Pool, pool, pool_gradient, quantized_pool
+from fastconv._graph.graph import Graph
+from fastconv._graph.ops.pool import Pool, pool, pool_gradient
 from fastconv._graph.ops.window import Padding, PerAxis
+from fastconv._graph.values import Value
 from fastconv._kernels.runtime.aliasing import unaliased
 from fastconv._planner.cache import compiled
 
-_real = compiled(lambda graph, x, op: pool(graph, Pool(*op), x, out=graph.out))
-_quantized = compiled(
-    lambda graph, x, zeros, axis, op: quantized_pool(graph, Pool(*op), x, zeros, axis, graph.out)
-)
-_gradient = compiled(lambda graph, x, dy, op: pool_gradient(graph, Pool(*op), x, dy))
+
+def _build(graph: Graph, x: Any, op: Any) -> Value:
+    return pool(graph, Pool(*op), x, out=graph.out)
+
+
+def _build_gradient(graph: Graph, x: Value, dy: Value, op: Any) -> Value:
+    return pool_gradient(graph, Pool(*op), x, dy)
+
+
+_pool, _gradient = compiled(_build), compiled(_build_gradient)
 
 
 def _run(x: ArrayLike | Quantized, out: Array | None, *op: object) -> Any:
     """`op` has the fields of `Pool`."""
     out = None if out is None else as_out(out)
     if not isinstance(x, Quantized):
-        return _real.run((as_array("x", x),), out, {"op": op})
-    zeros = float(x.zero_point) if x.axis is None else x.zero_point
-    return x._with(_quantized.run((as_array("x", x.values), zeros, x.axis), out, {"op": op}))
+        return _pool.run((as_array("x", x),), out, {"op": op})
+    as_array("x", x.values)
+    return x._with(_pool.run((as_operand("x", x),), out, {"op": op}))
 
 
 @explainable

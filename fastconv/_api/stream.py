@@ -1,154 +1,125 @@
-"""Feeds a causal 1-D layer chunk by chunk: each chunk is joined to the cells that it still needs."""
+"""Feeds a causal 1-D layer chunk by chunk."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-import numpy as np
-
-from fastconv._api.inputs import Array, common_type, is_float
-from fastconv._api.post import Op
+from fastconv._api.inputs import as_array, as_operand
+from fastconv._api.post import Instructions, PostOp
 from fastconv._api.stored import PICKLE_FORMAT, check_pickle_format
-from fastconv._graph.ops.geometry import Options
-
-
-class StreamWindow(NamedTuple):
-    """How a causal layer reads a stream. A step reads `span` cells, and moves on by `stride`."""
-
-    span: int
-    stride: int
-    channels_last: bool
-    replicate: bool  #: the first cell stands for those before it, in place of zero
-    #: What the cells mean, if the chunks are `Quantized`.
-    scale: float = 1.0
-    zero_point: int = 0
-
-    def cells(self, start: int, end: int) -> tuple[Any, ...]:
-        """An index along time."""
-        return (..., slice(start, end), slice(None)) if self.channels_last else (..., slice(start, end))
-
-
-def framing_of(options: Options) -> tuple[StreamWindow, Options]:
-    """Also the options of the layer that gives a chunk's result from the joined cells."""
-    window, mode = options.window, options.padding_mode
-    if len(window.kernel) != 1:
-        raise ValueError(f"stream needs a 1-D layer, but w has shape {options.w_shape}")
-    (span,), (stride,) = window.span, window.stride
-    if options.transposed:
-        if window.padding != "causal" or options.output_padding != (0,):
-            raise ValueError(
-                f'stream needs padding="causal" and no output_padding, got padding={window.padding!r} '
-                f"and output_padding={options.output_padding}"
-            )
-        earlier = (span - 1) // stride
-        trimmed = window._replace(padding=((earlier * stride, max(0, span - stride)),))
-        inner = options._replace(window=trimmed, output_padding=(max(0, stride - span),))
-        return StreamWindow(earlier + 1, 1, options.channels_last, False), inner
-    if window.padding not in ("causal", ((span - 1, 0),)):
-        raise ValueError(f'stream needs padding="causal", got padding={window.padding!r}')
-    if mode not in ("zeros", "replicate") and span > 1:
-        raise ValueError(
-            f'padding_mode={mode!r} needs cells that have not come yet; stream with "zeros" or "replicate"'
-        )
-    inner = options._replace(window=window._replace(padding="valid"), padding_mode="zeros")
-    return StreamWindow(span, stride, options.channels_last, mode == "replicate"), inner
-
-
-def check_timeless(ops: Sequence[Op], framing: StreamWindow) -> None:
-    for op in ops:
-        operands = [i.operand for i in op.instructions if i.operand is not None and not i.per_channel]
-        if any((1, 1, *operand.shape)[-1 - framing.channels_last] != 1 for operand in operands):
-            raise ValueError(
-                f"the operand of the layer's {op!r} varies in time; pass its pieces to stream as post="
-            )
+from fastconv._core.dtypes import Array, DType
+from fastconv._core.quantized import Quantized
+from fastconv._graph.graph import Graph
+from fastconv._graph.ops.conv import Conv, convolve
+from fastconv._graph.ops.stream import StreamWindow, join, window_of
+from fastconv._graph.values import Value
+from fastconv._kernels.runtime.frame import Shape
+from fastconv._planner.cache import compiled
 
 
 class StreamState:
     """What a stream remembers of its input. It never changes, so a stream can go on from any earlier one.
 
     Its cells are ``buffer[start:end]``; where the stride skips cells yet to come, `start` is beyond `end`.
-    The first successor appends to the same buffer, so that a long memory is not copied for each chunk.
+    Only the first successor may append to the same buffer.
     """
 
-    __slots__ = ("_buffer", "_end", "_framing", "_room", "_start")
+    __slots__ = ("_buffer", "_end", "_room", "_start", "_window")
 
-    def __init__(self, framing: StreamWindow, buffer: Array, start: int, end: int) -> None:
-        self._framing, self._buffer, self._start, self._end = framing, buffer, start, end
-        self._room = [True]  # taken by `pop`, which only one thread can do
-
-    def _take_room(self) -> bool:
-        try:
-            return self._room.pop()
-        except IndexError:
-            return False
+    def __init__(self, window: StreamWindow, buffer: Array, start: int, end: int) -> None:
+        self._window, self._buffer, self._start, self._end = window, buffer, start, end
+        self._room = {"free": True}  # taken by `pop`, which only one thread can do
 
     def __reduce__(self) -> tuple[Any, ...]:
-        kept = self._buffer[self._framing.cells(self._start, self._end)].copy(order="K")
-        return restored_state, (PICKLE_FORMAT, tuple(self._framing), kept, max(0, self._start - self._end))
+        cells = (..., slice(self._start, self._end), *[slice(None)] * self._window.channels_last)
+        kept, skipped = self._buffer[cells].copy(order="K"), max(0, self._start - self._end)
+        return restored_state, (PICKLE_FORMAT, tuple(self._window), kept, skipped)
 
     def __repr__(self) -> str:
         return f"<stream state of {max(0, self._end - self._start)} cells>"
 
 
-def restored_state(version: int, framing: tuple[Any, ...], kept: Array, skipped: int) -> StreamState:
-    """Pickles name this function and its module, so neither may move."""
+def restored_state(version: int, window: tuple[Any, ...], kept: Array, skipped: int) -> StreamState:
+    """Rebuild a pickled state of `stream`. It is for `pickle` to call."""
     check_pickle_format("state", version)
-    own = StreamWindow(*framing)
+    own = StreamWindow(*window)
     return StreamState(own, kept, skipped, kept.shape[-1 - own.channels_last])
 
 
-def _with_length(like: Array, framing: StreamWindow, length: int, dtype: Any) -> Array:
-    shape = list(like.shape)
-    shape[-1 - framing.channels_last] = length
-    return np.empty_like(like, dtype, shape=shape)
+# New pickles name it by its public path. Those of earlier releases name it here, so it may not move.
+restored_state.__module__, restored_state.__qualname__ = "fastconv", "Conv.restored_state"
 
 
-def _check_state(framing: StreamWindow, chunk: Array, state: object) -> None:
-    if not isinstance(state, StreamState):
-        raise TypeError(f"state must be None or what stream returned, got {type(state).__name__}")
-    if state._framing != framing:
-        raise ValueError(
-            "state comes from a layer with another kernel, stride or layout, or chunks with another scale "
-            "or zero point; start with None"
-        )
-    now, before = list(chunk.shape), list(state._buffer.shape)
-    if len(now) == len(before):
-        before[-1 - framing.channels_last] = now[-1 - framing.channels_last]
-    if now != before:
-        raise ValueError(
-            f"chunk has shape {chunk.shape} but the stream so far needs {tuple(before)}, of any length; "
-            "for another batch, start with state=None"
-        )
+def _build(
+    op: Conv,
+    w: Any,
+    bias: Value | None,
+    graph: Graph,
+    x: Any,
+    post: Any,
+    *state: Any,
+    zero: int,
+    dtype: DType | None,
+) -> list[Value]:
+    """`state` is the buffer, the bounds and whether to append."""
+    window, valid = window_of(op.options)
+    causal = op.options._replace(window=op.options.window._replace(padding="causal"))
+    chunk, (buffer, bounds, appends) = x if isinstance(x, Value) else x.values, state
+    cells, following = join(
+        graph, window._replace(zero_point=zero), causal, chunk, buffer, bounds, appends, op.workers
+    )
+    time = chunk.spec.ndim - 1 - window.channels_last
+    if cells.shape[time] < window.span:
+        valid, cells = causal, chunk.sliced(time, 0, 0)
+    op = op._replace(options=valid, dtype=op.dtype if dtype is None else dtype)
+    y = convolve(graph, op, cells if x is chunk else x._replace(values=cells), w, bias, post)
+    return [y] if following is None else [y, following]
 
 
-def advance(
-    framing: StreamWindow, chunk: Array, state: StreamState | None
-) -> tuple[Array | None, StreamState | None]:
-    """The cells that give this chunk's outputs, None if it has none; and the next state."""
-    if state is not None:
-        _check_state(framing, chunk, state)
-    span, stride, last, replicate, _, zero = framing
-    length, cells = chunk.shape[-1 - last], framing.cells
-    if not length:
-        return None, state
-    if state is None:
-        padding = _with_length(chunk, framing, span - 1, chunk.dtype)
-        padding[...] = chunk[cells(0, 1)] if replicate else zero
-        state = StreamState(framing, padding, 0, span - 1)
-    buffer, start, end = state._buffer, state._start, state._end
-    if end + length > buffer.shape[-1 - last] or buffer.dtype != chunk.dtype or not state._take_room():
-        kept = max(0, end - start)
-        promote = common_type if is_float(buffer.dtype) or is_float(chunk.dtype) else np.result_type
-        dtype = chunk.dtype if buffer.dtype == chunk.dtype else promote(buffer.dtype, chunk.dtype)
-        room = max(span, 8 * length) if length <= span else 0
-        joined = _with_length(chunk, framing, kept + length + room, dtype)
-        joined[cells(0, kept)] = buffer[cells(start, end)]
-        buffer, start, end = joined, max(0, start - end), kept
-    buffer[cells(end, end + length)] = chunk
-    end += length
-    steps = max(0, (end - start - span) // stride + 1)
-    window = buffer[cells(start, end)] if steps else None
-    start += steps * stride
-    if length > span:  # a long chunk must not stay alive for the sake of its tail
-        buffer = buffer[cells(start, end)].copy(order="K")
-        start, end = max(0, start - end), max(0, end - start)
-    return window, StreamState(framing, buffer, start, end)
+class Stream:
+    """The programs of one layer's streams. They share its packed weights."""
+
+    def __init__(self, op: Conv, w: Any, bias: Value | None, ops: Sequence[PostOp]) -> None:
+        self.window, self.compiled = window_of(op.options)[0], compiled(partial(_build, op, w, bias))
+        for own in ops:
+            operands = [i.operand for i in own.instructions if i.operand is not None and not i.per_channel]
+            if any((1, 1, *operand.shape)[-1 - self.window.channels_last] != 1 for operand in operands):
+                raise ValueError(
+                    f"the operand of the layer's {own!r} varies in time; pass its pieces to stream as post="
+                )
+
+    def advance(
+        self, chunk: Any, state: object, post: Instructions, dtype: DType | None
+    ) -> tuple[Array, Any]:
+        """The chunk's outputs, and the next state."""
+        window, time = self.window, -1 - self.window.channels_last
+        if isinstance(chunk, Quantized):
+            if chunk.axis is not None:
+                raise ValueError(f"chunk must have one scale, got one for each index of axis {chunk.axis}")
+            window = window._replace(scale=float(chunk.scale), zero_point=int(chunk.zero_point))
+            x, chunk = as_operand("chunk", chunk), chunk.values
+            as_array("chunk", chunk)
+        else:
+            x = chunk = as_array("chunk", chunk)
+        length = chunk.shape[time] if chunk.ndim > 1 else 0
+        if state is None:
+            buffer, start, end, appends = None, 0, window.span - 1, False
+        elif not isinstance(state, StreamState):
+            raise TypeError(f"state must be None or what stream returned, got {type(state).__name__}")
+        elif state._window != window:
+            raise ValueError(
+                "state comes from a layer with another kernel, stride or layout, or chunks with another scale "
+                "or zero point; start with None"
+            )
+        else:
+            buffer, start, end = state._buffer, state._start, state._end
+            fits = end < end + length <= buffer.shape[time] and buffer.dtype == chunk.dtype
+            appends = fits and state._room.pop("free", False)
+        arguments = x, post, buffer, Shape((start, end)), appends
+        results = self.compiled.run(arguments, None, {"zero": window.zero_point, "dtype": dtype})
+        if not length:
+            return results, state
+        left = window.left_over(end + length - start)
+        if appends:
+            return results, StreamState(window, state._buffer, end + length - left, end + length)  # type: ignore[attr-defined]
+        return results[0], StreamState(window, results[1], max(0, -left), max(0, left))

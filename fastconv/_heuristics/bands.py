@@ -7,26 +7,20 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, WIDTH, ConvProblem
-from fastconv._heuristics.boxes import (
-    BOX_CYCLES,
-    LONGEST_BOX_CYCLES,
-    Tiling,
-    fit_cache,
-    partition,
-    work_share,
-)
+from fastconv._heuristics import costs
+from fastconv._heuristics.boxes import BOX_CYCLES, Tiling, fit_cache, partition, work_share
 from fastconv._heuristics.staging import odd_lines, stream_cycles
-from fastconv._heuristics.threads import CACHE_LINE, TEAM_CYCLES, ceil_div, even_block, round_up
+from fastconv._heuristics.threads import (
+    CACHE_LINE,
+    LONGEST_TASK_CYCLES,
+    TEAM_CYCLES,
+    ceil_div,
+    even_block,
+    round_up,
+)
 
+#: Longer runs gain little more, and take longer to plan.
 MOST_LAYERS = 8
-#: Room for `Progress` of bands.pyx.
-PROGRESS_BYTES = 320
-#: Allocating a result and starting a kernel on it.
-CALL_CYCLES = 5_000
-#: The allocator gives an array of this size back to the system, so each call pays to map its pages.
-MAPPED_BYTES, MAPPING_CYCLES_PER_BYTE = 32 << 20, 0.3
-#: To fetch what another core wrote, and for that core to take the lines back.
-CROSSING_CYCLES_PER_BYTE = 0.4
 #: Fusing must promise to take at most this share of the time in turn, since both are estimates.
 CLEAR_WIN = 0.95
 
@@ -39,7 +33,7 @@ class Bands(NamedTuple):
 
 
 class RowWindow(NamedTuple):
-    """Where the rows of one intermediate lie; see `Stage` in bands.pyx."""
+    """Where the rows of one intermediate lie; bands.pyx says what the fields mean."""
 
     offset: int = 0
     capacity: int = 0
@@ -52,7 +46,7 @@ def _result_bytes(problem: ConvProblem) -> int:
     return problem.batch * problem.out_channels * prod(problem.output) * problem.itemsize
 
 
-class Member:
+class BandLayer:
     """What is known of one layer by itself."""
 
     def __init__(self, tiling: Tiling) -> None:
@@ -61,14 +55,17 @@ class Member:
         cut = partition(tiling)
         self.workers = cut.workers
         busy = cut.cycles * work_share(tiling, cut) / (cut.workers * cut.balance)
-        self.cycles = busy + CALL_CYCLES + TEAM_CYCLES * (cut.workers > 1)
+        self.cycles = busy + costs.BAND_STEP + TEAM_CYCLES * (cut.workers > 1)
 
 
-class Run:
-    """Neighbouring layers, and what running them band by band needs and costs."""
+class BandRun:
+    """Neighbouring layers, and what running them band by band needs and costs.
 
-    def __init__(self, members: Sequence[Member], machine: Machine) -> None:
-        self.members, self.machine = members, machine
+    Scratch starts with `progress_bytes` of the kernel's own. The windows follow, and then the layers' scratch.
+    """
+
+    def __init__(self, members: Sequence[BandLayer], machine: Machine, progress_bytes: int) -> None:
+        self.members, self.machine, self.progress_bytes = members, machine, progress_bytes
         self.problems = problems = [member.problem for member in members]
         busy = [i for i in range(3) if any(p.size[i] * p.output[i] > 1 for p in problems)]
         #: Rows count along the outermost spatial axis.
@@ -86,7 +83,7 @@ class Run:
             counts.insert(0, min(round_up(span + unit - 1, unit), tiling.extent[self.axis]))
         return counts
 
-    def band_box(self, member: Member, images: int, rows: int) -> list[int]:
+    def band_box(self, member: BandLayer, images: int, rows: int) -> list[int]:
         """The largest box of a layer's band, cut as the layer would cut it to fit the cache."""
         box = list(member.box)
         box[BATCH], box[self.axis] = min(images, box[BATCH]), min(rows, box[self.axis])
@@ -98,7 +95,7 @@ class Run:
 
     def windows(self, bands: Bands) -> tuple[list[RowWindow], int]:
         """Of each intermediate; and the bytes of them all."""
-        windows, end = [], PROGRESS_BYTES
+        windows, end = [], self.progress_bytes
         for problem, reader, rows in zip(
             self.problems, self.problems[1:], self.reach(bands.rows), strict=False
         ):
@@ -159,7 +156,7 @@ class Run:
             m.problem.weight_count * m.problem.itemsize for m in self.members if m.tiling.channels_outer
         )
         fetching = stream_cycles(shared * (1 - 1 / workers), self.machine.l2, self.machine)
-        return rounds * self.band_cycles(bands) + fetching + CALL_CYCLES + TEAM_CYCLES * (workers > 1)
+        return rounds * self.band_cycles(bands) + fetching + costs.BAND_STEP + TEAM_CYCLES * (workers > 1)
 
     def cycles_in_turn(self) -> float:
         total = sum(member.cycles for member in self.members)
@@ -167,11 +164,11 @@ class Run:
             size = _result_bytes(member.problem)
             resident = (size + _result_bytes(member.problem.adjoint())) / member.workers
             total += 2 * _far_cycles(size / member.workers, resident, self.machine)
-            total += (size >= MAPPED_BYTES) * size * MAPPING_CYCLES_PER_BYTE / member.workers
+            total += (size >= costs.MAPPED_BYTES) * size * costs.MAPPING_BYTE / member.workers
             by_channels = member.tiling.channels_outer or reader.tiling.channels_outer
-            if by_channels and resident <= 0.75 * self.machine.l2:
+            if by_channels and resident <= costs.L2_SHARE * self.machine.l2:
                 # Threads that keep to their own channels read most of what they need from other cores.
-                total += size / member.workers * (1 - 1 / member.workers) * CROSSING_CYCLES_PER_BYTE
+                total += size / member.workers * (1 - 1 / member.workers) * costs.CROSSING_BYTE
         return total
 
     def candidates(self) -> Iterator[Bands]:
@@ -181,12 +178,12 @@ class Run:
         work = sum(member.cycles * member.workers for member in self.members) / self.batch
         for budget in (l2 // 2, l2 * 7 // 8):
             rows = unit + max(0, budget - one) * (height - unit) / max(1, whole - one)
-            rows = min(height if whole <= budget else rows, height * LONGEST_BOX_CYCLES / work)
+            rows = min(height if whole <= budget else rows, height * LONGEST_TASK_CYCLES / work)
             count = ceil_div(
                 height, even_block(height, round_up(height, unit) if rows >= height else int(rows), unit)
             )
             if count == 1:
-                images = int(min(budget / whole, LONGEST_BOX_CYCLES / work))
+                images = int(min(budget / whole, LONGEST_TASK_CYCLES / work))
                 yield Bands(even_block(ceil_div(self.batch, threads), max(1, images)), height)
             for multiple in (1, ceil_div(threads, self.batch), threads // gcd(self.batch, threads)):
                 yield Bands(1, round_up(ceil_div(height, round_up(count, multiple)), unit))
@@ -198,13 +195,15 @@ class Run:
         most = min(max(8 * self.machine.l2, replaced), self.machine.workspace_limit // self.machine.threads)
         fitting = [(self.cycles(b), b) for b in set(self.candidates()) if self.scratch_bytes(b) <= most]
         if fitting and min(fitting)[0] < CLEAR_WIN * (in_turn := self.cycles_in_turn()):
-            return in_turn - min(fitting)[0], min(fitting)[1]
+            # Where the estimates nearly tie, the longer run wins if it saves a large array.
+            is_large = replaced * self.machine.threads >= costs.MAPPED_BYTES
+            return in_turn - min(fitting)[0] * (CLEAR_WIN if is_large else 1), min(fitting)[1]
         return None
 
 
 def _far_cycles(size: float, resident: float, machine: Machine) -> float:
     """What moving `size` bytes of a working set takes beyond what it would if that fitted L2."""
-    missing = min(1.0, max(0.0, resident / machine.l2 - 0.75))
+    missing = min(1.0, max(0.0, resident / machine.l2 - costs.L2_SHARE))
     return missing * (stream_cycles(size, resident, machine) - stream_cycles(size, 0, machine))
 
 
@@ -216,13 +215,13 @@ class Group(NamedTuple):
     bands: Bands
 
 
-def fused_groups(members: Sequence[Member], machine: Machine) -> tuple[Group, ...]:
+def fused_groups(members: Sequence[BandLayer], machine: Machine, progress_bytes: int) -> tuple[Group, ...]:
     """The runs to fuse that together save most. Any neighbours among `members` can be fused."""
     best: list[tuple[float, tuple[Group, ...]]] = [(0.0, ())]
     for end in range(1, len(members) + 1):
         options = [best[-1]]
         for first in range(max(0, end - MOST_LAYERS), end - 1):
-            if found := Run(members[first:end], machine).best():
+            if found := BandRun(members[first:end], machine, progress_bytes).best():
                 options.append((best[first][0] + found[0], (*best[first][1], Group(first, end, found[1]))))
         best.append(max(options))
     return best[-1][1]

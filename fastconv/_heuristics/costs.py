@@ -146,3 +146,11 @@ POOL_PIXEL, POOL_PIXEL_ROW = 12, 5
 POOL_PLANE, POOL_LINE, POOL_VECTOR, POOL_STEP, POOL_LOAD = 30, 20, 4, 6, 0.5
 #: For a gradient: a window's share of a cell, and each vector of it; a vector of dx; and a dilated window.
 POOL_SHARE, POOL_SHARE_VECTOR, POOL_GRADIENT_VECTOR, POOL_GRADIENT_WINDOW = 8, 3, 8, 30
+#: To start a layer of a chain, or a fused run.
+BAND_STEP = 5_000
+#: Memory of so many bytes goes back to the system, so each call pays to map it again, for each byte.
+MAPPED_BYTES, MAPPING_BYTE = 32 << 20, 0.3
+#: To fetch a byte that another core wrote, and for that core to take its line back.
+CROSSING_BYTE = 0.4
+#: The share of L2 that a working set can fill before it misses.
+L2_SHARE = 0.75

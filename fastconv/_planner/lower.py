@@ -14,7 +14,7 @@ from fastconv._solvers.builder import Builder
 MAX_PLANNED_SIZE = 1 << 34
 
 
-def _tune_if_new(node: Node) -> None:
+def tune_if_new(node: Node) -> None:
     from fastconv._planner.tuning.tuner import can_tune, tune_node  # few programs need the search
 
     if can_tune(node):
@@ -26,7 +26,7 @@ def _tune_if_new(node: Node) -> None:
 def _lower_node(node: Node, program: Builder) -> None:
     threads = thread_count(node.op.workers)
     if settings.current().tune:
-        _tune_if_new(node)
+        tune_if_new(node)
     candidates, choice = choose(node)
     log_plan(node)
     program.machine = with_threads(candidates.machine, threads)

@@ -1,43 +1,68 @@
 """Runs neighbouring layers band by band where that pays. Each keeps the solver and config it has alone."""
 
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from fastconv._core.machine import Machine
-from fastconv._core.problem import ConvProblem
-from fastconv._heuristics.bands import Group, Member, RowWindow, Run, fused_groups
-from fastconv._heuristics.threads import Schedule, burst_of, thread_balance
-from fastconv._kernels.runtime.bands import BandedProgram
-from fastconv._kernels.runtime.program import Program
-from fastconv._solvers.conv.boxed import BoxedSolver
-from fastconv._solvers.protocol import Solver, Target
-from fastconv._solvers.routine import Step
+from fastconv._core.problem import ConvProblem, Problem
+from fastconv._core.sizes import lesser
+from fastconv._graph.graph import Inferred, Node
+from fastconv._graph.values import Memory, TensorSpec
+from fastconv._heuristics.bands import MOST_LAYERS, BandLayer, BandRun, Group, RowWindow, fused_groups
+from fastconv._heuristics.boxes import Tiling
+from fastconv._heuristics.threads import Schedule, ceil_div, thread_balance
+from fastconv._kernels.runtime import bands
+from fastconv._kernels.runtime.partition import args_of
+from fastconv._solvers import arena
+from fastconv._solvers.builder import Builder
+from fastconv._solvers.conv.boxed import BoxedSolver, conv_of, operands_of
+from fastconv._solvers.conv.phases import split
+from fastconv._solvers.protocol import Planned, Solver
 
-#: `FLOAT32` and `FLOAT64` of tensor.pxd.
-_KINDS = {"float32": 0, "float64": 1}
+_PROGRESS_BYTES = bands.progress_bytes(MOST_LAYERS)
+
+
+class InBands(NamedTuple):
+    """The op of several nodes, each of which reads the result of the one before."""
+
+    nodes: Sequence[Node]
+    workers: object
+    method: object = "auto"
+
+    def infer(self, inputs: Sequence[TensorSpec | None], out: TensorSpec | None) -> Inferred:
+        raise TypeError("a pass makes this op, of nodes that are inferred already")
 
 
 class Link(NamedTuple):
     """One layer of a chain, as planned by itself."""
 
-    problem: ConvProblem
-    solver: Solver[Any, Any]
-    config: Any
-    #: Whether it sees the same axes, and asks for the same threads, as the layer before.
-    follows: bool
+    problem: ConvProblem  #: the largest of its size class
+    method: str
+    boxed: BoxedSolver[object, Tiling] | None  #: its solver, if it may be fused
+    config: object
+    schedule: Schedule[None]
+    follows: bool  #: whether it sees the same axes, and asks for the same threads, as the layer before
+    #: Only for `explain`: the problem and the result's bytes at the sizes of the moment.
+    shown: Problem
     result_bytes: int
 
-    @property
-    def has_boxes(self) -> bool:
-        return self.problem.kind == "forward" and isinstance(self.solver, BoxedSolver)
-
-    def member(self, machine: Machine) -> Member:
-        assert isinstance(self.solver, BoxedSolver)
-        return Member(self.solver.tiling(self.problem, self.config, machine))
+    def joins(self, before: "Link") -> bool:
+        """Whether the array between the two can be a window of rows. Other padding reads rows far away."""
+        source, reader = before.problem, self.problem
+        return (
+            bool(self.follows and before.boxed and self.boxed)
+            and source.dtype == reader.dtype
+            and source.y_order.is_contiguous
+            and reader.x_order.is_contiguous
+            and (source.y_order == reader.x_order or source.out_channels == 1)
+            and reader.mode == "zeros"
+        )
 
 
 class ChainProblem(NamedTuple):
     links: tuple[Link, ...]
+    fused: tuple[Group, ...]
     kind: str = "chain"
 
     @property
@@ -46,10 +71,10 @@ class ChainProblem(NamedTuple):
 
     @property
     def flops(self) -> int:
-        return sum(link.problem.flops for link in self.links)
+        return sum(link.shown.flops for link in self.links)
 
     def __str__(self) -> str:
-        return " | ".join(str(link.problem) for link in self.links)
+        return " | ".join(str(link.shown) for link in self.links)
 
 
 class Layers(NamedTuple):
@@ -64,82 +89,73 @@ class Fusion(NamedTuple):
     fused: tuple[Group, ...]
 
 
-def _joins(before: Link, link: Link) -> bool:
-    """Whether the array between two layers can be a window of rows. Other padding reads rows far away."""
-    source, reader = before.problem, link.problem
-    return (
-        link.follows
-        and before.has_boxes
-        and link.has_boxes
-        and source.dtype == reader.dtype
-        and source.y_order.is_contiguous
-        and reader.x_order.is_contiguous
-        and (source.y_order == reader.x_order or source.out_channels == 1)
-        and reader.mode == "zeros"
-    )
+def _members(links: Sequence[Link], machine: Machine) -> list[BandLayer]:
+    return [BandLayer(link.boxed.tiling(link.problem, link.config, machine)) for link in links if link.boxed]
 
 
-def _run_of(problem: ChainProblem, group: Group, machine: Machine) -> Run:
-    return Run([link.member(machine) for link in problem.links[group.first : group.end]], machine)
+def groups_of(links: Sequence[Link], machine: Machine) -> Iterator[Group]:
+    """The runs that are worth fusing."""
+    breaks = [0, *(i for i in range(1, len(links)) if not links[i].joins(links[i - 1])), len(links)]
+    for first, end in pairwise(breaks):
+        if end - first > 1:
+            for group in fused_groups(_members(links[first:end], machine), machine, _PROGRESS_BYTES):
+                yield Group(first + group.first, first + group.end, group.bands)
 
 
-class Banded(Solver[ChainProblem, Layers]):
-    """It builds a `BandedProgram` for each fused group. Fusing is a matter of schedule: the bits stay."""
+class Banded(Solver[ChainProblem, Layers, Fusion]):
+    """Fusing is a matter of schedule: the bits stay. It describes any chain, and lowers one that is fused whole."""
 
     name = "chain"
 
-    def decline(self, problem: ChainProblem, machine: Machine) -> str | None:
-        return None
-
-    def default_config(self, problem: ChainProblem, machine: Machine) -> Layers:
-        return Layers(tuple(link.solver.name for link in problem.links))
+    def configs(self, problem: ChainProblem, machine: Machine) -> Iterator[Layers]:
+        yield Layers(tuple(link.method for link in problem.links))
 
     def cost(self, problem: ChainProblem, config: Layers, machine: Machine) -> float:
-        return sum(link.solver.cost(link.problem, link.config, machine) for link in problem.links)
+        return problem.flops / (2 * machine.lanes(4))
 
-    def schedule(self, problem: ChainProblem, config: Layers, machine: Machine) -> Schedule:
-        links, groups = problem.links, []
-        breaks = [0, *(i for i in range(1, len(links)) if not _joins(links[i - 1], links[i])), len(links)]
-        for first, end in pairwise(breaks):
-            if end - first > 1:
-                found = fused_groups([link.member(machine) for link in links[first:end]], machine)
-                groups += [Group(first + group.first, first + group.end, group.bands) for group in found]
-        parts = [self._schedule_of(_run_of(problem, group, machine), group) for group in groups]
-        for i, link in enumerate(links):
-            if not any(group.first <= i < group.end for group in groups):
-                parts.append(link.solver.schedule(link.problem, link.config, machine))
-        workers, workspace = max(part.workers for part in parts), max(part.workspace_bytes for part in parts)
-        balance = min(part.balance for part in parts)
-        windowed = {i for group in groups for i in range(group.first, group.end - 1)}
-        whole = [0, *(link.result_bytes for i, link in enumerate(links[:-1]) if i not in windowed), 0]
-        between = max(map(sum, pairwise(whole)))
-        return Schedule(workers, 0, workspace, 1, balance, Fusion(tuple(groups)), intermediate_bytes=between)
-
-    def _schedule_of(self, run: Run, group: Group) -> Schedule:
-        tasks = run.tasks(group.bands)
-        workers = min(tasks, run.machine.threads)
-        burst = burst_of(run.band_cycles(group.bands))
-        return Schedule(workers, run.scratch_bytes(group.bands), 0, burst, thread_balance(tasks, workers))
-
-    def build(self, problem: ChainProblem, config: Layers, target: Target) -> dict[Group, BandedProgram]:
-        return {group: self._program(problem, group, target) for group in target.schedule.blocks.fused}
-
-    def _program(self, problem: ChainProblem, group: Group, whole: Target) -> BandedProgram:
-        links, bands = problem.links[group.first : group.end], group.bands
-        run = _run_of(problem, group, whole.machine._replace(threads=whole.schedule.workers))
-        schedule, dtype = self._schedule_of(run, group), links[0].problem.dtype
-        target = whole._replace(
-            dtype=dtype, schedule=schedule, team=whole.team if schedule.workers > 1 else 1
+    def schedule(self, problem: ChainProblem, config: Layers, machine: Machine) -> Schedule[Fusion]:
+        parts = {i: link.schedule for i, link in enumerate(problem.links)}
+        for first, end, cut in problem.fused:
+            run = BandRun(_members(problem.links[first:end], machine), machine, _PROGRESS_BYTES)
+            workers = min(run.tasks(cut), machine.threads)
+            parts = {i: part for i, part in parts.items() if not first <= i < end}
+            parts[end - 1] = Schedule(
+                None, workers, run.scratch_bytes(cut), 0, thread_balance(run.tasks(cut), workers)
+            )
+        whole = [Memory(problem.links[i].result_bytes) for i in sorted(parts)[:-1]]
+        return Schedule(
+            Fusion(problem.fused),
+            max(part.workers for part in parts.values()),
+            0,
+            max(part.workspace_bytes for part in parts.values()),
+            min(part.balance for part in parts.values()),
+            intermediate_bytes=arena.place({memory: (i, i + 1) for i, memory in enumerate(whole)})[1],
         )
-        windows, window_bytes = run.windows(bands)
-        steps, stages = [], []
-        for link, member, box, window in zip(
-            links, run.members, run.boxes(bands), [*windows, RowWindow()], strict=True
+
+    def lower(self, node: Node, plan: Planned[ChainProblem, Layers, Fusion], program: Builder) -> None:
+        nodes, links, ((_, _, cut),) = cast(InBands, node.op).nodes, plan.problem.links, plan.problem.fused
+        run = BandRun(_members(links, program.machine), program.machine, _PROGRESS_BYTES)
+        (windows, window_bytes), layers = run.windows(cut), []
+        for own, link, member, box, window in zip(
+            nodes, links, run.members, run.boxes(cut), [*windows, RowWindow()], strict=True
         ):
-            assert isinstance(link.solver, BoxedSolver)
-            tiling, layout = member.tiling, member.tiling.layout(box)
-            kernel = link.solver.kernel(tiling, box, layout, target)
-            steps.append(Step(kernel, layout.window, tiling.extent, tiling.unit))
-            stages.append({"box": box, **window._asdict()})
-        shape = {"axis": run.axis, "kind": _KINDS[dtype], "scratch": window_bytes, **bands._asdict()}
-        return BandedProgram(Program(tuple(steps), (1,) * 5, False, target), shape, stages, run.tasks(bands))
+            assert link.boxed is not None
+            panels = link.boxed.panels(link.problem, link.config, plan.machine)
+            packed = link.boxed.pack(program, own, link.problem, split(link.problem), [panels])
+            section = link.boxed.section(member.tiling, box, conv_of(own), program)
+            operands = operands_of(own, packed)
+            operands = operands._replace(
+                x=operands.x if own is nodes[0] else None, y=operands.y if own is nodes[-1] else None
+            )
+            layers.append((section, operands, box, window))
+        count = lesser(ceil_div(run.height, cut.rows), ceil_div(section.extent[run.axis], run.unit))
+        signatures = program.temporary(bands.SIGNATURE_BYTES)
+        program.step(bands.clearing(), [signatures])
+        program.step(
+            bands.banded(layers, run.axis, nodes[0].outputs[0].dtype, cut.images, count, window_bytes),
+            [signatures, *(arg for layer in layers for arg in args_of(layer[1]))],
+            count * ceil_div(conv_of(nodes[-1]).batch, cut.images),
+            workers=plan.schedule.workers,
+            scratch_bytes=run.scratch_bytes(cut),
+            elementwise=operands.elementwise,
+        )

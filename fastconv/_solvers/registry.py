@@ -8,6 +8,7 @@ from fastconv._graph.graph import Node
 from fastconv._graph.values import Value
 from fastconv._heuristics import size_classes
 from fastconv._heuristics.nn import elementwise, pool
+from fastconv._solvers.bands import Banded
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.boxed import BoxedSolver, Transposed, fill_with_bias
 from fastconv._solvers.conv.dense import DenseChannels, DensePixels
@@ -88,5 +89,5 @@ FAMILIES: dict[str, Family] = {
     "max_pool_gradient": Family([PoolGradient()], pool.nominal),
     "avg_pool_gradient": Family([PoolGradient()], pool.nominal),
     #
-    # PORT chain
+    "chain": Family([Banded()]),
 }

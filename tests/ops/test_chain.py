@@ -8,8 +8,12 @@ from memory_orders import ORDERS, in_memory
 from numpy.testing import assert_array_equal
 
 import fastconv as fc
-from fastconv import _planner, ops, reference
+from fastconv import ops, reference
 from fastconv._heuristics import bands as heuristic
+from fastconv._graph.post import with_value
+from fastconv._kernels.runtime.frame import release_scratch
+from fastconv._planner.bands import band
+from fastconv._planner.cache import compiled
 
 #: Those that compute boxes can be fused.
 SOLVER_ODDS = {"dense": 1, "depthwise": 2, "winograd": 10}
@@ -20,7 +24,7 @@ def in_turn(layers, x):
 
 
 def fused(chain, x):
-    return [(group.first, group.end) for group in fc.explain(chain, x)._target.schedule.blocks.fused]
+    return [(group.first, group.end) for group in fc.explain(chain, x)._schedule.blocks.fused]
 
 
 @pytest.fixture
@@ -31,19 +35,13 @@ def any_bands(monkeypatch, rng):
         rows = int(rng.choice([1, 2, 3, 5, 40])) * run.unit
         return len(run.members) ** 2, heuristic.Bands(int(rng.integers(1, 3)), rows)
 
-    monkeypatch.setattr(heuristic.Run, "best", best)
-    _planner._plans.clear()
-    yield
-    _planner._plans.clear()
+    monkeypatch.setattr(heuristic.BandRun, "best", best)
 
 
 @pytest.fixture
 def always_pays(monkeypatch):
     """Fuses all that can be fused, in the heuristic's own bands. Whether that pays depends on the CPU."""
-    monkeypatch.setattr(heuristic.Run, "cycles_in_turn", lambda run: 1e12 * len(run.members))
-    _planner._plans.clear()
-    yield
-    _planner._plans.clear()
+    monkeypatch.setattr(heuristic.BandRun, "cycles_in_turn", lambda run: 1e12 * len(run.members))
 
 
 def block(rng, channels=8, wide=48, stride=1, **options):
@@ -121,6 +119,7 @@ def test_a_fused_block_is_exact_at_any_thread_count_and_makes_no_intermediate(or
         with fc.config_context(workers=workers):
             assert_array_equal(chain(x), expected)
     with fc.config_context(workers=2):
+        release_scratch()
         tracemalloc.start()
         fc.Chain(layers)(x)
         peak = tracemalloc.get_traced_memory()[1]
@@ -226,6 +225,7 @@ def test_explain_accounts_for_the_memory_of_a_call(options):
     layers, x = inverted_residual(**options), np.ones((1, 24, 60, 960), "f")
     chain = fc.Chain(layers)
     plan = fc.explain(chain, x)
+    release_scratch()
     tracemalloc.start()
     y = chain(x)
     peak = tracemalloc.get_traced_memory()[1]
@@ -237,3 +237,54 @@ def test_explain_accounts_for_the_memory_of_a_call(options):
         plan.intermediate_bytes
     )
     assert_array_equal(y, in_turn(layers, x))
+
+
+@pytest.mark.parametrize("order", ["first", "last"])
+@pytest.mark.parametrize("bands", ["any_bands", "always_pays"])
+def test_a_sweep_of_sizes_shares_programs_and_keeps_the_bits_of_the_layers(bands, order, request, rng):
+    request.getfixturevalue(bands)
+    w = rng.standard_normal((8, 8, 3, 3), "f")
+    layers = [*block(rng, stride=2), fc.Conv(w, padding=1, method="winograd_4"), fc.Conv(w)]
+    chain, shapes = fc.Chain(layers), [(2, 8, h, w) for h in range(69, 81) for w in range(37, 41)]
+    with fc.config_context(workers=3):
+        for i in rng.permutation(len(shapes)):
+            x = in_memory(rng.integers(-2, 3, shapes[i]).astype("f"), order)
+            assert_array_equal(chain(x), in_turn(layers, x), strict=True)
+        assert fused(chain, x) == [(0, 5)]
+    assert chain._compiled.count <= 8
+
+
+@pytest.mark.parametrize(("use", "nodes"), [("none", 1), ("operand", 2), ("result", 2)])
+def test_the_pass_keeps_an_intermediate_that_has_another_use(use, nodes, always_pays, rng):
+    layers, x = (
+        [*block(rng), fc.Conv(np.ones((8, 8, 3, 3), "f"), padding=1)],
+        rng.integers(-2, 3, (1, 8, 9, 9)).astype("f"),
+    )
+
+    def build(graph, x, posts):
+        for layer, post in zip(layers[:3], posts, strict=True):
+            x = layer._weighted.add_to(graph, x, post, None, None)
+        y = layers[3]._weighted.add_to(graph, x, [with_value("ADD", x)] * (use == "operand"), None, None)
+        graph.results = (y, x) if use == "result" else (y,)
+        band(graph)
+        assert len(graph.nodes) == nodes
+        return graph.results
+
+    results = compiled(build).run((x, [layer._post[0] for layer in layers[:3]]), None, {})
+    between = in_turn(layers[:3], x)
+    y = layers[3](between)
+    assert_array_equal(results, {"none": y, "operand": y + between, "result": (y, between)}[use])
+
+
+def test_quantized_intermediates_keep_their_scales(rng):
+    w = fc.Quantized(rng.integers(-9, 9, (4, 4, 3), np.int8), 0.5)
+    layers = [
+        fc.Conv(w, post=ops.quantize(3.0, 7, np.uint8)),
+        fc.Conv(w, post=ops.quantize(40.0, -3)),
+        fc.Conv(w),
+    ]
+    x = fc.Quantized(rng.integers(0, 20, (2, 4, 30), np.uint8), 0.25, 9)
+    assert_array_equal(fc.Chain(layers)(x), in_turn(layers, x), strict=True)
+    y, expected = fc.Chain(layers[:2])(x), in_turn(layers[:2], x)
+    assert_array_equal(y.dequantize(), expected.dequantize(), strict=True)
+    assert fc.explain(fc.Chain(layers), x).config.methods[0] == fc.explain(layers[0], x).method

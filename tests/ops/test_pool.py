@@ -5,6 +5,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fastconv as fc
 from fastconv import reference
+from fastconv._api import pool as api
+from fastconv._graph.ops.pool import Pool, pool
+from fastconv._planner.cache import compiled
 
 POOLS = ["max_pool", "avg_pool"]
 
@@ -128,6 +131,59 @@ def test_the_gradient_of_a_global_max_finds_its_cell(order):
     x[0, 0, 499, 598] = x[0, 1, 3, 300] = 1
     y, backward = fc.vjp(fc.max_pool, in_memory(x, order), (500, 600))
     assert_array_equal(backward(y)[0], x)
+
+
+@pytest.mark.parametrize("order", ["first", "last"])
+@pytest.mark.parametrize("options", [{"padding": "same"}, {"padding": 1, "ceil_mode": True}, {}])
+@pytest.mark.parametrize("name", POOLS)
+def test_a_sweep_of_sizes_shares_programs_and_its_bits_do_not_depend_on_the_order(
+    name, options, order, monkeypatch, rng
+):
+    function, options, runs = getattr(fc, name), {**options, "stride": 2, "workers": 3}, []
+    images = [
+        in_memory(rng.standard_normal((n, 5, h, w), "f"), order)
+        for n in (9, 10)
+        for h in (17, 20)
+        for w in range(65, 81)
+    ]
+    for indices in range(len(images)), rng.permutation(len(images)):
+        results, programs = {}, {"_pool": compiled(api._build), "_gradient": compiled(api._build_gradient)}
+        for attribute, fresh in programs.items():
+            monkeypatch.setattr(api, attribute, fresh)
+        for i in indices:
+            y, backward = fc.vjp(function, images[i], 3, **options)
+            results[i] = y, backward(y)[0]
+        runs.append(results)
+        assert all(fresh.count <= 4 for fresh in programs.values())
+    for i, x in enumerate(images):
+        y, backward = reference.vjp(function, x, 3, **options)
+        for ours, again, expected in zip(runs[0][i], runs[1][i], (y, backward(y)[0]), strict=True):
+            assert_array_equal(ours, again)
+            assert_allclose(ours, expected, atol=2e-6)
+
+
+@pytest.mark.parametrize("order", ["first", "last"])
+@pytest.mark.parametrize("name", POOLS)
+@pytest.mark.parametrize(
+    ("method", "shape", "size"),
+    [
+        ("pool_channels", (2, 19, 8, 42), 2),
+        ("pool_width", (2, 19, 8, 42), 2),
+        ("pool_pieces", (1, 2, 1 << 23), 1 << 23),
+        ("auto", (1, 2, 0), 2),
+    ],
+)
+def test_a_pool_in_a_graph_takes_post_ops_and_may_add_to_out(method, shape, size, name, order, rng):
+    x, padding = in_memory(rng.integers(-9, 9, shape, np.int8).astype("f"), order), 0 if all(shape) else 1
+    pooled = getattr(fc, name)(x, size, padding=padding)
+    out, scale = in_memory(rng.integers(-9, 9, pooled.shape).astype("f"), order), np.arange(shape[1]) + 1
+    expected = np.maximum(pooled + out, 0) * scale.astype("f").reshape(-1, *[1] * (x.ndim - 2))
+    post = [
+        step for op in (fc.ops.add(out), fc.ops.relu(), fc.ops.linear(scale, 0)) for step in op.instructions
+    ]
+    op = Pool(name, size, padding=padding, method=method)
+    compiled(lambda graph, x, post: pool(graph, op, x, post, graph.out)).run((x, post), out, {})
+    assert_array_equal(out, expected)
 
 
 def test_out_may_be_x(rng):

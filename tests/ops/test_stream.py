@@ -76,7 +76,7 @@ def test_the_state_owns_its_cells_and_drops_a_long_chunk():
     layer, chunk = fc.Conv(np.ones((1, 1, 3)), padding="causal"), np.ones((1, 100_000))
     _, state = layer.stream(chunk, None)
     chunk[...] = np.nan
-    assert state._buffer.base is None
+    assert state._buffer.base.nbytes < 256
     assert state._buffer.size == 2
     assert layer.stream([[1.0]], state, post=fc.ops.add([10]))[0].tolist() == [[13]]
 
@@ -118,3 +118,42 @@ def test_a_state_that_does_not_fit_is_refused():
         fc.Conv(np.ones((1, 1, 2)), padding="causal").stream(np.ones((2, 1, 4)), state)
     with pytest.raises(TypeError, match="what stream returned"):
         layer.stream(np.ones((2, 1, 4)), np.zeros((2, 1, 2)))
+
+
+@pytest.mark.parametrize("kind", [fc.Conv, fc.ConvTranspose])
+def test_chunks_of_many_lengths_share_programs_and_their_bits_do_not_depend_on_the_order(kind, rng):
+    w, x = rng.standard_normal((4, 4, 3), "f"), rng.standard_normal((2, 4, 400), "f")
+    function, results = reference.conv if kind is fc.Conv else reference.conv_transpose, []
+    for lengths in range(130, 260), rng.permutation(range(130, 260)):
+        layer = kind(w, dilation=2, padding="causal")
+        _, state = layer.stream(x[..., :9])
+        results.append({n: layer.stream(x[..., 9 : 9 + n], state)[0] for n in lengths})
+        assert layer._stream.compiled.count <= 16
+    whole = function(x, w, dilation=2, padding="causal")
+    for n, y in results[0].items():
+        assert_array_equal(y, results[1][n])
+        np.testing.assert_allclose(y, whole[..., 9 : 9 + n], atol=1e-5)
+
+
+def test_single_cells_append_to_a_long_memory_with_few_programs(rng):
+    layer, x = (
+        fc.Conv(rng.integers(-3, 4, (2, 2, 2)), dilation=100, padding="causal"),
+        rng.integers(-9, 9, (2, 500)),
+    )
+    state, pieces, buffers = None, [], {}
+    for chunk in np.split(x, 500, 1):
+        piece, state = layer.stream(chunk, state)
+        pieces.append(piece)
+        buffers[id(state._buffer)] = state._buffer
+    assert_array_equal(np.hstack(pieces), reference.conv(x, layer.w, dilation=100, padding="causal"))
+    assert len(buffers) <= 5
+    assert layer._stream.compiled.count <= 4
+
+
+@pytest.mark.parametrize(
+    "types", [("?", "?"), ("f2", "f4"), ("i1", "f4"), ("f8", "f4"), (">f4", ">f4"), ("i8", "u1")]
+)
+def test_chunks_may_change_their_type(types, rng):
+    layer, x = fc.Conv(np.ones((1, 1, 3), "f"), padding="causal"), rng.integers(0, 2, (1, 12))
+    y, _ = streamed(layer, [chunk.astype(types[i % 2]) for i, chunk in enumerate(np.split(x, 6, 1))])
+    assert_array_equal(y, reference.conv(x, layer.w, padding="causal"))

@@ -9,6 +9,7 @@ import numpy as np
 from fastconv._core import checks
 from fastconv._core.dtypes import DType, common_type, is_float, result_type, type_name
 from fastconv._core.pool import PoolProblem
+from fastconv._core.quantized import QuantizedOperand
 from fastconv._core.sizes import fixed
 from fastconv._graph.graph import Graph, Inferred
 from fastconv._graph.ops.axes import AxisMap
@@ -152,27 +153,26 @@ class PoolBackward(NamedTuple):
         return Inferred((result,), problem, axes.kernel_axes, x.is_empty)
 
 
-def pool(graph: Graph, op: Pool, x: Value, post: Post = (), out: Value | None = None) -> Value:
-    node = graph.add(op, x, None, post=post, out=out)
+def pool(
+    graph: Graph, op: Pool, x: Value | QuantizedOperand[Value], post: Post = (), out: Value | None = None
+) -> Value:
+    """A quantized `x` gives values with the same scales and zero points. Only floats may have post-ops."""
+    zeros, axis = None, None
+    if not isinstance(x, Value):
+        x, zeros, axis = x.values, x.zero_point if op.kind == "avg_pool" else None, x.axis
+        op = op._replace(dtype=x.dtype)
+        if out is not None and out.dtype != x.dtype:
+            raise TypeError(
+                f"out gets the values of a Quantized, so it must be {x.dtype} as x is, got {out.dtype}"
+            )
     if post and not is_float(x.dtype):
         raise TypeError(f"post-ops after {op.kind} need floats in x, got {x.dtype}")
-    check_post(post, node.outputs[0], node.channel_dimension)
-    return node.outputs[0]
-
-
-def quantized_pool(
-    graph: Graph, op: Pool, x: Value, zeros: Value, axis: int | None, out: Value | None = None
-) -> Value:
-    """Of the values of a `Quantized`, whose zero points run along `axis`. The result has the same, and its scales."""
-    if out is not None and out.dtype != x.dtype:
-        raise TypeError(
-            f"out gets the values of a Quantized, so it must be {x.dtype} as x is, got {out.dtype}"
-        )
-    node = graph.add(op._replace(dtype=x.dtype), x, zeros if op.kind == "avg_pool" else None, out=out)
+    node = graph.add(op, x, zeros, post=post, out=out)
     if axis not in (None, node.channel_dimension):
         raise ValueError(
             f"x has its scales along axis {axis}, but its channels are axis={node.channel_dimension}"
         )
+    check_post(post, node.outputs[0], node.channel_dimension)
     return node.outputs[0]
 
 

@@ -1,18 +1,12 @@
-from typing import Any
+from collections.abc import Sequence
 
-from numpy.typing import NDArray
+from fastconv._core.dtypes import DType
+from fastconv._kernels.runtime.kernel import Kernel
 
-from fastconv._kernels.runtime.program import PostList, Program
+SIGNATURE_BYTES: int
 
-class BandedProgram:
-    def __init__(
-        self, program: Program, shape: dict[str, int], stages: list[dict[str, Any]], tasks: int
-    ) -> None: ...
-    def run(
-        self,
-        x: NDArray[Any],
-        y: NDArray[Any],
-        axes: bytes,
-        packs: tuple[Any, ...],
-        posts: tuple[PostList | None, ...],
-    ) -> None: ...
+def progress_bytes(layers: int) -> int: ...
+def clearing() -> Kernel: ...
+def banded(
+    layers: Sequence[tuple[object, ...]], axis: int, dtype: DType, images: int, bands: int, scratch: int
+) -> Kernel: ...
