@@ -20,9 +20,9 @@ from fastconv._api.vjp import vjp
 from fastconv._api.pool import avg_pool, max_pool
 
 #
-# PORT from fastconv._api.rnn import gru, lstm, rnn
+from fastconv._api.rnn import gru, lstm, rnn
 #
-# PORT from fastconv._api.rnn_layers import GRU, LSTM, RNN
+from fastconv._api.rnn_layers import GRU, LSTM, RNN
 #
 from fastconv._core.machine import available_isas
 from fastconv._core.quantized import Quantized

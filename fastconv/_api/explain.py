@@ -13,6 +13,7 @@ from fastconv._planner.plan import Plan, plan_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 _FUNCTIONS: list[Callable[..., Any]] = []
+_WITH_BACKWARD: list[Callable[..., Any]] = []
 
 
 class Prepared:
@@ -27,15 +28,21 @@ def explainable(function: F) -> F:
     return function
 
 
+def explainable_with_backward(function: F) -> F:
+    """Marks one whose rule for `vjp` gives the node of its backward pass in a dry run."""
+    _WITH_BACKWARD.append(function)
+    return explainable(function)
+
+
 def node_of(caller: str, function: Callable[..., Any], /, *args: Any, **options: Any) -> Node:
     """The last node of a call's graph. Any others only bring its inputs to their types."""
     if function is vjp:
-        # PORT rnn: the node of the backward pass
-        raise TypeError(
-            f"{caller} takes fc.vjp only before fc.rnn, fc.lstm or fc.gru; for a convolution's "
-            "gradients, pass fc.conv_backward_data or fc.conv_backward_weights"
-        )
-    if any(function is known for known in _FUNCTIONS):
+        if not args or not any(args[0] is known for known in _WITH_BACKWARD):
+            raise TypeError(
+                f"{caller} takes fc.vjp only before fc.rnn, fc.lstm or fc.gru; for a convolution's "
+                "gradients, pass fc.conv_backward_data or fc.conv_backward_weights"
+            )
+    elif any(function is known for known in _FUNCTIONS):
         check_arguments(function, len(args), tuple(options))
     elif not isinstance(function, Prepared | PostOp):
         names = ", ".join(f"fc.{known.__name__}" for known in _FUNCTIONS)

@@ -1,123 +1,21 @@
 """The recurrent functions: `rnn`, `lstm` and `gru`."""
 
-from collections.abc import Callable, Hashable, Mapping
-from functools import cached_property
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from fastconv._api.dispatch import Request, described_by, vjp_of
-from fastconv._api.inputs import Array, as_array
-from fastconv._api.rnn_call import Call, Options, as_attention, as_states
-from fastconv._api.rnn_gradients import Gradients
-from fastconv._api.rnn_weights import has_rows, read_stack, selected, with_rows
-from fastconv._core import checks
-from fastconv._core.cache import BoundedCache
-from fastconv._core.cells import CELLS
-from fastconv._kernels.runtime.arrays import fingerprint
-from fastconv._planner import circumstances
+from fastconv._api.explain import explainable_with_backward
+from fastconv._api.rnn_calls import call, gru_cell, plain_cell
+from fastconv._api.rnn_gradients import record
+from fastconv._api.vjp import vjp_of
+from fastconv._core.dtypes import Array
 
 LstmState = tuple[ArrayLike | None, ArrayLike | None]
 
-_ACTIVATIONS = [name for name, cell in CELLS.items() if cell.function == "rnn"]
 
-
-def plain_cell(activation: object) -> str:
-    return checks.choice("activation", activation, _ACTIVATIONS)
-
-
-def gru_cell(linear_before_reset: object) -> str:
-    return "gru" if checks.flag("linear_before_reset", linear_before_reset) else "gru_reset_first"
-
-
-class _Known:
-    """What is kept of a call for the next one like it. It holds no array."""
-
-    def __init__(self, call: Call, arrays: dict[str, Array]) -> None:
-        self.call = call
-        self.converts = not all(has_rows(array, call.dtype) for array in arrays.values())
-
-    @cached_property
-    def gradients(self) -> Gradients:
-        return Gradients(self.call)
-
-
-_known: BoundedCache[Hashable, _Known] = BoundedCache(256)
-
-
-class _Arguments:
-    """The checked arguments of any recurrent function."""
-
-    def __init__(
-        self,
-        cell: str,
-        x: Any,
-        weights: Any,
-        state: Any,
-        attention: Any,
-        lengths: Any,
-        prefix: str,
-        options: Options,
-    ) -> None:
-        self.x, self.arrays, self.lengths = as_array("x", x), selected(weights, prefix), lengths
-        self.has_state, self.states = state is not None, as_states("state", state, CELLS[cell].has_memory)
-        self.attention, ragged = as_attention(attention), lengths is not None
-        mark = fingerprint(self.x, self.states, self.attention, *options, *self.arrays.values())
-        key = (mark, cell, prefix, ragged, tuple(self.arrays), circumstances())
-        known = _known.get(key)
-        if known is None:
-            stack = read_stack(cell, self.arrays, prefix, options.reverse, options.merge)
-            known = _Known(Call(stack, options, self.x, self.states, self.attention, ragged), self.arrays)
-            if mark is not None:
-                _known.keep(key, known)
-        self.known, self.call = known, known.call
-
-    def _slots(self) -> Any:
-        arrays = self.arrays
-        if self.known.converts:
-            arrays = {key: with_rows(array, self.call.dtype) for key, array in arrays.items()}
-        return self.call.stack.slots(arrays)
-
-    @property
-    def request(self) -> Request:
-        self.call.ranks(self.lengths)
-        return self.call.request
-
-    def run(self) -> tuple[Array, Any]:
-        ranks = None if self.lengths is None else self.call.ranks(self.lengths)
-        return self.call.run(self._slots(), self.x, self.states, self.attention, ranks)
-
-    def vjp(self) -> tuple[Any, Callable[..., Any]]:
-        arguments = (self.x, self.has_state, self.states, self.attention, self.lengths)
-        return self.known.gradients.record(self._slots(), *arguments)
-
-
-def _shared(lengths: Any = None, prefix: str = "", **options: Any) -> tuple[Any, str, Options]:
-    return lengths, prefix, Options(**options)
-
-
-def _of_rnn(
-    x: Any, weights: Any, state: Any = None, *, activation: Any = "tanh", **options: Any
-) -> _Arguments:
-    return _Arguments(plain_cell(activation), x, weights, state, None, *_shared(**options))
-
-
-def _of_lstm(x: Any, weights: Any, state: Any = None, **options: Any) -> _Arguments:
-    return _Arguments("lstm", x, weights, state, None, *_shared(**options))
-
-
-def _of_gru(
-    x: Any,
-    weights: Any,
-    state: Any = None,
-    attention: Any = None,
-    *,
-    linear_before_reset: Any = True,
-    **options: Any,
-) -> _Arguments:
-    return _Arguments(gru_cell(linear_before_reset), x, weights, state, attention, *_shared(**options))
-
-
+@explainable_with_backward
 def rnn(
     x: ArrayLike,
     weights: Mapping[str, Any],
@@ -157,10 +55,11 @@ def rnn(
     >>> y.ravel()
     array([1., 3., 7.])
     """
-    options = Options(batch_first, reverse, merge, method, workers)
-    return _Arguments(plain_cell(activation), x, weights, state, None, lengths, prefix, options).run()
+    options = batch_first, reverse, merge, prefix, method, workers
+    return call(plain_cell(activation), x, weights, state, None, lengths, *options)
 
 
+@explainable_with_backward
 def lstm(
     x: ArrayLike,
     weights: Mapping[str, Any],
@@ -222,10 +121,11 @@ def lstm(
     >>> y.shape, h.shape
     ((5, 2, 8), (1, 2, 8))
     """
-    options = Options(batch_first, reverse, merge, method, workers)
-    return _Arguments("lstm", x, weights, state, None, lengths, prefix, options).run()
+    options = batch_first, reverse, merge, prefix, method, workers
+    return call("lstm", x, weights, state, None, lengths, *options)
 
 
+@explainable_with_backward
 def gru(
     x: ArrayLike,
     weights: Mapping[str, Any],
@@ -270,17 +170,18 @@ def gru(
     >>> y.ravel()
     array([4., 2.])
     """
-    options = Options(batch_first, reverse, merge, method, workers)
-    return _Arguments(
-        gru_cell(linear_before_reset), x, weights, state, attention, lengths, prefix, options
-    ).run()
+    options = batch_first, reverse, merge, prefix, method, workers
+    return call(gru_cell(linear_before_reset), x, weights, state, attention, lengths, *options)
 
 
-def _register(function: Callable[..., Any], check: Callable[..., _Arguments]) -> None:
-    described_by(check)(function)
-    vjp_of(function)(lambda *args, **options: check(*args, **options).vjp())
+@vjp_of(rnn)
+def _record_rnn(*args: Any, activation: str = "tanh", **options: Any) -> Any:
+    return record(plain_cell(activation), *args, **options)
 
 
-_register(rnn, _of_rnn)
-_register(lstm, _of_lstm)
-_register(gru, _of_gru)
+@vjp_of(gru)
+def _record_gru(*args: Any, linear_before_reset: bool = True, **options: Any) -> Any:
+    return record(gru_cell(linear_before_reset), *args, **options)
+
+
+vjp_of(lstm)(partial(record, "lstm"))

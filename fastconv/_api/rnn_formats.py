@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._api.inputs import Array, as_array
+from fastconv._api.inputs import as_array
 from fastconv._core import checks
+from fastconv._core.dtypes import Array
 from fastconv._core.rnn import weight_key
 
 Converted = tuple[dict[str, Array], dict[str, Any]]

@@ -1,88 +1,100 @@
-"""The gradients of a recurrent call."""
+"""`vjp` of the recurrent functions."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from fastconv._api.dispatch import check_real_weights
-from fastconv._api.inputs import Array, as_array
-from fastconv._api.rnn_call import BATCH_FIRST, TIME_FIRST, Call, as_states
-from fastconv._api.rnn_weights import with_rows
-from fastconv._kernels.runtime.arrays import Allocator
-from fastconv._solvers.rnn.backward import Arguments, Backward
-from fastconv._solvers.rnn.forward import States
-from fastconv._solvers.rnn.packs import Slots
+from fastconv._api.inputs import as_array
+from fastconv._api.rnn_calls import as_operands, as_states, as_weight, build, forward, run_checked, selected
+from fastconv._core import settings
+from fastconv._core.cells import CELLS
+from fastconv._core.dtypes import Array
+from fastconv._graph.graph import Graph
+from fastconv._graph.values import TensorSpec, Value
+from fastconv._heuristics.rnn.layout import tape_size
+from fastconv._kernels.runtime.arrays import aligned_bytes
+from fastconv._planner.cache import compiled
+
+#: Memory of finished tapes that is kept for the next ones. Fresh memory would cost a fault per page.
+KEPT_BYTES = 64 << 20
+
+_kept: list[Array] = []
 
 
-class Gradients:
-    """The backward pass of a `Call`. It is planned with it, since the tape suits one instruction set only."""
+class Tape:
+    """What forward leaves for backward. `reals` is valid only while it lives."""
 
-    def __init__(self, call: Call) -> None:
-        self.call = call
-        check_real_weights(call.problem)
-        request = call.request._replace(problem=call.problem._replace(backward=True), method="auto")
-        self.routine: Backward = request.plan()._routine
-        net = call.stack.network
-        self.new_dx = Allocator((*call.new_y.shape[:-1], net.inputs), call.dtype)
-        self.new_dweights = {
-            key: Allocator(net.shapes_of(slot // net.directions)[kind], call.dtype)
-            for key, (slot, kind) in call.stack.places.items()
-        }
+    memory: Array | None = None
 
-    def record(
-        self, slots: Slots, x: Array, has_state: bool, states: States, attention: Array | None, lengths: Any
-    ) -> tuple[Any, Callable[..., Any]]:
-        """Run forward with a tape, and return what `vjp` does."""
-        call, axes = self.call, self.call.axes
-        ranks, attention = call.ranks(lengths), call.native(attention)
-        tape = call.routine.new_tape(with_rows(x, call.dtype), ranks)
-        result = call.run(slots, tape.inputs[0], states, attention, ranks, tape)
-        tape.inputs = [_time_first(sequence, axes[0]) for sequence in tape.inputs]
-        given = [part is not None for part in states]
+    def __init__(self, like: Array) -> None:
+        self.memory = _take(len(like) * like.itemsize)
+        self.reals: Array = np.ndarray(len(like), like.dtype, self.memory)
 
-        def backward(dy: Any, dstate: Any = None) -> tuple[Any, ...]:
-            """The gradients of `x`, the weights, the state and any attention. None stands for zeros."""
-            dy, dresult = self._checked(dy, dstate)
-            dx, dgiven = self.new_dx(), tuple(new() for new in call.new_states)
-            dweights = {key: new() for key, new in self.new_dweights.items()}
-            dattention = None if attention is None else np.zeros(attention.shape, call.dtype)
-            arguments = Arguments(
-                slots,
-                tape,
-                ranks,
-                _time_first(attention, axes[0]),
-                _time_first(dy, axes[0]),
-                tuple(_time_first(part, axes[1]) for part in dresult),
-                _time_first(dx, axes[0]),
-                call.stack.slots(dweights),
-                tuple(_time_first(part, axes[1]) for part in dgiven),
-                _time_first(dattention, axes[0]),
-            )
-            self.routine.run(arguments)
-            parts = tuple(
-                call.rounded(d) if wanted else None for d, wanted in zip(dgiven, given, strict=True)
-            )
-            dweights = {key: call.rounded(gradient) for key, gradient in dweights.items()}
-            gradients = (call.rounded(dx), dweights, parts if call.is_pair and has_state else parts[0])
-            return gradients if dattention is None else (*gradients, call.rounded(dattention))
-
-        return result, backward
-
-    def _checked(self, dy: Any, dstate: Any) -> tuple[Array | None, States]:
-        call = self.call
-        dstates = as_states("dstate", dstate, call.is_pair)
-        call.check_states("dstate", dstates)
-        if dy is not None:
-            dy = as_array("dy", dy)
-            if dy.shape != call.new_y.shape:
-                raise ValueError(f"dy has shape {dy.shape} but y has shape {call.new_y.shape}")
-            dy = with_rows(dy, call.dtype)
-        return dy, tuple(map(call.native, dstates))
+    def __del__(self, kept: list[Array] = _kept, most: int = KEPT_BYTES) -> None:
+        # The defaults outlive the module's globals, which may be gone when the interpreter exits.
+        if self.memory is not None and len(self.memory) <= most:
+            kept.append(self.memory)
+            while len(kept) > 8 or sum(map(len, kept)) > most:
+                del kept[:1]
 
 
-def _time_first(array: Any, axes: bytes) -> Any:
-    """A view with the samples on its second axis."""
-    if array is None or axes == TIME_FIRST:
-        return array
-    return array.swapaxes(0, 1) if axes == BATCH_FIRST else array[:, None]
+def _take(size: int) -> Array:
+    """Kept memory that is not far too large, or else new. Only ``pop`` hands any out, so threads are safe."""
+    with suppress(IndexError):
+        for _ in range(len(_kept)):
+            memory = _kept.pop()
+            if size <= len(memory) <= 2 * size:
+                return memory
+            _kept.insert(0, memory)
+    return aligned_bytes(size)
+
+
+def _describe_tape(graph: Graph, operands: Any, *weights: Any, **options: Any) -> Value:
+    """An empty array with the length and type of the tape. Only a dry run gets a node: that of backward."""
+    unused: Any = Graph(graph.formulas, (), None)
+    build(unused, operands, *weights, **options)
+    problem = unused.nodes[-1].problem
+    size, dtype = tape_size(problem), np.dtype(problem.dtype)
+    if settings.current().is_dry_run:
+        build(graph, (*operands, Value.new(TensorSpec.dense((size,), dtype))), *weights, **options)
+    return Value.new(TensorSpec.dense((size, 0), dtype))
+
+
+_tape_like, _backward = compiled(_describe_tape), compiled(build)
+
+
+def record(
+    cell: str,
+    x: Any,
+    weights: Any,
+    state: Any = None,
+    attention: Any = None,
+    lengths: Any = None,
+    **given: Any,
+) -> tuple[Any, Callable[..., Any]]:
+    """Run forward with a tape, and return what `vjp` does."""
+    prefix, workers, is_pair = given.get("prefix", ""), given.get("workers"), CELLS[cell].has_memory
+    arrays, then, batch_first = selected(weights, prefix), settings.current(), given.get("batch_first", False)
+    lengths = None if lengths is None else as_array("lengths", lengths).copy()
+    operands = as_operands(is_pair, x, state, attention, lengths)
+    named = [*arrays], [*map(as_weight, arrays.values())]
+    form = cell, prefix, given.get("reverse", False), given.get("merge", "concat")
+    of_forward = {"form": form, "options": (batch_first, given.get("method", "auto"), workers)}
+    of_backward = {"form": form, "options": (batch_first, "auto", workers), "backward": True}
+    tape = Tape(run_checked(_tape_like, (operands, *named), lengths, of_backward))
+    results = forward.run(((*operands, tape.reals), *named), None, of_forward)
+
+    def backward(dy: Any, dstate: Any = None) -> tuple[Any, ...]:
+        """The gradients of `x`, the weights, the state and any attention. None stands for zeros."""
+        dstates = as_states("dstate", dstate, is_pair)
+        own = (*operands, tape.reals, None if dy is None else as_array("dy", dy), *dstates)
+        with settings.restored(then):  # a tape suits one instruction set only
+            gradients = iter(_backward.run((own, *named), None, of_backward))
+        dx, dh, dc = next(gradients), next(gradients), next(gradients) if is_pair else None
+        dh, dc = None if operands[1] is None else dh, None if operands[2] is None else dc
+        dweights = {key: next(gradients) for key in arrays}
+        return dx, dweights, (dh, dc) if is_pair and state is not None else dh, *gradients
+
+    return (results[0], results[1:]) if is_pair else results, backward

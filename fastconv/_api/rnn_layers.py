@@ -1,16 +1,16 @@
 """The prepared recurrent layers: `RNN`, `LSTM` and `GRU`."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._api import rnn_formats
-from fastconv._api.dispatch import Request
-from fastconv._api.inputs import Array, as_array
-from fastconv._api.rnn import LstmState, gru_cell, plain_cell
-from fastconv._api.rnn_call import Call, Options, as_attention, as_states
-from fastconv._api.rnn_weights import read_stack, selected, with_rows
+from fastconv._api.explain import Prepared
+from fastconv._api.rnn import LstmState
+from fastconv._api.rnn_calls import as_weight, gru_cell, plain_cell, run_stack, selected
 from fastconv._api.stored import (
     PICKLE_FORMAT,
     FixedWeights,
@@ -20,33 +20,44 @@ from fastconv._api.stored import (
     restore_attributes,
 )
 from fastconv._core import checks
-from fastconv._core.cache import BoundedCache
-from fastconv._kernels.runtime.arrays import fingerprint
-from fastconv._planner import checked_method, circumstances
+from fastconv._core.dtypes import Array
+from fastconv._graph.graph import Graph
+from fastconv._graph.ops.rnn import RnnOperands, RnnOptions, recur
+from fastconv._graph.ops.rnn_weights import Stack, read_stack
+from fastconv._graph.values import Value
+from fastconv._kernels.runtime.frame import map_leaves
+from fastconv._planner.cache import compiled
+from fastconv._planner.target import checked_method
 
 Given = TypeVar("Given")
 State = TypeVar("State")
+_OPTIONS = ("batch_first", "reverse", "merge", "method", "workers")
 
 
-class _Recurrent(Generic[Given, State]):
-    """A copy of a network's weights, with bounded caches of their packs and of the calls seen."""
+def _build(stack: Stack, options: RnnOptions, graph: Graph, *operands: Any) -> Sequence[Value]:
+    return recur(graph, stack, options, RnnOperands(*operands))
 
-    __slots__ = ("__weakref__", "_calls", "_is_pair", "_options", "_packs", "_recent", "_stack", "_weights")
+
+class _Recurrent(Prepared, Generic[Given, State]):
+    """A copy of a network's weights, and its programs for sequences and for steps, which share their packs."""
+
+    __slots__ = ("_is_pair", "_network", "_options", "_sequences", "_steps", "_weights")
     _gates: int
 
-    def _prepare(self, cell: str, weights: Mapping[str, Any], prefix: str, options: Options) -> None:
-        arrays = selected(weights, prefix)
-        stack = read_stack(cell, arrays, prefix, options.reverse, options.merge)
-        checks.flag("batch_first", options.batch_first)
-        checked_method("rnn", options.method)
-        checks.worker_count(options.workers)
-        self._stack = stack._replace(places={key[len(prefix) :]: at for key, at in stack.places.items()})
-        self._weights = {key[len(prefix) :]: frozen(array) for key, array in arrays.items()}
-        self._options, self._is_pair = options, stack.network.traits.has_memory
-        self._calls: BoundedCache[Hashable, Call] = BoundedCache(64)
-        self._packs: BoundedCache[str, list[Array]] = BoundedCache(6)
-        # Of sequences and of steps: the last call, its circumstances, and its shortcut once it has recurred.
-        self._recent: list[tuple[Call | None, Hashable, Any]] = [(None, None, None)] * 2
+    def _prepare(self, cell: str, weights: Mapping[str, Any], prefix: str, *options: Any) -> None:
+        batch_first, reverse, merge, method, workers = options
+        owned = {key: frozen(array) for key, array in selected(weights, prefix).items()}
+        constants = {
+            key: map_leaves(lambda leaf: Value.of(np.asarray(leaf)), as_weight(w)) for key, w in owned.items()
+        }
+        stack = read_stack(cell, constants, prefix, reverse, merge)
+        own = RnnOptions(checks.flag("batch_first", batch_first), checked_method("rnn", method), workers)
+        checks.worker_count(workers)
+        self._weights = {key[len(prefix) :]: array for key, array in owned.items()}
+        self._options = dict(zip(_OPTIONS, options, strict=True))
+        self._network, self._is_pair = stack.network, stack.network.traits.has_memory
+        self._sequences = compiled(partial(_build, stack, own))
+        self._steps = compiled(partial(_build, stack, own._replace(is_step=True)))
 
     @property
     def weights(self) -> dict[str, Array | Any]:
@@ -113,7 +124,7 @@ class _Recurrent(Generic[Given, State]):
         y, state
             As for the function.
         """
-        return self._run(x, state, None, lengths, False)
+        return run_stack(self._sequences, self._is_pair, x, state, None, lengths)
 
     def step(self, x: ArrayLike, state: Given | None = None) -> tuple[Array, State]:
         """Run one step.
@@ -132,60 +143,20 @@ class _Recurrent(Generic[Given, State]):
         state
             For the next call.
         """
-        return self._run(x, state, None, None, True)
-
-    def _run(self, x: Any, state: Any, attention: Any, lengths: Any, is_step: bool) -> tuple[Array, Any]:
-        now = circumstances()
-        last_call, then, shortcut = self._recent[is_step]
-        if shortcut is not None and attention is None and lengths is None and now == then:
-            result: tuple[Array, Any] = shortcut(x, state)
-            if result is not None:
-                return result
-        x, states = as_array("x", x), as_states("state", state, self._is_pair)
-        if attention is not None:
-            attention = as_attention(attention)
-        mark = fingerprint(x, attention, *states)
-        key = (mark, is_step, lengths is None, now)
-        call = self._calls.get(key)
-        if call is None:
-            call = Call(self._stack, self._options, x, states, attention, lengths is not None, is_step)
-            if mark is not None:
-                self._calls.keep(key, call)
-        ranks = None if lengths is None else call.ranks(lengths)
-        of_inputs, of_states = call.routine.pack_keys
-        packs = (
-            self._packs.get(of_inputs) or self._pack(call, 0),
-            self._packs.get(of_states) or self._pack(call, 1),
-        )
-        result = call.run(packs, x, states, attention, ranks)
-        shortcut = call.shortcut(packs, x, states, *result) if call is last_call else None
-        self._recent[is_step] = (call, now, shortcut)
-        return result
-
-    def _pack(self, call: Call, side: int) -> list[Array]:
-        slots = self._stack.slots({key: with_rows(array, call.dtype) for key, array in self._weights.items()})
-        return self._packs.keep(call.routine.pack_keys[side], call.routine.pack(side, slots))
-
-    def _describe(self, x: Any, state: Any = None, lengths: Any = None, *, attention: Any = None) -> Request:
-        if attention is not None and not self._stack.network.traits.takes_attention:
-            raise TypeError("only a GRU takes attention")
-        arrays = (as_array("x", x), as_states("state", state, self._is_pair), as_attention(attention))
-        call = Call(self._stack, self._options, *arrays, lengths is not None)
-        call.ranks(lengths)
-        return call.request
+        return run_stack(self._steps, self._is_pair, x, state)
 
     def __getstate__(self) -> dict[str, Any]:
-        cell, options = self._stack.network.cell, self._options._asdict()
+        cell, options = self._network.cell, self._options
         state = {"format": PICKLE_FORMAT, "cell": cell, "weights": self._weights, "options": options}
         return state | own_attributes(self, _Recurrent)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_pickle_format(type(self).__name__, state.get("format"))
-        self._prepare(state["cell"], state["weights"], "", Options(**state["options"]))
+        self._prepare(state["cell"], state["weights"], "", *(state["options"][name] for name in _OPTIONS))
         restore_attributes(self, state)
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{name}={value!r}" for name, value in self._stack.network._asdict().items())
+        fields = ", ".join(f"{name}={value!r}" for name, value in self._network._asdict().items())
         return f"<fastconv.{type(self).__name__}: {fields}>"
 
 
@@ -224,8 +195,7 @@ class RNN(_Recurrent[ArrayLike, Array]):
         method: str = "auto",
         workers: int | None = None,
     ) -> None:
-        options = Options(batch_first, reverse, merge, method, workers)
-        self._prepare(plain_cell(activation), weights, prefix, options)
+        self._prepare(plain_cell(activation), weights, prefix, batch_first, reverse, merge, method, workers)
 
 
 class LSTM(_Recurrent[LstmState, tuple[Array, Array]]):
@@ -264,7 +234,7 @@ class LSTM(_Recurrent[LstmState, tuple[Array, Array]]):
         method: str = "auto",
         workers: int | None = None,
     ) -> None:
-        self._prepare("lstm", weights, prefix, Options(batch_first, reverse, merge, method, workers))
+        self._prepare("lstm", weights, prefix, batch_first, reverse, merge, method, workers)
 
 
 class GRU(_Recurrent[ArrayLike, Array]):
@@ -302,8 +272,8 @@ class GRU(_Recurrent[ArrayLike, Array]):
         method: str = "auto",
         workers: int | None = None,
     ) -> None:
-        options = Options(batch_first, reverse, merge, method, workers)
-        self._prepare(gru_cell(linear_before_reset), weights, prefix, options)
+        cell = gru_cell(linear_before_reset)
+        self._prepare(cell, weights, prefix, batch_first, reverse, merge, method, workers)
 
     def __call__(
         self,
@@ -325,7 +295,7 @@ class GRU(_Recurrent[ArrayLike, Array]):
         y, h : ndarray
             As for `gru`.
         """
-        return self._run(x, state, attention, lengths, False)
+        return run_stack(self._sequences, False, x, state, attention, lengths)
 
     def step(
         self, x: ArrayLike, state: ArrayLike | None = None, attention: ArrayLike | None = None
@@ -348,4 +318,4 @@ class GRU(_Recurrent[ArrayLike, Array]):
         state
             For the next call.
         """
-        return self._run(x, state, attention, None, True)
+        return run_stack(self._steps, False, x, state, attention)

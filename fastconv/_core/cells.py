@@ -1,4 +1,4 @@
-"""What the rest of the library must know of each recurrent cell. rnn/cells.pyx has their arithmetic."""
+"""What the rest of the library must know of each recurrent cell. rnn/cell_loops.pyx has their arithmetic."""
 
 from typing import NamedTuple
 

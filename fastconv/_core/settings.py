@@ -127,6 +127,12 @@ def dry_run() -> Iterator[None]:
     yield from _in_force(current()._replace(is_dry_run=True))
 
 
+@contextmanager
+def restored(settings: Settings) -> Iterator[None]:
+    """Within it, settings that `current` gave earlier are in force again."""
+    yield from _in_force(settings)
+
+
 def _in_force(settings: Settings) -> Iterator[None]:
     token = _context.set(settings)
     try:

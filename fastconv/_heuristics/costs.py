@@ -135,6 +135,29 @@ FOLD_BAND = 1200  #: starting a band of rows
 
 # Recurrent layers
 
+#: Bytes per cycle that one core reads from its L2 cache, and from anywhere beyond it.
+RNN_L2_RATE, RNN_FAR_RATE = 32, 5
+#: Until a multiply-add can use the result of the last.
+RNN_FMA_LATENCY = 4
+#: To start and store a tile, beyond one for each of its sums.
+RNN_TILE = 30
+#: The share of a tile's other limits that its tightest does not hide.
+RNN_TILE_EXPOSED = 0.1
+#: The factor on a panel whose width is no power of two, which threads split less evenly.
+RNN_ODD_PANEL = 1.03
+#: To set up one stage of one step.
+RNN_STAGE = 200
+#: For one vector of one gate.
+RNN_GATE = 20
+#: For the threads of a stream to synchronise after a stage, and more for each of them.
+RNN_SYNC, RNN_SYNC_THREAD = 1000, 40
+#: The factor for waiting on the slowest of them.
+RNN_LOCKSTEP = 1.06
+#: The least work of a piece that a quicker thread can take over.
+RNN_PIECE = 15_000
+#: The share of fetching or of multiplying, whichever is shorter, that the other does not hide.
+RNN_EXPOSED = 0.25
+
 # Pools and chains
 #: To join a vector to a sum, to a maximum, and to a maximum with its winner; and until the next join can start.
 POOL_ADD, POOL_MAX, POOL_WINNER, POOL_LATENCY = 1.0, 1.5, 5.0, 3

@@ -5,6 +5,7 @@ do not depend on earlier calls. Every other member has boxes that are no larger,
 """
 
 from fastconv._core.problem import ConvProblem, IntegerProblem, Triple
+from fastconv._core.rnn import RnnProblem
 from fastconv._core.sizes import fixed, interval_of
 from fastconv._heuristics.threads import ceil_div
 
@@ -61,6 +62,10 @@ def nominal_transposed(problem: ConvProblem) -> ConvProblem:
     return fixed(
         problem._replace(batch=largest_like(problem.batch), size=_triple(sizes), output=_triple(outputs))
     )
+
+
+def nominal_rnn(problem: RnnProblem) -> RnnProblem:
+    return problem._replace(steps=largest_like(problem.steps), batch=largest_like(problem.batch))
 
 
 def nominal_conv(problem: ConvProblem) -> ConvProblem:

@@ -28,6 +28,9 @@ from fastconv._solvers.int8.tables import fill_with_real_bias
 from fastconv._solvers.nn.elementwise import Pointwise
 from fastconv._solvers.nn.pool import PoolChannels, PoolGradient, PoolPieces, PoolWidth, fill_empty
 from fastconv._solvers.protocol import Solver
+from fastconv._solvers.rnn.backward import ThroughTime
+from fastconv._solvers.rnn.forward import Fused, Merged
+from fastconv._solvers.rnn.operands import spread_lengths
 
 #: A solver of some problem, config and blocks.
 SomeSolver = Solver[Any, Any, Any]
@@ -43,6 +46,8 @@ class Family(NamedTuple):
     is_tunable: bool = False
     #: Adds the steps that set an int32 if a direct solver must redo the work of one that is not.
     is_spoiled: Callable[[Node, Builder], Value] | None = None
+    #: Overwrites those of a search's random inputs that cannot take just any value.
+    mend_samples: Callable[[Any, Sequence[Any]], None] = lambda problem, inputs: None
 
     @property
     def methods(self) -> list[str]:
@@ -81,7 +86,12 @@ FAMILIES: dict[str, Family] = {
     "pointwise": Family([Pointwise()], elementwise.nominal),
     "integer": Family(INTEGER_SOLVERS, size_classes.nominal_integer, fill_with_real_bias, is_tunable=True),
     #
-    # PORT rnn
+    "rnn": Family(
+        [Merged(), Fused()], size_classes.nominal_rnn, is_tunable=True, mend_samples=spread_lengths
+    ),
+    "rnn_backward": Family(
+        [ThroughTime()], size_classes.nominal_rnn, is_tunable=True, mend_samples=spread_lengths
+    ),
     #
     "max_pool": Family(_POOLS, pool.nominal, fill_empty),
     "avg_pool": Family(_POOLS, pool.nominal, fill_empty),

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,12 @@ from rnn_samples import CELLS, assert_close, assert_same, leaves, sample
 
 import fastconv as fc
 from fastconv import reference
+from fastconv._api import rnn_gradients
+from fastconv._graph.ops.rnn import RnnOperands, RnnOptions, recur
+from fastconv._graph.ops.rnn_weights import read_stack
+from fastconv._graph.values import Value
+from fastconv._kernels.runtime.cache import forget_programs
+from fastconv._planner.cache import compiled
 
 
 @pytest.mark.parametrize("cell", CELLS)
@@ -152,16 +159,72 @@ def test_a_pickle_holds_the_raw_weights_and_the_options(cell):
     assert_same(call.run_layer(copy.deepcopy(layer)), expected)
 
 
-def test_caches_stay_bounded_over_many_lengths():
-    call = sample("tanh", steps=150, batch=1)
+@pytest.mark.parametrize("cell", ["lstm+peephole+projection", "gru_reset_first+attention"])
+@pytest.mark.parametrize("ragged", [False, True])
+def test_a_sweep_of_sizes_is_right_in_any_order_and_makes_few_programs(cell, ragged):
+    sizes = [(steps, batch) for steps in range(33, 49, 3) for batch in (17, 18, 20)]
+    calls = [sample(cell, *size, 5, 6, 2, "concat", ragged=ragged) for size in sizes]
+    for call in calls:
+        call.weights = calls[0].weights
+    layer, other = calls[0].layer(), calls[0].layer()
+    results = [call.run_layer(layer) for call in calls]
+    for call, result in zip(calls[::-1], results[::-1], strict=True):
+        assert_close(result, call.run(reference))
+        assert_same(call.run_layer(other), result)
+    assert layer._sequences.count == other._sequences.count == 2
+
+
+@pytest.mark.parametrize("cell", ["lstm+peephole+projection", "gru+attention"])
+@pytest.mark.parametrize("ragged", [False, True])
+def test_one_backward_program_serves_a_class_of_sizes(cell, ragged):
+    sizes = [(33, 9), (40, 10), (37, 10), (34, 9)]
+    calls = [sample(cell, *size, 5, 6, 2, "concat", ragged=ragged, dtype="float64") for size in sizes]
+    with fc.config_context(workspace_limit=200_000):  # for several spans
+        first = calls[0].both_passes()
+        programs = rnn_gradients._backward.count
+        for call in calls:
+            assert_close(call.both_passes(), call.both_passes(reference))
+        assert rnn_gradients._backward.count == programs
+        forget_programs()
+        calls[1].both_passes()
+        assert_same(calls[0].both_passes(), first)
+
+
+def test_every_length_up_to_a_thousand_takes_few_programs_and_shares_its_packs():
+    call = sample("tanh", steps=1000, batch=1, inputs=256, hidden=256)
     layer = call.layer()
-    for steps in range(150):
+    tracemalloc.start()
+    for steps in range(0, 1000, 7):
         layer(call.x[:steps])
-    assert len(layer._calls) <= 64
-    assert len(layer._packs) <= 6
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert layer._sequences.count <= 36
+    assert kept < 6 * sum(w.nbytes for w in call.weights.values())
+
+
+def test_lengths_are_checked_at_every_call():
+    call = sample("gru")
+    layer = call.layer()
+    for _ in range(2):
+        layer(call.x, None, [1, 5, 2])
+        with pytest.raises(ValueError, match="got 6 for sample 1"):
+            layer(call.x, None, [1, 6, 2])
+
+
+def test_a_graph_takes_strided_views_of_another_type():
+    call = sample("lstm", layers=2, direction="concat", ragged=True)
+    stack = read_stack("lstm", {key: Value.of(w) for key, w in call.weights.items()}, "", False, "concat")
+
+    def build(graph, x, lengths):
+        return recur(graph, stack, RnnOptions(), RnnOperands(x, lengths=lengths), graph.out)
+
+    expected = reference.lstm(call.x, call.weights, lengths=call.lengths)[0]
+    for out in np.full((5, 6, 40), 7, "f")[:, ::2, 2:], np.full((5, 3, 38), 7.0, order="F"):
+        compiled(build).run((np.asfortranarray(call.x), call.lengths), out, {})
+        assert_close(out.astype("f"), expected)
 
 
 def test_explain_takes_a_layer():
     call = sample("gru+attention", ragged=True)
     plan = fc.explain(call.layer(), call.x, call.state, call.lengths, attention=call.attention[0])
-    assert plan is call.explain()
+    assert repr(plan) == repr(call.explain())

@@ -7,12 +7,14 @@ import pytest
 from rnn_samples import METHODS, assert_close, assert_same, sample
 
 import fastconv as fc
-from fastconv import _planner, reference
-from fastconv._api import rnn as functions
+from fastconv import reference
 from fastconv._core.machine import Machine
 from fastconv._core.rnn import parse_rnn_problem
-from fastconv._heuristics.threads import BURST_CYCLES
-from fastconv._solvers import REGISTRY
+from fastconv._heuristics.threads import LONGEST_TASK_CYCLES
+from fastconv._kernels.runtime.cache import forget_programs
+from fastconv._planner import plan as planner
+from fastconv._planner.target import this_cpu
+from fastconv._solvers.registry import FAMILIES
 
 MACHINES = {
     "phone": Machine("baseline", 16, 32, 64 << 10, 256 << 10, 2 << 20, 8),
@@ -35,7 +37,7 @@ PROBLEMS = [
 
 def planned(text, machine):
     problem, alone = parse_rnn_problem(text), machine._replace(threads=1)
-    configs = {solver: solver.default_config(problem, alone) for solver in REGISTRY[problem.kind]}
+    configs = {solver: next(solver.configs(problem, alone)) for solver in FAMILIES[problem.kind].solvers}
     solver = min(configs, key=lambda solver: solver.cost(problem, configs[solver], alone))
     return solver, configs[solver], solver.schedule(problem, configs[solver], machine)
 
@@ -43,8 +45,8 @@ def planned(text, machine):
 @pytest.fixture
 def forget_plans():
     def forget():
-        _planner._plans.clear()
-        functions._known.clear()
+        planner._chosen.cache_clear()
+        forget_programs()
 
     yield forget
     forget()
@@ -85,9 +87,9 @@ def test_schedules_are_valid_on_described_machines(text, machine):
     problem = parse_rnn_problem(text)
     solver, config, schedule = planned(text, machine)
     blocks, lanes = schedule.blocks, machine.lanes(problem.itemsize)
-    assert solver.default_config(problem, machine) == config
+    assert next(solver.configs(problem, machine)) == config
     assert config.state_panel in range(lanes, 9 * lanes, lanes)
-    assert 1 <= blocks.wave * blocks.parts <= schedule.workers <= machine.threads
+    assert 1 <= blocks.stream_batch * blocks.parts <= schedule.workers <= machine.threads
     assert blocks.groups * blocks.rows >= problem.batch
     assert blocks.groups <= max(problem.batch, 1)
     weights = sum(map(np.prod, problem.network.weight_shapes().values()))
@@ -124,20 +126,20 @@ def test_scratch_and_slices_do_not_grow_with_the_steps(machine, kind):
     short, long = (planned(text, machine)[2] for text in texts)
     assert long.workspace_bytes <= 1.05 * short.workspace_bytes
     step_cycles = 8 * 1024 * 256 / machine.lanes(4) / 2 / long.workers
-    assert long.blocks.slice_steps * step_cycles <= BURST_CYCLES
+    assert long.blocks.slice_steps * step_cycles <= LONGEST_TASK_CYCLES
 
 
 @pytest.mark.parametrize("kind", ["rnn", "rnn_backward"])
 def test_every_config_is_right(monkeypatch, forget_plans, kind):
     call = sample("gru_reset_first+attention", 4, 5, 300, 110, 1, "concat", ragged=True)
     expected, problem = call.both_passes(reference), call.explain()._problem._replace(backward=kind != "rnn")
-    for solver in REGISTRY[kind]:
-        configs = list(solver.configs(problem, call.explain()._target.machine))
-        assert len(set(configs)) == len(configs) >= 4
+    for solver in FAMILIES[kind].solvers:
+        configs = list(solver.configs(problem, this_cpu().machine))
+        assert len(set(configs)) == len(configs) >= 5
         for config in configs:
             forget_plans()
             with monkeypatch.context() as patch:
-                patch.setattr(solver, "default_config", lambda *_, config=config: config)
+                patch.setattr(solver, "configs", lambda *_, config=config: iter([config]))
                 assert_close(call.both_passes(method=solver.name if kind == "rnn" else "auto"), expected)
 
 
@@ -177,7 +179,7 @@ def test_a_workspace_limit_is_kept(limit):
 def test_backward_keeps_a_workspace_limit(limit):
     call = sample("lstm+peephole", 30, 6, 64, 64, 2, "concat", ragged=True)
     with fc.config_context(workspace_limit=limit):
-        assert _planner.plan_for(call.explain()._problem._replace(backward=True)).workspace_bytes <= limit
+        assert fc.explain(fc.vjp, fc.lstm, *call.arguments, lengths=call.lengths).workspace_bytes <= limit
         call.check()
 
 

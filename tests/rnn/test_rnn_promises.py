@@ -50,7 +50,7 @@ def test_fewer_threads_than_asked_for_give_the_same_bits(granted):
     program = """
 call = sample("lstm", 20, 1, 400, 400)
 assert_same(call.both_passes(workers=4), call.both_passes(workers=1))
-print(call.explain(workers=4).workers, fc._kernels.team.HAS_OPENMP)
+print(call.explain(workers=4).workers, fc._kernels.runtime.team.HAS_OPENMP)
 """
     assert run_python(program, OMP_THREAD_LIMIT=granted) in (["4", "True"], ["1", "False"])
 

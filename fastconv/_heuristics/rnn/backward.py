@@ -1,22 +1,19 @@
 """Blocks, threads and scratch of the recurrent layers' backward pass."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fastconv._core.machine import NO_LIMIT, Machine, with_threads
+from fastconv._core.machine import Machine
 from fastconv._core.rnn import RnnProblem
-from fastconv._heuristics.rnn.forward import RnnConfig, TimeLoop
+from fastconv._heuristics.rnn.forward import RnnBlocks, RnnConfig, TimeLoop
 from fastconv._heuristics.rnn.layout import weight_gradients_of
-from fastconv._heuristics.rnn.products import MatmulBlocks, matmul_blocks
-from fastconv._heuristics.threads import Schedule, even_block
+from fastconv._heuristics.rnn.products import Matmul, matmul_of
+from fastconv._heuristics.threads import Schedule, even_block, thread_balance
 
 #: Tokens that repay reading and writing a weight's gradient once more.
 SPAN_TOKENS = 512
 #: The depth of a block of the products that follow each span.
 PRODUCT_DEPTH = 256
-
-#: The rows, the columns and the blocks of a product.
-Product = tuple[int, int, MatmulBlocks]
 
 
 class BackwardConfig(NamedTuple):
@@ -54,48 +51,35 @@ class BackwardPass:
         others.append(best._replace(product_depth=max(16, depth // 2)))
         yield from (config for config in dict.fromkeys(others) if config != best)
 
-    def span_bytes(self, config: BackwardConfig) -> int:
-        return config.span * self.step_bytes
-
-    def _rest(self, config: BackwardConfig, threads: int) -> Machine:
-        if self.machine.workspace_limit == NO_LIMIT:
-            return with_threads(self.machine, threads)
-        limit = max(0, self.machine.workspace_limit - self.span_bytes(config))
-        return self.machine._replace(threads=threads, workspace_limit=limit)
-
-    def products(self, config: BackwardConfig, threads: int) -> list[list[Product]]:
-        """For the first layer and for any later one: each weight's gradient, and last the input's."""
+    def products(self, config: BackwardConfig, threads: int, shared: int, layer: int) -> list[Matmul]:
+        """Each weight's gradient, and last the input's, within what is left of the workspace."""
         net, tokens = self.problem.network, config.span * self.loop.batch
-        machine, parts = self._rest(config, threads), weight_gradients_of(self.problem)
-        found: dict[tuple[int, int, int, bool], Product] = {}
+        limit = max(0, self.machine.workspace_limit - shared)
+        machine = self.machine._replace(threads=threads, workspace_limit=limit)
+        widths = {"x": net.inputs_of(layer), "h": net.size, "middle": net.hidden}
+        sizes = [
+            (part.rows, widths[part.operand], tokens, True) for part in weight_gradients_of(self.problem)
+        ]
+        return [
+            matmul_of(rows, columns, depth, config.product_depth, transposed, self.loop.itemsize, machine)
+            for rows, columns, depth, transposed in [*sizes, (tokens, widths["x"], sizes[0][0], False)]
+        ]
 
-        def product(*key: Any) -> Product:
-            if key not in found:
-                rows, columns, depth, transposed = key
-                sizes = (rows, columns, depth, config.product_depth)
-                found[key] = rows, columns, matmul_blocks(*sizes, transposed, self.problem.itemsize, machine)
-            return found[key]
-
-        layers = []
-        for layer in range(min(2, net.layers)):
-            widths = {"x": net.inputs_of(layer), "h": net.size, "middle": net.hidden}
-            of_weights = [product(part.rows, widths[part.operand], tokens, True) for part in parts]
-            layers.append([*of_weights, product(tokens, widths["x"], net.gates * net.hidden, False)])
-        return layers
-
-    def schedule(self, config: BackwardConfig) -> Schedule:
-        threads, net = self.machine.threads, self.problem.network
-        time_loop = TimeLoop(self.problem, False, self._rest(config, threads))
-        loop, products = time_loop.schedule(config.of_loop), self.products(config, threads)
-        workers = max(loop.workers, *[blocks.workers for layer in products for _, _, blocks in layer])
-        if workers < threads:
-            products = self.products(config, workers)
-        time = time_loop.cycles(config.of_loop, loop.blocks)
-        busy, needs = time * loop.workers * loop.balance, loop.workspace_bytes
-        for layers, layer in zip((1, net.layers - 1), products, strict=False):
-            for _, _, blocks in layer:
-                cycles = blocks.cycles * layers * net.directions * time_loop.steps / config.span
-                busy, time = busy + cycles, time + cycles / (blocks.workers * blocks.balance)
-                needs = max(needs, blocks.workers * blocks.scratch_bytes)
-        workspace = self.span_bytes(config) + needs
-        return Schedule(workers, 0, workspace, loop.burst, busy / (time * workers), loop.blocks, loop.pieces)
+    def schedule(self, config: BackwardConfig) -> Schedule[RnnBlocks]:
+        net, machine, span_bytes = self.problem.network, self.machine, config.span * self.step_bytes
+        rest = machine._replace(workspace_limit=max(0, machine.workspace_limit - span_bytes) // 2)
+        loop = TimeLoop(self.problem, False, rest).schedule(config.of_loop)
+        shared = loop.shared_bytes + span_bytes
+        widest = (
+            self.products(config, machine.threads, shared, layer) for layer in range(min(2, net.layers))
+        )
+        workers = max(loop.workers, *(product.workers for products in widest for product in products))
+        products = [p for layer in range(net.layers) for p in self.products(config, workers, shared, layer)]
+        time = self.loop.cycles(config.of_loop, loop.blocks)
+        busy = time * loop.workers * loop.balance
+        for product in products:
+            cycles = product.cycles * net.directions * self.loop.steps / config.span
+            busy += cycles
+            time += cycles / (product.workers * thread_balance(product.tasks, product.workers))
+        scratch = max(loop.scratch_bytes, *(product.scratch_bytes for product in products))
+        return Schedule(loop.blocks, workers, scratch, shared, busy / (time * workers), loop.pieces)

@@ -1,45 +1,21 @@
 """Blocks, threads and scratch of the recurrent layers' time loop. rnn/walk.pxd has its terms."""
 
 from collections.abc import Iterator
-from functools import cache
 from itertools import compress
-from math import inf, lcm
+from math import lcm
 from typing import NamedTuple
 
-from fastconv._core.machine import NO_LIMIT, Machine
+from fastconv._core.machine import Machine
 from fastconv._core.rnn import RnnProblem
+from fastconv._heuristics import costs
 from fastconv._heuristics.rnn.layout import Stage, layout_of, padded, row_step, stages_of
-from fastconv._heuristics.rnn.products import (
-    FAR_RATE,
-    L2_RATE,
-    depth_block,
-    product_cycles,
-    ranked_panels,
-)
-from fastconv._heuristics.threads import (
-    BURST_CYCLES,
-    CACHE_LINE,
-    TEAM_CYCLES,
-    Schedule,
-    ceil_div,
-    round_up,
-    thread_balance,
-)
+from fastconv._heuristics.rnn.products import SLICE_CYCLES, depth_block, product_cycles, ranked_panels
+from fastconv._heuristics.threads import CACHE_LINE, TEAM_CYCLES, Schedule, ceil_div, round_up, thread_balance
 
-#: Cycles to set up one stage of one step.
-STAGE_CYCLES = 200
-#: Cycles for a crew to meet after a stage, and more for each member.
-MEETING_CYCLES, MEMBER_CYCLES = 1000, 40
-#: A crew waits for its slowest member after each stage.
-LOCKSTEP = 1.06
-#: Cycles for one vector of one gate.
-GATE_CYCLES = 20
-#: A part is cut into pieces if it has work for several, each of so many cycles.
-FEWEST_PIECES, MOST_PIECES, PIECE_CYCLES = 4, 8, 15_000
-#: The size of a `Post` in runtime/phase_sync.pxd.
-POST_BYTES = 256
-#: The share of fetching or of multiplying, whichever is shorter, that the other does not hide.
-EXPOSED = 0.25
+#: A thread's units are cut into pieces only if they have the work for several.
+FEWEST_PIECES, MOST_PIECES = 4, 8
+#: Bytes between the counters of rnn/phase_sync.pxd. Cache lines are fetched in pairs.
+COUNTER_STEP = 2 * CACHE_LINE
 #: Rows that keep the arithmetic busy while weights arrive from beyond L2.
 STREAMING_ROWS = 96
 
@@ -54,34 +30,35 @@ class RnnConfig(NamedTuple):
 
 
 class RnnBlocks(NamedTuple):
-    """How the time loop is dealt out."""
+    """How the time loop is partitioned."""
 
     split: str  #: what the threads share out
     groups: int  #: of rows
     rows: int  #: in the largest group
     parts: int  #: of the units
     share: int  #: pieces of each part, which a quicker thread can take over one by one
-    wave: int  #: streams that run side by side
+    stream_batch: int  #: streams that run side by side
     units: int  #: that are multiplied before their cells are finished
     chunk: int  #: steps whose input products are one GEMM
     prefetch: bool  #: whether weights are fetched ahead, since they do not stay in L2
-    slice_steps: int  #: between two looks for Ctrl-C
+    slice_steps: int  #: in one task
 
 
 class Scratch(NamedTuple):
-    """The sizes, in elements unless named otherwise, of what a stream and a thread work in."""
+    """The layout of a stream's state buffer, and of a thread's scratch. Offsets are in bytes."""
 
-    staged_step: int
-    sums_step: int
+    counter_step: int
+    ring_at: int
     merged_at: int
-    bay_bytes: int
+    buffer_bytes: int
+    sums_step: int  #: in elements, like the next
+    staged_step: int
+    scores_at: int
+    staged_at: int
+    scales_at: list[int]  #: of the quantized state and input, if the weights are integers
+    terms_at: list[int]
+    terms_step: list[int]
     thread_bytes: int
-    operands_at: tuple[int, int]  #: in bytes: the quantized state and input, if the weights are integers
-
-
-@cache
-def _split_name(*shared: bool) -> str:
-    return "+".join(compress(("directions", "rows", "units"), shared)) or "nothing"
 
 
 class TimeLoop:
@@ -98,11 +75,10 @@ class TimeLoop:
         self.dot = machine.integer_dot(net.integers == "centred") if net.integers else None
         #: The weights in each element of a pack.
         self.terms = 1 if self.dot is None else 4 if self.dot.terms.endswith("8") else 2
-        self.state_weights = (
-            sum(stage.columns(self.lanes) * stage.depth for stage in self.stages) // self.terms
-        )
+        #: What is added to each quantized input to suit the dot product.
+        self.shift = 128 if self.dot and self.dot.terms == "uint8" else 0
+        self.state_weights = sum(s.columns(self.lanes) * s.depth for s in self.stages) // self.terms
         self.input_weights = self.inputs * self.input_columns // self.terms
-        self._steps: dict[tuple[RnnConfig, int, int, int], float] = {}
 
     def configs(self) -> Iterator[RnnConfig]:
         """The default, and then others."""
@@ -129,53 +105,37 @@ class TimeLoop:
         input_depth = depth_block(self.inputs, input_panel, self.itemsize, self.machine)
         return RnnConfig(state_panel, state_depth, input_panel, input_depth)
 
-    def schedule(self, config: RnnConfig) -> Schedule:
+    def schedule(self, config: RnnConfig) -> Schedule[RnnBlocks]:
         blocks = self.quickest(config)
         scratch = self.scratch(blocks)
         streams = blocks.groups * self.problem.network.directions
-        balance = thread_balance(streams, blocks.wave) * thread_balance(self.batch, blocks.groups)
+        balance = thread_balance(streams, blocks.stream_batch) * thread_balance(self.batch, blocks.groups)
         vectors = ceil_div(self.stages[0].width, self.lanes)
         balance *= thread_balance(vectors, blocks.parts)
-        workers, shared = blocks.wave * blocks.parts, blocks.wave * scratch.bay_bytes
+        workers, shared = blocks.stream_batch * blocks.parts, blocks.stream_batch * scratch.buffer_bytes
         pieces = self.problem.network.directions * self.batch * vectors
-        return Schedule(workers, scratch.thread_bytes, shared, 1, balance, blocks, pieces)
+        return Schedule(blocks, workers, scratch.thread_bytes, shared, balance, pieces)
 
     def quickest(self, config: RnnConfig) -> RnnBlocks:
         """Of the choices that come nearest to fitting the workspace limit; of equals, the first."""
-        choices, limit = list(dict.fromkeys(self._choices())), self.machine.workspace_limit
-        if len(choices) == 1:
-            return self._within_limit(config, *choices[0])
-        best, found = (inf, inf, 0), {}
-        for least, i in sorted([(self._least_cycles(*choice), i) for i, choice in enumerate(choices)]):
-            if limit == NO_LIMIT and least > best[1]:
-                break
-            found[i] = blocks = self._within_limit(config, *choices[i])
-            excess = 0 if limit == NO_LIMIT else max(0, self._workspace(blocks) - limit)
-            best = min(best, (excess, self.cycles(config, blocks), i))
-        return found[best[2]]
-
-    def _least_cycles(self, groups: int, parts: int, wave: int) -> float:
-        """A lower bound on `cycles`: the products at their peak or at L2's rate, and the meetings."""
-        net, rows = self.problem.network, -(-self.batch // groups) * (2 / 3 if self.problem.ragged else 1)
-        state, inputs = self.state_weights / parts, self.input_weights / parts
-        step = max(state * rows / self.lanes / 2, state * self.itemsize / L2_RATE)
-        step += inputs * rows / self.lanes / 2 + (parts > 1) * (MEETING_CYCLES + MEMBER_CYCLES * parts)
-        return net.layers * -(-groups * net.directions // wave) * self.steps * step * (self.terms == 1)
+        found = [self._within_limit(config, *choice) for choice in dict.fromkeys(self._choices())]
+        limit = self.machine.workspace_limit
+        return min(
+            found, key=lambda blocks: (max(limit, self._workspace(blocks)), self.cycles(config, blocks))
+        )
 
     def _choices(self) -> Iterator[tuple[int, int, int]]:
-        """Groups, parts and wave: for each size of crew, the fewest groups, and as many as keep all busy."""
+        """Groups, parts and stream batch: for any parts, the fewest groups, and enough to keep all busy."""
         threads, directions = self.machine.threads, self.problem.network.directions
         most_parts = min(threads, ceil_div(self.problem.network.hidden, self.lanes))
         fewest = ceil_div(self.batch, self._most_rows())
-        for parts in (
-            sorted({min(most_parts, threads // n) for n in range(1, threads + 1)}) if threads > 1 else ()
-        ):
-            crews = threads // parts
-            side_by_side = ceil_div(crews, directions)
-            counts = {fewest, round_up(fewest, side_by_side), round_up(fewest, crews)}
+        for parts in sorted({min(most_parts, threads // n) for n in range(1, threads + 1)}):
+            streams = threads // parts
+            side_by_side = ceil_div(streams, directions)
+            counts = {fewest, round_up(fewest, side_by_side), round_up(fewest, streams)}
             counts |= {max(fewest, side_by_side >> shift) for shift in range(1, side_by_side.bit_length())}
             for groups in sorted({min(count, self.batch) for count in counts}):
-                yield groups, parts, min(crews, groups * directions)
+                yield groups, parts, min(streams, groups * directions)
         yield fewest, 1, 1
 
     def _most_rows(self) -> int:
@@ -183,36 +143,37 @@ class TimeLoop:
         record = 2 * self.layout.ring_record + self.inputs + self.problem.backward * self.stages[0].depth
         return max(STREAMING_ROWS, self.machine.l2 // 4 // (record * self.itemsize))
 
-    def _within_limit(self, config: RnnConfig, groups: int, parts: int, wave: int) -> RnnBlocks:
+    def _within_limit(self, config: RnnConfig, groups: int, parts: int, streams: int) -> RnnBlocks:
         """Shrink the chunk, and then the groups, until the workspace fits."""
-        blocks = self.blocks(config, groups, parts, wave)
+        blocks = self.blocks(config, groups, parts, streams)
         limit = self.machine.workspace_limit
-        while limit != NO_LIMIT and self._workspace(blocks) > limit:
+        while self._workspace(blocks) > limit:
             if blocks.chunk > 1:
                 blocks = blocks._replace(chunk=blocks.chunk // 2)
             elif blocks.rows > 1:
-                blocks = self.blocks(config, min(self.batch, 2 * blocks.groups), parts, wave)
+                blocks = self.blocks(config, min(self.batch, 2 * blocks.groups), parts, streams)
             elif blocks.units > self.lanes:
                 blocks = blocks._replace(units=self.lanes)
             else:
                 break
         return blocks
 
-    def blocks(self, config: RnnConfig, groups: int, parts: int, wave: int) -> RnnBlocks:
+    def blocks(self, config: RnnConfig, groups: int, parts: int, streams: int) -> RnnBlocks:
         rows, directions = ceil_div(self.batch, groups), self.problem.network.directions
-        split = _split_name(min(wave, directions) > 1, wave > directions, parts > 1)
+        shared = min(streams, directions) > 1, streams > directions, parts > 1
+        split = "+".join(compress(("directions", "rows", "units"), shared)) or "nothing"
         units, chunk = self._units(config, rows), self._chunk(rows, parts)
         weights = (self.state_weights + self.input_weights) / parts
         prefetch = self._missed(weights + 4 * rows * (self.inputs + self.layout.record)) > 0
         cycles, share = self._step_cycles(config, rows, parts, chunk), 1
         if parts > 1:
             panels = min([stage.width // self._panel_units(stage, config) for stage in self.stages])
-            share = min(MOST_PIECES, panels // parts, int(cycles) // len(self.stages) // PIECE_CYCLES)
+            share = min(MOST_PIECES, panels // parts, int(cycles) // len(self.stages) // costs.RNN_PIECE)
             share = share if share >= FEWEST_PIECES else 1
-        slice_steps = max(1, int(BURST_CYCLES // cycles))
+        slice_steps = max(1, int(SLICE_CYCLES // cycles))
         chunk = min(chunk, slice_steps)
         slice_steps -= slice_steps % chunk
-        return RnnBlocks(split, groups, rows, parts, share, wave, units, chunk, prefetch, slice_steps)
+        return RnnBlocks(split, groups, rows, parts, share, streams, units, chunk, prefetch, slice_steps)
 
     def _panel_units(self, stage: Stage, config: RnnConfig) -> int:
         """The fewest units whose columns are whole panels."""
@@ -250,49 +211,44 @@ class TimeLoop:
         return min(self.steps, ceil_div(tokens, rows))
 
     def scratch(self, blocks: RnnBlocks) -> Scratch:
-        tokens = blocks.chunk * blocks.rows
-        staged_step = row_step(self.inputs) if self.inputs else 0
+        rows, tokens, size = blocks.rows, blocks.chunk * blocks.rows, self.itemsize
+        ring_at = blocks.parts * blocks.share * 2 * COUNTER_STEP
+        merged_at = ring_at + 2 * rows * self.layout.ring_record * size
+        merged_end = merged_at + (0 if self.fused else tokens * self.input_columns * size)
+        buffer = COUNTER_STEP, ring_at, merged_at, round_up(merged_end, COUNTER_STEP)
         sums_step = row_step(blocks.units * self.stages[0].gates)
-        merged_at = 2 * blocks.rows * self.layout.ring_record
-        merged = 0 if self.fused else tokens * self.input_columns
-        bay = blocks.parts * blocks.share * POST_BYTES + round_up(
-            (merged_at + merged) * self.itemsize, 2 * CACHE_LINE
-        )
-        own = (1 + self.fused) * blocks.rows * sums_step + padded(blocks.rows) + tokens * staged_step
-        state_at = own * self.itemsize
-        input_at = state_at + self.operand_bytes(blocks.rows, max(stage.depth for stage in self.stages))
-        end = input_at + self.operand_bytes(tokens, self.inputs)
-        return Scratch(staged_step, sums_step, merged_at, bay, end, (state_at, input_at))
-
-    def operand_bytes(self, rows: int, depth: int) -> int:
-        """Quantized rows and their scales, as int8/rnn.pyx lays them out."""
-        lines = ceil_div(depth, CACHE_LINE) * 4 // self.terms | 1
-        return 0 if self.dot is None else round_up(4 * rows, CACHE_LINE) + rows * lines * CACHE_LINE
+        staged_step = row_step(self.inputs) if self.inputs else 0
+        scores_at = (1 + self.fused) * rows * sums_step * size
+        staged_at = scores_at + padded(rows) * size
+        end, scales_at, terms_at, steps = staged_at + tokens * staged_step * size, [], [], []
+        for count, depth in (rows, max(stage.depth for stage in self.stages)), (tokens, self.inputs):
+            scales_at.append(end)
+            terms_at.append(end + padded(count) * size)
+            steps.append((ceil_div(depth, CACHE_LINE) * 4 // self.terms | 1) * CACHE_LINE)
+            end = terms_at[-1] + count * steps[-1] if self.dot else end
+        return Scratch(*buffer, sums_step, staged_step, scores_at, staged_at, scales_at, terms_at, steps, end)
 
     def _workspace(self, blocks: RnnBlocks) -> int:
         scratch = self.scratch(blocks)
-        return blocks.wave * (scratch.bay_bytes + blocks.parts * scratch.thread_bytes)
+        return blocks.stream_batch * (scratch.buffer_bytes + blocks.parts * scratch.thread_bytes)
 
     def cycles(self, config: RnnConfig, blocks: RnnBlocks) -> float:
         """Estimated cycles from the start of the first layer to the end of the last."""
         net = self.problem.network
-        waves = ceil_div(blocks.groups * net.directions, blocks.wave)
-        waking = TEAM_CYCLES * (2 + self.machine.threads / 16) if blocks.wave * blocks.parts > 1 else 0
+        batches = ceil_div(blocks.groups * net.directions, blocks.stream_batch)
+        waking = (
+            TEAM_CYCLES * (2 + self.machine.threads / 16) if blocks.stream_batch * blocks.parts > 1 else 0
+        )
         step = self._step_cycles(config, blocks.rows, blocks.parts, blocks.chunk)
-        return net.layers * waves * (self.steps * step + waking)
+        return net.layers * batches * (self.steps * step + waking)
 
     def _step_cycles(self, config: RnnConfig, rows: int, parts: int, chunk: int) -> float:
-        key = config, rows, parts, chunk
-        if key not in self._steps:
-            rows = ceil_div(rows * 2, 3) if self.problem.ragged else rows
-            cycles = sum([self._stage_cycles(stage, config, rows, parts, chunk) for stage in self.stages])
-            state, inputs = self.state_weights / parts, self.input_weights / parts
-            missed = self._missed(state + inputs)
-            if chunk > 1 and missed:
-                missed = self._missed(state) + (missed - self._missed(state)) / chunk
-            fetching = missed / FAR_RATE
-            self._steps[key] = max(cycles, fetching) + EXPOSED * min(cycles, fetching)
-        return self._steps[key]
+        rows = ceil_div(rows * 2, 3) if self.problem.ragged else rows
+        cycles = sum(self._stage_cycles(stage, config, rows, parts, chunk) for stage in self.stages)
+        of_state = self._missed(self.state_weights / parts)
+        of_inputs = self._missed((self.state_weights + self.input_weights) / parts) - of_state
+        fetching = (of_state + of_inputs / chunk) / costs.RNN_FAR_RATE
+        return max(cycles, fetching) + costs.RNN_EXPOSED * min(cycles, fetching)
 
     def _missed(self, elements: float) -> float:
         """Bytes that come from beyond L2 in each walk over so many elements."""
@@ -301,19 +257,17 @@ class TimeLoop:
     def _stage_cycles(self, stage: Stage, config: RnnConfig, rows: int, parts: int, chunk: int) -> float:
         lanes, machine = self.lanes, self.machine
         vectors = stage.gates * ceil_div(ceil_div(stage.width, lanes), parts)
-        cycles = STAGE_CYCLES + GATE_CYCLES * rows * vectors
-        product = product_cycles(
-            rows, vectors, stage.depth // self.terms, config.state_panel // lanes, machine
-        )
+        cycles = costs.RNN_STAGE + costs.RNN_GATE * rows * vectors
+        depth, inputs = stage.depth // self.terms, self.inputs // self.terms
+        product = product_cycles(rows, vectors, depth, config.state_panel // lanes, machine)
         if stage.has_input:
-            tokens, panel_vectors = rows * chunk, config.input_panel // lanes
+            merged = product_cycles(rows * chunk, vectors, inputs, config.input_panel // lanes, machine)
+            product += (merged + costs.RNN_STAGE) / chunk
             product += (
-                product_cycles(tokens, vectors, self.inputs // self.terms, panel_vectors, machine) / chunk
+                0 if self.fused or chunk > 1 else rows * vectors * machine.vector_bytes / costs.RNN_L2_RATE
             )
-            product += STAGE_CYCLES / chunk
-            product += 0 if self.fused or chunk > 1 else rows * vectors * machine.vector_bytes / L2_RATE
         if parts > 1:
             exchanged = rows * stage.depth * self.itemsize * (parts - 1) / parts
-            product += MEETING_CYCLES + MEMBER_CYCLES * parts + exchanged / FAR_RATE
-            product *= LOCKSTEP
+            product += costs.RNN_SYNC + costs.RNN_SYNC_THREAD * parts + exchanged / costs.RNN_FAR_RATE
+            product *= costs.RNN_LOCKSTEP
         return cycles + product

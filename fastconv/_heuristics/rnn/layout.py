@@ -1,6 +1,5 @@
 """What one step of a recurrent cell consists of, and where its values lie. It follows from its `Cell`."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 from fastconv._core.rnn import Network, RnnProblem
@@ -19,7 +18,7 @@ def row_step(elements: int) -> int:
     return padded(elements) + (ALIGNMENT if padded(elements) % 128 == 0 else 0)
 
 
-class Layout(NamedTuple):
+class RecordLayout(NamedTuple):
     """Offsets in the *record* that each row writes at each step, and in its gradient record.
 
     A record starts with `h`. A gradient record starts with the gradients of the input product.
@@ -35,8 +34,7 @@ class Layout(NamedTuple):
     gradient_record: int
 
 
-@lru_cache(maxsize=4)
-def layout_of(problem: RnnProblem) -> Layout:
+def layout_of(problem: RnnProblem) -> RecordLayout:
     net, cell = problem.network, problem.network.traits
     hidden = padded(net.hidden)
     has_memory, has_middle = cell.has_memory or cell.late_gates > 0, net.projection + cell.late_gates > 0
@@ -47,13 +45,28 @@ def layout_of(problem: RnnProblem) -> Layout:
     extra = second + padded(net.gates * net.hidden if cell.separate_products else net.projection)
     terms = (3 if net.peephole else problem.attention) * net.hidden
     record = row_step(saved + cell.saved * hidden)
-    return Layout(memory, middle, saved, row_step(saved), record, second, extra, row_step(extra + terms))
+    return RecordLayout(
+        memory, middle, saved, row_step(saved), record, second, extra, row_step(extra + terms)
+    )
+
+
+def tape_share(problem: RnnProblem) -> int:
+    """The elements of a tape that each layer takes: its records, and then its output unless it is the last."""
+    net, tokens = problem.network, problem.steps * problem.batch
+    return net.directions * (problem.batch + tokens) * layout_of(problem).record + padded(
+        tokens * net.outputs
+    )
+
+
+def tape_size(problem: RnnProblem) -> int:
+    net = problem.network
+    return net.layers * tape_share(problem) - padded(problem.steps * problem.batch * net.outputs)
 
 
 class Stage(NamedTuple):
     """One product of a step, and the cell that finishes it. A stage needs all of the one before."""
 
-    cell: str  #: its name in rnn/cells.pyx
+    cell: str  #: its name in rnn/cell_loops.pyx
     gates: int
     width: int  #: units; the product has ``gates * width`` columns
     depth: int
@@ -66,12 +79,11 @@ class Stage(NamedTuple):
         return self.gates * round_up(self.width, lanes)
 
 
-@lru_cache(maxsize=4)
 def stages_of(problem: RnnProblem) -> tuple[Stage, ...]:
     return (_backward_stages if problem.backward else _forward_stages)(problem.network, layout_of(problem))
 
 
-def _forward_stages(net: Network, layout: Layout) -> tuple[Stage, ...]:
+def _forward_stages(net: Network, layout: RecordLayout) -> tuple[Stage, ...]:
     hidden, late = net.hidden, net.traits.late_gates
     first = Stage(net.cell, net.gates - late, hidden, net.size, 0, has_input=True)
     if late:
@@ -82,22 +94,21 @@ def _forward_stages(net: Network, layout: Layout) -> tuple[Stage, ...]:
     return (first,)
 
 
-def _backward_stages(net: Network, layout: Layout) -> tuple[Stage, ...]:
+def _backward_stages(net: Network, layout: RecordLayout) -> tuple[Stage, ...]:
     """Each kernel follows the product that gives the gradient of its result."""
-    hidden, back = net.hidden, f"{net.cell}_back"
-    of_state = _state_gradient(net, layout)
+    hidden, of_state = net.hidden, _state_gradient(net, layout)
     rows, field = of_state.rows, of_state.field
     if net.traits.late_gates:
         return (
-            Stage(f"{net.cell}_late_back", 1, hidden, rows, field),
-            Stage(back, 1, hidden, net.gates * hidden - rows, field + rows, first_row=rows),
+            Stage(f"{net.cell}_late", 1, hidden, rows, field),
+            Stage(net.cell, 1, hidden, net.gates * hidden - rows, field + rows, first_row=rows),
         )
     if net.projection:
         return (
-            Stage("projection_back", 1, net.size, rows, field),
-            Stage(back, 1, hidden, net.size, layout.second, "weight_hr"),
+            Stage("projection", 1, net.size, rows, field),
+            Stage(net.cell, 1, hidden, net.size, layout.second, "weight_hr"),
         )
-    return (Stage(back, 1, hidden, rows, field),)
+    return (Stage(net.cell, 1, hidden, rows, field),)
 
 
 class WeightGradient(NamedTuple):
@@ -110,7 +121,7 @@ class WeightGradient(NamedTuple):
     operand: str  #: "x", "h" (of the step before) or "middle"
 
 
-def _state_gradient(net: Network, layout: Layout) -> WeightGradient:
+def _state_gradient(net: Network, layout: RecordLayout) -> WeightGradient:
     """Of the gates that multiply `h`."""
     rows = (net.gates - net.traits.late_gates) * net.hidden
     return WeightGradient("weight_hh", 0, rows, layout.second if net.traits.separate_products else 0, "h")

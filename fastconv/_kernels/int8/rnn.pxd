@@ -1,19 +1,20 @@
 # The contract of the recurrent layers' integer products.
 
-from fastconv._kernels.primitives.gemm cimport Product
+from fastconv._kernels.primitives.gemm cimport Product, multiply_t
 from fastconv._kernels.simd cimport real
 
 cdef struct Operand:
     # The left side of a product, quantized row by row when it is first needed.
-    char* memory  # for a scale per row, and then the rows' terms
+    real* scales  # one per row
+    char* terms
+    Py_ssize_t pitch  # of the rows of terms, in bytes
     bint is_ready
 
 cdef struct Integers:
-    size_t tile      # 0: the weights are real
+    multiply_t tile  # NULL: the weights are real
     int size, shift  # the bytes of a term, and what is added to each to suit the tile
-    Py_ssize_t state_at, input_at  # the operands' memory, in bytes into a thread's scratch
 
-cdef struct Weights:
+cdef struct PackedMatrix:
     # A packed matrix. `depth_block` of its rows are multiplied at a time. Of integers, `panels` starts with
     # two more rows like the bias: each column's scale, and the start of its sum that cancels `shift`.
     const real* bias
@@ -24,4 +25,4 @@ cdef struct Weights:
 
 # Set the columns from `first` to `last` (whole vectors) of the product's c to its real values plus the bias.
 ctypedef void (*integer_product_t)(const Integers* integers, Operand* operand, const Product* product,
-                                   const Weights* weights, Py_ssize_t first, Py_ssize_t last) noexcept nogil
+                                   const PackedMatrix* weights, Py_ssize_t first, Py_ssize_t last) noexcept nogil

@@ -1,16 +1,16 @@
-# The contract between the time loop and the cells. Reach a cell with `sibling(__name__, "rnn/cells", name)`.
+# The contract between the time loop and the cells.
 
 from fastconv._kernels.simd cimport real
 
-cdef struct Layout:
-    # Where things lie in one row's records. `_heuristics.rnn_layout.Layout` explains the fields.
+cdef struct RecordLayout:
+    # Where things lie in one row's records. `_heuristics.rnn.layout.RecordLayout` explains the fields.
     Py_ssize_t hidden, memory, middle, saved, second, extra
 
 cdef struct Span:
     # The units from `first` (a multiple of LANES) to `last` of some rows, at one step. Each `_step` is the
     # distance between two rows. Sums start at unit `first`, and hold each vector's gates side by side.
     Py_ssize_t rows, first, last
-    Layout layout
+    RecordLayout layout
 
     real* sums              # forward: the state product; backward: the gradient of the stage's result
     const real* inputs      # the input product
@@ -29,3 +29,6 @@ cdef struct Span:
     const real* peephole    # interleaved like sums of three gates, or NULL
 
 ctypedef void (*cell_t)(const Span* span) noexcept nogil
+
+cdef struct Cell:
+    cell_t forward, backward

@@ -3,33 +3,34 @@
 
 from libc.string cimport memset
 
-from fastconv._kernels.int8.rnn cimport Weights, integer_product_t
+from fastconv._kernels.int8.rnn cimport PackedMatrix
 from fastconv._kernels.primitives.gemm cimport START_C, START_ROWS, START_ZERO, Product, clear_product
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.rnn.cells cimport Span
+from fastconv._kernels.rnn.phase_sync cimport run_phase
 from fastconv._kernels.rnn.rows cimport (
-    Units, copy_units, read_attention, stage_inputs, units_of, write_output, write_outputs,
+    Units, clear_padding, copy_units, read_attention, stage_inputs, units_of, write_output, write_outputs,
 )
+from fastconv._kernels.rnn.table cimport recurrent_in
 from fastconv._kernels.rnn.walk cimport (
-    Grid, Job, Stage, Tiling, Walk, gradients_at, length_of, posts_of, records_at, row_in, rows_at, step_in,
+    CellStage, Grid, LayerLoop, PanelBlocks, Walk, gradients_at, length_of, records_at, row_in, rows_at, step_in,
 )
-from fastconv._kernels.runtime.phase_sync cimport run_phase
 from fastconv._kernels.runtime.tensor cimport ceil_div, round_up
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, load_some, real, splat, store, vec
 
 cdef Primitives primitives = primitives_of(__name__)
 
 
-cdef inline Weights weights_at(const real* pack, const Stage* stage, Units units, bint biased,
-                               Py_ssize_t depth, const Tiling* tiling) noexcept nogil:
+cdef inline PackedMatrix weights_at(const real* pack, const CellStage* stage, Units units, bint biased,
+                               Py_ssize_t depth, const PanelBlocks* tiling) noexcept nogil:
     cdef const real* bias = NULL
     if biased:
         bias, pack = pack, pack + round_up(stage.gates * round_up(stage.width, LANES), 16)
-    return Weights(bias, pack, depth, tiling.depth, tiling.panel, units.first * stage.gates,
+    return PackedMatrix(bias, pack, depth, tiling.depth, tiling.panel, units.first * stage.gates,
                    units.last * stage.gates, tiling.is_far)
 
 
-cdef void multiply_panel(Walk* walk, Product* p, const Weights* weights,
+cdef void multiply_panel(Walk* walk, Product* p, const PackedMatrix* weights,
                          const real* following) noexcept nogil:
     """Multiply by one panel, block by block of its depth, fetching what is needed next."""
     cdef const real* a = p.a
@@ -51,12 +52,11 @@ cdef void multiply_panel(Walk* walk, Product* p, const Weights* weights,
     p.a = a
 
 
-cdef void multiply_columns(Walk* walk, Product* p, const Weights* weights, Py_ssize_t first,
+cdef void multiply_columns(Walk* walk, Product* p, const PackedMatrix* weights, Py_ssize_t first,
                            Py_ssize_t last) noexcept nogil:
     """Multiply by the columns from `first` to `last`, which may lie inside panels."""
-    if walk.job.integers.tile:
-        (<integer_product_t>walk.job.integer_product)(
-            &walk.job.integers, &walk.operands[p == &walk.of_input], p, weights, first, last)
+    if walk.job.integers.tile != NULL:
+        walk.job.integer_product(&walk.job.integers, &walk.operands[p == &walk.of_input], p, weights, first, last)
         return
     cdef real* c = p.c
     cdef Py_ssize_t panel = weights.panel, way = -panel if p.descending else panel
@@ -78,7 +78,7 @@ cdef void multiply_columns(Walk* walk, Product* p, const Weights* weights, Py_ss
 
 cdef void join_gradients(const Walk* walk) noexcept nogil:
     """Complete the gradient of a step's output in the sums. When closing, it goes to the carry."""
-    cdef const Job* job = walk.job
+    cdef const LayerLoop* job = walk.job
     cdef const Span* span = &walk.span
     cdef const real* dy = NULL
     cdef real* sums
@@ -110,10 +110,10 @@ cdef inline void start_product(Product* p, const Walk* walk, const real* a, Py_s
     p.c, p.c_row_step = c, walk.span.sums_step
 
 
-cdef inline real* prepare_inputs(Walk* walk, Units units, Units owned, Weights* weights) noexcept nogil:
-    """Stage `x`. Unless fused, merge a chunk's input products, and return those of this step and piece."""
-    cdef const Job* job = walk.job
-    cdef const Stage* stage = walk.stage
+cdef inline real* prepare_inputs(Walk* walk, Units units, Units owned, PackedMatrix* weights) noexcept nogil:
+    """CellStage `x`. Unless fused, merge a chunk's input products, and return those of this step and piece."""
+    cdef const LayerLoop* job = walk.job
+    cdef const CellStage* stage = walk.stage
     cdef Product* p = &walk.of_input
     cdef Py_ssize_t first = units.first * stage.gates, last = round_up(units.last, LANES) * stage.gates
     cdef Py_ssize_t before = 0 if stage == job.stages else job.stages[0].gates * round_up(stage.width, LANES)
@@ -121,7 +121,7 @@ cdef inline real* prepare_inputs(Walk* walk, Units units, Units owned, Weights* 
     if walk.starts_chunk:
         weights[0] = weights_at(job.input_pack + stage.input_at[walk.direction], stage, owned, True,
                                 job.inputs, &job.of_inputs)
-        start_product(p, walk, walk.staged, job.staged_step, walk.span.sums + job.rows * job.sums_step)
+        start_product(p, walk, walk.staged, job.scratch.staged_step, walk.span.sums + job.rows * walk.span.sums_step)
         if walk.staged_rows == 0:
             walk.staged_rows, walk.operands[1].is_ready = stage_inputs(walk, job.chunk), False
         p.rows = walk.staged_rows
@@ -138,14 +138,14 @@ cdef inline real* prepare_inputs(Walk* walk, Units units, Units owned, Weights* 
 cdef void run_stage(void* context, Py_ssize_t piece) noexcept nogil:
     """One piece of one stage of one step: its products, block by block, each followed by its cell."""
     cdef Walk* walk = <Walk*>context
-    cdef const Job* job = walk.job
-    cdef const Stage* stage = walk.stage
+    cdef const LayerLoop* job = walk.job
+    cdef const CellStage* stage = walk.stage
     cdef Span* span = &walk.span
     cdef bint is_first = stage == job.stages, is_fused = stage.has_input and job.fused
     cdef Py_ssize_t part = piece if job.share == 1 else piece // job.share
     cdef Units units = units_of(stage.width, stage.grain, piece, job.parts * job.share)
     cdef Units owned = units if job.share == 1 else units_of(stage.width, stage.grain, part, job.parts)
-    cdef Weights of_inputs, of_states
+    cdef PackedMatrix of_inputs, of_states
     cdef const real* merged = NULL
     if is_first and not job.backward and walk.step > 0 and piece == part * job.share:
         write_outputs(walk, part)
@@ -184,7 +184,7 @@ cdef void run_stage(void* context, Py_ssize_t piece) noexcept nogil:
 
 cdef inline void move_state(bint entering, Walk* walk, Py_ssize_t part) noexcept nogil:
     """Copy the given state into the first records, or the last records into the resulting state and `y`."""
-    cdef const Job* job = walk.job
+    cdef const LayerLoop* job = walk.job
     cdef const Grid* grid
     cdef Py_ssize_t i, row, unit
     cdef Units units
@@ -207,6 +207,8 @@ cdef inline void move_state(bint entering, Walk* walk, Py_ssize_t part) noexcept
                 copy_units(state, grid.unit, record, 1, units)
                 if i == 0 and not job.backward and length_of(walk, row) > 0:
                     write_output(walk, length_of(walk, row) - 1, row, record, units)
+                if i == 0 and job.clears_padding:
+                    clear_padding(walk, row, units)
                 continue
             unit = units.first if grid.data == NULL else units.last // LANES * LANES
             while unit < units.last:
@@ -224,7 +226,7 @@ cdef void enter(void* context, Py_ssize_t piece) noexcept nogil:
 
 cdef void take_step(Walk* walk, Py_ssize_t step) noexcept nogil:
     """Run every stage of a step."""
-    cdef const Job* job = walk.job
+    cdef const LayerLoop* job = walk.job
     cdef Span* span = &walk.span
     cdef Py_ssize_t i
     walk.step, walk.is_closing = step, step < job.first_step
@@ -246,36 +248,35 @@ cdef void take_step(Walk* walk, Py_ssize_t step) noexcept nogil:
         walk.stage = job.stages + i
         walk.product_rows = rows_at(walk, step + 1) if job.backward and i == 0 else span.rows
         walk.operands[0].is_ready = False
-        run_phase(&walk.member, run_stage, walk, (step + job.parity) & 1)
+        run_phase(&walk.sync, run_stage, walk, (step + job.parity) & 1)
     walk.merged_row += span.rows
 
 
-cdef void place(Walk* walk, const Job* job, Py_ssize_t task, char* scratch) noexcept nogil:
-    """Find a task's stream, its bay and its share of the thread's scratch."""
-    cdef Py_ssize_t bay = task // job.parts, stream = job.first_stream + bay
-    cdef Py_ssize_t group = stream // job.directions
+cdef void place(Walk* walk, const LayerLoop* job, Py_ssize_t stream, Py_ssize_t part, char* buffer,
+                char* scratch) noexcept nogil:
+    cdef Py_ssize_t i, group = stream // job.directions
     cdef Span* span = &walk.span
     memset(walk, 0, sizeof(Walk))
     walk.job = job
-    walk.member.posts, walk.member.size, walk.member.place = posts_of(job, bay), job.parts, task % job.parts
-    walk.member.share = job.share
+    walk.sync.counters, walk.sync.spacing = <Py_ssize_t*>buffer, job.scratch.counter_step // sizeof(Py_ssize_t)
+    walk.sync.size, walk.sync.place, walk.sync.share = job.parts, part, job.share
     walk.direction = stream % job.directions
-    if job.lengths == NULL:
+    if job.ranks == NULL:
         walk.first_rank, walk.rank_step = job.batch * group // job.groups, 1
         walk.rows = job.batch * (group + 1) // job.groups - walk.first_rank
     else:  # dealt out like cards, so that each group gets long rows and short ones
         walk.first_rank, walk.rank_step = group, job.groups
         walk.rows = ceil_div(job.batch - group, job.groups)
-    walk.ring = <real*>(walk.member.posts + job.parts * job.share)
-    walk.merged = walk.ring + job.merged_at
+    walk.ring, walk.merged = <real*>(buffer + job.scratch.ring_at), <real*>(buffer + job.scratch.merged_at)
     clear_product(&walk.of_state)
     clear_product(&walk.of_input)
-    span.sums, span.sums_step = <real*>scratch, job.sums_step
-    walk.scores = span.sums + (1 + job.fused) * job.rows * job.sums_step
-    walk.staged = walk.scores + round_up(job.rows, 16)
-    walk.operands[0].memory, walk.operands[1].memory = scratch + job.integers.state_at, scratch + job.integers.input_at
+    span.sums, span.sums_step = <real*>scratch, job.scratch.sums_step
+    walk.scores, walk.staged = <real*>(scratch + job.scratch.scores_at), <real*>(scratch + job.scratch.staged_at)
+    for i in range(2):
+        walk.operands[i].scales = <real*>(scratch + job.scratch.scales_at[i])
+        walk.operands[i].terms, walk.operands[i].pitch = scratch + job.scratch.terms_at[i], job.scratch.terms_step[i]
     span.layout = job.layout
-    span.saving = job.tape != NULL
+    span.saving = job.tape.data != NULL
     span.record_step = job.record * walk.rank_step if span.saving else job.ring_record
     span.gradient_step = job.gradient_record * walk.rank_step
     span.carry, span.carry_step = walk.ring, job.ring_record
@@ -285,18 +286,19 @@ cdef void place(Walk* walk, const Job* job, Py_ssize_t task, char* scratch) noex
         span.peephole = job.state_pack + job.peephole_at[walk.direction]
 
 
-cdef void walk_stream(const void* context, Py_ssize_t task, char* scratch) noexcept nogil:
-    """One member's way through one slice of one stream. A turn is a step, counted in the order taken."""
-    cdef const Job* job = <const Job*>context
+cdef void walk_stream(const LayerLoop* job, Py_ssize_t stream, Py_ssize_t part, char* buffer, char* scratch) noexcept nogil:
+    """One thread's way through one slice of one stream. A turn is a step, counted in the order taken."""
     cdef Walk walk
     cdef Py_ssize_t turn
-    place(&walk, job, task, scratch)
+    place(&walk, job, stream, part, buffer, scratch)
     if job.first_turn == 0:
-        run_phase(&walk.member, enter, &walk, False)
+        run_phase(&walk.sync, enter, &walk, False)
     for turn in range(job.first_turn, job.last_turn):
         take_step(&walk, job.last_step - 1 - turn if job.backward else turn)
     if job.last_turn == job.last_step - job.first_step + job.backward:
-        move_state(False, &walk, walk.member.place)
+        move_state(False, &walk, walk.sync.place)
 
 
-EXPORTS = {"walk_stream": <size_t>walk_stream}
+def fill(capsule):
+    """This module's entry in a `Recurrent`."""
+    recurrent_in(capsule).walk_stream = walk_stream

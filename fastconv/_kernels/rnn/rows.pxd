@@ -1,7 +1,9 @@
 # Moves a stream's rows between the caller's sequences and the time loop.
 
+from libc.string cimport memset
+
 from fastconv._kernels.primitives.copy cimport real_kind
-from fastconv._kernels.rnn.walk cimport Job, Walk, rows_at, sample_of, step_in, time_of
+from fastconv._kernels.rnn.walk cimport LayerLoop, Walk, length_of, row_in, rows_at, sample_of, step_in, time_of
 from fastconv._kernels.runtime.tensor cimport AXES, Tensor, ceil_div
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, prefetch, real, store
 
@@ -40,7 +42,7 @@ cdef inline char* input_at(const Walk* walk, Py_ssize_t step, Py_ssize_t row) no
     return x.data + time_of(walk, step, row) * x.step[0] + sample_of(walk, row) * x.step[1]
 
 
-cdef inline void stage_row(const Job* job, real* staged, char* source) noexcept nogil:
+cdef inline void stage_row(const LayerLoop* job, real* staged, char* source) noexcept nogil:
     cdef Tensor given, wanted
     cdef Py_ssize_t count[AXES]
     cdef int axis
@@ -56,13 +58,13 @@ cdef inline void stage_row(const Job* job, real* staged, char* source) noexcept 
 
 cdef inline Py_ssize_t stage_inputs(const Walk* walk, Py_ssize_t steps) noexcept nogil:
     """Gather the rows of `x` that this step and the next ones read. Returns their number."""
-    cdef const Job* job = walk.job
+    cdef const LayerLoop* job = walk.job
     cdef Py_ssize_t step, row, count = 0
     cdef char* source
     for step in range(walk.step, walk.step + steps):
         for row in range(rows_at(walk, step)):
             source = input_at(walk, step, row)
-            stage_row(job, walk.staged + count * job.staged_step, source)
+            stage_row(job, walk.staged + count * job.scratch.staged_step, source)
             count += 1
     return count
 
@@ -76,12 +78,19 @@ cdef inline void read_attention(const Walk* walk) noexcept nogil:
 
 cdef inline void write_output(const Walk* walk, Py_ssize_t step, Py_ssize_t row, const real* record,
                               Units units) noexcept nogil:
-    cdef const Job* job = walk.job
+    cdef const LayerLoop* job = walk.job
     copy_units(step_in(walk, &job.y, step, row) + walk.direction * job.y_direction_step, 1, record, 1, units)
 
 
+cdef inline void clear_padding(const Walk* walk, Py_ssize_t row, Units units) noexcept nogil:
+    cdef const LayerLoop* job = walk.job
+    cdef Py_ssize_t time, first = walk.direction * job.y_direction_step + units.first
+    for time in range(length_of(walk, row), job.steps):
+        memset(row_in(walk, &job.y, time, row) + first, 0, (units.last - units.first) * REAL_BYTES)
+
+
 cdef inline void fetch_row(const Walk* walk, Py_ssize_t row, Units units) noexcept nogil:
-    cdef const Job* job = walk.job
+    cdef const LayerLoop* job = walk.job
     cdef Py_ssize_t line
     cdef const real* y = step_in(walk, &job.y, walk.step + STEPS_AHEAD, row) + units.first
     cdef const char* x = input_at(walk, walk.step + job.chunk, row)
@@ -92,7 +101,7 @@ cdef inline void fetch_row(const Walk* walk, Py_ssize_t row, Units units) noexce
 
 
 cdef inline void write_outputs(const Walk* walk, Py_ssize_t part) noexcept nogil:
-    """Copy the step before to `y`. Here the stores' misses hide behind a product, and hold up no crew."""
+    """Copy the step before to `y`. Here the stores' misses hide behind a product, and hold up no other thread."""
     cdef Units units = units_of(walk.job.size, LANES, part, walk.job.parts)
     cdef Py_ssize_t row
     for row in range(walk.span.rows):

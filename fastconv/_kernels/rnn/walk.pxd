@@ -1,18 +1,18 @@
 # What the time loop of one recurrent layer works on, and how it finds a row's data.
 #
 # Rows are ranked by length, longest first, so the rows that take a step are always the first ones. A *stream*
-# is one direction of one group of rows, and depends on no other. A crew of threads runs it, each on its own
-# *part* of the units, which is a *share* of so many *pieces*. The streams that run side by side are a *wave*,
-# and each has a *bay* of the scratch.
+# is one direction of one group of rows, and depends on no other. Its hidden units are split among `parts` threads,
+# each with `share` pieces. Up to `stream_batch` streams run side by side, each with a state buffer.
 #
 # Step s of a row is its time s, or its time length - 1 - s in reverse. Each step of a row writes a *record*,
 # which starts with the new state; the record of step -1 holds the initial state.
 
-from fastconv._kernels.int8.rnn cimport Integers, Operand
+from fastconv._kernels.int8.rnn cimport Integers, Operand, integer_product_t
 from fastconv._kernels.primitives.copy cimport copy_t
 from fastconv._kernels.primitives.gemm cimport Product
-from fastconv._kernels.rnn.cells cimport Layout, Span, cell_t
-from fastconv._kernels.runtime.phase_sync cimport Member, Post
+from fastconv._kernels.rnn.cells cimport RecordLayout, Span, cell_t
+from fastconv._kernels.rnn.phase_sync cimport PhaseSync
+from fastconv._kernels.rnn.rank cimport Rank
 from fastconv._kernels.runtime.tensor cimport Tensor
 from fastconv._kernels.simd cimport real
 
@@ -21,58 +21,64 @@ cdef struct Grid:
     real* data
     Py_ssize_t outer, sample, unit
 
-cdef struct Stage:
-    # One product and the cell that finishes it; see `_heuristics.rnn_layout.Stage`.
+cdef struct CellStage:
+    # One product and the cell that finishes it; see `_heuristics.rnn.layout.CellStage`.
     cell_t cell
     Py_ssize_t gates, width, depth, operand, block, grain
     bint has_input
     Py_ssize_t state_at[2]
     Py_ssize_t input_at[2]
 
-cdef struct Tiling:
+cdef struct PanelBlocks:
     # The columns of a panel, the rows of it that are multiplied at a time, and whether to fetch them ahead.
     Py_ssize_t panel, depth
     bint is_far
 
-cdef struct Job:
-    # What the plan fixes.
-    Stage stages[2]
-    Layout layout
+cdef struct Scratch:
+    # See `_heuristics.rnn.forward.Scratch`.
+    Py_ssize_t counter_step, ring_at, merged_at, buffer_bytes
+    Py_ssize_t sums_step, scores_at, staged_at, staged_step
+    Py_ssize_t scales_at[2]
+    Py_ssize_t terms_at[2]
+    Py_ssize_t terms_step[2]
+
+cdef struct LayerLoop:
+    # What the program fixes.
+    CellStage stages[2]
+    RecordLayout layout
+    Scratch scratch
     copy_t copy
-    Py_ssize_t stage_count, directions, first_slot, inputs, size, batch
+    Py_ssize_t stage_count, directions, first_slot, inputs, size, steps, batch
     Py_ssize_t peephole_at[2]
     bint backward, reverse, fused, has_memory
-    Tiling of_inputs, of_states
+    bint clears_padding  # y is zero from each row's length on
+    PanelBlocks of_inputs, of_states
     Py_ssize_t parts, share, groups, rows, chunk
-    Py_ssize_t record, gradient_record, ring_record, staged_step, y_direction_step
-    Py_ssize_t bay_bytes, merged_at, sums_step
+    Py_ssize_t stream_batch, stream_batches, slices, slice_steps
+    Py_ssize_t record, gradient_record, ring_record, y_direction_step
     Integers integers
-    void* integer_product
+    integer_product_t integer_product
 
-    # One call.
+    # What each task finds from its args and its round.
     const real* input_pack
     const real* state_pack
     Tensor x              # of any type, with its axes numbered as a grid's
     Grid y, attention     # in backward, y is dy, and the states are their gradients
     Grid given[2]
     Grid result[2]
-    const Py_ssize_t* order    # the sample of each rank, and its length; both NULL if all are `longest`
-    const Py_ssize_t* lengths
-    const Py_ssize_t* starts   # the first record of each step from -1 on, in a direction's tape
-    Py_ssize_t longest, parity, tape_records
-    Py_ssize_t first_step, last_step  # backward can take a span of the steps
-    real* tape                 # NULL: only the last two steps' records are kept, in the bay
-    real* gradients            # one gradient record for each token of the span
-
-    # One slice of one wave.
-    char* bays
-    Py_ssize_t first_stream, first_turn, last_turn
+    Grid tape                 # (direction, record). NULL: the state buffer keeps the last two steps' records.
+    Grid gradients            # (direction, token of the span): a gradient record for each
+    const Rank* ranks         # NULL if all rows take every step
+    const Py_ssize_t* starts  # the first record of each step from -1 on, in a direction's tape
+    Py_ssize_t parity
+    Py_ssize_t first_step, last_step  # backward takes one span of the steps at a time
+    Py_ssize_t first_turn, last_turn
 
 cdef struct Walk:
     # One thread's position in a stream.
-    const Job* job
-    const Stage* stage
-    Member member
+    const LayerLoop* job
+    const CellStage* stage
+    PhaseSync sync
     Py_ssize_t direction, first_rank, rank_step, rows
     Py_ssize_t step, product_rows
     Py_ssize_t merged_row  # where this step's rows start among the merged input products
@@ -90,14 +96,10 @@ cdef struct Walk:
     Operand operands[2]  # of these two, if the weights are integers
 
 
-cdef inline Post* posts_of(const Job* job, Py_ssize_t bay) noexcept nogil:
-    return <Post*>(job.bays + bay * job.bay_bytes)
-
-
 cdef inline Py_ssize_t length_of(const Walk* walk, Py_ssize_t row) noexcept nogil:
-    if walk.job.lengths == NULL:
-        return walk.job.longest
-    return walk.job.lengths[walk.first_rank + row * walk.rank_step]
+    if walk.job.ranks == NULL:
+        return walk.job.steps
+    return walk.job.ranks[walk.first_rank + row * walk.rank_step].length
 
 
 cdef inline Py_ssize_t rows_at(const Walk* walk, Py_ssize_t step) noexcept nogil:
@@ -105,7 +107,7 @@ cdef inline Py_ssize_t rows_at(const Walk* walk, Py_ssize_t step) noexcept nogil
     cdef Py_ssize_t middle, low = 0, high = walk.rows
     if step >= walk.job.last_step:
         return 0
-    if walk.job.lengths == NULL:
+    if walk.job.ranks == NULL:
         return walk.rows
     while low < high:
         middle = (low + high) // 2
@@ -118,7 +120,7 @@ cdef inline Py_ssize_t rows_at(const Walk* walk, Py_ssize_t step) noexcept nogil
 
 cdef inline Py_ssize_t sample_of(const Walk* walk, Py_ssize_t row) noexcept nogil:
     cdef Py_ssize_t rank = walk.first_rank + row * walk.rank_step
-    return rank if walk.job.order == NULL else walk.job.order[rank]
+    return rank if walk.job.ranks == NULL else walk.job.ranks[rank].sample
 
 
 cdef inline Py_ssize_t time_of(const Walk* walk, Py_ssize_t step, Py_ssize_t row) noexcept nogil:
@@ -138,16 +140,15 @@ cdef inline real* step_in(const Walk* walk, const Grid* grid, Py_ssize_t step, P
 
 cdef inline real* records_at(const Walk* walk, Py_ssize_t step) noexcept nogil:
     """The record of the stream's first row."""
-    cdef const Job* job = walk.job
-    if job.tape == NULL:
+    cdef const LayerLoop* job = walk.job
+    if job.tape.data == NULL:
         return walk.ring + (step & 1) * job.rows * job.ring_record
     cdef Py_ssize_t record = job.starts[step + 1] + walk.first_rank
-    return job.tape + (walk.direction * job.tape_records + record) * job.record
+    return job.tape.data + walk.direction * job.tape.outer + record * job.record
 
 
 cdef inline real* gradients_at(const Walk* walk, Py_ssize_t step) noexcept nogil:
     """The gradient record of the stream's first row."""
-    cdef const Job* job = walk.job
-    cdef Py_ssize_t tokens = job.starts[job.last_step + 1] - job.starts[job.first_step + 1]
+    cdef const LayerLoop* job = walk.job
     cdef Py_ssize_t token = job.starts[step + 1] - job.starts[job.first_step + 1] + walk.first_rank
-    return job.gradients + (walk.direction * tokens + token) * job.gradient_record
+    return job.gradients.data + walk.direction * job.gradients.outer + token * job.gradient_record

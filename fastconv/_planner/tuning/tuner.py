@@ -40,6 +40,7 @@ def trial_of(node: Node, candidates: Candidates, threads: int, repeats: int = 1)
         return array if value.spec.device is None else target.upload(array)
 
     inputs = [value and sample(value, seed) for seed, value in enumerate(node.inputs)]
+    target.family(candidates.problem).mend_samples(candidates.problem, inputs)
     outputs = [sample(value, 0) for value in node.outputs]
     builder = target.builder(Graph(Formulas(()), (), None))
     builder.machine = with_threads(candidates.machine, threads)

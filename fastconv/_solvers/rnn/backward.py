@@ -1,171 +1,163 @@
 """Recurrent layers, backward: the state's gradient goes through time, and the rest are large products.
 
-The steps are taken span by span, so that the products find the gates' gradients still in cache.
+The steps are taken span by span, so that the products find the gates' gradients still in cache. So a layer is one
+step of the program, in which the time loop and the products take turns.
 """
 
-from collections.abc import Iterable
-from itertools import islice
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Iterator
 
 from fastconv._core.machine import Machine
 from fastconv._core.rnn import RnnProblem
+from fastconv._core.sizes import greater
+from fastconv._graph.graph import Node
+from fastconv._graph.values import Value
 from fastconv._heuristics.rnn.backward import BackwardConfig, BackwardPass
+from fastconv._heuristics.rnn.forward import RnnBlocks
 from fastconv._heuristics.rnn.layout import weight_gradients_of
-from fastconv._heuristics.threads import Schedule
-from fastconv._kernels.rnn.ranks import Ranks
-from fastconv._kernels.runtime.arrays import Allocator
-from fastconv._solvers.protocol import Solver, Target
-from fastconv._solvers.rnn.forward import Array, States
-from fastconv._solvers.rnn.packs import Pack, Slots, bias_of
-from fastconv._solvers.rnn.tape import Tape
+from fastconv._heuristics.rnn.products import Matmul
+from fastconv._heuristics.threads import Schedule, ceil_div
+from fastconv._kernels.rnn import ranks
+from fastconv._kernels.rnn.interleave import interleaved
+from fastconv._kernels.runtime.kernel import Kernel
+from fastconv._solvers.builder import Builder, Step
+from fastconv._solvers.nn.elementwise import sweep
+from fastconv._solvers.protocol import Planned, Solver
+from fastconv._solvers.rnn.operands import StackValues, args_of, readable
+from fastconv._solvers.rnn.packs import Pack, bias_of
 
-_AXES = (b"\0\1\2", b"\0\1\2", b"\0\1")
-
-
-class Arguments(NamedTuple):
-    """What backward reads, and from `dx` on, writes. Sequences are (steps, batch, adjacent units)."""
-
-    slots: Slots
-    tape: Tape
-    ranks: Ranks
-    attention: Array | None
-    dy: Array | None
-    dresult: States
-    dx: Array
-    dslots: Slots
-    dgiven: States
-    dattention: Array | None  #: dense, and zero at the start
+BackwardPlan = Planned[RnnProblem, BackwardConfig, RnnBlocks]
 
 
-class Backward:
-    """Differentiates a stack."""
-
-    def __init__(self, backward: BackwardPass, config: BackwardConfig, target: Target) -> None:
-        loop, matrix = backward.loop, target.kernel("rnn/matrix")
-        self.network, self.layout, self.parts = (
-            loop.problem.network,
-            loop.layout,
-            weight_gradients_of(loop.problem),
-        )
-        layers, new_loop = range(self.network.layers), target.kernel("rnn/layer").Layer
-        self.packs = [Pack(loop, layer, False, config.state_panel, target) for layer in layers]
-        self.loops = [new_loop(loop, config.of_loop, i, None, self.packs[i], target).run for i in layers]
-        #: Of the first layer, and of all later ones.
-        self.products = [
-            [matrix.Matmul(*product, target) for product in products]
-            for products in backward.products(config, target.schedule.workers)
-        ]
-        self.span_tokens, self.span_bytes = config.span * loop.batch, backward.span_bytes(config)
-        self.loan = matrix.Loan
-
-    def run(self, given: Arguments) -> None:
-        spans, dy = given.ranks.spans(self.span_tokens), given.dy
-        with self.loan(self.span_bytes) as memory:
-            for layer in reversed(range(self.network.layers)):
-                dx = Allocator(given.tape.inputs[layer].shape, given.dx.dtype)() if layer else given.dx
-                with self.loan(self.packs[layer].bytes) as packed:
-                    self.packs[layer].write(given.slots, packed)
-                    self._run_layer(given, layer, spans, packed, memory, dy, dx)
-                dy = dx
-
-    def _run_layer(
-        self,
-        given: Arguments,
-        layer: int,
-        spans: list[tuple[int, int, slice]],
-        packed: Array,
-        memory: Array,
-        dy: Array | None,
-        dx: Array,
-    ) -> None:
-        ranks, records, directions = given.ranks, given.tape.records[layer], self.network.directions
+class _Backward(StackValues):
+    def __init__(self, node: Node, plan: BackwardPlan, program: Builder) -> None:
+        super().__init__(node, program)
+        problem, net, span = self.problem, plan.problem.network, plan.config.span
+        self.plan, self.planner = plan, BackwardPass(plan.problem, plan.machine)
+        self.layout, self.matrix = self.planner.loop.layout, program.module("rnn/matrix", self.dtype)
+        self.spans = greater(1, ceil_div(problem.steps, span))
+        self.args = self.loop_args(self.given.dh, self.given.dc) | self.count(span, self.spans)
+        self.dweights = dict(zip(self.weights, self.outputs[1 + len(net.state_sizes) :], strict=False))
         # Over several spans, the two directions reach each place of dx in either order.
-        adds_dx = directions == 2 and len(spans) > 1
-        if adds_dx or (layer == 0 and ranks.tokens < dx.shape[0] * dx.shape[1]):
-            dx.fill(0)
-        slots = [_Slot(self, given, layer, direction, dx, adds_dx) for direction in range(directions)]
-        dstates = given.dresult
-        for first, last, tokens in spans:
-            shape = (directions, tokens.stop - tokens.start, self.layout.gradient_record)
-            gradients = np.ndarray(shape, dx.dtype, memory)
-            arrays = (dy, dstates, given.dgiven, given.attention, _AXES, ranks, records, gradients)
-            self.loops[layer](None, packed, None, *arrays, (first, last))
-            dstates = given.dgiven
-            for direction, slot in enumerate(slots):
-                slot.add(gradients[direction], tokens, last == ranks.longest)
+        self.adds_dx = net.directions == 2 and problem.steps > span
+        self.in_tape = {"h": self._places(None, True)}
+        if self.layout.middle:
+            self.in_tape["middle"] = self._places(None, False)
+        if problem.attention:
+            sweep(program, Value.number(0), self.outputs[-1], self.dtype)
 
+    def _places(self, sequence: Value | None, reverse: bool) -> Value:
+        """Each token's offset in a sequence, or else in the tape."""
+        steps, size = self.problem.steps, self.problem.itemsize
+        time, sample = (
+            [s // size for s in sequence.spec.strides[:2]] if sequence else (self.layout.record, None)
+        )
+        places = self.program.temporary(steps * self.problem.batch * ranks.INDEX_BYTES)
+        self.program.step(
+            ranks.place(steps, time, sample, reverse), [self.ranks, self.args["starts"], places]
+        )
+        return places
 
-class _Slot:
-    """Turns the gradient records of one direction of one layer into the gradients of its arguments."""
+    def add_layer(self, layer: int, x: Value, dy: Value | None, dx: Value) -> None:
+        problem, program, config, loop = self.problem, self.program, self.plan.config, self.planner.loop
+        blocks, workers, scratch, shared, *_ = self.plan.schedule
+        if self.adds_dx or (layer == 0 and problem.ragged):
+            sweep(program, Value.number(0), dx, self.dtype)
+        pack, module = (
+            Pack(self, loop, layer, False, config.state_panel),
+            program.module("rnn/time_loop", self.dtype),
+        )
+        gradients = self.new(
+            problem.network.directions, config.span * loop.batch, self.layout.gradient_record
+        )
+        buffers, threads = (
+            program.temporary(shared - gradients.memory.size),
+            blocks.stream_batch * blocks.parts,
+        )
+        records, products = self.taped(layer)[0], self.planner.products(config, workers, shared, layer)
+        args = {
+            "y": dy,
+            "state_pack": pack.value,
+            "buffers": buffers,
+            "tape": records,
+            "gradients": gradients,
+        }
+        kernel, rounds = module.layer(
+            loop, config.of_loop, blocks, problem, config.span, layer, None, pack, None
+        )
+        steps = [Step(kernel, None, args_of(module, self.args | args), (), threads, rounds, threads)]
+        for direction in range(problem.network.directions):
+            own = [
+                v.view(v.shape[1:], v.spec.strides[1:], direction * v.spec.strides[0])
+                for v in (gradients, records)
+            ]
+            steps += self._products(layer, direction, products, x, dx, *own)
+        kernel, tasks, rounds = interleaved(steps)
+        team = {"workers": workers, "scratch_bytes": scratch, "rounds": rounds * self.spans}
+        operands = [arg for step in steps for arg in step.args]
+        program.step(kernel, operands, tasks * workers, flush_denormals=True, **team)
 
-    def __init__(
-        self, backward: Backward, given: Arguments, layer: int, direction: int, dx: Array, adds_dx: bool
-    ) -> None:
-        net, layout, ranks = backward.network, backward.layout, given.ranks
+    def _products(
+        self, layer: int, direction: int, products: list[Matmul], x: Value, dx: Value, *records: Value
+    ) -> Iterator[Step]:
+        """What turns one direction's gradient records and its tape into the gradients of its arguments."""
+        net, size, layout, (gradients, tape) = (
+            self.problem.network,
+            self.problem.itemsize,
+            self.layout,
+            records,
+        )
         reverse, slot = direction == 1 or net.direction == "reverse", layer * net.directions + direction
 
-        def places(sequence: Array) -> Array:
-            steps, size = sequence.strides, sequence.itemsize
-            return ranks.places(steps[0] // size, steps[1] // size, reverse)
+        def step(kernel: Kernel, field: int, product: Matmul | None = None, **given: Value | None) -> Step:
+            args = args_of(self.matrix, self.args | given | {"gradients": gradients.after(field * size)})
+            team = (product.tasks, product.blocks.slices, product.workers) if product else (1, 1, 1)
+            return Step(kernel, None, args, (), *team)
 
-        x, records = given.tape.inputs[layer], given.tape.records[layer][direction]
-        self.operands = {"x": (x, 0, places(x)), "h": (records, 0, ranks.records(layout.record, True))}
-        if layout.middle:
-            self.operands["middle"] = (records, layout.middle, ranks.records(layout.record, False))
-        self.backward, self.products = backward, backward.products[min(layer, 1)]
-        self.w, self.dweights = given.slots[slot]["weight_ih"], given.dslots[slot]
-        self.dx, self.dx_places, self.adds_dx = dx, places(dx), adds_dx or direction == 1
-        self.dattention = None
-        if given.dattention is not None:
-            self.dattention = (given.dattention.ravel("K"), places(given.dattention))
-
-    def add(self, gradients: Array, tokens: slice, is_first: bool) -> None:
-        if len(gradients) == 0:
-            for gradient in self.dweights.values():
-                gradient.fill(0)
-            return
-        for part, product in zip(self.backward.parts, self.products, strict=False):
-            operand, field, places = self.operands[part.operand]
-            results = (self.dweights[part.matrix], self.dweights.get(bias_of(part.matrix)), part.first_row)
-            product.weight_gradient(
-                gradients, part.field, operand, field, places[tokens], *results, not is_first
-            )
-        self.products[-1].input_gradient(gradients, self.w, self.dx, self.dx_places[tokens], self.adds_dx)
-        if "weight_peephole" in self.dweights or self.dattention is not None:
-            with np.errstate(all="ignore"):
-                self._add_terms(gradients[:, self.backward.layout.extra :], tokens, is_first)
-
-    def _add_terms(self, terms: Array, tokens: slice, is_first: bool) -> None:
-        """The gradient of the attention or of the peepholes, of which the cells left the terms."""
-        if self.dattention is not None:
-            dattention, places = self.dattention
-            dattention[places[tokens]] += terms[:, : self.backward.network.hidden].sum(axis=1)
-        else:
-            dpeephole = self.dweights["weight_peephole"]
-            dpeephole[:] = terms[:, : len(dpeephole)].sum(axis=0) + (0 if is_first else dpeephole)
+        operands = {"x": x, "h": tape, "middle": tape.after(layout.middle * size)}
+        places = self.in_tape | {"x": self._places(x, reverse)}
+        for part, product in zip(weight_gradients_of(self.problem), products, strict=False):
+            both = self.dweights[slot, part.matrix], self.dweights.get((slot, bias_of(part.matrix)))
+            dw, dbias = (each and each.sliced(0, part.first_row, part.rows) for each in both)
+            given = {
+                "operand": operands[part.operand],
+                "places": places[part.operand],
+                "result": dw,
+                "sums": dbias,
+            }
+            yield step(self.matrix.product(product, False), part.field, product, **given)
+        w = readable(self.program, self.weights[slot, "weight_ih"][0], self.dtype)
+        kernel = self.matrix.product(products[-1], self.adds_dx or direction == 1)
+        yield step(kernel, 0, products[-1], operand=w, result=dx, places=self._places(dx, reverse))
+        if dpeephole := self.dweights.get((slot, "weight_peephole")):
+            yield step(self.matrix.column_sums(3 * net.hidden), layout.extra, result=dpeephole)
+        if self.problem.attention:
+            result = self.sequence(self.outputs[-1])
+            kernel = self.matrix.row_sums(net.hidden)
+            yield step(kernel, layout.extra, result=result, places=self._places(result, reverse))
 
 
-class ThroughTime(Solver[RnnProblem, BackwardConfig]):
+class ThroughTime(Solver[RnnProblem, BackwardConfig, RnnBlocks]):
     """Backpropagation through time, from the tape of either forward solver."""
 
     name = "rnn_through_time"
 
-    def decline(self, problem: RnnProblem, machine: Machine) -> str | None:
-        return None
-
-    def default_config(self, problem: RnnProblem, machine: Machine) -> BackwardConfig:
-        return next(BackwardPass(problem, machine).configs())
-
-    def configs(self, problem: RnnProblem, machine: Machine) -> Iterable[BackwardConfig]:
-        return islice(BackwardPass(problem, machine).configs(), 1, None)
+    def configs(self, problem: RnnProblem, machine: Machine) -> Iterator[BackwardConfig]:
+        return BackwardPass(problem, machine).configs()
 
     def cost(self, problem: RnnProblem, config: BackwardConfig, machine: Machine) -> float:
         return problem.flops / (4 * machine.lanes(problem.itemsize))
 
-    def schedule(self, problem: RnnProblem, config: BackwardConfig, machine: Machine) -> Schedule:
+    def schedule(self, problem: RnnProblem, config: BackwardConfig, machine: Machine) -> Schedule[RnnBlocks]:
         return BackwardPass(problem, machine).schedule(config)
 
-    def build(self, problem: RnnProblem, config: BackwardConfig, target: Target) -> Any:
-        return Backward(BackwardPass(problem, target.machine), config, target)
+    def lower(self, node: Node, plan: BackwardPlan, program: Builder) -> None:
+        stack = _Backward(node, plan, program)
+        x, dy = (
+            v and stack.sequence(readable(program, v, stack.dtype)) for v in (stack.given.x, stack.given.dy)
+        )
+        for layer in reversed(range(plan.problem.network.layers)):
+            own = stack.taped(layer - 1)[1] if layer else x
+            dx = stack.new(*own.shape) if layer else stack.sequence(stack.outputs[0])
+            stack.add_layer(layer, own, dy, dx)
+            dy = dx
+        stack.finish()

@@ -1,69 +1,85 @@
 """How the weights of one recurrent layer are packed for the time loop."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from numpy.typing import NDArray
-
+from fastconv._graph.values import Value
+from fastconv._heuristics import costs
 from fastconv._heuristics.rnn.forward import TimeLoop
 from fastconv._heuristics.rnn.layout import padded
-from fastconv._heuristics.rnn.products import FAR_RATE
-from fastconv._heuristics.threads import BURST_CYCLES, ceil_div, round_up, useful_threads
-from fastconv._solvers.protocol import Target
-
-#: The weights of each slot by their kind, in the type of the arithmetic. Columns lie side by side.
-Slots = list[dict[str, NDArray[Any]]]
+from fastconv._heuristics.rnn.products import SLICE_CYCLES
+from fastconv._heuristics.threads import ceil_div, round_up, useful_threads
+from fastconv._solvers.builder import Builder
+from fastconv._solvers.rnn.operands import StackValues, readable
 
 
-class Piece(NamedTuple):
-    """Rows of one weight, and where their panels start. A vector is a matrix of one column."""
+class PackedRows(NamedTuple):
+    """Rows of one weight, and where they go. A vector is a matrix of one column."""
 
-    slot: int
-    kind: str
-    first_row: int
+    first_arg: int
     rows: int
     columns: int
     gates: int  #: transposes the rows and interleaves so many gates; 0 packs them as they are
     panel: int
+    terms: int  #: in each element. With several they are integers, which have scales and starts.
+    scales_at: int
+    starts_at: int
     at: int
 
 
 class Pack:
     """One layer's weights for its input products, or for all the others. A bias precedes its matrix."""
 
-    def __init__(self, loop: TimeLoop, layer: int, of_inputs: bool, panel: int, target: Target) -> None:
-        net, backward = loop.problem.network, loop.problem.backward
-        self.lanes, self.size = loop.lanes, 0
-        self.pieces: tuple[Piece, ...] = ()
+    def __init__(self, values: StackValues, loop: TimeLoop, layer: int, of_inputs: bool, panel: int) -> None:
+        net, self._weights, self._loop = loop.problem.network, values.weights, loop
+        self._size, self._blocks, self._sources = 0, list[PackedRows](), list[Value | None]()
         #: Where each direction's stages, by number, and its "peephole" start.
         self.starts: dict[tuple[int, int | str], int] = {}
         for direction in range(net.directions):
             slot = layer * net.directions + direction
             for index, stage in enumerate(loop.stages):
-                self.starts[direction, index] = self.size
+                self.starts[direction, index] = self._size
                 first, rows = stage.first_row, stage.gates * stage.width
-                if backward:
-                    self._add(slot, stage.matrix, first, stage.depth, stage.width, 0, panel)
+                if loop.problem.backward:
+                    self._add(slot, stage.matrix, first, stage.depth, 0, panel)
                 elif stage.has_input or not of_inputs:
                     kind = "weight_ih" if of_inputs else stage.matrix
-                    depth = net.inputs_of(layer) if of_inputs else stage.depth
-                    self._add(slot, bias_of(kind), first, rows, 1, stage.gates, self.lanes)
-                    self._add(slot, kind, first, rows, depth, stage.gates, panel)
+                    self._add(slot, bias_of(kind), first, rows, stage.gates, loop.lanes)
+                    self._add(slot, kind, first, rows, stage.gates, panel)
             if net.peephole and not of_inputs:
-                self.starts[direction, "peephole"] = self.size
-                self._add(slot, "weight_peephole", 0, 3 * net.hidden, 1, 3, self.lanes)
-        self.bytes = self.size * loop.itemsize
-        cycles = self.bytes / FAR_RATE
-        self.workers = min(
-            target.schedule.workers, useful_threads(cycles, target.machine._replace(threads=target.team))
-        )
-        self.burst, self.shares = 1, self.workers * ceil_div(int(cycles), self.workers * BURST_CYCLES // 4)
-        self.write = target.kernel("rnn/matrix").Packer(self, target).run
+                self.starts[direction, "peephole"] = self._size
+                self._add(slot, "weight_peephole", 0, 3 * net.hidden, 3, loop.lanes)
+        key, sources = (loop.problem.dtype, loop.shift, *self._blocks), [*filter(None, self._sources)]
+        self.value = values.program.packed(key, sources, self._size * loop.itemsize, self._fill)
 
-    def _add(self, slot: int, kind: str, first: int, rows: int, columns: int, gates: int, panel: int) -> None:
-        self.pieces += (Piece(slot, kind, first, rows, columns, gates, panel, self.size),)
-        if gates:
-            rows, columns = columns, gates * round_up(rows // gates, self.lanes)
-        self.size += padded(rows * round_up(columns, panel))
+    def _add(self, slot: int, kind: str, first: int, rows: int, gates: int, panel: int) -> None:
+        w, *numbers = self._weights.get((slot, kind), (None, None))
+        columns, terms = (
+            int(w.shape[1]) if w and w.spec.ndim == 2 else 1,
+            self._loop.terms if numbers[0] else 1,
+        )
+        depth, width = (
+            (columns, gates * round_up(rows // gates, self._loop.lanes)) if gates else (rows, columns)
+        )
+        scales_at, starts_at, at = (self._size + i * (terms > 1) * padded(width) for i in range(3))
+        first_arg = 1 + len(self._sources)
+        self._blocks.append(
+            PackedRows(first_arg, rows, columns, gates, panel, terms, scales_at, starts_at, at)
+        )
+        parts = [w, *(each.broadcast_to(w.shape[:1]) for each in numbers if w and each)]
+        self._sources += [part and part.sliced(0, first, rows) for part in parts]
+        self._size = at + padded(ceil_div(depth, terms) * round_up(width, panel))
+
+    def _fill(self, program: Builder, pack: Value) -> None:
+        loop, dtype = self._loop, self._loop.problem.dtype
+        args = [
+            w if not w or (loop.dot and w.spec.ndim == 2) else readable(program, w, dtype, w.spec.ndim == 2)
+            for w in self._sources
+        ]
+        cycles = self._size * loop.itemsize * loop.terms / costs.RNN_FAR_RATE
+        workers = useful_threads(cycles, program.machine)
+        shares = workers * ceil_div(int(cycles), workers * SLICE_CYCLES)
+        kernel = program.module("rnn/pack", dtype).pack(self._blocks, shares, loop.shift)
+        program.step(kernel, [pack, *args], shares, workers=workers)
 
 
 def bias_of(matrix: str) -> str:

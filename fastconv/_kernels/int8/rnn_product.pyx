@@ -1,21 +1,17 @@
 # variants: float32
 """The recurrent layers' products with 8-bit weights. See rnn.pxd."""
 
-from fastconv._kernels.primitives.gemm cimport START_C, START_ROWS, clear_product, multiply_t
-from fastconv._kernels.runtime.tensor cimport ceil_div, round_up
+from fastconv._kernels.int8.rnn cimport Integers, Operand, PackedMatrix
+from fastconv._kernels.primitives.gemm cimport START_C, START_ROWS, Product, clear_product
+from fastconv._kernels.rnn.table cimport recurrent_in
+from fastconv._kernels.runtime.tensor cimport ceil_div
 from fastconv._kernels.simd cimport (
-    LANES, absolute, at_least, lane, lane_sum, load, load_part, load_some, splat, store, vec,
+    LANES, absolute, at_least, lane, lane_sum, load, load_part, load_some, real, splat, store, vec,
 )
 from fastconv._kernels.simd.dots cimport VECTOR_BYTES, splat_byte, store_bytes, sums_to_reals, to_bytes
 
 cdef enum:
-    LINE = 64
     LIMIT = 127  # of a term
-
-
-cdef inline Py_ssize_t pitch_of(Py_ssize_t depth, int size) noexcept nogil:
-    """Bytes to a row of terms, in an odd number of cache lines. `TimeLoop.operand_bytes` allows for it."""
-    return (ceil_div(depth, LINE) * size | 1) * LINE
 
 
 cdef inline vec load_from(const real* row, Py_ssize_t first, Py_ssize_t depth) noexcept nogil:
@@ -67,12 +63,12 @@ cdef void rescale(real* c, const Product* p, const real* row_scales, const real*
         c += p.c_row_step
 
 
-cdef void product(const Integers* integers, Operand* operand, const Product* given, const Weights* weights,
+cdef void product(const Integers* integers, Operand* operand, const Product* given, const PackedMatrix* weights,
                   Py_ssize_t first, Py_ssize_t last) noexcept nogil:
-    cdef Py_ssize_t pitch = pitch_of(weights.depth, integers.size), panel = weights.panel
+    cdef Py_ssize_t pitch = operand.pitch, panel = weights.panel
     cdef Py_ssize_t words = ceil_div(weights.depth * integers.size, 4), columns = weights.panels - weights.bias
-    cdef real* row_scales = <real*>operand.memory
-    cdef char* terms = operand.memory + round_up(given.rows * sizeof(real), LINE)
+    cdef real* row_scales = operand.scales
+    cdef char* terms = operand.terms
     cdef Py_ssize_t row, column, done, way = -panel if given.descending else panel
     cdef Py_ssize_t edge = <size_t>(last - 1 if given.descending else first) // panel * panel
     cdef const real* start
@@ -93,10 +89,12 @@ cdef void product(const Integers* integers, Operand* operand, const Product* giv
             done += p.depth
             if weights.is_far:
                 p.b_next = start + (done * panel if done < words else way * words)
-            (<multiply_t>integers.tile)(&p)
+            integers.tile(&p)
             p.start_kind = START_C
         rescale(p.c, &p, row_scales, weights.panels + column, weights.bias + column)
         edge += way
 
 
-EXPORTS = {"product": <size_t>product}
+def fill(capsule):
+    """This module's entry in a `Recurrent`."""
+    recurrent_in(capsule).integer_product = product

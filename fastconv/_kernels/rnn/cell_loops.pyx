@@ -1,7 +1,9 @@
 # variants: float32 float64
 """The gate arithmetic of each recurrent cell, forward and backward. The contract is in cells.pxd."""
 
+from fastconv._kernels.rnn.cells cimport Cell, Span
 from fastconv._kernels.rnn.gates cimport sigmoid, tanh
+from fastconv._kernels.rnn.table cimport recurrent_in
 from fastconv._kernels.simd cimport (
     LANES, at_least, less, load, real, select, splat, store, store_some, vec,
 )
@@ -290,14 +292,27 @@ cdef void late_cell_back(const Span* span) noexcept nogil:
     sweep(late_blend_back, 1, 3, span)
 
 
-#: Under their names in `_core.cells.CELLS`.
-EXPORTS = {
-    "tanh": <size_t>tanh_cell, "tanh_back": <size_t>tanh_cell_back,
-    "relu": <size_t>relu_cell, "relu_back": <size_t>relu_cell_back,
-    "sigmoid": <size_t>sigmoid_cell, "sigmoid_back": <size_t>sigmoid_cell_back,
-    "projection": <size_t>projection_cell, "projection_back": <size_t>projection_cell_back,
-    "lstm": <size_t>lstm_cell, "lstm_back": <size_t>lstm_cell_back,
-    "gru": <size_t>gru_cell, "gru_back": <size_t>gru_cell_back,
-    "gru_reset_first": <size_t>reset_cell, "gru_reset_first_back": <size_t>reset_cell_back,
-    "gru_reset_first_late": <size_t>late_cell, "gru_reset_first_late_back": <size_t>late_cell_back,
-}
+cdef Cell cell_named(str name) except *:
+    """By the names of `_core.cells.CELLS`."""
+    if name == "tanh":
+        return Cell(tanh_cell, tanh_cell_back)
+    if name == "relu":
+        return Cell(relu_cell, relu_cell_back)
+    if name == "sigmoid":
+        return Cell(sigmoid_cell, sigmoid_cell_back)
+    if name == "projection":
+        return Cell(projection_cell, projection_cell_back)
+    if name == "lstm":
+        return Cell(lstm_cell, lstm_cell_back)
+    if name == "gru":
+        return Cell(gru_cell, gru_cell_back)
+    if name == "gru_reset_first":
+        return Cell(reset_cell, reset_cell_back)
+    if name == "gru_reset_first_late":
+        return Cell(late_cell, late_cell_back)
+    raise KeyError(name)
+
+
+def fill(capsule):
+    """This module's entry in a `Recurrent`."""
+    recurrent_in(capsule).cell_named = cell_named

@@ -1,0 +1,136 @@
+"""Converts the arguments of the recurrent functions and layers, and runs their programs."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fastconv._api.inputs import as_array, as_operand
+from fastconv._core import checks
+from fastconv._core.cells import CELLS
+from fastconv._core.dtypes import Array
+from fastconv._core.quantized import Quantized
+from fastconv._core.sizes import peek
+from fastconv._graph.graph import Graph
+from fastconv._graph.ops.rnn import RnnOperands, RnnOptions, check_lengths, recur
+from fastconv._graph.ops.rnn_weights import KEY, read_stack
+from fastconv._graph.values import Value
+from fastconv._kernels.runtime.cache import Compiled
+from fastconv._planner.cache import DryRun, compiled
+
+_ACTIVATIONS = [name for name, cell in CELLS.items() if cell.function == "rnn"]
+
+
+def plain_cell(activation: object) -> str:
+    return checks.choice("activation", activation, _ACTIVATIONS)
+
+
+def gru_cell(linear_before_reset: object) -> str:
+    return "gru" if checks.flag("linear_before_reset", linear_before_reset) else "gru_reset_first"
+
+
+def selected(weights: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """The arrays whose keys start with `prefix`. No others are read."""
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, got {prefix!r}")
+    if not hasattr(weights, "keys"):
+        raise TypeError(
+            "weights must be a mapping with keys such as 'weight_ih_l0' and 'weight_hh_l0', "
+            f"got {type(weights).__name__}; for a PyTorch module, pass its state_dict()"
+        )
+    arrays, has_integers = dict[str, Any](), False
+    for key in weights.keys():  # noqa: SIM118
+        if not isinstance(key, str):
+            raise ValueError(f"weights has an unknown key {key!r}; keys must be strings")
+        if key.startswith(prefix):
+            value, key = weights[key], str(key)
+            if isinstance(value, Quantized):
+                arrays[key], has_integers = value._with(as_array(key, value.values)), True
+                continue
+            try:
+                arrays[key] = as_array(key, value)
+            except TypeError:
+                if re.fullmatch(KEY, key[len(prefix) :]):
+                    raise
+                arrays[key] = np.empty(0)  # `read_stack` refuses the key, which says more than its type does
+    return _all_or_no_integers(arrays) if has_integers else arrays
+
+
+def _all_or_no_integers(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Matrices stay `Quantized` if all of them are, and no sum can wrap. All else is read as real values."""
+    matrices = {key: array for key, array in arrays.items() if array.ndim == 2}
+    for key, matrix in matrices.items():
+        if isinstance(matrix, Quantized) and matrix.axis:
+            raise ValueError(f"{key} has its scales along axis 1, but must have one, or one per row: axis=0")
+    kept = all(isinstance(m, Quantized) and 127 * 255 * m.shape[1] < 1 << 31 for m in matrices.values())
+    return {
+        key: array.dequantize() if isinstance(array, Quantized) and not (kept and key in matrices) else array
+        for key, array in arrays.items()
+    }
+
+
+def as_weight(w: Any) -> Any:
+    return as_operand("w", w)._replace(is_centred=w._is_centred()) if isinstance(w, Quantized) else w
+
+
+def as_states(name: str, state: Any, is_pair: bool) -> tuple[Array | None, Array | None]:
+    """`h` and, in an LSTM, `c`. None stands for zeros."""
+    if state is None or not is_pair:
+        return None if state is None else as_array(name, state), None
+    if not isinstance(state, (tuple, list)):
+        raise TypeError(f"{name} of an LSTM must be a pair (h, c), got {type(state).__name__}")
+    if len(state) != 2:
+        raise ValueError(f"{name} of an LSTM must be a pair (h, c), got {len(state)} items")
+    h, c = state
+    return None if h is None else as_array(name, h), None if c is None else as_array(name, c)
+
+
+def as_operands(is_pair: bool, x: Any, state: Any, attention: Any, lengths: Any) -> tuple[Any, ...]:
+    """The first five `RnnOperands`."""
+    return (
+        as_array("x", x),
+        *as_states("state", state, is_pair),
+        None if attention is None else as_array("attention", attention),
+        None if lengths is None else as_array("lengths", lengths),
+    )
+
+
+def run_checked(function: Compiled, arguments: tuple[Any, ...], lengths: Array | None, options: Any) -> Any:
+    """A program checks the values of `lengths`. A dry run has none, so they are checked here."""
+    try:
+        return function.run(arguments, None, options)
+    except DryRun as run:
+        if lengths is not None:
+            check_lengths(lengths, peek(run.graph.nodes[-1].problem.steps))  # type: ignore[union-attr]
+        raise
+
+
+def run_stack(
+    function: Compiled, is_pair: bool, x: Any, state: Any, attention: Any = None, lengths: Any = None
+) -> tuple[Array, Any]:
+    operands = as_operands(is_pair, x, state, attention, lengths)
+    results = run_checked(function, operands, operands[4], {})
+    return (results[0], results[1:]) if is_pair else results
+
+
+def build(
+    graph: Graph, operands: Any, keys: Any, weights: Any, form: Any, options: Any, backward: bool = False
+) -> Sequence[Value]:
+    cell, prefix, reverse, merge = form
+    stack = read_stack(cell, dict(zip(keys, weights, strict=True)), prefix, reverse, merge)
+    return recur(graph, stack, RnnOptions(*options, backward=backward), RnnOperands(*operands))
+
+
+forward = compiled(build)
+
+
+def call(cell: str, x: Any, weights: Any, state: Any, attention: Any, lengths: Any, *given: Any) -> Any:
+    batch_first, reverse, merge, prefix, method, workers = given
+    is_pair, arrays = CELLS[cell].has_memory, selected(weights, prefix)
+    operands = as_operands(is_pair, x, state, attention, lengths)
+    options = {"form": (cell, prefix, reverse, merge), "options": (batch_first, method, workers)}
+    results = run_checked(
+        forward, (operands, [*arrays], [*map(as_weight, arrays.values())]), operands[4], options
+    )
+    return (results[0], results[1:]) if is_pair else results

@@ -1,0 +1,5 @@
+from collections.abc import Sequence
+
+from fastconv._kernels.runtime.kernel import Kernel
+
+def interleaved(steps: Sequence[object]) -> tuple[Kernel, int, int]: ...
