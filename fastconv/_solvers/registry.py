@@ -72,7 +72,7 @@ _WEIGHTS: list[SomeSolver] = [
     Tiles(),
     DepthwiseChannelsWeights(),
     DepthwiseWidthWeights(),
-    # PORT fft: the weight gradient
+    Fft(),
     WinogradWeights(4),
     WinogradWeights(2),
     NoWorkspaceWeights(),

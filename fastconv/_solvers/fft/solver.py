@@ -47,7 +47,10 @@ class Fft(Solver[ConvProblem, FftConfig, Items]):
         return blocking_of(problem, config).schedule(machine)
 
     def lower(self, node: Node, plan: Planned[ConvProblem, FftConfig, Items], program: Builder) -> None:
-        # Few programs need this, and every program pays for what `import fastconv` loads.
+        # Few programs need these, and every program pays for what `import fastconv` loads.
         from fastconv._solvers.fft.forward import FftForward
+        from fastconv._solvers.fft.weights import FftWeights
 
-        FftForward(node, plan, program).lower(node, program)
+        (FftWeights if plan.problem.kind == "weights" else FftForward)(node, plan, program).lower(
+            node, program
+        )

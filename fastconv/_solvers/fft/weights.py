@@ -6,13 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastconv._core.dtypes import Array
+from fastconv._graph.graph import Node
+from fastconv._graph.values import TensorSpec, Value
 from fastconv._heuristics.fft import blocks as fft
 from fastconv._heuristics.threads import ceil_div
-from fastconv._kernels.runtime.callback import run_tasks
-from fastconv._solvers.conv_grad.padding import five_axes
+from fastconv._solvers.builder import Builder
+from fastconv._solvers.conv_grad.partials import arguments_of
 from fastconv._solvers.fft.blocks import Transformer, as_pairs, channels_of
 from fastconv._solvers.fft.bounds import GAINS, MOST_ERROR, norms, rounding
-from fastconv._solvers.routine import Array
+from fastconv._solvers.nn.elementwise import sweep
 
 #: On ordinary data, one in this many items shows that every sum is large enough.
 _SAMPLE = 64
@@ -27,11 +30,17 @@ class _Sums(NamedTuple):
 class FftWeights(Transformer):
     """The spectra of x and dy are multiplied block by block, and summed.
 
-    Where it cannot vouch for every sum, it gives NaN. Its caller redoes a result that is not finite.
+    Where it cannot vouch for every sum, it gives NaN. The planner has a direct solver redo such a result.
     """
 
-    def __call__(self, x: Array, dy: Array, axes: bytes, dw: Array, dbias: Array) -> None:
-        x, dy = five_axes(x, axes), five_axes(dy, axes)
+    def lower(self, node: Node, program: Builder) -> None:
+        x, dy, *results = arguments_of(node)
+        sums = [Value.new(TensorSpec.dense(own.shape, np.dtype(self.problem.dtype))) for own in results]
+        program.host(lambda x, dy, *sums: self.resized(x, dy)._run(x, dy, *sums), x, dy, *sums)
+        for source, result in zip(sums, results, strict=True):
+            sweep(program, source, result, self.problem.dtype)
+
+    def _run(self, x: Array, dy: Array, dw: Array, dbias: Array) -> None:
         items, gain = self.blocking.items // self.blocking.parts[0], GAINS[self.problem.dtype]
         with np.errstate(all="ignore"):
             sums = self._sums(x, dy, items, False)
@@ -40,8 +49,7 @@ class FftWeights(Transformer):
                 and not self._are_large(x, dy, items, sums)
             ):
                 sums.dw[...] = np.nan
-        self.deliver(sums.dw, dw, (0,) * 5, None)
-        self.deliver(sums.dbias, dbias, (0,) * 5, None)
+            dw[...], dbias[...] = sums.dw, sums.dbias
 
     def _are_large(self, x: Array, dy: Array, items: int, sums: _Sums) -> bool:
         """Whether the terms of each sum are large enough for its bound, though they may cancel."""
@@ -61,12 +69,12 @@ class FftWeights(Transformer):
         partials = _Sums(
             np.zeros((*shape, *problem.kernel)),
             np.zeros((*shape, 1, 1, 1)),
-            np.zeros((*shape[:2], 1, 1, 1, 1)),
+            np.zeros(shape[:2]),
         )
         for first in range(0, runs, slots):
             wave = range(first, min(runs, first + slots))
             add_run = partial(self._add_run, x, dy, items, of_sizes, partials, wave)
-            run_tasks(add_run, self.blocking.parts[0] * len(wave), self.target)
+            self.parallel_for(add_run, self.blocking.parts[0] * len(wave))
         return _Sums(*(sums.sum(axis=0) for sums in partials))
 
     def _add_run(
@@ -78,7 +86,7 @@ class FftWeights(Transformer):
         first_item = part * (blocking.items // blocking.parts[0])
         groups = blocking.boxes(first_item)[0]
         dw, errors, dbias = (sums[slot, channels_of(groups, outputs)] for sums in partials)
-        spectra = np.zeros((len(dw) * inputs, *self.spectrum_shape), np.complex128)
+        spectra = np.zeros((len(dw) * inputs, *blocking.spectrum_shape), np.complex128)
         unit_error = rounding(blocking.cells, run + prod(blocking.item[1:]))
         with np.errstate(all="ignore"):
             for item in range(wave[slot] * run, min(items, (wave[slot] + 1) * run)):
@@ -107,7 +115,7 @@ class FftWeights(Transformer):
         values, tiles = self.tiled(len(dy), dy.shape[1], outputs, np.zeros)
         depth, height, width = (slice(own.start, own.stop) for own in outputs)
         values[...] = dy[..., depth, height, width]
-        dbias[:, 0, 0, 0, 0] += values.sum(axis=(0, 2, 3, 4), dtype=np.float64)
+        dbias += values.sum(axis=(0, 2, 3, 4), dtype=np.float64)
         strides = self.blocking.strides
         sizes = [(step - 1) * stride + 1 for step, stride in zip(self.blocking.steps, strides, strict=True)]
         if sizes == self.blocking.steps:
