@@ -74,9 +74,14 @@ class Conditions:
 
 
 def overhead(conditions: Conditions) -> Iterator[Figure]:
-    """A repeated call of a prepared 3x3 layer on a 4x4 image of 4 channels."""
+    """A repeated call of a prepared 3x3 layer on a 4x4 image of 4 channels; and with a residual."""
     outcome = race_case(workloads.TINY, conditions.setup, conditions.peers, conditions.effort)
-    yield from _times(outcome, "us", at_most=6)
+    yield from _times(outcome, "us", at_most=2)
+    arrays = workloads.TINY.arrays()
+    layer = fc.Conv(arrays.w, arrays.bias, **workloads.TINY.options, channels_last=True)
+    x = to_channels_last(arrays.x)
+    (seconds,) = conditions.times(lambda: layer(x, post=fc.ops.add(x)))
+    yield Figure("with a residual", 1e6 * seconds, "us", at_most=3)
 
 
 def import_time(conditions: Conditions) -> Iterator[Figure]:

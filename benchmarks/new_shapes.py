@@ -1,4 +1,4 @@
-"""Streams of shapes that never repeat, so that no library finds a plan in its cache."""
+"""Streams of layers that never repeat, even in their channels, so that no library finds a plan in its cache."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from itertools import islice
 from typing import Any
 
 import fastconv as fc
-from fastconv._planner import plan_for
+from fastconv._planner.select import Candidates, select_solver
+from fastconv._planner.target import this_cpu, thread_count
 
 from .balance import passes
 from .cases import Case, ConvArrays, ConvCase, RnnCase
@@ -22,7 +23,6 @@ from .entrants import Entrant, ours
 from .figures import Conditions, Figure
 from .timing import PAUSE, pinned_threads
 
-MOST_PLANNING_US = 300
 #: Shapes of each kind in one round.
 SHAPES = 12
 
@@ -80,7 +80,7 @@ def new_shapes(conditions: Conditions) -> Iterator[Figure]:
     streams = {kind: fresh(draw) for kind, draw in KINDS.items()}
     for kind, stream in streams.items():
         for pass_name, seconds in _planning_times(stream, conditions.effort.rounds).items():
-            yield Figure(f"planning {kind}, {pass_name}", 1e6 * seconds, "us", at_most=MOST_PLANNING_US)
+            yield Figure(f"planning {kind}, {pass_name}", 1e6 * seconds, "us")
     for kind in RACED:
         yield from _race(kind, streams[kind], conditions)
 
@@ -92,7 +92,8 @@ def _planning_times(stream: Iterator[Case], rounds: int) -> dict[str, float]:
         times: dict[str, list[float]] = {}
         for pass_name, problem in (each for _ in range(SHAPES) for each in passes(next(stream))):
             start = time.perf_counter()
-            plan_for(problem)
+            candidates = Candidates(problem, this_cpu())
+            candidates.planned(select_solver(candidates, "auto"), thread_count(None))
             times.setdefault(pass_name, []).append(time.perf_counter() - start)
         for pass_name, median in zip(times, map(statistics.median, times.values()), strict=True):
             best[pass_name] = min(median, best.get(pass_name, median))

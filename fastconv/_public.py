@@ -6,7 +6,8 @@ from fastconv._api import conv_vjp as _conv_vjp  # noqa: F401
 #
 from fastconv._api.batch_norm import fold_batch_norm
 
-# PORT from fastconv._api.chain import Chain
+from fastconv._api.chain import Chain
+
 #
 from fastconv._api.conv import conv, conv_transpose
 from fastconv._api.explain import explain, tune
@@ -19,9 +20,9 @@ from fastconv._api.vjp import vjp
 from fastconv._api.pool import avg_pool, max_pool
 
 #
-# PORT from fastconv._api.rnn import gru, lstm, rnn
+from fastconv._api.rnn import gru, lstm, rnn
 #
-# PORT from fastconv._api.rnn_layers import GRU, LSTM, RNN
+from fastconv._api.rnn_layers import GRU, LSTM, RNN
 #
 from fastconv._core.machine import available_isas
 from fastconv._core.quantized import Quantized

@@ -46,9 +46,7 @@ RELOAD_CYCLES = 3.0  #: loading and storing a vector of sums for such a tap
 DENSE_PIXEL_CYCLES = 2.0  #: finding a pixel's input
 DENSE_GROUP_CYCLES = 300.0  #: each group of a box
 DENSE_STAGE_CYCLES = 600.0  #: starting to stage its input
-DENSE_EXPOSED_FACTOR = (
-    0.2  #: the share of the lesser of arithmetic and fetching that is not hidden
-)
+DENSE_EXPOSED_FACTOR = 0.2  #: the share of the lesser of arithmetic and fetching that is not hidden
 PLANAR_FACTOR = 1.25  #: kernels with lanes along pixels fall this much further short of their counts
 PLANAR_GROUP_CYCLES = 900.0
 PLANAR_PASS_CYCLES = 80.0  #: one pass over a line's sums
@@ -83,6 +81,17 @@ PLANE_CYCLES = 40.0  #: a plane of those
 PLANE_STAGE_CYCLES = 400.0  #: starting to stage some planes
 
 # Winograd
+WINOGRAD_POINT_CYCLES = 6.0  #: transforming one vector to or from one point
+WINOGRAD_TILE_CYCLES = 25.0  #: finding a tile of input, and what of it is padding
+WINOGRAD_PRODUCT_CYCLES = 110.0  #: setting up the product of one point
+WINOGRAD_FETCH_CYCLES = 1.0  #: a box's first use of one vector of weights
+WINOGRAD_WEIGHT_CYCLES = 5.0  #: more, if the box transforms it
+WINOGRAD_GROUP_CYCLES = 1200.0  #: each group of a box
+WINOGRAD_RESIDENT_FACTOR = 0.6  #: the share of the weights that counts against L3
+WINOGRAD_EXPOSED_FACTOR = 0.3  #: the share of the lesser of arithmetic and fetching that is not hidden
+WINOGRAD_STRIDED_FACTOR = 1.2  #: tiles over stride phases fall this much further short of their counts
+WINOGRAD_BAND_CYCLES = 2000.0  #: each band of a weight gradient
+WINOGRAD_GRADIENT_FACTOR = 1.25  #: its terms, which all come from L2
 
 # The FFT
 # These leave a margin, so that the FFT still wins where regions of zeros put outputs in doubt.
@@ -126,6 +135,29 @@ FOLD_BAND = 1200  #: starting a band of rows
 
 # Recurrent layers
 
+#: Bytes per cycle that one core reads from its L2 cache, and from anywhere beyond it.
+RNN_L2_RATE, RNN_FAR_RATE = 32, 5
+#: Until a multiply-add can use the result of the last.
+RNN_FMA_LATENCY = 4
+#: To start and store a tile, beyond one for each of its sums.
+RNN_TILE = 30
+#: The share of a tile's other limits that its tightest does not hide.
+RNN_TILE_EXPOSED = 0.1
+#: The factor on a panel whose width is no power of two, which threads split less evenly.
+RNN_ODD_PANEL = 1.03
+#: To set up one stage of one step.
+RNN_STAGE = 200
+#: For one vector of one gate.
+RNN_GATE = 20
+#: For the threads of a stream to synchronise after a stage, and more for each of them.
+RNN_SYNC, RNN_SYNC_THREAD = 1000, 40
+#: The factor for waiting on the slowest of them.
+RNN_LOCKSTEP = 1.06
+#: The least work of a piece that a quicker thread can take over.
+RNN_PIECE = 15_000
+#: The share of fetching or of multiplying, whichever is shorter, that the other does not hide.
+RNN_EXPOSED = 0.25
+
 # Pools and chains
 #: To join a vector to a sum, to a maximum, and to a maximum with its winner; and until the next join can start.
 POOL_ADD, POOL_MAX, POOL_WINNER, POOL_LATENCY = 1.0, 1.5, 5.0, 3
@@ -137,3 +169,11 @@ POOL_PIXEL, POOL_PIXEL_ROW = 12, 5
 POOL_PLANE, POOL_LINE, POOL_VECTOR, POOL_STEP, POOL_LOAD = 30, 20, 4, 6, 0.5
 #: For a gradient: a window's share of a cell, and each vector of it; a vector of dx; and a dilated window.
 POOL_SHARE, POOL_SHARE_VECTOR, POOL_GRADIENT_VECTOR, POOL_GRADIENT_WINDOW = 8, 3, 8, 30
+#: To start a layer of a chain, or a fused run.
+BAND_STEP = 5_000
+#: Memory of so many bytes goes back to the system, so each call pays to map it again, for each byte.
+MAPPED_BYTES, MAPPING_BYTE = 32 << 20, 0.3
+#: To fetch a byte that another core wrote, and for that core to take its line back.
+CROSSING_BYTE = 0.4
+#: The share of L2 that a working set can fill before it misses.
+L2_SHARE = 0.75

@@ -8,6 +8,7 @@ from fastconv._graph.graph import Node
 from fastconv._graph.values import Value
 from fastconv._heuristics import size_classes
 from fastconv._heuristics.nn import elementwise, pool
+from fastconv._solvers.bands import Banded
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.boxed import BoxedSolver, Transposed, fill_with_bias
 from fastconv._solvers.conv.dense import DenseChannels, DensePixels
@@ -27,6 +28,9 @@ from fastconv._solvers.int8.tables import fill_with_real_bias
 from fastconv._solvers.nn.elementwise import Pointwise
 from fastconv._solvers.nn.pool import PoolChannels, PoolGradient, PoolPieces, PoolWidth, fill_empty
 from fastconv._solvers.protocol import Solver
+from fastconv._solvers.rnn.backward import ThroughTime
+from fastconv._solvers.rnn.forward import Fused, Merged
+from fastconv._solvers.rnn.operands import spread_lengths
 
 #: A solver of some problem, config and blocks.
 SomeSolver = Solver[Any, Any, Any]
@@ -42,6 +46,8 @@ class Family(NamedTuple):
     is_tunable: bool = False
     #: Adds the steps that set an int32 if a direct solver must redo the work of one that is not.
     is_spoiled: Callable[[Node, Builder], Value] | None = None
+    #: Overwrites those of a search's random inputs that cannot take just any value.
+    mend_samples: Callable[[Any, Sequence[Any]], None] = lambda problem, inputs: None
 
     @property
     def methods(self) -> list[str]:
@@ -66,7 +72,7 @@ _WEIGHTS: list[SomeSolver] = [
     Tiles(),
     DepthwiseChannelsWeights(),
     DepthwiseWidthWeights(),
-    # PORT fft: the weight gradient
+    Fft(),
     WinogradWeights(4),
     WinogradWeights(2),
     NoWorkspaceWeights(),
@@ -80,7 +86,12 @@ FAMILIES: dict[str, Family] = {
     "pointwise": Family([Pointwise()], elementwise.nominal),
     "integer": Family(INTEGER_SOLVERS, size_classes.nominal_integer, fill_with_real_bias, is_tunable=True),
     #
-    # PORT rnn
+    "rnn": Family(
+        [Merged(), Fused()], size_classes.nominal_rnn, is_tunable=True, mend_samples=spread_lengths
+    ),
+    "rnn_backward": Family(
+        [ThroughTime()], size_classes.nominal_rnn, is_tunable=True, mend_samples=spread_lengths
+    ),
     #
     "max_pool": Family(_POOLS, pool.nominal, fill_empty),
     "avg_pool": Family(_POOLS, pool.nominal, fill_empty),
@@ -88,5 +99,5 @@ FAMILIES: dict[str, Family] = {
     "max_pool_gradient": Family([PoolGradient()], pool.nominal),
     "avg_pool_gradient": Family([PoolGradient()], pool.nominal),
     #
-    # PORT chain
+    "chain": Family([Banded()]),
 }
