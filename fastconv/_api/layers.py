@@ -135,7 +135,9 @@ class Layer(Prepared):
         ndarray
             What the function returns.
         """
-        instructions, template = self._post if post is None else followed_by(self._weighted.ops, self._post, post)
+        instructions, template = (
+            self._post if post is None else followed_by(self._weighted.ops, self._post, post)
+        )
         arguments, out = (as_operand("x", x), instructions), None if out is None else as_out(out)
         if template is None:
             return self._run(arguments, out, _NO_OPTIONS)
