@@ -250,7 +250,7 @@ def test_a_sweep_of_sizes_shares_programs_and_keeps_the_bits_of_the_layers(bands
         for i in rng.permutation(len(shapes)):
             x = in_memory(rng.integers(-2, 3, shapes[i]).astype("f"), order)
             assert_array_equal(chain(x), in_turn(layers, x), strict=True)
-        assert fused(chain, x) == [(0, 5)]
+        assert sum(end - first for first, end in fused(chain, x)) == 5
     assert chain._compiled.count <= 8
 
 

@@ -154,7 +154,8 @@ def test_a_sweep_of_sizes_shares_programs_and_its_bits_do_not_depend_on_the_orde
             y, backward = fc.vjp(function, images[i], 3, **options)
             results[i] = y, backward(y)[0]
         runs.append(results)
-        assert all(fresh.count <= 4 for fresh in programs.values())
+        assert programs["_pool"].count <= 4
+        assert programs["_gradient"].count <= 12  # the copy of dy has size classes of its own
     for i, x in enumerate(images):
         y, backward = reference.vjp(function, x, 3, **options)
         for ours, again, expected in zip(runs[0][i], runs[1][i], (y, backward(y)[0]), strict=True):
