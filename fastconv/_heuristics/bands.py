@@ -8,12 +8,11 @@ from typing import NamedTuple
 from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, WIDTH, ConvProblem
 from fastconv._heuristics import costs
-from fastconv._heuristics.boxes import BOX_CYCLES, Tiling, fit_cache, partition, work_share
+from fastconv._heuristics.boxes import Tiling, fit_cache, partition, work_share
 from fastconv._heuristics.staging import odd_lines, stream_cycles
 from fastconv._heuristics.threads import (
     CACHE_LINE,
     LONGEST_TASK_CYCLES,
-    TEAM_CYCLES,
     ceil_div,
     even_block,
     round_up,
@@ -55,7 +54,7 @@ class BandLayer:
         cut = partition(tiling)
         self.workers = cut.workers
         busy = cut.cycles * work_share(tiling, cut) / (cut.workers * cut.balance)
-        self.cycles = busy + costs.BAND_STEP + TEAM_CYCLES * (cut.workers > 1)
+        self.cycles = busy + costs.BAND_STEP + costs.TEAM_CYCLES * (cut.workers > 1)
 
 
 class BandRun:
@@ -143,7 +142,7 @@ class BandRun:
             tiling, rows = member.tiling, reached / min(unbroken, count)
             box = self.band_box(member, bands.images, round_up(ceil(rows), tiling.unit[self.axis]))
             share = bands.images / self.batch * rows / tiling.extent[self.axis]
-            total += share * prod(tiling.extent) / prod(box) * (tiling.cycles(box) + BOX_CYCLES)
+            total += share * prod(tiling.extent) / prod(box) * (tiling.cycles(box) + costs.BOX_CYCLES)
             if member is not self.members[-1]:
                 total += 2 * _far_cycles(share * _result_bytes(member.problem), near, self.machine)
         return total
@@ -156,7 +155,9 @@ class BandRun:
             m.problem.weight_count * m.problem.itemsize for m in self.members if m.tiling.channels_outer
         )
         fetching = stream_cycles(shared * (1 - 1 / workers), self.machine.l2, self.machine)
-        return rounds * self.band_cycles(bands) + fetching + costs.BAND_STEP + TEAM_CYCLES * (workers > 1)
+        return (
+            rounds * self.band_cycles(bands) + fetching + costs.BAND_STEP + costs.TEAM_CYCLES * (workers > 1)
+        )
 
     def cycles_in_turn(self) -> float:
         total = sum(member.cycles for member in self.members)

@@ -21,7 +21,6 @@ from fastconv._heuristics.threads import (
 
 #: A count for each of the five axes.
 Box = Sequence[int]
-BOX_CYCLES = costs.BOX_CYCLES  # PORT: read it from the table
 
 
 class Layout(NamedTuple):

@@ -8,7 +8,6 @@ from fastconv._heuristics import costs
 #: No task should take longer, since Ctrl-C is seen only between them: about a tenth of a second.
 LONGEST_TASK_CYCLES = 200_000_000
 CACHE_LINE = 64
-TEAM_CYCLES = costs.TEAM_CYCLES  # PORT: read it from the table
 B = TypeVar("B", covariant=True)
 
 

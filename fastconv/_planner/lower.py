@@ -1,14 +1,19 @@
 """Turns a graph into a program, node by node."""
 
+import numpy as np
+
 from fastconv._core import settings
+from fastconv._core.dtypes import is_float
 from fastconv._core.machine import with_threads
 from fastconv._core.sizes import peek
 from fastconv._graph.graph import Graph, HostNode, Node
+from fastconv._graph.values import TensorSpec, Value
 from fastconv._kernels.runtime.program import Program
 from fastconv._planner.plan import choose, log_plan
 from fastconv._planner.target import target_for, thread_count
 from fastconv._planner.tuning.records import RECORDS
 from fastconv._solvers.builder import Builder
+from fastconv._solvers.nn.elementwise import sweep
 
 #: A result of more bytes is allocated before it is planned, so that one that cannot be fails at once.
 MAX_PLANNED_SIZE = 1 << 34
@@ -34,11 +39,19 @@ def _lower_node(node: Node, program: Builder) -> None:
     if node.is_empty:
         family.lower_empty(node, program)
         return
+    if not family.is_spoiled or choice.solver.direct:
+        choice.solver.lower(node, candidates.planned(choice, threads), program)
+        return
+    results, real = node.outputs, np.dtype(node.problem.dtype)
+    if not is_float(results[0].dtype):  # it could not hold the NaN that asks for a direct solver
+        node = node._replace(outputs=tuple(Value.new(TensorSpec.dense(own.shape, real)) for own in results))
     choice.solver.lower(node, candidates.planned(choice, threads), program)
-    if family.is_spoiled and not choice.solver.direct:
-        candidates, choice = choose(node, direct=True)
-        with program.when(family.is_spoiled(node, program)):
-            choice.solver.lower(node, candidates.planned(choice, threads), program)
+    candidates, choice = choose(node, direct=True)
+    with program.when(family.is_spoiled(node, program)):
+        choice.solver.lower(node, candidates.planned(choice, threads), program)
+    for source, result in zip(node.outputs, results, strict=True):
+        if source is not result:
+            sweep(program, source, result, real.name)
 
 
 def lower(graph: Graph) -> Program:

@@ -153,3 +153,17 @@ def test_the_loudness_of_a_pause_is_zero(method, rng):
     layer = fc.Conv(box, padding="same", post="sqrt", method=method)(sound * sound)
     for loudness in (function, layer):
         np.testing.assert_allclose(loudness.ravel(), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["fft", "winograd_4"])
+@pytest.mark.parametrize("corner", [1e30, np.inf])
+def test_a_weight_gradient_in_integers_is_redone_too(method, corner, rng):
+    x, dy = (rng.integers(1, 4, (1, 4, size, size)).astype("f") for size in (22, 20))
+    x[0, 0, 0, 0] = corner
+    dw, dbias = fc.conv_backward_weights(x, dy, (4, 4, 3, 3), dtype="int32", method=method)
+    x[0, 0, 0, 0] = 0
+    expected, sums = reference.conv_backward_weights(x, dy, (4, 4, 3, 3))
+    expected = expected.astype("int32")
+    expected[:, 0, 0, 0] = 2**31 - 1
+    assert np.array_equal(dw, expected)
+    assert np.array_equal(dbias, sums)

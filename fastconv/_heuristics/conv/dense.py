@@ -21,7 +21,6 @@ from fastconv._heuristics.staging import (
 from fastconv._heuristics.threads import ceil_div, round_up
 
 POINTER = 8
-SUM_CYCLES, TAP_CYCLES = costs.SUM_CYCLES, costs.TAP_CYCLES  # PORT: read them from the table
 
 
 class DenseConfig(NamedTuple):

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
+from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Box, Layout, lay_out
 from fastconv._heuristics.conv.dense import (
     POINTER,
-    SUM_CYCLES,
-    TAP_CYCLES,
     best_panel,
     depth_for,
     term_cycles,
@@ -239,7 +238,9 @@ class GemmShares(ShareTiling):
             rows, vectors, load_cost = outputs, ceil_div(columns * inputs // self.inputs, lanes), 1.3
         term = term_cycles(rows, vectors, self.tile.vectors, self.machine, load_cost)
         passes = ceil_div(self.pixels, self.pass_pixels)
-        sums = rows * vectors * (passes * 1.5 * SUM_CYCLES + self.pixels / width * TAP_CYCLES / 20)
+        sums = (
+            rows * vectors * (passes * 1.5 * costs.SUM_CYCLES + self.pixels / width * costs.TAP_CYCLES / 20)
+        )
         total = products * (self.pixels * term + sums + 100 * passes) + 900 + 2 * inputs * self.taps
         row = 1 if problem.x_order.channels_inner and inputs < problem.in_channels else width
         total += self.cells * inputs * move_cycles(problem.x_order, self.interleaved, inputs, row, lanes)

@@ -11,7 +11,7 @@ from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem, Order
 from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
-from fastconv._heuristics.conv.dense import POINTER, SUM_CYCLES, TAP_CYCLES, best_panel, term_cycles
+from fastconv._heuristics.conv.dense import POINTER, best_panel, term_cycles
 from fastconv._heuristics.conv.depthwise import tile_for
 from fastconv._heuristics.staging import Runs, bare_window, move_cycles, reach_of, stream_cycles, window_of
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
@@ -64,7 +64,7 @@ def merges(problem: ConvProblem, machine: Machine) -> list[int]:
     def cycles(merge: int) -> float:
         vectors = ceil_div(merge * problem.out_channels, lanes)
         products = runs_of(problem, merge, capacity)[1] * problem.taps // problem.kernel[2]
-        row = products * term_cycles(120, vectors, vectors, machine) / 120 + vectors * SUM_CYCLES + 1
+        row = products * term_cycles(120, vectors, vectors, machine) / 120 + vectors * costs.SUM_CYCLES + 1
         return row * ceil_div(problem.output[2], merge) * (1 if merge == 1 else costs.MERGED_PIXELS_FACTOR)
 
     most = min(problem.output[2], 16, 2 * lanes // problem.out_channels)
@@ -166,8 +166,8 @@ class WordTiling(Tiling):
         row = self.words * term_cycles(part_rows, vectors, config.vectors, machine) / part_rows
         runs = self.words // self.depth
         sums = (
-            ceil_div(self.words, config.depth_block) * SUM_CYCLES
-            + runs * TAP_CYCLES / costs.WORD_RUN_DIVISOR
+            ceil_div(self.words, config.depth_block) * costs.SUM_CYCLES
+            + runs * costs.TAP_CYCLES / costs.WORD_RUN_DIVISOR
             + costs.DELIVERY
         )
         groups = box[CHANNEL] / self.units

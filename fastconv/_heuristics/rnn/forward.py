@@ -10,7 +10,7 @@ from fastconv._core.rnn import RnnProblem
 from fastconv._heuristics import costs
 from fastconv._heuristics.rnn.layout import Stage, layout_of, padded, row_step, stages_of
 from fastconv._heuristics.rnn.products import SLICE_CYCLES, depth_block, product_cycles, ranked_panels
-from fastconv._heuristics.threads import CACHE_LINE, TEAM_CYCLES, Schedule, ceil_div, round_up, thread_balance
+from fastconv._heuristics.threads import CACHE_LINE, Schedule, ceil_div, round_up, thread_balance
 
 #: A thread's units are cut into pieces only if they have the work for several.
 FEWEST_PIECES, MOST_PIECES = 4, 8
@@ -237,7 +237,9 @@ class TimeLoop:
         net = self.problem.network
         batches = ceil_div(blocks.groups * net.directions, blocks.stream_batch)
         waking = (
-            TEAM_CYCLES * (2 + self.machine.threads / 16) if blocks.stream_batch * blocks.parts > 1 else 0
+            costs.TEAM_CYCLES * (2 + self.machine.threads / 16)
+            if blocks.stream_batch * blocks.parts > 1
+            else 0
         )
         step = self._step_cycles(config, blocks.rows, blocks.parts, blocks.chunk)
         return net.layers * batches * (self.steps * step + waking)
