@@ -123,5 +123,12 @@ class Candidates:
 
 def select_solver(candidates: Candidates, method: str) -> Choice:
     """The default config of the solver with the least cost; of equals, the first."""
-    choices = list(map(candidates.default_of, candidates.allowed(method)))
-    return choices[0] if len(choices) == 1 else min(choices, key=candidates.cost)
+    first, *others = candidates.allowed(method)
+    best = candidates.default_of(first)
+    least = candidates.cost(best) if others else 0
+    for solver in others:
+        if solver.least_cost(candidates.problem, candidates.machine) < least:
+            choice = candidates.default_of(solver)
+            if (cost := candidates.cost(choice)) < least:
+                best, least = choice, cost
+    return best

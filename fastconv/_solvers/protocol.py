@@ -51,6 +51,10 @@ class Solver(ABC, Generic[P, C, B]):
     def cost(self, problem: P, config: C, machine: Machine) -> float:
         """Estimated cycles on one thread."""
 
+    def least_cost(self, problem: P, machine: Machine) -> float:
+        """No config costs less. It spares the search for one, where that is slow."""
+        return 0
+
     @abstractmethod
     def schedule(self, problem: P, config: C, machine: Machine) -> Schedule[B]:
         """Partition the work among at most ``machine.threads``, within its workspace limit if possible."""

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fastconv._core.dtypes import BYTE
-from fastconv._core.sizes import Formulas, greater, lesser, peek
+from fastconv._core.sizes import LIMIT, Formulas, greater, lesser, peek
 from fastconv._graph.values import TensorSpec, Value
 from fastconv._kernels.runtime.frame import Shape
 from fastconv._planner.cache import compiled
@@ -39,6 +39,6 @@ def test_a_comparison_narrows_the_range_and_a_conversion_pins_it():
     first, second = formulas.size(1), formulas.size(2)
     assert 2 <= (first + 1) // 4 < 5
     assert peek(second) == 20
-    assert (formulas.lows[1], formulas.highs[1]) == (7, 18)
-    assert formulas.lows[2] < formulas.highs[2]
-    assert len(range(second)) == formulas.lows[2] == formulas.highs[2] == 20
+    assert formulas.ranges[1] == (7, 18)
+    assert formulas.ranges[2] == (-LIMIT, LIMIT)
+    assert (len(range(second)), formulas.ranges[2]) == (20, (20, 20))

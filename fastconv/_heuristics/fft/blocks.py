@@ -96,6 +96,12 @@ def least_rates(problem: ConvProblem, machine: Machine) -> tuple[float, float]:
     return (inputs + outputs) * transform + products + _move_cycles(problem), kernels
 
 
+def least_cycles(problem: ConvProblem, machine: Machine) -> float:
+    """As if one block held just the outputs."""
+    cells = problem.batch * problem.groups * prod(map(min, problem.output, problem.size))
+    return costs.FFT_CALL_CYCLES + costs.FFT_ITEM_CYCLES + cells * least_rates(problem, machine)[0]
+
+
 def settling_cycles(problem: ConvProblem, outputs: int, machine: Machine) -> float:
     """The most to spend on single outputs of an item: somewhat less than a direct solver would take."""
     vectors = outputs * problem.group_inputs * problem.taps * problem.itemsize // machine.vector_bytes

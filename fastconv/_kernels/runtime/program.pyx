@@ -65,16 +65,15 @@ cdef inline bint evaluate(const Formula* formula, const Py_ssize_t* registers, P
 
 
 cdef Image formulas_of(source):
-    cdef Image image = Image(len(source.values) * sizeof(Formula))
+    ranges = source.ranges
+    cdef Image image = Image(len(ranges) * sizeof(Formula))
     cdef Formula* formula = <Formula*>image.data
-    for register, (low, high) in enumerate(zip(source.lows, source.highs)):
-        formula.low, formula.high = low, high
-        given = source.formulas.get(register)
-        if given is not None:
-            formula.operation = OPERATIONS[given.operation]
-            formula.left, formula.left_offset = given.left.register, given.left.offset
-            formula.right, formula.right_offset = given.right.register, given.right.offset
+    for formula.low, formula.high in ranges:
         formula += 1
+    for given, register in source.formulas.items():
+        formula = <Formula*>image.data + <Py_ssize_t>register
+        operation, formula.left, formula.left_offset, formula.right, formula.right_offset = given
+        formula.operation = OPERATIONS[operation]
     return image
 
 
@@ -183,7 +182,8 @@ cdef class Program:
             (<Patch*>self.patches.data)[i] = Patch(field, term.register, term.offset)
         image.patches = None
         # Last, since reading a size as an int narrows its range.
-        self.formulas, self.register_count = formulas_of(listing.formulas), len(listing.formulas.values)
+        self.formulas = formulas_of(listing.formulas)
+        self.register_count = self.formulas.size // sizeof(Formula)
 
     def __call__(self, *inputs):
         """Run on inputs of the types and ranks that it was made for. They must not overlap any that it writes."""

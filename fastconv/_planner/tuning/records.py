@@ -74,7 +74,7 @@ class Records:
             self._refresh(path)
         if not self._index:
             return ()
-        key, sizes = repr(problem), list(sizes_in(problem))
+        key, sizes = repr(problem), sizes_in(problem)
         similar = self._index.get((device, isa, _NUMBER.sub("", key)), {})
         if key in similar:
             fixed(problem)

@@ -44,6 +44,9 @@ class PadGradient(Solver[ConvProblem, C, B], Generic[C, B]):
     def cost(self, problem: ConvProblem, config: C, machine: Machine) -> float:
         return self.solver.cost(_band(problem, machine), config, machine)
 
+    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
+        return self.solver.least_cost(_band(problem, machine), machine)
+
     def suits(self, node: Node, problem: ConvProblem, config: C, program: Builder) -> bool:
         return self.solver.suits(node, _band(problem, program.machine), config, program)
 

@@ -7,7 +7,7 @@ from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._graph.graph import Node
 from fastconv._heuristics.fft import lengths
-from fastconv._heuristics.fft.blocks import FftConfig, Items, blocking_of
+from fastconv._heuristics.fft.blocks import FftConfig, Items, blocking_of, least_cycles
 from fastconv._heuristics.staging import reach_of
 from fastconv._heuristics.threads import Schedule
 from fastconv._solvers.builder import Builder
@@ -42,6 +42,9 @@ class Fft(Solver[ConvProblem, FftConfig, Items]):
 
     def cost(self, problem: ConvProblem, config: FftConfig, machine: Machine) -> float:
         return blocking_of(problem, config).cost(machine)
+
+    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
+        return least_cycles(problem, machine)
 
     def schedule(self, problem: ConvProblem, config: FftConfig, machine: Machine) -> Schedule[Items]:
         return blocking_of(problem, config).schedule(machine)
