@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.integers import quantized
 
 import fastconv as fc
 from fastconv import Quantized, ops, reference
@@ -119,3 +120,41 @@ def test_nan_is_quantized_to_the_zero_point(dot, zero, dtype):
     ]:
         assert_array_equal(y.values, np.tile([zero, zero + 2, np.iinfo(dtype).max], (1, 1, 30)))
     assert_array_equal(fc.conv_transpose(*integers, [np.nan], stride=3, post=op).values, zero)
+
+
+@pytest.mark.parametrize("bias", [None, np.float32([0.7, -3]), np.int32([5, -(2**31)])])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_sums_too_long_for_int32_are_rounded_to_float32_once(transposed, bias):
+    x = Quantized(np.full((1, 2048, 7, 7), 255, np.uint8), 0.1)
+    values = np.int8([127, 101]).reshape(2, 1, 1, 1) + np.zeros((2048, 7, 7), np.int8)
+    w = Quantized(values.swapaxes(0, int(transposed)), [0.3, 0.7], axis=int(transposed))
+    units = x.scale * w.scale
+    real_bias = 0 if bias is None else bias * (units if bias.dtype == np.int32 else 1)
+    expected = (np.array([127, 101]) * 255.0 * 2048 * 49 * units + real_bias).astype(np.float32)
+    function, layer = (fc.conv_transpose, fc.ConvTranspose) if transposed else (fc.conv, fc.Conv)
+    options = {"padding": 6 * transposed}
+    for y in [
+        function(x, w, bias, **options),
+        function(x, w, bias, dtype=np.float32, **options),
+        function(x, w, bias, out=np.empty((1, 2, 1, 1), np.float32), **options),
+        layer(w, bias, **options)(x),
+    ]:
+        assert_array_equal(y.ravel(), expected, strict=True)
+
+
+def test_long_sums_follow_the_weights_of_each_call():
+    x = Quantized(np.full((1, 2048, 7, 7), 255, np.uint8), 1)
+    for weight in (1, 127, 83, -127, 1):
+        w = Quantized(np.full((1, 2048, 7, 7), weight, np.int8), 1)
+        assert fc.conv(x, w).item() == np.float32(255 * weight * 2048 * 49)
+        assert fc.explain(fc.conv, x, w).method.startswith("integer") == (abs(weight) < 127)
+
+
+@pytest.mark.parametrize("dtype", ["<i4", ">i4"])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_saturated_sums_reach_any_out(dot, rng, dtype, offset):
+    x, w = quantized(rng, (2, 5, 6, 7)), quantized(rng, (5, 3, 2, 2), np.int8, 1)
+    bias = np.int32([2**31 - 9, 4, 9 - 2**31])
+    expected = reference.conv_transpose(x, w, bias, stride=(3, 2), dtype=np.int32)
+    out = np.ndarray(expected.shape, dtype, np.empty(expected.nbytes + 1, np.uint8), offset)
+    assert_array_equal(fc.conv_transpose(x, w, bias, stride=(3, 2), out=out), expected)
