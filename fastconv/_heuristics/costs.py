@@ -115,23 +115,23 @@ FFT_LARGE_ITEM_FACTOR = 1.15  #: an item whose buffers are far larger than L2
 GRAD_SCALAR_TERM = 4  #: one product of the solver without workspace
 
 # Dot products of 8- and 16-bit terms
-DELIVERY = 3.5  #: scaling, rounding and storing one vector of sums
-WORD_PART = 250  #: finding a part, and setting its product and its delivery up
-WORD_STAGING_START = 600  #: of one box
-WORD_RUN_DIVISOR = 20  #: so many vectors of sums share the start of one run of terms
-WORD_STREAM_SHARE = 0.6  #: of the time to read the weights, what the products do not hide
+DELIVERY_CYCLES = 3.5  #: scaling, rounding and storing one vector of sums
+WORD_PART_CYCLES = 250.0  #: finding a part, and setting its product and its delivery up
+WORD_STAGING_START_CYCLES = 600.0  #: of one box
+WORD_RUN_DIVISOR = 20.0  #: so many vectors of sums share the start of one run of terms
+WORD_STREAM_FACTOR = 0.6  #: of the time to read the weights, what the products do not hide
 MERGED_PIXELS_FACTOR = 1.1  #: on a row of the product that holds several pixels
-BYTE_VECTOR_COPY = 2  #: one vector of bytes
-BYTE_TRANSPOSE = 0.3  #: one byte
-BYTE_SCALAR_COPY = 1.2  #: one byte
-TO_BFLOAT16 = 0.3  #: one staged element
-FOLD_PUSH = 1.7  #: shifting a term into a vector of words
-FOLD_ANEW_SHARE = 0.75  #: of a word's terms, those that are pushed if it cannot roll on
-FOLD_SPREAD = 1.5  #: giving a vector of outputs its inputs' words
-FOLD_SPREAD_START = 20  #: of each such vector in a row
-FOLD_ALIGNED_PRODUCT = 0.65  #: a dot product whose words fill whole vectors
-FOLD_PIXEL_RUN = 3  #: staging or storing a pixel apart from its neighbours
-FOLD_BAND = 1200  #: starting a band of rows
+BYTE_VECTOR_COPY_CYCLES = 2.0  #: one vector of bytes
+BYTE_TRANSPOSE_CYCLES = 0.3  #: one byte
+BYTE_SCALAR_COPY_CYCLES = 1.2  #: one byte
+TO_BFLOAT16_CYCLES = 0.3  #: one staged element
+FOLD_PUSH_CYCLES = 1.7  #: shifting a term into a vector of words
+FOLD_ANEW_FACTOR = 0.75  #: of a word's terms, those that are pushed if it cannot roll on
+FOLD_SPREAD_CYCLES = 1.5  #: giving a vector of outputs its inputs' words
+FOLD_SPREAD_START_CYCLES = 20.0  #: of each such vector in a row
+FOLD_ALIGNED_PRODUCT_CYCLES = 0.65  #: a dot product whose words fill whole vectors
+FOLD_PIXEL_RUN_CYCLES = 3.0  #: staging or storing a pixel apart from its neighbours
+FOLD_BAND_CYCLES = 1200.0  #: starting a band of rows
 
 # Recurrent layers
 

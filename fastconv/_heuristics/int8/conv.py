@@ -38,8 +38,12 @@ def term_size(machine: Machine) -> int:
 def byte_cycles(order: Order, channels: int, machine: Machine) -> float:
     """Per element, to copy between an array of bytes and channels-last scratch."""
     if channels == 1 or (order.channels_inner and order.is_contiguous):
-        return costs.BYTE_VECTOR_COPY / machine.vector_bytes
-    return costs.BYTE_TRANSPOSE if channels >= 8 and order.is_contiguous else costs.BYTE_SCALAR_COPY
+        return costs.BYTE_VECTOR_COPY_CYCLES / machine.vector_bytes
+    return (
+        costs.BYTE_TRANSPOSE_CYCLES
+        if channels >= 8 and order.is_contiguous
+        else costs.BYTE_SCALAR_COPY_CYCLES
+    )
 
 
 def is_one_run(problem: ConvProblem) -> bool:
@@ -168,26 +172,26 @@ class WordTiling(Tiling):
         sums = (
             ceil_div(self.words, config.depth_block) * costs.SUM_CYCLES
             + runs * costs.TAP_CYCLES / costs.WORD_RUN_DIVISOR
-            + costs.DELIVERY
+            + costs.DELIVERY_CYCLES
         )
         groups = box[CHANNEL] / self.units
         total = groups * rows * (row * machine.dots[0].steps + vectors * sums)
-        total += rows / part_rows * box[CHANNEL] * costs.WORD_PART
+        total += rows / part_rows * box[CHANNEL] * costs.WORD_PART_CYCLES
         cells, channels = self.steps(self.runs(box), box)[1], int(groups * problem.group_outputs) or 1
         if self.is_bfloat16:
             staging = (
                 move_cycles(problem.x_order, True, problem.in_channels, box[WIDTH], self.lanes)
-                + costs.TO_BFLOAT16
+                + costs.TO_BFLOAT16_CYCLES
             )
             storing = move_cycles(problem.y_order, True, channels, box[WIDTH], self.lanes)
         else:
             staging = byte_cycles(problem.x_order, problem.in_channels, machine) * self.size
             storing = byte_cycles(problem.y_order, problem.out_channels, machine)
         total += (
-            0 if self.reads_x else cells * staging + costs.WORD_STAGING_START
+            0 if self.reads_x else cells * staging + costs.WORD_STAGING_START_CYCLES
         ) + pixels * channels * storing
         weights = self.weight_bytes * box[CHANNEL] / self.extent[CHANNEL]
-        return total + costs.WORD_STREAM_SHARE * stream_cycles(
+        return total + costs.WORD_STREAM_FACTOR * stream_cycles(
             weights, self.weight_bytes + self.budget // 2, machine
         )
 
@@ -257,20 +261,24 @@ class FoldTiling(Tiling):
         problem, lanes = self.problem, self.lanes
         folded, spread, sums = self.row_words(vectors, width)
         outputs, inputs = self.channels(vectors)
-        pushes = self.advance if 0 < self.advance <= 2 else self.capacity * costs.FOLD_ANEW_SHARE
+        pushes = self.advance if 0 < self.advance <= 2 else self.capacity * costs.FOLD_ANEW_FACTOR
         tiles = ceil_div(width, self.unit[WIDTH]) * ceil_div(outputs, lanes)
-        products = self.words * (costs.FOLD_ALIGNED_PRODUCT if outputs % lanes == 0 or self.spreads else 1.0)
+        products = self.words * (
+            costs.FOLD_ALIGNED_PRODUCT_CYCLES if outputs % lanes == 0 or self.spreads else 1.0
+        )
         total = (
-            costs.FOLD_PUSH * pushes * folded + costs.FOLD_SPREAD * spread + costs.DELIVERY * sums
-        ) / lanes + costs.WORD_PART
+            costs.FOLD_PUSH_CYCLES * pushes * folded
+            + costs.FOLD_SPREAD_CYCLES * spread
+            + costs.DELIVERY_CYCLES * sums
+        ) / lanes + costs.WORD_PART_CYCLES
         total += tiles * self.tile * (1 + products * self.machine.dots[0].steps)
-        total += self.spreads * ceil_div(outputs, lanes) * self.inputs * costs.FOLD_SPREAD_START
+        total += self.spreads * ceil_div(outputs, lanes) * self.inputs * costs.FOLD_SPREAD_START_CYCLES
         cells = problem.span(2, width) * problem.stride[1] * problem.stride[0]
         total += cells * inputs * byte_cycles(problem.x_order, problem.in_channels, self.machine)
         total += sums * byte_cycles(problem.y_order, problem.out_channels, self.machine)
         if vectors < self.extent[CHANNEL]:  # runs end with each pixel
-            total += costs.FOLD_PIXEL_RUN * cells + width * (
-                costs.FOLD_PIXEL_RUN + costs.DELIVERY * (-ceil_div(outputs, lanes) % 4)
+            total += costs.FOLD_PIXEL_RUN_CYCLES * cells + width * (
+                costs.FOLD_PIXEL_RUN_CYCLES + costs.DELIVERY_CYCLES * (-ceil_div(outputs, lanes) % 4)
             )
         return total
 
@@ -327,4 +335,4 @@ class FoldTiling(Tiling):
         bands = prod(ceil_div(box[axis], part[axis]) for axis in (BATCH, DEPTH, HEIGHT))
         # The first rows of a band are staged and folded in full.
         rows = box[BATCH] * box[DEPTH] * (box[HEIGHT] + ceil_div(box[HEIGHT], part[HEIGHT]) * self.period / 2)
-        return strips * (rows * self.row_cycles(part[CHANNEL], part[WIDTH]) + bands * costs.FOLD_BAND)
+        return strips * (rows * self.row_cycles(part[CHANNEL], part[WIDTH]) + bands * costs.FOLD_BAND_CYCLES)
