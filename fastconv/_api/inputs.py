@@ -108,4 +108,4 @@ def as_weights(w: Any, keywords: dict[str, Any]) -> Any:
     if w.size > SAFE_TERMS * min(w.shape[:2], default=1):
         own = {name: value for name, value in keywords.items() if name not in ("dtype", "method", "workers")}
         largest = measured_sum(w, Options.of(w.shape, **own))
-    return QuantizedOperand(*operand[:4], w._is_centred(), largest)
+    return operand._replace(is_centred=w._is_centred(), largest_sum=largest)

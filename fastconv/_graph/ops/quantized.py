@@ -107,7 +107,7 @@ def integer_result(x: Operand, bias: Value | None, post: Post, dtype: object, ou
     """The type that `Quantized` x and w give."""
     if x.axis is not None:
         raise ValueError(f"x must have one scale and zero point, but has one per index of axis {x.axis}")
-    result = result_type(dtype, out and out.dtype, FLOAT32)
+    result = result_type(dtype, None if out is None else out.dtype, FLOAT32)
     if type_name(result) == "int32":
         if post or not (bias is None or counts_steps(bias)):
             raise ValueError(
