@@ -96,7 +96,7 @@ def _along(name: str, array: Array, axis: int | None, shape: tuple[int, ...]) ->
 class QuantizedOperand(NamedTuple, Generic[T]):
     """A `Quantized` as programs take it: floats and arrays in a call's arguments, and values in a graph.
 
-    The first three may change from call to call. Without an axis the scale and the zero point are both floats;
+    The first three may change from call to call. Without an axis the scale and the zero point are floats;
     with one they are arrays of float64 and int32, on the host.
     """
 
