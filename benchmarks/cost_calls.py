@@ -1,4 +1,4 @@
-"""The calls that the cost model is fitted to: the suite's cases, in every family of solvers."""
+"""The calls that the cost model is fitted to: the suite's cases, in each family whose solvers have costs."""
 
 from __future__ import annotations
 

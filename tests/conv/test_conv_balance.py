@@ -10,10 +10,10 @@ from support.convolutions import PASSES, assert_equal, case
 
 from benchmarks.balance import CORES, LEAST_BALANCE, MACHINES, planned
 from benchmarks.cases import ConvCase, RnnCase
-from fastconv import _planner
 from fastconv._core.machine import with_threads
 from fastconv._heuristics.partition import PartitionSearch
 from fastconv._kernels.runtime.team import HAS_OPENMP
+from fastconv._planner import select
 
 
 def layer(batch, inputs, outputs, size, kernel, stride=1, groups=1, family="dense"):
@@ -81,7 +81,7 @@ def test_the_cut_for_a_large_team_changes_no_bits(rng, name, order):
 
     call = case(name, (18, 70), (30, 31), (3, 3), padding=1, batch=5, order=order)
     call = call.changed(lambda a: rng.standard_normal(a.shape, np.float32))
-    with mock.patch.object(_planner.survey, "with_threads", as_if_many):
+    with mock.patch.object(select, "with_threads", as_if_many):
         for method in set(call.explain().candidates) - {"fft"}:
             assert call.explain(method=method, workers=5).workers > 5
             assert_equal(call.run(method=method, workers=5), call.run(method=method, workers=1), note=method)

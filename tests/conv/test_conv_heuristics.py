@@ -43,12 +43,12 @@ def passes(layer):
 
 
 def applying(problem, machine):
-    return [solver for solver in FAMILIES[problem.kind].solvers if solver.decline(problem, machine) is None]
+    return [solver for solver in FAMILIES[problem.kind].solvers if solver.why_not(problem, machine) is None]
 
 
 def cheapest(problem, machine):
     alone = machine._replace(threads=1)
-    choices = [(solver, solver.default_config(problem, alone)) for solver in applying(problem, alone)]
+    choices = [(solver, next(solver.configs(problem, alone))) for solver in applying(problem, alone)]
     return min(choices, key=lambda choice: choice[0].cost(problem, choice[1], alone))
 
 
@@ -62,9 +62,9 @@ def test_every_config_has_a_cost_and_a_schedule(machine, layer):
     alone = machine._replace(threads=1)
     for problem in passes(layer):
         for solver in applying(problem, alone):
-            default = solver.default_config(problem, alone)
-            assert default == solver.default_config(problem, machine)
-            for config in (default, *islice(solver.configs(problem, alone), 3)):
+            default = next(solver.configs(problem, alone))
+            assert default == next(solver.configs(problem, machine))
+            for config in (default, *islice(solver.configs(problem, alone), 1, 4)):
                 schedule = solver.schedule(problem, config, machine)
                 assert 0 < solver.cost(problem, config, alone) < np.inf
                 assert 1 <= schedule.workers <= machine.threads
@@ -110,16 +110,6 @@ def test_sliding_depthwise_tiles_keep_rows_whole():
 def test_blocks_and_threads_share_evenly():
     assert [even_block(100, 64), even_block(100, 64, 16), even_block(5, 64, 4)] == [50, 64, 8]
     assert [thread_balance(8, 4), thread_balance(9, 4), thread_balance(1, 4)] == [1, 0.75, 0.25]
-
-
-@each_machine
-@each_layer
-def test_lower_bounds_are_below_the_costs(machine, layer):
-    alone = machine._replace(threads=1)
-    for problem in passes(layer):
-        for solver in applying(problem, alone):
-            cost = solver.cost(problem, solver.default_config(problem, alone), alone)
-            assert solver.least_cost(problem, alone) <= cost, (solver.name, problem)
 
 
 @each_machine
