@@ -95,7 +95,7 @@ def _with_quantized(name: str, code: str, a: Quantized, alpha: float) -> Instruc
     """A sum reads the integers where they are. Other ops get a copy of the real values."""
     if code != "ADD" or a.axis is not None:
         return (instruction(name, code, alpha, _operand("a", a.dequantize())),)
-    step = instruction(name, code, alpha * a.scale, a.values)
+    step = instruction(name, code, alpha * a.scale, _operand("a", a.values))
     return (step, instruction(name, code, alpha * a.scale, float(-a.zero_point))) if a.zero_point else (step,)
 
 

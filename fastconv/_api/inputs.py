@@ -90,11 +90,13 @@ def as_operand(name: str, value: Any) -> Any:
         return value
     if not isinstance(value, Quantized):
         return as_real_operand(name, value)
-    values, axis = value._values, value._axis
+    values, axis, has_zero_point = value._values, value._axis, True
     if type(values) is not np.ndarray:
-        values = as_real_operand(name, values)
+        values, has_zero_point = as_real_operand(name, values), axis is not None or bool(value._zero_point)
     zero_point = float(value._zero_point) if axis is None else value._zero_point
-    return tuple.__new__(QuantizedOperand, (values, value._scale, zero_point, axis, False, None))
+    return tuple.__new__(
+        QuantizedOperand, (values, value._scale, zero_point, axis, False, None, has_zero_point)
+    )
 
 
 def as_weights(w: Any, keywords: dict[str, Any]) -> Any:

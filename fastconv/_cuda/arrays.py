@@ -68,7 +68,7 @@ def upload(array: Array) -> DeviceArray:
 
 
 def uploaded(values: Array) -> DeviceArray:
-    """`upload` for a few values that seldom change. Each stream has its own copy, so none waits."""
+    """A few values that seldom change, in C order. Each stream has its own copy, so none waits."""
     cuda = cupy().cuda
     key = (
         cuda.runtime.getDevice(),
@@ -78,4 +78,4 @@ def uploaded(values: Array) -> DeviceArray:
         values.tobytes(),
     )
     found = _uploads.get(key)
-    return _uploads.keep(key, upload(values)) if found is None else found
+    return _uploads.keep(key, upload(np.array(values, order="C"))) if found is None else found

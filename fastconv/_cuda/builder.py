@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastconv._core.device import misplaced
 from fastconv._core.dtypes import BYTE
 from fastconv._core.sizes import fixed
 from fastconv._cuda.arrays import DeviceArray, allocator, on, strided, upload
@@ -57,6 +58,11 @@ class LaunchBuilder(Builder):
         """`host`, for a function of values alone."""
         self._add(Step(None, function, values, elementwise))
 
+    def _add(self, step: Step) -> None:
+        if step.kernel is not None:
+            raise misplaced("an argument")
+        super()._add(step)
+
     def new(self, shape: Sequence[int], dtype: Any) -> Value:
         """An uninitialised array on the device."""
         return Value.new(TensorSpec.dense(shape, np.dtype(dtype), device=self.ordinal))
@@ -91,12 +97,11 @@ class LaunchBuilder(Builder):
 
     def _uploaded(self, value: Value) -> Value:
         """All programs on this device share the copy."""
-        kept, key = value.memory.derived, ("device", self.ordinal)
+        kept, key = value.memory.derived, (value.identity, self.ordinal)
         array = kept.get(key)
         if array is None:
-            assert value.memory.constant is not None
             with on(self.ordinal):
-                array = upload(value.memory.constant)
+                array = upload(np.array(value.array, order="C"))
                 cupy().cuda.get_current_stream().synchronize()  # calls on other streams read it too
             kept[key] = array
         spec = TensorSpec(array.shape, array.strides, array.dtype, device=self.ordinal)

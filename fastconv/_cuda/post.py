@@ -1,16 +1,16 @@
-"""Post-ops for the forward kernel: their codes are compiled in, and their numbers are an argument."""
+"""Post-ops for the kernels: their codes are compiled in, and their numbers are an argument."""
 
 from collections.abc import Sequence
 from struct import Struct
 from typing import Any
 
 from fastconv._core.dtypes import type_name
-from fastconv._core.problem import AXES
+from fastconv._core.problem import AXES, CHANNEL
 from fastconv._core.sizes import fixed
 from fastconv._cuda.arrays import uploaded
 from fastconv._cuda.kernels import by_value
-from fastconv._graph.post import OPCODES, Post, on_axes
-from fastconv._graph.values import Value
+from fastconv._graph.post import OPCODES, Post
+from fastconv._graph.values import TensorSpec, Value
 
 #: `Step` in post.cuh. A kernel's arguments may take 4 KiB.
 _STEP, MOST_STEPS = Struct("Q5q2d"), 56
@@ -18,28 +18,38 @@ NO_STEPS = by_value(bytes(_STEP.size))
 _NAMES = {code: name for name, code in OPCODES.items()}
 
 
+def element_strides(value: Value, axes: bytes) -> list[int]:
+    """Along the five axes. Those of a value on the host are those of its `uploaded` copy."""
+    if value.spec.device is None:
+        value = Value.new(TensorSpec.dense(value.shape, value.dtype))
+    return [stride // value.dtype.itemsize for stride in fixed(value.on_axes(axes).spec.strides)]
+
+
+def post_macros(codes: Sequence[tuple[str, str]]) -> dict[str, int | str]:
+    """From each post-op's code, and the type of its operand."""
+    steps = "".join(f"STEP({code})OF({operand})" for code, operand in codes)
+    return {"POST_STEPS": len(codes), "POST": steps or "{}"}
+
+
 class Epilogue:
     """The post-ops of a result whose dimensions are `axes`.
 
     `values` has each one's alpha, beta and operand. An operand on the host is a number, which stands in
-    beta's place, or else a layer's values per channel.
+    beta's place, or else a few values per channel, which are uploaded.
     """
 
     def __init__(self, post: Post, axes: bytes) -> None:
         self.values: list[Value] = []
         codes, self._strides, self._on_host = [], [], []
-        for step, placed in zip(post, on_axes(post, axes), strict=True):
+        for step in post:
             operand, strides, dtype = step.operand, [0] * AXES, "none"
             is_on_host = operand is not None and operand.spec.device is None
             if operand is None or (is_on_host and not operand.shape):
                 self.values += [step.alpha, operand or step.beta, step.beta]
             else:
                 self.values += [step.alpha, step.beta, operand]
-                assert placed.operand is not None
-                spec, dtype = fixed(placed.operand.spec), type_name(operand.dtype)
-                strides = [stride // spec.dtype.itemsize for stride in spec.strides]
-                if is_on_host:  # its copy is dense
-                    strides = [int(size > 1) for size in spec.shape]
+                strides = element_strides(operand, bytes([CHANNEL]) if step.per_channel else axes)
+                dtype = type_name(operand.dtype)
             codes.append((_NAMES[step.code], dtype))
             self._strides.append(strides)
             self._on_host.append(is_on_host)

@@ -13,10 +13,13 @@ from fastconv._cuda.builder import LaunchBuilder, is_dense
 from fastconv._cuda.kernels import cupy, device_of
 from fastconv._cuda.post import MOST_STEPS
 from fastconv._cuda.problem import DeviceProblem
-from fastconv._cuda.solvers.forward import General, Sliding
+from fastconv._cuda.solvers.forward import General, Sliding, post_of
+from fastconv._cuda.solvers.pointwise import Pointwise
 from fastconv._cuda.solvers.protocol import image_order
 from fastconv._cuda.solvers.weights import Strips, Tiles
 from fastconv._graph.graph import Graph, Node
+from fastconv._graph.ops.elementwise import Elementwise
+from fastconv._graph.ops.quantized import IntegerConv
 from fastconv._graph.values import Value
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.registry import Family
@@ -32,11 +35,12 @@ def _order(value: Value, axes: bytes, order: Order, channels: int) -> Order:
 
 
 def _problem_of(node: Node, ordinal: int) -> DeviceProblem:
-    conv, x = fixed(node.problem), node.input(0)
-    if not isinstance(conv, ConvProblem) or conv.kind not in FAMILIES or x.spec.device is None:
+    is_integer, x = isinstance(node.op, IntegerConv), node.input(0)
+    conv = fixed(getattr(node.problem, "conv", node.problem) if is_integer else node.problem)
+    if not isinstance(conv, ConvProblem) or x.spec.device is None:
         raise misplaced("an argument")
-    if len(node.post) > MOST_STEPS:
-        raise ValueError(f"post may have at most {MOST_STEPS} steps on a CUDA device, got {len(node.post)}")
+    if (steps := len(post_of(node))) > MOST_STEPS:
+        raise ValueError(f"post may have at most {MOST_STEPS} steps on a CUDA device, got {steps}")
     check_native("dtype", node.outputs[0].dtype)
     w, y = (node.outputs[0], node.input(1)) if conv.kind == "weights" else (node.input(1), node.outputs[0])
     conv = conv._replace(
@@ -45,7 +49,9 @@ def _problem_of(node: Node, ordinal: int) -> DeviceProblem:
         prepared=False,
         exact=False,
     )
-    return DeviceProblem(conv, type_name(x.dtype), type_name(w.dtype), type_name(y.dtype), device_of(ordinal))
+    types = type_name(x.dtype), type_name(w.dtype), type_name(y.dtype)
+    is_compensated = isinstance(node.op, IntegerConv) and node.op.x_has_zero_point and not node.is_empty
+    return DeviceProblem(conv, *types, device_of(ordinal), is_integer, is_compensated)
 
 
 def _lower_empty(node: Node, program: Builder) -> None:
@@ -64,6 +70,7 @@ FAMILIES = {
     "forward": _FORWARD,
     "transposed": _FORWARD,
     "weights": _FORWARD._replace(solvers=(Tiles(), Strips())),
+    "pointwise": Family([Pointwise()]),
 }
 
 
@@ -81,6 +88,8 @@ class Gpu(NamedTuple):
         return device_of(self.ordinal).isa
 
     def problem_of(self, node: Node) -> Problem:
+        if isinstance(node.op, Elementwise) and node.op.device is not None:
+            return fixed(node.problem)
         return _problem_of(node, self.ordinal)
 
     def family(self, problem: Problem) -> Family:

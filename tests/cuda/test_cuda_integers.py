@@ -77,3 +77,34 @@ def test_integers_can_be_tuned(gpu, rng, cache_folder):
     call = case("conv", (1, 1), (20, 20), (3, 3), groups=8, padding=1)
     assert fc.tune(fc.conv, *quantized_call(call, rng)[0], dtype=np.int32, **call.options).tuned
     check_sums(call, rng)
+
+
+@pytest.mark.parametrize("order", ["nhwc", "view"])
+def test_either_operand_alone_may_be_quantized_along_any_axis(rng, order):
+    call = case("conv", (3, 2), (4, 5), (2, 3), batch=2, order=order)
+    for place, axis in (0, 2), (1, 1):
+        arrays, values = list(call.args[:2]), call.args[place].astype(np.int8)
+        count = values.shape[axis]
+        given = fc.Quantized(values, 2.0 ** -np.arange(count), np.arange(count, dtype=np.int8), axis)
+        arrays[place] = given.dequantize()
+        expected = reference.conv(*arrays, **call.options).astype("f")
+        arrays[place] = given
+        assert_equal(to_host(fc.conv(*map(to_device, arrays), **call.options)), expected)
+
+
+def test_the_groups_of_a_transposed_pass_share_their_scales(rng):
+    call = case("conv_transpose", (2, 3), (5,), (3,), groups=2)
+    (x, w, bias), sums = quantized_call(call, rng)
+    expected = sums * x.scale * np.tile(w.scale, 2)[:, None]
+    for dtype in (np.float32, np.float64):
+        y = fc.conv_transpose(x, w, bias, dtype=dtype, **call.options)
+        assert_equal(to_host(y), expected.astype(dtype))
+
+
+def test_with_no_input_channels_integers_give_their_bias():
+    x, w = (
+        fc.Quantized(np.zeros((1, 0, 3), np.uint8), 0.5, 7),
+        fc.Quantized(np.zeros((2, 0, 1), np.int8), 4.0),
+    )
+    y = fc.conv(*map(to_device, (x, w, np.int32([1, -3]))))
+    assert y.get().tolist() == [[[2] * 3, [-6] * 3]]

@@ -1,24 +1,30 @@
 """Convolution, its transpose and its input gradient on a CUDA device."""
 
+from collections.abc import Callable
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fastconv._core.dtypes import type_name
 from fastconv._core.machine import Machine
+from fastconv._cuda.arrays import uploaded
 from fastconv._cuda.builder import LaunchBuilder
 from fastconv._cuda.heuristics import costs, forward
 from fastconv._cuda.heuristics.forward import Config
 from fastconv._cuda.heuristics.launch import Work, image_elements
-from fastconv._cuda.kernels import Launch, by_value, options_of
-from fastconv._cuda.post import Epilogue
+from fastconv._cuda.kernels import Launch, by_value, cupy, options_of
+from fastconv._cuda.post import NO_STEPS, Epilogue, post_macros
 from fastconv._cuda.problem import Device, DeviceProblem
 from fastconv._cuda.solvers.macros import Macros, problem_macros, sizes_argument
 from fastconv._cuda.solvers.protocol import DeviceSolver, image_order
 from fastconv._graph.graph import Node
+from fastconv._graph.ops.quantized import rounding
+from fastconv._graph.post import Post
 from fastconv._heuristics.long_sums import LONGEST_CHAIN
 
 #: The words of `Quantization` in forward.cu.
-_NOT_QUANTIZED = by_value([0] * 4)
+_NOT_QUANTIZED = by_value([0] * 4), ()
 
 
 class Finish(NamedTuple):
@@ -52,13 +58,40 @@ def launch_of(problem: DeviceProblem, config: Config, finish: Finish, of_ones: b
         "REAL": conv.dtype,
         "LONG_SUMS": conv.group_inputs * conv.taps * conv.repeats > LONGEST_CHAIN,
         "EXACT": finish.exact,
-        "POST_STEPS": len(finish.steps),
-        "POST": "".join(f"STEP({code})OF({operand})" for code, operand in finish.steps) or "{}",
+        **post_macros(finish.steps),
     }
     for axis, letter in enumerate("DHW"):
         macros[f"{letter}_SLIDES"] = letter.lower() in config.slides
         macros[f"{letter}_TAP_STEP"] = forward.tap_step(conv, axis)
     return Launch("forward", options_of(macros), work.blocks, work.threads, work.shared_bytes)
+
+
+def post_of(node: Node) -> Post:
+    """With the rounding of a `Quantized` result of integer sums."""
+    of_y = list(filter(None, node.inputs[7:]))
+    return [*node.post, *rounding(*of_y)] if of_y else node.post
+
+
+def _quantization(
+    problem: DeviceProblem, config: Config, program: LaunchBuilder
+) -> Callable[..., tuple[Any, ...]]:
+    """What makes a call's `Quantization` of forward.cu, and the arrays to which that points."""
+    conv, channels = problem.conv, problem.conv.out_channels
+    one_sample = sizes_argument(conv._replace(batch=1))
+    summing = problem.compensated and program.kernel(launch_of(problem, config, Finish(exact=True), True))
+
+    def make(w: Any, x_scale: Any, x_zero: Any, w_scale: Any, w_zero: Any) -> tuple[Any, ...]:
+        with np.errstate(all="ignore"):
+            scales = (np.resize(w_scale, channels) * x_scale).astype(np.float32)
+        arrays = [uploaded(np.resize(w_zero, channels).astype(np.int32)), uploaded(scales)]
+        words = [array.data.ptr for array in arrays]
+        if not summing:
+            return by_value([*words, 0, 0]), arrays
+        ones = cupy().empty(channels * prod(conv.output), "int32")
+        summing(w, w, w, ones, one_sample, NO_STEPS, by_value([*words, 0, 0]))
+        return by_value([*words, ones.data.ptr, int(x_zero)]), (arrays, ones)
+
+    return make
 
 
 class General(DeviceSolver[Config]):
@@ -84,18 +117,22 @@ class General(DeviceSolver[Config]):
             x, w = program.zeros(image_elements(conv)[0], x.dtype), program.zeros(conv.weight_count, w.dtype)
         else:
             x, w = program.reading(x, image_order(node.axes, conv.x_order.channels_inner)), program.reading(w)
-        epilogue, sizes = Epilogue(node.post, node.axes), sizes_argument(conv)
-        finish = Finish("none" if bias is None else type_name(bias.dtype), epilogue.codes)
+        epilogue, sizes = Epilogue(post_of(node), node.axes), sizes_argument(conv)
+        is_exact = problem.quantized and problem.y_type == "int32"
+        finish = Finish("none" if bias is None else type_name(bias.dtype), epilogue.codes, is_exact)
         kernel = program.kernel(launch_of(problem, config, finish))
+        quantization = _quantization(problem, config, program)
 
-        def run(x: Any, w: Any, bias: Any, y: Any, *post: Any) -> None:
-            steps, _operands = epilogue.argument(post)
-            kernel(x, w, bias, y, sizes, steps, _NOT_QUANTIZED)
+        def run(x: Any, w: Any, bias: Any, y: Any, *others: Any) -> None:
+            steps, _operands = epilogue.argument(others)
+            words, _arrays = quantization(w, *others[-4:]) if problem.quantized else _NOT_QUANTIZED
+            kernel(x, w, bias, y, sizes, steps, words)
 
         bias = w if bias is None else program.reading(bias)
+        others = [*epilogue.values, *filter(None, node.inputs[3:7])]
         in_place = [step.operand for step in node.post if step.operand and not step.per_channel]
         with program.writing(node.outputs[0], image_order(node.axes, conv.y_order.channels_inner)) as y:
-            program.launch(run, x, w, bias, y, *epilogue.values, elementwise=in_place)
+            program.launch(run, x, w, bias, y, *others, elementwise=in_place)
 
 
 class Sliding(General):

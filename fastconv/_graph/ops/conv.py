@@ -97,12 +97,12 @@ def _convolve_integers(
     dtype = quantized.integer_result(x, bias, post, op.dtype, out)
     largest = quantized.largest_sum(w, op.options)
     integers = quantized.IntegerConv(
-        op.options, dtype, op.method, op.workers, op.prepared, w.is_centred, largest
+        op.options, dtype, op.method, op.workers, op.prepared, w.is_centred, largest, x.has_zero_point
     )
     if largest <= quantized.INT32_MAX and type_name(dtype) != "float64":
         post, *of_y = quantized.split_rounding(post)
         node = graph.add(integers, x.values, w.values, bias, *x[1:3], *w[1:3], *of_y, post=post, out=out)
-        check_post(post, node.outputs[0], node.channel_dimension)
+        check_post(post, node.outputs[0], node.channel_dimension, op.prepared)
         return node.outputs[0]
     y = out or Value.new(integers.infer([x.values.spec], None).outputs[0])
     if bias is not None and is_float(bias.dtype):

@@ -25,6 +25,7 @@ class Elementwise(NamedTuple):
     dtype: DType | None = None  #: of a new result; by default that of the input, or float64 for integers
     workers: object = None
     method: object = "auto"
+    device: int | None = None  #: of a new result. On a device, only convolutions convert their operands
 
     def infer(self, inputs: Sequence[TensorSpec | None], out: TensorSpec | None) -> Inferred:
         (x,) = inputs
@@ -32,7 +33,7 @@ class Elementwise(NamedTuple):
         if out is not None:
             out.check_out(x.shape)
         dtype = common_type(x.dtype) if self.dtype is None else self.dtype
-        y = out or TensorSpec.dense(x.shape, dtype, slowest_first(x))
+        y = out or TensorSpec.dense(x.shape, dtype, slowest_first(x), self.device)
         real = arithmetic_type(y.dtype, x.dtype, is_chosen=out is None)
         return Inferred((y,), ElementwiseProblem(prod(x.shape) or 1, real), b"", x.is_empty)
 

@@ -69,6 +69,7 @@ class IntegerConv(NamedTuple):
     prepared: bool
     is_centred: bool
     largest_sum: int  #: a bound on the sums, for any x
+    x_has_zero_point: bool
 
     def infer(self, inputs: Sequence[TensorSpec | None], out: TensorSpec | None) -> Inferred:
         x = inputs[0]
@@ -142,7 +143,7 @@ def converted(graph: Graph, given: Operand, workers: object, unscaled: DType | N
     post = [with_value("ADD", zero_point)._replace(alpha=Value.number(-1))]
     if unscaled is None:
         post.append(with_value("MUL", scale))
-    op = Elementwise(FLOAT32 if unscaled is None else unscaled, workers)
+    op = Elementwise(FLOAT32 if unscaled is None else unscaled, workers, device=values.spec.device)
     return graph.add(op, values, post=post).outputs[0]
 
 
@@ -157,5 +158,6 @@ def by_groups(scale: Value, options: Options) -> Value:
 def scaling(graph: Graph, x: Operand, w: Operand, options: Options) -> Post:
     """Takes sums of the values less their zero points to real numbers."""
     scales = by_groups(w.scale, options)
-    (product,) = graph.add(Elementwise(FLOAT64, 1), scales, post=[with_value("MUL", x.scale)]).outputs
+    op = Elementwise(FLOAT64, 1, device=x.values.spec.device)
+    (product,) = graph.add(op, scales, post=[with_value("MUL", x.scale)]).outputs
     return [with_value("MUL", product.view([options.channels[1]], [FLOAT64.itemsize]), per_channel=True)]

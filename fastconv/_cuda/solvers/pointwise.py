@@ -1,0 +1,57 @@
+"""Post-ops alone on a CUDA device, which bring a convolution's `Quantized` operands to real values."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fastconv._core.dtypes import type_name
+from fastconv._core.machine import Machine
+from fastconv._core.problem import AXES, ElementwiseProblem
+from fastconv._core.sizes import fixed
+from fastconv._cuda.arrays import uploaded
+from fastconv._cuda.builder import LaunchBuilder
+from fastconv._cuda.kernels import Launch, by_value, device_of, options_of
+from fastconv._cuda.post import Epilogue, element_strides, post_macros
+from fastconv._cuda.solvers.macros import WIDE_FROM
+from fastconv._graph.graph import Node
+from fastconv._graph.ops.elementwise import slowest_first
+from fastconv._heuristics.threads import Schedule, ceil_div
+from fastconv._solvers.builder import Builder
+from fastconv._solvers.protocol import Planned, Solver
+
+_THREADS = 256
+
+
+class Pointwise(Solver[ElementwiseProblem, None, None]):
+    """Its result is new, and has at most five dimensions. An input on the host is small, and is uploaded."""
+
+    name = "pointwise"
+
+    def configs(self, problem: ElementwiseProblem, machine: Machine) -> Iterator[None]:
+        yield None
+
+    def cost(self, problem: ElementwiseProblem, config: None, machine: Machine) -> float:
+        return problem.elements
+
+    def schedule(self, problem: ElementwiseProblem, config: None, machine: Machine) -> Schedule[None]:
+        return Schedule(None, 1, 0)
+
+    def lower(self, node: Node, plan: Planned[ElementwiseProblem, None, None], program: Builder) -> None:
+        assert isinstance(program, LaunchBuilder)
+        x, (y,), (elements, real) = node.input(0), node.outputs, plan.problem
+        order, device, is_on_host = slowest_first(y.spec), device_of(program.ordinal), x.spec.device is None
+        axes = bytes(AXES - len(order) + order.index(i) for i in range(len(order)))
+        epilogue = Epilogue(node.post, axes)
+        types = {"X_TYPE": type_name(x.dtype), "Y_TYPE": type_name(y.dtype), "REAL": real}
+        macros = {"WIDE": elements >= WIDE_FROM, "THREADS": _THREADS, **types, **post_macros(epilogue.codes)}
+        blocks = min(ceil_div(elements, _THREADS), device.processors * device.processor_blocks)
+        kernel = program.kernel(Launch("pointwise", options_of(macros), blocks, _THREADS, 0))
+        walk = by_value([*fixed(y.on_axes(axes).shape), *element_strides(x, axes)])
+        counts = np.int64(elements), np.int64(blocks * _THREADS)
+
+        def run(x: Any, y: Any, *post: Any) -> None:
+            steps, _operands = epilogue.argument(post)
+            kernel(uploaded(x) if is_on_host else x, y, walk, steps, *counts)
+
+        program.launch(run, x, y, *epilogue.values)
