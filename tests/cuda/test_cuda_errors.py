@@ -66,7 +66,7 @@ def test_a_call_runs_on_the_device_of_its_arrays_and_refuses_two(cupy):
         lambda x, w: fc.Chain([fc.Conv(W)])(x),
         lambda x, w: fc.Quantized.from_float(x),
         lambda x, w: fc.Conv(bytes_of(w)),
-        lambda x, w: fc.Conv(bytes_of(W))(bytes_of(x)),
+        lambda x, w: fc.Conv(W, padding="causal").stream(x),
         lambda x, w: fc.conv(bytes_of(X), bytes_of(w)),
         lambda x, w: fc.conv(X, bytes_of(w)),
         lambda x, w: fc.vjp(fc.conv, x, w),

@@ -143,6 +143,7 @@ def test_windows_hold_just_the_cells_that_their_taps_meet():
 def test_devices_of_one_model_share_their_tuning_records():
     asked = problem("forward", *LAYERS["convnext"])
     assert repr(asked) == repr(asked._replace(device=H200._replace(ordinal=1)))
+    assert repr(asked).endswith("bfloat16=False), 'float32', 'float32', 'float32', False, False)")
     assert repr(asked) != repr(asked._replace(x_type="float16"))
 
 

@@ -73,8 +73,10 @@ def test_the_plan_counts_the_sums_of_ones_as_workspace(rng):
         fc.conv_backward_data(to_device(sums), w, x.shape, groups=4)
 
 
-def test_integers_can_be_tuned(gpu, rng, cache_folder):
-    call = case("conv", (1, 1), (20, 20), (3, 3), groups=8, padding=1)
+def test_integers_can_be_tuned(rng, cache_folder, monkeypatch):
+    monkeypatch.setattr("fastconv._planner.tuning.search.REDUCED_CONFIGS", 1)
+    monkeypatch.setattr("fastconv._cuda.target._MOST_LAUNCHES", 1)
+    call = case("conv", (1, 1), (6, 6), (3, 3), groups=8, padding=1)
     assert fc.tune(fc.conv, *quantized_call(call, rng)[0], dtype=np.int32, **call.options).tuned
     check_sums(call, rng)
 

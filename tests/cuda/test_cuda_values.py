@@ -186,6 +186,16 @@ def test_tuning_stores_a_winner_that_is_right(cache_folder, monkeypatch):
     assert any(cache_folder.iterdir())
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_floats_can_be_tuned_and_cleared(gpu, cache_folder, dtype):
+    pytest.importorskip("ml_dtypes")
+    call = case("conv", (1, 1), (20, 20), (3, 3), groups=8, dtype=dtype, order="nhwc")
+    there = moved(call)
+    assert fc.tune(fc.conv, *there.args, **there.options).tuned
+    hold(call, there.run())
+    check_default(case("conv_backward_weights", (0, 2), (5,), (3,), dtype=dtype))
+
+
 @pytest.mark.parametrize("layer", ["depthwise", "grouped", "volume"])
 def test_the_weight_gradient_has_the_same_bits_on_every_run(gpu, rng, layer):
     there = moved(layer_case("conv_backward_weights", layer, 64).changed(lambda a: rng.random(a.shape, "f")))
