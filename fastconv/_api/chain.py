@@ -16,7 +16,7 @@ from fastconv._core import checks, settings
 from fastconv._core.dtypes import Array, DType
 from fastconv._core.quantized import Quantized, QuantizedOperand
 from fastconv._graph.graph import Graph, Node
-from fastconv._graph.values import Value
+from fastconv._graph.values import Value, check_on_host
 from fastconv._planner.bands import band, chain_node
 from fastconv._planner.cache import compiled
 
@@ -25,6 +25,7 @@ def _build(
     layers: Sequence[Weighted], graph: Graph, x: Any, *posts: Any, dtype: DType | None = None
 ) -> Value:
     """`dtype` is that of a `Quantized` result."""
+    check_on_host("x", x)
     convolutions = []
     for i, (layer, post) in enumerate(zip(layers, posts, strict=True)):
         template, is_last = joined(layer.ops)[1], i == len(layers) - 1

@@ -62,7 +62,7 @@ def _converted(name: str, value: Any) -> Array:
     return np.asarray(array)
 
 
-def as_out(out: Any) -> Array | None:
+def as_out(out: Any) -> Any:
     """An ``out`` argument. Its shape and strides are checked with those of the result."""
     if out is None or (type(out) is np.ndarray and KNOWN.get(out.dtype, "bool") != "bool"):
         return out

@@ -26,7 +26,7 @@ class _Launches(NamedTuple):
     steps: Sequence[tuple[Callable[..., object], Sequence[int]]]
     results: Sequence[int]
 
-    def __call__(self, *inputs: Any) -> Any:
+    def run(self, *inputs: Any) -> Any:
         with on(self.ordinal):
             # CuPy's pool hands a temporary out again only on this stream, and so only after its last kernel.
             arrays = [*inputs, *self.constants, *[allocate() for allocate in self.allocators]]
@@ -140,7 +140,7 @@ class LaunchBuilder(Builder):
             Overlap.ALWAYS if value.spec.device is None else rule
             for value, rule in zip(inputs, self._overlaps(), strict=True)
         ]
-        return Program(Listing(self.graph.formulas, overlaps, launch=launches))
+        return Program(Listing(self.graph.formulas, overlaps, launch=launches.run))
 
 
 def is_dense(spec: TensorSpec, order: Sequence[int] | None) -> bool:

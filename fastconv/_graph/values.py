@@ -184,6 +184,11 @@ def _elements(operand: Operand) -> Value:
     return operand if isinstance(operand, Value) else operand.values
 
 
+def check_on_host(name: str, operand: Operand) -> None:
+    if _elements(operand).spec.device is not None:
+        raise misplaced(name)
+
+
 def check_together(first: Operand, others: dict[str, Operand | None]) -> None:
     """Raise unless the named values are where the call's `first` array is. Constants go where it is."""
     first = _elements(first)

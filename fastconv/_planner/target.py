@@ -81,7 +81,8 @@ class Cpu(NamedTuple):
     def upload(self, array: Array) -> Array:
         return array
 
-    download = upload
+    def download(self, array: Array) -> Array:
+        return array
 
     def repeats(self, cycles: float) -> int:
         return 1

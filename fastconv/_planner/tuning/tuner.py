@@ -39,7 +39,7 @@ def trial_of(node: Node, candidates: Candidates, threads: int, repeats: int = 1)
         array = samples.like(peeked(value.spec), seed)
         return array if value.spec.device is None else target.upload(array)
 
-    inputs = [value and sample(value, seed) for seed, value in enumerate(node.inputs)]
+    inputs: list[Any] = [value and sample(value, seed) for seed, value in enumerate(node.inputs)]
     target.family(candidates.problem).mend_samples(candidates.problem, inputs)
     outputs = [sample(value, 0) for value in node.outputs]
     builder = target.builder(Graph(Formulas(()), (), None))
