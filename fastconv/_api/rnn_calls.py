@@ -9,7 +9,7 @@ import numpy as np
 from fastconv._api.inputs import as_array, as_operand
 from fastconv._core import checks
 from fastconv._core.cells import CELLS
-from fastconv._core.dtypes import Array
+from fastconv._core.dtypes import FLOAT32, Array
 from fastconv._core.quantized import Quantized
 from fastconv._core.sizes import peek
 from fastconv._graph.graph import Graph
@@ -20,6 +20,7 @@ from fastconv._kernels.runtime.cache import Compiled
 from fastconv._planner.cache import DryRun, compiled
 
 _ACTIVATIONS = [name for name, cell in CELLS.items() if cell.function == "rnn"]
+_NO_OPTIONS: dict[str, Any] = {}
 
 
 def plain_cell(activation: object) -> str:
@@ -109,8 +110,13 @@ def run_checked(function: Compiled, arguments: tuple[Any, ...], lengths: Array |
 def run_stack(
     function: Compiled, is_pair: bool, x: Any, state: Any, attention: Any = None, lengths: Any = None
 ) -> tuple[Array, Any]:
-    operands = as_operands(is_pair, x, state, attention, lengths)
-    results = run_checked(function, operands, operands[4], {})
+    """A stream of float32 steps needs no conversion, which would take as long as a small step does."""
+    h, c = state if is_pair and type(state) is tuple and len(state) == 2 else (state, None if is_pair else x)
+    if type(x) is type(h) is type(c) is np.ndarray and x.dtype is h.dtype is c.dtype is FLOAT32 and attention is lengths is None:
+        results = function.run((x, h, c if is_pair else None, None, None), None, _NO_OPTIONS)
+    else:
+        operands = as_operands(is_pair, x, state, attention, lengths)
+        results = run_checked(function, operands, operands[4], _NO_OPTIONS)
     return (results[0], results[1:]) if is_pair else results
 
 

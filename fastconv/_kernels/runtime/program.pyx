@@ -7,7 +7,7 @@ import numpy as np
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.string cimport memcmp, memcpy, memset
 
-from fastconv._kernels.runtime.arrays cimport address_of, aligned_array, kind_of
+from fastconv._kernels.runtime.arrays cimport address_of, aligned_array, aligned_bytes, kind_of
 from fastconv._kernels.runtime.frame cimport Slot, extend, take_frame
 from fastconv._kernels.runtime.kernel cimport Kernel
 from fastconv._kernels.runtime.platform cimport product_overflows, sum_overflows
@@ -17,6 +17,9 @@ from fastconv._kernels.runtime.tensor cimport AXES, UNALIGNED, Tensor, round_up
 
 cdef enum:
     INPUT, ADD, SUBTRACT, MULTIPLY, DIVIDE, MODULO, LESSER, GREATER
+
+cdef enum:
+    SLAB_BYTES = 16 << 10  # the most that a small result keeps alive
 
 cpdef enum Overlap:
     # How an input may overlap `out`.
@@ -96,7 +99,20 @@ cdef class Layout:
     """The shape, strides and type of an array that Python gets."""
 
     cdef tuple shape, strides
-    cdef object dtype, size
+    cdef object dtype, size, slab
+    cdef Py_ssize_t taken, count  # of the arrays in the slab
+
+    cdef object take(self):
+        """A new array. Small ones are cut from ever larger slabs, which is several times quicker than making each."""
+        cdef Py_ssize_t count, pitch = round_up(self.size, CACHE_LINE)
+        if not (0 < pitch <= SLAB_BYTES // 4 and 0 < len(self.shape) <= AXES) or is_checking():
+            return aligned_array(self.shape, self.strides, self.dtype, self.size)
+        if self.taken == self.count:
+            count = min(2 * self.count + 1, SLAB_BYTES // pitch)
+            slab = np.ndarray((count, *self.shape), self.dtype, aligned_bytes(count * pitch), 0, (pitch, *self.strides))
+            self.taken, self.count, self.slab = 0, count, slab
+        self.taken += 1  # no Python code runs between finding a free place and this, so no other thread gets it
+        return self.slab[self.taken - 1]
 
 
 cdef tuple tuple_of(const Py_ssize_t* values, Py_ssize_t count):
@@ -275,7 +291,10 @@ cdef class Program:
         cdef Slot* slots = <Slot*>frame.slots.data
         for i in range(self.result_count):
             layout = sized.layouts[i]
-            result = aligned_array(layout.shape, layout.strides, layout.dtype, layout.size)
+            if self.result_count > 1:  # such as the output and the state of a stream
+                result = layout.take()
+            else:
+                result = aligned_array(layout.shape, layout.strides, layout.dtype, layout.size)
             frame.leaves.append(result)
             slots[inputs + i].data = address_of(result)
         cdef Execution execution
@@ -307,10 +326,20 @@ cdef class Program:
                     run_steps(&execution, first, i)
                 if i < self.step_count:
                     run_on_host(&execution, i, self.hosts[i], sized.layouts, (frame.memory, *frame.leaves, self))
+                    if sized.is_checked:
+                        poison_dead(&execution, i)
                 first = i + 1
         if self.result_count == 1:
             return frame.leaves[inputs]
         return tuple(frame.leaves[inputs:])
+
+
+cdef void poison_dead(const Execution* execution, Py_ssize_t index) noexcept:
+    """What a host step leaves dead may be the fence of a later temporary."""
+    cdef Py_ssize_t i
+    for i in range(execution.temporary_count):
+        if execution.temporaries[i].last_step == index:
+            memset(execution.arena + execution.temporaries[i].offset, 0xFF, execution.temporaries[i].size)
 
 
 cdef int run_on_host(const Execution* execution, Py_ssize_t index, tuple host, list layouts, owner) except -1:
