@@ -112,7 +112,11 @@ def run_stack(
 ) -> tuple[Array, Any]:
     """A stream of float32 steps needs no conversion, which would take as long as a small step does."""
     h, c = state if is_pair and type(state) is tuple and len(state) == 2 else (state, None if is_pair else x)
-    if type(x) is type(h) is type(c) is np.ndarray and x.dtype is h.dtype is c.dtype is FLOAT32 and attention is lengths is None:
+    if (
+        type(x) is type(h) is type(c) is np.ndarray
+        and x.dtype is h.dtype is c.dtype is FLOAT32
+        and attention is lengths is None
+    ):
         results = function.run((x, h, c if is_pair else None, None, None), None, _NO_OPTIONS)
     else:
         operands = as_operands(is_pair, x, state, attention, lengths)

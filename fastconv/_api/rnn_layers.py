@@ -39,7 +39,7 @@ def _build(stack: Stack, options: RnnOptions, graph: Graph, *operands: Any) -> S
 
 
 class _Recurrent(Prepared, Generic[Given, State]):
-    """A copy of a network's weights, and its programs for sequences and for steps, which share their packs."""
+    """A copy of a network's weights. Its programs, for sequences and for steps, share their packs."""
 
     __slots__ = ("_is_pair", "_network", "_options", "_sequences", "_steps", "_weights")
     _gates: int

@@ -176,7 +176,7 @@ def test_a_sweep_of_sizes_is_right_in_any_order_and_makes_few_programs(cell, rag
 
 @pytest.mark.parametrize("cell", ["lstm+peephole+projection", "gru+attention"])
 @pytest.mark.parametrize("ragged", [False, True])
-def test_a_few_backward_programs_serve_a_class_of_sizes(cell, ragged):
+def test_one_backward_program_serves_a_class_of_sizes(cell, ragged):
     sizes = [(steps, batch) for steps in range(33, 41) for batch in (9, 10)]
     calls = [sample(cell, *size, 5, 6, 2, "concat", ragged=ragged, dtype="float64") for size in sizes]
     with fc.config_context(workspace_limit=200_000):  # for several spans
@@ -184,7 +184,7 @@ def test_a_few_backward_programs_serve_a_class_of_sizes(cell, ragged):
         programs = rnn_gradients._backward.count
         for call in calls:
             assert_close(call.both_passes(), call.both_passes(reference))
-        assert rnn_gradients._backward.count <= programs + 3  # filling with zeros has classes of its own
+        assert rnn_gradients._backward.count <= programs + 1  # for one span, or for several
         forget_programs()
         calls[-1].both_passes()
         assert_same(calls[0].both_passes(), first)

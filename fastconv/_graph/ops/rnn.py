@@ -46,7 +46,7 @@ class RnnOptions(NamedTuple):
 class Recurrence(NamedTuple):
     """Its inputs are `RnnOperands`, and then the values, the scale and the zero point of each weight.
 
-    Its outputs are y and the state. In backward they are the gradients of x, the state, the weights and any attention.
+    Its outputs are y and the state; in backward, the gradients of x, the state, the weights and attention.
     """
 
     network: Network
@@ -95,7 +95,8 @@ class Recurrence(NamedTuple):
             [x.shape, *states, *(a.shape for a in (*arrays, attention) if a)] if backward else [y, *states]
         )
         if out:
-            out.check_out(shapes[0])
+            assert not backward
+            out.check_out(y)
         problem = RnnProblem(
             net, steps, batch, arithmetic_type(result), bool(lengths), bool(attention), backward
         )
@@ -137,14 +138,15 @@ def _check_states(name: str, states: Sequence[TensorSpec | None], shapes: Sequen
 def check_lengths(lengths: Array, steps: int) -> None:
     for sample in np.flatnonzero((lengths < 0) | (lengths > steps))[:1]:
         raise ValueError(
-            f"lengths must be from 0 to the {steps} steps of x, got {lengths.flat[sample]} for sample {sample}"
+            f"lengths must be from 0 to the {steps} steps of x, "
+            f"got {lengths.flat[sample]} for sample {sample}"
         )
 
 
 def recur(
     graph: Graph, stack: Stack, options: RnnOptions, operands: RnnOperands[Value], out: Value | None = None
 ) -> tuple[Value, ...]:
-    """Add a `Recurrence`, and return its outputs. `out` may be any view, and constant weights are packed once."""
+    """Add a `Recurrence`, and give its outputs. `out` is any view for y. Constant weights are packed once."""
     weights: list[Value | None] = []
     for w in stack.weights.values():
         weights += (w.values, w.scale, w.zero_point) if isinstance(w, QuantizedOperand) else (w, None, None)

@@ -51,7 +51,7 @@ def layout_of(problem: RnnProblem) -> RecordLayout:
 
 
 def tape_share(problem: RnnProblem) -> int:
-    """The elements of a tape that each layer takes: its records, and then its output unless it is the last."""
+    """Each layer's elements of a tape: its records, and then its output unless it is the last."""
     net, tokens = problem.network, problem.steps * problem.batch
     return net.directions * (problem.batch + tokens) * layout_of(problem).record + padded(
         tokens * net.outputs

@@ -22,12 +22,12 @@ cdef Primitives primitives = primitives_of(__name__)
 
 
 cdef inline PackedMatrix weights_at(const real* pack, const CellStage* stage, Units units, bint biased,
-                               Py_ssize_t depth, const PanelBlocks* tiling) noexcept nogil:
+                                    Py_ssize_t depth, const PanelBlocks* tiling) noexcept nogil:
     cdef const real* bias = NULL
     if biased:
         bias, pack = pack, pack + round_up(stage.gates * round_up(stage.width, LANES), 16)
     return PackedMatrix(bias, pack, depth, tiling.depth, tiling.panel, units.first * stage.gates,
-                   units.last * stage.gates, tiling.is_far)
+                        units.last * stage.gates, tiling.is_far)
 
 
 cdef void multiply_panel(Walk* walk, Product* p, const PackedMatrix* weights,
@@ -286,7 +286,8 @@ cdef void place(Walk* walk, const LayerLoop* job, Py_ssize_t stream, Py_ssize_t 
         span.peephole = job.state_pack + job.peephole_at[walk.direction]
 
 
-cdef void walk_stream(const LayerLoop* job, Py_ssize_t stream, Py_ssize_t part, char* buffer, char* scratch) noexcept nogil:
+cdef void walk_stream(const LayerLoop* job, Py_ssize_t stream, Py_ssize_t part, char* buffer,
+                      char* scratch) noexcept nogil:
     """One thread's way through one slice of one stream. A turn is a step, counted in the order taken."""
     cdef Walk walk
     cdef Py_ssize_t turn

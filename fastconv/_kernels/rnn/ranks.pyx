@@ -6,6 +6,7 @@ record per sample for the initial state, and then one per token.
 
 from libc.stdint cimport int32_t
 from libc.stdlib cimport qsort
+from libc.string cimport memset
 
 from fastconv._kernels.rnn.rank cimport Rank
 from fastconv._kernels.runtime.kernel cimport Kernel, new_kernel
@@ -13,6 +14,9 @@ from fastconv._kernels.runtime.step cimport Worker
 from fastconv._kernels.runtime.tensor cimport Tensor
 
 RANK_BYTES, INDEX_BYTES = sizeof(Rank), sizeof(Py_ssize_t)
+
+cdef enum:
+    CLEARED_BYTES = 1 << 20  # by one task
 
 cdef struct Batch:
     Py_ssize_t steps, batch, span, spans
@@ -76,6 +80,18 @@ cdef void place_tokens(const void* params, const Tensor* args, Py_ssize_t task, 
                 places[0] = (own.length - 1 - step if how.reverse else step) * how.time_step
                 places[0] += own.sample * how.sample_step
             places += 1
+
+
+cdef void clear_bytes(const void* params, const Tensor* args, Py_ssize_t task, const Worker* worker) noexcept nogil:
+    cdef Py_ssize_t first = task * CLEARED_BYTES
+    memset(args[0].data + first, 0, min(<Py_ssize_t>CLEARED_BYTES, (<const Py_ssize_t*>params)[0] - first))
+
+
+def clear(size):
+    """The kernel and its tasks, for zeroing a dense sequence of `size` bytes before its tokens are added to it."""
+    cdef Kernel kernel = new_kernel(clear_bytes, NULL, sizeof(Py_ssize_t))
+    kernel.put(<Py_ssize_t*>kernel.data, size)
+    return kernel, size // CLEARED_BYTES + 1
 
 
 cdef Kernel sized(Kernel kernel, steps, batch):

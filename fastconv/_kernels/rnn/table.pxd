@@ -6,7 +6,8 @@ from fastconv._kernels.rnn.walk cimport LayerLoop
 from fastconv._kernels.runtime.linking cimport fill_table, siblings, table_in
 
 cdef struct Recurrent:
-    void (*walk_stream)(const LayerLoop* job, Py_ssize_t stream, Py_ssize_t part, char* buffer, char* scratch) noexcept nogil
+    void (*walk_stream)(const LayerLoop* job, Py_ssize_t stream, Py_ssize_t part, char* buffer,
+                        char* scratch) noexcept nogil
     Cell (*cell_named)(str name) except *
     integer_product_t integer_product
 

@@ -105,7 +105,7 @@ cdef class Layout:
     cdef object take(self):
         """A new array. Small ones are cut from ever larger slabs, which is several times quicker than making each."""
         cdef Py_ssize_t count, pitch = round_up(self.size, CACHE_LINE)
-        if not (0 < pitch <= SLAB_BYTES // 4 and 0 < len(self.shape) <= AXES) or is_checking():
+        if not (0 < pitch <= SLAB_BYTES // 4 and 0 < len(self.shape) <= AXES):
             return aligned_array(self.shape, self.strides, self.dtype, self.size)
         if self.taken == self.count:
             count = min(2 * self.count + 1, SLAB_BYTES // pitch)

@@ -1,10 +1,11 @@
 """Recurrent layers, backward: the state's gradient goes through time, and the rest are large products.
 
-The steps are taken span by span, so that the products find the gates' gradients still in cache. So a layer is one
-step of the program, in which the time loop and the products take turns.
+The steps are taken span by span, so that the products find the gates' gradients still in cache. A layer
+is one step of the program, in which the time loop and the products take turns.
 """
 
 from collections.abc import Iterator
+from math import prod
 
 from fastconv._core.machine import Machine
 from fastconv._core.rnn import RnnProblem
@@ -20,7 +21,6 @@ from fastconv._kernels.rnn import ranks
 from fastconv._kernels.rnn.interleave import interleaved
 from fastconv._kernels.runtime.kernel import Kernel
 from fastconv._solvers.builder import Builder, Step
-from fastconv._solvers.nn.elementwise import sweep
 from fastconv._solvers.protocol import Planned, Solver
 from fastconv._solvers.rnn.operands import StackValues, args_of, readable
 from fastconv._solvers.rnn.packs import Pack, bias_of
@@ -43,7 +43,11 @@ class _Backward(StackValues):
         if self.layout.middle:
             self.in_tape["middle"] = self._places(None, False)
         if problem.attention:
-            sweep(program, Value.number(0), self.outputs[-1], self.dtype)
+            self._clear(self.outputs[-1])
+
+    def _clear(self, dense: Value) -> None:
+        kernel, tasks = ranks.clear(prod(dense.shape) * self.problem.itemsize)
+        self.program.step(kernel, [dense], tasks, workers=self.plan.schedule.workers)
 
     def _places(self, sequence: Value | None, reverse: bool) -> Value:
         """Each token's offset in a sequence, or else in the tape."""
@@ -61,7 +65,7 @@ class _Backward(StackValues):
         problem, program, config, loop = self.problem, self.program, self.plan.config, self.planner.loop
         blocks, workers, scratch, shared, *_ = self.plan.schedule
         if self.adds_dx or (layer == 0 and problem.ragged):
-            sweep(program, Value.number(0), dx, self.dtype)
+            self._clear(dx)
         pack, module = (
             Pack(self, loop, layer, False, config.state_panel),
             program.module("rnn/time_loop", self.dtype),

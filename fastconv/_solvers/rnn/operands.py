@@ -24,7 +24,7 @@ def is_readable(value: Value, dtype: str, in_vectors: bool) -> bool:
 
 
 def readable(program: Builder, value: Value, dtype: str, in_vectors: bool = True) -> Value:
-    """Aligned, in the type of the arithmetic, and `in_vectors` with its last axis dense. A copy if need be."""
+    """Aligned, of that type, and if `in_vectors` with its last axis dense. A copy only if need be."""
     return value if is_readable(value, dtype, in_vectors) else dense_as(program, value, np.dtype(dtype))
 
 
