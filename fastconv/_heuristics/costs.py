@@ -112,7 +112,25 @@ FFT_FAR_BYTES_PER_CYCLE = 2.3  #: of those that do not fit L2
 FFT_LARGE_ITEM_FACTOR = 1.15  #: an item whose buffers are far larger than L2
 
 # Weight gradients
-GRAD_SCALAR_TERM = 4  #: one product of the solver without workspace
+PARTIAL_CYCLES = 0.4  #: zeroing, storing and adding up one element of one partial
+GRAD_DELIVER_CYCLES = 0.6  #: bringing one sum to dw
+GRAD_BAND_CYCLES = 900.0  #: starting to stage a band
+GRAD_TABLE_CYCLES = 2.0  #: finding one row of the product
+GRAD_PASS_CYCLES = 100.0  #: starting a pass over the sums
+GRAD_SUM_FACTOR = 1.5  #: its sums are loaded as well as stored
+GRAD_INPUT_LOAD_FACTOR = 1.3  #: a load with lanes along input channels, over an aligned one
+GRAD_INPUT_LANES_FACTOR = 1.15  #: the margin by which such lanes must win
+GRAD_ROLL_TERM_CYCLES, GRAD_ROLL_PIXEL_CYCLES = 0.5, 2.5  #: a product of the rolling tile, and a pixel of it
+GRAD_ROLL_LINE_CYCLES, GRAD_ROLL_TILE_CYCLES = 25.0, 60.0  #: starting a line of it, and the tile
+GRAD_ROLL_SUM_CYCLES = 3.0  #: adding one of its sums to the partial
+GRAD_ROLL_BAND_CYCLES, GRAD_ROLL_STAGE_CYCLES = 300.0, 600.0  #: starting a band, and staging it
+GRAD_PLANE_CHAIN_CYCLES = 2.0  #: with lanes along the width: the least for one vector of a tile
+GRAD_PLANE_LOADS_PER_CYCLE = 1.7
+GRAD_PLANE_SPLIT_BYTES = 32.0  #: an unaligned vector of this size costs two loads
+GRAD_PLANE_TILE_CYCLES, GRAD_PLANE_CYCLES = 150.0, 60.0  #: summing the lanes of a tile, and a bias
+GRAD_PLANE_STAGE_FACTOR = 1.5
+GRAD_PHASE_CYCLES = 0.1  #: more for an element that is sorted into its stride phase
+GRAD_SCALAR_CYCLES = 4.0  #: one product of the solver without workspace
 
 # Dot products of 8- and 16-bit terms
 DELIVERY_CYCLES = 3.5  #: scaling, rounding and storing one vector of sums

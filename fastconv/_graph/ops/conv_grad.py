@@ -46,8 +46,8 @@ class BackwardData(NamedTuple):
 class BackwardWeights(NamedTuple):
     """A problem of the kind "weights". Its inputs are x and dy, and its outputs are dw and dbias.
 
-    The outputs are new, in C order, and of one type, which may be any. A solver writes all of both. If one that
-    is not `direct` leaves anything in dw that is not finite, the planner has a direct one compute both again.
+    The outputs are new, in C order, and of one type. A solver writes all of both. If one that is not `direct`
+    leaves anything in dw that is not finite, the planner has a direct one compute both again.
     """
 
     options: Options  #: of the forward pass
@@ -105,7 +105,7 @@ def bias_gradient(graph: Graph, op: BackwardWeights, dy: Value) -> Value:
 
 
 def _as_forward(options: Options, x: Value) -> Options:
-    """The adjoint of a transposed pass. Its padding puts back what was trimmed, and takes off what was added."""
+    """The adjoint of a transposed pass. Its padding, which may be negative, undoes trimming and adding."""
     window, geometry = options.window, options.geometry(x.shape)
     sizes, outputs = geometry.x.sizes, geometry.y.sizes
     pads = tuple(

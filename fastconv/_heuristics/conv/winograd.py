@@ -1,6 +1,6 @@
-"""Blocks for Winograd's solvers."""
+"""Blocks for Winograd's forward pass."""
 
-from math import isqrt, prod
+from math import prod
 from typing import NamedTuple
 
 from fastconv._core.machine import Machine
@@ -17,13 +17,7 @@ from fastconv._heuristics.conv.dense import (
     traffic_cycles,
 )
 from fastconv._heuristics.conv.tile_grid import Grid, cells_read, grid_of
-from fastconv._heuristics.conv_grad.partials import (
-    Band,
-    ShareTiling,
-    fit_band,
-    interleaved_window,
-    partials_for,
-)
+from fastconv._heuristics.conv_grad.partials import Band, interleaved_window
 from fastconv._heuristics.staging import move_cycles, odd_lines, stream_cycles, transpose_cycles
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
@@ -38,15 +32,15 @@ def least_terms(grid: Grid) -> float:
     return 0 if grid.points == 1 else 4 if grid.points > 16 else 2.5
 
 
-def _pitch(channels: int, parts: int, lanes: int, itemsize: int) -> int:
+def tile_pitch(channels: int, parts: int, lanes: int, itemsize: int) -> int:
     """Of a tile at one point. Each part is stored in whole vectors, from where the last one ends."""
     pitch = round_up((parts - 1) * channels + round_up(channels, lanes), lanes)
     return odd_lines(pitch, itemsize) if pitch * itemsize % 512 == 0 else pitch
 
 
-def _cell_pitch(channels: int, lanes: int, itemsize: int) -> int:
+def cell_pitch(channels: int, lanes: int, itemsize: int) -> int:
     """Of the staged input. A vector may run on into the next cells, or a vector past the last."""
-    return channels if channels < lanes else _pitch(channels, 1, lanes, itemsize)
+    return channels if channels < lanes else tile_pitch(channels, 1, lanes, itemsize)
 
 
 def _penalty(problem: ConvProblem) -> float:
@@ -110,8 +104,8 @@ class WinogradTiling(DenseTiling):
         )
         self.grid = grid = grid_of(problem, points)
         self.unit = (1, 1, 1, *grid.unit)
-        self.pitch = _pitch(self.inputs, grid.parts, self.lanes, self.itemsize)
-        self.cell_pitch = _cell_pitch(self.inputs, self.lanes, self.itemsize)
+        self.pitch = tile_pitch(self.inputs, grid.parts, self.lanes, self.itemsize)
+        self.cell_pitch = cell_pitch(self.inputs, self.lanes, self.itemsize)
         self.terms = self.inputs * grid.parts * problem.kernel[0]
         self.in_place = all(problem.x_order) and problem.mode == "zeros" and self.inputs >= self.lanes
         #: Between two points of the weights that a box transforms; 0 if they are transformed in advance.
@@ -216,104 +210,3 @@ class WinogradTiling(DenseTiling):
             row = box[HEIGHT] * box[WIDTH] if box[WIDTH] == self.extent[WIDTH] else box[WIDTH]
             total += prod(band) * channels * move_cycles(problem.y_order, True, channels, row, lanes)
         return groups * total * _penalty(problem)
-
-
-class GradientConfig(NamedTuple):
-    inputs: int  #: input channels of a task
-    outputs: int
-    band_kb: int  #: the cache that a band's points may fill
-    partials: int
-
-
-def gradient_config(problem: ConvProblem, points: int, machine: Machine) -> GradientConfig:
-    """The sums fill up to half of L2, and a band's points most of the rest."""
-    lanes, grid = machine.lanes(problem.itemsize), grid_of(problem, points)
-    budget = min(machine.l2, machine.workspace_limit) // 2
-    pairs = max(lanes * lanes, budget // (grid.points * grid.parts * problem.kernel[0] * problem.itemsize))
-    most = max(isqrt(pairs), pairs // problem.group_inputs)
-    outputs = even_block(problem.group_outputs, most, lanes)
-    inputs = even_block(problem.group_inputs, pairs // outputs, lanes)
-    partials = partials_for(problem, 1 / lanes / (grid.height.size * grid.width.size), machine, grid.growth)
-    return GradientConfig(inputs, outputs, budget * 7 // 8 >> 10, partials)
-
-
-class WinogradShares(ShareTiling):
-    def __init__(self, problem: ConvProblem, points: int, config: GradientConfig, machine: Machine) -> None:
-        self.grid = grid = grid_of(problem, points)
-        lanes = machine.lanes(problem.itemsize)
-        inputs, outputs = min(config.inputs, problem.group_inputs), min(config.outputs, problem.group_outputs)
-        self.vectors = best_panel(inputs * grid.parts, ceil_div(outputs, lanes), machine)
-        self.panel, self.pass_tiles = self.vectors * lanes, depth_for(self.vectors, machine)
-
-        def size_of(band: Band) -> int:
-            """Of its points; or of its staged input, where a wide stride makes that larger."""
-            tiles, input_tiles, cells = grid.counts(*band)
-            pitch = round_up(inputs * grid.parts, lanes)
-            transformed = grid.points * (input_tiles * pitch + tiles * self.panel)
-            return max(transformed, cells * inputs) * problem.itemsize
-
-        planes = min(problem.output[0], max(1, 2 * (problem.span(0) - 1)))
-        self.band_unit = (1, planes, *grid.unit)
-        band = fit_band(problem, config.partials, size_of, config.band_kb << 10, self.band_unit)
-        super().__init__(problem, machine, band, config.partials)
-        self.tiles, self.input_tiles, self.cells = grid.counts(*band)
-        self.unit, self.share = (1, 1, lanes, lanes, 1), (1, inputs, outputs)
-
-    def cells_read(self, problem: ConvProblem) -> Triple:
-        return cells_read(problem)
-
-    def steps(self, box: Box) -> tuple[int, int, int, int]:
-        """The pitch of x, and the steps between two points of x, of dy and of the sums."""
-        pitch = _pitch(box[2], self.grid.parts, self.lanes, self.itemsize)
-        sums = self.grid.parts * box[2] * round_up(box[3], self.lanes)
-        sizes = (self.input_tiles * pitch, self.tiles * self.panel, sums)
-        x_step, dy_step, sum_step = (odd_lines(size, self.itemsize) for size in sizes)
-        return pitch, x_step, dy_step, sum_step
-
-    def elements(self, box: Box) -> int:
-        sums = self.problem.kernel[0] * self.grid.points * self.steps(box)[3]
-        return box[1] * (round_up(box[3], self.lanes) + sums)
-
-    def layout(self, box: Box) -> Layout:
-        _, x_step, dy_step, _ = self.steps(box)
-        pitch = _cell_pitch(box[2], self.lanes, self.itemsize)
-        whole, outputs = self.grid.whole(self.band), round_up(box[3], self.lanes)
-        # Delivering and checking a block of taps takes over the same buffers.
-        planes = self.lanes * (round_up(self.cells, self.lanes) + 1)
-        staged = max(
-            self.cells * pitch + self.lanes, prod(whole) * self.panel, SAMPLE * self.lanes * self.taps
-        )
-        checked = (self.lanes * (2 * self.taps + 1) + 1) * outputs
-        tables = 2 * prod(self.band[:3]) + (outputs + 2 * self.lanes + 1) * self.taps + outputs // self.lanes
-        return lay_out(
-            interleaved_window(self.grid.staged_problem, self.grid.runs, whole, pitch),
-            max(staged, planes) * self.itemsize,
-            max(self.grid.points * x_step, checked) * self.itemsize,
-            max(self.grid.points * dy_step, SAMPLE * outputs, planes) * self.itemsize,
-            POINTER * tables,
-        )
-
-    def band_cycles(self, box: Box) -> float:
-        _, groups, inputs, outputs, _ = box
-        problem, lanes, points = self.problem, self.lanes, self.grid.points
-        vectors, passes = ceil_div(outputs, lanes), ceil_div(self.tiles, self.pass_tiles)
-        parts, panels = self.grid.parts, ceil_div(outputs, self.panel)
-        rows = parts * inputs
-        product = (
-            costs.WINOGRAD_GRADIENT_FACTOR
-            * self.tiles
-            * term_cycles(rows, vectors, self.vectors, self.machine)
-        )
-        product += passes * (rows * vectors * 2 * costs.SUM_CYCLES + costs.WINOGRAD_PRODUCT_CYCLES * panels)
-        total = points * (problem.kernel[0] * product + costs.WINOGRAD_POINT_CYCLES * self.tiles * vectors)
-        total += costs.WINOGRAD_BAND_CYCLES
-        total += (
-            parts
-            * self.input_tiles
-            * (points * costs.WINOGRAD_POINT_CYCLES * ceil_div(inputs, lanes) + costs.WINOGRAD_TILE_CYCLES)
-        )
-        total += self.tiles * panels * costs.WINOGRAD_TILE_CYCLES
-        row = 1 if problem.x_order.channels_inner else self.band.width
-        total += self.cells * inputs * move_cycles(problem.x_order, True, inputs, row, lanes)
-        each = move_cycles(problem.y_order, True, min(outputs, self.panel), row, lanes)
-        return groups * (total + self.pixels * outputs * each)

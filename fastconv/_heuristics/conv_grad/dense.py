@@ -1,20 +1,16 @@
 """Blocks for the weight gradient on the GEMM tile."""
 
-from functools import lru_cache
 from math import isqrt, prod
+from operator import le
 from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Box, Layout, lay_out
-from fastconv._heuristics.conv.dense import (
-    POINTER,
-    best_panel,
-    depth_for,
-    term_cycles,
-)
+from fastconv._heuristics.conv.dense import POINTER, best_panel, depth_for, term_cycles
 from fastconv._heuristics.conv_grad.partials import (
+    MOST_PARTIALS,
     Band,
     ShareTiling,
     fit_band,
@@ -65,13 +61,12 @@ def _input_columns(problem: ConvProblem) -> tuple[int, int]:
 def input_tile(problem: ConvProblem, machine: Machine) -> Tile:
     rows, sums = problem.group_outputs, machine.registers * 3 // 4
     vectors = ceil_div(_input_columns(problem)[0], machine.lanes(problem.itemsize))
+    is_thin = rows * 4 < sums
     return Tile(
-        True,
-        even_block(vectors, min(8, sums // rows)) if rows * 4 < sums else best_panel(rows, vectors, machine),
+        True, even_block(vectors, min(8, sums // rows)) if is_thin else best_panel(rows, vectors, machine)
     )
 
 
-@lru_cache(maxsize=2)
 def best_tile(problem: ConvProblem, machine: Machine) -> Tile:
     """Lanes along output channels, unless they are too few to fill them."""
     lanes, terms = machine.lanes(problem.itemsize), problem.group_inputs * problem.taps
@@ -80,10 +75,9 @@ def best_tile(problem: ConvProblem, machine: Machine) -> Tile:
     if problem.group_outputs % lanes == 0 and vectors > 1:
         return tile
     other, (columns, products) = input_tile(problem, machine), _input_columns(problem)
-    swapped = products * term_cycles(
-        problem.group_outputs, ceil_div(columns, lanes), other.vectors, machine, 1.3
-    )
-    return other if swapped * 1.15 < term_cycles(terms, vectors, tile.vectors, machine) else tile
+    load_cost, margin = costs.GRAD_INPUT_LOAD_FACTOR, costs.GRAD_INPUT_LANES_FACTOR
+    swapped = term_cycles(problem.group_outputs, ceil_div(columns, lanes), other.vectors, machine, load_cost)
+    return other if products * swapped * margin < term_cycles(terms, vectors, tile.vectors, machine) else tile
 
 
 def cache_share(problem: ConvProblem, machine: Machine) -> int:
@@ -91,7 +85,6 @@ def cache_share(problem: ConvProblem, machine: Machine) -> int:
     return min(machine.l2 // 4, machine.workspace_limit // 4) // problem.itemsize
 
 
-@lru_cache(maxsize=2)
 def channel_share(problem: ConvProblem, tile: Tile, machine: Machine) -> tuple[int, int]:
     """The inputs and outputs of a task: about as many of each, since both are staged anew for every task."""
     lanes = machine.lanes(problem.itemsize)
@@ -100,12 +93,10 @@ def channel_share(problem: ConvProblem, tile: Tile, machine: Machine) -> tuple[i
     most = max(round_up(isqrt(pairs), unit), pairs // problem.group_inputs)
     outputs = min(problem.group_outputs, even_block(problem.group_outputs, most, unit))
     most = max(1, pairs // round_up(outputs, lanes))
-    return min(
-        problem.group_inputs, even_block(problem.group_inputs, most, lanes if most >= lanes else 1)
-    ), outputs
+    inputs = even_block(problem.group_inputs, most, lanes if most >= lanes else 1)
+    return min(problem.group_inputs, inputs), outputs
 
 
-@lru_cache(maxsize=2)
 def band_for(problem: ConvProblem, inputs: int, outputs: int, partials: int, machine: Machine) -> Band:
     padded, reach = round_up(outputs, machine.lanes(problem.itemsize)), reach_of(problem)
 
@@ -115,12 +106,10 @@ def band_for(problem: ConvProblem, inputs: int, outputs: int, partials: int, mac
     return fit_band(problem, partials, size, cache_share(problem, machine))
 
 
-@lru_cache(maxsize=2)
 def dense_partials(problem: ConvProblem, machine: Machine) -> int:
     lanes = machine.lanes(problem.itemsize)
-    return partials_for(
-        problem, 0.5 / lanes, machine, round_up(problem.group_outputs, lanes) / problem.group_outputs
-    )
+    growth = round_up(problem.group_outputs, lanes) / problem.group_outputs
+    return partials_for(problem, 1 / costs.FMAS_PER_CYCLE / lanes, machine, growth)
 
 
 def default_strips(problem: ConvProblem, machine: Machine) -> StripConfig:
@@ -129,34 +118,19 @@ def default_strips(problem: ConvProblem, machine: Machine) -> StripConfig:
     inputs, outputs = channel_share(problem, tile, machine)
     band = band_for(problem, inputs, outputs, partials, machine)
     width = machine.lanes(problem.itemsize) * (1 if tile.input_lanes else tile.vectors)
-    rows = band.rows * band.planes
-    return StripConfig(
-        band.width,
-        0 if tile.input_lanes else width,
-        ceil_div(outputs, width),
-        inputs,
-        rows,
-        band.images,
-        partials,
-    )
+    tiles = 0 if tile.input_lanes else width, ceil_div(outputs, width)
+    return StripConfig(band.width, *tiles, inputs, band.rows * band.planes, band.images, partials)
 
 
-def strips_fault(problem: ConvProblem, config: StripConfig, machine: Machine) -> str | None:
-    """The validity rule of a strip config."""
+def is_valid(problem: ConvProblem, config: StripConfig, machine: Machine) -> bool:
+    """No tile lacks channels, no block exceeds the problem, and one of several images has them whole."""
     lanes, (images, planes, rows, width) = machine.lanes(problem.itemsize), whole_band(problem)
-    if config.tile_outputs % lanes or not 0 <= config.tile_outputs <= 4 * lanes:
-        return "a tile is 1 to 4 whole vectors wide"
-    if not 0 <= (config.tiles - 1) * (config.tile_outputs or lanes) < problem.group_outputs:
-        return "each tile of a task needs output channels"
     sizes = (config.read_width, config.inputs, config.rows, config.images, config.partials)
-    if not all(
-        1 <= a <= b
-        for a, b in zip(sizes, (width, problem.group_inputs, planes * rows, images, 16), strict=True)
-    ):
-        return "a block is larger than the problem"
-    if config.images > 1 and (config.rows < planes * rows or config.read_width < width):
-        return "a block of several images takes them whole"
-    return None
+    return (
+        (config.tiles - 1) * (config.tile_outputs or lanes) < problem.group_outputs
+        and all(map(le, sizes, (width, problem.group_inputs, planes * rows, images, MOST_PARTIALS)))
+        and (config.images == 1 or (config.rows, config.read_width) == (planes * rows, width))
+    )
 
 
 def default_tiles(problem: ConvProblem, machine: Machine) -> TileConfig:
@@ -206,9 +180,8 @@ class GemmShares(ShareTiling):
 
     def group_elements(self, inputs: int, outputs: int) -> int:
         biases = round_up(outputs, self.lanes)
-        return round_up(
-            biases + inputs * self.taps * (outputs if self.tile.input_lanes else biases), self.lanes
-        )
+        columns = outputs if self.tile.input_lanes else biases
+        return round_up(biases + inputs * self.taps * columns, self.lanes)
 
     def elements(self, box: Box) -> int:
         return box[1] * self.group_elements(box[2], box[3])
@@ -235,17 +208,15 @@ class GemmShares(ShareTiling):
         rows, vectors, products, load_cost = inputs * self.taps, ceil_div(outputs, lanes), 1, 1.0
         if self.tile.input_lanes:
             columns, products = _input_columns(problem)
-            rows, vectors, load_cost = outputs, ceil_div(columns * inputs // self.inputs, lanes), 1.3
+            rows, vectors = outputs, ceil_div(columns * inputs // self.inputs, lanes)
+            load_cost = costs.GRAD_INPUT_LOAD_FACTOR
         term = term_cycles(rows, vectors, self.tile.vectors, self.machine, load_cost)
         passes = ceil_div(self.pixels, self.pass_pixels)
-        sums = (
-            rows * vectors * (passes * 1.5 * costs.SUM_CYCLES + self.pixels / width * costs.TAP_CYCLES / 20)
-        )
-        total = products * (self.pixels * term + sums + 100 * passes) + 900 + 2 * inputs * self.taps
+        each = passes * costs.GRAD_SUM_FACTOR * costs.SUM_CYCLES + self.pixels / width * costs.TAP_CYCLES / 20
+        total = products * (self.pixels * term + rows * vectors * each + costs.GRAD_PASS_CYCLES * passes)
+        total += costs.GRAD_BAND_CYCLES + costs.GRAD_TABLE_CYCLES * inputs * self.taps
         row = 1 if problem.x_order.channels_inner and inputs < problem.in_channels else width
         total += self.cells * inputs * move_cycles(problem.x_order, self.interleaved, inputs, row, lanes)
         row = 1 if problem.y_order.channels_inner else width * self.band.rows
-        total += (
-            self.pixels * outputs * move_cycles(problem.y_order, True, min(outputs, self.panel), row, lanes)
-        )
-        return groups * total
+        each = move_cycles(problem.y_order, True, min(outputs, self.panel), row, lanes)
+        return groups * (total + self.pixels * outputs * each)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
+from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Box, Layout, lay_out
 from fastconv._heuristics.conv.dense import POINTER
 from fastconv._heuristics.conv.depthwise import rotates
@@ -19,11 +20,11 @@ from fastconv._heuristics.conv_grad.partials import (
 from fastconv._heuristics.staging import bare_window, move_cycles, odd_lines, reach_of, staged_cells
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
-#: `MAX_TAPS` of conv_grad/planar.pyx.
+#: About the most taps in a tile with lanes along the width.
 TILE_TAPS = 10
 #: The most cells of x that are fetched ahead for a pixel of dy.
 MOST_CELLS_AHEAD = 1024
-#: The most pixels that one lane sums in one chain, as in depthwise_weights.pyx.
+#: The most pixels that one lane sums in one chain.
 MOST_LANE_PIXELS = 1024
 
 
@@ -31,12 +32,6 @@ class ShareConfig(NamedTuple):
     channels: int  #: of a task: vectors of output channels, or groups when lanes run along the width
     band_kb: int  #: the cache that a band may fill
     partials: int
-
-
-def _tile_cycles(terms: int, load_cost: float) -> float:
-    """One vector of dy against all terms. The loads bound it."""
-    tiles = ceil_div(terms, TILE_TAPS)
-    return max(2.0 * tiles, (terms + tiles) * load_cost / 1.7)
 
 
 def _budget(config: ShareConfig, machine: Machine) -> int:
@@ -77,6 +72,8 @@ def plane_config(problem: ConvProblem, machine: Machine) -> ShareConfig:
 
 class VectorShares(ShareTiling):
     """Lanes along channels. A box's outputs count in all groups."""
+
+    lane_pixels = MOST_LANE_PIXELS
 
     def __init__(self, problem: ConvProblem, config: ShareConfig, machine: Machine) -> None:
         inputs, lanes = problem.group_inputs, machine.lanes(problem.itemsize)
@@ -124,9 +121,10 @@ class VectorShares(ShareTiling):
     def band_cycles(self, box: Box) -> float:
         problem, lanes, band, channels = self.problem, self.lanes, self.band, box[3]
         terms, vectors = self.inputs * self.taps, ceil_div(channels, lanes)
-        tiles = self.tiles
-        line = band.width * (0.5 * terms + 2.5 * tiles) + 25 * tiles * min(band.width, self.output_gap)
-        total = vectors * (self.pixels / band.width * line + 3 * terms + 60 * tiles) + 300
+        line = band.width * (costs.GRAD_ROLL_TERM_CYCLES * terms + costs.GRAD_ROLL_PIXEL_CYCLES * self.tiles)
+        line += costs.GRAD_ROLL_LINE_CYCLES * self.tiles * min(band.width, self.output_gap)
+        ends = costs.GRAD_ROLL_SUM_CYCLES * terms + costs.GRAD_ROLL_TILE_CYCLES * self.tiles
+        total = vectors * (self.pixels / band.width * line + ends) + costs.GRAD_ROLL_BAND_CYCLES
         if self.in_place:
             return total
         if self.spreads:
@@ -135,7 +133,8 @@ class VectorShares(ShareTiling):
         row = 1 if problem.x_order.channels_inner else band.width
         total += self.cells * inputs * move_cycles(problem.x_order, True, inputs, row, lanes)
         row = 1 if problem.y_order.channels_inner else band.width * band.rows
-        return total + self.pixels * channels * move_cycles(problem.y_order, True, channels, row, lanes) + 600
+        each = move_cycles(problem.y_order, True, channels, row, lanes)
+        return total + self.pixels * channels * each + costs.GRAD_ROLL_STAGE_CYCLES
 
 
 class PlaneShares(ShareTiling):
@@ -154,10 +153,8 @@ class PlaneShares(ShareTiling):
         super().__init__(problem, machine, band, config.partials)
         self.runs = reach.planar(band[1:])
         self.cells = staged_cells(self.runs, *band)
-        self.unit, self.share = (
-            (1, 1, self.inputs, self.outputs, 1),
-            (config.channels, self.inputs, self.outputs),
-        )
+        self.unit = (1, 1, self.inputs, self.outputs, 1)
+        self.share = (config.channels, self.inputs, self.outputs)
 
     def elements(self, box: Box) -> int:
         return box[1] * self.outputs * (1 + self.inputs * self.taps)
@@ -174,10 +171,16 @@ class PlaneShares(ShareTiling):
         problem, lanes, width = self.problem, self.lanes, self.band.width
         terms, inputs, outputs = self.inputs * self.taps, box[1] * self.inputs, box[1] * self.outputs
         vectors = self.pixels // width * (ceil_div(width, lanes) + 1)
-        load_cost = 1 + self.machine.vector_bytes / 32
-        total = outputs * (vectors * _tile_cycles(terms, load_cost) + ceil_div(terms, TILE_TAPS) * 150 + 60)
+        tiles, load_cost = (
+            ceil_div(terms, TILE_TAPS),
+            1 + self.machine.vector_bytes / costs.GRAD_PLANE_SPLIT_BYTES,
+        )
+        loads = (terms + tiles) * load_cost / costs.GRAD_PLANE_LOADS_PER_CYCLE
+        ends = tiles * costs.GRAD_PLANE_TILE_CYCLES + costs.GRAD_PLANE_CYCLES
+        total = outputs * (vectors * max(costs.GRAD_PLANE_CHAIN_CYCLES * tiles, loads) + ends)
         each = move_cycles(problem.x_order, False, inputs, width, lanes)
-        if problem.stride[2] > 1:
-            each = max(each + 0.1, 0 if problem.stride[2] == 2 and width >= lanes else 1.2)
-        total += inputs * self.cells * each * 1.5 + 900
+        if (stride := problem.stride[2]) > 1:
+            least = 0 if stride == 2 and width >= lanes else costs.PHASE_SCALAR_CYCLES
+            each = max(each + costs.GRAD_PHASE_CYCLES, least)
+        total += inputs * self.cells * each * costs.GRAD_PLANE_STAGE_FACTOR + costs.GRAD_BAND_CYCLES
         return total + outputs * self.pixels * move_cycles(problem.y_order, False, outputs, width, lanes)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from fastconv._core.machine import NO_LIMIT, Machine
 from fastconv._core.problem import ConvProblem, Order
 from fastconv._heuristics.long_sums import SPARE_ADDITIONS
-from fastconv._heuristics.threads import even_block
+from fastconv._heuristics.threads import CACHE_LINE, even_block, useful_threads
 
 
 class PaddedBands(NamedTuple):
@@ -21,16 +21,18 @@ class PaddedBands(NamedTuple):
     machine: Machine  #: with the workspace that the buffer leaves
     buffer_bytes: int
 
+    def workers(self, machine: Machine) -> int:
+        """For folding: a task takes one image, and about a cycle for each of its cache lines."""
+        return min(self.problem.batch, useful_threads(self.buffer_bytes / CACHE_LINE, machine))
+
 
 def padded_problem(problem: ConvProblem, sparse: list[bool]) -> ConvProblem:
     """The pass with zero padding that computes the whole padded dx."""
-    axes = zip(problem.padded_output(), problem.stride, problem.dilation, strict=True)
-    packed = [
-        (size * taps, taps if size > 1 else 1, 1)
-        for size, taps in zip(problem.size, problem.kernel, strict=True)
-    ]
-    columns: Any = zip(*(packed[i] if sparse[i] else own for i, own in enumerate(axes)), strict=True)
-    output, stride, dilation = columns
+    axes: list[Any] = list(zip(problem.padded_output(), problem.stride, problem.dilation, strict=True))
+    for i, (size, taps) in enumerate(zip(problem.size, problem.kernel, strict=True)):
+        if sparse[i]:
+            axes[i] = size * taps, taps if size > 1 else 1, 1
+    output, stride, dilation = zip(*axes, strict=True)
     return problem._replace(output=output, stride=stride, dilation=dilation, pad=(0, 0, 0), mode="zeros")
 
 
@@ -53,7 +55,6 @@ def padded_bands(problem: ConvProblem, machine: Machine) -> PaddedBands:
         y_order=Order(problem.y_order.channels_inner, dtype == problem.dtype),
     )
     size = band.batch * prod(cells) * problem.out_channels * itemsize
-    left = machine._replace(workspace_limit=max(0, machine.workspace_limit - size))
-    return PaddedBands(
-        band, sparse, axis, dtype, left if machine.workspace_limit != NO_LIMIT else machine, size
-    )
+    if machine.workspace_limit != NO_LIMIT:
+        machine = machine._replace(workspace_limit=max(0, machine.workspace_limit - size))
+    return PaddedBands(band, sparse, axis, dtype, machine, size)

@@ -8,14 +8,13 @@ from typing import NamedTuple
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._core.sizes import lesser
+from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Box, Partition, Tiling
 from fastconv._heuristics.partition import ENOUGH_ROUNDS
 from fastconv._heuristics.staging import Runs, Window, reach_of, window_of
 from fastconv._heuristics.threads import CACHE_LINE, ceil_div, even_block, round_up
 
 MOST_PARTIALS = 16
-#: Zeroing, storing and adding up one element of one partial.
-PARTIAL_CYCLES = 0.4
 #: A kernel adds to a partial about once for this many pixels, at most.
 PASS_PIXELS = 64
 #: The additions to a partial beyond which its bands are summed in runs.
@@ -46,7 +45,9 @@ def partials_for(problem: ConvProblem, pixel_cycles: float, machine: Machine, gr
     """
     work = problem.batch * prod(problem.output) * pixel_cycles
     size = (problem.weight_count * growth + 1024) * problem.itemsize
-    most = min(MOST_PARTIALS, work * 0.02 / PARTIAL_CYCLES, min(machine.workspace_limit / 3, 64 << 20) / size)
+    most = min(
+        MOST_PARTIALS, work * 0.02 / costs.PARTIAL_CYCLES, min(machine.workspace_limit / 3, 64 << 20) / size
+    )
     return 1 << max(1, int(min(most, problem.flops / 200_000))).bit_length() - 1
 
 
@@ -143,9 +144,8 @@ class ShareTiling(Tiling):
         return self.layout(box).scratch_bytes + self.elements(box) * self.itemsize
 
     def cycles(self, box: Box) -> float:
-        return self.mean_bands * self.band_cycles(box) + self.elements(box) * (
-            PARTIAL_CYCLES + 0.6 / self.partials
-        )
+        each = costs.PARTIAL_CYCLES + costs.GRAD_DELIVER_CYCLES / self.partials
+        return self.mean_bands * self.band_cycles(box) + self.elements(box) * each
 
     def first_cut(self) -> Partition:
         return self.cut((self.partials, *map(ceil_div, self.extent[1:4], self.share), 1))

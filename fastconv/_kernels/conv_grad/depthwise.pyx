@@ -21,7 +21,6 @@ cdef real ZERO = 0
 
 cdef enum:
     MOST_TAPS = 7  # in a row of a tile
-    MOST_LANE_PIXELS = 1024  # in one chain of additions. No band is wider.
 
 cdef struct VectorParams:
     Groups groups
@@ -30,6 +29,7 @@ cdef struct VectorParams:
     # Along the width, taps this far apart meet the same cells of x from outputs that far apart.
     Py_ssize_t tap_gap, output_gap
     Py_ssize_t ahead_step              # bytes of the next band to fetch, twice for each pixel of each tile
+    Py_ssize_t lane_pixels             # the most in one chain of additions. No band is wider.
     Py_ssize_t staged, spread, panels  # byte offsets in scratch
 
 cdef struct Band:
@@ -43,7 +43,7 @@ cdef struct Band:
     Py_ssize_t tap_gap, output_gap
     const lane_index* lanes  # unless NULL, the lanes of dy are permuted so
     Ahead* ahead
-    Py_ssize_t ahead_step
+    Py_ssize_t ahead_step, lane_pixels
 
 cdef struct Tile:
     # Up to three kernel rows, with a run of taps in each.
@@ -159,7 +159,7 @@ cdef inline void add_tile(int rows, int taps, const Band* band, const Tile* tile
                              band.dy + n * band.dy_step[BATCH] + d * band.dy_step[DEPTH] + h * band.dy_step[HEIGHT]
                              + first * band.dy_step[WIDTH], left, sums)
                 pixels += band.count[WIDTH]
-                if pixels + band.count[WIDTH] > MOST_LANE_PIXELS:
+                if pixels + band.count[WIDTH] > band.lane_pixels:
                     empty_tile(rows, taps, band, tile, sums)
                     pixels = 0
     empty_tile(rows, taps, band, tile, sums)
@@ -250,7 +250,7 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* outputs, real
     spread = channels_last(<real*>(scratch + job.spread), region.count, turns * LANES)
     band.window = window_over(&p.window, &spread if job.spreads else &x)
     band.tap_gap, band.output_gap = job.tap_gap, job.output_gap
-    band.ahead, band.ahead_step = next_band, job.ahead_step
+    band.ahead, band.ahead_step, band.lane_pixels = next_band, job.ahead_step, job.lane_pixels
     band.lanes = &lanes[0] if turns > 1 and not job.spreads else NULL
     for i in range(5):
         band.count[i], band.dy_step[i] = box.count[i], elements(&dy, i)

@@ -16,6 +16,7 @@ from fastconv._kernels.simd cimport (
     load, load_some, nearest, odd_blocks, real, select, splat, store, vec, zip_high, zip_low,
 )
 from fastconv._kernels.winograd.audit cimport Audit, Block
+from fastconv._kernels.winograd.sampling cimport SAMPLE
 from fastconv._kernels.winograd.table cimport winograd_in
 from fastconv._kernels.winograd.tile_grid cimport count_points
 
@@ -31,7 +32,6 @@ cdef extern from * nogil:
 
 cdef enum:
     SINGLE_COST = 4  # of a tap that is summed by itself, over one on the GEMM tile
-    SAMPLE = 8  # neighbouring pixels that are taken at a time. `SAMPLE` of the heuristics mirrors it.
 
 cdef struct Doubts:
     Py_ssize_t taps, vectors

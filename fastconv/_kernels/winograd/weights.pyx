@@ -89,7 +89,8 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* s
     for group in range(share.group, share.group + share.groups):
         x.region.start[CHANNEL], x.region.count[CHANNEL] = group * p.in_channels + share.input, share.inputs
         open_input(&x, primitives.stage, &p.x, &p.window, <real*>(scratch + job.staged))
-        transform_input(winograd.to_points, job.lines, &x, band, <real*>(scratch + job.x_points), job.x_pitch, job.x_point_step)
+        transform_input(winograd.to_points, job.lines, &x, band, <real*>(scratch + job.x_points), job.x_pitch,
+                        job.x_point_step)
         for i in range(ceil_div(share.outputs, job.panel)):
             channel = i * job.panel
             product.columns = min(job.panel, biases - channel)
@@ -101,7 +102,8 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* s
                     product.a = (<real*>(scratch + job.x_points) + point * job.x_point_step
                                  + tap * p.window.axis[0].dilation * plane * job.x_pitch)
                     product.c = sums + biases + (tap * points + point) * job.sum_step + channel
-                    multiply_in_passes(primitives.gemm, &product, max(1, job.pass_tiles // product.depth), job.pass_tiles)
+                    multiply_in_passes(primitives.gemm, &product, max(1, job.pass_tiles // product.depth),
+                                       job.pass_tiles)
         sums += job.group_elements
 
 

@@ -35,17 +35,13 @@ class Strips(GemmWeights[StripConfig]):
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[StripConfig]:
         yield (default := blocks.default_strips(problem, machine))
         widths = [vectors * machine.lanes(problem.itemsize) for vectors in (4, 3, 2, 1, 0)]
-        for config in neighbours(default, tile_outputs=widths):
-            if blocks.strips_fault(problem, config, machine) is None:
-                yield config
+        others = neighbours(default, tile_outputs=widths)
+        yield from (config for config in others if blocks.is_valid(problem, config, machine))
 
     def tiling(self, problem: ConvProblem, config: StripConfig, machine: Machine) -> GemmShares:
         lanes, height = machine.lanes(problem.itemsize), problem.output[1]
-        tile = (
-            Tile(False, config.tile_outputs // lanes)
-            if config.tile_outputs
-            else blocks.input_tile(problem, machine)
-        )
+        vectors = config.tile_outputs // lanes
+        tile = Tile(False, vectors) if vectors else blocks.input_tile(problem, machine)
         band = Band(config.images, max(1, config.rows // height), min(config.rows, height), config.read_width)
         outputs = min(problem.group_outputs, config.tiles * (config.tile_outputs or lanes))
         return GemmShares(problem, machine, tile, (config.inputs, outputs), band, config.partials)
@@ -57,16 +53,13 @@ class Tiles(GemmWeights[TileConfig]):
     name = "tiles"
 
     def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
-        return (
-            None if problem.stride == (1, 1, 1) else f"needs stride 1, got {problem.spatial(problem.stride)}"
-        )
+        stride = problem.spatial(problem.stride)
+        return None if problem.stride == (1, 1, 1) else f"needs stride 1, got {stride}"
 
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[TileConfig]:
         yield (default := blocks.default_tiles(problem, machine))
         most = (problem.group_inputs, problem.group_outputs, *whole_band(problem), MOST_PARTIALS)
-        for config in neighbours(default):
-            if all(map(int.__le__, config, most)):
-                yield config
+        yield from (config for config in neighbours(default) if all(map(int.__le__, config, most)))
 
     def tiling(self, problem: ConvProblem, config: TileConfig, machine: Machine) -> GemmShares:
         tile, band = blocks.best_tile(problem, machine), Band(*config[2:6])

@@ -5,14 +5,8 @@ from collections.abc import Iterator
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._heuristics.boxes import Box
-from fastconv._heuristics.conv_grad.depthwise import (
-    PlaneShares,
-    ShareConfig,
-    VectorShares,
-    least_staged_bytes,
-    plane_config,
-    vector_config,
-)
+from fastconv._heuristics.conv_grad import depthwise
+from fastconv._heuristics.conv_grad.depthwise import PlaneShares, ShareConfig, VectorShares
 from fastconv._heuristics.conv_grad.partials import MOST_PARTIALS
 from fastconv._solvers.conv.depthwise import small_group_fault
 from fastconv._solvers.conv_grad.partials import PartialSolver
@@ -39,26 +33,20 @@ class DepthwiseChannelsWeights(PartialSolver[ShareConfig, VectorShares]):
     def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
         if fault := small_group_fault(problem, machine):
             return fault
-        if least_staged_bytes(problem, machine) > 8 * machine.l2 + problem.taps * 1024:
+        if depthwise.least_staged_bytes(problem, machine) > 8 * machine.l2 + problem.taps * 1024:
             return "would stage too much with so wide a dilation"
         return None
 
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[ShareConfig]:
-        return _around(vector_config(problem, machine))
+        return _around(depthwise.vector_config(problem, machine))
 
     def tiling(self, problem: ConvProblem, config: ShareConfig, machine: Machine) -> VectorShares:
         return VectorShares(problem, config, machine)
 
     def job(self, tiling: VectorShares, box: Box) -> dict[str, object]:
-        channels = tiling.problem.out_channels
-        return {
-            "groups": {"in_channels": tiling.inputs, "out_channels": tiling.outputs, "channels": channels},
-            "in_place": tiling.in_place,
-            "spreads": tiling.spreads,
-            "ahead_step": tiling.ahead_step,
-            "tap_gap": tiling.tap_gap,
-            "output_gap": tiling.output_gap,
-        }
+        groups = {"in_channels": tiling.inputs, "out_channels": tiling.outputs, "channels": tiling.extent[3]}
+        fields = ("in_place", "spreads", "ahead_step", "tap_gap", "output_gap", "lane_pixels")
+        return {"groups": groups} | {name: getattr(tiling, name) for name in fields}
 
 
 class DepthwiseWidthWeights(PartialSolver[ShareConfig, PlaneShares]):
@@ -73,7 +61,7 @@ class DepthwiseWidthWeights(PartialSolver[ShareConfig, PlaneShares]):
         return None
 
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[ShareConfig]:
-        return _around(plane_config(problem, machine))
+        return _around(depthwise.plane_config(problem, machine))
 
     def tiling(self, problem: ConvProblem, config: ShareConfig, machine: Machine) -> PlaneShares:
         return PlaneShares(problem, config, machine)

@@ -28,7 +28,7 @@ class NoWorkspaceWeights(Solver[ConvProblem, tuple[()], None]):
 
     def cost(self, problem: ConvProblem, config: tuple[()], machine: Machine) -> float:
         rows, width = problem.batch * prod(problem.output[:2]), problem.output[2]
-        return _tasks(problem) * rows * (2 * row_cycles(width) + costs.GRAD_SCALAR_TERM * width)
+        return _tasks(problem) * rows * (2 * row_cycles(width) + costs.GRAD_SCALAR_CYCLES * width)
 
     def schedule(self, problem: ConvProblem, config: tuple[()], machine: Machine) -> Schedule[None]:
         workers = min(_tasks(problem), useful_threads(self.cost(problem, config, machine), machine))

@@ -1,6 +1,6 @@
 """The input gradient under padding that repeats the input: each border cell is added to its source."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
 from typing import Any, Generic, TypeVar
@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from fastconv._core.machine import Machine, with_threads
-from fastconv._core.problem import AXES, BATCH, CHANNEL, DEPTH, HEIGHT, PADDING_MODES, WIDTH, ConvProblem
+from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, PADDING_MODES, WIDTH, ConvProblem, Triple
 from fastconv._core.sizes import fixed
 from fastconv._graph.graph import Node
 from fastconv._graph.values import TensorSpec, Value
@@ -23,6 +23,9 @@ from fastconv._solvers.protocol import Planned, Solver
 C = TypeVar("C")
 B = TypeVar("B")
 SomeSolver = Solver[ConvProblem, Any, Any]
+#: Adds the steps of a pass with zero padding, from a dy to some cells of the buffer.
+Compute = Callable[[ConvProblem, Value, Value], None]
+_ANY_BAND = Transposed(DenseChannels())
 
 
 def _band(problem: ConvProblem, machine: Machine) -> ConvProblem:
@@ -67,21 +70,15 @@ class PadGradient(Solver[ConvProblem, C, B], Generic[C, B]):
         def planned(part: ConvProblem) -> tuple[SomeSolver, Planned[ConvProblem, Any, Any]]:
             if part == bands.problem:
                 return self.solver, Planned(part, plan.config, schedule, bands.machine)
-            solver: SomeSolver = (
-                Transposed(DenseChannels()) if self.solver.why_not(part, bands.machine) else self.solver
-            )
-            config, team = (
-                next(solver.configs(part, bands.machine)),
-                with_threads(bands.machine, schedule.workers),
-            )
+            team = with_threads(bands.machine, schedule.workers)
+            solver: SomeSolver = _ANY_BAND if self.solver.why_not(part, bands.machine) else self.solver
+            config = next(solver.configs(part, bands.machine))
             return solver, Planned(part, config, solver.schedule(part, config, team), bands.machine)
 
         def compute(part: ConvProblem, dy: Value, cells: Value) -> None:
             solver, own = planned(bands.problem if bands.axis is None else part)
-            twin = node._replace(
-                inputs=(dy, *node.inputs[1:]), outputs=(cells,), problem=part, axes=bytes(range(AXES))
-            )
-            solver.lower(twin, own, program)
+            twin = node._replace(inputs=(dy, *node.inputs[1:]), outputs=(cells,), axes=bytes(range(5)))
+            solver.lower(twin._replace(problem=part), own, program)
 
         # The steps of an image that is cut into rows follow its size.
         problem = conv_of(node) if bands.axis is None else fixed(conv_of(node))
@@ -91,70 +88,64 @@ class PadGradient(Solver[ConvProblem, C, B], Generic[C, B]):
             for first, end in pairwise(problem.batch * i // blocks for i in range(blocks + 1)):
                 if end > first:
                     own = [value.sliced(BATCH, first, end - first) for value in (dy, dx)]
-                    _lower_images(program, problem, bands, compute, schedule.workers, *own)
+                    _lower_images(program, problem, bands, compute, *own)
+
+
+def _but(values: Sequence[int], axis: int, value: int) -> Triple:
+    depth, height, width = (value if i == axis else own for i, own in enumerate(values))
+    return depth, height, width
 
 
 def _lower_images(
-    program: Builder,
-    problem: ConvProblem,
-    bands: PaddedBands,
-    compute: Callable[[ConvProblem, Value, Value], None],
-    workers: int,
-    dy: Value,
-    dx: Value,
+    program: Builder, problem: ConvProblem, bands: PaddedBands, compute: Compute, dy: Value, dx: Value
 ) -> None:
     """Along a sparse axis the buffer has dx's own cells, and then the computed ones. Others are as padded."""
-    images, axis = dx.shape[BATCH], bands.axis or 0
+    images, axis, mode = dx.shape[BATCH], bands.axis or 0, PADDING_MODES.index(problem.mode)
     whole = padded_problem(problem, bands.sparse)._replace(batch=images, y_order=bands.problem.y_order)
     before, size = problem.pad[axis], problem.output[axis]
     rows = size if bands.axis is None else min(size, bands.problem.output[axis])
-    cells = [whole.output[i] + bands.sparse[i] * problem.output[i] for i in range(3)]
-    cells[axis] += rows - size
+    starts = [own * is_sparse for own, is_sparse in zip(problem.output, bands.sparse, strict=True)]
+    cells = [start + count for start, count in zip(starts, whole.output, strict=True)]
+    shape = (images, problem.out_channels, *_but(cells, axis, cells[axis] - (size - rows)))
     order = (BATCH, DEPTH, HEIGHT, WIDTH, CHANNEL) if whole.y_order.channels_inner else None
-    buffer = Value.new(TensorSpec.dense((images, problem.out_channels, *cells), np.dtype(bands.dtype), order))
+    buffer = computed = Value.new(TensorSpec.dense(shape, np.dtype(bands.dtype), order))
+    module, workers = program.module("conv_grad/padding", bands.dtype), bands.workers(program.machine)
 
     def compute_rows(first: int, count: int, at: int) -> None:
         if count:
-            output, pad = list(whole.output), [0, 0, 0]
-            output[axis], pad[axis] = count, first
-            part = whole._replace(output=(output[0], output[1], output[2]), pad=(pad[0], pad[1], pad[2]))
+            part = whole._replace(output=_but(whole.output, axis, count), pad=_but(whole.pad, axis, first))
             compute(part, dy, buffer.sliced(DEPTH + axis, at, count))
 
     def fold(value: Value, i: int, first: int, held: int) -> Value:
         """The `held` cells of dx from `first` along one axis, with all that repeats them added."""
-        pad, own = problem.pad[i], problem.output[i]
-        borders = [
-            (0, pad, -pad, 1, 1, 1),
-            (pad + rows if i == axis else pad + own, whole.output[i] - pad - own, own, 1, 1, 1),
-        ]
+        pad, own, count = problem.pad[i], problem.output[i], whole.output[i]
+        tail = pad + (rows if i == axis else own)
+        borders = [(0, pad, -pad, 1, 1, 1), (tail, count - pad - own, own, 1, 1, 1)]
         if bands.sparse[i]:
-            borders = [
-                (own, whole.output[i], -pad, problem.kernel[i], problem.stride[i], problem.dilation[i])
-            ]
+            borders = [(own, count, -pad, problem.kernel[i], problem.stride[i], problem.dilation[i])]
         target = value.sliced(DEPTH + i, 0 if bands.sparse[i] else pad, held)
         for start, count, *places in borders:
             if count:
-                border, mode = value.sliced(DEPTH + i, start, count), PADDING_MODES.index(problem.mode)
-                module = program.module("conv_grad/padding", bands.dtype)
+                border = value.sliced(DEPTH + i, start, count)
                 kernel = module.kernel(DEPTH + i, mode, border.shape, own, first, held, *places)
-                program.step(kernel, [target, border], images, workers=min(workers, bands.problem.batch))
+                program.step(kernel, [target, border], images, workers=workers)
         return target
 
-    if bands.axis is None:
-        computed = buffer
-        for i in np.flatnonzero(bands.sparse).tolist():
-            computed = computed.sliced(DEPTH + i, problem.output[i], whole.output[i])
-        if computed is not buffer:
-            sweep(program, Value.number(0), buffer, bands.dtype)
-        compute(whole, dy, computed)
-    else:
-        compute_rows(0, before, 0)
-        compute_rows(before + size, whole.output[axis] - before - size, before + rows)
-    for first in [0] if bands.axis is None else range(0, size, rows):
-        held = rows if bands.axis is None else min(rows, size - first)
-        if bands.axis is not None:
-            compute_rows(before + first, held, before)
+    def store(first: int, held: int) -> None:
         value = fold(buffer, axis, first, held)
         for i in sorted({0, 1, 2} - {axis}):
             value = fold(value, i, 0, problem.output[i])
         sweep(program, value, dx.sliced(DEPTH + axis, first, held), bands.dtype)
+
+    if bands.axis is None:
+        if any(bands.sparse):
+            sweep(program, Value.number(0), buffer, bands.dtype)
+        for i in range(3):
+            computed = computed.sliced(DEPTH + i, starts[i], whole.output[i])
+        compute(whole, dy, computed)
+        return store(0, size)
+    compute_rows(0, before, 0)
+    compute_rows(before + size, whole.output[axis] - before - size, before + rows)
+    for first in range(0, size, rows):
+        compute_rows(before + first, held := min(rows, size - first), before)
+        store(first, held)

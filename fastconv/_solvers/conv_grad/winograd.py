@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._heuristics.boxes import Box
-from fastconv._heuristics.conv import winograd
-from fastconv._heuristics.conv.winograd import GradientConfig, WinogradShares
 from fastconv._heuristics.conv_grad.partials import MOST_PARTIALS
+from fastconv._heuristics.conv_grad.winograd import GradientConfig, WinogradShares, gradient_config
+from fastconv._kernels.winograd.sampling import SAMPLE
 from fastconv._solvers.conv.winograd import lines_of, why_idle, why_not_transform
 from fastconv._solvers.conv_grad.partials import PartialSolver
 from fastconv._solvers.neighbours import neighbours
@@ -25,14 +25,12 @@ class WinogradWeights(PartialSolver[GradientConfig, WinogradShares]):
         return why_idle(problem) or why_not_transform(problem, self.points)
 
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[GradientConfig]:
-        yield (default := winograd.gradient_config(problem, self.points, machine))
+        yield (default := gradient_config(problem, self.points, machine))
         most = (2 * problem.group_inputs - 1, 2 * problem.group_outputs - 1, machine.l2 >> 9, MOST_PARTIALS)
-        for config in neighbours(default):
-            if all(map(int.__le__, config, most)):
-                yield config
+        yield from (config for config in neighbours(default) if all(map(int.__le__, config, most)))
 
     def tiling(self, problem: ConvProblem, config: GradientConfig, machine: Machine) -> WinogradShares:
-        return WinogradShares(problem, self.points, config, machine)
+        return WinogradShares(problem, self.points, config, machine, SAMPLE)
 
     def job(self, tiling: WinogradShares, box: Box) -> dict[str, object]:
         return {

@@ -1,0 +1,1 @@
+"""Gives Python the constant of sampling.pxd, by which it sizes scratch."""
