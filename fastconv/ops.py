@@ -25,7 +25,7 @@ from fastconv._api.elementwise import Differentiable, Elementwise, Quantize
 from fastconv._api.inputs import as_array, as_real_operand
 from fastconv._api.post import Instructions, PostOp, as_ops, instruction
 from fastconv._api.vjp import vjp
-from fastconv._core.dtypes import Array
+from fastconv._core.dtypes import KNOWN, Array
 from fastconv._core.quantized import Quantized
 
 _F = TypeVar("_F", bound=Callable[..., Elementwise])
@@ -95,7 +95,7 @@ def _with_quantized(name: str, code: str, a: Quantized, alpha: float) -> Instruc
     """A sum reads the integers where they are. Other ops get a copy of the real values."""
     if code != "ADD" or a.axis is not None:
         return (instruction(name, code, alpha, _operand("a", a.dequantize())),)
-    step = instruction(name, code, alpha * a.scale, a.values)
+    step = instruction(name, code, alpha * a.scale, _operand("a", a.values))
     return (step, instruction(name, code, alpha * a.scale, float(-a.zero_point))) if a.zero_point else (step,)
 
 
@@ -273,7 +273,7 @@ def add(a: ArrayLike | Quantized, scale: float = 1.0) -> Elementwise:
     factor = 1.0 if type(scale) is float and scale == 1.0 else _number("scale", scale)
     if isinstance(a, Quantized):
         return Elementwise("add", (a, factor), _with_quantized("add", "ADD", a, factor))
-    operand = _operand("a", a)
+    operand = a if type(a) is np.ndarray and a.dtype in KNOWN else _operand("a", a)
     return Elementwise("add", (operand, factor), (instruction("add", "ADD", factor, operand),))
 
 

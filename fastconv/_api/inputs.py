@@ -62,7 +62,7 @@ def _converted(name: str, value: Any) -> Array:
     return np.asarray(array)
 
 
-def as_out(out: Any) -> Array | None:
+def as_out(out: Any) -> Any:
     """An ``out`` argument. Its shape and strides are checked with those of the result."""
     if out is None or (type(out) is np.ndarray and KNOWN.get(out.dtype, "bool") != "bool"):
         return out
@@ -90,11 +90,13 @@ def as_operand(name: str, value: Any) -> Any:
         return value
     if not isinstance(value, Quantized):
         return as_real_operand(name, value)
-    values, axis = value._values, value._axis
+    values, axis, has_zero_point = value._values, value._axis, True
     if type(values) is not np.ndarray:
-        values = as_real_operand(name, values)
+        values, has_zero_point = as_real_operand(name, values), axis is not None or bool(value._zero_point)
     zero_point = float(value._zero_point) if axis is None else value._zero_point
-    return tuple.__new__(QuantizedOperand, (values, value._scale, zero_point, axis, False, None))
+    return tuple.__new__(
+        QuantizedOperand, (values, value._scale, zero_point, axis, False, None, has_zero_point)
+    )
 
 
 def as_weights(w: Any, keywords: dict[str, Any]) -> Any:
@@ -108,4 +110,4 @@ def as_weights(w: Any, keywords: dict[str, Any]) -> Any:
     if w.size > SAFE_TERMS * min(w.shape[:2], default=1):
         own = {name: value for name, value in keywords.items() if name not in ("dtype", "method", "workers")}
         largest = measured_sum(w, Options.of(w.shape, **own))
-    return QuantizedOperand(*operand[:4], w._is_centred(), largest)
+    return operand._replace(is_centred=w._is_centred(), largest_sum=largest)

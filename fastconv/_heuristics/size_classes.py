@@ -5,6 +5,7 @@ do not depend on earlier calls. Every other member has boxes that are no larger,
 """
 
 from fastconv._core.problem import ConvProblem, IntegerProblem, Triple
+from fastconv._core.rnn import RnnProblem
 from fastconv._core.sizes import fixed, interval_of
 from fastconv._heuristics.threads import ceil_div
 
@@ -36,13 +37,13 @@ def _triple(values: list[int]) -> Triple:
 
 
 def nominal_forward(problem: ConvProblem) -> ConvProblem:
-    """It has at least the outputs and reads at least the cells of every member, and padding only if they do."""
+    """It has at least the outputs and reads at least the cells of every member, and padding on the same axes."""
     sizes, outputs, pads = [], [], []
     for axis, stride in enumerate(fixed(problem.stride)):
         before = problem.pad[axis]
         after = problem.span(axis, problem.output[axis]) - before - problem.size[axis]
         if stride > 1:  # the padding follows the size modulo the stride
-            before, after = _least_like(before), _least_like(after) if after > 0 else 0
+            before, after = _least_like(before), _least_like(after) if before == 0 and after > 0 else 0
         outputs.append(largest_like(problem.output[axis]))
         pads.append(int(before))
         sizes.append(max(1, problem.span(axis, outputs[-1]) - pads[-1] - int(after)))
@@ -52,8 +53,6 @@ def nominal_forward(problem: ConvProblem) -> ConvProblem:
 
 def nominal_transposed(problem: ConvProblem) -> ConvProblem:
     """It is longer by whole strides, so it has the same stride phases, each longer by as much as its x."""
-    if problem.mode != "zeros":
-        return fixed(problem)
     sizes, outputs = [], []
     for size, output, stride in zip(problem.size, problem.output, fixed(problem.stride), strict=True):
         cells = ceil_div(output, stride)
@@ -63,6 +62,10 @@ def nominal_transposed(problem: ConvProblem) -> ConvProblem:
     return fixed(
         problem._replace(batch=largest_like(problem.batch), size=_triple(sizes), output=_triple(outputs))
     )
+
+
+def nominal_rnn(problem: RnnProblem) -> RnnProblem:
+    return problem._replace(steps=largest_like(problem.steps), batch=largest_like(problem.batch))
 
 
 def nominal_conv(problem: ConvProblem) -> ConvProblem:

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 from fastconv._core.sizes import fixed, peeked
 from fastconv._graph.graph import Node
+from fastconv._graph.values import Value
 from fastconv._heuristics import size_classes
 from fastconv._heuristics.nn import elementwise, pool
+from fastconv._solvers.bands import Banded
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.boxed import BoxedSolver, Transposed, fill_with_bias
 from fastconv._solvers.conv.dense import DenseChannels, DensePixels
@@ -14,6 +16,12 @@ from fastconv._solvers.conv.depthwise import DepthwiseChannels, DepthwiseWidth
 from fastconv._solvers.conv.no_workspace import NoWorkspace
 from fastconv._solvers.conv.scatter import DenseScatter
 from fastconv._solvers.conv.winograd import Winograd
+from fastconv._solvers.conv_grad.dense import Strips, Tiles
+from fastconv._solvers.conv_grad.depthwise import DepthwiseChannelsWeights, DepthwiseWidthWeights
+from fastconv._solvers.conv_grad.no_workspace import NoWorkspaceWeights
+from fastconv._solvers.conv_grad.padding import PadGradient
+from fastconv._solvers.conv_grad.partials import fill_with_zeros, is_spoiled
+from fastconv._solvers.conv_grad.winograd import WinogradWeights
 from fastconv._solvers.fft.solver import Fft
 from fastconv._solvers.int8.conv import BFLOAT16_DENSE, INTEGER_SOLVERS
 from fastconv._solvers.int8.tables import fill_with_real_bias
@@ -21,6 +29,9 @@ from fastconv._solvers.nn.elementwise import Pointwise
 from fastconv._solvers.nn.moves import Counter, Gatherer, Padder
 from fastconv._solvers.nn.pool import PoolChannels, PoolGradient, PoolPieces, PoolWidth, fill_empty
 from fastconv._solvers.protocol import Solver
+from fastconv._solvers.rnn.backward import ThroughTime
+from fastconv._solvers.rnn.forward import Fused, Merged
+from fastconv._solvers.rnn.operands import spread_lengths
 
 #: A solver of some problem, config and blocks.
 SomeSolver = Solver[Any, Any, Any]
@@ -34,6 +45,10 @@ class Family(NamedTuple):
     #: Takes the solver's place where a node has nothing to sum. By default there is nothing to write either.
     lower_empty: Callable[[Node, Builder], None] = lambda node, program: None
     is_tunable: bool = False
+    #: Adds the steps that set an int32 if a direct solver must redo the work of one that is not.
+    is_spoiled: Callable[[Node, Builder], Value] | None = None
+    #: Overwrites those of a search's random inputs that cannot take just any value.
+    mend_samples: Callable[[Any, Sequence[Any]], None] = lambda problem, inputs: None
 
     @property
     def methods(self) -> list[str]:
@@ -52,19 +67,33 @@ _FORWARD: list[SomeSolver] = [
     NoWorkspace(),
     BFLOAT16_DENSE,
 ]
-# PORT conv_grad: padding modes other than zeros
-_TRANSPOSED = [Transposed(solver) if isinstance(solver, BoxedSolver) else solver for solver in _FORWARD]
+_TRANSPOSED = [PadGradient(Transposed(own) if isinstance(own, BoxedSolver) else own) for own in _FORWARD]
+_WEIGHTS: list[SomeSolver] = [
+    Strips(),
+    Tiles(),
+    DepthwiseChannelsWeights(),
+    DepthwiseWidthWeights(),
+    Fft(),
+    WinogradWeights(4),
+    WinogradWeights(2),
+    NoWorkspaceWeights(),
+]
 _POOLS: list[SomeSolver] = [PoolChannels(), PoolWidth(), PoolPieces()]
 
 FAMILIES: dict[str, Family] = {
     "forward": Family(_FORWARD, size_classes.nominal_forward, fill_with_bias, is_tunable=True),
     "transposed": Family(_TRANSPOSED, size_classes.nominal_transposed, fill_with_bias, is_tunable=True),
-    # PORT conv_grad: weights
+    "weights": Family(_WEIGHTS, size_classes.nominal_forward, fill_with_zeros, True, is_spoiled),
     "pointwise": Family([Pointwise()], elementwise.nominal),
     **{solver.name: Family([solver], peeked) for solver in (Padder(), Gatherer(), Counter())},
     "integer": Family(INTEGER_SOLVERS, size_classes.nominal_integer, fill_with_real_bias, is_tunable=True),
     #
-    # PORT rnn
+    "rnn": Family(
+        [Merged(), Fused()], size_classes.nominal_rnn, is_tunable=True, mend_samples=spread_lengths
+    ),
+    "rnn_backward": Family(
+        [ThroughTime()], size_classes.nominal_rnn, is_tunable=True, mend_samples=spread_lengths
+    ),
     #
     "max_pool": Family(_POOLS, pool.nominal, fill_empty),
     "avg_pool": Family(_POOLS, pool.nominal, fill_empty),
@@ -72,5 +101,5 @@ FAMILIES: dict[str, Family] = {
     "max_pool_gradient": Family([PoolGradient()], pool.nominal),
     "avg_pool_gradient": Family([PoolGradient()], pool.nominal),
     #
-    # PORT chain
+    "chain": Family([Banded()]),
 }

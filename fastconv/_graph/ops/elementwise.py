@@ -1,8 +1,8 @@
 """Elementwise ops: post-ops alone on an array of any rank, and the arithmetic of networks.
 
-`unary`, `binary`, `where` and `cast` follow NumPy's rules for types, in which a Python number takes the type of
-the array beside it and a `Value` does not. Each adds one `Elementwise` node, or else a host step. A node whose
-result has another type than its arithmetic rounds it, so only bool results may be passed on within a node.
+`unary`, `binary`, `where` and `cast` follow NumPy's rules for types, in which a Python number takes the type
+of the array beside it and a `Value` does not. Each adds one `Elementwise` node, or else a host step. A result
+whose type is not that of the arithmetic is rounded as it is stored, so only bools may stay within a node.
 """
 
 from collections.abc import Callable, Sequence
@@ -100,15 +100,14 @@ class Elementwise(NamedTuple):
     dtype: DType | None = None  #: of a new result; by default that of the input, or float64 for integers
     workers: object = None
     method: object = "auto"
-    real: str | None = (
-        None  #: the type of the arithmetic; by default it follows from the input and the result
-    )
+    device: int | None = None  #: of a new result. On a device, only convolutions convert their operands
+    real: str | None = None  #: the type of the arithmetic; by default as the input and the result ask
 
     def infer(self, inputs: Sequence[TensorSpec | None], out: TensorSpec | None) -> Inferred:
         (x,) = inputs
         assert x is not None
         dtype = common_type(x.dtype) if self.dtype is None else self.dtype
-        y = out or TensorSpec.dense(x.shape, dtype, slowest_first(x))
+        y = out or TensorSpec.dense(x.shape, dtype, slowest_first(x), self.device)
         real = self.real or arithmetic_type(y.dtype, x.dtype, is_chosen=out is None)
         return Inferred((y,), ElementwiseProblem(prod(x.shape) or 1, real), b"", x.is_empty)
 
@@ -196,7 +195,7 @@ def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
 
 
 def _leader(graph: Graph, values: Sequence[Value]) -> int:
-    """The value whose order the result takes: one that is not broadcast, and if possible the one just computed."""
+    """The value whose order the result takes: one that is not broadcast, and at best just computed."""
     latest = getattr(graph.nodes[-1], "outputs", ()) if graph.nodes else ()
 
     def rank(i: int) -> tuple[int, bool, bool, bool]:
@@ -318,7 +317,7 @@ def _astype(x: Array, out: Array) -> None:
 
 
 def cast(graph: Graph, x: Value, dtype: DType, workers: object = None) -> Value:
-    """As ``x.astype(dtype, copy=False)``. Floats that an integer type cannot hold saturate, and NaN gives 0."""
+    """As ``x.astype(dtype, copy=False)``. Floats beyond an integer type saturate, and NaN gives 0."""
     dtype = np.dtype(dtype)
     if type_name(dtype) not in TYPE_NAMES:
         raise TypeError(f"a network holds only bools, and integers and floats of up to 64 bits, not {dtype}")

@@ -1,14 +1,14 @@
-"""Blocks for Winograd's solvers."""
+"""Blocks for Winograd's forward pass."""
 
-from math import isqrt, prod
+from math import prod
 from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem, Triple
+from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Box, Layout, lay_out, total_bytes
 from fastconv._heuristics.conv.dense import (
     POINTER,
-    SUM_CYCLES,
     DenseConfig,
     DenseTiling,
     best_panel,
@@ -17,28 +17,10 @@ from fastconv._heuristics.conv.dense import (
     traffic_cycles,
 )
 from fastconv._heuristics.conv.tile_grid import Grid, cells_read, grid_of
-from fastconv._heuristics.conv_grad.partials import (
-    Band,
-    ShareTiling,
-    fit_band,
-    interleaved_window,
-    partials_for,
-)
-from fastconv._heuristics.staging import move_cycles, odd_lines, stream_cycles
+from fastconv._heuristics.conv_grad.partials import Band, interleaved_window
+from fastconv._heuristics.staging import move_cycles, odd_lines, stream_cycles, transpose_cycles
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
-#: Transforming one vector to or from one point.
-POINT_CYCLES = 6.0
-#: Finding a tile of input, and what of it is padding.
-TILE_CYCLES = 25
-#: Setting up the product of one point.
-PRODUCT_CYCLES = 110
-#: Transforming one vector of weights to one point.
-WEIGHT_CYCLES = 5.0
-#: The gradient's terms take this much longer, since they all come from L2.
-GRADIENT_TERM = 1.25
-#: Measured: tiles over stride phases fall this much further short of their counts.
-STRIDED_PENALTY = 1.2
 #: Of one thread.
 MOST_SCRATCH = 8 << 20
 #: The pixels that the check of a weight gradient takes at a time.
@@ -50,29 +32,30 @@ def least_terms(grid: Grid) -> float:
     return 0 if grid.points == 1 else 4 if grid.points > 16 else 2.5
 
 
-def _pitch(channels: int, parts: int, lanes: int, itemsize: int) -> int:
+def tile_pitch(channels: int, parts: int, lanes: int, itemsize: int) -> int:
     """Of a tile at one point. Each part is stored in whole vectors, from where the last one ends."""
     pitch = round_up((parts - 1) * channels + round_up(channels, lanes), lanes)
     return odd_lines(pitch, itemsize) if pitch * itemsize % 512 == 0 else pitch
 
 
-def _cell_pitch(channels: int, lanes: int, itemsize: int) -> int:
+def cell_pitch(channels: int, lanes: int, itemsize: int) -> int:
     """Of the staged input. A vector may run on into the next cells, or a vector past the last."""
-    return channels if channels < lanes else _pitch(channels, 1, lanes, itemsize)
+    return channels if channels < lanes else tile_pitch(channels, 1, lanes, itemsize)
 
 
 def _penalty(problem: ConvProblem) -> float:
-    return 1 if problem.stride[1:] == (1, 1) else STRIDED_PENALTY
+    return 1 if problem.stride[1:] == (1, 1) else costs.WINOGRAD_STRIDED_FACTOR
 
 
 def whole_tile_cycles(grid: Grid, machine: Machine) -> float:
-    """A floor for the boxes' estimate, which counts a tile at the edge by its outputs and not as a whole one."""
+    """A floor for the boxes' estimate, which counts a tile at the edge only by its outputs."""
     problem = grid.problem
     lanes, pixels = machine.lanes(problem.itemsize), problem.batch * prod(problem.output)
     inputs, outputs = problem.group_inputs, ceil_div(problem.group_outputs, lanes)
-    point = outputs * (grid.parts * inputs * problem.kernel[0] / 2 + POINT_CYCLES + SUM_CYCLES)
-    point += POINT_CYCLES * grid.parts * ceil_div(inputs, lanes)
-    total = problem.groups * grid.tiles * (grid.points * point + grid.parts * TILE_CYCLES)
+    products = grid.parts * inputs * problem.kernel[0] / costs.FMAS_PER_CYCLE
+    point = outputs * (products + costs.WINOGRAD_POINT_CYCLES + costs.SUM_CYCLES)
+    point += costs.WINOGRAD_POINT_CYCLES * grid.parts * ceil_div(inputs, lanes)
+    total = problem.groups * grid.tiles * (grid.points * point + grid.parts * costs.WINOGRAD_TILE_CYCLES)
     x_bytes = problem.batch * problem.in_channels * prod(problem.size) * problem.itemsize
     total += (
         pixels
@@ -81,7 +64,8 @@ def whole_tile_cycles(grid: Grid, machine: Machine) -> float:
     )
     sides = ((problem.x_order, problem.in_channels), (problem.y_order, problem.out_channels))
     turned = sum(channels for order, channels in sides if not order.channels_inner and channels > 1)
-    return _penalty(problem) * total + min(1.3, 0.1 + 6 / lanes) * turned * pixels
+    each = min(costs.TRANSPOSE_SCALAR_CYCLES, transpose_cycles(lanes))
+    return _penalty(problem) * total + each * turned * pixels
 
 
 class WinogradConfig(NamedTuple):
@@ -120,8 +104,8 @@ class WinogradTiling(DenseTiling):
         )
         self.grid = grid = grid_of(problem, points)
         self.unit = (1, 1, 1, *grid.unit)
-        self.pitch = _pitch(self.inputs, grid.parts, self.lanes, self.itemsize)
-        self.cell_pitch = _cell_pitch(self.inputs, self.lanes, self.itemsize)
+        self.pitch = tile_pitch(self.inputs, grid.parts, self.lanes, self.itemsize)
+        self.cell_pitch = cell_pitch(self.inputs, self.lanes, self.itemsize)
         self.terms = self.inputs * grid.parts * problem.kernel[0]
         self.in_place = all(problem.x_order) and problem.mode == "zeros" and self.inputs >= self.lanes
         #: Between two points of the weights that a box transforms; 0 if they are transformed in advance.
@@ -195,21 +179,28 @@ class WinogradTiling(DenseTiling):
             passes = self.terms // self.inputs * ceil_div(self.inputs, self.config.depth_block)
         product = self.terms * term_cycles(tiles, vectors, self.config.vectors, self.machine)
         product += passes * (
-            tiles * vectors * SUM_CYCLES + PRODUCT_CYCLES * ceil_div(channels, self.channel_unit)
+            tiles * vectors * costs.SUM_CYCLES
+            + costs.WINOGRAD_PRODUCT_CYCLES * ceil_div(channels, self.channel_unit)
         )
-        product += self.terms * vectors * (WEIGHT_CYCLES + 1 if self.weight_step else 1)
+        weight = costs.WINOGRAD_FETCH_CYCLES + (costs.WINOGRAD_WEIGHT_CYCLES if self.weight_step else 0)
+        product += self.terms * vectors * weight
         size = channels * self.inputs * self.taps * self.itemsize * self.growth
         # Weights are read in order and only read, so more of them stay in L3 than of other data.
-        resident = min(self.weight_bytes, max(self.machine.l2, self.weight_bytes * 0.6))
+        resident = min(
+            self.weight_bytes, max(self.machine.l2, self.weight_bytes * costs.WINOGRAD_RESIDENT_FACTOR)
+        )
         fetch = stream_cycles(size, resident + self.budget // 2, self.machine)
         spilled = points * inputs * self.pitch * self.itemsize
         if spilled > self.machine.l2:  # each panel fetches the points again
             fetch += stream_cycles(spilled, spilled, self.machine) * ceil_div(channels, self.channel_unit)
-        total = max(points * product, fetch) + 0.3 * min(points * product, fetch)
+        total = max(points * product, fetch) + costs.WINOGRAD_EXPOSED_FACTOR * min(points * product, fetch)
         total += self.traffic * prod(band) * (self.inputs + channels)
         inputs *= self.grid.parts
-        total += points * POINT_CYCLES * (inputs * ceil_div(self.inputs, lanes) + tiles * vectors) + 1200
-        total += TILE_CYCLES * inputs
+        total += (
+            points * costs.WINOGRAD_POINT_CYCLES * (inputs * ceil_div(self.inputs, lanes) + tiles * vectors)
+        )
+        total += costs.WINOGRAD_GROUP_CYCLES
+        total += costs.WINOGRAD_TILE_CYCLES * inputs
         row = (
             box[WIDTH] if self.cell_pitch == problem.in_channels or not problem.x_order.channels_inner else 1
         )
@@ -219,91 +210,3 @@ class WinogradTiling(DenseTiling):
             row = box[HEIGHT] * box[WIDTH] if box[WIDTH] == self.extent[WIDTH] else box[WIDTH]
             total += prod(band) * channels * move_cycles(problem.y_order, True, channels, row, lanes)
         return groups * total * _penalty(problem)
-
-
-class GradientConfig(NamedTuple):
-    inputs: int  #: input channels of a task
-    outputs: int
-    band_kb: int  #: the cache that a band's points may fill
-    partials: int
-
-
-def gradient_config(problem: ConvProblem, points: int, machine: Machine) -> GradientConfig:
-    """The sums fill up to half of L2, and a band's points most of the rest."""
-    lanes, grid = machine.lanes(problem.itemsize), grid_of(problem, points)
-    budget = min(machine.l2, machine.workspace_limit) // 2
-    pairs = max(lanes * lanes, budget // (grid.points * grid.parts * problem.kernel[0] * problem.itemsize))
-    most = max(isqrt(pairs), pairs // problem.group_inputs)
-    outputs = even_block(problem.group_outputs, most, lanes)
-    inputs = even_block(problem.group_inputs, pairs // outputs, lanes)
-    partials = partials_for(problem, 1 / lanes / (grid.height.size * grid.width.size), machine, grid.growth)
-    return GradientConfig(inputs, outputs, budget * 7 // 8 >> 10, partials)
-
-
-class WinogradShares(ShareTiling):
-    def __init__(self, problem: ConvProblem, points: int, config: GradientConfig, machine: Machine) -> None:
-        self.grid = grid = grid_of(problem, points)
-        lanes = machine.lanes(problem.itemsize)
-        inputs, outputs = min(config.inputs, problem.group_inputs), min(config.outputs, problem.group_outputs)
-        self.vectors = best_panel(inputs * grid.parts, ceil_div(outputs, lanes), machine)
-        self.panel, self.pass_tiles = self.vectors * lanes, depth_for(self.vectors, machine)
-
-        def size_of(band: Band) -> int:
-            """Of its points; or of its staged input, where a wide stride makes that larger."""
-            tiles, input_tiles, cells = grid.counts(*band)
-            pitch = round_up(inputs * grid.parts, lanes)
-            transformed = grid.points * (input_tiles * pitch + tiles * self.panel)
-            return max(transformed, cells * inputs) * problem.itemsize
-
-        planes = min(problem.output[0], max(1, 2 * (problem.span(0) - 1)))
-        band = fit_band(problem, config.partials, size_of, config.band_kb << 10, (1, planes, *grid.unit))
-        super().__init__(problem, machine, band, config.partials)
-        self.tiles, self.input_tiles, self.cells = grid.counts(*band)
-        self.unit, self.share = (1, 1, lanes, lanes, 1), (1, inputs, outputs)
-
-    def steps(self, box: Box) -> tuple[int, int, int, int]:
-        """The pitch of x, and the steps between two points of x, of dy and of the sums."""
-        pitch = _pitch(box[2], self.grid.parts, self.lanes, self.itemsize)
-        sums = self.grid.parts * box[2] * round_up(box[3], self.lanes)
-        sizes = (self.input_tiles * pitch, self.tiles * self.panel, sums)
-        x_step, dy_step, sum_step = (odd_lines(size, self.itemsize) for size in sizes)
-        return pitch, x_step, dy_step, sum_step
-
-    def elements(self, box: Box) -> int:
-        sums = self.problem.kernel[0] * self.grid.points * self.steps(box)[3]
-        return box[1] * (round_up(box[3], self.lanes) + sums)
-
-    def layout(self, box: Box) -> Layout:
-        _, x_step, dy_step, _ = self.steps(box)
-        pitch = _cell_pitch(box[2], self.lanes, self.itemsize)
-        whole, outputs = self.grid.whole(self.band), round_up(box[3], self.lanes)
-        # Delivering and checking a block of taps takes over the same buffers.
-        planes = self.lanes * (round_up(self.cells, self.lanes) + 1)
-        staged = max(
-            self.cells * pitch + self.lanes, prod(whole) * self.panel, SAMPLE * self.lanes * self.taps
-        )
-        checked = (self.lanes * (2 * self.taps + 1) + 1) * outputs
-        tables = 2 * prod(self.band[:3]) + (outputs + 2 * self.lanes + 1) * self.taps + outputs // self.lanes
-        return lay_out(
-            interleaved_window(self.grid.staged_problem, self.grid.runs, whole, pitch),
-            max(staged, planes) * self.itemsize,
-            max(self.grid.points * x_step, checked) * self.itemsize,
-            max(self.grid.points * dy_step, SAMPLE * outputs, planes) * self.itemsize,
-            POINTER * tables,
-        )
-
-    def band_cycles(self, box: Box) -> float:
-        _, groups, inputs, outputs, _ = box
-        problem, lanes, points = self.problem, self.lanes, self.grid.points
-        vectors, passes = ceil_div(outputs, lanes), ceil_div(self.tiles, self.pass_tiles)
-        parts, panels = self.grid.parts, ceil_div(outputs, self.panel)
-        rows = parts * inputs
-        product = GRADIENT_TERM * self.tiles * term_cycles(rows, vectors, self.vectors, self.machine)
-        product += passes * (rows * vectors * 2 * SUM_CYCLES + PRODUCT_CYCLES * panels)
-        total = points * (problem.kernel[0] * product + POINT_CYCLES * self.tiles * vectors) + 2000
-        total += parts * self.input_tiles * (points * POINT_CYCLES * ceil_div(inputs, lanes) + TILE_CYCLES)
-        total += self.tiles * panels * TILE_CYCLES
-        row = 1 if problem.x_order.channels_inner else self.band.width
-        total += self.cells * inputs * move_cycles(problem.x_order, True, inputs, row, lanes)
-        each = move_cycles(problem.y_order, True, min(outputs, self.panel), row, lanes)
-        return groups * (total + self.pixels * outputs * each)

@@ -2,7 +2,7 @@
 """The weight gradient of depthwise layers and small groups, with lanes along channels."""
 
 from fastconv._kernels.conv.groups cimport Groups, spread_groups
-from fastconv._kernels.conv_grad.partials cimport Pass, Share, biases_of, sums_tensor, weights_of
+from fastconv._kernels.conv_grad.partials cimport Pass, Share, biases_of, share_kernel_in, sums_tensor, weights_of
 from fastconv._kernels.primitives.copy cimport channels_last, constant, elements, staged_tensor, window_over
 from fastconv._kernels.primitives.prefetch cimport Ahead
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
@@ -21,15 +21,15 @@ cdef real ZERO = 0
 
 cdef enum:
     MOST_TAPS = 7  # in a row of a tile
-    MOST_LANE_PIXELS = 1024  # in one chain of additions. No band is wider.
 
-cdef struct Job:
+cdef struct VectorParams:
     Groups groups
     bint in_place   # x and dy are read where they are. The last vector is then moved back, to be whole.
     bint spreads    # x is spread over the lanes of dy. Else a group has the same lanes in both.
     # Along the width, taps this far apart meet the same cells of x from outputs that far apart.
     Py_ssize_t tap_gap, output_gap
     Py_ssize_t ahead_step              # bytes of the next band to fetch, twice for each pixel of each tile
+    Py_ssize_t lane_pixels             # the most in one chain of additions. No band is wider.
     Py_ssize_t staged, spread, panels  # byte offsets in scratch
 
 cdef struct Band:
@@ -43,7 +43,7 @@ cdef struct Band:
     Py_ssize_t tap_gap, output_gap
     const lane_index* lanes  # unless NULL, the lanes of dy are permuted so
     Ahead* ahead
-    Py_ssize_t ahead_step
+    Py_ssize_t ahead_step, lane_pixels
 
 cdef struct Tile:
     # Up to three kernel rows, with a run of taps in each.
@@ -159,7 +159,7 @@ cdef inline void add_tile(int rows, int taps, const Band* band, const Tile* tile
                              band.dy + n * band.dy_step[BATCH] + d * band.dy_step[DEPTH] + h * band.dy_step[HEIGHT]
                              + first * band.dy_step[WIDTH], left, sums)
                 pixels += band.count[WIDTH]
-                if pixels + band.count[WIDTH] > MOST_LANE_PIXELS:
+                if pixels + band.count[WIDTH] > band.lane_pixels:
                     empty_tile(rows, taps, band, tile, sums)
                     pixels = 0
     empty_tile(rows, taps, band, tile, sums)
@@ -219,7 +219,7 @@ cdef void add_taps(const Band* band, real* sums, real* bias) noexcept nogil:
             left -= taps
 
 
-cdef inline Py_ssize_t moved_back(const Job* job, Py_ssize_t first) noexcept nogil:
+cdef inline Py_ssize_t moved_back(const VectorParams* job, Py_ssize_t first) noexcept nogil:
     """How far before channel `first` its vector starts."""
     return max(0, first + LANES - job.groups.channels) if job.in_place else 0
 
@@ -230,7 +230,7 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* outputs, real
 
     A turn has one input of each group if x is spread, and else one output.
     """
-    cdef const Job* job = <const Job*>p.job
+    cdef const VectorParams* job = <const VectorParams*>p.job
     cdef const Groups* groups = &job.groups
     cdef Py_ssize_t end = share.output + share.outputs, turns = groups.in_channels, taps = count_taps(&p.window)
     cdef Py_ssize_t vector, turn, first, offset
@@ -250,7 +250,7 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* outputs, real
     spread = channels_last(<real*>(scratch + job.spread), region.count, turns * LANES)
     band.window = window_over(&p.window, &spread if job.spreads else &x)
     band.tap_gap, band.output_gap = job.tap_gap, job.output_gap
-    band.ahead, band.ahead_step = next_band, job.ahead_step
+    band.ahead, band.ahead_step, band.lane_pixels = next_band, job.ahead_step, job.lane_pixels
     band.lanes = &lanes[0] if turns > 1 and not job.spreads else NULL
     for i in range(5):
         band.count[i], band.dy_step[i] = box.count[i], elements(&dy, i)
@@ -292,7 +292,7 @@ cdef void deliver_turned(const Pass* p, const real* sums, Py_ssize_t first, Py_s
 
 
 cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scratch) noexcept nogil:
-    cdef const Job* job = <const Job*>p.job
+    cdef const VectorParams* job = <const VectorParams*>p.job
     cdef Py_ssize_t taps = count_taps(&p.window), vector, first, channels
     cdef const real* own
     cdef Tensor source, target
@@ -311,5 +311,10 @@ cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scr
             primitives.copy(&target, &source, box.count)
 
 
-def kernel(Job job):
-    return <size_t>accumulate, <size_t>deliver, (<char*>&job)[:sizeof(Job)]
+def fill(capsule):
+    table = share_kernel_in(capsule)
+    table.accumulate, table.deliver = accumulate, deliver
+
+
+def job_of(VectorParams job):
+    return (<char*>&job)[:sizeof(VectorParams)]
