@@ -102,6 +102,8 @@ def _choose(problem: Problem, target: Target, method: str) -> tuple[Candidates, 
         if choice is not None:
             return candidates, choice
     candidates, choice = _chosen(target.family(problem).nominal(problem), target, method, ())
+    if choice and not choice.solver.serves_class(candidates.problem, choice.config, candidates.machine):
+        candidates, choice = _chosen(fixed(problem), target, method, ())
     assert choice is not None
     return candidates, choice
 

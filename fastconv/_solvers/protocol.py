@@ -43,6 +43,10 @@ class Solver(ABC, Generic[P, C, B]):
         """Whether a transform is of use on the node's constant weights. If not, a direct solver is quicker."""
         return True
 
+    def serves_class(self, problem: P, config: C, machine: Machine) -> bool:
+        """Whether the config is good for the whole size class. If not, each size is planned."""
+        return True
+
     @abstractmethod
     def configs(self, problem: P, machine: Machine) -> Iterator[C]:
         """Valid configs: the default, found without measuring, and then the most promising others."""

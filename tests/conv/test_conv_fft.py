@@ -111,9 +111,9 @@ def test_the_bits_do_not_depend_on_the_workers(name, rng):
 @pytest.mark.parametrize("name", FORWARD)
 @pytest.mark.parametrize("options", [{"padding": 7}, {"padding": "same", "stride": 2}])
 def test_a_layer_serves_many_sizes_in_any_order_with_few_programs(name, options, rng):
-    w, bias = rng.standard_normal((2, 2, 9, 12), "f"), rng.standard_normal(2, "f")
-    inputs = [rng.standard_normal((1, 2, 66 + i % 7, 130 + i), "f") for i in range(24)]
-    inputs[5][0, 0, 3, 3] = np.inf
+    w, bias = rng.standard_normal((2, 2, 40), "f"), rng.standard_normal(2, "f")
+    inputs = [rng.standard_normal((1, 2, 66_000 + 101 * i), "f") for i in range(12)]
+    inputs[5][0, 0, 3] = np.inf
     kind = fc.Conv if name == "conv" else fc.ConvTranspose
     first, second = (kind(w, bias, **options, method="fft") for _ in range(2))
     results = [first(x) for x in inputs]
@@ -124,6 +124,12 @@ def test_a_layer_serves_many_sizes_in_any_order_with_few_programs(name, options,
             expected = getattr(reference, name)(x, w, bias, **options)
         assert_equal(y, expected, 5e-5)
         assert_equal(getattr(fc, name)(x, w, bias, **options, method="fft"), expected, 5e-5)
+
+
+def test_few_blocks_fit_the_very_size():
+    """270 cells and 50 of padding fit one block of 320. The size class ends at 320 cells."""
+    conv = fc.Conv(np.ones((1, 1, 101, 101), "f"), padding="same", method="fft")
+    assert fc.explain(conv, np.ones((1, 1, 270, 270), "f")).config[:3] == (1, 320, 320)
 
 
 def test_size_classes_share_a_layers_spectra(monkeypatch):

@@ -60,16 +60,6 @@ def _steps(span: int, stride: int, least: int, ratios: tuple[float, ...]) -> lis
     return [(length - span) // stride + 1 for length in lengths]
 
 
-def shortened(config: FftConfig, planned: ConvProblem, problem: ConvProblem) -> FftConfig:
-    """For a smaller problem of the size class: as many blocks, but none longer than need be."""
-    lengths, steps = list(config[:3]), steps_of(problem, config[:3])
-    for axis, (outputs, stride) in enumerate(zip(problem.output, strides_of(problem), strict=True)):
-        if lengths[axis] > 1 and outputs < planned.output[axis]:
-            cells = (even_block(outputs, steps[axis]) - 1) * stride + problem.span(axis)
-            lengths[axis] = min(lengths[axis], _fast_length(min(cells, whole_length(problem, axis))))
-    return FftConfig._make([*lengths, config.item_kb])
-
-
 def _item_sizes(problem: ConvProblem, lengths: Lengths, machine: Machine) -> list[int]:
     """In kilobytes, the largest first."""
     channels, cells, longest = problem.group_inputs + problem.group_outputs, prod(lengths), max(lengths)

@@ -53,6 +53,9 @@ class PadGradient(Solver[ConvProblem, C, B], Generic[C, B]):
     def suits(self, node: Node, problem: ConvProblem, config: C, program: Builder) -> bool:
         return self.solver.suits(node, _band(problem, program.machine), config, program)
 
+    def serves_class(self, problem: ConvProblem, config: C, machine: Machine) -> bool:
+        return self.solver.serves_class(_band(problem, machine), config, machine)
+
     def schedule(self, problem: ConvProblem, config: C, machine: Machine) -> Schedule[B]:
         if problem.mode == "zeros":
             return self.solver.schedule(problem, config, machine)

@@ -14,7 +14,6 @@ from fastconv._core.problem import ConvProblem
 from fastconv._core.sizes import fixed
 from fastconv._graph.graph import Node
 from fastconv._heuristics.fft.blocks import FftConfig, Items, blocking_of
-from fastconv._heuristics.fft.lengths import shortened
 from fastconv._heuristics.threads import ceil_div
 from fastconv._kernels.runtime.callback import parallel_for
 from fastconv._solvers.builder import Builder
@@ -73,12 +72,11 @@ class Transformer:
             flush_denormals=program.flush_denormals,
         )
 
-    def resized(self, x: Array, y: Array, keeps_lengths: bool = False) -> Self:
+    def resized(self, x: Array, y: Array) -> Self:
         """A copy for one call's arrays, which have five axes. It needs no more scratch than was planned."""
-        own, (planned, config, schedule, _) = copy(self), self.plan
+        own = copy(self)
         own.problem = self.problem._replace(batch=len(x), size=x.shape[2:], output=y.shape[2:])
-        config = config if keeps_lengths else shortened(config, planned, own.problem)
-        own.blocking = blocking_of(own.problem, config, schedule.blocks.blocks)
+        own.blocking = blocking_of(own.problem, self.plan.config, self.plan.schedule.blocks.blocks)
         return own
 
     def forward(self, cells: Array) -> Array:

@@ -1,7 +1,7 @@
 """The FFT solver's host step for a forward or transposed pass."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from fastconv._graph.post import Instruction, on_axes
 from fastconv._graph.values import Value
 from fastconv._heuristics.fft import blocks as fft
 from fastconv._heuristics.threads import ceil_div
-from fastconv._kernels.runtime.arrays import aligned_bytes
+from fastconv._kernels.runtime.cache import Compiled
 from fastconv._solvers.boxes import Operands
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.boxed import BoxedSolver, Transposed
@@ -46,32 +46,23 @@ class FftForward(Transformer):
     def lower(self, node: Node, program: Builder) -> None:
         problem, w, bias, real = self.problem, node.input(1), node.inputs[2], np.dtype(self.problem.dtype)
         x, y = node.input(0).on_axes(node.axes), node.outputs[0].on_axes(node.axes)
-        dense, packed = dense_as(program, w, real), None
-        if w.is_constant:
-            key = "fft", problem.kind, real, problem.groups, problem.dilation, self.blocking.lengths
-            packed = program.packed(
-                key, [w], self._packed_bytes(), lambda once, memory: once.host(self._pack, dense, memory)
-            )
+        key = "fft", problem.kind, real, problem.groups, problem.dilation, self.blocking.lengths
+        each = self.blocking.spectrum_bytes + (1 + problem.taps) * fft.CELL_BYTES
+        dense, size = dense_as(program, w, real), problem.out_channels * problem.group_inputs * each
+        packed = program.packed(key, [w], size, lambda own, memory: own.host(self._pack, dense, memory))
         post = [
             step._replace(operand=step.operand and step.operand.broadcast_to(y.shape), per_channel=False)
             for step in on_axes(node.post, node.axes)
         ]
-        self._epilogue = Builder(program.graph, self.plan.machine, program.flush_denormals).nested(
-            lambda own, values, post, y: sweep(own, values, y, real.name, post)
-        )
+        self._epilogue = _epilogue(self.plan.machine, program.flush_denormals, real.name)
         self._direct = program.nested(
             partial(_lower_direct, node.op, self.plan.machine, self.plan.schedule.workers)
         )
         program.host(
-            lambda x, y, packed, *rest: self.resized(x, y, packed is not None)._run(x, y, packed, *rest),
+            lambda x, y, *rest: self.resized(x, y)._run(x, y, *rest),
             *(x, y, packed, dense, bias and dense_as(program, bias, real), post),
             elementwise=Operands(x, y, post=post).elementwise,
         )
-
-    def _packed_bytes(self) -> int:
-        problem = self.problem
-        each = self.blocking.spectrum_bytes + (1 + problem.taps) * fft.CELL_BYTES
-        return problem.out_channels * problem.group_inputs * each
 
     def _spectra_in(self, memory: Array) -> Spectra:
         problem, cells = self.problem, memory.view(np.float64)
@@ -108,14 +99,11 @@ class FftForward(Transformer):
         self,
         x: Array,
         y: Array,
-        memory: Array | None,
+        memory: Array,
         w: Array,
         bias: Array | None,
         post: Sequence[Instruction[Array]],
     ) -> None:
-        if memory is None:
-            memory = aligned_bytes(self._packed_bytes())
-            self._pack(w, memory)
         problem, packed = self.problem, self._spectra_in(memory)
         spoiled: list[list[range]] = []
 
@@ -221,6 +209,14 @@ class FftForward(Transformer):
             ((x, w, bias), part, max(0, self.blocking.scratch_bytes - values.nbytes)), values, {}
         )
         return values
+
+
+@lru_cache(maxsize=16)
+def _epilogue(machine: Machine, flush_denormals: bool, dtype: str) -> Compiled:
+    """Takes an item through the post-ops to y, on the calling thread."""
+    return Builder.alone(machine, flush_denormals).nested(
+        lambda own, x, post, y: sweep(own, x, y, dtype, post)
+    )
 
 
 def _lower_direct(

@@ -15,6 +15,8 @@ from fastconv._solvers.protocol import Planned, Solver
 
 #: A dilated kernel is filled out with zeros, up to this many cells per tap.
 MOST_DILATION = 16
+#: With fewer blocks along an axis, lengths that do not fit the very size can double the time.
+MANY_BLOCKS = 16
 
 
 class Fft(Solver[ConvProblem, FftConfig, Items]):
@@ -39,6 +41,10 @@ class Fft(Solver[ConvProblem, FftConfig, Items]):
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[FftConfig]:
         yield lengths.cheapest(problem, machine)
         yield from lengths.candidates(problem, machine)[1:]
+
+    def serves_class(self, problem: ConvProblem, config: FftConfig, machine: Machine) -> bool:
+        counts = zip(blocking_of(problem, config).extent[2:], config[:3], strict=True)
+        return all(blocks >= MANY_BLOCKS for blocks, length in counts if length > 1)
 
     def cost(self, problem: ConvProblem, config: FftConfig, machine: Machine) -> float:
         return blocking_of(problem, config).cost(machine)
