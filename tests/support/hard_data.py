@@ -147,4 +147,5 @@ def own_window_error(name, first, second, *shape, method="auto", **options):
 def summed_directly(dtype="float32"):
     """How many elements Winograd's guards have had summed directly so far."""
     isa = fc.explain(fc.conv, np.ones((1, 1)), np.ones((1, 1, 1))).isa
-    return sum(_kernels.load(name, isa, dtype).summed_directly() for name in ("winograd", "winograd_audit"))
+    modules = [_kernels.load(f"winograd/{name}", isa, dtype) for name in ("forward", "audit_loops")]
+    return sum(module.summed_directly() for module in modules)

@@ -32,7 +32,9 @@ class _Call:
     """What the three passes share: the axes of the forward call, in the order of x's own."""
 
     def __init__(self, x_shape: Sequence[int], w_shape: Sequence[int], options: dict[str, Any]) -> None:
-        self.options, self.settings = deepcopy(options), settings.current()._asdict()
+        self.options = deepcopy(options)
+        # Unlike `get_config`, these leave the instruction set to each worker, unless one was set.
+        self.settings = {name: getattr(settings.current(), name) for name in settings.get_config()}
         rank, last = len(w_shape) - 2, options["channels_last"]
         first = len(x_shape) - rank - last
         self.spatial, self.channel = slice(first, first + rank), len(x_shape) - 1 if last else first - 1
