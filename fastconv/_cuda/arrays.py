@@ -1,7 +1,7 @@
 """Arrays on a device, and how they get there."""
 
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -15,14 +15,13 @@ from fastconv._graph.values import TensorSpec
 #: A ``cupy.ndarray``.
 DeviceArray = Any
 
-_ALREADY_CURRENT = nullcontext()
 _uploads: BoundedCache[Hashable, DeviceArray] = BoundedCache(512)
 
 
 def on(ordinal: int) -> AbstractContextManager[Any]:
     """Makes a device the current one."""
-    cuda = cupy().cuda
-    return _ALREADY_CURRENT if cuda.runtime.getDevice() == ordinal else cuda.Device(ordinal)
+    device: AbstractContextManager[Any] = cupy().cuda.Device(ordinal)
+    return device
 
 
 def check_native(name: str, dtype: DType) -> None:

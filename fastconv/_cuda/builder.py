@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import call, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from fastconv._graph.values import Memory, TensorSpec, Value
 from fastconv._kernels.runtime.program import Overlap, Program
 from fastconv._solvers.builder import Builder, Listing, Step
 
+_Picker = Callable[[list[Any]], Any]
+
 
 class _Launches(NamedTuple):
     """A call numbers its arrays: the inputs, the `constants`, those that it allocates, and `views`."""
@@ -23,18 +26,26 @@ class _Launches(NamedTuple):
     constants: Sequence[Any]
     allocators: Sequence[Callable[[], DeviceArray]]
     views: Sequence[tuple[int, TensorSpec]]
-    steps: Sequence[tuple[Callable[..., object], Sequence[int]]]
-    results: Sequence[int]
+    steps: Sequence[tuple[Callable[..., object], _Picker]]
+    results: _Picker
 
     def run(self, *inputs: Any) -> Any:
-        with on(self.ordinal):
-            # CuPy's pool hands a temporary out again only on this stream, and so only after its last kernel.
-            arrays = [*inputs, *self.constants, *[allocate() for allocate in self.allocators]]
-            for i, spec in self.views:
-                arrays.append(strided(arrays[i], spec))
-            for function, places in self.steps:
-                function(*[arrays[i] for i in places])
-        return arrays[self.results[0]] if len(self.results) == 1 else tuple(arrays[i] for i in self.results)
+        ordinal, constants, allocators, views, steps, results = self
+        if cupy().cuda.runtime.getDevice() != ordinal:
+            with on(ordinal):
+                return self.run(*inputs)
+        # CuPy's pool hands a temporary out again only on this stream, and so only after its last kernel.
+        arrays = [*inputs, *constants, *map(call, allocators)]
+        for i, spec in views:
+            arrays.append(strided(arrays[i], spec))
+        for function, arguments in steps:
+            function(*arguments(arrays))
+        return results(arrays)
+
+
+def _picker(numbers: Sequence[int]) -> _Picker:
+    """Unlike `itemgetter`, it gives a sequence of any length."""
+    return itemgetter(*numbers) if len(numbers) > 1 else lambda arrays: [arrays[i] for i in numbers]
 
 
 class LaunchBuilder(Builder):
@@ -133,8 +144,8 @@ class LaunchBuilder(Builder):
             [value.memory.constant for value in constants],
             [allocator(fixed(value.spec)) for value in fresh],
             views,
-            [(step.host, list(map(number, step.args))) for step in self._steps if step.host],
-            list(map(number, results)),
+            [(step.host, _picker(list(map(number, step.args)))) for step in self._steps if step.host],
+            itemgetter(*map(number, results)) if results else _picker(()),
         )
         overlaps = [
             Overlap.ALWAYS if value.spec.device is None else rule

@@ -57,6 +57,8 @@ class Epilogue:
 
     def argument(self, given: Sequence[Any]) -> tuple[Any, list[Any]]:
         """From this call's `values`. Also the operands, which must live until the kernel is queued."""
+        if not self.codes:
+            return NO_STEPS, []
         words, operands = [], []
         for i, (_, dtype) in enumerate(self.codes):
             alpha, beta, operand = given[3 * i : 3 * i + 3]
@@ -65,4 +67,4 @@ class Epilogue:
                 operands.append(uploaded(operand) if self._on_host[i] else operand)
                 address = operands[-1].data.ptr
             words.append(_STEP.pack(address, *self._strides[i], float(alpha), float(beta)))
-        return by_value(b"".join(words)) if words else NO_STEPS, operands
+        return by_value(b"".join(words)), operands

@@ -124,7 +124,7 @@ def test_the_cpu_never_imports_cupy_and_its_absence_is_explained():
         import sys, numpy as np, fastconv as fc
         x = np.ones((1, 1, 4))
         fc.conv(x.tolist(), x, post=fc.ops.add([1])), fc.explain(fc.conv_backward_weights, x, x, (1, 1, 1))
-        print([name for name in sys.modules if "cupy" in name or "_cuda" in name])
+        print([name for name in sys.modules if "cupy" in name or "._cuda" in name])
         sys.modules["cupy"] = None
         try:
             fc.conv(type("Tensor", (), {"__cuda_array_interface__": {}})(), x)
