@@ -136,7 +136,8 @@ def test_a_state_is_pickled_under_a_public_name(protocol):
     state = load(STREAM_STATE)
     written = Contents(io.BytesIO(pickle.dumps(state, 4))).load()
     assert_equal(written, {"name": "fastconv.Conv.restored_state", "args": STREAM_FIELDS})
-    assert b"_api" not in (data := pickle.dumps(state, protocol))
+    data = pickle.dumps(state, protocol)
+    assert b"_api" not in data
     assert_equal(*(load(CAUSAL).stream(X, each)[0] for each in (pickle.loads(data), state)))
 
 

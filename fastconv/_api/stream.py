@@ -31,7 +31,7 @@ class StreamState:
         self._room = {"free": True}  # taken by `pop`, which only one thread can do
 
     def __reduce__(self) -> tuple[Any, ...]:
-        cells = (..., slice(self._start, self._end), *[slice(None)] * self._window.channels_last)
+        cells: Any = (..., slice(self._start, self._end), *[slice(None)] * self._window.channels_last)
         kept, skipped = self._buffer[cells].copy(order="K"), max(0, self._start - self._end)
         return restored_state, (PICKLE_FORMAT, tuple(self._window), kept, skipped)
 
@@ -102,14 +102,15 @@ class Stream:
         else:
             x = chunk = as_array("chunk", chunk)
         length = chunk.shape[time] if chunk.ndim > 1 else 0
+        buffer: Any
         if state is None:
             buffer, start, end, appends = None, 0, window.span - 1, False
         elif not isinstance(state, StreamState):
             raise TypeError(f"state must be None or what stream returned, got {type(state).__name__}")
         elif state._window != window:
             raise ValueError(
-                "state comes from a layer with another kernel, stride or layout, or chunks with another scale "
-                "or zero point; start with None"
+                "state comes from a layer with another kernel, stride or layout, or chunks with another "
+                "scale or zero point; start with None"
             )
         else:
             buffer, start, end = state._buffer, state._start, state._end
@@ -121,5 +122,5 @@ class Stream:
             return results, state
         left = window.left_over(end + length - start)
         if appends:
-            return results, StreamState(window, state._buffer, end + length - left, end + length)  # type: ignore[attr-defined]
+            return results, StreamState(window, buffer, end + length - left, end + length)
         return results[0], StreamState(window, results[1], max(0, -left), max(0, left))

@@ -22,6 +22,8 @@ from fastconv._heuristics.threads import (
 MOST_LAYERS = 8
 #: Fusing must promise to take at most this share of the time in turn, since both are estimates.
 CLEAR_WIN = 0.95
+#: Two arrays of this size outgrow the memory that a thread keeps, so each call pays to map their pages.
+MAPPED_BYTES = 32 << 20
 
 
 class Bands(NamedTuple):
@@ -54,13 +56,13 @@ class BandLayer:
         cut = partition(tiling)
         self.workers = cut.workers
         busy = cut.cycles * work_share(tiling, cut) / (cut.workers * cut.balance)
-        self.cycles = busy + costs.BAND_STEP + costs.TEAM_CYCLES * (cut.workers > 1)
+        self.cycles = busy + costs.BAND_STEP_CYCLES + costs.TEAM_CYCLES * (cut.workers > 1)
 
 
 class BandRun:
     """Neighbouring layers, and what running them band by band needs and costs.
 
-    Scratch starts with `progress_bytes` of the kernel's own. The windows follow, and then the layers' scratch.
+    Scratch starts with `progress_bytes` of the kernel's own. The windows follow, and then the layers' own.
     """
 
     def __init__(self, members: Sequence[BandLayer], machine: Machine, progress_bytes: int) -> None:
@@ -156,7 +158,10 @@ class BandRun:
         )
         fetching = stream_cycles(shared * (1 - 1 / workers), self.machine.l2, self.machine)
         return (
-            rounds * self.band_cycles(bands) + fetching + costs.BAND_STEP + costs.TEAM_CYCLES * (workers > 1)
+            rounds * self.band_cycles(bands)
+            + fetching
+            + costs.BAND_STEP_CYCLES
+            + costs.TEAM_CYCLES * (workers > 1)
         )
 
     def cycles_in_turn(self) -> float:
@@ -165,11 +170,11 @@ class BandRun:
             size = _result_bytes(member.problem)
             resident = (size + _result_bytes(member.problem.adjoint())) / member.workers
             total += 2 * _far_cycles(size / member.workers, resident, self.machine)
-            total += (size >= costs.MAPPED_BYTES) * size * costs.MAPPING_BYTE / member.workers
+            total += (size >= MAPPED_BYTES) * size * costs.MAPPING_BYTE_CYCLES / member.workers
             by_channels = member.tiling.channels_outer or reader.tiling.channels_outer
-            if by_channels and resident <= costs.L2_SHARE * self.machine.l2:
+            if by_channels and resident <= costs.BAND_L2_FACTOR * self.machine.l2:
                 # Threads that keep to their own channels read most of what they need from other cores.
-                total += size / member.workers * (1 - 1 / member.workers) * costs.CROSSING_BYTE
+                total += size / member.workers * (1 - 1 / member.workers) * costs.CROSSING_BYTE_CYCLES
         return total
 
     def candidates(self) -> Iterator[Bands]:
@@ -197,14 +202,14 @@ class BandRun:
         fitting = [(self.cycles(b), b) for b in set(self.candidates()) if self.scratch_bytes(b) <= most]
         if fitting and min(fitting)[0] < CLEAR_WIN * (in_turn := self.cycles_in_turn()):
             # Where the estimates nearly tie, the longer run wins if it saves a large array.
-            is_large = replaced * self.machine.threads >= costs.MAPPED_BYTES
+            is_large = replaced * self.machine.threads >= MAPPED_BYTES
             return in_turn - min(fitting)[0] * (CLEAR_WIN if is_large else 1), min(fitting)[1]
         return None
 
 
 def _far_cycles(size: float, resident: float, machine: Machine) -> float:
     """What moving `size` bytes of a working set takes beyond what it would if that fitted L2."""
-    missing = min(1.0, max(0.0, resident / machine.l2 - costs.L2_SHARE))
+    missing = min(1.0, max(0.0, resident / machine.l2 - costs.BAND_L2_FACTOR))
     return missing * (stream_cycles(size, resident, machine) - stream_cycles(size, 0, machine))
 
 

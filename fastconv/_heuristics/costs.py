@@ -177,21 +177,25 @@ RNN_PIECE = 15_000
 RNN_EXPOSED = 0.25
 
 # Pools and chains
-#: To join a vector to a sum, to a maximum, and to a maximum with its winner; and until the next join can start.
-POOL_ADD, POOL_MAX, POOL_WINNER, POOL_LATENCY = 1.0, 1.5, 5.0, 3
-#: To read an element where it lies; to stage a run, besides its cells; and to finish a piece, for each channel.
-POOL_READ, POOL_RUN, POOL_PIECE = 0.1, 100, 50
-#: With lanes along channels: to start up to four vectors of an output, and each row of their window.
-POOL_PIXEL, POOL_PIXEL_ROW = 12, 5
-#: With lanes along the width: to start a plane, a line, a vector and a single output; and to load a vector.
-POOL_PLANE, POOL_LINE, POOL_VECTOR, POOL_STEP, POOL_LOAD = 30, 20, 4, 6, 0.5
-#: For a gradient: a window's share of a cell, and each vector of it; a vector of dx; and a dilated window.
-POOL_SHARE, POOL_SHARE_VECTOR, POOL_GRADIENT_VECTOR, POOL_GRADIENT_WINDOW = 8, 3, 8, 30
-#: To start a layer of a chain, or a fused run.
-BAND_STEP = 5_000
-#: Memory of so many bytes goes back to the system, so each call pays to map it again, for each byte.
-MAPPED_BYTES, MAPPING_BYTE = 32 << 20, 0.3
-#: To fetch a byte that another core wrote, and for that core to take its line back.
-CROSSING_BYTE = 0.4
-#: The share of L2 that a working set can fill before it misses.
-L2_SHARE = 0.75
+POOL_ADD_CYCLES = 1.0  #: joining a vector to a sum
+POOL_MAX_CYCLES = 1.5  #: joining it to a maximum
+POOL_WINNER_CYCLES = 5.0  #: joining it to a maximum and its winner
+POOL_LATENCY_CYCLES = 3.0  #: until the next join can start
+POOL_READ_CYCLES = 0.1  #: reading an element where it lies
+POOL_RUN_CYCLES = 100.0  #: staging a run, besides its cells
+POOL_PIECE_CYCLES = 50.0  #: finishing a piece, for each channel
+POOL_PIXEL_CYCLES = 12.0  #: starting up to four vectors of an output's channels
+POOL_PIXEL_ROW_CYCLES = 5.0  #: starting a row of their window
+POOL_PLANE_CYCLES = 30.0  #: starting a plane, with lanes along the width
+POOL_LINE_CYCLES = 20.0  #: starting a line
+POOL_VECTOR_CYCLES = 4.0  #: starting a vector of a line
+POOL_STEP_CYCLES = 6.0  #: starting a single output
+POOL_LOAD_CYCLES = 0.5  #: loading a vector of a line
+POOL_SHARE_CYCLES = 8.0  #: a window's share of a cell's gradient
+POOL_SHARE_VECTOR_CYCLES = 3.0  #: each vector of that share
+POOL_GRADIENT_VECTOR_CYCLES = 8.0  #: clearing and storing a vector of dx
+POOL_GRADIENT_WINDOW_CYCLES = 30.0  #: visiting a dilated window
+BAND_STEP_CYCLES = 5000.0  #: starting a layer of a chain, or a fused run
+MAPPING_BYTE_CYCLES = 0.3  #: mapping memory again that went back to the system
+CROSSING_BYTE_CYCLES = 0.4  #: fetching what another core wrote, and that core taking it back
+BAND_L2_FACTOR = 0.75  #: the share of L2 that a working set can fill before it misses

@@ -61,7 +61,7 @@ def _uses(graph: Graph) -> Counter[Memory]:
 
 
 def band(graph: Graph) -> None:
-    """Fuse runs of neighbouring nodes whose intermediates have no other use. The graph's results must be set."""
+    """Fuse runs of neighbouring nodes whose intermediates have no other use. `graph.results` must be set."""
     uses, paths = _uses(graph), list[list[Node]]()
     for before, node in zip([None, *graph.nodes], graph.nodes, strict=False):
         if isinstance(node, Node) and node.problem.kind in ("forward", "transposed"):

@@ -103,7 +103,7 @@ def groups_of(links: Sequence[Link], machine: Machine) -> Iterator[Group]:
 
 
 class Banded(Solver[ChainProblem, Layers, Fusion]):
-    """Fusing is a matter of schedule: the bits stay. It describes any chain, and lowers one that is fused whole."""
+    """It describes any chain, and lowers one that is fused whole. Fusing changes no bit."""
 
     name = "chain"
 

@@ -187,6 +187,12 @@ def test_a_pool_in_a_graph_takes_post_ops_and_may_add_to_out(method, shape, size
     assert_array_equal(out, expected)
 
 
+@pytest.mark.parametrize("beyond", [0, 1, 9])
+def test_a_window_nearly_as_large_as_x_is_planned_for_its_few_outputs(beyond):
+    x = np.broadcast_to(np.float32(1), (1, 1, 8200 + beyond, 8200 + beyond))
+    assert fc.explain(fc.avg_pool, x, 8200, stride=1).workspace_bytes < 1 << 20
+
+
 def test_out_may_be_x(rng):
     x = rng.standard_normal((1, 3, 9, 9))
     expected = reference.max_pool(x, 3, stride=1, padding=1)

@@ -76,7 +76,7 @@ def test_the_state_owns_its_cells_and_drops_a_long_chunk():
     layer, chunk = fc.Conv(np.ones((1, 1, 3)), padding="causal"), np.ones((1, 100_000))
     _, state = layer.stream(chunk, None)
     chunk[...] = np.nan
-    assert state._buffer.base.nbytes < 256
+    assert getattr(state._buffer.base, "nbytes", 0) < 256
     assert state._buffer.size == 2
     assert layer.stream([[1.0]], state, post=fc.ops.add([10]))[0].tolist() == [[13]]
 

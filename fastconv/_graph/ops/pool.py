@@ -159,7 +159,7 @@ def pool(
     """A quantized `x` gives values with the same scales and zero points. Only floats may have post-ops."""
     zeros, axis = None, None
     if not isinstance(x, Value):
-        x, zeros, axis = x.values, x.zero_point if op.kind == "avg_pool" else None, x.axis
+        zeros, axis, x = x.zero_point if op.kind == "avg_pool" else None, x.axis, x.values
         op = op._replace(dtype=x.dtype)
         if out is not None and out.dtype != x.dtype:
             raise TypeError(

@@ -18,8 +18,12 @@ PIECE_RUNS = 4096
 
 def nominal(problem: PoolProblem) -> PoolProblem:
     """The padding is the same throughout a size class."""
-    depth, height, width = map(largest_like, problem.size)
-    return problem._replace(batch=largest_like(problem.batch), size=(depth, height, width))
+    sizes, conv = list(map(largest_like, problem.size)), problem.depthwise
+    for i in range(3):
+        if 4 * conv.span(i) > sizes[i]:  # a few more cells could then mean many times the outputs
+            read = conv.span(i, largest_like(conv.output[i]) + 1) - 1
+            sizes[i] = min(sizes[i], read - problem.before[i] - problem.after[i])
+    return problem._replace(batch=largest_like(problem.batch), size=(sizes[0], sizes[1], sizes[2]))
 
 
 class PoolTiling(Tiling):
@@ -47,8 +51,8 @@ class ForwardTiling(PoolTiling):
 
     def set_up(self) -> None:
         problem, self.budget = self.problem, self.machine.l2 // 8
-        self.join_cycles = {"max_pool": costs.POOL_MAX, "pool_winners": costs.POOL_WINNER}.get(
-            problem.kind, costs.POOL_ADD
+        self.join_cycles = {"max_pool": costs.POOL_MAX_CYCLES, "pool_winners": costs.POOL_WINNER_CYCLES}.get(
+            problem.kind, costs.POOL_ADD_CYCLES
         )
         self.channels_outer = not problem.x_order.channels_inner and problem.batch == 1
         if not problem.x_order.channels_inner:
@@ -82,7 +86,7 @@ class ForwardTiling(PoolTiling):
         problem, channels, region = self.problem, box[CHANNEL], self.region(box)
         run = region[2] * (region[1] if region[2] == problem.size[2] else 1)
         each = move_cycles(problem.x_order, channels_inner, channels, run, self.lanes)
-        total = box[BATCH] * channels * prod(region) * (costs.POOL_READ if self.in_place else each)
+        total = box[BATCH] * channels * prod(region) * (costs.POOL_READ_CYCLES if self.in_place else each)
         if problem.y_order[:2] != (channels_inner, True):
             run = max(box[HEIGHT] * box[WIDTH], self.lanes if prod(problem.output) == 1 else 0)
             total += prod(box) * move_cycles(problem.y_order, channels_inner, channels, run, self.lanes)
@@ -98,10 +102,12 @@ class ChannelPooling(ForwardTiling):
 
     def cycles(self, box: Box) -> float:
         vectors = ceil_div(box[CHANNEL], self.lanes)
-        pixel = self.window_cells * max(costs.POOL_LATENCY, vectors * self.join_cycles)
-        pixel += ceil_div(vectors, 4) * (costs.POOL_PIXEL + costs.POOL_PIXEL_ROW * self.window_rows)
+        pixel = self.window_cells * max(costs.POOL_LATENCY_CYCLES, vectors * self.join_cycles)
+        pixel += ceil_div(vectors, 4) * (
+            costs.POOL_PIXEL_CYCLES + costs.POOL_PIXEL_ROW_CYCLES * self.window_rows
+        )
         if self.piecewise:
-            pixel += vectors * self.window_runs * costs.POOL_RUN + box[CHANNEL] * self.window_cells
+            pixel += vectors * self.window_runs * costs.POOL_RUN_CYCLES + box[CHANNEL] * self.window_cells
         return prod(box) / box[CHANNEL] * pixel + (0 if self.piecewise else self.moving_cycles(box, True))
 
 
@@ -123,16 +129,18 @@ class WidthPooling(ForwardTiling):
 
     def cycles(self, box: Box) -> float:
         problem, taps, lanes = self.problem, self.problem.kernel[2], self.lanes
-        column = costs.POOL_VECTOR + self.window_rows * (costs.POOL_LOAD + self.join_cycles)
-        line = costs.POOL_LINE + ceil_div(self.region(box)[2], lanes) * column
+        column = costs.POOL_VECTOR_CYCLES + self.window_rows * (costs.POOL_LOAD_CYCLES + self.join_cycles)
+        line = costs.POOL_LINE_CYCLES + ceil_div(self.region(box)[2], lanes) * column
         if self.stepping:
             joins = taps if problem.dilation[2] > 1 else taps // lanes + min(taps, lanes + taps % lanes)
-            line += box[WIDTH] * (costs.POOL_STEP + costs.POOL_LATENCY * joins)
+            line += box[WIDTH] * (costs.POOL_STEP_CYCLES + costs.POOL_LATENCY_CYCLES * joins)
         else:
             line += ceil_div(box[WIDTH], lanes) * (
-                costs.POOL_VECTOR + taps * (problem.stride[2] + self.join_cycles)
+                costs.POOL_VECTOR_CYCLES + taps * (problem.stride[2] + self.join_cycles)
             )
-        return prod(box[:WIDTH]) * (line + costs.POOL_PLANE / box[HEIGHT]) + self.moving_cycles(box, False)
+        return prod(box[:WIDTH]) * (line + costs.POOL_PLANE_CYCLES / box[HEIGHT]) + self.moving_cycles(
+            box, False
+        )
 
 
 class PieceTiling(PoolTiling):
@@ -150,9 +158,9 @@ class PieceTiling(PoolTiling):
 
     def cycles(self, box: Box) -> float:
         channels, cells = box[CHANNEL], self.window_cells
-        vector = self.window_runs * costs.POOL_RUN + costs.POOL_LATENCY * cells
+        vector = self.window_runs * costs.POOL_RUN_CYCLES + costs.POOL_LATENCY_CYCLES * cells
         window = ceil_div(channels, self.lanes) * vector + channels * cells
-        return prod(box) / channels * (window / self.pieces + costs.POOL_PIECE * channels)
+        return prod(box) / channels * (window / self.pieces + costs.POOL_PIECE_CYCLES * channels)
 
 
 class GradientTiling(PoolTiling):
@@ -173,10 +181,10 @@ class GradientTiling(PoolTiling):
 
     def cycles(self, box: Box) -> float:
         problem, vectors = self.problem, ceil_div(box[CHANNEL], self.lanes)
-        shares = self.pool.overlap * (costs.POOL_SHARE + costs.POOL_SHARE_VECTOR * vectors)
-        total = prod(box) / box[CHANNEL] * (shares + costs.POOL_GRADIENT_VECTOR * vectors)
+        shares = self.pool.overlap * (costs.POOL_SHARE_CYCLES + costs.POOL_SHARE_VECTOR_CYCLES * vectors)
+        total = prod(box) / box[CHANNEL] * (shares + costs.POOL_GRADIENT_VECTOR_CYCLES * vectors)
         if max(problem.dilation) > 1:  # a window may span the box, and have no cell in it
             spans = [box[DEPTH + i] + problem.span(i) - 1 for i in range(3)]
             windows = prod(map(min, map(ceil_div, spans, problem.stride), problem.output))
-            total += costs.POOL_GRADIENT_WINDOW * box[BATCH] * windows
+            total += costs.POOL_GRADIENT_WINDOW_CYCLES * box[BATCH] * windows
         return total

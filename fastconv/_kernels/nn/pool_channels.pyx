@@ -13,7 +13,9 @@ from fastconv._kernels.primitives.epilogue cimport writes_directly
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.boxes cimport Call
 from fastconv._kernels.runtime.partition cimport box_kernel
-from fastconv._kernels.runtime.tensor cimport BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, round_up
+from fastconv._kernels.runtime.tensor cimport (
+    BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, round_up,
+)
 from fastconv._kernels.runtime.window cimport Window
 from fastconv._kernels.simd cimport LANES, load_some, nearest, real, splat, store_some, vec
 
@@ -113,7 +115,8 @@ cdef void pool_piecewise(const PoolParams* job, Mean mean, const Tensor* x, Cell
     cdef vec total, winner
     for v in range(ceil_div(channels, LANES)):
         count = min(<Py_ssize_t>LANES, channels - v * LANES)
-        total = reduce_runs(primitives.copy, job.largest, mean.scale, x, &cells, count, 0, count_runs(&cells), buffer, &winner)
+        total = reduce_runs(primitives.copy, job.largest, mean.scale, x, &cells, count, 0, count_runs(&cells), buffer,
+                            &winner)
         finish_channels(job.largest, True, &mean, &cells, winner if job.winners else total, v * LANES, count, y)
         cells.first += LANES * x.step[CHANNEL]
 

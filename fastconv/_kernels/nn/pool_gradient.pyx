@@ -35,8 +35,8 @@ cdef inline Reach reach_of(const Axis* axis, Py_ssize_t output, Py_ssize_t start
     return reach
 
 
-cdef inline void share_out(const PoolGradientParams* job, const real* dy, const real* winners, real cell, Py_ssize_t channels,
-                           real* dx) noexcept nogil:
+cdef inline void share_out(const PoolGradientParams* job, const real* dy, const real* winners, real cell,
+                           Py_ssize_t channels, real* dx) noexcept nogil:
     cdef Py_ssize_t i = 0
     cdef vec share
     while i < channels:

@@ -110,7 +110,8 @@ cdef void reduce_piece(const Call* call, const Py_ssize_t* at, Py_ssize_t channe
         partial.total, partial.winner = lane(total, c), <Py_ssize_t>lane(winner, c)
         partial.reduced = partial.total * REDUCTION
     if not job.largest and overflowed():
-        total = reduce_runs(primitives.copy, False, 1.0 / HEADROOM, &call.x, &cells, channels, first, end, <real*>scratch, &winner)
+        total = reduce_runs(primitives.copy, False, 1.0 / HEADROOM, &call.x, &cells, channels, first, end,
+                            <real*>scratch, &winner)
         for c in range(channels):
             partial = partials + c * job.pieces
             if not isfinite(partial.total):

@@ -131,7 +131,7 @@ cdef void run_task(const void* params, const Tensor* args, Py_ssize_t task, cons
     cdef const Banding* banding = <const Banding*>params
     cdef const Section* last = &(<const BandLayer*>(banding + 1))[banding.layers - 1].section
     cdef Py_ssize_t* signatures = <Py_ssize_t*>args[<int>SIGNATURES_ARG].data
-    cdef Py_ssize_t i, bands = banding.bands, band = task % bands
+    cdef Py_ssize_t bands = banding.bands, band = task % bands
     cdef Progress* progress = <Progress*>worker.scratch
     cdef Rows* rows = <Rows*>(progress + 1)
     cdef Rows* result = &rows[banding.layers - 1]
@@ -150,7 +150,8 @@ cdef void run_task(const void* params, const Tensor* args, Py_ssize_t task, cons
     store_release(&signatures[task % SIGNATURES], <Py_ssize_t>progress)
 
 
-cdef void clear_signatures(const void* params, const Tensor* args, Py_ssize_t task, const Worker* worker) noexcept nogil:
+cdef void clear_signatures(const void* params, const Tensor* args, Py_ssize_t task,
+                           const Worker* worker) noexcept nogil:
     memset(args[<int>SIGNATURES_ARG].data, 0, SIGNATURES * sizeof(Py_ssize_t))
 
 
