@@ -129,13 +129,15 @@ def build(
 ) -> Sequence[Value]:
     cell, prefix, reverse, merge = form
     stack = read_stack(cell, dict(zip(keys, weights, strict=True)), prefix, reverse, merge)
-    return recur(graph, stack, RnnOptions(*options, backward=backward), RnnOperands(*operands))
+    return recur(graph, stack, RnnOptions(*options)._replace(backward=backward), RnnOperands(*operands))
 
 
 forward = compiled(build)
 
 
-def call(cell: str, x: Any, weights: Any, state: Any, attention: Any, lengths: Any, *given: Any) -> Any:
+def call(
+    cell: str, x: Any, weights: Any, state: Any, attention: Any, lengths: Any, *given: Any
+) -> tuple[Array, Any]:
     batch_first, reverse, merge, prefix, method, workers = given
     is_pair, arrays = CELLS[cell].has_memory, selected(weights, prefix)
     operands = as_operands(is_pair, x, state, attention, lengths)

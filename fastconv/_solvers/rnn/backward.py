@@ -6,6 +6,7 @@ is one step of the program, in which the time loop and the products take turns.
 
 from collections.abc import Iterator
 from math import prod
+from typing import Any
 
 from fastconv._core.machine import Machine
 from fastconv._core.rnn import RnnProblem
@@ -96,7 +97,7 @@ class _Backward(StackValues):
             ]
             steps += self._products(layer, direction, products, x, dx, *own)
         kernel, tasks, rounds = interleaved(steps)
-        team = {"workers": workers, "scratch_bytes": scratch, "rounds": rounds * self.spans}
+        team: dict[str, Any] = {"workers": workers, "scratch_bytes": scratch, "rounds": rounds * self.spans}
         operands = [arg for step in steps for arg in step.args]
         program.step(kernel, operands, tasks * workers, flush_denormals=True, **team)
 
@@ -156,9 +157,8 @@ class ThroughTime(Solver[RnnProblem, BackwardConfig, RnnBlocks]):
 
     def lower(self, node: Node, plan: BackwardPlan, program: Builder) -> None:
         stack = _Backward(node, plan, program)
-        x, dy = (
-            v and stack.sequence(readable(program, v, stack.dtype)) for v in (stack.given.x, stack.given.dy)
-        )
+        x, dy = stack.sequence(readable(program, stack.given.x, stack.dtype)), stack.given.dy
+        dy = dy and stack.sequence(readable(program, dy, stack.dtype))
         for layer in reversed(range(plan.problem.network.layers)):
             own = stack.taped(layer - 1)[1] if layer else x
             dx = stack.new(*own.shape) if layer else stack.sequence(stack.outputs[0])

@@ -74,7 +74,8 @@ class StackValues:
         own = dict(
             zip(axes or self.node.axes, zip(value.shape, value.spec.strides, strict=True), strict=False)
         )
-        return value.view(*zip(*(own.get(axis, (1, 0)) for axis in (TIME, SAMPLE, UNIT)), strict=True))
+        shape, strides = zip(*(own.get(axis, (1, 0)) for axis in (TIME, SAMPLE, UNIT)), strict=True)
+        return value.view(shape, strides)
 
     def loop_args(self, h: Value | None, c: Value | None) -> dict[str, Value | None]:
         """What all layers' time loops share, when they start from these states."""
