@@ -10,7 +10,8 @@ from fastconv._heuristics.threads import CACHE_LINE, Schedule, ceil_div, round_u
 
 #: With so many tasks for each thread, it matters little that boxes differ in size.
 TASKS_PER_THREAD = 4
-#: A box keeps so many cells of the axis along which a transposed input is dense.
+#: A box keeps so many cells of the axis along which a transposed input is dense. It is also the unit in which
+#: the last axis is cut, so a tile's width must be a multiple of it.
 CROSSING_CELLS = 64
 
 
@@ -62,7 +63,7 @@ def parts_of(extent: Sequence[int], elements: int, crossing: int | None = None) 
     parts, kept = [], 1
     if crossing is not None:
         kept = lesser(lesser(extent[crossing], CROSSING_CELLS), greater(1, elements // CROSSING_CELLS))
-        elements //= kept
+        elements = elements // (kept * CROSSING_CELLS) * CROSSING_CELLS
     for axis, size in reversed(list(enumerate(extent))):
         if type(size) is int and size == 1:
             parts.append(1)
