@@ -15,6 +15,8 @@ from fastconv._api.explain import explain, tune
 from fastconv._api.gradients import conv_backward_data, conv_backward_weights
 from fastconv._api.info import show_config
 from fastconv._api.layers import Conv, ConvTranspose
+from fastconv._api.nn.linear import Linear, linear, matmul
+from fastconv._api.nn.norm import batch_norm, group_norm, layer_norm, log_softmax, softmax
 from fastconv._api.vjp import vjp
 
 from fastconv._api.pool import avg_pool, max_pool
@@ -36,10 +38,12 @@ __all__ = [
     "Chain",
     "Conv",
     "ConvTranspose",
+    "Linear",
     "Quantized",
     "__version__",
     "available_isas",
     "avg_pool",
+    "batch_norm",
     "config_context",
     "conv",
     "conv_backward_data",
@@ -48,13 +52,19 @@ __all__ = [
     "explain",
     "fold_batch_norm",
     "get_config",
+    "group_norm",
     "gru",
+    "layer_norm",
+    "linear",
+    "log_softmax",
     "lstm",
+    "matmul",
     "max_pool",
     "ops",
     "rnn",
     "set_config",
     "show_config",
+    "softmax",
     "tune",
     "vjp",
 ]

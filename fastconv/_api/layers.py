@@ -50,7 +50,7 @@ def _build(layer: Weighted, graph: Graph, x: Any, post: Any, dtype: DType | None
     return layer.add_to(graph, x, post, dtype, graph.out)
 
 
-def _owned(op: PostOp, channels: int) -> PostOp:
+def owned(op: PostOp, channels: int) -> PostOp:
     """Values per channel are weights too, so the layer copies them. Operands stay the caller's."""
     if not any(step.per_channel for step in op.instructions):
         return op
@@ -89,7 +89,7 @@ class Layer(Prepared):
         self._bias: Array | None = None if bias is None else frozen(as_array("bias", bias))
         if self._bias is not None:
             conv.check_bias(self._bias.shape, options.channels[1])
-        ops = [_owned(op, options.channels[1]) for op in as_ops(post)]
+        ops = [owned(op, options.channels[1]) for op in as_ops(post)]
         self._post = joined(ops)
         own_type = None if dtype is None else as_dtype(dtype)
         if self._post[1] is not None:

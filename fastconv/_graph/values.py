@@ -168,6 +168,13 @@ class Value:
         own = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.spec.strides, strict=True)]
         return self.view(shape, [0] * (len(shape) - len(own)) + own)
 
+    def placed(self, dimensions: Sequence[int], ndim: int) -> "Value":
+        """With its dimensions as these, of so many. The others have size 1."""
+        shape, strides = [1] * ndim, [0] * ndim
+        for i, size, stride in zip(dimensions, self.shape, self.spec.strides, strict=True):
+            shape[i], strides[i] = size, stride
+        return self.view(shape, strides)
+
     def on_axes(self, axes: bytes) -> "Value":
         """With the five axes of kernels. The dimensions are the last of `axes`; those of size 1 broadcast."""
         shape, strides = [1] * AXES, [0] * AXES

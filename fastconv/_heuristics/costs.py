@@ -158,6 +158,15 @@ RNN_PIECE = 15_000
 #: The share of fetching or of multiplying, whichever is shorter, that the other does not hide.
 RNN_EXPOSED = 0.25
 
+# Matrix products and reductions
+MATMUL_PRODUCT_CYCLES = 0.55  #: one vector of multiply-adds
+MATMUL_READ_CYCLES = 3.0  #: one vector of a packed b
+MATMUL_STAGE_CYCLES = 5.0  #: one of a b that is copied first
+MATMUL_START_CYCLES = 400.0  #: each matrix of a batch
+REDUCE_OPERATION_CYCLES = 2.0  #: one of those that a problem counts, on a vector
+REDUCE_ROW_CYCLES = 15.0  #: joining the lanes of a line
+REDUCE_COLUMN_CYCLES = 2.0  #: finishing a line that has one lane
+
 # Pools and chains
 #: To join a vector to a sum, to a maximum, and to a maximum with its winner; and until the next join can start.
 POOL_ADD, POOL_MAX, POOL_WINNER, POOL_LATENCY = 1.0, 1.5, 5.0, 3

@@ -27,6 +27,16 @@ def largest_like(size: int) -> int:
     return interval_of(size, _interval)[1]
 
 
+def _octave(size: int) -> tuple[int, int]:
+    largest = 1 << (size - 1).bit_length()
+    return largest // 2 + 1, largest
+
+
+def next_power_of_two(size: int) -> int:
+    """The largest size of a wider class, for passes whose plans change little with the size."""
+    return interval_of(size, _octave)[1]
+
+
 def _least_like(size: int) -> int:
     return interval_of(size, _interval)[0]
 

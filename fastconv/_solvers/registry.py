@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from fastconv._core.sizes import fixed
 from fastconv._graph.graph import Node
 from fastconv._graph.values import Value
+from fastconv._graph.ops.reduce import REDUCTIONS
 from fastconv._heuristics import size_classes
-from fastconv._heuristics.nn import elementwise, pool
+from fastconv._heuristics.nn import elementwise, matmul, pool, reduce
 from fastconv._solvers.bands import Banded
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.boxed import BoxedSolver, Transposed, fill_with_bias
@@ -26,7 +27,9 @@ from fastconv._solvers.fft.solver import Fft
 from fastconv._solvers.int8.conv import BFLOAT16_DENSE, INTEGER_SOLVERS
 from fastconv._solvers.int8.tables import fill_with_real_bias
 from fastconv._solvers.nn.elementwise import Pointwise
+from fastconv._solvers.nn.matmul import Gemm, fill_with_column_bias
 from fastconv._solvers.nn.pool import PoolChannels, PoolGradient, PoolPieces, PoolWidth, fill_empty
+from fastconv._solvers.nn.reduce import Lines, fill_with_identity
 from fastconv._solvers.protocol import Solver
 from fastconv._solvers.rnn.backward import ThroughTime
 from fastconv._solvers.rnn.forward import Fused, Merged
@@ -77,12 +80,16 @@ _WEIGHTS: list[SomeSolver] = [
     WinogradWeights(2),
     NoWorkspaceWeights(),
 ]
+_NORMS = ("softmax", "log_softmax", "layer_norm", "group_norm", "batch_norm")
 _POOLS: list[SomeSolver] = [PoolChannels(), PoolWidth(), PoolPieces()]
 
 FAMILIES: dict[str, Family] = {
     "forward": Family(_FORWARD, size_classes.nominal_forward, fill_with_bias, is_tunable=True),
     "transposed": Family(_TRANSPOSED, size_classes.nominal_transposed, fill_with_bias, is_tunable=True),
     "weights": Family(_WEIGHTS, size_classes.nominal_forward, fill_with_zeros, True, is_spoiled),
+    "matmul": Family([Gemm()], matmul.nominal, fill_with_column_bias),
+    **dict.fromkeys(REDUCTIONS, Family([Lines()], reduce.nominal, fill_with_identity)),
+    **dict.fromkeys(_NORMS, Family([Lines()], reduce.nominal)),
     "pointwise": Family([Pointwise()], elementwise.nominal),
     "integer": Family(INTEGER_SOLVERS, size_classes.nominal_integer, fill_with_real_bias, is_tunable=True),
     #

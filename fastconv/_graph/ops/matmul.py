@@ -1,0 +1,113 @@
+"""Matrix products, with the shapes of `numpy.matmul`."""
+
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fastconv._core.dtypes import Array, DType, arithmetic_type, result_type
+from fastconv._core.nn import MatmulProblem
+from fastconv._graph.graph import Graph, Inferred, Node
+from fastconv._graph.ops.elementwise import slowest_first
+from fastconv._graph.ops.exactness import check_sums, could_round
+from fastconv._graph.ops.reduce import add_checked, channel_at
+from fastconv._graph.post import Instruction, Post
+from fastconv._graph.values import TensorSpec, Value
+
+
+def with_ones(spec: TensorSpec, row: bool, column: bool) -> TensorSpec:
+    """A vector, or a product with one, as matrices: with a dimension for its one `row` or `column`."""
+    shape, strides = list(spec.shape), list(spec.strides)
+    if column:
+        shape, strides = [*shape, 1], [*strides, 0]
+    if row:
+        shape.insert(-1, 1)
+        strides.insert(-1, 0)
+    return spec._replace(shape=tuple(shape), strides=tuple(strides))
+
+
+def has_lanes(spec: TensorSpec, real: str, dimension: int = -1) -> bool:
+    """Whether vectors can be loaded along a dimension."""
+    is_dense = spec.strides[dimension] == spec.dtype.itemsize or spec.shape[dimension] == 1
+    return spec.dtype == np.dtype(real) and spec.aligned and is_dense
+
+
+def _batch_of(a: tuple[int, ...], b: tuple[int, ...]) -> list[tuple[int, int]]:
+    """The sizes of both in each dimension of the batch."""
+    ndim = max(len(a), len(b))
+    return list(zip(((1,) * ndim + a)[-ndim:-2], ((1,) * ndim + b)[-ndim:-2], strict=True))
+
+
+class Matmul(NamedTuple):
+    """Its inputs are a, b and the bias. Its channels are the last dimension.
+
+    The result has the memory order of a, if it has as many dimensions; and otherwise C order.
+    """
+
+    prepared: bool = False  #: b is a constant, and so is packed only once
+    dtype: DTypeLike | None = None
+    workers: object = None
+    method: object = "auto"
+
+    def infer(self, inputs: Sequence[TensorSpec | None], out: TensorSpec | None) -> Inferred:
+        a, b, bias = inputs
+        assert a is not None
+        assert b is not None
+        if not a.ndim or not b.ndim:
+            raise ValueError(f"matmul takes no scalars, got shapes {a.shape} and {b.shape}; multiply with *")
+        left, right = with_ones(a, a.ndim == 1, False), with_ones(b, False, b.ndim == 1)
+        (rows, depth), columns, pairs = left.shape[-2:], right.shape[-1], _batch_of(left.shape, right.shape)
+        if depth != right.shape[-2]:
+            raise ValueError(
+                f"a has shape {a.shape} and b has shape {b.shape}, but a's {depth} columns "
+                f"must match b's {right.shape[-2]} rows"
+            )
+        if any(own != 1 and other not in (1, own) for own, other in pairs):
+            raise ValueError(f"the batches of a and b do not broadcast: their shapes are {a.shape} and {b.shape}")
+        batch = [other if own == 1 else own for own, other in pairs]
+        shape = (*batch, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1))
+        if bias is not None and bias.shape != (columns,):
+            raise ValueError(f"bias has shape {bias.shape} but the result has {columns} columns; pass ({columns},)")
+        if out is not None:
+            out.check_out(shape)
+        result = result_type(self.dtype, out and out.dtype, a.dtype, b.dtype)
+        real = arithmetic_type(result, a.dtype, b.dtype, is_chosen=self.dtype is not None)
+        is_like_a = a.ndim == len(shape) and b.ndim > 1 and depth > 1 and all(own != 1 or other == 1 for own, other in pairs)
+        y = out or TensorSpec.dense(shape, result, slowest_first(a) if is_like_a else None)
+        problem = MatmulProblem(
+            prod(other or 1 for _, other in pairs),
+            prod(own or 1 for own, other in pairs if other == 1) * (rows or 1),
+            depth or 1,
+            columns or 1,
+            real,
+            self.prepared,
+            *(has_lanes(spec, real) for spec in (left, right, with_ones(y, a.ndim == 1, b.ndim == 1))),
+        )
+        return Inferred((y,), problem, channel_at(-1, y.ndim), y.is_empty or depth == 0)
+
+
+def _check_sums(result: DType, a: Array, b: Array, bias: Array | None, post: Sequence[Instruction[Array]]) -> None:
+    columns = b[None] if b.ndim == 1 else b.swapaxes(-1, -2)
+    check_sums(result, False, 1, a, columns.reshape(prod(columns.shape[:-1]), columns.shape[-1]), bias, post)
+
+
+def matmul(
+    graph: Graph,
+    a: Value,
+    b: Value,
+    bias: Value | None = None,
+    post: Post = (),
+    out: Value | None = None,
+    workers: object = None,
+    dtype: DTypeLike | None = None,
+) -> Value:
+    """Integers give float64, as in a convolution, unless `dtype` or `out` says otherwise."""
+    y = add_checked(graph, Matmul(b.is_constant, dtype, workers), a, b, bias, post=post, out=out)
+    if could_round(a.dtype, y.dtype):
+        node = graph.nodes[-1]
+        assert isinstance(node, Node)
+        graph.add_host(partial(_check_sums, y.dtype), a, b, bias, node.post, before=node)
+    return y

@@ -1,0 +1,112 @@
+"""Panels and parts for matrix products."""
+
+from typing import NamedTuple
+
+from fastconv._core.machine import Machine
+from fastconv._core.nn import MatmulProblem
+from fastconv._heuristics import costs
+from fastconv._heuristics.conv.dense import best_panel, depth_for
+from fastconv._heuristics.long_sums import LONGEST_CHAIN
+from fastconv._heuristics.size_classes import next_power_of_two
+from fastconv._heuristics.threads import (
+    CACHE_LINE,
+    LONGEST_TASK_CYCLES,
+    Schedule,
+    ceil_div,
+    round_up,
+    thread_balance,
+    useful_threads,
+)
+
+#: So few rows do not repay a copy of b.
+MOST_ROWS_IN_PLACE = 16
+#: A product with no more outputs is cut along its depth, in slabs of so many terms, for the threads to share.
+FEW_OUTPUTS, SHARED_SLAB = 1024, 8192
+TASKS_PER_THREAD = 4
+
+
+class MatmulConfig(NamedTuple):
+    vectors: int  #: the width of a panel
+    depth_block: int  #: terms of each sum in one pass, so that a panel stays in L1
+    slab: int  #: unless 0, sums of so many terms are made apart, and then added up in double precision
+
+
+class Parts(NamedTuple):
+    """Of each matrix of the result."""
+
+    row_parts: int
+    column_parts: int
+    tasks: int
+
+
+def nominal(problem: MatmulProblem) -> MatmulProblem:
+    """A constant b has one size."""
+    batch, rows = next_power_of_two(problem.batch), next_power_of_two(problem.rows)
+    depth, columns = map(int if problem.prepared else next_power_of_two, (problem.depth, problem.columns))
+    return problem._replace(batch=batch, rows=rows, depth=depth, columns=columns)
+
+
+def default_config(problem: MatmulProblem, machine: Machine) -> MatmulConfig:
+    """The panel does not depend on the rows, so that all size classes share one pack."""
+    vectors = best_panel(1000, ceil_div(problem.columns, machine.lanes(problem.itemsize)), machine)
+    depth_block = min(depth_for(max(2, vectors), machine), LONGEST_CHAIN // 2)
+    longest = depth_block * (LONGEST_CHAIN // 2)
+    slab = SHARED_SLAB if problem.batch * problem.rows * problem.columns <= FEW_OUTPUTS else longest
+    return MatmulConfig(vectors, depth_block, slab if problem.depth > slab else 0)
+
+
+def cycles(problem: MatmulProblem, machine: Machine) -> float:
+    vectors = problem.batch * problem.depth * ceil_div(problem.columns, machine.lanes(problem.itemsize))
+    fetch = costs.MATMUL_READ_CYCLES if problem.prepared else costs.MATMUL_STAGE_CYCLES
+    return vectors * (problem.rows * costs.MATMUL_PRODUCT_CYCLES + fetch) + problem.batch * costs.MATMUL_START_CYCLES
+
+
+def reads_b_in_place(problem: MatmulProblem) -> bool:
+    return problem.reads_b and problem.rows <= MOST_ROWS_IN_PLACE
+
+
+def _box(problem: MatmulProblem, panel: int, row_parts: int, column_parts: int) -> tuple[int, int]:
+    return ceil_div(problem.rows, row_parts), ceil_div(ceil_div(problem.columns, panel), column_parts) * panel
+
+
+def scratch_layout(
+    problem: MatmulProblem, config: MatmulConfig, parts: Parts, machine: Machine
+) -> tuple[list[int], int]:
+    """The offsets of the staged a, the staged b and the sums, or -1 for each that is not needed; and the size."""
+    lanes = machine.lanes(problem.itemsize)
+    panel, depth = config.vectors * lanes, min(problem.depth, config.depth_block)
+    rows, columns = _box(problem, panel, parts.row_parts, parts.column_parts)
+    offsets, size = [], 0
+    for is_spared, elements in (
+        (problem.reads_a, rows * round_up(depth, lanes)),
+        (problem.prepared, depth * panel),
+        (problem.writes_y, rows * columns),
+    ):
+        offsets.append(-1 if is_spared else size)
+        size += 0 if is_spared else round_up(elements * problem.itemsize, CACHE_LINE)
+    return offsets, size
+
+
+def schedule(problem: MatmulProblem, config: MatmulConfig, machine: Machine) -> Schedule[Parts]:
+    """Halve the longer side of a box until it fits L2 and every thread has tasks."""
+    total, panel = cycles(problem, machine), config.vectors * machine.lanes(problem.itemsize)
+    workers, slabs = useful_threads(total, machine), ceil_div(problem.depth, config.slab or problem.depth)
+    wanted = max(1 if workers == 1 else TASKS_PER_THREAD * workers, int(4 * total // LONGEST_TASK_CYCLES))
+    matrices, depth = problem.batch * slabs, min(problem.depth, config.depth_block)
+    # Each further cut of the rows fetches b again, and each of the columns a, which the tile only broadcasts.
+    row_weight = 1 if problem.prepared or not problem.reads_a else 2
+    parts = Parts(1, 1, wanted)
+    while True:
+        rows, columns = _box(problem, panel, parts.row_parts, parts.column_parts)
+        scratch, items = scratch_layout(problem, config, parts, machine)[1], matrices * parts[0] * parts[1]
+        fits = rows * (columns + depth) * problem.itemsize <= machine.l2 // 2 and scratch <= machine.workspace_limit
+        can_cut_rows = rows >= 2 * (4 * machine.tile_rows(config.vectors) if fits else 1)
+        if (fits and items >= wanted) or not (can_cut_rows or columns > panel):
+            break
+        if can_cut_rows and (columns == panel or rows > columns * row_weight):
+            parts = parts._replace(row_parts=2 * parts.row_parts)
+        else:
+            parts = parts._replace(column_parts=min(2 * parts.column_parts, ceil_div(problem.columns, panel)))
+    workers, tasks = min(workers, items), min(wanted, items)
+    shared = matrices * problem.rows * problem.columns * problem.itemsize if config.slab else 0
+    return Schedule(parts._replace(tasks=tasks), workers, scratch, shared, thread_balance(tasks, workers))
