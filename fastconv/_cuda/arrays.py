@@ -1,7 +1,7 @@
 """Arrays on a device, and how they get there."""
 
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -15,14 +15,13 @@ from fastconv._graph.values import TensorSpec
 #: A ``cupy.ndarray``.
 DeviceArray = Any
 
-_ALREADY_CURRENT = nullcontext()
 _uploads: BoundedCache[Hashable, DeviceArray] = BoundedCache(512)
 
 
 def on(ordinal: int) -> AbstractContextManager[Any]:
     """Makes a device the current one."""
-    cuda = cupy().cuda
-    return _ALREADY_CURRENT if cuda.runtime.getDevice() == ordinal else cuda.Device(ordinal)
+    device: AbstractContextManager[Any] = cupy().cuda.Device(ordinal)
+    return device
 
 
 def check_native(name: str, dtype: DType) -> None:
@@ -68,7 +67,7 @@ def upload(array: Array) -> DeviceArray:
 
 
 def uploaded(values: Array) -> DeviceArray:
-    """`upload` for a few values that seldom change. Each stream has its own copy, so none waits."""
+    """A few values that seldom change, in C order. Each stream has its own copy, so none waits."""
     cuda = cupy().cuda
     key = (
         cuda.runtime.getDevice(),
@@ -78,4 +77,4 @@ def uploaded(values: Array) -> DeviceArray:
         values.tobytes(),
     )
     found = _uploads.get(key)
-    return _uploads.keep(key, upload(values)) if found is None else found
+    return _uploads.keep(key, upload(np.array(values, order="C"))) if found is None else found

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import call, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastconv._core.device import misplaced
 from fastconv._core.dtypes import BYTE
 from fastconv._core.sizes import fixed
 from fastconv._cuda.arrays import DeviceArray, allocator, on, strided, upload
@@ -13,6 +15,8 @@ from fastconv._cuda.kernels import Kernel, Launch, cupy
 from fastconv._graph.values import Memory, TensorSpec, Value
 from fastconv._kernels.runtime.program import Overlap, Program
 from fastconv._solvers.builder import Builder, Listing, Step
+
+_Picker = Callable[[list[Any]], Any]
 
 
 class _Launches(NamedTuple):
@@ -22,18 +26,26 @@ class _Launches(NamedTuple):
     constants: Sequence[Any]
     allocators: Sequence[Callable[[], DeviceArray]]
     views: Sequence[tuple[int, TensorSpec]]
-    steps: Sequence[tuple[Callable[..., object], Sequence[int]]]
-    results: Sequence[int]
+    steps: Sequence[tuple[Callable[..., object], _Picker]]
+    results: _Picker
 
-    def __call__(self, *inputs: Any) -> Any:
-        with on(self.ordinal):
-            # CuPy's pool hands a temporary out again only on this stream, and so only after its last kernel.
-            arrays = [*inputs, *self.constants, *[allocate() for allocate in self.allocators]]
-            for i, spec in self.views:
-                arrays.append(strided(arrays[i], spec))
-            for function, places in self.steps:
-                function(*[arrays[i] for i in places])
-        return arrays[self.results[0]] if len(self.results) == 1 else tuple(arrays[i] for i in self.results)
+    def run(self, *inputs: Any) -> Any:
+        ordinal, constants, allocators, views, steps, results = self
+        if cupy().cuda.runtime.getDevice() != ordinal:
+            with on(ordinal):
+                return self.run(*inputs)
+        # CuPy's pool hands a temporary out again only on this stream, and so only after its last kernel.
+        arrays = [*inputs, *constants, *map(call, allocators)]
+        for i, spec in views:
+            arrays.append(strided(arrays[i], spec))
+        for function, arguments in steps:
+            function(*arguments(arrays))
+        return results(arrays)
+
+
+def _picker(numbers: Sequence[int]) -> _Picker:
+    """Unlike `itemgetter`, it gives a sequence of any length."""
+    return itemgetter(*numbers) if len(numbers) > 1 else lambda arrays: [arrays[i] for i in numbers]
 
 
 class LaunchBuilder(Builder):
@@ -56,6 +68,11 @@ class LaunchBuilder(Builder):
     ) -> None:
         """`host`, for a function of values alone."""
         self._add(Step(None, function, values, elementwise))
+
+    def _add(self, step: Step) -> None:
+        if step.kernel is not None:
+            raise misplaced("an argument")
+        super()._add(step)
 
     def new(self, shape: Sequence[int], dtype: Any) -> Value:
         """An uninitialised array on the device."""
@@ -91,12 +108,11 @@ class LaunchBuilder(Builder):
 
     def _uploaded(self, value: Value) -> Value:
         """All programs on this device share the copy."""
-        kept, key = value.memory.derived, ("device", self.ordinal)
+        kept, key = value.memory.derived, (value.identity, self.ordinal)
         array = kept.get(key)
         if array is None:
-            assert value.memory.constant is not None
             with on(self.ordinal):
-                array = upload(value.memory.constant)
+                array = upload(np.array(value.array, order="C"))
                 cupy().cuda.get_current_stream().synchronize()  # calls on other streams read it too
             kept[key] = array
         spec = TensorSpec(array.shape, array.strides, array.dtype, device=self.ordinal)
@@ -128,14 +144,14 @@ class LaunchBuilder(Builder):
             [value.memory.constant for value in constants],
             [allocator(fixed(value.spec)) for value in fresh],
             views,
-            [(step.host, list(map(number, step.args))) for step in self._steps if step.host],
-            list(map(number, results)),
+            [(step.host, _picker(list(map(number, step.args)))) for step in self._steps if step.host],
+            itemgetter(*map(number, results)) if results else _picker(()),
         )
         overlaps = [
             Overlap.ALWAYS if value.spec.device is None else rule
             for value, rule in zip(inputs, self._overlaps(), strict=True)
         ]
-        return Program(Listing(self.graph.formulas, overlaps, launch=launches))
+        return Program(Listing(self.graph.formulas, overlaps, launch=launches.run))
 
 
 def is_dense(spec: TensorSpec, order: Sequence[int] | None) -> bool:

@@ -112,26 +112,44 @@ FFT_FAR_BYTES_PER_CYCLE = 2.3  #: of those that do not fit L2
 FFT_LARGE_ITEM_FACTOR = 1.15  #: an item whose buffers are far larger than L2
 
 # Weight gradients
-GRAD_SCALAR_TERM = 4  #: one product of the solver without workspace
+PARTIAL_CYCLES = 0.4  #: zeroing, storing and adding up one element of one partial
+GRAD_DELIVER_CYCLES = 0.6  #: bringing one sum to dw
+GRAD_BAND_CYCLES = 900.0  #: starting to stage a band
+GRAD_TABLE_CYCLES = 2.0  #: finding one row of the product
+GRAD_PASS_CYCLES = 100.0  #: starting a pass over the sums
+GRAD_SUM_FACTOR = 1.5  #: its sums are loaded as well as stored
+GRAD_INPUT_LOAD_FACTOR = 1.3  #: a load with lanes along input channels, over an aligned one
+GRAD_INPUT_LANES_FACTOR = 1.15  #: the margin by which such lanes must win
+GRAD_ROLL_TERM_CYCLES, GRAD_ROLL_PIXEL_CYCLES = 0.5, 2.5  #: a product of the rolling tile, and a pixel of it
+GRAD_ROLL_LINE_CYCLES, GRAD_ROLL_TILE_CYCLES = 25.0, 60.0  #: starting a line of it, and the tile
+GRAD_ROLL_SUM_CYCLES = 3.0  #: adding one of its sums to the partial
+GRAD_ROLL_BAND_CYCLES, GRAD_ROLL_STAGE_CYCLES = 300.0, 600.0  #: starting a band, and staging it
+GRAD_PLANE_CHAIN_CYCLES = 2.0  #: with lanes along the width: the least for one vector of a tile
+GRAD_PLANE_LOADS_PER_CYCLE = 1.7
+GRAD_PLANE_SPLIT_BYTES = 32.0  #: an unaligned vector of this size costs two loads
+GRAD_PLANE_TILE_CYCLES, GRAD_PLANE_CYCLES = 150.0, 60.0  #: summing the lanes of a tile, and a bias
+GRAD_PLANE_STAGE_FACTOR = 1.5
+GRAD_PHASE_CYCLES = 0.1  #: more for an element that is sorted into its stride phase
+GRAD_SCALAR_CYCLES = 4.0  #: one product of the solver without workspace
 
 # Dot products of 8- and 16-bit terms
-DELIVERY = 3.5  #: scaling, rounding and storing one vector of sums
-WORD_PART = 250  #: finding a part, and setting its product and its delivery up
-WORD_STAGING_START = 600  #: of one box
-WORD_RUN_DIVISOR = 20  #: so many vectors of sums share the start of one run of terms
-WORD_STREAM_SHARE = 0.6  #: of the time to read the weights, what the products do not hide
+DELIVERY_CYCLES = 3.5  #: scaling, rounding and storing one vector of sums
+WORD_PART_CYCLES = 250.0  #: finding a part, and setting its product and its delivery up
+WORD_STAGING_START_CYCLES = 600.0  #: of one box
+WORD_RUN_DIVISOR = 20.0  #: so many vectors of sums share the start of one run of terms
+WORD_STREAM_FACTOR = 0.6  #: of the time to read the weights, what the products do not hide
 MERGED_PIXELS_FACTOR = 1.1  #: on a row of the product that holds several pixels
-BYTE_VECTOR_COPY = 2  #: one vector of bytes
-BYTE_TRANSPOSE = 0.3  #: one byte
-BYTE_SCALAR_COPY = 1.2  #: one byte
-TO_BFLOAT16 = 0.3  #: one staged element
-FOLD_PUSH = 1.7  #: shifting a term into a vector of words
-FOLD_ANEW_SHARE = 0.75  #: of a word's terms, those that are pushed if it cannot roll on
-FOLD_SPREAD = 1.5  #: giving a vector of outputs its inputs' words
-FOLD_SPREAD_START = 20  #: of each such vector in a row
-FOLD_ALIGNED_PRODUCT = 0.65  #: a dot product whose words fill whole vectors
-FOLD_PIXEL_RUN = 3  #: staging or storing a pixel apart from its neighbours
-FOLD_BAND = 1200  #: starting a band of rows
+BYTE_VECTOR_COPY_CYCLES = 2.0  #: one vector of bytes
+BYTE_TRANSPOSE_CYCLES = 0.3  #: one byte
+BYTE_SCALAR_COPY_CYCLES = 1.2  #: one byte
+TO_BFLOAT16_CYCLES = 0.3  #: one staged element
+FOLD_PUSH_CYCLES = 1.7  #: shifting a term into a vector of words
+FOLD_ANEW_FACTOR = 0.75  #: of a word's terms, those that are pushed if it cannot roll on
+FOLD_SPREAD_CYCLES = 1.5  #: giving a vector of outputs its inputs' words
+FOLD_SPREAD_START_CYCLES = 20.0  #: of each such vector in a row
+FOLD_ALIGNED_PRODUCT_CYCLES = 0.65  #: a dot product whose words fill whole vectors
+FOLD_PIXEL_RUN_CYCLES = 3.0  #: staging or storing a pixel apart from its neighbours
+FOLD_BAND_CYCLES = 1200.0  #: starting a band of rows
 
 # Recurrent layers
 
@@ -168,21 +186,25 @@ REDUCE_ROW_CYCLES = 15.0  #: joining the lanes of a line
 REDUCE_COLUMN_CYCLES = 2.0  #: finishing a line that has one lane
 
 # Pools and chains
-#: To join a vector to a sum, to a maximum, and to a maximum with its winner; and until the next join can start.
-POOL_ADD, POOL_MAX, POOL_WINNER, POOL_LATENCY = 1.0, 1.5, 5.0, 3
-#: To read an element where it lies; to stage a run, besides its cells; and to finish a piece, for each channel.
-POOL_READ, POOL_RUN, POOL_PIECE = 0.1, 100, 50
-#: With lanes along channels: to start up to four vectors of an output, and each row of their window.
-POOL_PIXEL, POOL_PIXEL_ROW = 12, 5
-#: With lanes along the width: to start a plane, a line, a vector and a single output; and to load a vector.
-POOL_PLANE, POOL_LINE, POOL_VECTOR, POOL_STEP, POOL_LOAD = 30, 20, 4, 6, 0.5
-#: For a gradient: a window's share of a cell, and each vector of it; a vector of dx; and a dilated window.
-POOL_SHARE, POOL_SHARE_VECTOR, POOL_GRADIENT_VECTOR, POOL_GRADIENT_WINDOW = 8, 3, 8, 30
-#: To start a layer of a chain, or a fused run.
-BAND_STEP = 5_000
-#: Memory of so many bytes goes back to the system, so each call pays to map it again, for each byte.
-MAPPED_BYTES, MAPPING_BYTE = 32 << 20, 0.3
-#: To fetch a byte that another core wrote, and for that core to take its line back.
-CROSSING_BYTE = 0.4
-#: The share of L2 that a working set can fill before it misses.
-L2_SHARE = 0.75
+POOL_ADD_CYCLES = 1.0  #: joining a vector to a sum
+POOL_MAX_CYCLES = 1.5  #: joining it to a maximum
+POOL_WINNER_CYCLES = 5.0  #: joining it to a maximum and its winner
+POOL_LATENCY_CYCLES = 3.0  #: until the next join can start
+POOL_READ_CYCLES = 0.1  #: reading an element where it lies
+POOL_RUN_CYCLES = 100.0  #: staging a run, besides its cells
+POOL_PIECE_CYCLES = 50.0  #: finishing a piece, for each channel
+POOL_PIXEL_CYCLES = 12.0  #: starting up to four vectors of an output's channels
+POOL_PIXEL_ROW_CYCLES = 5.0  #: starting a row of their window
+POOL_PLANE_CYCLES = 30.0  #: starting a plane, with lanes along the width
+POOL_LINE_CYCLES = 20.0  #: starting a line
+POOL_VECTOR_CYCLES = 4.0  #: starting a vector of a line
+POOL_STEP_CYCLES = 6.0  #: starting a single output
+POOL_LOAD_CYCLES = 0.5  #: loading a vector of a line
+POOL_SHARE_CYCLES = 8.0  #: a window's share of a cell's gradient
+POOL_SHARE_VECTOR_CYCLES = 3.0  #: each vector of that share
+POOL_GRADIENT_VECTOR_CYCLES = 8.0  #: clearing and storing a vector of dx
+POOL_GRADIENT_WINDOW_CYCLES = 30.0  #: visiting a dilated window
+BAND_STEP_CYCLES = 5000.0  #: starting a layer of a chain, or a fused run
+MAPPING_BYTE_CYCLES = 0.3  #: mapping memory again that went back to the system
+CROSSING_BYTE_CYCLES = 0.4  #: fetching what another core wrote, and that core taking it back
+BAND_L2_FACTOR = 0.75  #: the share of L2 that a working set can fill before it misses

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from fastconv._core.sizes import fixed
+from fastconv._core.sizes import fixed, peeked
 from fastconv._graph.graph import Node
-from fastconv._graph.values import Value
 from fastconv._graph.ops.reduce import REDUCTIONS
+from fastconv._graph.values import Value
 from fastconv._heuristics import size_classes
 from fastconv._heuristics.nn import elementwise, matmul, pool, reduce
 from fastconv._solvers.bands import Banded
@@ -28,6 +28,7 @@ from fastconv._solvers.int8.conv import BFLOAT16_DENSE, INTEGER_SOLVERS
 from fastconv._solvers.int8.tables import fill_with_real_bias
 from fastconv._solvers.nn.elementwise import Pointwise
 from fastconv._solvers.nn.matmul import Gemm, fill_with_column_bias
+from fastconv._solvers.nn.moves import Counter, Gatherer, Padder
 from fastconv._solvers.nn.pool import PoolChannels, PoolGradient, PoolPieces, PoolWidth, fill_empty
 from fastconv._solvers.nn.reduce import Lines, fill_with_identity
 from fastconv._solvers.protocol import Solver
@@ -91,6 +92,7 @@ FAMILIES: dict[str, Family] = {
     **dict.fromkeys(REDUCTIONS, Family([Lines()], reduce.nominal, fill_with_identity)),
     **dict.fromkeys(_NORMS, Family([Lines()], reduce.nominal)),
     "pointwise": Family([Pointwise()], elementwise.nominal),
+    **{solver.name: Family([solver], peeked) for solver in (Padder(), Gatherer(), Counter())},
     "integer": Family(INTEGER_SOLVERS, size_classes.nominal_integer, fill_with_real_bias, is_tunable=True),
     #
     "rnn": Family(

@@ -66,7 +66,12 @@ def test_a_call_runs_on_the_device_of_its_arrays_and_refuses_two(cupy):
         lambda x, w: fc.Chain([fc.Conv(W)])(x),
         lambda x, w: fc.Quantized.from_float(x),
         lambda x, w: fc.Conv(bytes_of(w)),
-        lambda x, w: fc.Conv(bytes_of(W))(bytes_of(x)),
+        lambda x, w: fc.Conv(W, padding="causal").stream(x),
+        lambda x, w: fc.Conv(bytes_of(W), padding="causal").stream(bytes_of(x)),
+        lambda x, w: fc.Conv(W, padding="causal").stream(X, post=fc.ops.add(x)),
+        lambda x, w: fc.max_pool(bytes_of(x), 2),
+        lambda x, w: fc.avg_pool(bytes_of(x), 2),
+        lambda x, w: fc.Chain([fc.Conv(W), fc.Conv(W)])(X, out=x),
         lambda x, w: fc.conv(bytes_of(X), bytes_of(w)),
         lambda x, w: fc.conv(X, bytes_of(w)),
         lambda x, w: fc.vjp(fc.conv, x, w),
@@ -119,7 +124,7 @@ def test_the_cpu_never_imports_cupy_and_its_absence_is_explained():
         import sys, numpy as np, fastconv as fc
         x = np.ones((1, 1, 4))
         fc.conv(x.tolist(), x, post=fc.ops.add([1])), fc.explain(fc.conv_backward_weights, x, x, (1, 1, 1))
-        print([name for name in sys.modules if "cupy" in name or "_cuda" in name])
+        print([name for name in sys.modules if "cupy" in name or "._cuda" in name])
         sys.modules["cupy"] = None
         try:
             fc.conv(type("Tensor", (), {"__cuda_array_interface__": {}})(), x)

@@ -7,7 +7,7 @@ from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._graph.graph import Node
 from fastconv._heuristics.fft import lengths
-from fastconv._heuristics.fft.blocks import FftConfig, Items, blocking_of
+from fastconv._heuristics.fft.blocks import FftConfig, Items, blocking_of, least_cycles
 from fastconv._heuristics.staging import reach_of
 from fastconv._heuristics.threads import Schedule
 from fastconv._solvers.builder import Builder
@@ -15,6 +15,8 @@ from fastconv._solvers.protocol import Planned, Solver
 
 #: A dilated kernel is filled out with zeros, up to this many cells per tap.
 MOST_DILATION = 16
+#: With fewer blocks along an axis, lengths that do not fit the very size can double the time.
+MANY_BLOCKS = 16
 
 
 class Fft(Solver[ConvProblem, FftConfig, Items]):
@@ -40,8 +42,15 @@ class Fft(Solver[ConvProblem, FftConfig, Items]):
         yield lengths.cheapest(problem, machine)
         yield from lengths.candidates(problem, machine)[1:]
 
+    def serves_class(self, problem: ConvProblem, config: FftConfig, machine: Machine) -> bool:
+        counts = zip(blocking_of(problem, config).extent[2:], config[:3], strict=True)
+        return all(blocks >= MANY_BLOCKS for blocks, length in counts if length > 1)
+
     def cost(self, problem: ConvProblem, config: FftConfig, machine: Machine) -> float:
         return blocking_of(problem, config).cost(machine)
+
+    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
+        return least_cycles(problem, machine)
 
     def schedule(self, problem: ConvProblem, config: FftConfig, machine: Machine) -> Schedule[Items]:
         return blocking_of(problem, config).schedule(machine)

@@ -24,7 +24,7 @@ def is_readable(value: Value, dtype: str, in_vectors: bool) -> bool:
 
 
 def readable(program: Builder, value: Value, dtype: str, in_vectors: bool = True) -> Value:
-    """Aligned, in the type of the arithmetic, and `in_vectors` with its last axis dense. A copy if need be."""
+    """Aligned, of that type, and if `in_vectors` with its last axis dense. A copy only if need be."""
     return value if is_readable(value, dtype, in_vectors) else dense_as(program, value, np.dtype(dtype))
 
 
@@ -74,7 +74,8 @@ class StackValues:
         own = dict(
             zip(axes or self.node.axes, zip(value.shape, value.spec.strides, strict=True), strict=False)
         )
-        return value.view(*zip(*(own.get(axis, (1, 0)) for axis in (TIME, SAMPLE, UNIT)), strict=True))
+        shape, strides = zip(*(own.get(axis, (1, 0)) for axis in (TIME, SAMPLE, UNIT)), strict=True)
+        return value.view(shape, strides)
 
     def loop_args(self, h: Value | None, c: Value | None) -> dict[str, Value | None]:
         """What all layers' time loops share, when they start from these states."""
