@@ -3,7 +3,14 @@
 from typing import NamedTuple
 
 #: Operations for each element, where that is not 1.
-_OPERATIONS = {"sum_square": 2, "softmax": 5, "log_softmax": 5, "layer_norm": 8, "group_norm": 8, "batch_norm": 4}
+_OPERATIONS = {
+    "sum_square": 2,
+    "softmax": 5,
+    "log_softmax": 5,
+    "layer_norm": 8,
+    "group_norm": 8,
+    "batch_norm": 4,
+}
 
 
 class MatmulProblem(NamedTuple):

@@ -14,7 +14,12 @@ Axes = int | Sequence[int] | None
 
 
 def _finish(
-    y: Array, inputs: Sequence[Array], channel_axis: int, post: Post, dtype: DTypeLike | None, out: Array | None
+    y: Array,
+    inputs: Sequence[Array],
+    channel_axis: int,
+    post: Post,
+    dtype: DTypeLike | None,
+    out: Array | None,
 ) -> Any:
     ops = PostOps(post, y.shape, channel_axis)
     if ops.quantize is not None:
@@ -98,7 +103,9 @@ def softmax(
     x = as_real(x, "x")
     axes = _axes(axis, x)
     with np.errstate(all="ignore"):
-        return _finish(np.asarray(np.exp(_log_softmax(x, axes))), [x], max(axes, default=-1), post, dtype, out)
+        return _finish(
+            np.asarray(np.exp(_log_softmax(x, axes))), [x], max(axes, default=-1), post, dtype, out
+        )
 
 
 def log_softmax(
@@ -134,7 +141,9 @@ def layer_norm(
     axes = _axes(axis, x)
     with np.errstate(all="ignore"):
         y = _standardized(widen(x, "x"), axes, eps) * _along(weight, "weight", 1, x, axes)
-        return _finish(np.asarray(y + _along(bias, "bias", 0, x, axes)), [x], max(axes, default=-1), post, dtype, out)
+        return _finish(
+            np.asarray(y + _along(bias, "bias", 0, x, axes)), [x], max(axes, default=-1), post, dtype, out
+        )
 
 
 def group_norm(

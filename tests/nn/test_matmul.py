@@ -22,7 +22,10 @@ def small_integers(rng, shape, dtype="float32"):
 def test_random_products_match_the_reference(isa, seed):
     rng = np.random.default_rng(seed)
     for _ in range(25):
-        dtype, batch = rng.choice(["float32", "float32", "float64", "float16"]), rng.integers(1, 4, rng.integers(6))
+        dtype, batch = (
+            rng.choice(["float32", "float32", "float64", "float16"]),
+            rng.integers(1, 4, rng.integers(6)),
+        )
         rows, depth, columns = some_shape(rng, 3, 2_000_000 // int(np.prod(batch)))
         own = [[n if rng.random() < 0.7 else 1 for n in batch[rng.integers(2) :]] for _ in "ab"]
         a = small_integers(rng, (*own[0], rows, depth) if rng.random() < 0.9 else depth, dtype)
@@ -41,7 +44,9 @@ def test_random_layers_match_the_reference(isa, seed):
     for _ in range(20):
         dtype = rng.choice(["float32", "float64", "float16"])
         *batch, inputs, outputs = some_shape(rng, rng.integers(2, 6), 2_000_000)
-        x, w, bias = (small_integers(rng, own, dtype) for own in ((*batch, inputs), (outputs, inputs), outputs))
+        x, w, bias = (
+            small_integers(rng, own, dtype) for own in ((*batch, inputs), (outputs, inputs), outputs)
+        )
         post, out = some_post(rng, (*batch, outputs), -1), some_out(rng, (*batch, outputs), dtype)
         expected = reference.linear(x, w, bias, post=post)
         assert_strictly_close(fc.linear(x, w, bias, post=post, out=out), expected, **tolerance(dtype))
@@ -56,7 +61,9 @@ def test_linear_matches_pytorch(rng):
         assert_strictly_close(function(x, w, bias), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 3_000_000, 1), (5, 100_001, 1), (40, 150_000, 33)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 3_000_000, 1), (5, 100_001, 1), (40, 150_000, 33)]
+)
 def test_long_sums_do_not_drift(rows, depth, columns):
     x, w = np.broadcast_to(np.float32(0.1), (rows, depth)), np.broadcast_to(np.float32(1), (columns, depth))
     bias = np.arange(columns, dtype="f") * 100
@@ -65,7 +72,9 @@ def test_long_sums_do_not_drift(rows, depth, columns):
     np.testing.assert_allclose(fc.Linear(w, bias)(x), expected, rtol=2e-5)
 
 
-@pytest.mark.parametrize("shapes", [((200, 700), (700, 300)), ((8, 90, 15), (8, 15, 90)), ((99_999,), (99_999, 4))])
+@pytest.mark.parametrize(
+    "shapes", [((200, 700), (700, 300)), ((8, 90, 15), (8, 15, 90)), ((99_999,), (99_999, 4))]
+)
 def test_bits_do_not_depend_on_the_threads(rng, shapes):
     a, b = (normal(rng, shape) for shape in shapes)
     assert len({fc.matmul(a, b, workers=workers).tobytes() for workers in (1, 2, 5)}) == 1
@@ -78,7 +87,9 @@ def test_attention_at_any_length_takes_few_programs(rng):
     function = compiled(attend)
     for steps in rng.permutation(np.arange(17, 129)):
         q, k, v = rng.integers(-2, 3, (steps, 3, 4, 15)).astype("f").transpose(1, 2, 0, 3)
-        np.testing.assert_array_equal(function.run((q, k.swapaxes(1, 2), v), None, {}), q @ k.swapaxes(1, 2) @ v)
+        np.testing.assert_array_equal(
+            function.run((q, k.swapaxes(1, 2), v), None, {}), q @ k.swapaxes(1, 2) @ v
+        )
     assert function.count <= 4
 
 
@@ -124,7 +135,9 @@ def test_nan_reaches_only_its_row_and_column():
     np.testing.assert_array_equal(fc.matmul(a, b, post="relu"), reference.matmul(a, b))
 
 
-@pytest.mark.parametrize("shapes", [((0, 3), (3, 4)), ((2, 0), (0, 4)), ((2, 3), (3, 0)), ((0, 2, 3), (3,)), ((0,), (0,))])
+@pytest.mark.parametrize(
+    "shapes", [((0, 3), (3, 4)), ((2, 0), (0, 4)), ((2, 3), (3, 0)), ((0, 2, 3), (3,)), ((0,), (0,))]
+)
 def test_empty_products(shapes):
     a, b = map(np.ones, shapes)
     assert_strictly_close(fc.matmul(a, b, post=fc.ops.add(2.0)), a @ b + 2)
@@ -136,8 +149,8 @@ def test_a_layer_with_no_inputs_gives_its_bias():
 
 def test_a_layer_owns_its_weights_and_pickles(rng):
     w, bias, scale, x = (rng.standard_normal(shape) for shape in ((5, 7), 5, 5, (3, 7)))
-    layer = fc.Linear(w, bias, post=[fc.ops.linear(scale), "relu"], dtype="f", workers=2)
-    expected = reference.linear(x, w, bias, post=[fc.ops.linear(scale), "relu", "square"], dtype="f")
+    layer = fc.Linear(w, bias, post=[fc.ops.linear(scale, 1.0), "relu"], dtype="f", workers=2)
+    expected = reference.linear(x, w, bias, post=[fc.ops.linear(scale, 1.0), "relu", "square"], dtype="f")
     w[...] = bias[...] = scale[...] = 0
     for own in (layer, pickle.loads(pickle.dumps(layer))):
         assert_strictly_close(own(x, post="square"), expected, **tolerance("f"))
@@ -165,7 +178,7 @@ def test_explain_and_the_workspace_limit(rng):
         (lambda x: fc.matmul(np.ones((2, 3, 3)), np.ones((4, 3, 3))), ValueError, "do not broadcast"),
         (lambda x: fc.matmul(x, x.T * 1j), TypeError, "b must hold integers or floats"),
         (lambda x: fc.matmul(x, x.T, out=x), ValueError, "out has shape"),
-        (lambda x: fc.matmul(x, x.T, post=fc.ops.linear(x[0])), ValueError, "has 2 channels"),
+        (lambda x: fc.matmul(x, x.T, post=fc.ops.linear(x[0], 0.0)), ValueError, "has 2 channels"),
         (lambda x: fc.linear(x, x.T), ValueError, "w expects 2 values"),
         (lambda x: fc.linear(1.0, x), ValueError, "w expects 3 values"),
         (lambda x: fc.linear(x, x, workers=0), ValueError, "workers"),

@@ -59,8 +59,14 @@ def test_values_nan_and_memory_order_are_those_of_pytorch(rng, module, order):
     for y, expected in [
         *((module.softmax(x, axis), theirs.softmax(given, axis)) for axis in (1, -1)),
         *((module.log_softmax(x, axis), theirs.log_softmax(given, axis)) for axis in (1, -1)),
-        (module.layer_norm(x, *plane, axis=(2, 3)), theirs.layer_norm(given, (9, 20), *torch.from_numpy(plane))),
-        *((module.group_norm(x, n, *vectors[2:]), theirs.group_norm(given, n, weight, bias)) for n in (1, 8, 24)),
+        (
+            module.layer_norm(x, *plane, axis=(2, 3)),
+            theirs.layer_norm(given, (9, 20), *torch.from_numpy(plane)),
+        ),
+        *(
+            (module.group_norm(x, n, *vectors[2:]), theirs.group_norm(given, n, weight, bias))
+            for n in (1, 8, 24)
+        ),
         (module.batch_norm(x, *vectors), theirs.batch_norm(given, mean, var, weight, bias)),
     ]:
         assert_strictly_close(y, expected.numpy(), **tolerance("f"))
@@ -128,7 +134,12 @@ def test_types(rng):
 @pytest.mark.parametrize("module", [fc, reference])
 def test_empty_inputs(module, shape):
     x, ones = np.ones(shape, "f"), np.ones(shape[1])
-    for y in module.softmax(x), module.layer_norm(x), module.group_norm(x, 2), module.batch_norm(x, ones, ones):
+    for y in (
+        module.softmax(x),
+        module.layer_norm(x),
+        module.group_norm(x, 2),
+        module.batch_norm(x, ones, ones),
+    ):
         assert (y.shape, y.dtype) == (shape, x.dtype)
 
 

@@ -36,7 +36,10 @@ def test_random_reductions_match_numpy_on_any_threads(isa, kind):
         axes = tuple(i for i in range(x.ndim) if rng.random() < 0.5)
         expected = np.asarray(NUMPY[kind](x.astype(float), axes, keepdims=keepdims))
         post = some_post(rng, expected.shape, 1) if expected.ndim > 1 else None
-        out, expected = some_out(rng, expected.shape, dtype), reference.apply_post(expected, post).astype(dtype)
+        out, expected = (
+            some_out(rng, expected.shape, dtype),
+            reference.apply_post(expected, post).astype(dtype),
+        )
         y = reduced(x, kind, axes, keepdims, post, out, 3).copy()
         assert_strictly_close(y, expected, **tolerance(dtype))
         assert y.tobytes() == reduced(x, kind, axes, keepdims, post, out, 1).tobytes()
@@ -54,7 +57,12 @@ def test_long_sums_neither_drift_nor_depend_on_the_threads(isa, rng, shape, axis
 def test_nan_and_infinities(isa, shape, axis, kind):
     x = np.ones(shape, "f")
     lines = np.moveaxis(x, axis, -1)
-    lines[0, 0], lines[1, -1], lines[2, 33], lines[3, 5], lines[4], lines[5] = *[np.nan] * 3, np.inf, -np.inf, -2
+    lines[0, 0], lines[1, -1], lines[2, 33], lines[3, 5], lines[4], lines[5] = (
+        *[np.nan] * 3,
+        np.inf,
+        -np.inf,
+        -2,
+    )
     np.testing.assert_array_equal(reduced(x, kind, axis), NUMPY[kind](x, axis))
 
 
@@ -62,7 +70,9 @@ def test_nan_and_infinities(isa, shape, axis, kind):
 def test_integers_are_exact(kind):
     x = np.array([[2**60 + 1, 3], [-5, 2**60 + 3]]) if kind != "sum_square" else np.array([[2**30 + 1, 3]])
     np.testing.assert_array_equal(reduced(x, kind, 1), NUMPY[kind](x, 1), strict=True)
-    np.testing.assert_array_equal(reduced(x > 3, kind, None, True), NUMPY[kind](x > 3, keepdims=True), strict=True)
+    np.testing.assert_array_equal(
+        reduced(x > 3, kind, None, True), NUMPY[kind](x > 3, keepdims=True), strict=True
+    )
 
 
 def test_no_terms_give_the_identity():
@@ -73,7 +83,9 @@ def test_no_terms_give_the_identity():
 
 def test_a_sweep_of_image_sizes_takes_few_programs(rng):
     def head(graph, x):
-        return reduce(graph, softmax(graph, group_norm(graph, x, 4, None, None, 1e-5), 1), "mean", (2, 3), True)
+        return reduce(
+            graph, softmax(graph, group_norm(graph, x, 4, None, None, 1e-5), 1), "mean", (2, 3), True
+        )
 
     function = compiled(head)
     for height, width in rng.integers(12, 64, (60, 2)):

@@ -45,7 +45,9 @@ def _build_layer(w: Value, bias: Value | None, graph: Graph, x: Value, post: Any
 
 
 _linear = compiled(_build_linear)
-_matmul = compiled(lambda graph, a, b, post, **own: products.matmul(graph, a, b, None, post, graph.out, **own))
+_matmul = compiled(
+    lambda graph, a, b, post, **own: products.matmul(graph, a, b, None, post, graph.out, **own)
+)
 
 
 @explainable

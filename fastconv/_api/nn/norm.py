@@ -26,7 +26,9 @@ def _build_layer_norm(
 
     def spread(name: str, value: Value | None) -> Value | None:
         if value is not None and value.shape != shape:
-            raise ValueError(f"{name} has shape {value.shape} but the normalized axes of x have shape {shape}")
+            raise ValueError(
+                f"{name} has shape {value.shape} but the normalized axes of x have shape {shape}"
+            )
         return value and value.placed(axes, x.spec.ndim)
 
     factors = spread("weight", weight), spread("bias", bias)
@@ -40,19 +42,32 @@ def _channel_axis(x: Value, channels_last: object) -> int:
 
 
 def _build_group_norm(
-    graph: Graph, x: Value, weight: Any, bias: Any, post: Any, groups: int, channels_last: bool, **options: Any
+    graph: Graph,
+    x: Value,
+    weight: Any,
+    bias: Any,
+    post: Any,
+    groups: int,
+    channels_last: bool,
+    **options: Any,
 ) -> Value:
     axis = _channel_axis(x, channels_last)
-    return norm.group_norm(graph, x, groups, weight, bias, channel_axis=axis, post=post, out=graph.out, **options)
+    return norm.group_norm(
+        graph, x, groups, weight, bias, channel_axis=axis, post=post, out=graph.out, **options
+    )
 
 
 def _build_batch_norm(graph: Graph, x: Value, *arguments: Any, channels_last: bool, **options: Any) -> Value:
     (mean, var, weight, bias, post), axis = arguments, _channel_axis(x, channels_last)
-    return norm.batch_norm(graph, x, mean, var, weight, bias, channel_axis=axis, post=post, out=graph.out, **options)
+    return norm.batch_norm(
+        graph, x, mean, var, weight, bias, channel_axis=axis, post=post, out=graph.out, **options
+    )
 
 
 _softmax = compiled(lambda graph, x, post, **own: norm.softmax(graph, x, post=post, out=graph.out, **own))
-_layer_norm, _group_norm, _batch_norm = map(compiled, (_build_layer_norm, _build_group_norm, _build_batch_norm))
+_layer_norm, _group_norm, _batch_norm = map(
+    compiled, (_build_layer_norm, _build_group_norm, _build_batch_norm)
+)
 
 
 @explainable
@@ -210,7 +225,13 @@ def group_norm(
             [ 1., -1.]]])
     """
     arrays = as_array("x", x), optional("weight", weight), optional("bias", bias)
-    options = {"groups": groups, "eps": eps, "channels_last": channels_last, "dtype": dtype, "workers": workers}
+    options = {
+        "groups": groups,
+        "eps": eps,
+        "channels_last": channels_last,
+        "dtype": dtype,
+        "workers": workers,
+    }
     return run(_group_norm, arrays, post, out, options)
 
 

@@ -66,16 +66,25 @@ class Matmul(NamedTuple):
                 f"must match b's {right.shape[-2]} rows"
             )
         if any(own != 1 and other not in (1, own) for own, other in pairs):
-            raise ValueError(f"the batches of a and b do not broadcast: their shapes are {a.shape} and {b.shape}")
+            raise ValueError(
+                f"the batches of a and b do not broadcast: their shapes are {a.shape} and {b.shape}"
+            )
         batch = [other if own == 1 else own for own, other in pairs]
         shape = (*batch, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1))
         if bias is not None and bias.shape != (columns,):
-            raise ValueError(f"bias has shape {bias.shape} but the result has {columns} columns; pass ({columns},)")
+            raise ValueError(
+                f"bias has shape {bias.shape} but the result has {columns} columns; pass ({columns},)"
+            )
         if out is not None:
             out.check_out(shape)
         result = result_type(self.dtype, out and out.dtype, a.dtype, b.dtype)
         real = arithmetic_type(result, a.dtype, b.dtype, is_chosen=self.dtype is not None)
-        is_like_a = a.ndim == len(shape) and b.ndim > 1 and depth > 1 and all(own != 1 or other == 1 for own, other in pairs)
+        is_like_a = (
+            a.ndim == len(shape)
+            and b.ndim > 1
+            and depth > 1
+            and all(own != 1 or other == 1 for own, other in pairs)
+        )
         y = out or TensorSpec.dense(shape, result, slowest_first(a) if is_like_a else None)
         problem = MatmulProblem(
             prod(other or 1 for _, other in pairs),
@@ -89,7 +98,9 @@ class Matmul(NamedTuple):
         return Inferred((y,), problem, channel_at(-1, y.ndim), y.is_empty or depth == 0)
 
 
-def _check_sums(result: DType, a: Array, b: Array, bias: Array | None, post: Sequence[Instruction[Array]]) -> None:
+def _check_sums(
+    result: DType, a: Array, b: Array, bias: Array | None, post: Sequence[Instruction[Array]]
+) -> None:
     columns = b[None] if b.ndim == 1 else b.swapaxes(-1, -2)
     check_sums(result, False, 1, a, columns.reshape(prod(columns.shape[:-1]), columns.shape[-1]), bias, post)
 

@@ -35,7 +35,12 @@ def _checked_eps(eps: object) -> float:
 
 
 def _infer(
-    kind: str, x: TensorSpec, axes: Sequence[int], channel: int, dtype: DTypeLike | None, out: TensorSpec | None
+    kind: str,
+    x: TensorSpec,
+    axes: Sequence[int],
+    channel: int,
+    dtype: DTypeLike | None,
+    out: TensorSpec | None,
 ) -> Inferred:
     y, real = result_of(x, x.shape, slowest_first(x), dtype, out)
     return Inferred((y,), problem_over(kind, x, axes, real), channel_at(channel, x.ndim), x.is_empty)
@@ -45,7 +50,9 @@ def _check_per_channel(x: TensorSpec, channel: int, **vectors: TensorSpec | None
     channels = x.shape[channel]
     for name, vector in vectors.items():
         if vector is not None and vector.shape != (channels,):
-            raise ValueError(f"{name} has shape {vector.shape} but x has {channels} channels; pass ({channels},)")
+            raise ValueError(
+                f"{name} has shape {vector.shape} but x has {channels} channels; pass ({channels},)"
+            )
 
 
 class Softmax(NamedTuple):
@@ -114,7 +121,9 @@ class GroupNorm(NamedTuple):
         x, weight, bias = inputs
         assert x is not None
         if x.shape[self.channel_axis] % self.groups:
-            raise ValueError(f"groups must divide the {x.shape[self.channel_axis]} channels of x, got {self.groups}")
+            raise ValueError(
+                f"groups must divide the {x.shape[self.channel_axis]} channels of x, got {self.groups}"
+            )
         _check_per_channel(x, self.channel_axis, weight=weight, bias=bias)
         inferred = _infer("group_norm", x, self.spatial(x.ndim), self.channel_axis, self.dtype, out)
         if self.shares_lanes(x):

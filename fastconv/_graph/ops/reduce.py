@@ -56,7 +56,11 @@ def problem_over(kind: str, x: TensorSpec, axes: Sequence[int], real: str) -> Re
 
 
 def result_of(
-    x: TensorSpec, shape: tuple[int, ...], order: Sequence[int], dtype: DTypeLike | None, out: TensorSpec | None
+    x: TensorSpec,
+    shape: tuple[int, ...],
+    order: Sequence[int],
+    dtype: DTypeLike | None,
+    out: TensorSpec | None,
 ) -> tuple[TensorSpec, str]:
     """Also the type of the arithmetic."""
     if out is not None:
@@ -66,7 +70,9 @@ def result_of(
     return out or TensorSpec.dense(shape, result, order), real
 
 
-def add_checked(graph: Graph, op: Op, x: Value, *others: Value | None, post: Post, out: Value | None) -> Value:
+def add_checked(
+    graph: Graph, op: Op, x: Value, *others: Value | None, post: Post, out: Value | None
+) -> Value:
     check_together(x, {"out": out})
     node = graph.add(op, x, *others, post=post, out=out)
     check_post(post, node.outputs[0], node.channel_dimension)
@@ -117,7 +123,9 @@ def reduce(
 
     Integers have NumPy's result types. Unless the result is a float, they are reduced exactly, on the host.
     """
-    op = Reduce(checks.choice("kind", kind, REDUCTIONS), checked_axes(axes, x.spec.ndim), keepdims, dtype, workers)
+    op = Reduce(
+        checks.choice("kind", kind, REDUCTIONS), checked_axes(axes, x.spec.ndim), keepdims, dtype, workers
+    )
     wanted = out.dtype if out else None if dtype is None else np.dtype(dtype)
     if is_float(x.dtype) or kind == "mean" or (wanted is not None and is_float(wanted)):
         return add_checked(graph, op, x, post=post, out=out)

@@ -58,7 +58,10 @@ def default_config(problem: MatmulProblem, machine: Machine) -> MatmulConfig:
 def cycles(problem: MatmulProblem, machine: Machine) -> float:
     vectors = problem.batch * problem.depth * ceil_div(problem.columns, machine.lanes(problem.itemsize))
     fetch = costs.MATMUL_READ_CYCLES if problem.prepared else costs.MATMUL_STAGE_CYCLES
-    return vectors * (problem.rows * costs.MATMUL_PRODUCT_CYCLES + fetch) + problem.batch * costs.MATMUL_START_CYCLES
+    return (
+        vectors * (problem.rows * costs.MATMUL_PRODUCT_CYCLES + fetch)
+        + problem.batch * costs.MATMUL_START_CYCLES
+    )
 
 
 def reads_b_in_place(problem: MatmulProblem) -> bool:
@@ -99,7 +102,10 @@ def schedule(problem: MatmulProblem, config: MatmulConfig, machine: Machine) -> 
     while True:
         rows, columns = _box(problem, panel, parts.row_parts, parts.column_parts)
         scratch, items = scratch_layout(problem, config, parts, machine)[1], matrices * parts[0] * parts[1]
-        fits = rows * (columns + depth) * problem.itemsize <= machine.l2 // 2 and scratch <= machine.workspace_limit
+        fits = (
+            rows * (columns + depth) * problem.itemsize <= machine.l2 // 2
+            and scratch <= machine.workspace_limit
+        )
         can_cut_rows = rows >= 2 * (4 * machine.tile_rows(config.vectors) if fits else 1)
         if (fits and items >= wanted) or not (can_cut_rows or columns > panel):
             break

@@ -74,7 +74,13 @@ def schedule(problem: ReduceProblem, config: ReduceConfig, machine: Machine) -> 
 
 
 def cut(
-    extent: Sequence[int], across: bool, split: bool, group: int, workers: int, lanes: int, limits: tuple[int, int]
+    extent: Sequence[int],
+    across: bool,
+    split: bool,
+    group: int,
+    workers: int,
+    lanes: int,
+    limits: tuple[int, int],
 ) -> Cut:
     """`limits` are the kernel's: the most lines of a tile, and the most elements of a piece."""
     (most_lines, most_elements), outer = limits, extent[0] * extent[1]
@@ -94,5 +100,7 @@ def cut(
         parts = round_up(ceil_div(kept, lines), ceil_div(workers, outer))
         lines = lesser(lines, round_up(ceil_div(kept, parts), unit))
     tiles = outer * ceil_div(kept, lines)
-    tasks = greater(TASKS_PER_THREAD * workers if workers > 1 else 1, outer * kept * extent[2] * run // TASK_ELEMENTS)
+    tasks = greater(
+        TASKS_PER_THREAD * workers if workers > 1 else 1, outer * kept * extent[2] * run // TASK_ELEMENTS
+    )
     return Cut(lines, terms, block_pieces, tiles, blocks, lesser(tiles * blocks, tasks))

@@ -45,7 +45,9 @@ class Product(NamedTuple):
         def turned(value: Value) -> Value:
             return permuted(value, (0, 1, 2, 4, 3))
 
-        return Product(turned(self.b), turned(self.a), turned(self.y), self.bias, viewing(self.post, turned), True)
+        return Product(
+            turned(self.b), turned(self.a), turned(self.y), self.bias, viewing(self.post, turned), True
+        )
 
 
 def _product_of(node: Node) -> Product:
@@ -85,7 +87,9 @@ def _packed(program: Builder, b: Value, panel: int, real: str) -> Value:
     (depth, columns), strides = fixed(b.shape[3:]), fixed(b.spec.strides)
     batch = [int(size) if stride else 1 for size, stride in zip(b.shape[:3], strides, strict=False)]
     b, (whole, rest) = b.view((*batch, depth, columns), strides), divmod(columns, panel)
-    spec = TensorSpec.dense((*batch, depth, ceil_div(columns, panel), panel), np.dtype(real), (0, 1, 2, 4, 3, 5))
+    spec = TensorSpec.dense(
+        (*batch, depth, ceil_div(columns, panel), panel), np.dtype(real), (0, 1, 2, 4, 3, 5)
+    )
 
     def fill(own: Builder, memory: Value) -> None:
         panels = memory.view(spec.shape, spec.strides, dtype=spec.dtype)
@@ -137,7 +141,9 @@ def _add_step(program: Builder, job: Product, config: MatmulConfig, real: str, s
     kernel = program.module("nn/matmul", real).kernel(
         blocking, operands, job.y.shape, depth, config.slab or depth, slab_bytes, items, tasks
     )
-    program.step(kernel, args_of(operands), tasks, workers=schedule.workers, scratch_bytes=schedule.scratch_bytes)
+    program.step(
+        kernel, args_of(operands), tasks, workers=schedule.workers, scratch_bytes=schedule.scratch_bytes
+    )
 
 
 def _add_slabs(program: Builder, job: Product, config: MatmulConfig, real: str) -> None:
