@@ -80,7 +80,8 @@ class FftForward(Transformer):
         inputs, outputs, at_once = problem.group_inputs, problem.group_outputs, blocking.filters
         if problem.kind == "transposed":
             w = w.reshape(-1, inputs, outputs, *problem.kernel).swapaxes(1, 2)[..., ::-1, ::-1, ::-1]
-        packed.kernels.reshape(w.shape)[...] = w
+        # On the team, so that float32 denormals are flushed if they should be. In float64 they are normal.
+        self.parallel_for(lambda _: np.copyto(packed.kernels.reshape(w.shape), w), 1)
         kernels, errors = packed.kernels.reshape(-1, *problem.kernel), packed.errors.reshape(-1)
         spectra = packed.spectra.reshape(len(kernels), -1)
         unit_error = rounding(blocking.cells, inputs)
