@@ -5,6 +5,7 @@ once. Nothing here imports the rest of fastconv, so the two cannot share a fault
 """
 
 from ._conv import conv, conv_backward_data, conv_backward_weights, conv_transpose, fold_batch_norm
+from ._nn import batch_norm, group_norm, layer_norm, linear, log_softmax, matmul, softmax
 from ._pool import avg_pool, max_pool
 from ._post import apply_post
 from ._recurrent import gru, lstm, rnn
@@ -13,14 +14,21 @@ from ._vjp import vjp
 __all__ = [
     "apply_post",
     "avg_pool",
+    "batch_norm",
     "conv",
     "conv_backward_data",
     "conv_backward_weights",
     "conv_transpose",
     "fold_batch_norm",
+    "group_norm",
     "gru",
+    "layer_norm",
+    "linear",
+    "log_softmax",
     "lstm",
+    "matmul",
     "max_pool",
     "rnn",
+    "softmax",
     "vjp",
 ]
