@@ -15,6 +15,7 @@ from fastconv._api.info import show_config
 from fastconv._api.layers import Conv, ConvTranspose
 from fastconv._api.nn.linear import Linear, linear, matmul
 from fastconv._api.nn.norm import batch_norm, group_norm, layer_norm, log_softmax, softmax
+from fastconv._api.nn.resize import resize
 from fastconv._api.pool import avg_pool, max_pool
 
 #
@@ -60,6 +61,7 @@ __all__ = [
     "matmul",
     "max_pool",
     "ops",
+    "resize",
     "rnn",
     "set_config",
     "show_config",

@@ -31,6 +31,10 @@ SIGNATURES = {
     **{f"{name}.restored_state": "version, window, kept, skipped" for name in ("Conv", "ConvTranspose")},
     "max_pool": POOL.format("dilation=1, ceil_mode=False"),
     "avg_pool": POOL.format("ceil_mode=False, count_include_pad=True"),
+    "resize": (
+        "x, size=None, *, scale=None, mode='nearest', align_corners=False, channels_last=False, post=None, "
+        "dtype=None, out=None, workers=None"
+    ),
     "fold_batch_norm": (
         "w, bias, mean, var, gamma=None, beta=None, *, eps=1e-05, transposed=False, groups=None"
     ),

@@ -31,6 +31,7 @@ from fastconv._solvers.nn.matmul import Gemm, fill_with_column_bias
 from fastconv._solvers.nn.moves import Counter, Gatherer, Padder
 from fastconv._solvers.nn.pool import PoolChannels, PoolGradient, PoolPieces, PoolWidth, fill_empty
 from fastconv._solvers.nn.reduce import Lines, fill_with_identity
+from fastconv._solvers.nn.resize import Resizer
 from fastconv._solvers.protocol import Solver
 from fastconv._solvers.rnn.backward import ThroughTime
 from fastconv._solvers.rnn.forward import Fused, Merged
@@ -92,7 +93,7 @@ FAMILIES: dict[str, Family] = {
     **dict.fromkeys(REDUCTIONS, Family([Lines()], reduce.nominal, fill_with_identity)),
     **dict.fromkeys(_NORMS, Family([Lines()], reduce.nominal)),
     "pointwise": Family([Pointwise()], elementwise.nominal),
-    **{solver.name: Family([solver], peeked) for solver in (Padder(), Gatherer(), Counter())},
+    **{solver.name: Family([solver], peeked) for solver in (Padder(), Gatherer(), Counter(), Resizer())},
     "integer": Family(INTEGER_SOLVERS, size_classes.nominal_integer, fill_with_real_bias, is_tunable=True),
     #
     "rnn": Family(

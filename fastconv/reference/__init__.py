@@ -9,6 +9,7 @@ from ._nn import batch_norm, group_norm, layer_norm, linear, log_softmax, matmul
 from ._pool import avg_pool, max_pool
 from ._post import apply_post
 from ._recurrent import gru, lstm, rnn
+from ._resize import resize
 from ._vjp import vjp
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "lstm",
     "matmul",
     "max_pool",
+    "resize",
     "rnn",
     "softmax",
     "vjp",

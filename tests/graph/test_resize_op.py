@@ -13,7 +13,7 @@ COORDINATES = [
 
 
 def peer(opset, names, **attributes):
-    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime", "1.32")
     helper, options = onnx.helper, runtime.SessionOptions()
     inputs = [helper.make_tensor_value_info(name, 7 if name == "sizes" else 1, None) for name in names if name]
     node = helper.make_node("Resize", names, ["y"], **attributes)

@@ -15,6 +15,9 @@ cdef enum:
 cdef enum:
     LONGEST_SINGLE = 1 << 23  # float32 cannot hold the centres of more cells
 
+# Within 1e-6 of the middle between two cells is a tie, as in ONNX Runtime 1.32.
+cdef double HALF_WAY = 0.5 + 1e-6
+
 COORDINATES = {
     "half_pixel": HALF_PIXEL, "half_pixel_symmetric": HALF_PIXEL_SYMMETRIC, "pytorch_half_pixel": PYTORCH_HALF_PIXEL,
     "align_corners": ALIGN_CORNERS, "asymmetric": ASYMMETRIC, "tf_half_pixel_for_nn": TF_HALF_PIXEL_FOR_NN,
@@ -72,9 +75,9 @@ cdef void map_task(const void* params, const Tensor* args, Py_ssize_t task, cons
         for i in range(task * share, min(line.outputs, (task + 1) * share)):
             at = min(max(position(job.coordinates, line, i, single), 0), line.size - 1)
             if line.rounding == ROUND_PREFER_FLOOR or line.rounding == CEIL:
-                at = ceil(at if line.rounding == CEIL else at - 0.5)
+                at = ceil(at if line.rounding == CEIL else at - HALF_WAY)
             elif line.rounding != LINEAR:
-                at = floor(at if line.rounding == FLOOR else at + 0.5)
+                at = floor(at if line.rounding == FLOOR else at + HALF_WAY)
             tap = <Tap*>args[axis].data + i
             tap.low = <Py_ssize_t>at
             tap.weight = at - tap.low

@@ -174,7 +174,7 @@ cdef void resize_cells(const Call* call, const Box* box, const Tensor* sums, Py_
 
 cdef void resize_block(const Call* call, const Box* box, char* scratch) noexcept nogil:
     cdef real small[STACK_BOX]
-    cdef real* own = small if pixels_in(box) * box.count[CHANNEL] <= STACK_BOX else <real*>scratch
+    cdef real* own = &small[0] if pixels_in(box) * box.count[CHANNEL] <= STACK_BOX else <real*>scratch
     cdef int axis = CHANNEL if (<const ResizeJob*>call.job).has_channel_lanes else WIDTH
     cdef Tensor sums = moved(&call.y, box.start)
     cdef Py_ssize_t i
