@@ -13,6 +13,8 @@ WINDOW = "stride=1, padding=0, dilation=1, groups=1"
 CONV = f"{WINDOW}, padding_mode='zeros', channels_last=False"
 TRANSPOSED = f"output_padding=0, {WINDOW}, channels_last=False"
 RUN = "method='auto', workers=None"
+RESULT = "post=None, dtype=None, out=None, workers=None"
+NORM = f"weight=None, bias=None, *, eps=1e-05, channels_last=False, {RESULT}"
 POOL = f"x, size, *, stride=None, padding=0, {{}}, channels_last=False, out=None, {RUN}"
 STACK = f"batch_first=False, reverse=False, merge='concat', prefix='', {RUN}"
 PLAIN_OPS = (
@@ -31,6 +33,14 @@ SIGNATURES = {
     **{f"{name}.restored_state": "version, window, kept, skipped" for name in ("Conv", "ConvTranspose")},
     "max_pool": POOL.format("dilation=1, ceil_mode=False"),
     "avg_pool": POOL.format("ceil_mode=False, count_include_pad=True"),
+    "matmul": f"a, b, *, {RESULT}",
+    "linear": f"x, w, bias=None, *, {RESULT}",
+    "Linear": "w, bias=None, *, post=None, dtype=None, workers=None",
+    "Linear.__call__": "self, x, *, post=None, out=None",
+    **dict.fromkeys(("softmax", "log_softmax"), f"x, axis=-1, *, {RESULT}"),
+    "layer_norm": f"x, weight=None, bias=None, *, axis=-1, eps=1e-05, {RESULT}",
+    "group_norm": f"x, groups, {NORM}",
+    "batch_norm": f"x, mean, var, {NORM}",
     "fold_batch_norm": (
         "w, bias, mean, var, gamma=None, beta=None, *, eps=1e-05, transposed=False, groups=None"
     ),

@@ -98,6 +98,12 @@ def layers():
         convolution("ConvTranspose", W, **TRANSPOSE_OPTIONS),
         reference.conv_transpose(X, W, **TRANSPOSE_OPTIONS),
     )
+    dense = {"w": numbers(2, 7), "bias": BIAS, "post": [POST[0], POST[3]]}
+    yield (
+        "Linear",
+        instance("Linear", **dense, options={"dtype": np.dtype("f"), "workers": 1}),
+        reference.linear(X, dense["w"], BIAS, post=[post[0], "gelu"], dtype="f"),
+    )
     twice = reference.conv(reference.conv(X, W, padding="causal"), W, padding="causal")
     yield "Chain", instance("Chain", layers=(CAUSAL, CAUSAL)), twice
     for activation in ("tanh", "relu", "sigmoid"):

@@ -25,6 +25,7 @@ class MatmulProblem(NamedTuple):
     reads_a: bool  #: the tile can read a where it lies
     reads_b: bool
     writes_y: bool
+    has_dense_columns: bool  #: vectors can be loaded from b along the depth
 
     @property
     def kind(self) -> str:

@@ -53,6 +53,19 @@ def test_random_layers_match_the_reference(isa, seed):
         assert_strictly_close(fc.Linear(w, bias, post=post)(x, out=out), expected, **tolerance(dtype))
 
 
+@pytest.mark.parametrize("rows", [1, 2, 4])
+def test_a_few_rows_stream_the_weights_in_either_order(isa, rng, rows):
+    for depth, outputs in (64, 1), (77, 301), (2100, 6), (13_000, 270):
+        x, w, bias = (
+            rng.integers(-3, 4, shape).astype("f") for shape in ((rows, depth), (outputs, depth), outputs)
+        )
+        expected = reference.linear(x, w, bias, post="relu")
+        for own in (w, np.asfortranarray(w)):
+            np.testing.assert_array_equal(fc.linear(x, own, bias, post="relu"), expected)
+            turned = fc.Linear(x, bias[:1].repeat(rows))(own)
+            np.testing.assert_array_equal(turned, reference.linear(w, x) + bias[0])
+
+
 def test_linear_matches_pytorch(rng):
     torch = pytest.importorskip("torch")
     x, w, bias = (rng.standard_normal(shape, np.float32) for shape in ((2, 40, 120), (625, 120), 625))

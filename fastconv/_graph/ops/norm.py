@@ -92,7 +92,7 @@ class LayerNorm(NamedTuple):
 
 
 class GroupNorm(NamedTuple):
-    """Its inputs are x, and a weight and a bias per channel. Dimension 0 is the batch, or else the channels."""
+    """Its inputs are x, and a weight and a bias per channel. Dimension 0 is the batch, or the channels."""
 
     groups: int
     channel_axis: int
@@ -132,7 +132,7 @@ class GroupNorm(NamedTuple):
 
 
 class BatchNorm(NamedTuple):
-    """With given statistics. Its inputs are x, and per channel the mean, the variance, a weight and a bias."""
+    """Its inputs are x, and per channel the mean, the variance, a weight and a bias."""
 
     channel_axis: int
     eps: float

@@ -14,6 +14,7 @@ from fastconv._core.nn import ReduceProblem
 from fastconv._core.problem import BATCH, CHANNEL
 from fastconv._graph.graph import Graph, Inferred, Op
 from fastconv._graph.ops.elementwise import Elementwise, apply, slowest_first
+from fastconv._graph.ops.shape import axis_of
 from fastconv._graph.post import Post, check_post
 from fastconv._graph.values import TensorSpec, Value, check_together
 
@@ -27,19 +28,15 @@ def checked_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
     """In ascending order, and counted from the front. None stands for all."""
     if axes is None:
         return tuple(range(ndim))
-    found = []
-    for given in axes if isinstance(axes, Sequence) else [axes]:
-        axis = checks.integer("axis", given)
-        if not -ndim <= axis < ndim:
-            raise np.exceptions.AxisError(axis, ndim)
-        found.append(axis % ndim)
+    given = axes if isinstance(axes, Sequence) else [axes]
+    found = [axis_of(checks.integer("axis", axis), ndim) for axis in given]
     if len(set(found)) < len(found):
         raise ValueError(f"axis names a dimension twice: {axes}")
     return tuple(sorted(found))
 
 
 def channel_at(dimension: int, ndim: int) -> bytes:
-    """`Inferred.axes` for an op whose kernel orders the dimensions itself. It says only where channels are."""
+    """`Inferred.axes` for an op that orders the dimensions itself. It says only where the channels are."""
     return bytes(CHANNEL if i == dimension % max(ndim, 1) else BATCH for i in range(max(ndim, 1)))
 
 

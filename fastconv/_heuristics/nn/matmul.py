@@ -20,6 +20,10 @@ from fastconv._heuristics.threads import (
 
 #: So few rows do not repay a copy of b.
 MOST_ROWS_IN_PLACE = 16
+#: With so few rows, a b that is not packed is streamed: by dot products, or else a few of its rows at a time.
+MOST_STREAMED_ROWS, STREAMED_DEPTH = 4, 16
+#: Of a dot product, in vectors: the least that repays joining its lanes, and the most in one pass.
+SHORTEST_DOT, LONGEST_DOT = 4, 128
 #: A product with no more outputs is cut along its depth, in slabs of so many terms, for the threads to share.
 FEW_OUTPUTS, SHARED_SLAB = 1024, 8192
 TASKS_PER_THREAD = 4
@@ -29,6 +33,7 @@ class MatmulConfig(NamedTuple):
     vectors: int  #: the width of a panel
     depth_block: int  #: terms of each sum in one pass, so that a panel stays in L1
     slab: int  #: unless 0, sums of so many terms are made apart, and then added up in double precision
+    dots: bool  #: lanes run along the depth
 
 
 class Parts(NamedTuple):
@@ -48,15 +53,24 @@ def nominal(problem: MatmulProblem) -> MatmulProblem:
 
 def default_config(problem: MatmulProblem, machine: Machine) -> MatmulConfig:
     """The panel does not depend on the rows, so that all size classes share one pack."""
-    vectors = best_panel(1000, ceil_div(problem.columns, machine.lanes(problem.itemsize)), machine)
+    lanes = machine.lanes(problem.itemsize)
+    vectors = best_panel(1000, ceil_div(problem.columns, lanes), machine)
     depth_block = min(depth_for(max(2, vectors), machine), LONGEST_CHAIN // 2)
+    is_streamed = not problem.prepared and problem.rows <= MOST_STREAMED_ROWS
+    dots = is_streamed and problem.has_dense_columns and problem.depth >= SHORTEST_DOT * lanes
+    is_far = problem.depth * problem.columns * problem.itemsize > 2 * machine.l2
+    if dots:
+        depth_block = LONGEST_DOT * lanes
+    elif is_streamed and problem.reads_b and is_far and problem.columns > 4 * vectors * lanes:
+        depth_block = STREAMED_DEPTH
     longest = depth_block * (LONGEST_CHAIN // 2)
     slab = SHARED_SLAB if problem.batch * problem.rows * problem.columns <= FEW_OUTPUTS else longest
-    return MatmulConfig(vectors, depth_block, slab if problem.depth > slab else 0)
+    return MatmulConfig(vectors, depth_block, slab if problem.depth > slab else 0, dots)
 
 
 def cycles(problem: MatmulProblem, machine: Machine) -> float:
-    vectors = problem.batch * problem.depth * ceil_div(problem.columns, machine.lanes(problem.itemsize))
+    lanes = machine.lanes(problem.itemsize)
+    vectors = problem.batch * problem.depth * ceil_div(problem.columns, lanes)
     fetch = costs.MATMUL_READ_CYCLES if problem.prepared else costs.MATMUL_STAGE_CYCLES
     return (
         vectors * (problem.rows * costs.MATMUL_PRODUCT_CYCLES + fetch)
@@ -75,14 +89,14 @@ def _box(problem: MatmulProblem, panel: int, row_parts: int, column_parts: int) 
 def scratch_layout(
     problem: MatmulProblem, config: MatmulConfig, parts: Parts, machine: Machine
 ) -> tuple[list[int], int]:
-    """The offsets of the staged a, the staged b and the sums, or -1 for each that is not needed; and the size."""
+    """The offsets of the staged a, the staged b and the sums, with -1 for any not needed; and the size."""
     lanes = machine.lanes(problem.itemsize)
     panel, depth = config.vectors * lanes, min(problem.depth, config.depth_block)
     rows, columns = _box(problem, panel, parts.row_parts, parts.column_parts)
     offsets, size = [], 0
     for is_spared, elements in (
         (problem.reads_a, rows * round_up(depth, lanes)),
-        (problem.prepared, depth * panel),
+        (problem.prepared or config.dots, depth * panel),
         (problem.writes_y, rows * columns),
     ):
         offsets.append(-1 if is_spared else size)

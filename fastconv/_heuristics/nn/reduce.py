@@ -53,7 +53,7 @@ def cycles(problem: ReduceProblem, machine: Machine) -> float:
 
 
 def _partial_bytes(problem: ReduceProblem) -> int:
-    """A bound: four doubles for a line of a block. Sizes that do not divide evenly at most double either count."""
+    """A bound: four doubles for a line of a block. Uneven sizes at most double either count."""
     terms = LEAST_BLOCK_TERMS if problem.across else BLOCK_ELEMENTS
     return 0 if problem.kind == "batch_norm" else 4 * 32 * problem.lines * ceil_div(problem.length, terms)
 

@@ -23,12 +23,13 @@ cdef struct Plane:
     real* y  # may be x. A fold leaves its exponentials there, unless it is NULL.
 
 cdef struct Lines:
-    # All are set up to a whole vector.
-    real center[MOST_LINES]
-    real scale[MOST_LINES]
-    real shift[MOST_LINES]
-    double first[MOST_LINES]
-    double second[MOST_LINES]
+    # Each has MOST_LINES values. They are not arrays, since the compiler would unroll every loop to that bound.
+    real* center  # this and the next two are set up to a whole vector
+    real* scale
+    real* shift
+    double* first
+    double* second
+    real* spare   # twice as long
 
 cdef struct Factor:
     # A weight or a bias over a plane. Its steps are in elements, and that of a column is 0 or 1.
@@ -93,7 +94,7 @@ cdef inline void join_chains(int fold, vec* first, vec* second) noexcept nogil:
         first[0], second[0] = joined(fold, first[0], first[j]), second[0] + second[j]
 
 
-cdef inline void fold_along(int fold, Plane p, Lines* lines) noexcept nogil:
+cdef inline void fold_along(int fold, Plane p, Lines lines) noexcept nogil:
     cdef vec first[4]
     cdef vec second[4]
     cdef real indices[16]
@@ -136,11 +137,11 @@ cdef inline void take_cell(int fold, const Plane* p, Py_ssize_t row, Py_ssize_t 
     take(fold, term, first, second)
 
 
-cdef inline void fold_across(int fold, Plane p, Lines* lines) noexcept nogil:
+cdef inline void fold_across(int fold, Plane p, Lines lines) noexcept nogil:
     cdef vec first[4]
     cdef vec second[4]
-    cdef real firsts[MOST_LINES]
-    cdef real seconds[MOST_LINES]
+    cdef real* firsts = lines.spare
+    cdef real* seconds = lines.spare + <int>MOST_LINES
     cdef vec center
     cdef Py_ssize_t row, i, vector
     cdef int j
@@ -164,7 +165,7 @@ cdef inline void fold_across(int fold, Plane p, Lines* lines) noexcept nogil:
             lines.second[i] += seconds[i]
 
 
-cdef inline void rescale(bint across, Plane p, const Lines* lines, Factor weight, Factor bias) noexcept nogil:
+cdef inline void rescale(bint across, Plane p, Lines lines, Factor weight, Factor bias) noexcept nogil:
     """y = ((x - center) * scale + shift) * weight + bias."""
     cdef real same_weight[16]
     cdef real same_bias[16]

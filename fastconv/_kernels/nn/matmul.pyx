@@ -2,6 +2,7 @@
 """Batches of matrix products on the GEMM tile. The first three axes of x, b and y are the batch."""
 
 from fastconv._kernels.nn.calls cimport WholeCall, read_call, share_start
+from fastconv._kernels.nn.folds cimport TOTAL, joined_lanes
 from fastconv._kernels.primitives.copy cimport constant, elements
 from fastconv._kernels.primitives.epilogue cimport Epilogue, epilogue_of
 from fastconv._kernels.primitives.gemm cimport START_ROWS, START_SPLAT, START_ZERO, Product, clear_product, even_block
@@ -12,7 +13,10 @@ from fastconv._kernels.runtime.kernel cimport Kernel, new_kernel
 from fastconv._kernels.runtime.partition cimport read_layer
 from fastconv._kernels.runtime.step cimport Worker
 from fastconv._kernels.runtime.tensor cimport AXES, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, round_up
-from fastconv._kernels.simd cimport LANES, REAL_BYTES, real, splat, store
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, load_part, real, splat, store, vec
+
+cdef enum:
+    DOTS = 4  # columns whose dot products share the loads of a row
 
 cdef struct Blocking:
     Py_ssize_t panel, depth_block
@@ -20,6 +24,7 @@ cdef struct Blocking:
     bint packed      # b is [batch, panel, depth, column], and its last step is that of a panel
     bint far         # such a b comes from beyond L2
     bint b_in_place  # panels of whole vectors are read where they lie
+    bint dots        # lanes run along the depth, where x and b are both dense
     bint bias_per_row
     Py_ssize_t staged_x, staged_b, sums  # byte offsets in scratch; -1: x is read, or y written, in place
 
@@ -76,6 +81,35 @@ cdef void multiply_panels(const Blocking* blocking, const Product* whole, Tensor
             p.start += p.panel
 
 
+cdef void multiply_dots(const Product* p, const real* b, Py_ssize_t column_step) noexcept nogil:
+    """For so few rows that transposing b would take most of the time. It does not clamp."""
+    cdef const real* columns[DOTS]
+    cdef vec sums[DOTS]
+    cdef const real* a
+    cdef real* c
+    cdef real start
+    cdef Py_ssize_t bunch, first, row, k, depth = p.depth
+    cdef int j
+    for bunch in range(ceil_div(p.columns, DOTS)):
+        first = bunch * DOTS
+        for row in range(p.rows):
+            a, c, k = p.a + row * p.a_row_step, p.c + row * p.c_row_step + first, 0
+            for j in range(DOTS):
+                columns[j], sums[j] = b + min(first + j, p.columns - 1) * column_step, splat(0)
+            while k + LANES <= depth:
+                for j in range(DOTS):
+                    sums[j] += load(a + k) * load(columns[j] + k)
+                k += LANES
+            for j in range(DOTS):
+                if first + j < p.columns:
+                    if k < depth:
+                        sums[j] += load_part(a + k, depth - k) * load_part(columns[j] + k, depth - k)
+                    start = c[j] if p.accumulate else 0
+                    if p.start_kind != START_ZERO:
+                        start = p.start[row if p.start_kind == START_SPLAT else first + j]
+                    c[j] = start + joined_lanes(TOTAL, sums[j])
+
+
 cdef void multiply_box(const Matmul* job, const Call* call, const Box* box, Py_ssize_t k, Py_ssize_t end,
                        char* scratch) noexcept nogil:
     """Over the depth from `k` to `end`. Each block of it is summed from zero, which keeps the chains short."""
@@ -104,10 +138,13 @@ cdef void multiply_box(const Matmul* job, const Call* call, const Box* box, Py_s
             p.b, p.b_step, p.b_panel_step = <real*>b.data, p.panel, elements(&b, WIDTH)
             p.b_next = p.b + p.depth * p.panel if blocking.far else NULL
             primitives.gemm(&p)
+        elif blocking.dots:
+            b = part_of(call.own, box, k, column)
+            multiply_dots(&p, <real*>b.data, elements(&b, WIDTH))
         else:
             multiply_panels(blocking, &p, part_of(call.own, box, k, column), scratch)
         p.start_kind, p.accumulate, k = START_ZERO, True, k + p.depth
-    primitives.epilogue(call, box, &sums, epilogue.done)
+    primitives.epilogue(call, box, &sums, 0 if blocking.dots else epilogue.done)
 
 
 cdef inline Py_ssize_t take_part(Box* box, int axis, Py_ssize_t item, Py_ssize_t parts, Py_ssize_t size,
@@ -148,7 +185,7 @@ def kernel(Blocking blocking, operands, extent, depth, slab, slab_bytes, items, 
     cdef int axis
     read_layer(result, &job.operands, operands, 0)
     job.blocking = blocking
-    job.blocking.depth_block = min(blocking.depth_block, <Py_ssize_t>BLOCK_TERMS)
+    job.blocking.depth_block = min(blocking.depth_block, BLOCK_TERMS * (<int>LANES if blocking.dots else 1))
     for axis in range(AXES):
         result.put(&job.extent[axis], extent[axis])
     result.put(&job.depth, depth)

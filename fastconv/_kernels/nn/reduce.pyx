@@ -1,7 +1,7 @@
 # variants: float32 float64
 """Reductions, softmax and norms: totals over some axes, and then a result made from those.
 
-Axes 0 and 1 are kept, and axis 2 is reduced. Of the last two, one is kept and one reduced, and lanes run along the last.
+Axes 0 and 1 are kept, and axis 2 is reduced. Of the last two, one is kept and one reduced. Lanes run along the last.
 A tile is some lines of that kept axis. Its terms come in pieces, which are summed in `real` and joined in double.
 If the pieces make several blocks, the step's rounds sum the blocks, join them, and write the result.
 """
@@ -21,7 +21,7 @@ from fastconv._kernels.runtime.boxes cimport Call, Operands
 from fastconv._kernels.runtime.kernel cimport Kernel, new_kernel
 from fastconv._kernels.runtime.partition cimport read_layer
 from fastconv._kernels.runtime.step cimport Worker
-from fastconv._kernels.runtime.tensor cimport AXES, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, round_up
+from fastconv._kernels.runtime.tensor cimport AXES, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, splat, square_root, store
 from fastconv._kernels.simd.vmath cimport log
 
@@ -69,9 +69,9 @@ cdef real ONE = 1, MINUS_ZERO = -0.0
 
 cdef inline void fold_either(int fold, bint across, const Plane* plane, Lines* lines) noexcept nogil:
     if across:
-        fold_across(fold, plane[0], lines)
+        fold_across(fold, plane[0], lines[0])
     else:
-        fold_along(fold, plane[0], lines)
+        fold_along(fold, plane[0], lines[0])
 
 
 cdef void fold_plane(int fold, bint across, const Plane* plane, Lines* lines) noexcept nogil:
@@ -110,7 +110,8 @@ cdef Tensor find_piece(Tile* tile, Py_ssize_t piece, bint reads_x, Plane* plane)
             primitives.copy(&buffer, &x, box.count)
         x, tile.staged = buffer, piece
     plane.rows, plane.columns = box.count[HEIGHT], box.count[WIDTH]
-    plane.x, plane.x_step, plane.y, plane.y_step = <real*>x.data, elements(&x, HEIGHT), <real*>y.data, elements(&y, HEIGHT)
+    plane.x, plane.x_step = <real*>x.data, elements(&x, HEIGHT)
+    plane.y, plane.y_step = <real*>y.data, elements(&y, HEIGHT)
     return y
 
 
@@ -215,7 +216,8 @@ cdef void join_blocks(Tile* tile, Py_ssize_t item) noexcept nogil:
             partial = partial_at(tile, item + block)
             tile.count += partial[0]
             for i in range(lines):
-                totals.first[i] = joined_total(fold, totals.first[i], partial[1 + i] * (partial[0] if kind == NORM else 1))
+                first = partial[1 + i] * (partial[0] if kind == NORM else 1)
+                totals.first[i] = joined_total(fold, totals.first[i], first)
         find_centers(tile)
         fold = TOTAL
     clear_totals(tile, fold)
@@ -242,7 +244,7 @@ cdef inline Tensor one_per_line(Tile* tile, real* values) noexcept nogil:
 
 
 cdef void write_totals(Tile* tile) noexcept nogil:
-    cdef const double* totals = &tile.totals.second[0] if tile.job.kind == SUM_SQUARE else &tile.totals.first[0]
+    cdef const double* totals = tile.totals.second if tile.job.kind == SUM_SQUARE else tile.totals.first
     cdef double count = tile.count if tile.job.kind == MEAN else 1
     cdef Tensor results = one_per_line(tile, tile.buffer)
     cdef Py_ssize_t i
@@ -296,24 +298,21 @@ cdef inline Factor factor_of(const Tile* tile, int arg, const real* absent) noex
 
 cdef void write_block(Tile* tile, bint is_kept) noexcept nogil:
     """`is_kept`: the exponentials already lie where the results go."""
-    cdef real centers[MOST_LINES]
-    cdef Lines* totals = tile.totals
-    cdef Py_ssize_t piece, i, padded = round_up(tile.lines, LANES)
+    cdef real zeros[MOST_LINES]
+    cdef Lines totals = tile.totals[0]
+    cdef Py_ssize_t piece
     cdef Plane plane
     cdef Tensor results
     cdef Factor weight, bias
     find_scales(tile)
-    for i in range(padded):
-        centers[i] = totals.center[i]
+    if tile.job.kind == SOFTMAX:
+        fill(zeros, tile.lines, 0)
+        totals.center = zeros
     for piece in range(tile.first_piece, tile.end_piece):
         results = find_piece(tile, piece, not is_kept, &plane)
-        if tile.job.kind == SOFTMAX:
-            if not is_kept:
-                for i in range(padded):
-                    totals.center[i] = centers[i]
-                fold_plane(EXPONENTIALS, tile.job.across, &plane, totals)
-                plane.x, plane.x_step = plane.y, plane.y_step
-            fill(totals.center, padded, 0)
+        if tile.job.kind == SOFTMAX and not is_kept:
+            fold_plane(EXPONENTIALS, tile.job.across, &plane, tile.totals)
+            plane.x, plane.x_step = plane.y, plane.y_step
         weight, bias = factor_of(tile, WEIGHT_ARG, &ONE), factor_of(tile, BIAS_ARG, &MINUS_ZERO)
         if tile.job.across:
             rescale(True, plane, totals, weight, bias)
@@ -326,8 +325,8 @@ cdef void run_item(Tile* tile, Py_ssize_t item, Py_ssize_t round) noexcept nogil
     """One block of one tile."""
     cdef const Reduction* job = tile.job
     cdef int kept = WIDTH if job.across else HEIGHT
-    cdef Py_ssize_t block = item % job.blocks, index = item // job.blocks, run_tiles = ceil_div(job.extent[kept], job.lines)
-    cdef Py_ssize_t outer = index // run_tiles
+    cdef Py_ssize_t block = item % job.blocks, index = item // job.blocks
+    cdef Py_ssize_t run_tiles = ceil_div(job.extent[kept], job.lines), outer = index // run_tiles
     cdef bint keeps
     tile.box.start[0], tile.box.start[1] = outer // job.extent[1], outer % job.extent[1]
     tile.box.start[kept] = index % run_tiles * job.lines
@@ -363,8 +362,13 @@ cdef void run_task(const void* params, const Tensor* args, Py_ssize_t task, cons
     cdef real buffer[BUFFER]
     cdef Py_ssize_t item, items = job.tiles * job.blocks
     cdef WholeCall whole
+    cdef real reals[5 * MOST_LINES]
+    cdef double doubles[2 * MOST_LINES]
+    cdef int n = MOST_LINES
     cdef Lines totals
     cdef Tile tile
+    totals.center, totals.scale, totals.shift, totals.spare = reals, reals + n, reals + 2 * n, reals + 3 * n
+    totals.first, totals.second = doubles, doubles + n
     tile.job, tile.call, tile.totals, tile.buffer = job, read_call(&whole, &job.operands, args), &totals, buffer
     tile.box.count[0] = tile.box.count[1] = tile.box.count[DEPTH] = 1
     tile.run_pieces = ceil_div(job.extent[HEIGHT if job.across else WIDTH], job.terms)

@@ -111,7 +111,9 @@ def _problem_of(job: Product, real: str) -> MatmulProblem:
     reads_a, reads_b, writes_y = (has_lanes(own.spec, real) for own in (a, b, y))
     sizes = prod(y.shape[:3]), *a.shape[3:], y.shape[4]
     prepared = b.is_constant and not job.bias_per_row
-    return MatmulProblem(*sizes, real, prepared, reads_a, reads_b, writes_y and not is_read)
+    return MatmulProblem(
+        *sizes, real, prepared, reads_a, reads_b, writes_y and not is_read, has_lanes(b.spec, real, -2)
+    )
 
 
 def _add_step(program: Builder, job: Product, config: MatmulConfig, real: str, slab_bytes: int = 0) -> None:
@@ -129,6 +131,7 @@ def _add_step(program: Builder, job: Product, config: MatmulConfig, real: str, s
         "packed": problem.prepared,
         "far": problem.depth * problem.columns * problem.itemsize > machine.l2 // 4,
         "b_in_place": matmul.reads_b_in_place(problem),
+        "dots": config.dots,
         "bias_per_row": job.bias_per_row,
         **dict(zip(("staged_x", "staged_b", "sums"), offsets, strict=True)),
     }
@@ -170,9 +173,9 @@ def _add_product(program: Builder, whole: Product, real: str) -> None:
         sweep(program, y, whole.y, real, whole.post)
         return
     (rows, columns), y = job.y.shape[3:], job.y.spec
-    if not job.b.is_constant and rows >= FEWEST_COLUMNS:
-        if columns < FEWEST_COLUMNS or (not has_lanes(y, real) and abs(y.strides[3]) < abs(y.strides[4])):
-            job = job.transposed()
+    is_turned = not job.b.is_constant and not has_lanes(y, real) and abs(y.strides[3]) < abs(y.strides[4])
+    if (columns < FEWEST_COLUMNS or is_turned) and rows >= FEWEST_COLUMNS:
+        job = job.transposed()
     config = matmul.default_config(matmul.nominal(_problem_of(job, real)), program.machine)
     (_add_slabs if config.slab else _add_step)(program, job, config, real)
 
@@ -198,5 +201,5 @@ class Gemm(Solver[MatmulProblem, MatmulConfig, Parts]):
         return matmul.schedule(problem, config, machine)
 
     def lower(self, node: Node, plan: Planned[MatmulProblem, MatmulConfig, Parts], program: Builder) -> None:
-        """The strides of the post-ops' operands have a say in the kernel's axes, so it plans for those again."""
+        """It plans again for the kernel's own axes, which also depend on the operands of the post-ops."""
         _add_product(program, _product_of(node), plan.problem.dtype)

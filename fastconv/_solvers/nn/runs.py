@@ -1,4 +1,4 @@
-"""Brings arrays of any rank to the five axes of kernels, by joining dimensions that all of them can walk as one."""
+"""Brings arrays of any rank to the five axes of kernels, by joining dimensions that all can walk as one."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
