@@ -71,6 +71,9 @@ class Graph:
         self.formulas, self.inputs, self.out = formulas, inputs, out
         self.nodes: list[Node | HostNode] = []
         self.results: tuple[Value, ...] = ()
+        #: Whether layouts may be chosen for the nodes that follow, and not for the caller.
+        self.is_network = False
+        self.workers: object = None  #: of the nodes that passes add
 
     def add(
         self, op: Op, *inputs: Value | None, post: Sequence[Instruction[Value]] = (), out: Value | None = None

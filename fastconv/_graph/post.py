@@ -32,6 +32,10 @@ def with_value(code: str, operand: Value, per_channel: bool = False) -> Instruct
     return Instruction(code.lower(), OPCODES[code], Value.number(1), Value.number(0), operand, per_channel)
 
 
+def with_numbers(code: str, alpha: float = 1.0, beta: float = 0.0) -> Instruction[Value]:
+    return Instruction(code.lower(), OPCODES[code], Value.number(alpha), Value.number(beta))
+
+
 def check_operand(
     name: str, operand: tuple[int, ...], per_channel: bool, shape: tuple[int, ...], channels: int
 ) -> None:

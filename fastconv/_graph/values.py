@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from functools import cached_property
+from itertools import count
 from math import prod
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -14,6 +15,9 @@ from fastconv._core.problem import AXES
 from fastconv._core.quantized import QuantizedOperand
 from fastconv._core.sizes import fixed
 from fastconv._kernels.runtime.program import view_at
+
+
+_SERIALS = count()
 
 
 class TensorSpec(NamedTuple):
@@ -81,6 +85,16 @@ class Memory:
         self.size, self.slot, self.constant = size, slot, constant
 
     @cached_property
+    def serial(self) -> int:
+        """Unlike `id`, never that of an earlier memory."""
+        return next(_SERIALS)
+
+    @cached_property
+    def folded(self) -> dict[Hashable, tuple["Value", ...]]:
+        """What passes have made of a constant, such as weights with a batch norm folded in."""
+        return {}
+
+    @cached_property
     def derived(self) -> WeakValueDictionary[Hashable, Array]:
         """What has been made of a constant, such as packed weights, for as long as a program uses it."""
         return WeakValueDictionary()
@@ -143,8 +157,8 @@ class Value:
 
     @property
     def identity(self) -> Hashable:
-        """Equal for constants that are the same view of one array, while that lives."""
-        return id(self.memory), self.offset, self.spec
+        """Equal for constants that are the same view of one array."""
+        return self.memory.serial, self.offset, self.spec
 
     def view(
         self, shape: Sequence[int], strides: Sequence[int], offset: int = 0, dtype: DType | None = None

@@ -95,12 +95,18 @@ class AxisMap(NamedTuple):
         return TensorSpec.dense(shape, dtype, order, device)
 
     def result(
-        self, extent: Extent, dtype: DType, arithmetic: str, x: TensorSpec, out: TensorSpec | None
+        self,
+        extent: Extent,
+        dtype: DType,
+        arithmetic: str,
+        x: TensorSpec,
+        out: TensorSpec | None,
+        inner: bool = False,
     ) -> tuple[TensorSpec, Order]:
-        """`out`, or else a new tensor in the memory order of `x`."""
+        """`out`, or else a new tensor in the memory order of `x`, or with its channels `inner`."""
         if out is not None:
             return out, self.order(out, arithmetic)
-        inner = self.has_channels_inner(x)
+        inner = inner or self.has_channels_inner(x)
         return self.dense(extent, dtype, inner, x.device), _order(inner, True, dtype, arithmetic)
 
 

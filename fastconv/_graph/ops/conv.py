@@ -17,6 +17,9 @@ from fastconv._graph.ops.quantized import Operand
 from fastconv._graph.post import Post, check_post, with_value
 from fastconv._graph.values import TensorSpec, Value, check_together
 
+#: In a network, a result with at least so many channels has them innermost.
+FEWEST_INNER_CHANNELS = 8
+
 
 def check_bias(shape: tuple[int, ...], channels: int) -> None:
     if shape != (channels,):
@@ -38,6 +41,7 @@ def infer_pass(
     dtype: DTypeLike | None,
     out: TensorSpec | None,
     prepared: bool,
+    channels_inner: bool = False,
 ) -> Inferred:
     """Of a forward or transposed pass. A new result has the memory order of `x`."""
     axes = geometry.axes
@@ -46,7 +50,7 @@ def infer_pass(
     result = result_type(dtype, out and out.dtype, x.dtype, w_type)
     real = arithmetic_type(result, x.dtype, w_type, is_chosen=dtype is not None)
     x_order = axes.order(x, real)
-    y, y_order = axes.result(geometry.y, result, real, x, out)
+    y, y_order = axes.result(geometry.y, result, real, x, out, channels_inner)
     problem = geometry.problem._replace(
         dtype=real,
         x_order=x_order,
@@ -66,6 +70,7 @@ class Conv(NamedTuple):
     method: object = "auto"
     workers: object = None
     prepared: bool = False  #: w is a constant, and so is packed only once
+    channels_inner: bool = False  #: in a new result, whatever the order of x
 
     def infer(self, inputs: Sequence[TensorSpec | None], out: TensorSpec | None) -> Inferred:
         x, w, bias = inputs
@@ -74,7 +79,7 @@ class Conv(NamedTuple):
         geometry = self.options.geometry(x.shape)
         if bias is not None:
             check_bias(bias.shape, geometry.y.channels)
-        return infer_pass(geometry, x, w.dtype, self.dtype, out, self.prepared)
+        return infer_pass(geometry, x, w.dtype, self.dtype, out, self.prepared, self.channels_inner)
 
 
 def add_checks(graph: Graph, node: Node, repeats: int = 1) -> Value:
@@ -134,4 +139,6 @@ def convolve(
         w = quantized.converted(graph, w, op.workers)
     if not isinstance(x, Value):
         x = quantized.converted(graph, x, op.workers)
+    if graph.is_network and op.options.channels[1] >= FEWEST_INNER_CHANNELS:
+        op = op._replace(channels_inner=True)
     return add_checks(graph, graph.add(op, x, w, bias, post=post, out=out))
