@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 # Test processes. With JOBS=0 the tests run in pytest's own, as a debugger needs.
 JOBS ?= 2
-EXTRAS ?= torch,onnx,dask,peers,examples,test,lint,docs,bench
+EXTRAS ?= torch,onnx,dask,peers,models,examples,test,lint,docs,bench
 
 BIN := $(VENV)/bin
 # Compiling every file of the peers takes a minute, so Python compiles and keeps those that it imports.

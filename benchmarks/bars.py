@@ -23,23 +23,36 @@ from .contest import describe
 from .entrants import Setup
 from .figures import Conditions, Figure
 from .guards import GUARD_BARS
+from .models import MODELS
+from .models.bars import MODEL_BARS
 from .new_shapes import new_shapes
 from .new_sizes import SIZE_BARS
 from .options import add_measuring_options, chosen_effort, chosen_isa, names_among
 from .report import peer_lines
 
-BARS = {**core.BARS, **ADAPTER_BARS, **GUARD_BARS, **SIZE_BARS, "new-shapes": new_shapes, "balance": balance}
+BARS = {
+    **core.BARS,
+    **ADAPTER_BARS,
+    **GUARD_BARS,
+    **SIZE_BARS,
+    **MODEL_BARS,
+    "new-shapes": new_shapes,
+    "balance": balance,
+}
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.bars",
         description=__doc__,
-        epilog="bars:\n" + "\n".join(f"  {name:<16} {bar.__doc__}" for name, bar in BARS.items()),
+        epilog="bars:\n" + "\n".join(f"  {name:<17} {bar.__doc__}" for name, bar in BARS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("bars", nargs="*", type=names_among(BARS), metavar="BAR", help="default: all")
     parser.add_argument("--cases", type=Path, default=SUITE, help="for the bars that go through the suite")
+    parser.add_argument(
+        "--models", type=names_among(MODELS), default=list(MODELS), help=f"some of {','.join(MODELS)}"
+    )
     add_measuring_options(parser)
     return parser
 
@@ -55,7 +68,7 @@ def figure_line(figure: Figure) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
     setup = Setup(workers=args.workers)
-    conditions = Conditions(setup, chosen_effort(args), args.peers, chosen_isa(args), args.cases)
+    conditions = Conditions(setup, chosen_effort(args), args.peers, chosen_isa(args), args.cases, args.models)
     say = partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
     say(f"float32, {conditions.isa}, {args.workers} workers")
     figures, errors = [], {}

@@ -15,7 +15,7 @@ import numpy as np
 from fastconv import reference
 
 from .cases import ConvArrays, ConvCase, RnnArrays, RnnCase, join_state, random_array, split_state
-from .networks import Layer, Network
+from .models.networks import Layer
 
 #: Of the largest element. Peers round more than once in 16 bits, and int8 is that of recurrent layers.
 TOLERANCE = {"float32": 1e-4, "float64": 1e-10, "float16": 4e-3, "bfloat16": 3e-2, "int8": 3e-2}
@@ -83,11 +83,6 @@ def check_rnn(
     claimed = sum(np.vdot(share, gradient) for share, gradient in zip(shares, results, strict=True))
     if not abs(claimed - measured) <= 1e-3:
         raise WrongResultError(f"the gradients give a slope of {claimed:.5g}, differences {measured:.5g}")
-
-
-def check_network(network: Network, x: np.ndarray, results: Sequence[np.ndarray]) -> None:
-    """Check [logits] against `fastconv.reference`."""
-    check_close(results, [network.forward(x, ReferenceOperations())], x.dtype.name)
 
 
 class ReferenceOperations:

@@ -11,7 +11,8 @@ import numpy as np
 from . import low_precision
 from .cases import Case, RnnCase
 from .checks import check_close, check_conv, check_rnn
-from .entrants import Entrant, Peers, Setup, ours
+from .entrants import Entrant, Peers, Setup, load_peers, ours
+from .models import Model
 from .timing import Effort, best_times
 
 
@@ -64,6 +65,28 @@ def race_case(case: Case, setup: Setup, peers: Peers, effort: Effort) -> Outcome
         outcome, entrant, results, peers, lambda peer: getattr(peer, kind)(case, arrays, setup), effort
     )
     return outcome
+
+
+def race_model(model: Model, setup: Setup, peers: Peers, effort: Effort) -> Outcome:
+    """Race one model, whose results are checked against ONNX Runtime's whether that is timed or not."""
+    outcome = Outcome(model.family, model.name)
+    try:
+        path, feeds = model.path(), model.feeds()
+        entrant = ours.model(path, feeds, setup)
+        results = entrant.results()
+        check_close(results, onnx_runtime().open_session(path, setup).run(None, feeds), "float32")
+    except Exception as error:
+        outcome.errors[ours.NAME] = describe(error)
+        return outcome
+    race_peers(outcome, entrant, results, peers, lambda peer: peer.model(path, feeds, setup), effort)
+    return outcome
+
+
+def onnx_runtime() -> ModuleType:
+    peers = load_peers(["onnxruntime"])
+    if peers.missing:
+        raise ImportError('models are checked against ONNX Runtime: pip install ".[peers]"')
+    return peers.modules["onnxruntime"]
 
 
 def race_peers(

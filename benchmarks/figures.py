@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,12 +17,12 @@ import fastconv as fc
 from fastconv._core.machine import usable_cpus
 
 from . import guest, low_precision, workloads
-from .cases import SUITE, Case, load_cases, random_array, suite_case, to_channels_last
-from .checks import ReferenceOperations, check_close, check_conv, check_network, check_rnn
-from .contest import Outcome, race_case, race_peers
+from .cases import SUITE, Case, load_cases, suite_case, to_channels_last
+from .checks import ReferenceOperations, check_close, check_conv, check_rnn
+from .contest import Outcome, race_case
 from .entrants import Entrant, Peers, Setup, load_peers, ours
 from .memory import scratch_bytes
-from .networks import IMAGE_SHAPE, NETWORKS
+from .models import MODELS
 from .timing import Effort, best_times
 
 POST_OP_CASES = (
@@ -64,6 +64,7 @@ class Conditions:
     peer_names: list[str]
     isa: str
     cases: Path = SUITE
+    models: Sequence[str] = tuple(MODELS)
 
     @cached_property
     def peers(self) -> Peers:
@@ -76,7 +77,7 @@ class Conditions:
 def overhead(conditions: Conditions) -> Iterator[Figure]:
     """A repeated call of a prepared 3x3 layer on a 4x4 image of 4 channels; and with a residual."""
     outcome = race_case(workloads.TINY, conditions.setup, conditions.peers, conditions.effort)
-    yield from _times(outcome, "us", at_most=2)
+    yield from entrant_times(outcome, "us", at_most=2)
     arrays = workloads.TINY.arrays()
     layer = fc.Conv(arrays.w, arrays.bias, **workloads.TINY.options, channels_last=True)
     x = to_channels_last(arrays.x)
@@ -162,7 +163,7 @@ def step(conditions: Conditions) -> Iterator[Figure]:
     """One step of a 128-unit LSTM."""
     case = suite_case("rnn", "lstm vad step")
     outcome = race_case(case, conditions.setup, conditions.peers, conditions.effort)
-    yield from _times(outcome, "us")
+    yield from entrant_times(outcome, "us")
     if rival := outcome.seconds_of("onnxruntime"):
         yield Figure("our time over ONNX Runtime's", outcome.seconds / rival, "x", at_most=0.5)
 
@@ -195,19 +196,6 @@ def long_sequence(conditions: Conditions) -> Iterator[Figure]:
     yield Figure("planned workspace, 100,000 steps", workspaces[1], "MB", at_most=workspaces[0])
     short, long = conditions.times(*calls)
     yield Figure("time, 100,000 steps over 10,000", long / short, "x", at_most=10)
-
-
-def networks(conditions: Conditions) -> Iterator[Figure]:
-    """Whole networks at batch 1 on a 224x224 image, against the peers' whole graphs."""
-    ratios = []
-    for name in NETWORKS:
-        outcome = _race_network(name, conditions)
-        yield from (replace(figure, label=f"{name}, {figure.label}") for figure in _times(outcome, "ms"))
-        if outcome.ratio:
-            ratios.append(outcome.ratio)
-            yield Figure(f"{name}, ratio", outcome.ratio, "x", at_least=1.1)
-    if ratios:
-        yield Figure("geometric mean", statistics.geometric_mean(ratios), "x", at_least=1.4)
 
 
 def crowded(conditions: Conditions) -> Iterator[Figure]:
@@ -269,7 +257,6 @@ BARS = {
         step,
         ragged,
         long_sequence,
-        networks,
         int8_conv,
         float16_conv,
         int8_lstm,
@@ -297,18 +284,7 @@ def _over_float32(case: Case, dtype: str, method: str, conditions: Conditions) -
     return narrow_time / wide_time
 
 
-def _race_network(name: str, conditions: Conditions) -> Outcome:
-    network, x = NETWORKS[name](), random_array(IMAGE_SHAPE, seed=0)
-    entrant = ours.network(network, x)
-    results = entrant.results()
-    check_network(network, x, results)
-    outcome = Outcome("network", name)
-    setup, peers, effort = conditions.setup, conditions.peers, conditions.effort
-    race_peers(outcome, entrant, results, peers, lambda peer: peer.network(network, x, setup), effort)
-    return outcome
-
-
-def _times(outcome: Outcome, unit: str, at_most: float | None = None) -> Iterator[Figure]:
+def entrant_times(outcome: Outcome, unit: str, at_most: float | None = None) -> Iterator[Figure]:
     """Every entrant's time, ours with the limit."""
     if outcome.errors:
         raise RuntimeError("; ".join(f"{name} failed: {why}" for name, why in outcome.errors.items()))

@@ -39,7 +39,7 @@ def _workloads() -> Iterator[tuple[str, np.ndarray, dict[str, Any], list[np.ndar
         yield name, random_array(w_shape, seed=1), options, inputs
 
 
-def _each_time(call: Callable[[Any], object], inputs: Sequence[Any], repeats: int) -> np.ndarray:
+def each_time(call: Callable[[Any], object], inputs: Sequence[Any], repeats: int) -> np.ndarray:
     """Seconds, by input and by the number of calls that it has had just before."""
     seconds = np.empty((len(inputs), repeats))
     time.sleep(PAUSE)
@@ -58,14 +58,14 @@ def new_sizes(conditions: Conditions) -> Iterator[Figure]:
         layer = fc.Conv(w, **options)
         for x in inputs[::3]:
             layer(x)
-        first, _, again = _each_time(layer, [x for i, x in enumerate(inputs) if i % 3], 3).T
+        first, _, again = each_time(layer, [x for i, x in enumerate(inputs) if i % 3], 3).T
         yield Figure(f"{name}, added by a new size", 1e6 * statistics.median(first - again), "us", at_most=5)
         rounds = range(conditions.effort.rounds)
-        cycled = np.min([_each_time(layer, inputs, 1)[:, 0] for _ in rounds], axis=0)
-        repeated = np.min([_each_time(layer, inputs, 3)[:, 2] for _ in rounds], axis=0)
+        cycled = np.min([each_time(layer, inputs, 1)[:, 0] for _ in rounds], axis=0)
+        repeated = np.min([each_time(layer, inputs, 3)[:, 2] for _ in rounds], axis=0)
         yield Figure(f"{name}, cycled over repeated", cycled.sum() / repeated.sum(), "x", at_most=1.3)
         tracemalloc.start()
-        _each_time(layer, inputs, 1)
+        each_time(layer, inputs, 1)
         yield Figure(f"{name}, kept by one more cycle", tracemalloc.get_traced_memory()[0] / 1e3, "kB")
         tracemalloc.stop()
 
@@ -81,7 +81,7 @@ def new_widths(conditions: Conditions) -> Iterator[Figure]:
         tensors = [torch.from_numpy(x) for x in inputs]
         with torch.inference_mode():
             check_close([theirs(tensors[0]).numpy()], [ours(inputs[0])], "float32")
-            ratio = _each_time(theirs, tensors[1:], 1).sum() / _each_time(ours, inputs[1:], 1).sum()
+            ratio = each_time(theirs, tensors[1:], 1).sum() / each_time(ours, inputs[1:], 1).sum()
         yield Figure(name, ratio, "x", at_least=2)
 
 

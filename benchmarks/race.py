@@ -19,8 +19,9 @@ from fastconv._core.machine import cpu_name
 
 from . import chart, low_precision, report
 from .cases import FAMILIES, SUITE, Case, load_cases
-from .contest import race_case
+from .contest import race_case, race_model
 from .entrants import LAYOUTS, PASSES, Setup, load_peers
+from .models import MODELS, Model
 from .options import add_measuring_options, chosen_effort, chosen_isa, names_among, positive
 
 GRADIENT_BATCH = 4
@@ -37,7 +38,13 @@ def svg_file(text: str) -> Path:
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
     add = parser.add_argument
-    add("-f", "--family", type=names_among(FAMILIES), default=FAMILIES, help=f"some of {','.join(FAMILIES)}")
+    add(
+        "-f",
+        "--family",
+        type=names_among([*FAMILIES, Model.family]),
+        default=FAMILIES,
+        help=f"some of {','.join(FAMILIES)} (the default), and {Model.family} for whole ONNX models",
+    )
     add("-k", "--name", action="append", help="only cases whose name holds this text; may be repeated")
     add(
         "--pass",
@@ -66,7 +73,7 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def select_cases(args: argparse.Namespace) -> list[Case]:
+def select_cases(args: argparse.Namespace) -> list[Case | Model]:
     gradients = args.pass_name == "gradients"
     if gradients and args.dtype == "int8":
         raise ValueError("there are no gradients of int8")
@@ -79,6 +86,10 @@ def select_cases(args: argparse.Namespace) -> list[Case]:
         and not (gradients and case.family == "transposed")
     ]
     cases = [case for case in cases if not args.max_gflop or case.flops <= args.max_gflop * 1e9]
+    if Model.family in args.family:
+        if (args.pass_name, args.dtype, args.method) != ("forward", "float32", "auto"):
+            raise ValueError("models run as their files say, so they take no --pass, --dtype or --method")
+        cases += [MODELS[name] for name in MODELS if any(text in name for text in args.name or [""])]
     if not cases:
         raise ValueError(f"no case in {args.cases} fits --family, --name, --pass and --max-gflop")
     if args.sample and args.sample < len(cases):
@@ -108,7 +119,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         say(*report.peer_lines(peers), report.table_header(peers.modules), sep="\n")
         for case in cases:
-            outcomes.append(race_case(case, setup, peers, effort))
+            run = race_model if isinstance(case, Model) else race_case
+            outcomes.append(run(case, setup, peers, effort))
             say(report.table_row(outcomes[-1], peers.modules, peak))
     say(*report.summary_lines(outcomes), sep="\n")
     if args.json:

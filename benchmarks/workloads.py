@@ -12,7 +12,7 @@ import fastconv as fc
 
 from .cases import ConvCase, RnnCase, random_array, suite_case, to_channels_last
 from .entrants import ours
-from .networks import Block, mobilenet_v2
+from .models.networks import Block, mobilenet_v2
 
 Call = Callable[[], np.ndarray]
 

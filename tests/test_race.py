@@ -14,12 +14,13 @@ import numpy as np
 import pytest
 
 from benchmarks import balance, bars, chart, new_shapes, race, report, timing
-from benchmarks.cases import FAMILIES, load_cases, random_array
+from benchmarks.cases import FAMILIES, load_cases
 from benchmarks.checks import ReferenceOperations, WrongResultError, check_close, check_conv, check_rnn
 from benchmarks.contest import Outcome, race_peers
 from benchmarks.entrants import PEERS, Entrant, Peers, Setup, load_peers, ours
 from benchmarks.memory import scratch_bytes
-from benchmarks.networks import NETWORKS
+from benchmarks.models import MODELS
+from benchmarks.models.networks import NETWORKS
 from fastconv import reference
 from fastconv._core.machine import cpu_name
 
@@ -276,19 +277,20 @@ def test_scratch_counts_a_temporary_but_not_the_result():
     assert 15e6 < scratch_bytes(median_of_16_megabytes) < 24e6
 
 
-@pytest.mark.parametrize(("name", "weights"), [("ResNet-18", 11_678_912), ("MobileNetV2", 3_469_760)])
+@pytest.mark.parametrize(("name", "weights"), [("resnet18", 11_678_912), ("mobilenet-v2", 3_469_760)])
 def test_networks_have_the_published_sizes(name, weights):
     network = NETWORKS[name]()
     assert network.w.size + sum(layer.w.size for layer in network.layers) == weights
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_our_networks_agree_with_the_reference_and_depend_on_the_image(name):
-    network, x = NETWORKS[name](), random_array((1, 3, 64, 64), seed=0)
-    expected = [network.forward(x, ReferenceOperations())]
-    check_close(ours.network(network, x).results(), expected, "float32")
+def test_built_models_agree_with_the_reference_and_depend_on_the_image(peers, name):
+    ((key, x),) = MODELS[name].feeds().items()
+    session = peers.modules["onnxruntime"].open_session(MODELS[name].path(), Setup())
+    expected = [NETWORKS[name]().forward(x, ReferenceOperations())]
+    check_close(session.run(None, {key: x}), expected, "float32")
     with pytest.raises(WrongResultError):
-        check_close(ours.network(network, -x).results(), expected, "float32")
+        check_close(session.run(None, {key: -x}), expected, "float32")
 
 
 def test_bars_report_each_figure_against_its_limit(capsys):

@@ -13,6 +13,7 @@ import fastconv as fc
 from benchmarks import low_precision, workloads
 from benchmarks.cases import Case, RnnCase, suite_case
 from benchmarks.entrants import LAYOUTS, PASSES, Setup, ours
+from benchmarks.models import MODELS
 
 
 def _call(case: Case, **setup: str) -> Callable[[], Any]:
@@ -172,6 +173,16 @@ class Overhead(_Call):
 
     def prepare(self, name: str, pass_name: str) -> Callable[[], Any]:
         return _call(workloads.TINY if name == "tiny conv" else suite_case("rnn", name), pass_name=pass_name)
+
+
+class Models(_Call):
+    """All but Piper, which is a download."""
+
+    param_names = ("model",)
+    params = ([name for name in MODELS if name != "piper"],)
+
+    def prepare(self, name: str) -> Callable[[], Any]:
+        return ours.model(MODELS[name].path(), MODELS[name].feeds(), Setup()).call
 
 
 def timeraw_import() -> tuple[str, str]:

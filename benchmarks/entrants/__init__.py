@@ -2,7 +2,7 @@
 
 A library's module has `VERSION`, and `conv` and `rnn`, which take (case, arrays, setup) and return its
 entrants: one for each way of calling it that may be the fastest, or none if it cannot run the case.
-Its `network` takes (network, x, setup) and does the same for a whole network.
+Its `model` takes (path, feeds, setup) and does the same for an ONNX file.
 """
 
 from __future__ import annotations

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase, to_channels_last
 from ..low_precision import IntegerArrays
-from ..networks import Layer, Network
+from ..models.networks import Layer, Network
 from . import Setup
 
 GATE_ORDER = {"rnn": [0], "gru": [1, 0, 2], "lstm": [0, 3, 1, 2]}  # ONNX's gates among PyTorch's
@@ -147,9 +148,13 @@ def _finish_image(builder: GraphBuilder, y: str, order: str) -> list[Graph]:
     return [builder.finish([y], lambda outputs: [np.moveaxis(outputs[0], -1, 1)])]
 
 
-def network_graph(network: Network, x: np.ndarray, order: str = "nchw") -> Graph:
+def network_graph(network: Network, x: np.ndarray) -> Graph:
     builder = NetworkNodes()
-    return builder.finish([network.forward(builder.feed_image(x, order), builder)])
+    return builder.finish([network.forward(builder.feed(x), builder)])
+
+
+def file_graph(path: Path, feeds: dict[str, np.ndarray]) -> Graph:
+    return Graph(path.read_bytes(), feeds, list)
 
 
 def rnn_graphs(case: RnnCase, arrays: RnnArrays, setup: Setup) -> list[Graph]:

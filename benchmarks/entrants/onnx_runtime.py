@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
 from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase
 from ..low_precision import IntegerArrays
-from ..networks import Network
 from . import Entrant, Setup
-from .onnx_graphs import Graph, conv_graphs, integer_conv_graphs, network_graph, rnn_graphs
+from .onnx_graphs import Graph, conv_graphs, file_graph, integer_conv_graphs, rnn_graphs
 
 VERSION = onnxruntime.__version__
 
@@ -28,15 +28,19 @@ def rnn(case: RnnCase, arrays: RnnArrays, setup: Setup) -> list[Entrant]:
     return [_entrant(graph, setup) for graph in rnn_graphs(case, arrays, setup)]
 
 
-def network(network: Network, x: np.ndarray, setup: Setup) -> list[Entrant]:
-    return [_entrant(network_graph(network, x), setup)]
+def model(path: Path, feeds: dict[str, np.ndarray], setup: Setup) -> list[Entrant]:
+    return [_entrant(file_graph(path, feeds), setup)]
 
 
-def _entrant(graph: Graph, setup: Setup) -> Entrant:
+def open_session(source: Path | bytes, setup: Setup) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = setup.workers
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    session = onnxruntime.InferenceSession(graph.model, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def _entrant(graph: Graph, setup: Setup) -> Entrant:
+    session = open_session(graph.model, setup)
     binding = session.io_binding()
     for name, array in graph.feeds.items():
         binding.bind_cpu_input(name, array)

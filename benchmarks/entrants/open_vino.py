@@ -6,14 +6,14 @@ It folds the transposes around a convolution away, so it too gets both memory or
 from __future__ import annotations
 
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import openvino
 
 from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase
-from ..networks import Network
 from . import Entrant, Setup
-from .onnx_graphs import Graph, conv_graphs, network_graph, rnn_graphs
+from .onnx_graphs import Graph, conv_graphs, file_graph, rnn_graphs
 
 VERSION = openvino.__version__.partition("-")[0]
 CORE = openvino.Core()
@@ -31,10 +31,8 @@ def rnn(case: RnnCase, arrays: RnnArrays, setup: Setup) -> list[Entrant]:
     return [_entrant("openvino", graph, setup) for graph in rnn_graphs(case, arrays, setup)]
 
 
-def network(network: Network, x: np.ndarray, setup: Setup) -> list[Entrant]:
-    return [
-        _entrant(f"openvino {order}", network_graph(network, x, order), setup) for order in setup.peer_orders
-    ]
+def model(path: Path, feeds: dict[str, np.ndarray], setup: Setup) -> list[Entrant]:
+    return [_entrant("openvino", file_graph(path, feeds), setup)]
 
 
 def _entrant(name: str, graph: Graph, setup: Setup) -> Entrant:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import fastconv as fc
 
 from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase, join_state, split_state, to_channels_last
 from ..low_precision import IntegerArrays
-from ..networks import Block, Layer, Network
+from ..models.networks import Layer
 from . import Entrant, Setup
 
 NAME = "fastconv"
@@ -74,43 +74,20 @@ def rnn(case: RnnCase, arrays: RnnArrays, setup: Setup) -> tuple[Entrant, str]:
     return Entrant(NAME, call, read), solver
 
 
-def network(network: Network, x: np.ndarray) -> Entrant:
-    """Prepared channels-last layers, with every activation and residual sum fused into one of them."""
-    blocks = [_prepared_block(block) for block in network.blocks]
-    classifier = fc.Conv(network.w[:, :, None, None], network.bias, channels_last=True)
-    image = to_channels_last(x)
+def model(path: Path, feeds: dict[str, np.ndarray], setup: Setup) -> Entrant:
+    return Entrant(NAME, partial(open_session(path, setup).run, None, feeds), list)
 
-    def call() -> np.ndarray:
-        y = image
-        for block in blocks:
-            y = block(y)
-        return classifier(fc.avg_pool(y, y.shape[1:3], channels_last=True))
 
-    return Entrant(NAME, call, lambda logits: [logits[:, 0, 0]])
+def open_session(path: Path, setup: Setup) -> Any:
+    from fastconv.interop.onnx import InferenceSession, SessionOptions
+
+    options = SessionOptions()
+    options.intra_op_num_threads = setup.workers
+    return InferenceSession(path, options)
 
 
 def prepared_layer(layer: Layer) -> Any:
     return fc.Conv(layer.w, layer.bias, **layer.options, channels_last=True, post=layer.activation)
-
-
-def _prepared_block(block: Block) -> Callable[[np.ndarray], np.ndarray]:
-    layers = [prepared_layer(layer) for layer in block.layers]
-    *leading, last = [fc.Chain(layers)] if block.is_inverted_residual else layers
-    shortcut = prepared_layer(block.shortcut) if block.shortcut else None
-    after_sum = [block.activation] if block.activation else []
-
-    def run(x: np.ndarray) -> np.ndarray:
-        y = x
-        for layer in leading:
-            y = layer(y)
-        y = (
-            last(y, post=[fc.ops.add(shortcut(x) if shortcut else x), *after_sum])
-            if block.residual
-            else last(y)
-        )
-        return fc.max_pool(y, (3, 3), stride=2, padding=1, channels_last=True) if block.pooled else y
-
-    return run
 
 
 def _solver(call: partial[Any]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,6 @@ from torch.nn import functional
 
 from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase, join_state, split_state
 from ..low_precision import IntegerArrays
-from ..networks import Layer, Network
 from . import Entrant, Setup
 
 VERSION = torch.__version__
@@ -60,43 +60,8 @@ def rnn(case: RnnCase, arrays: RnnArrays, setup: Setup) -> list[Entrant]:
     return entrants
 
 
-def network(network: Network, x: np.ndarray, setup: Setup) -> list[Entrant]:
-    """Eager calls, and a frozen TorchScript graph, which packs its weights and fuses what it can."""
-    torch.set_num_threads(setup.workers)
-    entrants = []
-    for order in setup.peer_orders:
-        module, image = _NetworkModule(network, order).eval(), _tensor(x, order)
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
-            frozen = torch.jit.optimize_for_inference(torch.jit.trace(module, image, check_trace=False))
-        for name, run in ((f"torch {order}", module), (f"torch frozen {order}", frozen)):
-            entrants.append(Entrant(name, partial(run, image), lambda y: [y.numpy()], torch.inference_mode))
-    return entrants
-
-
-class _NetworkModule(torch.nn.Module):
-    """The operations of `Network.forward`, in place wherever they can be."""
-
-    add = staticmethod(torch.Tensor.add_)
-    relu = staticmethod(torch.relu_)
-    relu6 = staticmethod(partial(functional.hardtanh_, min_val=0.0, max_val=6.0))
-    max_pool = staticmethod(partial(functional.max_pool2d, kernel_size=3, stride=2, padding=1))
-
-    def __init__(self, network: Network, order: str) -> None:
-        super().__init__()
-        self.network = network
-        self.weights = {
-            layer: (_tensor(layer.w, order), torch.tensor(layer.bias)) for layer in network.layers
-        }
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.network.forward(x, self)
-
-    def conv(self, x: torch.Tensor, layer: Layer) -> torch.Tensor:
-        return functional.conv2d(x, *self.weights[layer], layer.stride, layer.padding, 1, layer.groups)
-
-    def classify(self, x: torch.Tensor, w: np.ndarray, bias: np.ndarray) -> torch.Tensor:
-        pooled = functional.adaptive_avg_pool2d(x, 1).flatten(1)
-        return functional.linear(pooled, torch.from_numpy(w), torch.from_numpy(bias))
+def model(path: Path, feeds: dict[str, np.ndarray], setup: Setup) -> list[Entrant]:
+    return []
 
 
 def _to_numpy(tensors: Any) -> list[np.ndarray]:

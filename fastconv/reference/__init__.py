@@ -6,6 +6,7 @@ once. Nothing here imports the rest of fastconv, so the two cannot share a fault
 
 from ._conv import conv, conv_backward_data, conv_backward_weights, conv_transpose, fold_batch_norm
 from ._nn import batch_norm, group_norm, layer_norm, linear, log_softmax, matmul, softmax
+from ._onnx import run_onnx
 from ._pool import avg_pool, max_pool
 from ._post import apply_post
 from ._recurrent import gru, lstm, rnn
@@ -31,6 +32,7 @@ __all__ = [
     "max_pool",
     "resize",
     "rnn",
+    "run_onnx",
     "softmax",
     "vjp",
 ]

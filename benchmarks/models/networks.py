@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .cases import random_array
+from ..cases import random_array
 
 IMAGE_SHAPE = (1, 3, 224, 224)
 CLASSES = 1000
@@ -54,10 +54,6 @@ class Block:
     shortcut: Layer | None = None
     activation: str | None = None
     pooled: bool = False  # ends with a 3x3 max pool of stride 2
-
-    @property
-    def is_inverted_residual(self) -> bool:
-        return any(layer.groups > 1 for layer in self.layers)
 
     def forward(self, x: Any, operations: Any) -> Any:
         def activate(y: Any, name: str | None) -> Any:
@@ -119,7 +115,7 @@ def mobilenet_v2() -> Network:
     return Network(blocks, *_weights(seeds, (CLASSES, 1280)))
 
 
-NETWORKS = {"ResNet-18": resnet18, "MobileNetV2": mobilenet_v2}
+NETWORKS = {"resnet18": resnet18, "mobilenet-v2": mobilenet_v2}
 
 
 def _weights(seeds: Iterator[int], shape: tuple[int, ...], gain: float = 1) -> tuple[np.ndarray, np.ndarray]:
