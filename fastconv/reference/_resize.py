@@ -14,14 +14,16 @@ from ._window import PerAxis
 
 def _nearest(x: Array, count: int, spacing: float) -> Array:
     """Along the last axis. PyTorch finds the cells in float32, which decides ties."""
-    real = np.float32 if max(count, x.shape[-1]) <= 2**23 else np.float64
+    real: Any = np.float32 if max(count, x.shape[-1]) <= 2**23 else np.float64
     cells = (np.arange(count, dtype=real) * real(spacing)).astype(np.intp)
     return x[..., np.minimum(cells, x.shape[-1] - 1)]
 
 
 def _linear(x: Array, count: int, scale: float, align_corners: bool) -> Array:
     last, outputs = x.shape[-1] - 1, np.arange(count)
-    at = np.clip(outputs * last / max(1, count - 1) if align_corners else (outputs + 0.5) / scale - 0.5, 0, last)
+    at = np.clip(
+        outputs * last / max(1, count - 1) if align_corners else (outputs + 0.5) / scale - 0.5, 0, last
+    )
     low, high, weight = x[..., np.floor(at).astype(np.intp)], x[..., np.ceil(at).astype(np.intp)], at % 1
     with np.errstate(all="ignore"):
         return np.where(weight == 0, low, low * (1 - weight) + high * weight)

@@ -217,6 +217,16 @@ def test_images_against_channels_and_the_other_order(rng, isa, channels):
         assert_same_bits(y, (bias + x) * gate / other)
 
 
+def test_tiles_of_mixed_orders_fit_their_scratch(rng):
+    call = Call(lambda graph, a, b: binary(graph, "less", a, b))
+    for rows, columns in (3, 43777), (37, 5300), (61, 2680), (700, 900):
+        a, b = (
+            rng.standard_normal((rows, columns), np.float32),
+            rng.standard_normal((columns, rows), np.float32),
+        )
+        assert_same_bits(call(a, b.T), a < b.T)
+
+
 def test_one_program_serves_all_large_sizes(rng):
     call = Call(lambda graph, x: unary(graph, "neg", x, workers=2))
     for size in rng.integers(200, 900, 12):

@@ -15,7 +15,9 @@ COORDINATES = [
 def peer(opset, names, **attributes):
     onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime", "1.32")
     helper, options = onnx.helper, runtime.SessionOptions()
-    inputs = [helper.make_tensor_value_info(name, 7 if name == "sizes" else 1, None) for name in names if name]
+    inputs = [
+        helper.make_tensor_value_info(name, 7 if name == "sizes" else 1, None) for name in names if name
+    ]
     node = helper.make_node("Resize", names, ["y"], **attributes)
     graph = helper.make_graph([node], "resize", inputs, [helper.make_tensor_value_info("y", 1, None)])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9)

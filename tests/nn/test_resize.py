@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.closeness import assert_strictly_close
 from support.graphs import assert_same_bits, random_bits, shuffled
+from support.guards import SIDES, guarded, guarded_allocations
 
 import fastconv as fc
 from fastconv import reference
@@ -31,7 +32,9 @@ def test_it_is_interpolate(rng, isa, rank, options):
         given = torch.tensor(x).double() if is_linear else torch.tensor(x)
         expected = torch.nn.functional.interpolate(given, size, scale, **theirs).numpy()
         for own in x, channels_inner(x), x.astype(np.float64):
-            tolerance = 10 * np.finfo(own.dtype).resolution * (longest if own.itemsize == 8 else 0.1) * is_linear
+            tolerance = (
+                10 * np.finfo(own.dtype).resolution * (longest if own.itemsize == 8 else 0.1) * is_linear
+            )
             np.testing.assert_allclose(fc.resize(own, size, scale=scale, **options), expected, 0, tolerance)
         np.testing.assert_allclose(reference.resize(x, size, scale=scale, **options), expected, 1e-7, 1e-11)
 
@@ -39,7 +42,11 @@ def test_it_is_interpolate(rng, isa, rank, options):
 @pytest.mark.parametrize("options", MODES)
 def test_any_strides_types_and_post_ops(rng, isa, options):
     for _ in range(80):
-        rank, channels_last, batch = rng.integers(1, 4), bool(rng.integers(2)), [(), (1,), (2,)][rng.integers(3)]
+        rank, channels_last, batch = (
+            rng.integers(1, 4),
+            bool(rng.integers(2)),
+            [(), (1,), (2,)][rng.integers(3)],
+        )
         channels, sizes = rng.choice([1, 3, 16, 37]), rng.integers(1, 8, rank)
         shape = (*batch, *sizes, channels) if channels_last else (*batch, channels, *sizes)
         x = shuffled(rng, rng.uniform(0, 50, shape).astype(rng.choice(["f2", "f4", "f4", "f8", ">f4", "u1"])))
@@ -102,6 +109,17 @@ def test_bits_depend_on_neither_threads_nor_workspace(rng, shape, scale):
             assert (fc.resize(own, scale=scale, mode="linear", out=wide) == y).all()
 
 
+@pytest.mark.parametrize("side", SIDES)
+def test_nothing_beyond_the_arrays_is_touched(rng, isa, side):
+    for _ in range(60):
+        x = rng.standard_normal((1, rng.integers(1, 20), 3, rng.integers(1, 150)), np.float32)
+        x, size = [x, channels_inner(x)][rng.integers(2)], (5, int(rng.integers(1, 150)))
+        expected = reference.resize(x, size, mode="linear")
+        with guarded_allocations(side):
+            y = fc.resize(guarded(x, side), size, mode="linear", out=guarded(np.empty_like(expected), side))
+        assert_strictly_close(y, expected, 0, 2e-6)
+
+
 def test_out_may_overlap_the_inputs(rng):
     room = rng.standard_normal((1, 4, 20, 20))
     x, post = room[..., :10, :10], fc.ops.add(room)
@@ -113,7 +131,9 @@ def test_one_program_serves_changing_sizes(rng):
     before = api._resize.count
     for height, width, *size in rng.integers(2, 30, (30, 4)).tolist():
         x, size = rng.standard_normal((1, 2, height, width)), np.add(size, 30)
-        assert_strictly_close(fc.resize(x, size, mode="linear"), reference.resize(x, size, mode="linear"), 0, 1e-12)
+        assert_strictly_close(
+            fc.resize(x, size, mode="linear"), reference.resize(x, size, mode="linear"), 0, 1e-12
+        )
     assert api._resize.count - before <= 1
 
 

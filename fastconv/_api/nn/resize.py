@@ -47,8 +47,13 @@ def _build(
         raise ValueError("align_corners applies only to mode='linear'")
     if (size is None) == (scale is None):
         raise ValueError("resize takes either size or scale")
-    given: Sequence[Any] = size if size is not None else [_checked_scale(own) for own in ([scale] if is_shared else scale)]
-    rank, source = len(x.shape) - 2 if is_shared else len(given), f"{'size' if scale is None else 'scale'} {given}"
+    given: Sequence[Any] = (
+        size if size is not None else [_checked_scale(own) for own in ([scale] if is_shared else scale)]
+    )
+    rank, source = (
+        len(x.shape) - 2 if is_shared else len(given),
+        f"{'size' if scale is None else 'scale'} {given}",
+    )
     if not 1 <= rank <= 3:
         raise ValueError(
             f"resize takes 1 to 3 spatial axes, got x of shape {x.shape} and {source}; "
@@ -62,10 +67,14 @@ def _build(
         if outputs < 1:
             raise ValueError(f"{source} leaves no cell of x, whose shape is {x.shape}")
         if outputs != x.shape[dimension]:
-            lines.append(Line(dimension, outputs, None if scale is None else wanted, None if is_linear else "floor"))
+            lines.append(
+                Line(dimension, outputs, None if scale is None else wanted, None if is_linear else "floor")
+            )
     coordinates = "align_corners" if align_corners else "half_pixel" if is_linear else "torch_nearest"
-    result = result_type(dtype, graph.out and graph.out.dtype, x.dtype)
-    op = Resize(tuple(lines), coordinates, not is_linear, result, axes.channel_dimension, channels_last, workers)
+    result = result_type(dtype, None if graph.out is None else graph.out.dtype, x.dtype)
+    op = Resize(
+        tuple(lines), coordinates, not is_linear, result, axes.channel_dimension, channels_last, workers
+    )
     return add_resize(graph, op, x, post, graph.out)
 
 
@@ -116,7 +125,8 @@ def resize(
     Returns
     -------
     ndarray
-        In the memory order of `x`. Its type is `dtype`, else that of `out`, else of `x`, or float64 for integers.
+        In the memory order of `x`. Its type is `dtype`, else that of `out`, else that of `x`, or float64
+        for integers.
 
     Notes
     -----
@@ -130,8 +140,9 @@ def resize(
     >>> fc.resize([[[0.0, 4]]], 4, mode="linear")
     array([[[0., 1., 3., 4.]]])
     """
-    is_shared = not is_sequence(scale if size is None else size)
-    sizes = None if size is None else Shape(map(_checked_size, [size] if is_shared else size))  # type: ignore[arg-type]
+    given: Any = scale if size is None else size
+    is_shared = not is_sequence(given)
+    sizes = None if size is None else Shape(map(_checked_size, [given] if is_shared else given))
     options = {
         "is_shared": is_shared,
         "scale": scale,

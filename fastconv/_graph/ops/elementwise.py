@@ -222,7 +222,7 @@ def unary(
     name = _SHORT.get(name, name)
     name = _OF_BOOLS.get(name, name) if x.dtype == BOOL else name
     code, *own = _UNARY.get(name, ("",))
-    alpha, beta = own or (alpha, beta)  # type: ignore[assignment]
+    alpha, beta = own or (alpha, beta)
     if name in _UFUNCS:
         name = _UFUNCS[name].__name__
         dtype = _loop(name, x)[-1]

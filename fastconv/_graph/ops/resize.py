@@ -63,7 +63,7 @@ class Resize(NamedTuple):
 
 
 def scaled(size: int, scale: float, is_single: bool) -> int:
-    """``floor(size * scale)``, with the product rounded to float32 or float64. It pins the size unless exact."""
+    """``floor(size * scale)``, rounded first to float32 or float64. It pins the size unless that is exact."""
     if not 0 < scale < inf:
         raise ValueError(f"a scale must be positive and finite, got {scale}")
     numerator, denominator = float(scale).as_integer_ratio()
@@ -108,8 +108,8 @@ def resize(
 ) -> Value:
     """ONNX's Resize, with a size or a scale for each dimension. The result has x's type.
 
-    With both, `sizes` is the shape and `scales` places the cells. `nearest` may also be "simple", which is the
-    rule before opset 11: floor, or ceil along an axis that shrinks. Coordinates are computed as in ONNX Runtime.
+    With both, `sizes` is the shape and `scales` places the cells. `nearest` may also be "simple", the
+    rule before opset 11: floor, or ceil along an axis that shrinks. Ties fall as in ONNX Runtime.
     """
     checks.choice("mode", mode, MODES)
     checks.choice("coordinates", coordinates, COORDINATES)

@@ -204,7 +204,7 @@ def _cell(graph: Graph, value: Any, dtype: DType) -> Value:
 
 
 def concat(graph: Graph, values: Sequence[Value], axis: int, workers: object = None) -> Value:
-    """Of the type that NumPy promotes to, and in the memory order of the part that says most about one."""
+    """Of the type that NumPy promotes to, in the order of the part with the most dimensions above 1."""
     if not values:
         raise ValueError("need at least one array to concatenate")
     first, axis = values[0].shape, axis_of(axis, len(values[0].shape))

@@ -16,7 +16,7 @@ CROSSING_CELLS = 64
 
 
 def nominal(problem: ElementwiseProblem) -> ElementwiseProblem:
-    """Boxes change no bits and are found by formula, so every size is of one class. Only `explain` reads the plan."""
+    """Boxes are formulas and change no bits, so all sizes are one class. Only `explain` reads the plan."""
     return peeked(problem)
 
 
@@ -25,7 +25,7 @@ def cycles(problem: ElementwiseProblem, machine: Machine) -> float:
 
 
 def _workers(problem: ElementwiseProblem, machine: Machine) -> int:
-    """It holds a program to the sizes with the same answer, which are all of them once every thread has work."""
+    """It holds a program to the sizes with the same answer: all larger ones, once every thread has work."""
     if machine.threads == 1:
         return 1
     share = int(costs.TEAM_CYCLES / cycles(problem._replace(elements=1), machine))

@@ -23,7 +23,9 @@ COORDINATES = {
     "align_corners": ALIGN_CORNERS, "asymmetric": ASYMMETRIC, "tf_half_pixel_for_nn": TF_HALF_PIXEL_FOR_NN,
     "torch_nearest": TORCH_NEAREST,
 }
-ROUNDINGS = {"round_prefer_floor": ROUND_PREFER_FLOOR, "round_prefer_ceil": ROUND_PREFER_CEIL, "floor": FLOOR, "ceil": CEIL}
+ROUNDINGS = {
+    "round_prefer_floor": ROUND_PREFER_FLOOR, "round_prefer_ceil": ROUND_PREFER_CEIL, "floor": FLOOR, "ceil": CEIL,
+}
 TAP_BYTES = sizeof(Tap)
 
 cdef struct ResizedAxis:

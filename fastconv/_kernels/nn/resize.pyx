@@ -13,8 +13,8 @@ from fastconv._kernels.runtime.linking cimport siblings
 from fastconv._kernels.runtime.partition cimport STACK_BOX, box_kernel
 from fastconv._kernels.runtime.tensor cimport BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, moved, pixels_in
 from fastconv._kernels.simd cimport (
-    LANES, equal, indices_from, ivec, lane, lane_index, load, load_indices, load_some, permute, real, select, splat,
-    store_some, vec,
+    LANES, equal, indices_from, ivec, lane, lane_index, load, load_indices, load_some, permute, pinned, real, select,
+    splat, store, store_some, vec,
 )
 
 cdef enum:
@@ -33,6 +33,8 @@ cdef struct Columns:
     # Taps as vectors. An index counts from the first cell that its vector reads.
     const Tap* taps
     Py_ssize_t count
+    Py_ssize_t quick  # the leading outputs whose vectors are whole, and each read one whole vector of x
+    Py_ssize_t first[COLUMNS]  # of each vector
     lane_index low[COLUMNS]
     lane_index high[COLUMNS]
     real weight[COLUMNS]
@@ -57,14 +59,36 @@ cdef inline vec blended(int count, const Rows* rows, Py_ssize_t at, Py_ssize_t c
     cdef vec total = load_some(rows.start[0] + at, cells)
     cdef int i
     if count > 1:
-        total *= splat(rows.weight[0])
+        total = pinned(total * splat(rows.weight[0]))
     for i in range(1, count):
         total += load_some(rows.start[i] + at, cells) * splat(rows.weight[i])
     return total
 
 
 cdef inline vec between(vec low, vec high, vec weight) noexcept nogil:
-    return low * (splat(1) - weight) + high * weight
+    """The compiler can fuse only one of the products, so every copy of this rounds alike."""
+    return pinned(low * (splat(1) - weight)) + high * weight
+
+
+cdef inline vec weighted(vec low, vec high, vec weight) noexcept nogil:
+    return select(equal(weight, splat(0)), low, between(low, high, weight))
+
+
+cdef inline bint repeats_row(const Call* call, const Box* box, Py_ssize_t h) noexcept nogil:
+    """Whether row h of the box equals the one before it."""
+    cdef const Tap* taps = <const Tap*>call.own[1].data
+    if h == 0 or taps == NULL:
+        return False
+    taps += box.start[HEIGHT] + h - 1
+    return taps[0].low == taps[1].low and taps[0].weight == taps[1].weight
+
+
+cdef inline void copy_row(real* y, const real* source, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t i = 0
+    while i + LANES < count:
+        store(y + i, load(source + i))
+        i += LANES
+    store_some(y + i, load_some(source + i, count - i), count - i)
 
 
 cdef inline void pixel_row(int count, const Rows* shared, const Tap* taps, Py_ssize_t pixels, Py_ssize_t channels,
@@ -94,6 +118,9 @@ cdef void resize_pixels(const Call* call, const Box* box, const Tensor* sums) no
     for n in range(box.count[BATCH]):
         for d in range(box.count[DEPTH]):
             for h in range(box.count[HEIGHT]):
+                if y_step == channels and repeats_row(call, box, h):
+                    copy_row(row_of(sums, n, d, h), row_of(sums, n, d, h - 1), pixels * channels)
+                    continue
                 find_rows(&rows, call, box.start[BATCH] + n, box.start[DEPTH] + d, box.start[HEIGHT] + h)
                 for i in range(rows.count):
                     rows.start[i] += box.start[CHANNEL]
@@ -113,15 +140,24 @@ cdef void pick_far(const Rows* rows, const Tap* taps, Py_ssize_t count, real* lo
         high[i] = lane(blended(rows.count, rows, taps[i].high, 1), 0)
 
 
-cdef inline void cell_row(int count, bint is_linear, const Rows* shared, const Columns* columns, real* y) noexcept nogil:
+cdef inline void cell_row(int count, bint is_linear, const Rows* shared, const Columns* columns,
+                          real* y) noexcept nogil:
     cdef Rows rows = shared[0]
     cdef const Tap* taps = columns.taps
     cdef Py_ssize_t i = 0, outputs = columns.count, end = taps[outputs - 1].high + 1, first, span, at
     cdef real far[2][16]
-    cdef vec cells, low, high, weight
+    cdef vec cells, low, high
     cdef ivec lows, highs
+    cdef Py_ssize_t quick = columns.quick
+    while i < quick:
+        cells = blended(count, &rows, columns.first[<size_t>i // LANES], LANES)
+        low = permute(cells, load_indices(columns.low + i))
+        if is_linear:
+            low = weighted(low, permute(cells, load_indices(columns.high + i)), load(columns.weight + i))
+        store(y + i, low)
+        i += LANES
     while i < outputs:
-        first = taps[i].low
+        first = columns.first[<size_t>i // LANES]
         span = taps[min(i + LANES, outputs) - 1].high - first
         if span < LANES * LANES // 2:
             lows, highs = load_indices(columns.low + i), load_indices(columns.high + i)
@@ -136,32 +172,44 @@ cdef inline void cell_row(int count, bint is_linear, const Rows* shared, const C
             pick_far(shared, taps + i, min(<Py_ssize_t>LANES, outputs - i), far[0], far[1])
             low, high = load_some(far[0], outputs - i), load_some(far[1], outputs - i)
         if is_linear:
-            weight = load(columns.weight + i)
-            low = select(equal(weight, splat(0)), low, between(low, high, weight))
+            low = weighted(low, high, load(columns.weight + i))
         store_some(y + i, low, outputs - i)
         i += LANES
+
+
+cdef void prepare_columns(Columns* columns, const Tap* taps, Py_ssize_t count) noexcept nogil:
+    """A vector that would reach past the last cell that is read starts earlier, if the row allows."""
+    cdef Py_ssize_t i, vector, first, latest = taps[count - 1].high + 1 - LANES
+    cdef const Tap* tap
+    columns.taps, columns.count, columns.quick = taps, count, 0
+    for vector in range((count + LANES - 1) // LANES):
+        first = columns.first[vector] = max(0, min(taps[vector * LANES].low, latest))
+        for i in range(vector * LANES, (vector + 1) * LANES):
+            tap = taps + min(i, count - 1)
+            columns.low[i], columns.high[i], columns.weight[i] = tap.low - first, tap.high - first, tap.weight
+        if columns.quick == vector * LANES <= count - LANES and latest >= 0 and tap.high - first < LANES:
+            columns.quick += LANES
 
 
 cdef void resize_cells(const Call* call, const Box* box, const Tensor* sums, Py_ssize_t done) noexcept nogil:
     """The box's next `COLUMNS` columns after those that are done."""
     cdef Columns columns
     cdef Rows rows
-    cdef const Tap* tap
-    cdef Py_ssize_t n, c, d, h, i, first
+    cdef Py_ssize_t n, c, d, h
     cdef real* y
     cdef Call plane = call[0]
-    columns.taps = <const Tap*>call.own[2].data + box.start[WIDTH] + done
-    columns.count = min(<Py_ssize_t>COLUMNS, box.count[WIDTH] - done)
-    for i in range((columns.count + LANES - 1) // LANES * LANES):
-        tap, first = columns.taps + min(i, columns.count - 1), columns.taps[i // LANES * LANES].low
-        columns.low[i], columns.high[i], columns.weight[i] = tap.low - first, tap.high - first, tap.weight
+    prepare_columns(&columns, <const Tap*>call.own[2].data + box.start[WIDTH] + done,
+                    min(<Py_ssize_t>COLUMNS, box.count[WIDTH] - done))
     for n in range(box.count[BATCH]):
         for c in range(box.count[CHANNEL]):
             plane.x.data = call.x.data + (box.start[CHANNEL] + c) * call.x.step[CHANNEL]
             for d in range(box.count[DEPTH]):
                 for h in range(box.count[HEIGHT]):
-                    find_rows(&rows, &plane, box.start[BATCH] + n, box.start[DEPTH] + d, box.start[HEIGHT] + h)
                     y = row_of(sums, n, d, h) + c * elements(sums, CHANNEL) + done
+                    if repeats_row(call, box, h):
+                        copy_row(y, y - elements(sums, HEIGHT), columns.count)
+                        continue
+                    find_rows(&rows, &plane, box.start[BATCH] + n, box.start[DEPTH] + d, box.start[HEIGHT] + h)
                     if not (<const ResizeJob*>call.job).is_linear:
                         cell_row(1, False, &rows, &columns, y)
                     elif rows.count == 1:

@@ -1,6 +1,8 @@
 # variants: float32 float64
 """Applies post-ops to a block while it is in cache. See epilogue.pxd."""
 
+from libc.string cimport memmove
+
 from fastconv._kernels.primitives.activations cimport Opcode, gradient_of, value_of
 from fastconv._kernels.primitives.arithmetic cimport arithmetic_of
 from fastconv._kernels.primitives.copy cimport channels_last, constant, planar, real_kind
@@ -9,14 +11,17 @@ from fastconv._kernels.primitives.table cimport Primitives, primitives_from, pri
 from fastconv._kernels.runtime.boxes cimport Call, PostOp, post_op
 from fastconv._kernels.runtime.linking cimport siblings
 from fastconv._kernels.runtime.partition cimport STACK_BOX, box_kernel
-from fastconv._kernels.runtime.tensor cimport AXES, CHANNEL, HEIGHT, WIDTH, Box, Tensor, moved, pixels_in, viewed
+from fastconv._kernels.runtime.tensor cimport (
+    AXES, CHANNEL, HEIGHT, UINT8, UINT16, WIDTH, Box, Tensor, moved, pixels_in, viewed,
+)
 from fastconv._kernels.runtime.walk cimport Walk, next_plane, start_walk
 from fastconv._kernels.simd cimport (
     LANES, REAL_BYTES, load, load_part, load_some, real, splat, store, store_part, store_some, vec,
 )
 
 cdef enum:
-    BUFFER = 2048  # elements of an operand that are converted or transposed at a time
+    TILE_ROWS = 64
+    BUFFER = 4096  # elements of an operand that are converted or transposed at a time
     ANY = -1       # any activation
     ANY_ARITHMETIC = -2
     LONG_ROW = 128  # elements that make the start of a row cheap
@@ -171,17 +176,19 @@ cdef void apply_repeated(const PostOp* op, const Plane* rows) noexcept nogil:
 cdef inline bint repeats(const Plane* plane) noexcept nogil:
     if plane.operand_step or plane.broadcast or plane.rows < 64 or plane.value_step != plane.columns * REAL_BYTES:
         return False
-    return plane.columns <= (BUFFER // 16 if plane.columns % LANES else 2 * LANES)
+    return plane.columns <= (BUFFER // 32 if plane.columns % LANES else 2 * LANES)
 
 
 cdef void apply_buffered(const PostOp* op, const Walk* walk, int kind, Py_ssize_t offset) noexcept nogil:
     """Bring the operand to the values' type and order piece by piece."""
     cdef real buffer[BUFFER]
     cdef Py_ssize_t count[AXES]
-    cdef Py_ssize_t columns = min(walk.count[0], BUFFER // min(walk.count[1], 16)), rows = BUFFER // columns
+    cdef Py_ssize_t columns = min(walk.count[0], BUFFER // min(walk.count[1], TILE_ROWS)), rows = BUFFER // columns
     cdef Py_ssize_t i, j
     cdef Tensor source, target
     cdef Plane plane
+    if rows > LANES:  # whole blocks for a transposition
+        rows -= rows % LANES
     for i in range(AXES):
         count[i], source.step[i] = 1, 0
     source.kind, source.step[WIDTH], source.step[HEIGHT] = kind, walk.b_step[0], walk.b_step[1]
@@ -196,6 +203,8 @@ cdef void apply_buffered(const PostOp* op, const Walk* walk, int kind, Py_ssize_
             primitives.copy(&target, &source, count)
             plane.values = walk.a + i * rows * walk.a_step[1] + j * columns * REAL_BYTES
             plane.operand_step = target.step[HEIGHT]
+            if plane.operand_step == plane.value_step:
+                plane.rows, plane.columns = 1, plane.rows * plane.columns
             apply_plane(op, &plane)
 
 
@@ -253,10 +262,27 @@ cdef void apply_epilogue(const Call* call, const Box* box, const Tensor* sums, P
         primitives.copy(&y, sums, box.count)
 
 
+cdef bint copy_dense_rows(const Tensor* target, const Tensor* source, const Py_ssize_t* count) noexcept nogil:
+    """Of one or two bytes to an element. False, with nothing done, if the rows are short or have gaps."""
+    cdef Walk walk
+    cdef Py_ssize_t row, size = 1 if target.kind == UINT8 else 2
+    cdef bint more = start_walk(&walk, target, source, count, size)
+    if not more or walk.a_step[0] != size or walk.b_step[0] != size or walk.count[0] < 8:
+        return False
+    while more:
+        for row in range(walk.count[1]):
+            memmove(walk.a + row * walk.a_step[1], walk.b + row * walk.b_step[1], walk.count[0] * size)
+        more = next_plane(&walk)
+    return True
+
+
 cdef void elementwise_block(const Call* call, const Box* box, char* scratch) noexcept nogil:
     cdef real small[STACK_BOX]
     cdef Tensor source = moved(&call.x, box.start), sums = moved(&call.y, box.start)
     cdef int axis
+    if not call.post.count and source.kind == sums.kind and sums.kind in (UINT8, UINT16):
+        if copy_dense_rows(&sums, &source, box.count):
+            return
     if sums.kind != real_kind() or (call.post.count and not writes_directly(call, WIDTH, box.count[WIDTH])):
         if pixels_in(box) * box.count[CHANNEL] <= STACK_BOX:
             scratch = <char*>small

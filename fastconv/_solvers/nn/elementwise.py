@@ -1,4 +1,4 @@
-"""Takes an array through post-ops. With none it is the copy that casts, gathers and fills for other solvers."""
+"""Takes an array through post-ops. With none, it copies, casts and fills for other solvers."""
 
 from collections.abc import Iterator, Sequence
 from math import prod
@@ -42,24 +42,26 @@ class Pointwise(Solver[ElementwiseProblem, tuple[()], int]):
 
 
 def _merged(values: Sequence[Value]) -> list[Value]:
-    """In the first one's memory order, with dimensions joined where all allow, and at least five of them."""
-    first = values[0]
+    """In the first one's shape and order, with dimensions joined where all allow, and at least five."""
+    first = values[0].spec
     shape: list[int] = []
-    strides: list[list[int]] = [[] for _ in values]
-    for dimension in slowest_first(first.spec):
-        size, steps = first.shape[dimension], [value.spec.strides[dimension] for value in values]
+    rows: list[list[int]] = []  # the values' strides along each dimension
+    for dimension in slowest_first(first):
+        size, back = first.shape[dimension], first.ndim - dimension
         if size == 1:
             continue
-        if shape and all(own[-1] == step * size for own, step in zip(strides, steps, strict=True)):
-            size *= shape.pop()
-            strides = [own[:-1] for own in strides]
-        shape.append(size)
-        strides = [[*own, step] for own, step in zip(strides, steps, strict=True)]
+        steps = [
+            spec.strides[-back] if back <= len(spec.shape) and spec.shape[-back] != 1 else 0
+            for spec in (value.spec for value in values)
+        ]
+        if shape and all(outer == step * size for outer, step in zip(rows[-1], steps, strict=True)):
+            shape[-1], rows[-1] = shape[-1] * size, steps
+        else:
+            shape.append(size)
+            rows.append(steps)
     missing = AXES - len(shape)
-    return [
-        value.view([1] * missing + shape, [0] * missing + own)
-        for value, own in zip(values, strides, strict=True)
-    ]
+    strides = zip(*[[0] * len(values)] * missing, *rows, strict=True)
+    return [value.view([1] * missing + shape, own) for value, own in zip(values, strides, strict=True)]
 
 
 def as_bits(value: Value) -> Value:
@@ -77,7 +79,7 @@ def sweep(program: Builder, x: Value, y: Value, dtype: str, post: Post = ()) -> 
     elif y.dtype.kind == "b":  # the values are 0 and 1
         y = as_bits(y)
     operands = [step.operand for step in post if step.operand is not None]
-    y, x, *operands = _merged([value.broadcast_to(y.shape) for value in (y, x, *operands)])
+    y, x, *operands = _merged([y, x, *operands])
     post = [step._replace(operand=step.operand and operands.pop(0), per_channel=False) for step in post]
     if len(y.shape) > AXES:
         _by_slices(program, x, y, dtype, post)

@@ -64,8 +64,8 @@ class Padder(Mover):
     name = "pad"
 
     def lower(self, node: Node, plan: MovePlan, program: Builder) -> None:
-        op, (x, cell), dtype = cast(Pad, node.op), node.inputs, plan.problem.dtype
-        assert x is not None and not node.post
+        op, x, cell, dtype = cast(Pad, node.op), node.input(0), node.inputs[1], plan.problem.dtype
+        assert not node.post
         inner, wider = node.outputs[0], []
         for axis in slowest_first(inner.spec):
             if op.pads[axis][0] or op.pads[axis][1]:
