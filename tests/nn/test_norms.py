@@ -46,6 +46,24 @@ def test_random_calls_match_the_reference_on_any_threads(isa, name, seed):
         assert y.tobytes() == getattr(fc, name)(x, *arguments, **options, out=out, workers=1).tobytes()
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+def test_programs_serve_other_sizes_and_crops(rng, order):
+    vectors, w = rng.random((4, 12), np.float32) + 0.5, normal(rng, (9, 12))
+    for _ in range(40):
+        shape = np.array([rng.integers(1, 4), 12, *rng.integers(1, 90, 2)])
+        whole = rng.standard_normal(shape[[*order]], np.float32).transpose(np.argsort(order))
+        x = whole[..., : rng.choice([shape[3], 3])]
+        for call in (
+            lambda module, x: module.softmax(x, (2, 3)),
+            lambda module, x: module.layer_norm(x, *vectors[:2], axis=1, eps=0.1),
+            lambda module, x: module.group_norm(x, 4, *vectors[:2], eps=0.1),
+            lambda module, x: module.batch_norm(x, *vectors),
+            lambda module, x: module.linear(np.moveaxis(x, 1, -1), w),
+            lambda module, x: module.matmul(x / 8, x.swapaxes(2, 3)),
+        ):
+            assert_strictly_close(call(fc, x), call(reference, x), **tolerance("f"))
+
+
 @pytest.mark.parametrize("module", [fc, reference])
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
 def test_values_nan_and_memory_order_are_those_of_pytorch(rng, module, order):

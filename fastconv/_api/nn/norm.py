@@ -65,9 +65,9 @@ def _build_batch_norm(graph: Graph, x: Value, *arguments: Any, channels_last: bo
 
 
 _softmax = compiled(lambda graph, x, post, **own: norm.softmax(graph, x, post=post, out=graph.out, **own))
-_layer_norm, _group_norm, _batch_norm = map(
-    compiled, (_build_layer_norm, _build_group_norm, _build_batch_norm)
-)
+_layer_norm = compiled(_build_layer_norm)
+_group_norm = compiled(_build_group_norm)
+_batch_norm = compiled(_build_batch_norm)
 
 
 @explainable

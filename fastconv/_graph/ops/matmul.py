@@ -93,7 +93,9 @@ class Matmul(NamedTuple):
             columns or 1,
             real,
             self.prepared,
-            *(has_lanes(spec, real) for spec in (left, right, with_ones(y, a.ndim == 1, b.ndim == 1))),
+            has_lanes(left, real),
+            has_lanes(right, real),
+            has_lanes(with_ones(y, a.ndim == 1, b.ndim == 1), real),
             has_lanes(right, real, -2),
         )
         return Inferred((y,), problem, channel_at(-1, y.ndim), y.is_empty or depth == 0)

@@ -101,8 +101,10 @@ def _reduce_integers(op: Reduce, x: Array, y: Array) -> None:
         np.sum(terms, op.axes, y.dtype, y, op.keepdims)
         return
     least, greatest = (False, True) if x.dtype.kind == "b" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
-    join, start = (np.maximum, least) if op.kind == "max" else (np.minimum, greatest)
-    y[...] = join.reduce(x, op.axes, keepdims=op.keepdims, initial=start)
+    if op.kind == "max":
+        y[...] = x.max(op.axes, keepdims=op.keepdims, initial=least)
+    else:
+        y[...] = x.min(op.axes, keepdims=op.keepdims, initial=greatest)
 
 
 def reduce(
@@ -128,7 +130,7 @@ def reduce(
         return add_checked(graph, op, x, post=post, out=out)
     if wanted is None:
         wanted = x.dtype if kind in ("max", "min") else np.dtype("u8" if x.dtype.kind == "u" else "i8")
-    shape = op._replace(dtype=None).infer([x.spec], out and out.spec).outputs[0].shape
+    shape = op._replace(dtype=None).infer([x.spec], out.spec if out else None).outputs[0].shape
     y = out if out and not post else Value.new(TensorSpec.dense(shape, wanted))
     graph.add_host(partial(_reduce_integers, op), x, y, writes=(y,))
     return apply(graph, Elementwise(wanted, workers), y, post, max(0, len(shape) - 2), out) if post else y

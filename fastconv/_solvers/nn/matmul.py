@@ -109,7 +109,7 @@ def _problem_of(job: Product, real: str) -> MatmulProblem:
     a, b, y = job[:3]
     is_read = any(step.operand and step.operand.memory is y.memory for step in job.post)
     reads_a, reads_b, writes_y = (has_lanes(own.spec, real) for own in (a, b, y))
-    sizes = prod(y.shape[:3]), *a.shape[3:], y.shape[4]
+    sizes = prod(y.shape[:3]), a.shape[3], a.shape[4], y.shape[4]
     prepared = b.is_constant and not job.bias_per_row
     return MatmulProblem(
         *sizes, real, prepared, reads_a, reads_b, writes_y and not is_read, has_lanes(b.spec, real, -2)
@@ -172,8 +172,8 @@ def _add_product(program: Builder, whole: Product, real: str) -> None:
         _add_product(program, Product(a, b, y, whole.bias, ()), real)
         sweep(program, y, whole.y, real, whole.post)
         return
-    (rows, columns), y = job.y.shape[3:], job.y.spec
-    is_turned = not job.b.is_constant and not has_lanes(y, real) and abs(y.strides[3]) < abs(y.strides[4])
+    (rows, columns), steps = job.y.shape[3:], job.y.spec.strides
+    is_turned = not job.b.is_constant and not has_lanes(job.y.spec, real) and abs(steps[3]) < abs(steps[4])
     if (columns < FEWEST_COLUMNS or is_turned) and rows >= FEWEST_COLUMNS:
         job = job.transposed()
     config = matmul.default_config(matmul.nominal(_problem_of(job, real)), program.machine)
