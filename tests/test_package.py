@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.imports import find_circle, import_graph, imported_names
 from support.processes import run_python
 
 import fastconv as fc
@@ -20,6 +21,9 @@ from fastconv._core.isa import REAL_TYPES, isas_for, variant_name
 from fastconv._kernels import variants
 
 ROOT = Path(fc.__file__).parent
+#: A built package has no Cython sources.
+CHECKOUT = Path(__file__).parents[1]
+MOST_FILES = 25
 #: A module may import from its own row and from the rows below.
 LAYERS = (
     ("__main__", "_cli", "signal", "ndimage", "interop"),
@@ -29,6 +33,7 @@ LAYERS = (
     ("_planner",),
     ("_cuda",),
     ("_solvers",),
+    ("_graph",),
     ("_heuristics",),
     ("_kernels",),
     ("_core",),
@@ -38,18 +43,7 @@ ROW = {name: row for row, names in enumerate(LAYERS) for name in names}
 
 
 def imports(path):
-    """The dotted names that a source imports, wherever in the file."""
-    if path.suffix != ".py":
-        lines = [line.split() for line in path.read_text().splitlines()]
-        return [words[1] for words in lines if len(words) > 1 and words[0] in ("from", "import", "cimport")]
-    names, package = [], path.relative_to(ROOT.parent).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            start = package[: len(package) + 1 - node.level] if node.level else ()
-            names += [".".join(filter(None, (*start, node.module, alias.name))) for alias in node.names]
-    return names
+    return imported_names(path, ROOT)
 
 
 def part_of(name):
@@ -73,6 +67,55 @@ def test_imports_point_down():
         assert not [part for part in own_imports(path) if ROW[part] < row], path
 
 
+def test_no_import_goes_in_a_circle():
+    graph = import_graph(CHECKOUT / "fastconv")
+    assert "fastconv._kernels.primitives.gemm" in graph["fastconv._kernels.primitives.gemm_tile"]
+    assert find_circle(graph) is None
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("c.py", "import top.inner.a"),
+        ("c.py", "from top.inner import a as first"),
+        ("c.py", "from . import a"),
+        ("c.py", "from ..inner.a import name"),
+        ("c.py", "def late():\n    from top.inner.a import name"),
+        ("c.py", "if TYPE_CHECKING:\n    from top.inner.a import Name"),
+        ("c.pyx", "cdef int late():\n    from top.inner.a import name"),
+        ("c.pyx", "from top.inner cimport (\n    other,  # a remark\n    a,\n)"),
+        ("c.pxd", "cimport top.inner.a"),
+        ("c/__init__.pxd", "from top.inner.a cimport name"),
+    ],
+)
+def test_a_planted_circle_is_found(tmp_path, file, text):
+    inner = tmp_path / "top" / "inner"
+    (inner / file).parent.mkdir(parents=True)
+    (inner / "a.py").write_text("from top.inner.b import name")
+    (inner / "b.pyx").write_text("from top.inner.c cimport name")
+    (inner / file).write_text("import os")
+    assert find_circle(import_graph(inner.parent)) is None
+    (inner / file).write_text(text)
+    assert set(find_circle(import_graph(inner.parent))) == {"top.inner.a", "top.inner.b", "top.inner.c"}
+
+
+def source_files(folder):
+    return [path for path in folder.iterdir() if path.is_file() and path.suffix not in (".so", ".pyc")]
+
+
+RUNTIME = CHECKOUT / "fastconv" / "_kernels" / "runtime"
+
+
+def test_no_folder_is_crowded():
+    folders = {path.parent for top in ("fastconv", "tests") for path in (CHECKOUT / top).rglob("*.py*")}
+    assert not [folder for folder in folders - {RUNTIME} if len(source_files(folder)) > MOST_FILES]
+
+
+@pytest.mark.xfail(reason="the path of a call is yet to get a folder of its own", strict=True)
+def test_the_runtime_is_not_crowded():
+    assert len(source_files(RUNTIME)) <= MOST_FILES
+
+
 def test_only_the_command_uses_the_reference():
     users = {path.relative_to(ROOT).parts[0] for path in sources() if "reference" in own_imports(path)}
     assert users - {"__init__.py"} <= {"reference", "_cli"}
@@ -91,7 +134,7 @@ def test_each_variant_has_the_lanes_and_the_type_of_its_name(isa, dtype):
     itemsize = np.dtype(dtype).itemsize
     libraries = [library.name for library in pkgutil.iter_modules(variants.__path__)]
     kernels = [kernel for kernel in libraries if find_spec(variant_name(kernel, isa, dtype))]
-    assert "gemm" in kernels
+    assert "primitives_gemm_tile" in kernels
     for kernel in kernels:
         module = _kernels.load(kernel, isa, dtype)
         symbol = "fastconv_variant_" + module.__name__.rpartition(".")[2]

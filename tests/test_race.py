@@ -294,7 +294,7 @@ def test_our_networks_agree_with_the_reference_and_depend_on_the_image(name):
 def test_bars_report_each_figure_against_its_limit(capsys):
     status, document = run_json(bars, capsys, "overhead", "post-ops", "--peers", "none")
     assert (status, document["errors"]) == (0, {})
-    assert [figure["bar"] for figure in document["figures"]] == ["overhead"] + 5 * ["post-ops"]
+    assert [figure["bar"] for figure in document["figures"]] == 2 * ["overhead"] + 5 * ["post-ops"]
     assert all(figure["met"] == (figure["value"] <= figure["at_most"]) for figure in document["figures"])
 
 

@@ -9,7 +9,7 @@ from fastconv._api.vjp import check_arguments, vjp
 from fastconv._core import checks, settings
 from fastconv._graph.graph import Node
 from fastconv._planner.cache import DryRun
-from fastconv._planner.plan import Plan, plan_of
+from fastconv._planner.plan import Plan, log_plan, plan_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 _FUNCTIONS: list[Callable[..., Any]] = []
@@ -79,7 +79,9 @@ def explain(function: Callable[..., Any], /, *args: Any, **options: Any) -> Plan
     >>> plan.method in plan.candidates
     True
     """
-    return plan_of(node_of("explain", function, *args, **options))
+    node = node_of("explain", function, *args, **options)
+    log_plan(node)
+    return plan_of(node)
 
 
 def tune(
@@ -130,4 +132,5 @@ def tune(
     exhaustive = checks.flag("exhaustive", exhaustive)
     node = node_of("tune", function, *args, **options)
     tune_node(node, float(min(budget, 1e9)), exhaustive)
+    log_plan(node)
     return plan_of(node)

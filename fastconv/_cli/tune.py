@@ -13,7 +13,8 @@ from fastconv._core.machine import cpu_name
 from fastconv._core.version import VERSION
 from fastconv._planner.tuning import database
 from fastconv._planner.tuning.location import database_path
-from fastconv._planner.tuning.records import RECORDS, Record
+from fastconv._planner.tuning.records import RECORDS
+from fastconv._planner.tuning.schema import Record
 from fastconv._planner.tuning.tuner import tune_node
 
 _PATIENCE_SECONDS = 5.0

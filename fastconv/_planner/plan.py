@@ -9,7 +9,8 @@ from fastconv._core.sizes import fixed, peeked
 from fastconv._graph.graph import Node
 from fastconv._planner.select import Candidates, Choice, debug, is_logging, select_solver
 from fastconv._planner.target import Target, target_of, thread_count
-from fastconv._planner.tuning.records import RECORDS, Record
+from fastconv._planner.tuning.records import RECORDS
+from fastconv._planner.tuning.schema import Record
 from fastconv._solvers.builder import Builder
 
 _REPLAYED_KINDS = ("forward", "transposed", "weights", "rnn", "rnn_backward")

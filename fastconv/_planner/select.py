@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from fastconv._core.machine import with_threads
 from fastconv._core.problem import Problem
 from fastconv._planner.target import Target
-from fastconv._planner.tuning.records import Record, Scope
+from fastconv._planner.tuning.schema import Record, Scope
 from fastconv._solvers.protocol import Planned
 from fastconv._solvers.registry import SomeSolver
 

@@ -2,7 +2,9 @@
 
 import threading
 from functools import partial
+from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,15 +12,17 @@ from support.convolutions import LAYERS, PASSES, assert_equal, layer_case, rando
 
 import fastconv as fc
 from fastconv import reference
+from fastconv._api.explain import node_of
 from fastconv._cli import main
 from fastconv._cli.cases import Terms, read_line
 from fastconv._cli.workloads import workload_of
-from fastconv._core import settings
 from fastconv._core.problem import ConvProblem
-from fastconv._planner.select import CpuSurvey, Survey
+from fastconv._planner.select import Candidates, Choice, select_solver
+from fastconv._planner.target import this_cpu
 from fastconv._planner.tuning import search
 from fastconv._planner.tuning import tuner as tuning
-from fastconv._planner.tuning.records import RECORDS, Record
+from fastconv._planner.tuning.records import RECORDS
+from fastconv._planner.tuning.schema import Record
 from fastconv._planner.tuning.search import Search, Trial
 from fastconv._solvers.protocol import Schedule
 
@@ -39,14 +43,11 @@ class ToySolver:
     def __init__(self, name, default, *others, direct=True):
         self.name, self.direct, self.default, self.others = name, direct, default, others
 
-    def decline(self, problem, machine):
+    def why_not(self, problem, machine):
         return None
 
-    def default_config(self, problem, machine):
-        return self.default
-
     def configs(self, problem, machine):
-        return self.others
+        return iter((self.default, *self.others))
 
     def least_cost(self, problem, machine):
         return 0
@@ -55,7 +56,7 @@ class ToySolver:
         return 1
 
     def schedule(self, problem, config, machine):
-        return Schedule(1, config.workspace)
+        return Schedule(None, 1, config.workspace)
 
 
 @pytest.fixture
@@ -70,13 +71,13 @@ def toy_search(monkeypatch):
             output[:] = 1 / config.value
 
     def start(*solvers, budget=10.0, exhaustive=True, method="auto", limit=None, holder=None):
-        survey = Survey(ConvProblem("forward", 1, 1, 1, (1, 1, 1), (1, 1, 1)), solvers, "a device", limit)
-        trial = Trial([output], lambda config: partial(run, config))
+        family = SimpleNamespace(solvers=solvers)
+        target = SimpleNamespace(machine="a device", limit=limit, family=lambda problem: family)
+        candidates = Candidates(ConvProblem("forward", 1, 1, 1, (1, 1, 1), (1, 1, 1)), target)
+        trial = Trial([output], lambda choice: partial(run, choice.config), 1e-4)
         clock[0] = 0.0
-        holder = holder and search.Choice(solvers[0], holder)
-        return Search(survey, trial, lambda choice: choice.config, budget).run(
-            method, exhaustive, holder
-        ), clock[0]
+        holder = holder and Choice(solvers[0], holder)
+        return Search(candidates, trial, budget).run(method, exhaustive, holder), clock[0]
 
     return start
 
@@ -146,7 +147,8 @@ def test_every_pass_is_searched_and_no_candidate_is_wrong(line, monkeypatch):
     for case in read_line(line, Terms()):
         workload = workload_of(case, "auto")
         plan = workload.plan()
-        outcome = tuning.tune_problem(plan._problem, "auto", 2, 60, True)
+        with fc.config_context(workers=2):
+            outcome = tuning.tune_node(workload.plan(partial(node_of, "tune")), 60, True)
         assert (plan.tuned, outcome.rejected, outcome.complete) == (False, {}, True)
         assert {choice.solver.name for choice in outcome.screened} == set(plan.candidates)
         assert (workload.plan().tuned, workload.plan().config) == (True, outcome.winner.config)
@@ -166,9 +168,11 @@ def test_tune_leaves_its_arguments_alone(name):
 
 def plant(plan, solver=None, method="auto"):
     """Store a config that is not the default, as if it had won."""
-    survey = CpuSurvey(plan._problem, settings.current())
-    *_, last = survey.variations(survey.default(solver or plan.method))
-    RECORDS.add(Record(survey.scope(method), plan.problem, last.solver.name, repr(last.config), 1.0, 2.0, 1))
+    candidates = Candidates(plan._problem, this_cpu())
+    *_, last = candidates.variations(select_solver(candidates, solver or plan.method))
+    RECORDS.add(
+        Record(candidates.scope(method), plan.problem, last.solver.name, repr(last.config), 1.0, 2.0, 1)
+    )
     return last
 
 
@@ -178,21 +182,22 @@ def test_a_record_and_its_removal_reach_cached_calls(rng, capsys):
         before, by_fft = function(*args), fc.conv(x, w, method="fft")
         assert not np.array_equal(before, by_fft)
         plan = fc.explain(function, *args)
-        survey = CpuSurvey(plan._problem, settings.current())
+        candidates = Candidates(plan._problem, this_cpu())
         config = fc.explain(fc.conv, x, w, method="fft").config
-        RECORDS.add(Record(survey.scope("auto"), plan.problem, "fft", repr(config), 1.0, 2.0, 1))
+        RECORDS.add(Record(candidates.scope("auto"), plan.problem, "fft", repr(config), 1.0, 2.0, 1))
         assert np.array_equal(function(*args), by_fft)
         assert main(["cache", "clear"]) == 0
         assert np.array_equal(function(*args), before)
 
 
-def test_a_record_reaches_a_recurrent_layer(rng):
+def test_a_record_reaches_a_recurrent_layer(rng, monkeypatch):
     layer = fc.GRU({"weight_ih": rng.random((300, 9)), "weight_hh": rng.random((300, 100)) / 99})
     x = rng.random((3, 2, 9))
     layer(x)
     choice = plant(fc.explain(layer, x))
+    monkeypatch.setattr(choice.solver, "lower", lower := mock.Mock(wraps=choice.solver.lower))
     np.testing.assert_allclose(layer(x)[0], reference.gru(x, layer.weights)[0], atol=1e-12)
-    assert [*layer._calls.values()][-1].routine is fc.explain(layer, x)._routine
+    assert lower.call_args.args[1].config == choice.config
     assert fc.explain(layer, x).config == choice.config
 
 
@@ -203,6 +208,16 @@ def test_a_record_gives_the_same_bits_at_any_thread_count(name, rng):
     for workers in (1, 2, 5):
         assert call.explain(workers=workers).config == choice.config
         assert_equal(call.run(workers=workers), call.run(workers=1))
+
+
+@pytest.mark.parametrize("order", [(900, 901, 899), (901, 900, 899)])
+def test_a_record_serves_its_own_size_and_no_other_of_its_class(rng, order):
+    x, w = rng.standard_normal((1, 3, 901), "f"), rng.standard_normal((4, 3, 9), "f")
+    inputs = {length: x[..., :length].copy() for length in order}
+    before, layer = {length: fc.Conv(w)(inputs[length]) for length in order}, fc.Conv(w)
+    plant(fc.explain(layer, inputs[900]), "fft")
+    for length in order:
+        assert np.array_equal(layer(inputs[length]), before[length]) == (length != 900)
 
 
 def test_a_record_serves_only_calls_that_could_have_found_it():
@@ -218,9 +233,8 @@ def test_a_record_serves_only_calls_that_could_have_found_it():
 
 
 def test_the_setting_searches_each_problem_once_and_never_for_explain(monkeypatch, cache_folder):
-    searched, tune_problem = [], tuning.tune_problem
-    monkeypatch.setattr(tuning, "SETTING_BUDGET", 0.02)
-    monkeypatch.setattr(tuning, "tune_problem", lambda *args: searched.append(args) or tune_problem(*args))
+    searched, tune_node = [], tuning.tune_node
+    monkeypatch.setattr(tuning, "tune_node", lambda node: searched.append(node) or tune_node(node, 0.02))
     call, results = layer_case("conv", "strided"), []
 
     def work(workers):
@@ -277,6 +291,8 @@ def test_lower_bounds_never_rule_out_a_clear_winner(name, isa):
     calls = [random_case(rng, name) for _ in range(60)] + [layer_case(name, layer) for layer in LAYERS]
     for call in calls:
         for batch in (1, 200):
-            survey = CpuSurvey(call.explain()._problem._replace(batch=batch), settings.current())
-            least = min(survey.cost(survey.default_of(solver)) for solver in survey.solvers.values())
-            assert survey.cost(survey.default("auto")) <= 1.02 * least, survey.problem
+            candidates = Candidates(call.explain()._problem._replace(batch=batch), this_cpu())
+            least = min(
+                candidates.cost(candidates.default_of(solver)) for solver in candidates.solvers.values()
+            )
+            assert candidates.cost(select_solver(candidates, "auto")) <= 1.02 * least, candidates.problem

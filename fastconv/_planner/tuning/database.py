@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fastconv._planner.tuning.location import FORMAT
-from fastconv._planner.tuning.records import MOST_RECORDS, Record, Scope
+from fastconv._planner.tuning.schema import MOST_RECORDS, Record, Scope
 
 #: "fcnv", in the header's field for the program that a file belongs to.
 APPLICATION_ID = 0x66636E76

@@ -4,43 +4,16 @@ import os
 import re
 import threading
 import warnings
-from typing import NamedTuple
 
 from fastconv._core.cache import BoundedCache
 from fastconv._core.sizes import fixed, sizes_in
 from fastconv._core.version import VERSION
 from fastconv._kernels.runtime.cache import forget_programs
 from fastconv._planner.tuning.location import database_path
+from fastconv._planner.tuning.schema import MOST_RECORDS, Record, Scope
 
-#: The database keeps the newest this many.
-MOST_RECORDS = 10_000
 #: Seconds to wait for another process's lock; and once the file has given trouble.
 _PATIENCE, _SHORT_PATIENCE = 2.0, 0.01
-
-
-class Scope(NamedTuple):
-    """What a search was made for. The thread count is no part of it, since it must not change the bits."""
-
-    device: str
-    isa: str
-    key: str  #: the ``repr`` of the problem
-    method: str
-    limit: int  #: ``workspace_limit``; -1 for none
-    kernels: str = VERSION
-
-
-class Record(NamedTuple):
-    """The winner of one search."""
-
-    scope: Scope
-    problem: str  #: for people
-    solver: str
-    config: str  #: its ``repr``
-    seconds: float
-    default_seconds: float
-    workers: int
-
-
 #: By device, instruction set and the key less its numbers; and then by the whole key.
 _Index = dict[tuple[str, str, str], dict[str, tuple[Record, ...]]]
 _NUMBER = re.compile(r"(?<!\w)-?\d{1,20}")

@@ -12,7 +12,8 @@ from fastconv._graph.values import Value
 from fastconv._planner.select import Candidates, Choice, debug, select_solver
 from fastconv._planner.target import target_of, thread_count
 from fastconv._planner.tuning import samples
-from fastconv._planner.tuning.records import RECORDS, Record
+from fastconv._planner.tuning.records import RECORDS
+from fastconv._planner.tuning.schema import Record
 from fastconv._planner.tuning.search import Outcome, Run, Search, Trial
 from fastconv._solvers.builder import Builder
 
