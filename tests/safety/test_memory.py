@@ -11,7 +11,7 @@ from support.guards import SIDES, guarded, guarded_allocations
 from support.processes import run_python
 from support.programs import all_bytes, threaded_calls
 
-from fastconv._kernels.runtime import arrays, team
+from fastconv._kernels.runtime import arrays, frame
 
 each_side = pytest.mark.parametrize("side", SIDES)
 
@@ -44,7 +44,9 @@ def test_convolutions_stay_inside_arrays_that_touch_a_guard_page(isa, name, laye
 
 @pytest.mark.parametrize("first", range(0, 400, 100))
 def test_the_fuzzer_finds_no_fault(first):
-    assert sum(fuzz.run_seed(seed)[1] for seed in range(first, first + 100)) >= 100
+    draws = [fuzz.run_seed(seed)[1] for seed in range(first, first + 100)]
+    assert sum(draw.calls for draw in draws) >= 100
+    assert sum(draw.resized for draw in draws) >= 20
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +67,7 @@ def test_a_failed_allocation_raises_and_leaks_nothing(calls):
         nonlocal allowed
         for failures in range(1000):
             allowed = failures
-            team.release_scratch()
+            frame.release_scratch()
             try:
                 call()
             except MemoryError:
@@ -78,7 +80,7 @@ def test_a_failed_allocation_raises_and_leaks_nothing(calls):
     try:
         for _ in range(3):
             assert min(map(fail_each_allocation_in_turn, calls.values())) >= 2
-            team.release_scratch()
+            frame.release_scratch()
             gc.collect()
             held.append(tracemalloc.get_traced_memory()[0])
     finally:

@@ -27,6 +27,7 @@ class Draw:
 
     def __init__(self, seed):
         self.rng, self.calls = np.random.default_rng(seed), 0
+        self.resized = 0  #: calls that ran a program which was made for another size
         self.side = pick(self.rng, None, *guards.SIDES)
 
     def pick(self, *choices):
@@ -44,7 +45,10 @@ class Draw:
             return fc.Quantized(self.placed(array.values), array.scale, array.zero_point, array.axis)
         if self.chance(0.3) and array.dtype.kind != "V":
             array = self.pick(*DISGUISES, *[channels_inner] * 2 * (array.ndim > 2))(array)
-        return guards.guarded(array, self.side) if self.side else array
+        return self.guarded(array)
+
+    def guarded(self, value):
+        return guards.guarded(value, self.side) if self.side else value
 
     def typed(self, array):
         return self.placed(array.astype(self.pick(*TYPES)) if self.chance(0.15) else array)

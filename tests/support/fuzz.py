@@ -21,8 +21,9 @@ from fastconv._cli import cases as notation
 from fastconv._core import machine
 from fastconv._core.rnn import DIRECTIONS
 from fastconv._kernels.runtime import team
-from fastconv._planner import select as survey
-from support import guards
+from fastconv._kernels.runtime.cache import forget_programs
+from fastconv._planner import target
+from support import guards, resizes
 from support import integers as bytes_cases
 from support.convolutions import (
     FORWARD,
@@ -44,6 +45,7 @@ def convolution(draw):
     call = random_case(draw.rng, name)
     dtype = draw.pick(*TYPES, "uint8") if draw.chance(0.15) else call.args[0].dtype
     call = call.changed(draw.typed, dtype=dtype, workers=draw.pick(1, 1, 2, 3, 8))
+    resizes.convolution(draw, call)
     if name in FORWARD and draw.chance(0.6) and np.dtype(dtype).itemsize > 2:
         call = draw.with_post(call, -1 if call.options["channels_last"] else 1)
     if name in FORWARD and draw.chance(0.3):
@@ -72,7 +74,7 @@ def only_dot(draw, *terms):
     chosen = [dot._replace(steps=1) for dot in known if dot.terms in terms]
     dots = (*([draw.pick(*chosen)] if chosen else []), *(dot for dot in known if dot.name == "int16"))
     with mock.patch.object(
-        survey, "this_machine", return_value=machine.this_machine(isa)._replace(dots=dots)
+        target, "this_machine", return_value=machine.this_machine(isa)._replace(dots=dots)
     ):
         yield
 
@@ -81,6 +83,7 @@ def integer_convolution(draw):
     call = bytes_cases.random_case.__wrapped__(draw.number(0, 1 << 30))
     call = call._replace(arrays=tuple(map(draw.placed, call.arrays)))
     with only_dot(draw, "uint8", "int8", "int16"):
+        resizes.integer_convolution(draw, call)
         for method in call.methods():
             options = {"method": method, "workers": draw.pick(1, 2, 3)}
             plan = fc.explain(getattr(fc, call.name), *call.arrays, **call.options, **options)
@@ -124,15 +127,22 @@ def chain(draw):
     layers, channels = small_layers(draw, rank, draw.number(2, 3))
     size = [draw.number(1, (300, 30, 7)[rank - 1]) for _ in range(rank)]
     shape = (draw.number(1, 3), *((*size, channels) if last else (channels, *size)))
-    expected = x = draw.placed(integers(draw.rng, shape))
-    for w, bias, options in layers:
-        expected = reference.conv(expected, w, bias, channels_last=last, **options)
+    first = draw.placed(integers(draw.rng, shape))
     shared = {"channels_last": last, "workers": draw.pick(1, 2, 3)}
     whole = fc.Chain(fc.Conv(w, bias, **options, **shared) for w, bias, options in layers)
+
+    def layer_by_layer(x):
+        for w, bias, options in layers:
+            x = reference.conv(x, w, bias, channels_last=last, **options)
+        return x
+
+    expected = layer_by_layer(first)
     operand, out = draw.operand(expected.shape), draw.pick(None, draw.placed(np.full_like(expected, 77)))
-    y = whole(x, post=fc.ops.add(operand), out=out)
+    y = whole(first, post=fc.ops.add(operand), out=out)
     assert_equal(y.astype("f"), (expected + operand.astype("f")).astype("f"), note=whole)
     draw.calls += 1
+    for x in resizes.images_near(draw, first, last):
+        assert_equal(resizes.counted(draw, whole, x), layer_by_layer(x), note=(whole, x.shape))
 
 
 def stream(draw):
@@ -163,12 +173,19 @@ def gradient(draw):
     if draw.chance(0.2):
         function, args, options = getattr(fc.ops, draw.pick(*SMOOTH))(), (args[0] / 4,), {}
     args = [draw.placed(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
-    (y, backward), (expected, twin) = (library.vjp(function, *args, **options) for library in (fc, reference))
-    dy = draw.placed(integers(draw.rng, y.shape, y.dtype))
-    for got, wanted in zip((y, *backward(dy)), (expected, *twin(dy)), strict=True):
-        if got is not None or wanted is not None:
-            assert_equal(got, wanted, 0 if "post" in options else 3e-5, call)
-    draw.calls += 2
+    for x in (args[0], *resizes.images_near(draw, args[0], call.options["channels_last"])):
+        try:
+            expected, twin = reference.vjp(function, x, *args[1:], **options)
+        except ValueError:
+            assert x is not args[0]
+            np.testing.assert_raises(ValueError, fc.vjp, function, x, *args[1:], **options)
+            continue
+        y, backward = resizes.counted(draw, fc.vjp, function, x, *args[1:], **options)
+        dy = draw.placed(integers(draw.rng, y.shape, y.dtype))
+        for got, wanted in zip((y, *backward(dy)), (expected, *twin(dy)), strict=True):
+            if got is not None or wanted is not None:
+                assert_equal(got, wanted, 0 if "post" in options else 3e-5, (call, x.shape))
+        draw.calls += 1
 
 
 def random_pool(draw):
@@ -195,26 +212,34 @@ def random_pool(draw):
 
 
 def pool(draw):
-    call = draw.with_out(random_pool(draw))
+    call = random_pool(draw)
+    resizes.convolution(draw, call)
+    call = draw.with_out(call)
     draw.every_solver(call, lambda method: call.run(method=method))
 
 
-def random_recurrence(draw, cell, dtype):
-    sizes = [draw.number(1, most) for most in (5, 14, 50, 50, 2)]
-    return rnn_samples.sample(
-        cell,
-        *sizes,
-        draw.pick(*DIRECTIONS),
-        ragged=draw.chance(0.5),
-        batch_first=draw.chance(0.5),
-        dtype=dtype,
-        seed=draw.number(0, 1 << 30),
-    )
+def random_recurrences(draw, cell, dtype):
+    """A call, and then others with its weights and nearby steps and batches."""
+    steps, batch, *sizes = (draw.number(1, most) for most in (draw.pick(5, 14), 14, 50, 50, 2))
+    direction, seed = draw.pick(*DIRECTIONS), draw.number(0, 1 << 30)
+    options = {"ragged": draw.chance(0.5), "batch_first": draw.chance(0.5), "dtype": dtype, "seed": seed}
+    call = rnn_samples.sample(cell, steps, batch, *sizes, direction, **options)
+
+    def others():
+        for shape in resizes.shapes_near(draw, (steps, batch), (0, 1)):
+            other = rnn_samples.sample(cell, *shape, *sizes, direction, **options)
+            other.weights = call.weights
+            for name in ("x", "dy", "state", "dstate", "attention", "lengths"):
+                setattr(other, name, draw.guarded(getattr(other, name)))
+            yield other
+
+    return call, others()
 
 
 def recurrence(draw):
     cell = draw.pick(*rnn_samples.CELLS)
-    call = random_recurrence(draw, cell, "float64" if cell == "relu" or draw.chance(0.3) else "float32")
+    dtype = "float64" if cell == "relu" or draw.chance(0.3) else "float32"
+    call, others = random_recurrences(draw, cell, dtype)
     expected = call.both_passes(reference)
     call.x, call.dy = draw.placed(call.x), draw.placed(call.dy)
     if draw.side:
@@ -230,10 +255,16 @@ def recurrence(draw):
             with forced(plan, config):
                 rnn_samples.assert_close(call.run(**options), expected[0])
             draw.calls += 1
+    options["method"] = draw.pick("auto", *call.explain().candidates)
+    layer = call.layer(**options)
+    for other in others:
+        expected = other.both_passes(reference)
+        rnn_samples.assert_close(resizes.counted(draw, other.both_passes, **options), expected)
+        rnn_samples.assert_close(resizes.counted(draw, other.run_layer, layer), expected[0])
 
 
 def integer_recurrence(draw):
-    call = random_recurrence(draw, draw.pick(*rnn_samples.CELLS), "float32")
+    call, others = random_recurrences(draw, draw.pick(*rnn_samples.CELLS), "float32")
     dtype, axis = draw.pick(*bytes_cases.BYTES), draw.pick(None, 0)
     call.weights = {
         key: draw.placed(fc.Quantized.from_float(w, dtype, axis) if w.ndim == 2 else w)
@@ -242,7 +273,7 @@ def integer_recurrence(draw):
     expected = call.run(reference)
     call.x = draw.placed(call.x)
 
-    def hold(result):
+    def hold(result, expected=expected):
         """A value near a half may round the other way. That moves its own sample a little, and is rare."""
         rnn_samples.assert_close(result, expected, 0.05)
         errors = np.abs(result[0] - expected[0]).max((1 if call.options["batch_first"] else 0, 2))
@@ -257,6 +288,9 @@ def integer_recurrence(draw):
             for config in (plan.config, *other_configs(plan, 2, draw.rng)):
                 with forced(plan, config):
                     hold(call.run(**options))
+        layer = call.layer(workers=options["workers"])
+        for other in others:
+            hold(resizes.counted(draw, other.run_layer, layer), other.run(reference))
 
 
 DESCRIPTORS = (
@@ -307,9 +341,10 @@ def cache_sizes(sizes):
 
 
 def run_seed(seed, kinds=KINDS):
-    """The kind of call that this seed drew, and how many calls were checked."""
+    """The kind of call that this seed drew, and the draw with its counts."""
     draw = Draw(seed)
     kind = draw.pick(*kinds)
+    forget_programs()  # they were made for another seed's machine
     with ExitStack() as stack:
         stack.enter_context(fc.config_context(isa=draw.pick(*fc.available_isas())))
         if kind is chain or draw.chance(0.4):
@@ -321,7 +356,7 @@ def run_seed(seed, kinds=KINDS):
         except Exception as error:
             error.add_note(f"to repeat it, pass the same --kinds with --first {seed} --seeds 1")
             raise
-    return kind.__name__, draw.calls
+    return kind.__name__, draw
 
 
 def main():
@@ -337,15 +372,19 @@ def main():
         parser.error(f"give at least one seed, and one of: {', '.join({kind.__name__ for kind in KINDS})}")
     faulthandler.enable()
     team.check_scratch(True)
-    calls, end = Counter(), time.monotonic() + args.seconds
+    calls, resized, end = Counter(), 0, time.monotonic() + args.seconds
     for seed in range(args.first, args.first + args.seeds):
         if args.verbose:
             print(seed, file=sys.stderr, flush=True)
-        kind, count = run_seed(seed, kinds)
-        calls[kind] += count
+        kind, draw = run_seed(seed, kinds)
+        calls[kind] += draw.calls
+        resized += draw.resized
         if time.monotonic() > end:
             break
-    print(f"seeds {args.first} to {seed}: {calls.total()} calls and no fault", dict(calls))
+    print(
+        f"seeds {args.first} to {seed}: {calls.total()} calls ({resized} on resized programs) and no fault",
+        dict(calls),
+    )
 
 
 if __name__ == "__main__":

@@ -29,6 +29,10 @@ def replace_allocator(empty):
     np_empty, is_replaced = empty, empty is not np.empty
 
 
+def is_allocator_replaced():
+    return is_replaced
+
+
 cdef char* address_of(object array) except? NULL:
     """The first element of an array, valid while the array lives."""
     if type(array) is not ndarray and not isinstance(array, ndarray):

@@ -8,6 +8,7 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.string cimport memcmp, memcpy, memset
 
 from fastconv._kernels.runtime.arrays cimport address_of, aligned_array, aligned_bytes, kind_of
+from fastconv._kernels.runtime.arrays import is_allocator_replaced
 from fastconv._kernels.runtime.frame cimport Slot, extend, take_frame
 from fastconv._kernels.runtime.kernel cimport Kernel
 from fastconv._kernels.runtime.platform cimport product_overflows, sum_overflows
@@ -108,7 +109,8 @@ cdef class Layout:
         if not (0 < pitch <= SLAB_BYTES // 4 and 0 < len(self.shape) <= AXES):
             return aligned_array(self.shape, self.strides, self.dtype, self.size)
         if self.taken == self.count:
-            count = min(2 * self.count + 1, SLAB_BYTES // pitch)
+            # A test's allocator fences each array, which a neighbour in the slab would undo.
+            count = 1 if is_allocator_replaced() else min(2 * self.count + 1, SLAB_BYTES // pitch)
             slab = np.ndarray((count, *self.shape), self.dtype, aligned_bytes(count * pitch), 0, (pitch, *self.strides))
             self.taken, self.count, self.slab = 0, count, slab
         self.taken += 1  # no Python code runs between finding a free place and this, so no other thread gets it
