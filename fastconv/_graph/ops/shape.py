@@ -231,7 +231,7 @@ def _moved(kind: str, y: TensorSpec) -> Inferred:
 
 
 class Pad(NamedTuple):
-    """Its inputs are x and, in constant mode, the value as a single element of x's type. It takes no post-ops."""
+    """Its inputs are x and, in constant mode, the value in its type. It has no post-ops."""
 
     pads: tuple[tuple[int, int], ...]  #: before and after each dimension; none is negative
     mode: str
