@@ -2,6 +2,7 @@ import signal
 
 import numpy as np
 import pytest
+from support.dots import bfloat16_dot, dot  # noqa: F401
 
 import fastconv as fc
 from fastconv._kernels.runtime import team

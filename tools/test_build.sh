@@ -14,7 +14,7 @@ folder=build/$flavour
 python=(python)
 select="not examples"
 ignored=()
-need_peers=(--ignore-glob="tests/adapters/test_"{torch,onnx,dask}"*")
+need_peers=(--ignore-glob="tests/interop/test_"{torch,onnx,dask}"*")
 test_extra=(pytest threadpoolctl ml_dtypes hypothesis)
 
 build() {

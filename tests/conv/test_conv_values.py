@@ -41,9 +41,7 @@ def test_those_layers_reach_every_solver():
         plans = [layer_case(name, layer).explain() for name in PASSES for layer in LAYERS]
     reached = {(plan._problem.kind, method) for plan in plans for method in plan.candidates}
     solvers = {(kind, solver.name) for kind, _ in reached for solver in FAMILIES[kind].solvers}
-    assert reached == {
-        (kind, name) for kind, name in solvers if name != "dense_bfloat16"
-    }  # tests/low_precision
+    assert reached == {(kind, name) for kind, name in solvers if name != "dense_bfloat16"}  # tests/int8
 
 
 @each_pass

@@ -1,3 +1,5 @@
+"""Fixtures that run a test on each dot product."""
+
 import pytest
 
 import fastconv as fc

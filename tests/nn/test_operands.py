@@ -2,8 +2,8 @@ from itertools import product
 
 import numpy as np
 import pytest
-from memory_orders import ORDERS, in_memory
 from numpy.testing import assert_allclose, assert_array_equal
+from support.memory_orders import ORDERS, in_memory
 
 import fastconv as fc
 from fastconv import ops, reference

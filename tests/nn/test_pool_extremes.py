@@ -4,9 +4,9 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from memory_orders import ORDERS, in_memory
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
+from support.memory_orders import ORDERS, in_memory
 
 import fastconv as fc
 
