@@ -150,7 +150,8 @@ def test_devices_of_one_model_share_their_tuning_records():
 def test_nvcc_compiles_a_spread_of_configs_without_spills(tmp_path):
     if not shutil.which("nvcc"):
         pytest.skip("needs nvcc")
-    small, every_op = (8, 8, (6, 8), (3, 3)), Finish("float16", tuple((op.name, "none") for op in Opcode))
+    post_ops = [op for op in Opcode if op <= Opcode.QUANTIZE]  # the others are the arithmetic of networks
+    small, every_op = (8, 8, (6, 8), (3, 3)), Finish("float16", tuple((op.name, "none") for op in post_ops))
     forward = [
         (problem("forward", *small), Finish("float32", (("ADD", "float32"),))),
         (
