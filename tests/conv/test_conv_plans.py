@@ -56,7 +56,9 @@ def test_a_plan_accounts_for_every_solver(name):
     call = large_case(name, "dense")
     plan = call.explain()
     assert plan.method in plan.candidates
-    assert sorted([*plan.candidates, *plan.declined]) == sorted(s.name for s in FAMILIES[plan._problem.kind].solvers)
+    assert sorted([*plan.candidates, *plan.declined]) == sorted(
+        s.name for s in FAMILIES[plan._problem.kind].solvers
+    )
     assert plan.tuned is False
     assert plan.flops == 2 * 3 * 40 * 50 * 23 * 29 * 9
     table = str(plan)

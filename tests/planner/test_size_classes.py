@@ -1,4 +1,4 @@
-"""One program serves a class of sizes: rightly, with the same bits whatever came before, and without Python."""
+"""One program serves a class of sizes: rightly, with bits that no earlier call changes, without Python."""
 
 import gc
 import sys
