@@ -14,7 +14,7 @@ from ._window import PerAxis
 
 def _nearest(x: Array, count: int, spacing: float) -> Array:
     """Along the last axis. PyTorch finds the cells in float32, which decides ties."""
-    real = np.float32 if max(count, x.shape[-1]) <= 2**23 else np.float64
+    real: Any = np.float32 if max(count, x.shape[-1]) <= 2**23 else np.float64
     cells = (np.arange(count, dtype=real) * real(spacing)).astype(np.intp)
     return x[..., np.minimum(cells, x.shape[-1] - 1)]
 
