@@ -121,7 +121,7 @@ def model_host_steps(conditions: Conditions) -> Iterator[Figure]:
     """The most elements that any step outside the kernels touches, in each model."""
     for name in conditions.models:
         plan = fc.explain(fc.Network.from_onnx(MODELS[name].path()), **MODELS[name].feeds())
-        sizes = [step.elements for step in plan.steps if step.host]
+        sizes = [step.elements for step in plan.steps if step.is_host]
         yield Figure(f"{name}, host steps", len(sizes), "")
         yield Figure(f"{name}, the largest", max(sizes, default=0), "", None if name == "piper" else 1000)
 

@@ -9,7 +9,7 @@ from math import inf
 
 import fastconv as fc
 from fastconv._api.info import facts
-from fastconv._cli import bench, cases, tune
+from fastconv._cli import bench, cases, model, tune
 from fastconv._cli.output import print_json
 
 _NOTATION = """\
@@ -23,6 +23,7 @@ A recurrent problem is a cell and its layers, steps, batch, inputs and hidden un
 Words before a descriptor override the options, so lines of the DEBUG log can be given as they are:
   backward_weights float64 nchw mb4ic64ih56oc64kh3ph1
 A file has problems on any number of lines; # starts a comment."""
+_INPUT = "an input of a model: a shape, as in x=1x3x224x224; values, as in scales=[0,1,0]; or a .npy file"
 
 
 def _seconds(text: str) -> float:
@@ -37,7 +38,12 @@ def _seconds(text: str) -> float:
 def _add_problem_options(parser: argparse.ArgumentParser) -> None:
     parser.epilog, parser.formatter_class = _NOTATION, argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
-    add("problems", nargs="*", metavar="PROBLEM", help="a descriptor, or a file of them")
+    add(
+        "problems",
+        nargs="*",
+        metavar="PROBLEM",
+        help="a descriptor or a file of them; for bench, also model.onnx",
+    )
     add(
         "-f", "--file", "--batch", action="append", default=[], help="a file of problems; - is standard input"
     )
@@ -60,7 +66,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, purpose in {
         "info": "show the versions, the CPU, the instruction sets and the settings",
-        "bench": "time problems, or a few well-known layers, and check them against the reference",
+        "bench": "time an ONNX model, problems or a few well-known layers, and check them against the reference",
         "tune": "search for the fastest solver and config of problems, and store the winners",
         "cache": "list or clear the tuning database",
     }.items():
@@ -70,6 +76,8 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add = commands.choices["bench"].add_argument
     add("--time", type=_seconds, default=0.2, help="seconds to time each problem for (default: 0.2)")
     add("--no-check", dest="check", action="store_false", help="skip the reference, which is slow")
+    add("--input", action="append", default=[], metavar="NAME=SHAPE", help=_INPUT)
+    add("--profile", action="store_true", help="also list a model's steps, with their times")
     _add_problem_options(commands.choices["tune"])
     add = commands.choices["tune"].add_argument
     add("--budget", type=_seconds, default=2.0, help="most seconds for each problem (default: 2)")
@@ -102,6 +110,8 @@ def _run(args: argparse.Namespace) -> int:
         return tune.cache(args)
     chosen = {name: value for name in ("workers", "isa") if (value := getattr(args, name)) is not None}
     with fc.config_context(**chosen):
+        if args.command == "bench" and model.is_meant(args):
+            return model.bench(args)
         return (tune.tune if args.command == "tune" else bench.bench)(_cases(args), args)
 
 

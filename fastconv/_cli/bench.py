@@ -47,6 +47,10 @@ def median_seconds(call: Callable[[], Any], seconds: float) -> float:
     return statistics.median(samples)
 
 
+def best_seconds(call: Callable[[], Any], seconds: float) -> float:
+    return min(median_seconds(call, seconds / _ROUNDS) for _ in range(_ROUNDS))
+
+
 def run_cases(
     cases: Sequence[Case],
     args: argparse.Namespace,
@@ -98,7 +102,7 @@ def bench(cases: Sequence[Case], args: argparse.Namespace) -> int:
     def measure(case: Case, workload: Workload) -> tuple[dict[str, Any], Sequence[str]]:
         plan, call = workload.plan(), workload.start()
         result = call()
-        seconds = min(median_seconds(call, args.time / _ROUNDS) for _ in range(_ROUNDS))
+        seconds = best_seconds(call, args.time)
         error = workload.error(result) if args.check else None
         correct = None if error is None else error <= TOLERANCE[case.problem.dtype]
         rate = plan.flops / seconds / 1e9
