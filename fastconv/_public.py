@@ -13,6 +13,7 @@ from fastconv._api.explain import explain, tune
 from fastconv._api.gradients import conv_backward_data, conv_backward_weights
 from fastconv._api.info import show_config
 from fastconv._api.layers import Conv, ConvTranspose
+from fastconv._api.network import Network
 from fastconv._api.nn.linear import Linear, linear, matmul
 from fastconv._api.nn.norm import batch_norm, group_norm, layer_norm, log_softmax, softmax
 from fastconv._api.nn.resize import resize
@@ -39,6 +40,7 @@ __all__ = [
     "Conv",
     "ConvTranspose",
     "Linear",
+    "Network",
     "Quantized",
     "__version__",
     "available_isas",

@@ -39,7 +39,7 @@ def _build(
         convolutions.append(next(node for node in graph.nodes[::-1] if isinstance(node, Node)))
     if settings.current().is_dry_run:
         graph.nodes.append(chain_node(convolutions))  # what `explain` shows
-    else:
+    elif not graph.is_network:  # which is banded as a whole
         graph.results = (y,)
         band(graph)
     return y

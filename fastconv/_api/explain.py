@@ -22,6 +22,13 @@ class Prepared:
     __slots__ = ("__weakref__",)
 
 
+class Whole(Prepared):
+    """The base of `Network`, which has a plan for each of its steps."""
+
+    __slots__ = ()
+    _explain: Callable[..., object]
+
+
 def explainable(function: F) -> F:
     """Marks a public function that runs one program."""
     _FUNCTIONS.append(function)
@@ -36,6 +43,8 @@ def explainable_with_backward(function: F) -> F:
 
 def node_of(caller: str, function: Callable[..., Any], /, *args: Any, **options: Any) -> Node:
     """The last node of a call's graph. Any others only bring its inputs to their types."""
+    if isinstance(function, Whole):
+        raise TypeError(f"{caller} takes one layer; call a network within fc.config_context(tune=True)")
     if function is vjp:
         if not args or not any(args[0] is known for known in _WITH_BACKWARD):
             raise TypeError(
@@ -55,21 +64,22 @@ def node_of(caller: str, function: Callable[..., Any], /, *args: Any, **options:
     raise TypeError(f"{caller} found that {function!r} runs nothing of fastconv's")
 
 
-def explain(function: Callable[..., Any], /, *args: Any, **options: Any) -> Plan:
+def explain(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """Tell how ``function(*args, **options)`` would run, without running it.
 
     Parameters
     ----------
     function : callable
-        A convolution, pooling or recurrent function of fastconv, or a prepared layer. For the backward
-        pass of a recurrent function, pass `vjp` and then that function.
+        A convolution, pooling or recurrent function of fastconv, a prepared layer or a `Network`. For
+        the backward pass of a recurrent function, pass `vjp` and then that function.
     *args, **options
         Its arguments. They are checked as the call would check them.
 
     Returns
     -------
-    Plan
-        The solver, its block sizes, the threads and the workspace. It prints as a table.
+    Plan or NetworkPlan
+        The solver, its block sizes, the threads and the workspace; or a network's steps. It prints as a
+        table. A network does run, since its sizes and branches may follow its values.
 
     Examples
     --------
@@ -79,6 +89,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **options: Any) -> Plan
     >>> plan.method in plan.candidates
     True
     """
+    if isinstance(function, Whole):
+        return function._explain(*args, **options)
     node = node_of("explain", function, *args, **options)
     log_plan(node)
     return plan_of(node)

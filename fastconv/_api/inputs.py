@@ -2,7 +2,7 @@
 
 from functools import cache
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from fastconv._core.device import misplaced, on_device
 from fastconv._core.dtypes import KNOWN, TYPE_NAMES, Array, type_name
 from fastconv._core.masks import check_unmasked
 from fastconv._core.quantized import Quantized, QuantizedOperand
+from fastconv._core.traced import Traced
 from fastconv._graph.ops.geometry import Options
 from fastconv._graph.ops.quantized import SAFE_TERMS, measured_sum
 
@@ -39,6 +40,8 @@ def _device_arrays() -> ModuleType:
 
 
 def _converted(name: str, value: Any) -> Array:
+    if isinstance(value, Traced):
+        return cast(Array, value)
     check_unmasked(name, value)
     if isinstance(value, Quantized):
         raise TypeError(
@@ -68,7 +71,7 @@ def as_out(out: Any) -> Any:
         return out
     if on_device(out):
         out = _device_arrays().as_device("out", out)
-    elif not isinstance(out, np.ndarray) or hasattr(out, "mask"):
+    elif not isinstance(out, np.ndarray | Traced) or hasattr(out, "mask"):
         raise TypeError(f"out must be a plain NumPy array, got {type(out).__name__}")
     if type_name(out.dtype) not in TYPE_NAMES or out.dtype.kind == "b":
         raise TypeError(f"out must have an integer or float type of at most 64 bits, got {out.dtype}")

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from fastconv._core import checks
 from fastconv._core.device import misplaced, on_device
 from fastconv._core.masks import check_unmasked
+from fastconv._core.traced import Traced
 
 Array = NDArray[Any]
 T = TypeVar("T")
@@ -34,6 +35,8 @@ def range_of(dtype: np.dtype[Any]) -> tuple[int, int]:
 
 
 def _plain_array(name: str, value: Any) -> Array:
+    if name == "values" and isinstance(value, Traced):
+        return cast(Array, value)
     check_unmasked(name, value)
     if type(value) is not np.ndarray and on_device(value):
         if name == "values" and isinstance(value.dtype, np.dtype):
@@ -237,7 +240,7 @@ class Quantized:
         """The real numbers, as float32 in the memory order of `values`."""
         shape = [-1 if axis == self._axis else 1 for axis in range(self.ndim)]
         reals = self._values.astype(np.float32)
-        beside = np.asarray if type(reals) is np.ndarray else sys.modules["cupy"].asarray
+        beside = sys.modules["cupy"].asarray if on_device(reals) else np.asarray
         reals -= beside(np.asarray(self._zero_point, np.float32).reshape(shape))
         with np.errstate(all="ignore"):
             reals *= beside(np.asarray(self._scale, np.float32).reshape(shape))

@@ -19,6 +19,7 @@ class Settings(NamedTuple):
     float32_math: str = "float32"
     method: str = "auto"
     is_dry_run: bool = False  #: see `dry_run`
+    is_observed: bool = False  #: programs report their steps, for `_planner.report`
 
     def chosen_method(self, method: str) -> str:
         """What a call's `method` stands for: "auto" defers to the setting."""

@@ -144,7 +144,7 @@ class LaunchBuilder(Builder):
             [value.memory.constant for value in constants],
             [allocator(fixed(value.spec)) for value in fresh],
             views,
-            [(step.host, _picker(list(map(number, step.args)))) for step in self._steps if step.host],
+            [(step.host, _picker(list(map(number, step.args)))) for step in self.steps if step.host],
             itemgetter(*map(number, results)) if results else _picker(()),
         )
         overlaps = [

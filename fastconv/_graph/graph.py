@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from fastconv._core.dtypes import Array
 from fastconv._core.problem import CHANNEL, Problem
 from fastconv._core.sizes import Formulas
 from fastconv._graph.post import Instruction
@@ -73,7 +74,8 @@ class Graph:
         self.results: tuple[Value, ...] = ()
         #: Whether layouts may be chosen for the nodes that follow, and not for the caller.
         self.is_network = False
-        self.workers: object = None  #: of the nodes that passes add
+        #: Makes what a call returns of the results' arrays. By default that is the one, or a tuple.
+        self.assemble: Callable[[list[Array]], object] | None = None
 
     def add(
         self, op: Op, *inputs: Value | None, post: Sequence[Instruction[Value]] = (), out: Value | None = None

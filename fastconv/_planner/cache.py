@@ -1,5 +1,6 @@
 """Makes a function that builds a graph into one that runs it, and keeps its programs."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,9 @@ from fastconv._graph.graph import Graph
 from fastconv._graph.trace import Build, trace
 from fastconv._kernels.runtime.cache import Compiled
 from fastconv._kernels.runtime.program import Program
+from fastconv._planner.bands import band
 from fastconv._planner.lower import lower
+from fastconv._planner.report import observer
 
 #: Of each function and each prepared layer. A program serves a size class, and takes a few kilobytes.
 MOST_PROGRAMS = 512
@@ -22,16 +25,21 @@ class DryRun(Exception):
         self.graph = graph
 
 
-def _compile(build: Build, *call: Any) -> Program:
-    graph = trace(build, *call)
-    if settings.current().is_dry_run:
-        raise DryRun(graph)
-    return lower(graph)
+def _compile(build: Build, workers: int | None, *call: Any) -> Program:
+    own = settings.current()
+    with nullcontext() if workers is None else settings.restored(own._replace(workers=workers)):
+        graph = trace(build, *call)
+        if own.is_dry_run:
+            raise DryRun(graph)
+        if graph.is_network:
+            band(graph)
+        return lower(graph, observer if own.is_observed else None)
 
 
-def compiled(build: Build) -> Compiled:
+def compiled(build: Build, workers: int | None = None) -> Compiled:
     """``run(arguments, out, options)`` of the result computes ``build(graph, *arguments, **options)``.
 
     `build` gets a `Value` for each array and float, and finds ``out`` in the graph. It runs once for a size class.
+    `workers` takes the place of the setting.
     """
-    return Compiled(partial(_compile, build), MOST_PROGRAMS)
+    return Compiled(partial(_compile, build, workers), MOST_PROGRAMS, build)

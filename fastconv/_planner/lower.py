@@ -1,5 +1,9 @@
 """Turns a graph into a program, node by node."""
 
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
 import numpy as np
 
 from fastconv._core import settings
@@ -12,7 +16,7 @@ from fastconv._kernels.runtime.program import Program
 from fastconv._planner.plan import choose, log_plan
 from fastconv._planner.target import target_for, thread_count
 from fastconv._planner.tuning.records import RECORDS
-from fastconv._solvers.builder import Builder
+from fastconv._solvers.builder import Builder, Step
 from fastconv._solvers.nn.elementwise import sweep
 
 #: A result of more bytes is allocated before it is planned, so that one that cannot be fails at once.
@@ -54,14 +58,20 @@ def _lower_node(node: Node, program: Builder) -> None:
             sweep(program, source, result, real.name)
 
 
-def lower(graph: Graph) -> Program:
+def lower(graph: Graph, observer: Callable[[Graph, list[list[Step]]], Any] | None = None) -> Program:
+    """`observer` is given the steps of each node, and makes the program's own."""
     program = target_for(graph.inputs).builder(graph)
     for result in graph.results:
         if (size := peek(result.memory.size)) > MAX_PLANNED_SIZE:
             program.probe(size)
+    starts = []
     for node in graph.nodes:
+        starts.append(len(program.steps))
         if isinstance(node, HostNode):
             program.host(node.function, *node.arguments)
         else:
             _lower_node(node, program)
-    return program.finish()
+    report = observer and observer(graph, [program.steps[a:b] for a, b in pairwise([*starts, None])])
+    finished = program.finish()
+    finished.assemble, finished.observer = graph.assemble, report
+    return finished

@@ -68,7 +68,7 @@ class Builder:
 
     def __init__(self, graph: Graph, machine: Machine, flush_denormals: bool) -> None:
         self.graph, self.machine, self.flush_denormals = graph, machine, flush_denormals
-        self._steps: list[Step] = []
+        self.steps: list[Step] = []
         self._threads = 1
         self._condition: tuple[Value, bool] | None = None
         self._packs: dict[Hashable, Value] | None = None
@@ -121,7 +121,7 @@ class Builder:
         if self._condition is not None:
             flag, wanted = self._condition
             step = step._replace(args=[*step.args, flag], flag=len(step.args), wanted=wanted)
-        self._steps.append(step)
+        self.steps.append(step)
 
     @contextmanager
     def when(self, flag: Value, wanted: bool = True) -> Iterator[None]:
@@ -189,13 +189,13 @@ class Builder:
         aligned_bytes(size)
 
     def _uses(self) -> Iterator[tuple[int, Step, Value]]:
-        return ((i, step, arg) for i, step in enumerate(self._steps) for arg in step.args if arg is not None)
+        return ((i, step, arg) for i, step in enumerate(self.steps) for arg in step.args if arg is not None)
 
     def _overlaps(self) -> list[Overlap]:
         """An input may overlap ``out`` if it is not read once that is written."""
         rules, out = [Overlap.ALWAYS] * len(self.graph.inputs), self.graph.out
         uses = list(self._uses()) if out else []
-        written = min((i for i, _, arg in uses if out and arg.memory is out.memory), default=len(self._steps))
+        written = min((i for i, _, arg in uses if out and arg.memory is out.memory), default=len(self.steps))
         for i, step, arg in uses:
             if i >= written and (slot := arg.memory.slot) is not None:
                 in_place = i == written and any(arg is value for value in step.elementwise)
@@ -219,6 +219,6 @@ class Builder:
                 source, offset = Source.ARENA, offset + temporaries[memory].offset
             return Binding(source, offset, *spec[:4], memory.size, memory.constant)
 
-        steps = [step._replace(args=[arg and bound(arg) for arg in step.args]) for step in self._steps]
+        steps = [step._replace(args=[arg and bound(arg) for arg in step.args]) for step in self.steps]
         places = (list(map(bound, results)), list(temporaries.values()), arena_bytes)
         return Program(Listing(graph.formulas, self._overlaps(), steps, *places, self._threads))

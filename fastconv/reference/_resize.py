@@ -21,7 +21,9 @@ def _nearest(x: Array, count: int, spacing: float) -> Array:
 
 def _linear(x: Array, count: int, scale: float, align_corners: bool) -> Array:
     last, outputs = x.shape[-1] - 1, np.arange(count)
-    at = np.clip(outputs * last / max(1, count - 1) if align_corners else (outputs + 0.5) / scale - 0.5, 0, last)
+    at = np.clip(
+        outputs * last / max(1, count - 1) if align_corners else (outputs + 0.5) / scale - 0.5, 0, last
+    )
     low, high, weight = x[..., np.floor(at).astype(np.intp)], x[..., np.ceil(at).astype(np.intp)], at % 1
     with np.errstate(all="ignore"):
         return np.where(weight == 0, low, low * (1 - weight) + high * weight)

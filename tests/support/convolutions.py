@@ -101,7 +101,9 @@ def forced(plan, config):
 
 
 def other_configs(plan, count, rng):
-    configs = list(itertools.islice(plan._solver.configs(plan._candidates.problem, plan._candidates.machine), 200))
+    configs = list(
+        itertools.islice(plan._solver.configs(plan._candidates.problem, plan._candidates.machine), 200)
+    )
     return [configs[i] for i in rng.permutation(len(configs))[:count]]
 
 

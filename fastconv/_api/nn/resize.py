@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -10,6 +10,7 @@ from fastconv._api.explain import explainable
 from fastconv._api.inputs import as_array
 from fastconv._api.nn.calls import run
 from fastconv._api.post import Post
+from fastconv._api.tracing.sizes import TracedSize
 from fastconv._core import checks
 from fastconv._core.dtypes import Array, result_type
 from fastconv._core.sizes import Size
@@ -47,8 +48,13 @@ def _build(
         raise ValueError("align_corners applies only to mode='linear'")
     if (size is None) == (scale is None):
         raise ValueError("resize takes either size or scale")
-    given: Sequence[Any] = size if size is not None else [_checked_scale(own) for own in ([scale] if is_shared else scale)]
-    rank, source = len(x.shape) - 2 if is_shared else len(given), f"{'size' if scale is None else 'scale'} {given}"
+    given: Sequence[Any] = (
+        size if size is not None else [_checked_scale(own) for own in ([scale] if is_shared else scale)]
+    )
+    rank, source = (
+        len(x.shape) - 2 if is_shared else len(given),
+        f"{'size' if scale is None else 'scale'} {given}",
+    )
     if not 1 <= rank <= 3:
         raise ValueError(
             f"resize takes 1 to 3 spatial axes, got x of shape {x.shape} and {source}; "
@@ -62,10 +68,14 @@ def _build(
         if outputs < 1:
             raise ValueError(f"{source} leaves no cell of x, whose shape is {x.shape}")
         if outputs != x.shape[dimension]:
-            lines.append(Line(dimension, outputs, None if scale is None else wanted, None if is_linear else "floor"))
+            lines.append(
+                Line(dimension, outputs, None if scale is None else wanted, None if is_linear else "floor")
+            )
     coordinates = "align_corners" if align_corners else "half_pixel" if is_linear else "torch_nearest"
     result = result_type(dtype, graph.out and graph.out.dtype, x.dtype)
-    op = Resize(tuple(lines), coordinates, not is_linear, result, axes.channel_dimension, channels_last, workers)
+    op = Resize(
+        tuple(lines), coordinates, not is_linear, result, axes.channel_dimension, channels_last, workers
+    )
     return add_resize(graph, op, x, post, graph.out)
 
 
@@ -73,6 +83,8 @@ _resize = compiled(_build)
 
 
 def _checked_size(size: Any) -> int:
+    if type(size) is TracedSize and 0 < size < 1 << 58:
+        return cast(int, size)
     if type(size) is not Size and not (type(size) is int and 0 < size < 1 << 58):
         size = checks.integer("size", size, 1)
         if size >= 1 << 58:

@@ -139,6 +139,8 @@ def convolve(
         w = quantized.converted(graph, w, op.workers)
     if not isinstance(x, Value):
         x = quantized.converted(graph, x, op.workers)
-    if graph.is_network and op.options.channels[1] >= FEWEST_INNER_CHANNELS:
-        op = op._replace(channels_inner=True)
+    if graph.is_network:
+        op = op._replace(
+            prepared=w.is_constant, channels_inner=op.options.channels[1] >= FEWEST_INNER_CHANNELS
+        )
     return add_checks(graph, graph.add(op, x, w, bias, post=post, out=out))

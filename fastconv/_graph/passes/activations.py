@@ -4,7 +4,7 @@ An elementwise node is followed instruction by instruction as ``plain(x) + facto
 polynomials in its input x. So neither the order of the factors matters nor where the constants stand.
 """
 
-from math import inf, isclose, pi, sqrt
+from math import inf, isclose, isnan, pi, sqrt
 from typing import NamedTuple
 
 from fastconv._graph.graph import Node
@@ -23,6 +23,7 @@ from fastconv._graph.values import Value
 #: The coefficients from the constant on, with no zero at the end.
 Polynomial = tuple[float, ...]
 _NAMES = {code: name for name, code in OPCODES.items()}
+_MAXIMUM, _MINIMUM = OPCODES["MAXIMUM"], OPCODES["MINIMUM"]
 _X, _ONE = (0.0, 1.0), (1.0,)
 _TANH_FORM = 2 * sqrt(2 / pi)
 #: Each is x times a gate of this polynomial.
@@ -188,6 +189,15 @@ def _shortened(flow: Flow, x: Value | None, node: Node, start: int) -> Node | No
     return best
 
 
+def _as_clip(step: Instruction[Value]) -> Instruction[Value]:
+    """A convolution's tiles clip in their registers."""
+    if step.code not in (_MAXIMUM, _MINIMUM) or (bound := operand_number(step)) is None or isnan(bound):
+        return step
+    return with_numbers("CLIP", *(bound, inf) if step.code == _MAXIMUM else (-inf, bound))._replace(
+        name=step.name
+    )
+
+
 def _has_gate(flow: Flow, node: Node) -> bool:
     made = [found[1] for step in node.post if step.operand and (found := flow.producer(step.operand))]
     return any(step.code in _GATES for own in (node, *made) for step in own.post)
@@ -202,6 +212,8 @@ def recognize_activations(flow: Flow) -> None:
         for start in range(len(node.post) - 2):
             if start + 2 < len(node.post) and node.post[start + 1].code in _GATES:
                 node = _shortened(flow, None, node, start) or node
+        if any(step.code in (_MAXIMUM, _MINIMUM) for step in node.post):
+            node = node._replace(post=tuple(map(_as_clip, node.post)))
         if node is not old:
             flow.put(at, node)
             for value in reads_of(old):

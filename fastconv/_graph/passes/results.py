@@ -23,7 +23,7 @@ def own_results(flow: Flow) -> None:
             results.append(Value(TensorSpec.dense(value.shape, value.dtype), value.memory))
             continue
         found, own = flow.producer(value), Graph(graph.formulas, (), None)
-        workers = found[1].op.workers if found else graph.workers
+        workers = found[1].op.workers if found else None
         results.append(copy(own, value, range(len(value.shape)), workers=workers))
         flow.append(own.nodes[0])
         flow.readers[value.memory].remove(CALLER)

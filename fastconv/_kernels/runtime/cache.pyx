@@ -6,6 +6,7 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.string cimport memcmp
 
 from fastconv._core.settings import current
+from fastconv._core.traced import TracedCall
 from fastconv._kernels.runtime.aliasing import unaliased_arguments
 from fastconv._kernels.runtime.frame cimport Frame, Slot, take_frame
 from fastconv._kernels.runtime.platform cimport omp_threads
@@ -75,15 +76,16 @@ cdef class Compiled:
     """A function of arrays, with the programs that have been made for it. The least recently used go first.
 
     ``compile(arguments, out, options, leaves, registers)`` makes a `Program` for a call that none of them fits.
+    A call with a `Traced` argument is not run: `build` adds its nodes to the network that is being traced.
     """
 
-    cdef object compile
+    cdef object compile, build
     cdef dict keys
     cdef Key last
     cdef readonly Py_ssize_t count, limit
 
-    def __init__(self, compile, Py_ssize_t limit):
-        self.compile, self.limit, self.keys = compile, limit, {}
+    def __init__(self, compile, Py_ssize_t limit, build=None):
+        self.compile, self.build, self.limit, self.keys = compile, build, limit, {}
 
     def run(self, tuple arguments, out, dict options):
         """`arguments` is a tree as frame.pyx describes it, and `out` an array or None.
@@ -93,6 +95,7 @@ cdef class Compiled:
         cdef Frame frame = take_frame()
         cdef Program program
         cdef Sized sized
+        copies = traced = None
         try:
             sized = self.find(frame, arguments, out, options)
             program = frame.program
@@ -102,8 +105,12 @@ cdef class Compiled:
             if copies is None:
                 program.run(sized, frame)
                 return out
+        except TracedCall as call:
+            traced = call.args[0]
         finally:
             frame.release()
+        if traced is not None:
+            return traced.record_call(self.build, arguments, out, options)
         return self.run(copies, out, options)
 
     def prepare(self, tuple arguments, out, dict options):

@@ -12,6 +12,7 @@ import numpy as np
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from cpython.tuple cimport PyTuple_GetItem, PyTuple_Size
 
+from fastconv._core.traced import Traced, TracedCall
 from fastconv._kernels.runtime.arrays cimport address_of, aligned_bytes, kind_of
 from fastconv._kernels.runtime.ndarray cimport ArrayFields, fields_of, is_writeable
 from fastconv._kernels.runtime.tensor cimport FLOAT32, FLOAT64, UNALIGNED
@@ -167,6 +168,8 @@ cdef class Frame:
             for i in range(fields.ndim):
                 sizes[i], sizes[fields.ndim + i] = fields.shape[i], fields.strides[i]
             slot.data, slot.writeable, dtype = fields.data, is_writeable(fields), <object>fields.dtype
+        elif isinstance(array, Traced):
+            raise TracedCall(array)
         else:
             slot, sizes = add_slot(self, array, array.ndim), add_registers(self, 2 * array.ndim)
             for i, size in enumerate(array.shape + array.strides):

@@ -1,5 +1,6 @@
 from fastconv._kernels.runtime.frame cimport Frame
 from fastconv._kernels.runtime.kernel cimport Image
+from fastconv._kernels.runtime.team cimport Execution
 
 cdef struct Formula:
     # What one register holds, and the range within which the program fits.
@@ -27,10 +28,15 @@ cdef class Program:
     cdef list arrays, hosts
     cdef bytes overlaps
     cdef object launch
+    # Unless None: makes what a call returns of the list of results.
+    cdef public object assemble
+    # Unless None: the steps run one by one, and it is given their seconds and the bytes of working memory.
+    cdef public object observer
     cdef Sized last
     cdef Py_ssize_t last_used
 
     cdef Sized fit(self, Frame frame)
     cdef Sized resized(self, Frame frame)
     cdef bint may_overlap(self, Frame frame) noexcept
+    cdef int run_observed(self, const Execution* execution, Sized sized, Frame frame) except -1
     cdef object run(self, Sized sized, Frame frame)

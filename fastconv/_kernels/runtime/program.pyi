@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
@@ -15,6 +16,8 @@ class Source(IntEnum):
     ARENA = -2
 
 class Program:
+    assemble: Callable[[list[Array]], object] | None
+    observer: Callable[[list[float], int], None] | None
     def __init__(self, listing: object) -> None: ...
     def __call__(self, *inputs: object) -> Any: ...
 

@@ -1,6 +1,7 @@
 """A list of steps that serves a range of shapes. For a new shape it only evaluates the formulas of `_core.sizes`."""
 
 import operator
+from time import perf_counter
 
 import numpy as np
 
@@ -281,6 +282,21 @@ cdef class Program:
                 return True
         return False
 
+    cdef int run_observed(self, const Execution* execution, Sized sized, Frame frame) except -1:
+        cdef Py_ssize_t i
+        seconds = []
+        for i in range(self.step_count):
+            start = perf_counter()
+            if execution.steps[i].run != NULL:
+                run_steps(execution, i, i + 1)
+            else:
+                run_on_host(execution, i, self.hosts[i], sized.layouts, (frame.memory, *frame.leaves, self))
+                if sized.is_checked:
+                    poison_dead(execution, i)
+            seconds.append(perf_counter() - start)
+        self.observer(seconds, execution.memory - execution.arena + sized.team_bytes)
+        return 0
+
     cdef object run(self, Sized sized, Frame frame):
         """The one new result, or else a tuple of them all."""
         global backwards
@@ -322,7 +338,9 @@ cdef class Program:
         execution.threads = self.threads
         execution.backwards = backwards = not backwards
         cdef Py_ssize_t first = 0
-        for i in range(self.step_count + 1):
+        if self.observer is not None:
+            self.run_observed(&execution, sized, frame)
+        for i in range(self.step_count + 1 if self.observer is None else 0):
             if i == self.step_count or execution.steps[i].run == NULL:
                 if first < i:
                     run_steps(&execution, first, i)
@@ -331,6 +349,8 @@ cdef class Program:
                     if sized.is_checked:
                         poison_dead(&execution, i)
                 first = i + 1
+        if self.assemble is not None:
+            return self.assemble(frame.leaves[inputs:])
         if self.result_count == 1:
             return frame.leaves[inputs]
         return tuple(frame.leaves[inputs:])

@@ -72,12 +72,16 @@ class Resizer(Mover):
 
         def on_axes(value: Value) -> Value:
             shape = [value.shape[dimensions[i]] if i in dimensions else 1 for i in range(AXES)]
-            return value.view(shape, [value.spec.strides[dimensions[i]] if i in dimensions else 0 for i in range(AXES)])
+            return value.view(
+                shape, [value.spec.strides[dimensions[i]] if i in dimensions else 0 for i in range(AXES)]
+            )
 
         operands = _mapped(operands, on_axes)._replace(own=[None] * (3 - len(lines)) + list(operands.own))
         extent, is_planar = cast(Value, operands.y).shape, moving[-1] in resized
         order = range(AXES) if is_planar else [BATCH, DEPTH, HEIGHT, WIDTH, CHANNEL]
-        box, workers, scratch, *_ = self.schedule(MoveProblem("resize", prod(y.shape), dtype), (), program.machine)
+        box, workers, scratch, *_ = self.schedule(
+            MoveProblem("resize", prod(y.shape), dtype), (), program.machine
+        )
         shares_taps = CHANNEL if is_planar and len(lines) == 1 else None
         parts = dict(zip(order, parts_of([extent[i] for i in order], box, shares_taps), strict=True))
         kernel = program.module("nn/resize", dtype).resize(lines[0].rounding is None, not is_planar)

@@ -1,0 +1,108 @@
+"""`Network`: a whole model as one program."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any
+
+from fastconv._api.explain import Whole
+from fastconv._api.stored import PICKLE_FORMAT, check_pickle_format, own_attributes, restore_attributes
+from fastconv._api.tracing.function import TracedFunction
+from fastconv._core import checks
+from fastconv._planner.report import NetworkPlan, plan_of_call
+
+
+class Network(Whole):
+    """A function of arrays, compiled into one program whose steps are fused and share their threads.
+
+    The function is called with tracers in place of its arrays, at the first call and again for each new
+    class of sizes. It may use fastconv's functions and layers, and NumPy's operators, ufuncs, indexing,
+    reductions and functions that arrange elements. What cannot be recorded raises `TypeError`, and so does
+    a branch on an array's values. A network can be a decorator, and can be shared between threads.
+
+    Parameters
+    ----------
+    function : callable
+        Its arguments and results are arrays, or tuples, lists and dicts of them. Python numbers and
+        strings may be among them, and each new value is traced anew. Arrays that it closes over are
+        constants, copied when they are first traced.
+    workers : int, optional
+        The threads of the calls that name none themselves. As for `conv`.
+
+    Notes
+    -----
+    The results have the shapes and types that the function gives, and its values but for rounding. They
+    are new arrays in C order. A network pickles as its function or its ONNX model, and its options.
+
+    Examples
+    --------
+    >>> import numpy as np, fastconv as fc
+    >>> layer = fc.Conv(np.ones((8, 8, 3, 3), "f"), padding=1)
+    >>> @fc.Network
+    ... def block(x):
+    ...     return np.maximum(layer(x) + x, 0).mean(axis=(2, 3))
+    >>> block(np.ones((2, 8, 16, 16), "f")).shape
+    (2, 8)
+    >>> [step.fused for step in fc.explain(block, np.ones((2, 8, 16, 16), "f")).steps]
+    [('add', 'maximum'), ()]
+    """
+
+    __module__ = "fastconv"  # pickles name the public class
+    __slots__ = ("_run", "_source", "_workers")
+
+    def __init__(self, function: Callable[..., Any], *, workers: int | None = None) -> None:
+        if not callable(function):
+            raise TypeError(
+                f"function must be callable, got {checks.shown(function)}; for a model's file, use Network.from_onnx"
+            )
+        self._source: Any = function
+        self._workers = checks.worker_count(workers)
+        self._run: Callable[..., Any] = TracedFunction(function, self._workers).run
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        """Run it on inputs of any batch and size.
+
+        Returns
+        -------
+        ndarray, or what else the function returns
+            An ONNX model with several outputs gives a tuple. No later call changes them.
+        """
+        return self._run(args, keywords)
+
+    def profile(self, /, *args: Any, **keywords: Any) -> NetworkPlan:
+        """`explain` for these inputs, with each step's least time in about half a second of calls.
+
+        Returns
+        -------
+        NetworkPlan
+            It prints as a table. The steps are started one by one, which adds about a microsecond to each.
+        """
+        return plan_of_call(partial(self._run, args, keywords), True)
+
+    def _explain(self, /, *args: Any, **keywords: Any) -> NetworkPlan:
+        return plan_of_call(partial(self._run, args, keywords), False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        source = {"onnx" if isinstance(self._source, bytes) else "function": self._source}
+        options = {"workers": self._workers}
+        return {"format": PICKLE_FORMAT, **source, "options": options, **own_attributes(self, Network)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_pickle_format("Network", state.get("format"))
+        Network.__init__(self, state["function"], **state["options"])
+        restore_attributes(self, state)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """As a decorator it has taken its function's name, so pickle can find it there, but not the function."""
+        module, name = (getattr(self._source, own, "") for own in ("__module__", "__qualname__"))
+        if name and getattr(sys.modules.get(module), name, None) is self:
+            return resolve_name, (f"{module}:{name}",)
+        return super().__reduce_ex__(max(protocol, 2))
+
+    def __repr__(self) -> str:
+        is_model = isinstance(self._source, bytes)
+        name = (
+            "<ONNX model>" if is_model else getattr(self._source, "__qualname__", None) or repr(self._source)
+        )
+        return f"Network({name}{'' if self._workers is None else f', workers={self._workers}'})"

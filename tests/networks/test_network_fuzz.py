@@ -1,0 +1,32 @@
+"""Random functions at changing sizes, against what they give eagerly."""
+
+import numpy as np
+import pytest
+
+import fastconv as fc
+from support.graphs import shuffled
+from support.networks import RandomFunction, assert_like
+
+
+def check(seed):
+    rng = np.random.default_rng([seed, 1])
+    dtype, channels = (np.float32, np.float64)[seed % 2], rng.choice([1, 3, 8, 17])
+    function = RandomFunction(seed, dtype, channels)
+    net, height, width, runs = fc.Network(function), *rng.choice([1, 2, 4, 9, 17, 33], 2), []
+    for _ in range(4):
+        x = rng.standard_normal((rng.choice([1, 2, 2]), channels, *rng.integers(3, size=2) + [height, width]))
+        x = shuffled(rng, x.astype(dtype)) if rng.random() < 0.2 else x.astype(dtype)
+        runs.append((x, x.copy(), net(x)))
+    for x, before, results in runs:
+        np.testing.assert_array_equal(x, before)
+        with np.errstate(over="ignore"):
+            assert_like(results, function(x), 1e-3 if dtype == np.float32 else 1e-10)
+        assert not any(np.shares_memory(a, b) for i, a in enumerate(results) for b in [x, *results[:i]])
+    for first, again in zip(runs[-1][2], fc.Network(function, workers=1)(runs[-1][0]), strict=True):
+        assert first.tobytes() == again.tobytes()
+
+
+@pytest.mark.parametrize("seeds", range(8))
+def test_random_functions_give_their_eager_results_whatever_ran_before(seeds):
+    for seed in range(seeds * 15, seeds * 15 + 15):
+        check(seed)
