@@ -13,6 +13,16 @@ from fastconv._core import checks
 from fastconv._planner.report import NetworkPlan, plan_of_call
 
 
+def _run_model(model: Any, names: list[str], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    if len(args) > len(names):
+        raise TypeError(f"the model takes the inputs {names}, but got {len(args)} by position")
+    feeds = dict(zip(names, args, strict=False))
+    if keywords and (twice := sorted(feeds.keys() & keywords.keys())):
+        raise TypeError(f"the inputs {twice} were given both by position and by name")
+    outputs = model(feeds | keywords)
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
 class Network(Whole):
     """A function of arrays, compiled into one program whose steps are fused and share their threads.
 
@@ -60,6 +70,37 @@ class Network(Whole):
         self._workers = checks.worker_count(workers)
         self._run: Callable[..., Any] = TracedFunction(function, self._workers).run
 
+    @classmethod
+    def from_onnx(cls, model: Any, *, workers: int | None = None) -> "Network":
+        """Load an ONNX model. It needs the extra ``fastconv[onnx]``.
+
+        Parameters
+        ----------
+        model : path, bytes or onnx.ModelProto
+            What is not a model, or has operators that cannot be run, raises `ValueError`.
+        workers : int, optional
+            As for `conv`.
+
+        Returns
+        -------
+        Network
+            It takes the model's inputs by position or by name, and overridable initializers by name.
+        """
+        network = cls.__new__(cls)
+        network._load(model, workers)
+        return network
+
+    def _load(self, model: Any, workers: int | None) -> None:
+        from fastconv.interop.onnx import load  # it needs an extra
+
+        self._workers = checks.worker_count(workers)
+        self._source = loaded = load(model, self._workers)
+        self._run = partial(_run_model, loaded, [info.name for info in loaded.inputs])
+
+    @property
+    def _is_model(self) -> bool:
+        return isinstance(self._run, partial)
+
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         """Run it on inputs of any batch and size.
 
@@ -84,13 +125,16 @@ class Network(Whole):
         return plan_of_call(partial(self._run, args, keywords), False)
 
     def __getstate__(self) -> dict[str, Any]:
-        source = {"onnx" if isinstance(self._source, bytes) else "function": self._source}
+        source = {"onnx": self._source.to_bytes()} if self._is_model else {"function": self._source}
         options = {"workers": self._workers}
         return {"format": PICKLE_FORMAT, **source, "options": options, **own_attributes(self, Network)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_pickle_format("Network", state.get("format"))
-        Network.__init__(self, state["function"], **state["options"])
+        if "onnx" in state:
+            self._load(state["onnx"], **state["options"])
+        else:
+            Network.__init__(self, state["function"], **state["options"])
         restore_attributes(self, state)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -101,8 +145,6 @@ class Network(Whole):
         return super().__reduce_ex__(max(protocol, 2))
 
     def __repr__(self) -> str:
-        is_model = isinstance(self._source, bytes)
-        name = (
-            "<ONNX model>" if is_model else getattr(self._source, "__qualname__", None) or repr(self._source)
-        )
+        source = self._source
+        name = f"<ONNX: {source.name}>" if self._is_model else getattr(source, "__qualname__", repr(source))
         return f"Network({name}{'' if self._workers is None else f', workers={self._workers}'})"

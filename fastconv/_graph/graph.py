@@ -74,6 +74,7 @@ class Graph:
         self.results: tuple[Value, ...] = ()
         #: Whether layouts may be chosen for the nodes that follow, and not for the caller.
         self.is_network = False
+        self.workers: object = None  #: of the nodes that passes add
         #: Makes what a call returns of the results' arrays. By default that is the one, or a tuple.
         self.assemble: Callable[[list[Array]], object] | None = None
 

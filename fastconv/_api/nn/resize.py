@@ -72,7 +72,7 @@ def _build(
                 Line(dimension, outputs, None if scale is None else wanted, None if is_linear else "floor")
             )
     coordinates = "align_corners" if align_corners else "half_pixel" if is_linear else "torch_nearest"
-    result = result_type(dtype, graph.out and graph.out.dtype, x.dtype)
+    result = result_type(dtype, None if graph.out is None else graph.out.dtype, x.dtype)
     op = Resize(
         tuple(lines), coordinates, not is_linear, result, axes.channel_dimension, channels_last, workers
     )
@@ -128,7 +128,8 @@ def resize(
     Returns
     -------
     ndarray
-        In the memory order of `x`. Its type is `dtype`, else that of `out`, else of `x`, or float64 for integers.
+        In the memory order of `x`. Its type is `dtype`, else that of `out`, else that of `x`, or float64
+        for integers.
 
     Notes
     -----
@@ -142,8 +143,9 @@ def resize(
     >>> fc.resize([[[0.0, 4]]], 4, mode="linear")
     array([[[0., 1., 3., 4.]]])
     """
-    is_shared = not is_sequence(scale if size is None else size)
-    sizes = None if size is None else Shape(map(_checked_size, [size] if is_shared else size))  # type: ignore[arg-type]
+    given: Any = scale if size is None else size
+    is_shared = not is_sequence(given)
+    sizes = None if size is None else Shape(map(_checked_size, [given] if is_shared else given))
     options = {
         "is_shared": is_shared,
         "scale": scale,

@@ -27,7 +27,7 @@ _TASK_TAPS = 4096
 
 
 class Resizer(Mover):
-    """Its lanes run along the result's fastest dimension: as the width if that is resized, and else as channels."""
+    """Its lanes run along the result's fastest dimension: the width if that is resized, else channels."""
 
     name = "resize"
 
@@ -56,7 +56,7 @@ class Resizer(Mover):
     def _blend(
         self, program: Builder, operands: Operands, lines: list[Line], moving: list[int], dtype: str
     ) -> None:
-        """`moving` has the dimensions that count, from the slowest. Those beyond five take a step for each index."""
+        """`moving` has the dimensions that count, slowest first. A sixth takes a step for each index."""
         y, resized = cast(Value, operands.y), [line.dimension for line in lines]
         others = [i for i in moving if i not in resized]
         if len(moving) > AXES:
