@@ -1,0 +1,42 @@
+"""Runs ONNX models. `InferenceSession` stands in for ONNX Runtime's, and ``OPS`` speeds up ONNX's own evaluator."""
+
+from typing import Any
+
+from fastconv.interop._hosts import needs_extra
+
+with needs_extra("onnx"):
+    import onnx  # noqa: F401
+
+from fastconv.interop.onnx._model import Model, load
+from fastconv.interop.onnx._session import (
+    ExecutionMode,
+    GraphOptimizationLevel,
+    InferenceSession,
+    ModelMetadata,
+    NodeArg,
+    SessionOptions,
+    get_available_providers,
+    get_device,
+)
+
+__all__ = [
+    "OPS",
+    "ExecutionMode",
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "Model",
+    "ModelMetadata",
+    "NodeArg",
+    "SessionOptions",
+    "get_available_providers",
+    "get_device",
+    "load",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "OPS":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from fastconv.interop.onnx._evaluator import OPS  # a session need not wait for ONNX's evaluator
+
+    return OPS

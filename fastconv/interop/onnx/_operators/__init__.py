@@ -1,0 +1,20 @@
+"""Translators from ONNX's operators to a graph's nodes. Importing a module enters its own in the table."""
+
+from fastconv.interop.onnx._operators import (  # noqa: F401
+    arithmetic,
+    control,
+    indexing,
+    norms,
+    products,
+    quantized,
+    random,
+    recurrent,
+    reductions,
+    reference,
+    resize,
+    shapes,
+    windows,
+)
+from fastconv.interop.onnx._operators.table import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, translate, why_not
+
+__all__ = ["NEWEST_OPSET", "OLDEST_OPSET", "OPERATORS", "translate", "why_not"]

@@ -1,0 +1,118 @@
+"""Convolutions and pools."""
+
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from fastconv._core.dtypes import Array
+from fastconv._graph.ops import shape
+from fastconv._graph.ops.conv import Conv, convolve
+from fastconv._graph.ops.geometry import Options
+from fastconv._graph.ops.pool import Pool, pool
+from fastconv.interop.onnx._operators.arithmetic import binary, unary
+from fastconv.interop.onnx._operators.attributes import WindowAttributes
+from fastconv.interop.onnx._operators.reference import on_reference
+from fastconv.interop.onnx._operators.table import operator
+from fastconv.interop.onnx._tensors import INT64, Context, Tensor, same_type
+
+#: Of the kernels.
+MOST_SPATIAL_AXES = 3
+
+
+def _convolved(c: Context, x: Tensor, w: Tensor, bias: Tensor, **options: Any) -> Tensor:
+    dtype, weights = same_type(x, w, bias), c.value(w)
+    op = Conv(Options.of(weights.shape, **options), dtype, "auto", c.workers, weights.is_constant)
+    return convolve(c.graph, op, c.value(x), weights, c.optional(bias), ())
+
+
+@operator("Conv", folds=False)
+def conv(c: Context, x: Tensor, w: Tensor, bias: Tensor = None, **attributes: Any) -> Tensor:
+    window = WindowAttributes(x.shape, w.shape, attributes)
+    if len(window.sizes) <= MOST_SPATIAL_AXES:
+        return _convolved(c, x, w, bias, **window.forward())
+    c.between_programs()
+    return on_reference(c.node)(x, w, bias)
+
+
+@operator("ConvTranspose", folds=False)
+def conv_transpose(c: Context, x: Tensor, w: Tensor, bias: Tensor = None, **attributes: Any) -> Tensor:
+    options, beyond = WindowAttributes(x.shape, w.shape, attributes).transposed()
+    if not any(beyond):
+        return _convolved(c, x, w, bias, transposed=True, **options)
+    y = _convolved(c, x, w, None, transposed=True, **options)
+    y = shape.pad(c.graph, y, [(0, 0), (0, 0), *((0, count) for count in beyond)], workers=c.workers)
+    return y if bias is None else binary(c, "add", y, c.reshaped(bias, (-1, *[1] * len(beyond))))
+
+
+def _refuses_rank(version: int, attributes: dict[str, Any]) -> str | None:
+    rank = len(attributes["kernel_shape"])
+    return f"over {rank} axes" if rank > MOST_SPATIAL_AXES else None
+
+
+def _pooled(c: Context, kind: str, x: Tensor, window: WindowAttributes, attributes: dict[str, Any]) -> Tensor:
+    is_ceiled = bool(attributes.get("ceil_mode")) and not window.auto_pad.startswith("SAME")
+    geometry = tuple(window.kernel), tuple(window.strides), tuple(window.pads()), tuple(window.dilations)
+    counts_pad = bool(attributes.get("count_include_pad"))
+    return pool(c.graph, Pool(kind, *geometry, is_ceiled, counts_pad, dtype=x.dtype, workers=c.workers), c.value(x))
+
+
+@operator("AveragePool", folds=False, refuses=_refuses_rank)
+def average_pool(c: Context, x: Tensor, **attributes: Any) -> Tensor:
+    return _pooled(c, "avg_pool", x, WindowAttributes(x.shape, None, attributes), attributes)
+
+
+@operator("MaxPool", folds=False, refuses=_refuses_rank)
+def max_pool(c: Context, x: Tensor, storage_order: int = 0, **attributes: Any) -> Tensor:
+    window = WindowAttributes(x.shape, None, attributes)
+    y = _pooled(c, "max_pool", x, window, attributes)
+    if c.node.outputs[1:] in ((), (None,)):
+        return y
+    axes = list(zip(window.strides, window.dilations, [before for before, _ in window.pads()], strict=True))
+    kernel = window.kernel
+
+    def winners(a: Array, largest: Array) -> Array:
+        """The first cell of each window that holds its maximum."""
+        sizes, found = a.shape[2:], np.zeros(largest.shape, INT64)
+        outputs = np.indices(largest.shape[2:], sparse=True)
+        for taps in reversed(list(product(*map(range, kernel)))):
+            cells = [at * step + tap * gap - before for at, tap, (step, gap, before) in zip(outputs, taps, axes, strict=True)]
+            inside = [np.clip(at, 0, size - 1) for at, size in zip(cells, sizes, strict=True)]
+            wins = a[(..., *inside)] == largest
+            for at, own in zip(cells, inside, strict=True):
+                wins &= at == own
+            np.copyto(found, np.ravel_multi_index(inside, sizes, order="F" if storage_order else "C"), where=wins)
+        return found + prod(sizes) * np.arange(prod(a.shape[:2])).reshape(*a.shape[:2], *[1] * len(sizes))
+
+    return y, c.host(winners, [x, y], (y.shape, INT64))
+
+
+@operator("LpPool", folds=False, refuses=_refuses_rank)
+def lp_pool(c: Context, x: Tensor, p: int, **attributes: Any) -> Tensor:
+    """The mean of a window that lies wholly within the padding given, times its cells, is its sum."""
+    window = WindowAttributes(x.shape, None, attributes)
+    first = len(c.graph.nodes)
+    outputs = _pooled(c, "avg_pool", x, window, attributes).shape[2:]
+    del c.graph.nodes[first:]
+    axes = zip(window.pads(), window.sizes, outputs, window.strides, window.spans, strict=True)
+    pads = tuple((a, int(max(b, (n - 1) * step + span - a - size))) for (a, b), size, n, step, span in axes)
+    op = Pool("avg_pool", tuple(window.kernel), tuple(window.strides), pads, tuple(window.dilations), workers=c.workers)
+    means = pool(c.graph, op, c.value(binary(c, "power", unary(c, "absolute", x), p)))
+    return binary(c, "power", binary(c, "multiply", means, prod(window.kernel)), 1 / p)
+
+
+@operator("MaxUnpool", steering=slice(2, 3))
+def max_unpool(c: Context, x: Tensor, indices: Tensor, output_shape: Tensor = None, **attributes: Any) -> Tensor:
+    """As in ONNX Runtime and PyTorch, indices count the cells of the output."""
+    window = WindowAttributes(x.shape, None, attributes)
+    axes = zip(window.sizes, window.strides, window.spans, window.pads(), strict=True)
+    sizes = [*x.shape[:2], *((size - 1) * step + span - sum(pads) for size, step, span, pads in axes)]
+    sizes = sizes if output_shape is None else c.sizes(output_shape)
+
+    def spread(a: Array, at: Array, zeros: Array) -> Array:
+        y = zeros.copy()
+        y.reshape(-1)[at] = a
+        return y
+
+    return c.host(spread, [x, indices, c.expanded(np.zeros((), x.dtype), sizes)], (sizes, x.dtype))
