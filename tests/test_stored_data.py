@@ -98,6 +98,12 @@ def layers():
         convolution("ConvTranspose", W, **TRANSPOSE_OPTIONS),
         reference.conv_transpose(X, W, **TRANSPOSE_OPTIONS),
     )
+    dense = {"w": numbers(2, 7), "bias": BIAS, "post": [POST[0], POST[3]]}
+    yield (
+        "Linear",
+        instance("Linear", **dense, options={"dtype": np.dtype("f"), "workers": 1}),
+        reference.linear(X, dense["w"], BIAS, post=[post[0], "gelu"], dtype="f"),
+    )
     twice = reference.conv(reference.conv(X, W, padding="causal"), W, padding="causal")
     yield "Chain", instance("Chain", layers=(CAUSAL, CAUSAL)), twice
     for activation in ("tanh", "relu", "sigmoid"):
@@ -136,7 +142,8 @@ def test_a_state_is_pickled_under_a_public_name(protocol):
     state = load(STREAM_STATE)
     written = Contents(io.BytesIO(pickle.dumps(state, 4))).load()
     assert_equal(written, {"name": "fastconv.Conv.restored_state", "args": STREAM_FIELDS})
-    assert b"_api" not in (data := pickle.dumps(state, protocol))
+    data = pickle.dumps(state, protocol)
+    assert b"_api" not in data
     assert_equal(*(load(CAUSAL).stream(X, each)[0] for each in (pickle.loads(data), state)))
 
 

@@ -61,6 +61,7 @@ class HostNode(NamedTuple):
 
     function: Callable[..., object]
     arguments: tuple[object, ...]
+    writes: tuple[Value, ...] = ()
 
 
 class Graph:
@@ -70,6 +71,9 @@ class Graph:
         self.formulas, self.inputs, self.out = formulas, inputs, out
         self.nodes: list[Node | HostNode] = []
         self.results: tuple[Value, ...] = ()
+        #: Whether layouts may be chosen for the nodes that follow, and not for the caller.
+        self.is_network = False
+        self.workers: object = None  #: of the nodes that passes add
 
     def add(
         self, op: Op, *inputs: Value | None, post: Sequence[Instruction[Value]] = (), out: Value | None = None
@@ -83,7 +87,11 @@ class Graph:
         return node
 
     def add_host(
-        self, function: Callable[..., object], *arguments: object, before: Node | None = None
+        self,
+        function: Callable[..., object],
+        *arguments: object,
+        before: Node | None = None,
+        writes: Sequence[Value] = (),
     ) -> None:
         at = next((i for i, node in enumerate(self.nodes) if node is before), len(self.nodes))
-        self.nodes.insert(at, HostNode(function, arguments))
+        self.nodes.insert(at, HostNode(function, arguments, tuple(writes)))

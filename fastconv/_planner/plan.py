@@ -9,7 +9,8 @@ from fastconv._core.sizes import fixed, peeked
 from fastconv._graph.graph import Node
 from fastconv._planner.select import Candidates, Choice, debug, is_logging, select_solver
 from fastconv._planner.target import Target, target_of, thread_count
-from fastconv._planner.tuning.records import RECORDS, Record
+from fastconv._planner.tuning.records import RECORDS
+from fastconv._planner.tuning.schema import Record
 from fastconv._solvers.builder import Builder
 
 _REPLAYED_KINDS = ("forward", "transposed", "weights", "rnn", "rnn_backward")
@@ -102,6 +103,8 @@ def _choose(problem: Problem, target: Target, method: str) -> tuple[Candidates, 
         if choice is not None:
             return candidates, choice
     candidates, choice = _chosen(target.family(problem).nominal(problem), target, method, ())
+    if choice and not choice.solver.serves_class(candidates.problem, choice.config, candidates.machine):
+        candidates, choice = _chosen(fixed(problem), target, method, ())
     assert choice is not None
     return candidates, choice
 

@@ -1,22 +1,30 @@
 # variants: float32 float64
 """Applies post-ops to a block while it is in cache. See epilogue.pxd."""
 
+from libc.string cimport memmove
+
 from fastconv._kernels.primitives.activations cimport Opcode, gradient_of, value_of
+from fastconv._kernels.primitives.arithmetic cimport arithmetic_of
 from fastconv._kernels.primitives.copy cimport channels_last, constant, planar, real_kind
 from fastconv._kernels.primitives.epilogue cimport writes_directly
 from fastconv._kernels.primitives.table cimport Primitives, primitives_from, primitives_in
 from fastconv._kernels.runtime.boxes cimport Call, PostOp, post_op
 from fastconv._kernels.runtime.linking cimport siblings
 from fastconv._kernels.runtime.partition cimport STACK_BOX, box_kernel
-from fastconv._kernels.runtime.tensor cimport AXES, CHANNEL, HEIGHT, WIDTH, Box, Tensor, moved, pixels_in, viewed
+from fastconv._kernels.runtime.tensor cimport (
+    AXES, CHANNEL, HEIGHT, UINT8, UINT16, WIDTH, Box, Tensor, moved, pixels_in, viewed,
+)
 from fastconv._kernels.runtime.walk cimport Walk, next_plane, start_walk
 from fastconv._kernels.simd cimport (
     LANES, REAL_BYTES, load, load_part, load_some, real, splat, store, store_part, store_some, vec,
 )
 
 cdef enum:
-    BUFFER = 2048  # elements of an operand that are converted or transposed at a time
-    ANY = -1
+    TILE_ROWS = 64
+    BUFFER = 4096  # elements of an operand that are converted or transposed at a time
+    ANY = -1       # any activation
+    ANY_ARITHMETIC = -2
+    LONG_ROW = 128  # elements that make the start of a row cheap
 
 cdef struct Plane:
     Py_ssize_t rows, columns, value_step, operand_step
@@ -32,12 +40,12 @@ cdef inline void sweep(int code, bint gradient, const PostOp* op, const Plane* s
     """Whole and partial vectors share one copy of the op, so their bits cannot differ."""
     cdef Plane plane = shared[0]
     cdef double alpha = op.alpha, beta = op.beta
-    cdef bint has_operand = gradient or code == ANY
+    cdef bint has_operand = gradient or code == ANY or code == ANY_ARITHMETIC, is_arithmetic = code == ANY_ARITHMETIC
     cdef Py_ssize_t row, i
     cdef real* values
     cdef const real* operand
     cdef vec value, other = splat(0)
-    if code == ANY:
+    if code == ANY or code == ANY_ARITHMETIC:
         code = op.code
     for row in range(plane.rows):
         values = <real*>(plane.values + row * plane.value_step)
@@ -49,6 +57,8 @@ cdef inline void sweep(int code, bint gradient, const PostOp* op, const Plane* s
                 other = splat(operand[0]) if plane.broadcast else load_some(operand + i, plane.columns - i)
             if gradient:
                 value = gradient_of(code, other, value, alpha, beta)
+            elif is_arithmetic:
+                value = arithmetic_of(code, value, other, alpha)
             else:
                 value = value_of(code, value, other, alpha, beta)
             store_some(values + i, value, plane.columns - i)
@@ -111,6 +121,10 @@ cdef void apply_plane(const PostOp* op, const Plane* plane) noexcept nogil:
         sweep_either(Opcode.MUL, op, plane)
     elif op.code == Opcode.PRELU:
         sweep_either(Opcode.PRELU, op, plane)
+    elif op.code == Opcode.DIV:
+        sweep_either(Opcode.DIV, op, plane)
+    elif op.code > Opcode.QUANTIZE:
+        sweep(ANY_ARITHMETIC, False, op, plane)
     elif op.code == Opcode.CLIP:
         sweep_cheap(Opcode.CLIP, True, op, plane)
     elif op.code == Opcode.LEAKY_RELU:
@@ -137,14 +151,44 @@ cdef void apply_plane(const PostOp* op, const Plane* plane) noexcept nogil:
         sweep(ANY, False, op, plane)
 
 
+cdef void apply_repeated(const PostOp* op, const Plane* rows) noexcept nogil:
+    """Joins short, adjacent rows that share one row of the operand, such as pixels with a value per channel."""
+    cdef real buffer[BUFFER]
+    cdef Plane plane = rows[0]
+    cdef Py_ssize_t i, at, joined = 1
+    cdef vec some
+    while joined * rows.columns % LANES or joined * rows.columns < LONG_ROW:
+        joined *= 2
+    at = 0
+    while at < rows.columns:
+        some = load_some(<const real*>rows.operand + at, rows.columns - at)
+        for i in range(joined):
+            store_some(buffer + i * rows.columns + at, some, rows.columns - at)
+        at += LANES
+    plane.operand, plane.rows, plane.columns = <char*>buffer, rows.rows // joined, joined * rows.columns
+    plane.value_step = plane.columns * REAL_BYTES
+    apply_plane(op, &plane)
+    plane.values += plane.rows * plane.value_step
+    plane.rows, plane.columns = 1, rows.rows % joined * rows.columns
+    apply_plane(op, &plane)
+
+
+cdef inline bint repeats(const Plane* plane) noexcept nogil:
+    if plane.operand_step or plane.broadcast or plane.rows < 64 or plane.value_step != plane.columns * REAL_BYTES:
+        return False
+    return plane.columns <= (BUFFER // 32 if plane.columns % LANES else 2 * LANES)
+
+
 cdef void apply_buffered(const PostOp* op, const Walk* walk, int kind, Py_ssize_t offset) noexcept nogil:
     """Bring the operand to the values' type and order piece by piece."""
     cdef real buffer[BUFFER]
     cdef Py_ssize_t count[AXES]
-    cdef Py_ssize_t columns = min(walk.count[0], BUFFER // min(walk.count[1], 16)), rows = BUFFER // columns
+    cdef Py_ssize_t columns = min(walk.count[0], BUFFER // min(walk.count[1], TILE_ROWS)), rows = BUFFER // columns
     cdef Py_ssize_t i, j
     cdef Tensor source, target
     cdef Plane plane
+    if rows > LANES:  # whole blocks for a transposition
+        rows -= rows % LANES
     for i in range(AXES):
         count[i], source.step[i] = 1, 0
     source.kind, source.step[WIDTH], source.step[HEIGHT] = kind, walk.b_step[0], walk.b_step[1]
@@ -159,6 +203,8 @@ cdef void apply_buffered(const PostOp* op, const Walk* walk, int kind, Py_ssize_
             primitives.copy(&target, &source, count)
             plane.values = walk.a + i * rows * walk.a_step[1] + j * columns * REAL_BYTES
             plane.operand_step = target.step[HEIGHT]
+            if plane.operand_step == plane.value_step:
+                plane.rows, plane.columns = 1, plane.rows * plane.columns
             apply_plane(op, &plane)
 
 
@@ -187,7 +233,10 @@ cdef void apply(const PostOp* op, const Tensor* values, const Tensor* operand, c
             plane.columns, plane.rows = walk.count[0], walk.count[1]
             plane.values, plane.value_step = walk.a, walk.a_step[1]
             plane.operand, plane.operand_step, plane.broadcast = walk.b, walk.b_step[1], walk.b_step[0] == 0
-            apply_plane(op, &plane)
+            if repeats(&plane):
+                apply_repeated(op, &plane)
+            else:
+                apply_plane(op, &plane)
         else:
             apply_buffered(op, &walk, operand.kind, offset)
         more = next_plane(&walk)
@@ -213,10 +262,27 @@ cdef void apply_epilogue(const Call* call, const Box* box, const Tensor* sums, P
         primitives.copy(&y, sums, box.count)
 
 
+cdef bint copy_dense_rows(const Tensor* target, const Tensor* source, const Py_ssize_t* count) noexcept nogil:
+    """Of one or two bytes to an element. False, with nothing done, if the rows are short or have gaps."""
+    cdef Walk walk
+    cdef Py_ssize_t row, size = 1 if target.kind == UINT8 else 2
+    cdef bint more = start_walk(&walk, target, source, count, size)
+    if not more or walk.a_step[0] != size or walk.b_step[0] != size or walk.count[0] < 8:
+        return False
+    while more:
+        for row in range(walk.count[1]):
+            memmove(walk.a + row * walk.a_step[1], walk.b + row * walk.b_step[1], walk.count[0] * size)
+        more = next_plane(&walk)
+    return True
+
+
 cdef void elementwise_block(const Call* call, const Box* box, char* scratch) noexcept nogil:
     cdef real small[STACK_BOX]
     cdef Tensor source = moved(&call.x, box.start), sums = moved(&call.y, box.start)
     cdef int axis
+    if not call.post.count and source.kind == sums.kind and sums.kind in (UINT8, UINT16):
+        if copy_dense_rows(&sums, &source, box.count):
+            return
     if sums.kind != real_kind() or (call.post.count and not writes_directly(call, WIDTH, box.count[WIDTH])):
         if pixels_in(box) * box.count[CHANNEL] <= STACK_BOX:
             scratch = <char*>small
