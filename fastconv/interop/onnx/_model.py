@@ -13,7 +13,7 @@ from fastconv._core.sizes import peeked
 from fastconv.interop.onnx._files import PLAIN, Weights, name_of, parse, restored
 from fastconv.interop.onnx._nodes import Declared
 from fastconv.interop.onnx._reader import Reader, declared
-from fastconv.interop.onnx._segments import Plan, Run
+from fastconv.interop.onnx._segments import Plan
 from fastconv.interop.onnx._tensors import Tensor
 
 #: From this version of the file format on, an initializer that is also an input is only that input's default.
@@ -101,8 +101,8 @@ class Model:
         plan = Plan(self._body, fed, constants, self.workers, lambda i, tensor: _check_tensor(infos[i], tensor))
         return self._plans.setdefault(names, plan)
 
-    def __call__(self, feeds: Mapping[str, Any], run: Run | None = None) -> list[Any]:
-        """All outputs, in order. ``run(function, arguments)`` stands in for each call of a compiled function."""
+    def __call__(self, feeds: Mapping[str, Any]) -> list[Any]:
+        """All outputs, in order."""
         plan = self._plan
         if feeds.keys() != self._required:
             absent = {info.name: None for info in self.inputs if info.type.startswith("optional")}
@@ -113,7 +113,7 @@ class Model:
             tensor = self._tensors[name]
             is_plain = type(given) is np.ndarray and given.dtype in PLAIN and tensor not in self._containers
             arrays[tensor] = given if is_plain else _converted(self._infos[tensor], given)
-        return plan.run(plan.body, arrays, run)
+        return plan.run(plan.body, arrays)
 
     def to_bytes(self) -> bytes:
         """The model as one file, with any external data in it."""

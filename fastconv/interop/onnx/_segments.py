@@ -13,10 +13,8 @@ import numpy as np
 
 from fastconv._core.dtypes import BYTE, Array, DType
 from fastconv._graph.graph import Graph
-from fastconv._graph.ops import shape
 from fastconv._graph.passes import optimize
 from fastconv._graph.values import Memory, TensorSpec, Value
-from fastconv._kernels.runtime.cache import Compiled
 from fastconv._kernels.runtime.frame import Shape
 from fastconv._planner.cache import compiled
 from fastconv.interop.onnx._files import PLAIN
@@ -46,8 +44,6 @@ _BY_NAME = {dtype.name: dtype for dtype in PLAIN}
 #: Stands for what no program can hold: a sequence, an empty optional, or an array of another type.
 _OPAQUE = "opaque"
 
-#: ``run(function, arguments)`` makes the call of a segment's programs.
-Run = Callable[[Compiled, tuple[Any, ...]], Any]
 
 
 class Exit(NamedTuple):
@@ -110,25 +106,25 @@ class Plan:
         key = tuple(nodes), frozenset(known)
         return self._segments.get(key) or self._segments.setdefault(key, Segment(self, *key))
 
-    def run(self, body: Body, arrays: dict[int, Tensor], run: Run | None = None) -> list[Tensor]:
+    def run(self, body: Body, arrays: dict[int, Tensor]) -> list[Tensor]:
         """`arrays` has the body's inputs and captures, and is used up."""
         segment: Segment | None = self._firsts.get(body)
         if segment is None:
             inputs = set(body.inputs) if body is self.body else ()
             segment = self._firsts.setdefault(body, Segment(self, tuple(body.nodes), frozenset(), inputs))
         while True:
-            exit = segment.run(arrays, run)
+            exit = segment.run(arrays)
             for node in exit.between:
-                self._run_node(node, arrays, run)
+                self._run_node(node, arrays)
             if (segment := exit.following) is None:
                 return [arrays[tensor] for tensor in body.outputs]
             for tensor in arrays.keys() - {*segment.inputs, *body.outputs}:
                 del arrays[tensor]
 
-    def _run_node(self, node: Node, arrays: dict[int, Tensor], run: Run | None) -> None:
+    def _run_node(self, node: Node, arrays: dict[int, Tensor]) -> None:
         def run_body(body: Body, inputs: Sequence[Tensor]) -> list[Tensor]:
             captures = {tensor: arrays[tensor] for tensor in body.captures if tensor in arrays}
-            return self.run(body, captures | dict(zip(body.inputs, inputs, strict=True)), run)
+            return self.run(body, captures | dict(zip(body.inputs, inputs, strict=True)))
 
         inputs = [i if i is None else arrays[i] if i in arrays else self.constants[i] for i in node.inputs]
         results = evaluate(node, inputs, self.workers, run_body)
@@ -149,7 +145,7 @@ class Segment:
         self._exits: dict[int, Exit] = {}
         self._compiled = compiled(self._build)
 
-    def run(self, arrays: dict[int, Tensor], run: Run | None) -> Exit:
+    def run(self, arrays: dict[int, Tensor]) -> Exit:
         """It adds its results to `arrays`."""
         described = []
         for tensor in self.inputs:
@@ -159,8 +155,7 @@ class Segment:
             elif not array.ndim or tensor in self._steering:
                 array = self._by_value(tensor, array)
             described.append(array)
-        arguments = tuple(described)
-        results = self._compiled.run(arguments, None, {}) if run is None else run(self._compiled, arguments)
+        results = self._compiled.run(tuple(described), None, {})
         if type(results) is not tuple:
             results = (results,)
         exit = self._exits[results[-1].strides[0]]
@@ -198,7 +193,7 @@ class Segment:
             if own.dtype in _INTEGERS and whole_numbers(own) is not None:
                 integers[tensor] = own
             else:
-                arrays[tensor] = _as_result(context, context.value(own), arrays.values())
+                arrays[tensor] = context.value(own)
         graph.results = tuple(arrays.values())
         optimize(graph)
         known |= self._known | integers.keys()
@@ -209,15 +204,6 @@ class Segment:
         self._exits[number] = exit
         items = [item for own in integers.values() for item in whole_numbers(own).flat]  # type: ignore[union-attr]
         return [*graph.results, *_carriers(items), *_carriers([number])]
-
-
-def _as_result(context: Context, value: Value, others: Iterable[Value]) -> Value:
-    """In C order, and in a memory of its own."""
-    memory, spec = value.memory, value.spec
-    is_new = memory.slot is None and not value.is_constant and all(memory is not each.memory for each in others)
-    if is_new and value.offset == 0 and spec.is_c_contiguous and memory.size == prod(spec.shape) * spec.dtype.itemsize:
-        return value.view(spec.shape, TensorSpec.dense(spec.shape, spec.dtype).strides)
-    return shape.copy(context.graph, value, range(spec.ndim), workers=context.workers)
 
 
 def _translated(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._api.nn import matmul
+from fastconv._api.nn.linear import matmul
 from fastconv._core.dtypes import FLOAT32, Array
 from fastconv._core.rnn import weight_key
 from fastconv._graph.ops import shape
