@@ -128,7 +128,5 @@ def resize(
             if nearest == "simple":
                 rounding = "ceil" if (outputs < size if scale is None else scale < 1) else "floor"
             lines.append(Line(i, outputs, scale, rounding if mode == "nearest" else None))
-    if all(line.outputs == x.shape[line.dimension] for line in lines):
-        lines = []
     op = Resize(tuple(lines), coordinates, True, x.dtype, int(ndim > 1), True, workers)
     return add_resize(graph, op, x, post, out) if lines or post or out else x

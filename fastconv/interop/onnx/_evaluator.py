@@ -16,7 +16,13 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx.reference.op_run import OpRun
-from onnx.reference.ops import op_batch_normalization, op_conv, op_conv_integer, op_conv_transpose, op_qlinear_conv
+from onnx.reference.ops import (
+    op_batch_normalization,
+    op_conv,
+    op_conv_integer,
+    op_conv_transpose,
+    op_qlinear_conv,
+)
 
 import fastconv as fc
 from fastconv._core.dtypes import Array
@@ -32,7 +38,9 @@ class Conv(op_conv.Conv):
     def _run(self, x: Array, w: Array, bias: Array | None = None, **attributes: Any) -> Any:
         if w.ndim > _MOST_AXES:
             return super()._run(x, w, bias, **attributes)
-        return (fc.conv(x, w, bias, dtype=x.dtype, **WindowAttributes(x.shape, w.shape, attributes).forward()),)
+        return (
+            fc.conv(x, w, bias, dtype=x.dtype, **WindowAttributes(x.shape, w.shape, attributes).forward()),
+        )
 
 
 class ConvTranspose(op_conv_transpose.ConvTranspose):
@@ -128,6 +136,8 @@ def _translated(*names: str) -> list[type[OpRun]]:
 #: The operators, each under its class's name.
 OPS: list[type[OpRun]] = [
     *(Conv, ConvTranspose, ConvInteger, QLinearConv, *_translated("RNN", "GRU", "LSTM"), BatchNormalization),
-    *_translated("MaxPool", "AveragePool", "LpPool", "GlobalAveragePool", "GlobalMaxPool", "Resize", "Upsample"),
+    *_translated(
+        "MaxPool", "AveragePool", "LpPool", "GlobalAveragePool", "GlobalMaxPool", "Resize", "Upsample"
+    ),
     *_translated("Softmax", "LogSoftmax", "Hardmax", "LRN", "Erf", "Gelu"),
 ]

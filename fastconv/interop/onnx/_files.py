@@ -20,7 +20,9 @@ _MOST_KEPT_BYTES = 256
 _TAKEN = "fastconv.taken"
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 
-DTYPES: dict[int, DType] = {code: helper.tensor_dtype_to_np_dtype(code) for code in helper.get_all_tensor_dtypes()}
+DTYPES: dict[int, DType] = {
+    code: helper.tensor_dtype_to_np_dtype(code) for code in helper.get_all_tensor_dtypes()
+}
 #: The types that programs hold. Strings, 8-bit floats, 4-bit integers and the like stay with NumPy.
 PLAIN = frozenset(dtype for dtype in DTYPES.values() if dtype.name in TYPE_NAMES)
 
@@ -96,7 +98,9 @@ class Weights:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
         if self.folder is None:
-            raise ValueError(f"its data is in the file {location!r}; pass the model's path, so that it is found")
+            raise ValueError(
+                f"its data is in the file {location!r}; pass the model's path, so that it is found"
+            )
         path = (self.folder / location).resolve()
         if os.path.isabs(location) or not path.is_relative_to(self.folder):
             raise ValueError(f"its external data {location!r} lies outside the model's folder")
@@ -142,6 +146,8 @@ def restored(skeleton: bytes, taken: list[Array]) -> bytes:
                 if field.message_type is not None:
                     messages += [value] if isinstance(value, Message) else value
         elif message.external_data and message.external_data[0].key == _TAKEN:
-            message.CopyFrom(numpy_helper.from_array(taken[int(message.external_data[0].value)], message.name))
+            message.CopyFrom(
+                numpy_helper.from_array(taken[int(message.external_data[0].value)], message.name)
+            )
     data: bytes = proto.SerializeToString()
     return data

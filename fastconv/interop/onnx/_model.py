@@ -98,7 +98,9 @@ class Model:
             raise ValueError(f"the model needs the inputs {missing} too")
         fed, infos = {self._tensors[name] for name in names}, self._infos
         constants = {tensor: array for tensor, array in self._constants.items() if tensor not in fed}
-        plan = Plan(self._body, fed, constants, self.workers, lambda i, tensor: _check_tensor(infos[i], tensor))
+        plan = Plan(
+            self._body, fed, constants, self.workers, lambda i, tensor: _check_tensor(infos[i], tensor)
+        )
         return self._plans.setdefault(names, plan)
 
     def __call__(self, feeds: Mapping[str, Any]) -> list[Any]:

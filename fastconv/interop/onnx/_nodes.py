@@ -52,7 +52,11 @@ class Body:
     """The main graph, a branch or a loop's body. Its nodes are in order, and a `handover` makes each output."""
 
     def __init__(
-        self, inputs: Sequence[int], nodes: Sequence[Node], outputs: Sequence[int], declared: Sequence[Declared]
+        self,
+        inputs: Sequence[int],
+        nodes: Sequence[Node],
+        outputs: Sequence[int],
+        declared: Sequence[Declared],
     ) -> None:
         self.inputs, self.nodes, self.outputs, self.declared = inputs, nodes, outputs, declared
         own = {*inputs, *(tensor for node in nodes for tensor in node.outputs)}
@@ -69,7 +73,9 @@ def in_order(nodes: list[Node]) -> list[Node]:
     stack = list(reversed(range(len(nodes))))
     while stack:
         i = stack[-1]
-        needed = [] if i in done else [makers[t] for t in nodes[i].reads if t in makers and makers[t] not in done]
+        needed = (
+            [] if i in done else [makers[t] for t in nodes[i].reads if t in makers and makers[t] not in done]
+        )
         if needed and i in entered:
             raise ValueError(f"its graph has a cycle through {nodes[i]}")
         entered.add(i)

@@ -76,7 +76,10 @@ def declared(info: Any) -> Declared:
     spelled, tensor = _spelled(info.type)
     shape = None
     if tensor is not None and tensor.HasField("shape") and "seq" not in spelled:
-        sizes = [(dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None) for dim in tensor.shape.dim]
+        sizes = [
+            (dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None)
+            for dim in tensor.shape.dim
+        ]
         shape = tuple(None if isinstance(size, int) and size < 0 else size for size in sizes)
     return Declared(info.name, spelled, shape, None if tensor is None else dtype_of(tensor.elem_type))
 
@@ -212,7 +215,11 @@ class Reader:
             return self._weights.read_sparse(attribute.sparse_tensor)
         if attribute.type == AttributeProto.TYPE_PROTO:
             return _spelled(attribute.tp)[0]
-        return self._body(attribute.g, scope) if attribute.type == AttributeProto.GRAPH else _plain_value(attribute)
+        return (
+            self._body(attribute.g, scope)
+            if attribute.type == AttributeProto.GRAPH
+            else _plain_value(attribute)
+        )
 
     def _inlined(
         self,
@@ -231,18 +238,26 @@ class Reader:
         nodes = self._nodes(function.node, scope)
         for own, output in zip(function.output, outputs, strict=False):
             if (source := scope.find(own, f"function {function.name!r}")) is None:
-                raise ValueError(f"function {function.name!r} returns {own!r}, which node {name!r} leaves out")
+                raise ValueError(
+                    f"function {function.name!r} returns {own!r}, which node {name!r} leaves out"
+                )
             nodes.append(Node("Identity", 1, name, [source], [output], {}))
         return nodes
 
 
 def _check_level(level: int) -> None:
     if level > MOST_LEVELS:
-        raise ValueError(f"its functions call themselves, or they and its bodies nest more than {MOST_LEVELS} deep")
+        raise ValueError(
+            f"its functions call themselves, or they and its bodies nest more than {MOST_LEVELS} deep"
+        )
 
 
 def _check_node(
-    title: str, signature: Signature, inputs: list[int | None], outputs: list[int | None], given: dict[str, Any]
+    title: str,
+    signature: Signature,
+    inputs: list[int | None],
+    outputs: list[int | None],
+    given: dict[str, Any],
 ) -> None:
     if len(inputs) not in signature.inputs or len(outputs) not in signature.outputs:
         raise ValueError(f"{title} cannot have {len(inputs)} inputs and {len(outputs)} outputs")

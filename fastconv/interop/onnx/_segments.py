@@ -45,7 +45,6 @@ _BY_NAME = {dtype.name: dtype for dtype in PLAIN}
 _OPAQUE = "opaque"
 
 
-
 class Exit(NamedTuple):
     """A program gives the `arrays`, and then the number of its exit and the `integers`, as `_carriers` holds them."""
 
@@ -88,7 +87,12 @@ class Plan:
     """A body with its constants folded, and the segments made for it and for the bodies in it."""
 
     def __init__(
-        self, body: Body, fed: set[int], constants: dict[int, Array], workers: object, check: Callable[[int, Tensor], None]
+        self,
+        body: Body,
+        fed: set[int],
+        constants: dict[int, Array],
+        workers: object,
+        check: Callable[[int, Tensor], None],
     ) -> None:
         """`check` gets each of the inputs that are `fed`, when a program is built for it."""
         body = Body(sorted(fed), body.nodes, body.outputs, body.declared)
@@ -139,7 +143,9 @@ class Segment:
     ) -> None:
         self._plan, self._nodes, self._known, self._checked = plan, nodes, known, sorted(checked)
         own = {tensor for node in nodes for tensor in node.outputs}
-        self.inputs = sorted({*checked, *(t for node in nodes for t in node.reads)} - own - plan.constants.keys())
+        self.inputs = sorted(
+            {*checked, *(t for node in nodes for t in node.reads)} - own - plan.constants.keys()
+        )
         self._steering = _steering(nodes).intersection(self.inputs) | known
         self._numbers, self._counter = dict[Exit, int](), count()
         self._exits: dict[int, Exit] = {}
@@ -178,7 +184,8 @@ class Segment:
         return array.tobytes().hex(), array.shape, array.dtype.name
 
     def _build(self, graph: Graph, *arguments: Any) -> list[Value]:
-        plan, graph.is_network = self._plan, True
+        plan = self._plan
+        graph.is_network, graph.workers = True, plan.workers
         tensors = plan.tensors | dict(zip(self.inputs, map(_entered, arguments), strict=True))
         for tensor in self._checked:
             if tensors[tensor] is not _OPAQUE:

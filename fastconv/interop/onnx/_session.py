@@ -199,4 +199,6 @@ class InferenceSession:
         """Check that the CPU is among the providers."""
         names = [each if isinstance(each, str) else each[0] for each in providers or [_CPU]]
         if _CPU not in names:
-            raise ValueError(f"a session runs on the CPU, so providers must include {_CPU!r}, got {providers!r}")
+            raise ValueError(
+                f"a session runs on the CPU, so providers must include {_CPU!r}, got {providers!r}"
+            )

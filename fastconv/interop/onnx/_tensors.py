@@ -54,7 +54,10 @@ class NeedsArrays(Exception):
 def symbolic(items: Sequence[int], sizes: Sequence[int], dtype: DType = INT64) -> Tensor:
     """A tensor of ints and sizes. It is an array if none of them can vary."""
     if any(type(item) is Size for item in items):
-        items, limit = [item + 0 for item in items], SYMBOLIC_RANGES.get(dtype, 0)  # a pinned size becomes an int
+        items, limit = (
+            [item + 0 for item in items],
+            SYMBOLIC_RANGES.get(dtype, 0),
+        )  # a pinned size becomes an int
         varying = [item for item in items if type(item) is Size]
         if varying and all(-limit <= item < limit for item in (varying if dtype == INT64 else items)):
             cells = np.empty(len(items), object)
@@ -120,7 +123,9 @@ class Context:
             return tensor
         if type(tensor) is Symbolic:
             cells = [
-                shape.arange(self.graph, item, 1) if type(item) is Size else self.value(np.array([item], INT64))
+                shape.arange(self.graph, item, 1)
+                if type(item) is Size
+                else self.value(np.array([item], INT64))
                 for item in tensor.items.flat
             ]
             whole = cells[0] if len(cells) == 1 else shape.concat(self.graph, cells, 0, self.workers)
@@ -169,15 +174,24 @@ class Context:
     def folds(self, inputs: Sequence[Tensor], *results: Spec) -> bool:
         """Whether NumPy is to compute these results now. If so, they are charged to the budget."""
         arrays = [tensor for tensor in inputs if tensor is not None]
-        if any(type(a) is not np.ndarray for a in arrays) or not all(are_fixed(sizes) for sizes, _ in results):
+        if any(type(a) is not np.ndarray for a in arrays) or not all(
+            are_fixed(sizes) for sizes, _ in results
+        ):
             return False
-        cost = max([sum(prod(map(peek, sizes)) * dtype.itemsize for sizes, dtype in results), *(a.nbytes for a in arrays)])
+        cost = max(
+            [
+                sum(prod(map(peek, sizes)) * dtype.itemsize for sizes, dtype in results),
+                *(a.nbytes for a in arrays),
+            ]
+        )
         if cost > self.budget:
             return False
         self.budget -= cost * (cost > _MOST_SHARED_BYTES)
         return True
 
-    def host(self, function: Callable[..., Any], inputs: Sequence[Tensor], *results: Spec, folds: bool = True) -> Any:
+    def host(
+        self, function: Callable[..., Any], inputs: Sequence[Tensor], *results: Spec, folds: bool = True
+    ) -> Any:
         """NumPy's ``function(*inputs)``, which gives one array or a tuple. It must hold no symbolic size."""
 
         def computed(arrays: Sequence[Array]) -> Any:

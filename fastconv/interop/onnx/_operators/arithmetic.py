@@ -48,7 +48,10 @@ def _on_sizes(function: Callable[..., Any] | None, dtype: DType, *tensors: Tenso
     if function is None or not any(type(tensor) is Symbolic for tensor in tensors):
         return None
     items = [whole_numbers(tensor) for tensor in tensors]
-    if any(each is None for each in items) or prod(sizes := broadcast_shape(*(t.shape for t in tensors))) > SMALL:
+    if (
+        any(each is None for each in items)
+        or prod(sizes := broadcast_shape(*(t.shape for t in tensors))) > SMALL
+    ):
         return None
     columns = [np.broadcast_to(each, sizes).ravel().tolist() for each in items]  # type: ignore[arg-type]
     return symbolic(list(map(function, *columns)), sizes, dtype)
@@ -149,7 +152,9 @@ def _integer_power(a: Array, b: Array) -> Any:
 def power(c: Context, a: Tensor, b: Tensor) -> Tensor:
     if not is_float(a.dtype):
         return _on_host(c, _integer_power, a, b)
-    if a.dtype == b.dtype or ((exponent := number(c, b)) is not None and abs(exponent) <= 256 and exponent % 0.5 == 0):
+    if a.dtype == b.dtype or (
+        (exponent := number(c, b)) is not None and abs(exponent) <= 256 and exponent % 0.5 == 0
+    ):
         return binary(c, "power", a, c.cast(b, a.dtype))
     wide = np.dtype(np.float64)
     return c.cast(binary(c, "power", c.cast(a, wide), c.cast(b, wide)), a.dtype)
@@ -182,7 +187,13 @@ def is_infinite(c: Context, x: Tensor, detect_negative: int = 1, detect_positive
 def clip(c: Context, x: Tensor, min: Tensor = None, max: Tensor = None) -> Tensor:
     given = (-inf if min is None else min, inf if max is None else max)
     low, high = (bound if isinstance(bound, float) else number(c, bound) for bound in given)
-    if is_float(x.dtype) and type(x) is not np.ndarray and low is not None and high is not None and low <= high:
+    if (
+        is_float(x.dtype)
+        and type(x) is not np.ndarray
+        and low is not None
+        and high is not None
+        and low <= high
+    ):
         return unary(c, "clip", x, low, high)
     for name, bound in (("maximum", min), ("minimum", max)):
         if bound is not None:
@@ -214,7 +225,9 @@ def selu(c: Context, x: Tensor, alpha: float, gamma: float) -> Tensor:
 
 @operator("Celu")
 def celu(c: Context, x: Tensor, alpha: float) -> Tensor:
-    below = binary(c, "multiply", unary(c, "expm1" if alpha < 0 else "elu", binary(c, "divide", x, alpha), 1), alpha)
+    below = binary(
+        c, "multiply", unary(c, "expm1" if alpha < 0 else "elu", binary(c, "divide", x, alpha), 1), alpha
+    )
     return where(c, binary(c, "greater", x, 0), x, below)
 
 
@@ -236,11 +249,15 @@ def thresholded_relu(c: Context, x: Tensor, alpha: float) -> Tensor:
 
 @operator("Shrink")
 def shrink(c: Context, x: Tensor, bias: float, lambd: float) -> Tensor:
-    return c.host(lambda a: np.where(a < -lambd, a + bias, np.where(a > lambd, a - bias, 0)), [x], (x.shape, x.dtype))
+    return c.host(
+        lambda a: np.where(a < -lambd, a + bias, np.where(a > lambd, a - bias, 0)), [x], (x.shape, x.dtype)
+    )
 
 
 @operator("Cast", "CastLike", is_symbolic=True)
-def cast(c: Context, x: Tensor, like: Tensor = None, to: int = 0, saturate: int = 1, round_mode: str = "up") -> Tensor:
+def cast(
+    c: Context, x: Tensor, like: Tensor = None, to: int = 0, saturate: int = 1, round_mode: str = "up"
+) -> Tensor:
     dtype = dtype_of(to) if like is None else like.dtype
     if dtype in PLAIN and x.dtype != object:
         return c.cast(x, dtype)

@@ -11,7 +11,9 @@ _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 class WindowAttributes:
     """With their defaults. `w_shape` is None for a pool."""
 
-    def __init__(self, x_shape: Sequence[int], w_shape: Sequence[int] | None, attributes: dict[str, Any]) -> None:
+    def __init__(
+        self, x_shape: Sequence[int], w_shape: Sequence[int] | None, attributes: dict[str, Any]
+    ) -> None:
         if w_shape is not None and (len(x_shape) != len(w_shape) or len(w_shape) < 3):
             raise ValueError(f"X and W must have the same rank, of at least 3, got {x_shape} and {w_shape}")
         self._attributes, self.sizes = attributes, x_shape[2:]
@@ -24,14 +26,20 @@ class WindowAttributes:
             raise ValueError(f"auto_pad must be one of {', '.join(_AUTO_PADS)}, got {self.auto_pad!r}")
         self.strides, self.dilations = self.per_axis("strides", 1), self.per_axis("dilations", 1)
         self.spans = [(taps - 1) * gap + 1 for taps, gap in zip(self.kernel, self.dilations, strict=True)]
-        self.options = {"stride": self.strides, "dilation": self.dilations, "groups": attributes.get("group", 1)}
+        self.options = {
+            "stride": self.strides,
+            "dilation": self.dilations,
+            "groups": attributes.get("group", 1),
+        }
 
     def per_axis(self, name: str, default: int, each: int = 1) -> list[int]:
         given, count = self._attributes.get(name), each * len(self.sizes)
         if given is None or len(given) == 0:
             return [default] * count
         if len(given) != count:
-            raise ValueError(f"{name} must have {count} values for {len(self.sizes)} spatial axes, got {given}")
+            raise ValueError(
+                f"{name} must have {count} values for {len(self.sizes)} spatial axes, got {given}"
+            )
         return [int(value) for value in given]
 
     def _stated_pads(self) -> list[tuple[int, int]]:
@@ -49,7 +57,9 @@ class WindowAttributes:
         if not self.auto_pad.startswith("SAME"):
             return self._stated_pads()
         axes = zip(self.sizes, self.spans, self.strides, strict=True)
-        return [self._split(int(greater(0, span - 1 - (size - 1) % max(step, 1)))) for size, span, step in axes]
+        return [
+            self._split(int(greater(0, span - 1 - (size - 1) % max(step, 1)))) for size, span, step in axes
+        ]
 
     def forward(self) -> dict[str, Any]:
         """The options of `fastconv.conv`."""
@@ -62,7 +72,10 @@ class WindowAttributes:
         if wanted is not None and len(wanted):
             # Some exporters include the batch and the channels.
             wanted = wanted[2:] if len(wanted) == len(axes) + 2 else self.per_axis("output_shape", 0)
-            surplus = [int((n - 1) * step + span - length) for (n, span, step), length in zip(axes, wanted, strict=True)]
+            surplus = [
+                int((n - 1) * step + span - length)
+                for (n, span, step), length in zip(axes, wanted, strict=True)
+            ]
         elif self.auto_pad.startswith("SAME"):
             surplus = [span - step for _, span, step in axes]
         else:

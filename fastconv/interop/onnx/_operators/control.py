@@ -36,7 +36,9 @@ def _inlined(node: Node, body: Body) -> list[Node]:
         raise ValueError(f"a branch must have no inputs and {len(node.outputs)} outputs")
     targets = dict(zip(body.outputs, node.outputs, strict=True))
     return [
-        Node("Identity", 1, own.name, own.inputs, [targets[own.outputs[0]]], {}) if own.op == "Handover" else own  # type: ignore[index]
+        Node("Identity", 1, own.name, own.inputs, [targets[own.outputs[0]]], {})
+        if own.op == "Handover"
+        else own  # type: ignore[index]
         for own in body.nodes
     ]
 
@@ -50,7 +52,9 @@ def _stacked(rows: Sequence[Array], info: Declared, axis: int = 0) -> Array:
 
 
 @operator("Loop", needs_arrays=True)
-def loop(c: Context, trips: Array | None = None, condition: Array | None = None, *states: Tensor, body: Body) -> Tensor:
+def loop(
+    c: Context, trips: Array | None = None, condition: Array | None = None, *states: Tensor, body: Body
+) -> Tensor:
     goes_on, kept = np.array(True) if condition is None else condition, len(states)
     scans: list[list[Array]] = [[] for _ in body.outputs[1 + kept :]]
     for i in count() if trips is None else range(trips.item()):
@@ -75,13 +79,17 @@ def scan(c: Context, *inputs: Tensor, body: Body, num_scan_inputs: int, **attrib
         if not 0 <= length <= steps:
             raise ValueError(f"sequence_lens must be from 0 to {steps}, got {length}")
         own = [x[i, ...] for x in inputs[:kept]] + [x[i, :length] for x in inputs[kept:]]
-        found = _scanned(c, own, body, num_scan_inputs, {"scan_input_directions": attributes.get("directions")})
+        found = _scanned(
+            c, own, body, num_scan_inputs, {"scan_input_directions": attributes.get("directions")}
+        )
         padded = (np.pad(y, [(0, steps - length)] + [(0, 0)] * (y.ndim - 1)) for y in found[kept:])
         samples.append([*found[:kept], *padded])
     return [np.stack(parts) for parts in zip(*samples, strict=True)]
 
 
-def _scanned(c: Context, inputs: Sequence[Array], body: Body, scanned: int, attributes: dict[str, Any]) -> list[Array]:
+def _scanned(
+    c: Context, inputs: Sequence[Array], body: Body, scanned: int, attributes: dict[str, Any]
+) -> list[Array]:
     def each(name: str, count: int) -> list[int]:
         return attributes.get(f"scan_{name}") or [0] * count
 
@@ -96,8 +104,20 @@ def _scanned(c: Context, inputs: Sequence[Array], body: Body, scanned: int, attr
         states = results[:kept]
         for rows, row in zip(scans, results[kept:], strict=True):
             rows.append(row)
-    outputs = zip(scans, body.declared[kept:], each("output_axes", len(scans)), each("output_directions", len(scans)), strict=True)
-    return [*states, *(_stacked(rows[:: -1 if is_reversed else 1], info, axis) for rows, info, axis, is_reversed in outputs)]
+    outputs = zip(
+        scans,
+        body.declared[kept:],
+        each("output_axes", len(scans)),
+        each("output_directions", len(scans)),
+        strict=True,
+    )
+    return [
+        *states,
+        *(
+            _stacked(rows[:: -1 if is_reversed else 1], info, axis)
+            for rows, info, axis, is_reversed in outputs
+        ),
+    ]
 
 
 @operator("SequenceMap", needs_arrays=True)
@@ -142,7 +162,9 @@ def concat_sequence(c: Context, sequence: list[Array], axis: int, new_axis: int)
 
 
 @operator("SplitToSequence", needs_arrays=True)
-def split_to_sequence(c: Context, x: Array, split: Array | None = None, *, axis: int, keepdims: int) -> Tensor:
+def split_to_sequence(
+    c: Context, x: Array, split: Array | None = None, *, axis: int, keepdims: int
+) -> Tensor:
     size = x.shape[axis := axis_of(axis, x.ndim)]
     if split is not None and split.ndim:
         return [pieces(c, x, axis, split.tolist())]

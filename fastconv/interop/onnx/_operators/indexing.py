@@ -75,18 +75,24 @@ def _refuses_reduction(version: int, attributes: dict[str, Any]) -> str | None:
 
 
 @operator("Scatter", "ScatterElements", refuses=_refuses_reduction)
-def scatter_elements(c: Context, x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str = "none") -> Tensor:
+def scatter_elements(
+    c: Context, x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str = "none"
+) -> Tensor:
     axis = axis_of(axis, _same_rank(x, indices))
     if tuple(indices.shape) != tuple(updates.shape):
         raise ValueError(f"indices have shape {indices.shape} but updates have {updates.shape}")
     spec = x.shape, same_type(x, updates)
-    return c.host(lambda a, at, new: _scattered(a, _elements(at, axis), new, reduction), [x, indices, updates], spec)
+    return c.host(
+        lambda a, at, new: _scattered(a, _elements(at, axis), new, reduction), [x, indices, updates], spec
+    )
 
 
 @operator("ScatterND", refuses=_refuses_reduction)
 def scatter_nd(c: Context, x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
     if tuple(updates.shape) != (*indices.shape[:-1], *x.shape[int(indices.shape[-1]) :]):
-        raise ValueError(f"updates of shape {updates.shape} do not fit {x.shape} at indices of {indices.shape}")
+        raise ValueError(
+            f"updates of shape {updates.shape} do not fit {x.shape} at indices of {indices.shape}"
+        )
 
     def updated(a: Array, at: Array, new: Array) -> Any:
         index = (np.zeros(at.shape[:-1], int), *np.moveaxis(at, -1, 0))  # so an empty tuple has an index too
@@ -117,7 +123,9 @@ def one_hot(c: Context, indices: Tensor, depth: Tensor, values: Tensor, axis: in
         is_on = np.where(at < 0, at + count, at)[..., None] == np.arange(count)
         return pair[np.moveaxis(is_on, -1, axis).astype(np.uint8)]
 
-    return c.host(spread, [indices, values], ((*indices.shape[:axis], count, *indices.shape[axis:]), values.dtype))
+    return c.host(
+        spread, [indices, values], ((*indices.shape[:axis], count, *indices.shape[axis:]), values.dtype)
+    )
 
 
 @operator("TopK", steering=slice(1, 2))

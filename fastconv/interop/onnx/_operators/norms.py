@@ -56,7 +56,13 @@ def _moments(c: Context, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor
 
 @operator("BatchNormalization", folds=False)
 def batch_norm(
-    c: Context, x: Tensor, *statistics: Tensor, epsilon: float, momentum: float, spatial: int = 1, training_mode: int = 0
+    c: Context,
+    x: Tensor,
+    *statistics: Tensor,
+    epsilon: float,
+    momentum: float,
+    spatial: int = 1,
+    training_mode: int = 0,
 ) -> Tensor:
     sizes, running = x.shape, []
     if len(sizes) == 1 or not spatial:  # each cell of a sample is a channel
@@ -77,14 +83,26 @@ def batch_norm(
 
 @operator("InstanceNormalization", "GroupNormalization")
 def group_norm(
-    c: Context, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, num_groups: int | None = None, stash_type: int = 1
+    c: Context,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    epsilon: float,
+    num_groups: int | None = None,
+    stash_type: int = 1,
 ) -> Tensor:
     channels = int(x.shape[1])
     groups = channels if num_groups is None else num_groups
-    if num_groups is not None and c.node.version < 21 and weight.shape[0] != channels:  # one value for each group
-        spread = (c.expanded(c.reshaped(each, (groups, 1)), (groups, channels // groups)) for each in (weight, bias))
+    if (
+        num_groups is not None and c.node.version < 21 and weight.shape[0] != channels
+    ):  # one value for each group
+        spread = (
+            c.expanded(c.reshaped(each, (groups, 1)), (groups, channels // groups)) for each in (weight, bias)
+        )
         weight, bias = (c.reshaped(each, (channels,)) for each in spread)
-    return norm.group_norm(c.graph, c.value(x), groups, c.value(weight), c.value(bias), epsilon, workers=c.workers)
+    return norm.group_norm(
+        c.graph, c.value(x), groups, c.value(weight), c.value(bias), epsilon, workers=c.workers
+    )
 
 
 @operator("LayerNormalization")
@@ -92,7 +110,9 @@ def layer_norm(
     c: Context, x: Tensor, weight: Tensor, bias: Tensor = None, *, axis: int, epsilon: float, stash_type: int
 ) -> Tensor:
     axes = _from(axis, x)
-    y = norm.layer_norm(c.graph, c.value(x), c.value(weight), c.optional(bias), axes, epsilon, workers=c.workers)
+    y = norm.layer_norm(
+        c.graph, c.value(x), c.value(weight), c.optional(bias), axes, epsilon, workers=c.workers
+    )
     if all(tensor is None for tensor in c.node.outputs[1:]):
         return y
     mean, _, var = _moments(c, x, axes)
@@ -104,7 +124,9 @@ def layer_norm(
 def rms_norm(c: Context, x: Tensor, weight: Tensor, axis: int, epsilon: float, stash_type: int) -> Tensor:
     x = c.cast(x, _wide(x.dtype))
     square = binary(c, "add", reduced(c, "mean", unary(c, "square", x), _from(axis, x)), epsilon)
-    return binary(c, "multiply", c.cast(binary(c, "divide", x, unary(c, "sqrt", square)), weight.dtype), weight)
+    return binary(
+        c, "multiply", c.cast(binary(c, "divide", x, unary(c, "sqrt", square)), weight.dtype), weight
+    )
 
 
 @operator("MeanVarianceNormalization")

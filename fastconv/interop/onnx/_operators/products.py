@@ -31,7 +31,17 @@ def _scaled(c: Context, x: Tensor, factor: float) -> Tensor:
 
 
 @operator("Gemm", folds=False)
-def gemm(c: Context, a: Tensor, b: Tensor, addend: Tensor = None, *, alpha: float, beta: float, transA: int, transB: int) -> Tensor:
+def gemm(
+    c: Context,
+    a: Tensor,
+    b: Tensor,
+    addend: Tensor = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,
+    transB: int,
+) -> Tensor:
     ndim = len(a.shape)
     if len(b.shape) != 2 or (ndim != 2 and c.node.version < 29):
         raise ValueError(f"A and B must be matrices, got shapes {a.shape} and {b.shape}")
@@ -89,7 +99,11 @@ class _Term:
         a = c.reshaped(a, (*self.sizes(batch), prod(self.sizes(rows)), prod(terms)))
         b = c.reshaped(b, (*other.sizes(batch), prod(terms), prod(other.sizes(columns))))
         y = matmul(c, a, b)
-        return _Term(c, c.reshaped(y, (*y.shape[:-2], *self.sizes(rows), *other.sizes(columns))), batch + rows + columns)
+        return _Term(
+            c,
+            c.reshaped(y, (*y.shape[:-2], *self.sizes(rows), *other.sizes(columns))),
+            batch + rows + columns,
+        )
 
 
 @operator("Einsum", folds=False)

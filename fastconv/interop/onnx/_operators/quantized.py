@@ -38,7 +38,9 @@ def _along(c: Context, given: Tensor, x: Tensor, axis: int, block_size: int = 0)
     if blocks != (x.shape[axis] + block_size - 1) // block_size:
         raise ValueError(f"shape {given.shape} does not hold the blocks of {block_size} of shape {x.shape}")
     block_size = block_size if blocks > 1 else x.shape[axis]
-    spread = c.expanded(c.reshaped(given, (*before, blocks, 1, *after)), (*before, blocks, block_size, *after))
+    spread = c.expanded(
+        c.reshaped(given, (*before, blocks, 1, *after)), (*before, blocks, block_size, *after)
+    )
     whole = c.reshaped(spread, (*before, blocks * block_size, *after))
     return c.sliced(whole, [slice(None)] * axis + [slice(0, x.shape[axis])])
 
@@ -57,7 +59,13 @@ def _rounded(c: Context, x: Tensor, zero: Tensor, dtype: DType) -> Tensor:
 
 @operator("DequantizeLinear")
 def dequantize(
-    c: Context, x: Tensor, scale: Tensor, zero: Tensor = None, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+    c: Context,
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor = None,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
 ) -> Tensor:
     same_type(x, zero)
     real = _centred(c, x, None if zero is None else _along(c, zero, x, axis, block_size), FLOAT32)
@@ -67,7 +75,13 @@ def dequantize(
 
 @operator("QuantizeLinear")
 def quantize(c: Context, x: Tensor, scale: Tensor, zero: Tensor = None, **given: int) -> Tensor:
-    dtype = zero.dtype if zero is not None else dtype_of(given["output_dtype"]) if given.get("output_dtype") else UINT8
+    dtype = (
+        zero.dtype
+        if zero is not None
+        else dtype_of(given["output_dtype"])
+        if given.get("output_dtype")
+        else UINT8
+    )
     if dtype not in PLAIN or scale.dtype not in PLAIN:
         return c.host(on_reference(c.node), [x, scale, zero], (x.shape, dtype))
     real = dtype_of(given["precision"]) if given.get("precision") else scale.dtype
@@ -89,7 +103,11 @@ def quantize_dynamically(c: Context, x: Tensor) -> Tensor:
 
 def _by_rows(c: Context, given: Tensor) -> Tensor:
     """A vector beside the left matrix has a value for each row."""
-    return c.reshaped(given, (-1, 1)) if given is not None and len(given.shape) == 1 and not _is_single(given) else given
+    return (
+        c.reshaped(given, (-1, 1))
+        if given is not None and len(given.shape) == 1 and not _is_single(given)
+        else given
+    )
 
 
 def _scalar_or(c: Context, given: Tensor) -> Tensor:
@@ -134,7 +152,15 @@ def _operand(c: Context, values: Tensor, zero: Tensor) -> QuantizedOperand[Value
 
 
 @operator("ConvInteger", folds=False)
-def integer_conv(c: Context, x: Tensor, w: Tensor, x_zero: Tensor = None, w_zero: Tensor = None, bias: Tensor = None, **given: Any) -> Tensor:
+def integer_conv(
+    c: Context,
+    x: Tensor,
+    w: Tensor,
+    x_zero: Tensor = None,
+    w_zero: Tensor = None,
+    bias: Tensor = None,
+    **given: Any,
+) -> Tensor:
     weights = _operand(c, w, w_zero)
     options = Options.of(w.shape, **WindowAttributes(x.shape, w.shape, given).forward())
     is_prepared = all(part.is_constant for part in weights[:3])

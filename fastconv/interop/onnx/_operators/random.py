@@ -20,7 +20,12 @@ def _generator(c: Context, seed: float | None) -> np.random.Generator:
 
 @operator("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", folds=False)
 def draw(
-    c: Context, like: Tensor = None, shape: Sequence[int] = (), dtype: int = 0, seed: float | None = None, **law: float
+    c: Context,
+    like: Tensor = None,
+    shape: Sequence[int] = (),
+    dtype: int = 0,
+    seed: float | None = None,
+    **law: float,
 ) -> Tensor:
     result, generator = dtype_of(dtype) if dtype else like.dtype, _generator(c, seed)
     like = c.expanded(np.zeros((), BOOL), shape if like is None else like.shape)
@@ -53,7 +58,9 @@ def multinomial(c: Context, x: Tensor, dtype: int, sample_size: int, seed: float
 
 
 @operator("Dropout", steering=slice(2, 3), folds=False)
-def dropout(c: Context, x: Tensor, ratio: Tensor = None, training: Tensor = None, seed: int | None = None) -> Tensor:
+def dropout(
+    c: Context, x: Tensor, ratio: Tensor = None, training: Tensor = None, seed: int | None = None
+) -> Tensor:
     mask_type = BOOL if c.node.version >= 10 else x.dtype
     if training is None or not c.array(training).item():
         return x, c.expanded(np.ones((), mask_type), x.shape)

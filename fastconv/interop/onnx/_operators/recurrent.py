@@ -70,7 +70,9 @@ def recurrent(c: Context, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor, **
     names, count = names[: len(usual)], 1 + (op == "LSTM")
     has_kernel = names == usual or (op == "RNN" and names in (["relu"] * ways, ["sigmoid"] * ways))
     if has_kernel and "clip" not in given:
-        kind = {"RNN": names[0], "LSTM": "lstm"}.get(op, "gru" if given.get("linear_before_reset") else "gru_reset_first")
+        kind = {"RNN": names[0], "LSTM": "lstm"}.get(
+            op, "gru" if given.get("linear_before_reset") else "gru_reset_first"
+        )
         weights = _kernel_weights(c, w, r, bias, peepholes, bool(given.get("input_forget")))
         stack = read_stack(kind, weights, "", given["direction"] == "reverse", "concat")
         operands = RnnOperands(c.value(x), c.optional(h), c.optional(cell), None, c.optional(lengths))
@@ -88,12 +90,18 @@ def recurrent(c: Context, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor, **
     return y, *states
 
 
-def _kernel_weights(c: Context, w: Tensor, r: Tensor, bias: Tensor, peepholes: Tensor, is_coupled: bool) -> dict[str, Any]:
+def _kernel_weights(
+    c: Context, w: Tensor, r: Tensor, bias: Tensor, peepholes: Tensor, is_coupled: bool
+) -> dict[str, Any]:
     """Under PyTorch's names. A forget gate that is one less the input gate has that gate's weights, negated."""
     weights, gates = {}, _GATES[c.node.op]
     for kind, tensor, order, half in (
         *(("weight_ih", w, gates, None), ("weight_hh", r, gates, None)),
-        *(("bias_ih", bias, gates, 0), ("bias_hh", bias, gates, 1), ("weight_peephole", peepholes, _PEEPHOLES, None)),
+        *(
+            ("bias_ih", bias, gates, 0),
+            ("bias_hh", bias, gates, 1),
+            ("weight_peephole", peepholes, _PEEPHOLES, None),
+        ),
     ):
         for way in range(0 if tensor is None else int(tensor.shape[0])):
             own = shape.sliced(c.value(tensor), way)
@@ -119,7 +127,10 @@ def _reordered(c: Context, value: Value, order: Sequence[int], is_coupled: bool)
 def _activations(names: Sequence[str], given: dict[str, Any]) -> list[Callable[..., Any]]:
     """Those that take an alpha or a beta use up the lists in order."""
     lists = [iter(given.get(key) or ()) for key in ("activation_alpha", "activation_beta")]
-    return [partial(function, *map(next, lists, defaults)) for function, defaults in map(_ACTIVATIONS.__getitem__, names)]
+    return [
+        partial(function, *map(next, lists, defaults))
+        for function, defaults in map(_ACTIVATIONS.__getitem__, names)
+    ]
 
 
 def _time_loop(
@@ -127,7 +138,9 @@ def _time_loop(
 ) -> tuple[Array, ...]:
     """ONNX's equations, with time first."""
     real, lengths = arrays[0].dtype if arrays[0].itemsize > 2 else FLOAT32, arrays[4]
-    x, w, r, bias, _, first_h, first_c, peepholes = (a if a is None else a.astype(real, copy=False) for a in arrays)
+    x, w, r, bias, _, first_h, first_c, peepholes = (
+        a if a is None else a.astype(real, copy=False) for a in arrays
+    )
     (steps, batch, _), (ways, rows, hidden), limit = x.shape, r.shape, given.get("clip", np.inf)
     lengths = np.full(batch, steps) if lengths is None else lengths
     check_lengths(lengths, steps)

@@ -36,7 +36,11 @@ def _in_numpy(kind: str, x: Array, axes: tuple[int, ...], keepdims: bool) -> Any
         top = np.where(np.isfinite(top), top, 0)
         y = np.log(np.exp(x - top).sum(axes, keepdims=True)) + top
         return y if keepdims else y.squeeze(axes)
-    return (x * x).sum(axes, keepdims=keepdims) if kind == "sum_square" else getattr(x, kind)(axes, keepdims=keepdims)
+    return (
+        (x * x).sum(axes, keepdims=keepdims)
+        if kind == "sum_square"
+        else getattr(x, kind)(axes, keepdims=keepdims)
+    )
 
 
 def reduced(c: Context, kind: str, x: Tensor, axes: Sequence[int], keepdims: object = True) -> Tensor:
@@ -51,7 +55,9 @@ def reduced(c: Context, kind: str, x: Tensor, axes: Sequence[int], keepdims: obj
 
 
 @operator(*_STEPS, steering=slice(1, 2))
-def reduce(c: Context, x: Tensor, axes: Tensor = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+def reduce(
+    c: Context, x: Tensor, axes: Tensor = None, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Tensor:
     (before, kind, after), dtype = _STEPS[c.node.op], x.dtype
     own = [] if axes is None else sorted({axis_of(axis, len(x.shape)) for axis in c.ints(axes)})
     own = own or ([] if noop_with_empty_axes else list(range(len(x.shape))))
@@ -96,7 +102,9 @@ def cumulative(c: Context, x: Tensor, axis: Tensor, exclusive: int, reverse: int
         source, target = (np.moveaxis(each, along.item(), 0)[:: -1 if reverse else 1] for each in (a, y))
         if exclusive:
             target[:1], source, target = ufunc.identity, source[:-1], target[1:]
-        target[...] = ufunc.accumulate(source, 0, FLOAT32 if is_float(a.dtype) and a.itemsize == 2 else a.dtype)
+        target[...] = ufunc.accumulate(
+            source, 0, FLOAT32 if is_float(a.dtype) and a.itemsize == 2 else a.dtype
+        )
         return y
 
     return c.host(running, [x, axis], (x.shape, x.dtype))

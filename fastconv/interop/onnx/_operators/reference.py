@@ -34,7 +34,9 @@ def on_reference(node: Node, version: int | None = None, **changed: Any) -> Call
             proto = onnx.helper.make_node(node.op, names, [f"y{i}" for i in range(len(node.outputs))])
             formal = onnx.defs.get_schema(node.op, opset).attributes
             for key, value in (node.attributes | changed).items():
-                proto.attribute.append(onnx.helper.make_attribute(key, value, attr_type=int(formal[key].type)))
+                proto.attribute.append(
+                    onnx.helper.make_attribute(key, value, attr_type=int(formal[key].type))
+                )
             node.kept = names, ReferenceEvaluator(proto, opsets={"": opset})
         feeds = {name: array.copy() for name, array in zip(names, arrays, strict=False) if name}
         try:
@@ -48,7 +50,9 @@ def on_reference(node: Node, version: int | None = None, **changed: Any) -> Call
 
 
 def _register(op: str, first: int) -> None:
-    @operator(op, needs_arrays=True, refuses=lambda version, _: f"before opset {first}" if version < first else None)
+    @operator(
+        op, needs_arrays=True, refuses=lambda version, _: f"before opset {first}" if version < first else None
+    )
     def evaluated(c: Context, *arrays: Tensor, **attributes: Any) -> Tensor:
         return on_reference(c.node)(*arrays)
 

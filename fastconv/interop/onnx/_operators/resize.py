@@ -46,13 +46,18 @@ def upsample(c: Context, x: Tensor, scales: Tensor, mode: str) -> Tensor:
 
 
 @operator("Resize", steering=slice(1, None), folds=False, refuses=_refuses)
-def resize(c: Context, x: Tensor, roi: Tensor = None, scales: Tensor = None, sizes: Tensor = None, **given: Any) -> Tensor:
+def resize(
+    c: Context, x: Tensor, roi: Tensor = None, scales: Tensor = None, sizes: Tensor = None, **given: Any
+) -> Tensor:
     if c.node.version < 11:
         return upsample(c, x, roi, given["mode"])
     if _is_given(scales) == _is_given(sizes):
         raise ValueError("it needs either scales or sizes")
     ndim, mode, coordinates = len(x.shape), given["mode"], given["coordinate_transformation_mode"]
-    axes, policy = c.axes(given.get("axes", range(ndim)), ndim), given.get("keep_aspect_ratio_policy", "stretch")
+    axes, policy = (
+        c.axes(given.get("axes", range(ndim)), ndim),
+        given.get("keep_aspect_ratio_policy", "stretch"),
+    )
 
     def on_axes(values: Sequence[Any], defaults: Sequence[Any]) -> list[Any]:
         if len(values) != len(axes):
@@ -116,7 +121,9 @@ def _interpolated(x: Array, axis: int, at: Array, scale: float, given: dict[str,
     d = abs(cells - at) * shrink
     weights = np.maximum(1 - d, 0)
     if is_cubic:
-        weights = np.where(d <= 1, ((a + 2) * d - a - 3) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a * (d < 2))
+        weights = np.where(
+            d <= 1, ((a + 2) * d - a - 3) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a * (d < 2)
+        )
     if given["exclude_outside"]:
         weights *= (cells >= 0) & (cells < size)
     weights = (weights / weights.sum(0)).astype(x.dtype).reshape(*cells.shape, *[1] * (x.ndim - 1 - axis))

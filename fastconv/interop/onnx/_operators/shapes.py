@@ -125,7 +125,9 @@ def pieces(c: Context, x: Tensor, axis: int, lengths: Sequence[int]) -> list[Ten
 
 
 @operator("Split", steering=AFTER_FIRST, is_symbolic=True)
-def split(c: Context, x: Tensor, split: Tensor = None, axis: int = 0, num_outputs: int | None = None) -> Tensor:
+def split(
+    c: Context, x: Tensor, split: Tensor = None, axis: int = 0, num_outputs: int | None = None
+) -> Tensor:
     axis, count = axis_of(axis, len(x.shape)), len(c.node.outputs)
     lengths, size = [] if split is None else c.sizes(split), x.shape[axis]
     if not lengths and num_outputs is None:
@@ -139,7 +141,9 @@ def split(c: Context, x: Tensor, split: Tensor = None, axis: int = 0, num_output
 
 
 @operator("Slice", steering=AFTER_FIRST, is_symbolic=True)
-def slice_of(c: Context, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor = None, steps: Tensor = None) -> Tensor:
+def slice_of(
+    c: Context, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor = None, steps: Tensor = None
+) -> Tensor:
     starts, ends, index = c.sizes(starts), c.sizes(ends), [WHOLE] * len(x.shape)
     axes = c.axes(range(len(starts)) if axes is None else axes, len(index))
     steps = [1] * len(starts) if steps is None else c.ints(steps)
@@ -158,7 +162,9 @@ def tile(c: Context, x: Tensor, repeats: Tensor) -> Tensor:
 
 
 @operator("Pad", steering=slice(1, None, 2))
-def pad(c: Context, x: Tensor, pads: Tensor, value: Tensor = None, axes: Tensor = None, mode: str = "constant") -> Tensor:
+def pad(
+    c: Context, x: Tensor, pads: Tensor, value: Tensor = None, axes: Tensor = None, mode: str = "constant"
+) -> Tensor:
     counts, pairs = c.sizes(pads), [(0, 0)] * len(x.shape)
     axes = c.axes(range(len(pairs)) if axes is None else axes, len(pairs))
     if len(counts) != 2 * len(axes):
@@ -168,7 +174,9 @@ def pad(c: Context, x: Tensor, pads: Tensor, value: Tensor = None, axes: Tensor 
     if value is None or (not isinstance(value, float) and 0 in value.shape):
         value = "" if x.dtype == object else 0
     if x.dtype not in PLAIN:
-        inner = x[tuple(slice(max(-a, 0), size + min(b, 0)) for size, (a, b) in zip(x.shape, pairs, strict=True))]
+        inner = x[
+            tuple(slice(max(-a, 0), size + min(b, 0)) for size, (a, b) in zip(x.shape, pairs, strict=True))
+        ]
         options = {"constant_values": np.ravel(value)[0]} if mode == "constant" else {}
         return c.host(lambda a: np.pad(a, np.maximum(pairs, 0), mode, **options), [inner],  # type: ignore[call-overload]
                       ([size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True)], x.dtype))  # fmt: skip
@@ -189,7 +197,9 @@ def center_crop_pad(c: Context, x: Tensor, sizes: Tensor, axes: Sequence[int] | 
 def depth_to_space(c: Context, x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
     (batch, channels, height, width), n = x.shape, blocksize
     depth = channels // (n * n)
-    inner, order = {"DCR": ((n, n, depth), (0, 3, 4, 1, 5, 2)), "CRD": ((depth, n, n), (0, 1, 4, 2, 5, 3))}[mode]
+    inner, order = {"DCR": ((n, n, depth), (0, 3, 4, 1, 5, 2)), "CRD": ((depth, n, n), (0, 1, 4, 2, 5, 3))}[
+        mode
+    ]
     blocks = transposed(c.reshaped(x, (batch, *inner, height, width)), order)
     return c.reshaped(blocks, (batch, depth, height * n, width * n))
 
@@ -238,6 +248,8 @@ def eye_like(c: Context, x: Tensor, k: int, dtype: int | None = None) -> Tensor:
 def triangle(c: Context, x: Tensor, k: Tensor = None, upper: int = 1) -> Tensor:
     def kept(a: Array, diagonal: Array | None) -> Array:
         most = sum(a.shape[-2:])
-        return (np.triu if upper else np.tril)(a, 0 if diagonal is None else min(max(diagonal.item(), -most), most))
+        return (np.triu if upper else np.tril)(
+            a, 0 if diagonal is None else min(max(diagonal.item(), -most), most)
+        )
 
     return c.host(kept, [x, k], (x.shape, x.dtype))

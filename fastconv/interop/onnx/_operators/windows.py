@@ -55,7 +55,9 @@ def _pooled(c: Context, kind: str, x: Tensor, window: WindowAttributes, attribut
     is_ceiled = bool(attributes.get("ceil_mode")) and not window.auto_pad.startswith("SAME")
     geometry = tuple(window.kernel), tuple(window.strides), tuple(window.pads()), tuple(window.dilations)
     counts_pad = bool(attributes.get("count_include_pad"))
-    return pool(c.graph, Pool(kind, *geometry, is_ceiled, counts_pad, dtype=x.dtype, workers=c.workers), c.value(x))
+    return pool(
+        c.graph, Pool(kind, *geometry, is_ceiled, counts_pad, dtype=x.dtype, workers=c.workers), c.value(x)
+    )
 
 
 @operator("AveragePool", folds=False, refuses=_refuses_rank)
@@ -77,12 +79,17 @@ def max_pool(c: Context, x: Tensor, storage_order: int = 0, **attributes: Any) -
         sizes, found = a.shape[2:], np.zeros(largest.shape, INT64)
         outputs = np.indices(largest.shape[2:], sparse=True)
         for taps in reversed(list(product(*map(range, kernel)))):
-            cells = [at * step + tap * gap - before for at, tap, (step, gap, before) in zip(outputs, taps, axes, strict=True)]
+            cells = [
+                at * step + tap * gap - before
+                for at, tap, (step, gap, before) in zip(outputs, taps, axes, strict=True)
+            ]
             inside = [np.clip(at, 0, size - 1) for at, size in zip(cells, sizes, strict=True)]
             wins = a[(..., *inside)] == largest
             for at, own in zip(cells, inside, strict=True):
                 wins &= at == own
-            np.copyto(found, np.ravel_multi_index(inside, sizes, order="F" if storage_order else "C"), where=wins)
+            np.copyto(
+                found, np.ravel_multi_index(inside, sizes, order="F" if storage_order else "C"), where=wins
+            )
         return found + prod(sizes) * np.arange(prod(a.shape[:2])).reshape(*a.shape[:2], *[1] * len(sizes))
 
     return y, c.host(winners, [x, y], (y.shape, INT64))
@@ -97,13 +104,22 @@ def lp_pool(c: Context, x: Tensor, p: int, **attributes: Any) -> Tensor:
     del c.graph.nodes[first:]
     axes = zip(window.pads(), window.sizes, outputs, window.strides, window.spans, strict=True)
     pads = tuple((a, int(max(b, (n - 1) * step + span - a - size))) for (a, b), size, n, step, span in axes)
-    op = Pool("avg_pool", tuple(window.kernel), tuple(window.strides), pads, tuple(window.dilations), workers=c.workers)
+    op = Pool(
+        "avg_pool",
+        tuple(window.kernel),
+        tuple(window.strides),
+        pads,
+        tuple(window.dilations),
+        workers=c.workers,
+    )
     means = pool(c.graph, op, c.value(binary(c, "power", unary(c, "absolute", x), p)))
     return binary(c, "power", binary(c, "multiply", means, prod(window.kernel)), 1 / p)
 
 
 @operator("MaxUnpool", steering=slice(2, 3))
-def max_unpool(c: Context, x: Tensor, indices: Tensor, output_shape: Tensor = None, **attributes: Any) -> Tensor:
+def max_unpool(
+    c: Context, x: Tensor, indices: Tensor, output_shape: Tensor = None, **attributes: Any
+) -> Tensor:
     """As in ONNX Runtime and PyTorch, indices count the cells of the output."""
     window = WindowAttributes(x.shape, None, attributes)
     axes = zip(window.sizes, window.strides, window.spans, window.pads(), strict=True)
