@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -10,6 +10,7 @@ from fastconv._api.explain import explainable
 from fastconv._api.inputs import as_array
 from fastconv._api.nn.calls import run
 from fastconv._api.post import Post
+from fastconv._api.tracing.sizes import TracedSize
 from fastconv._core import checks
 from fastconv._core.dtypes import Array, result_type
 from fastconv._core.sizes import Size
@@ -82,6 +83,8 @@ _resize = compiled(_build)
 
 
 def _checked_size(size: Any) -> int:
+    if type(size) is TracedSize and 0 < size < 1 << 58:
+        return cast(int, size)
     if type(size) is not Size and not (type(size) is int and 0 < size < 1 << 58):
         size = checks.integer("size", size, 1)
         if size >= 1 << 58:
