@@ -77,7 +77,11 @@ def commands(start):
 
 
 @pytest.mark.usefixtures("cache_folder")
-def test_fastconv_commands_run():
+def test_fastconv_commands_run(tmp_path, monkeypatch):
+    onnx = pytest.importorskip("onnx")
+    text = '<ir_version: 8, opset_import: ["": 17]> g (float[N,3,H,W] x) => (float[N,3,H,W] y) {y = Relu(x)}'
+    monkeypatch.chdir(tmp_path)
+    onnx.save(onnx.parser.parse_model(text), "model.onnx")
     briefly = {"bench": ["--time", "0.001", "--no-check"], "tune": ["--budget", "0.1"]}
     for words in commands("fastconv "):
         assert _cli.main(words + briefly.get(words[0], [])) == 0, words

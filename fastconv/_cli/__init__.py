@@ -66,7 +66,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, purpose in {
         "info": "show the versions, the CPU, the instruction sets and the settings",
-        "bench": "time an ONNX model, problems or a few well-known layers, and check them against the reference",
+        "bench": "time an ONNX model, problems or well-known layers, and check them against the reference",
         "tune": "search for the fastest solver and config of problems, and store the winners",
         "cache": "list or clear the tuning database",
     }.items():

@@ -62,9 +62,8 @@ def test_silero_finds_the_same_speech(silero, monkeypatch, options, rate):
     import detect_speech
     import torch
 
-    audio = torch.from_numpy(
-        detect_speech.load_audio(detect_speech.sample_recording())[:: 16_000 // rate].copy()
-    )
+    audio = detect_speech.load_audio(detect_speech.sample_recording())[: 16 * 16_000 : 16_000 // rate].copy()
+    audio = audio if "sequence" in options else torch.from_numpy(audio)
     find = silero.get_speech_timestamps_sequence if "sequence" in options else silero.get_speech_timestamps
     theirs = silero.load_silero_vad(onnx=True, **options)
     monkeypatch.setattr(runtime, "InferenceSession", InferenceSession)
