@@ -15,24 +15,47 @@ class Temporary(NamedTuple):
     last_step: int
 
 
+def _neighbours(lifetimes: Mapping[Memory, tuple[int, int]]) -> dict[Memory, list[Memory]]:
+    """Of each temporary, those that are alive at some step with it."""
+    found, alive = dict[Memory, list[Memory]](), list[Memory]()
+    for memory, (first, _) in lifetimes.items():
+        found[memory] = alive = [other for other in alive if lifetimes[other][1] >= first]
+        for other in alive:
+            found[other].append(memory)
+        alive = [*alive, memory]
+    return found
+
+
+def _first_fit(sizes: Mapping[Memory, int], neighbours: Mapping[Memory, list[Memory]]) -> dict[Memory, int]:
+    """The largest first, each as low as it fits. So small ones reuse the same few lines, which stay in cache."""
+    starts: dict[Memory, int] = {}
+    for memory in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        start = 0
+        for taken, size in sorted((starts[own], sizes[own]) for own in neighbours[memory] if own in starts):
+            if taken - start >= sizes[memory]:
+                break
+            start = max(start, taken + size)
+        starts[memory] = start
+    return starts
+
+
 def place(lifetimes: Mapping[Memory, tuple[int, int]]) -> tuple[dict[Memory, Temporary], int]:
     """Also the arena's size. A lifetime is the first and the last step, and they come in the order of the first.
 
-    Temporaries that are never alive together share a slot. A slot is as large as the largest of them at
-    any shape, so the sizes of the moment only guide the choice.
+    The sizes of the moment settle only which of two lies lower. Each offset is a formula that clears all those
+    below it, so it holds at any shape.
     """
-    slots: list[list[Memory]] = []
-    for memory, (first, _) in lifetimes.items():
-        free = [slot for slot in slots if lifetimes[slot[-1]][1] < first]
-        if free:
-            min(free, key=lambda slot: abs(peek(slot[-1].size) - peek(memory.size))).append(memory)
-        else:
-            slots.append([memory])
-    placed, end = {}, 0
-    for slot in slots:
-        size = 0
-        for memory in slot:
-            placed[memory] = Temporary(end, memory.size, lifetimes[memory][1])
-            size = greater(size, memory.size)
-        end += round_up(size, CACHE_LINE) + FENCE
-    return placed, end
+    rooms = {memory: round_up(memory.size, CACHE_LINE) + FENCE for memory in lifetimes}
+    neighbours = _neighbours(lifetimes)
+    starts = _first_fit({memory: peek(room) for memory, room in rooms.items()}, neighbours)
+    placed, ends, cleared, size = dict[Memory, Temporary](), dict[Memory, int](), dict[Memory, set[Memory]](), 0
+    for memory in sorted(starts, key=starts.__getitem__):
+        offset, cleared[memory] = 0, set()
+        for other in sorted((own for own in neighbours[memory] if own in ends), key=starts.__getitem__)[::-1]:
+            if other not in cleared[memory]:
+                offset = greater(offset, ends[other]) if cleared[memory] else ends[other]
+                cleared[memory] |= {other, *cleared[other]}
+        placed[memory] = Temporary(offset, memory.size, lifetimes[memory][1])
+        ends[memory] = offset + rooms[memory]
+        size = greater(size, ends[memory])
+    return placed, size

@@ -58,7 +58,7 @@ def tanh_gelu(x, cube=0.044715):
         ("hardswish", lambda x: x * fc.ops.hardsigmoid()(x)),
         ("hardswish", lambda x: x * (np.minimum(np.maximum(x + 3, 0), 6) / 6)),
         ("hardsigmoid", lambda x: np.clip(x + 3, 0, 6) / 6),
-        ("hardsigmoid", lambda x: np.clip(x * 0.2 + 0.5, 0, 1)),
+        ("tanh hardsigmoid", lambda x: np.clip(np.tanh(x) * 2 + 0.5, 0, 1)),
         ("silu", lambda x: x * expit(x)),
         ("silu", lambda x: x / (1 + np.exp(-x))),
         ("sigmoid", lambda x: 1 / (1 + np.exp(-x))),
@@ -119,7 +119,7 @@ def test_what_only_resembles_a_layer_norm_is_left(function):
 
 def test_a_chain_is_one_pass_whichever_side_it_goes_on():
     assert len(steps_of(lambda x, y: y / (2 - np.exp(x * y)) ** 2 > COLUMN, X, X[::-1] / 9)) == 1
-    assert steps_of(lambda x: np.tanh(np.exp(x).reshape(4, -1) * normal(192)).T, X) == [
+    assert steps_of(lambda x: np.tanh(np.exp(x).reshape(16, -1) * normal(48)).T, X) == [
         "elementwise exp multiply tanh"
     ]
 
@@ -232,5 +232,9 @@ def test_neighbouring_convolutions_run_in_bands_where_a_chain_would():
     layers = [fc.Conv(normal(96, 16, 1, 1)), fc.Conv(normal(96, 1, 3, 3), padding=1, groups=96)]
     layers.append(fc.Conv(normal(16, 96, 1, 1)))
     x = normal(1, 224, 224, 16).transpose(0, 3, 1, 2)
-    (step,) = steps_of(lambda x: layers[2](np.clip(layers[1](np.clip(layers[0](x), 0, 6)), 0, 6)) + x, x)
-    assert step.count("| conv") == 2
+
+    def block(x):
+        return layers[2](np.clip(layers[1](np.clip(layers[0](x), 0, 6)), 0, 6)) + x
+
+    assert steps_of(block, x) == ["conv clip", "conv clip", "conv add"]
+    assert len(fc.explain(fc.Network(block), x).steps) == 1

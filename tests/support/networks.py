@@ -1,5 +1,7 @@
 """Compares a `Network` with its function, and draws random functions."""
 
+import re
+
 import numpy as np
 from scipy.special import erf
 
@@ -29,11 +31,12 @@ def assert_like(actual, expected, tolerance=None):
 
 
 def steps_of(function, *arguments):
-    """Each step's op and what it fuses, as one string, once the network has given the function's results."""
+    """Each node's op and what it fuses, as one string, once the network has given the function's results."""
     net = fc.Network(function)
     with np.errstate(all="ignore"):
         assert_like(net(*arguments), function(*arguments))
-    return [" ".join([step.op.split()[0], *step.fused]) for step in fc.explain(net, *arguments).steps]
+    steps = [" ".join([step.op.split()[0], *step.fused]) for step in fc.explain(net, *arguments).steps]
+    return [re.sub(r" (\d\S*|groups|stride)", "", part) for step in steps for part in step.split(" | ")]
 
 
 def layer_norm(x, axis, eps=1e-2):
