@@ -1,4 +1,4 @@
-"""Race this checkout against another built one, over the suite. A ratio above 1 means that this one is slower.
+"""Race this checkout against another built one, over the suite. A ratio above 1 means this one is slower.
 
 Each build runs in a process of its own, and the two take turns on every case.
 """
@@ -76,7 +76,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 ratios[case.family].append(ours / theirs)
                 change = "" if solver == their_solver else f", for {their_solver}"
                 print(
-                    f"{case.family:<11}{case.name:<28}{1e6 * ours:>9.1f} us{ours / theirs:>7.3f}  {solver}{change}"
+                    f"{case.family:<11}{case.name:<28}"
+                    f"{1e6 * ours:>9.1f} us{ours / theirs:>7.3f}  {solver}{change}"
                 )
     for family, own in ratios.items():
         print(f"{family:<11}geometric mean {statistics.geometric_mean(own):.3f}, worst {max(own):.3f}")

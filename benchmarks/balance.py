@@ -11,7 +11,7 @@ from fastconv._core.problem import ConvProblem, Order
 from fastconv._core.rnn import Network, RnnProblem
 from fastconv._heuristics.partition import ENOUGH_ROUNDS
 from fastconv._planner.select import Candidates, select_solver
-from fastconv._planner.target import Cpu
+from fastconv._planner.target import Target
 
 from .cases import Case, ConvCase, RnnCase, load_cases
 from .figures import Conditions, Figure
@@ -60,7 +60,7 @@ def planned(cases: Iterable[Case], cores: Iterable[int] = CORES) -> Iterator[Pla
     """Each pass of the cases, in both memory orders, on each machine that it has the work for."""
     for pass_name, problem in dict.fromkeys(each for case in cases for each in passes(case)):
         for alone in MACHINES:
-            candidates = Candidates(problem, Cpu("", alone, None))
+            candidates = Candidates(problem, Target("", alone, None))
             solver, config, _ = choice = select_solver(candidates, "auto")
             cycles = candidates.cost(choice) / _rounds(problem)
             for machine in (alone._replace(threads=n) for n in cores if cycles >= n * ENOUGH_CYCLES):

@@ -1,4 +1,4 @@
-"""Streams of layers that never repeat, even in their channels, so that no library finds a plan in its cache."""
+"""Streams of layers that never repeat, even in their channels, so no library finds a plan in its cache."""
 
 from __future__ import annotations
 

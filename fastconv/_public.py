@@ -1,29 +1,18 @@
 """The public names."""
 
 import fastconv.ops as ops
-
 from fastconv._api import conv_vjp as _conv_vjp  # noqa: F401
-#
 from fastconv._api.batch_norm import fold_batch_norm
-
 from fastconv._api.chain import Chain
-
-#
 from fastconv._api.conv import conv, conv_transpose
 from fastconv._api.explain import explain, tune
-
 from fastconv._api.gradients import conv_backward_data, conv_backward_weights
 from fastconv._api.info import show_config
 from fastconv._api.layers import Conv, ConvTranspose
-from fastconv._api.vjp import vjp
-
 from fastconv._api.pool import avg_pool, max_pool
-
-#
 from fastconv._api.rnn import gru, lstm, rnn
-#
 from fastconv._api.rnn_layers import GRU, LSTM, RNN
-#
+from fastconv._api.vjp import vjp
 from fastconv._core.machine import available_isas
 from fastconv._core.quantized import Quantized
 from fastconv._core.settings import config_context, get_config, set_config
@@ -62,5 +51,5 @@ __all__ = [
 # A pickled function names the package, so the process that loads it imports this module, and with it
 # registers every op and gradient.
 for _name in __all__:
-    if callable(globals().get(_name)):  # PORT: every name is there again
+    if callable(globals()[_name]):
         globals()[_name].__module__ = "fastconv"

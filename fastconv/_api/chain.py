@@ -1,6 +1,6 @@
 """`Chain`: layers that run one after another, band by band."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -11,7 +11,7 @@ from fastconv._api.explain import Prepared
 from fastconv._api.inputs import as_operand, as_out
 from fastconv._api.layers import Layer, Weighted
 from fastconv._api.post import Post, as_ops, joined, quantized_type
-from fastconv._api.stored import PICKLE_FORMAT, check_pickle_format, own_attributes, restore_attributes
+from fastconv._api.stored import check_pickle_format, restore_attributes, state_of
 from fastconv._core import checks, settings
 from fastconv._core.dtypes import Array, DType
 from fastconv._core.quantized import Quantized, QuantizedOperand
@@ -21,9 +21,7 @@ from fastconv._planner.bands import band, chain_node
 from fastconv._planner.cache import compiled
 
 
-def _build(
-    layers: Sequence[Weighted], graph: Graph, x: Any, *posts: Any, dtype: DType | None = None
-) -> Value:
+def _build(layers: list[Weighted], graph: Graph, x: Any, *posts: Any, dtype: DType | None = None) -> Value:
     """`dtype` is that of a `Quantized` result."""
     check_on_host("x", x)
     convolutions = []
@@ -101,10 +99,8 @@ class Chain(Prepared):
             _check_fit(i, *pair)
         weighted = [layer._weighted for layer in found]
         self._layers, self._compiled = tuple(found), compiled(partial(_build, weighted))
-        self._posts, self._template = (
-            [joined(layer.ops)[0] for layer in weighted],
-            joined(weighted[-1].ops)[1],
-        )
+        self._posts = [joined(layer.ops)[0] for layer in weighted]
+        self._template = joined(weighted[-1].ops)[1]
 
     @property
     def layers(self) -> tuple[Layer, ...]:
@@ -137,12 +133,11 @@ class Chain(Prepared):
         arguments, out = (as_operand("x", x), *posts), None if out is None else as_out(out)
         if template is None:
             return self._compiled.run(arguments, out, {})
-        return template._with(
-            self._compiled.run(arguments, out, {"dtype": quantized_type(template, last.op.dtype, out)})
-        )
+        options = {"dtype": quantized_type(template, last.op.dtype, out)}
+        return template._with(self._compiled.run(arguments, out, options))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"format": PICKLE_FORMAT, "layers": self._layers, **own_attributes(self, Chain)}
+        return state_of(self, Chain, layers=self._layers)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_pickle_format("Chain", state.get("format"))

@@ -18,19 +18,9 @@ from fastconv._kernels.runtime.cache import Compiled
 from fastconv._planner.cache import compiled
 
 
-def _build(
-    graph: Graph,
-    x: Any,
-    w: Any,
-    bias: Value | None,
-    post: Any,
-    dtype: Any,
-    method: str,
-    workers: Any,
-    **options: Any,
-) -> Value:
-    op = Conv(Options.of(w.shape, **options), dtype, method, workers)
-    return convolve(graph, op, x, w, bias, post, graph.out)
+def _build(graph: Graph, x: Any, w: Any, bias: Value | None, post: Any, **options: Any) -> Value:
+    own = options.pop("dtype"), options.pop("method"), options.pop("workers")
+    return convolve(graph, Conv(Options.of(w.shape, **options), *own), x, w, bias, post, graph.out)
 
 
 _conv, _conv_transpose = compiled(_build), compiled(_build)
@@ -38,16 +28,13 @@ _conv, _conv_transpose = compiled(_build), compiled(_build)
 
 def _run(function: Compiled, x: Any, w: Any, bias: Any, post: Post, out: Any, options: dict[str, Any]) -> Any:
     instructions, template = ((), None) if post is None else joined(as_ops(post))
-    arrays = (
-        as_operand("x", x),
-        as_weights(w, options),
-        None if bias is None else as_real_operand("bias", bias),
-    )
+    x, w = as_operand("x", x), as_weights(w, options)
+    arguments = x, w, None if bias is None else as_real_operand("bias", bias), instructions
     out = None if out is None else as_out(out)
     if template is None:
-        return function.run((*arrays, instructions), out, options)
+        return function.run(arguments, out, options)
     options["dtype"] = quantized_type(template, options["dtype"], out)
-    return template._with(function.run((*arrays, instructions), out, options))
+    return template._with(function.run(arguments, out, options))
 
 
 @explainable

@@ -1,44 +1,31 @@
 """Runs post-ops alone, on arrays of any rank, and carries gradients back through them."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._api.inputs import as_array, as_out
-from fastconv._api.post import (
-    Instructions,
-    PostOp,
-    check_differentiable,
-    gradient_of,
-    instruction,
-    quantized_type,
-)
+from fastconv._api.post import Instructions, PostOp, check_differentiable, instruction, quantized_type
 from fastconv._core import checks
 from fastconv._core.dtypes import FLOAT64, Array, DType, arithmetic_type, common_type
 from fastconv._core.quantized import LEAST_SCALE, Quantized, byte_type, checked_scale
 from fastconv._graph.graph import Graph
 from fastconv._graph.ops import elementwise
-from fastconv._graph.post import Post
+from fastconv._graph.post import OPCODES, Instruction, Post
 from fastconv._graph.values import Value
 from fastconv._kernels.runtime.aliasing import unaliased
 from fastconv._planner.cache import compiled
 
 
 @compiled
-def _sweep(
-    graph: Graph, x: Value, post: Post, later_axes: int, dtype: DType | None, workers: object
-) -> Value:
-    return elementwise.apply(graph, elementwise.Elementwise(dtype, workers), x, post, later_axes, graph.out)
+def _sweep(graph: Graph, x: Value, post: Post, later_axes: int, **options: Any) -> Value:
+    return elementwise.apply(graph, elementwise.Elementwise(**options), x, post, later_axes, graph.out)
 
 
 def sweep(
-    post: Instructions,
-    x: Array,
-    later_axes: int,
-    workers: object,
-    out: Array | None = None,
-    dtype: DType | None = None,
+    post: Instructions, x: Array, later_axes: int, workers: object, out: Array | None, dtype: DType | None
 ) -> Array:
     """Take `x` through instructions. `later_axes` follow the one along which values per channel run."""
     y: Array = _sweep.run((x, post, later_axes), out, {"dtype": dtype, "workers": workers})
@@ -52,6 +39,15 @@ def checked_gradient(dy: ArrayLike, shape: tuple[int, ...]) -> Array:
     return array
 
 
+def _gradient_of(op: PostOp, x: Array) -> Instruction[Any]:
+    """What multiplies a gradient by the slope of an activation, or of `linear`, at `x`."""
+    if op.name == "linear":
+        return op.instructions[0]
+    (step,) = op.instructions
+    code = OPCODES["OPEN_CLIP"] if op.name in ("relu", "relu6") else step.code
+    return step._replace(code=code, operand=x, gradient=True)
+
+
 def record(
     ops: Sequence[PostOp], x: Array, later_axes: int, workers: object, out: Array | None, dtype: DType
 ) -> tuple[Array, Instructions]:
@@ -63,7 +59,7 @@ def record(
         if forward and op.name != "linear":  # an activation's slope needs its input
             x, forward = sweep(forward, x, later_axes, workers, None, real), ()
         forward += op.instructions
-        backward = (gradient_of(op, x), *backward)
+        backward = (_gradient_of(op, x), *backward)
     return sweep(forward, x, later_axes, workers, out, dtype), backward
 
 
@@ -105,7 +101,7 @@ class Elementwise(PostOp):
             In the memory order of `x`. Its type is that of `out`, else of `x`, or float64 for integers.
         """
         x = as_array("x", x)
-        return sweep(self.instructions, x, _later_axes(x, channels_last), workers, as_out(out))
+        return sweep(self.instructions, x, _later_axes(x, channels_last), workers, as_out(out), None)
 
     def _vjp(
         self, x: ArrayLike, *, channels_last: bool = False, out: Array | None = None, workers: object = None
@@ -145,10 +141,8 @@ class Quantize(Elementwise):
             )
         checked_scale(scale, LEAST_SCALE)
         self.template = own = Quantized(np.empty(0, byte_type("dtype", dtype)), scale, zero_point)
-        steps = (
-            instruction("quantize", "DIV", 1.0, own.scale),
-            instruction("quantize", "QUANTIZE", float(own.zero_point)),
-        )
+        dividing = instruction("quantize", "DIV", 1.0, own.scale)
+        steps = dividing, instruction("quantize", "QUANTIZE", float(own.zero_point))
         super().__init__("quantize", (own.scale, own.zero_point, own.dtype), steps)
 
     def __call__(  # type: ignore[override]
@@ -162,6 +156,5 @@ class Quantize(Elementwise):
         """Quantize an array of any rank, or a `Quantized` anew. `out` takes the values."""
         x, out = x.dequantize() if isinstance(x, Quantized) else as_array("x", x), as_out(out)
         dtype = quantized_type(self.template, None, out)
-        return self.template._with(
-            sweep(self.instructions, x, _later_axes(x, channels_last), workers, out, dtype)
-        )
+        later_axes = _later_axes(x, channels_last)
+        return self.template._with(sweep(self.instructions, x, later_axes, workers, out, dtype))

@@ -17,17 +17,9 @@ from fastconv._graph.values import Value
 from fastconv._kernels.runtime.frame import Shape
 from fastconv._planner.cache import compiled
 
-_SHARED = (
-    "stride",
-    "padding",
-    "dilation",
-    "groups",
-    "padding_mode",
-    "channels_last",
-    "dtype",
-    "method",
-    "workers",
-)
+#: The options of the forward call, and then those of the gradient's own.
+_SHARED: tuple[str, ...] = ("stride", "padding", "dilation", "groups", "padding_mode", "channels_last")
+_SHARED += ("dtype", "method", "workers")
 
 
 def _shape(name: str, value: Any) -> tuple[int, ...]:

@@ -94,9 +94,8 @@ def as_operand(name: str, value: Any) -> Any:
     if type(values) is not np.ndarray:
         values, has_zero_point = as_real_operand(name, values), axis is not None or bool(value._zero_point)
     zero_point = float(value._zero_point) if axis is None else value._zero_point
-    return tuple.__new__(
-        QuantizedOperand, (values, value._scale, zero_point, axis, False, None, has_zero_point)
-    )
+    fields = values, value._scale, zero_point, axis, False, None, has_zero_point
+    return tuple.__new__(QuantizedOperand, fields)
 
 
 def as_weights(w: Any, keywords: dict[str, Any]) -> Any:

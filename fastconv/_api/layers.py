@@ -3,19 +3,12 @@
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._api.explain import Prepared
 from fastconv._api.inputs import as_array, as_operand, as_out, as_weights
 from fastconv._api.post import Post, PostOp, as_ops, followed_by, joined, quantized_type
-from fastconv._api.stored import (
-    PICKLE_FORMAT,
-    check_pickle_format,
-    frozen,
-    own_attributes,
-    restore_attributes,
-)
+from fastconv._api.stored import as_constants, check_pickle_format, frozen, restore_attributes, state_of
 from fastconv._api.stream import Stream, restored_state
 from fastconv._core import checks
 from fastconv._core.dtypes import Array, DType, as_dtype
@@ -27,7 +20,6 @@ from fastconv._graph.ops.quantized import check_weights
 from fastconv._graph.ops.window import Padding, PerAxis
 from fastconv._graph.post import check_operand
 from fastconv._graph.values import Value
-from fastconv._kernels.runtime.frame import map_leaves
 from fastconv._planner.cache import compiled
 from fastconv._planner.target import checked_method
 
@@ -56,9 +48,8 @@ def _owned(op: PostOp, channels: int) -> PostOp:
         return op
     for step in op.instructions:
         check_operand(op.name, getattr(step.operand, "shape", ()), True, (), channels)
-    return PostOp.makers[op.name](
-        *(frozen(as_array(op.name, arg)) if hasattr(arg, "shape") else arg for arg in op.args)
-    )
+    args = (frozen(as_array(op.name, arg)) if hasattr(arg, "shape") else arg for arg in op.args)
+    return PostOp.makers[op.name](*args)
 
 
 _NO_OPTIONS: dict[str, Any] = {}
@@ -71,20 +62,11 @@ class Layer(Prepared):
     __slots__ = ("_bias", "_post", "_run", "_stream", "_w", "_weighted")
     _transposed: bool
 
-    def _set_up(
-        self,
-        w: ArrayLike | Quantized,
-        bias: ArrayLike | None,
-        post: Post,
-        dtype: DTypeLike | None,
-        method: str,
-        workers: int | None,
-        **keywords: Any,
-    ) -> None:
+    def _set_up(self, w: Any, bias: ArrayLike | None, post: Post, **keywords: Any) -> None:
+        dtype, method, workers = map(keywords.pop, ("dtype", "method", "workers"))
         is_quantized = isinstance(w, Quantized)
-        self._w: Any = frozen(as_array("w", w.values if isinstance(w, Quantized) else w))
-        if isinstance(w, Quantized):
-            self._w = w._with(self._w)
+        values = frozen(as_array("w", w.values if is_quantized else w))
+        self._w: Any = w._with(values) if is_quantized else values
         options = Options.of(self._w.shape, transposed=self._transposed, **keywords)
         self._bias: Array | None = None if bias is None else frozen(as_array("bias", bias))
         if self._bias is not None:
@@ -95,12 +77,10 @@ class Layer(Prepared):
         if self._post[1] is not None:
             quantized_type(self._post[1], own_type, None)
         kind = "transposed" if self._transposed else "forward"
-        method = checked_method(
-            "integer" if is_quantized and str(method).startswith("integer") else kind, method
-        )
-        op = conv.Conv(options, own_type, method, checks.worker_count(workers), prepared=True)
+        kind = "integer" if is_quantized and str(method).startswith("integer") else kind
+        op = conv.Conv(options, own_type, checked_method(kind, method), checks.worker_count(workers), True)
         arrays = as_weights(self._w, {**keywords, "transposed": self._transposed}), self._bias
-        self._weighted = Weighted(op, *map_leaves(lambda leaf: Value.of(np.asarray(leaf)), arrays), ops)
+        self._weighted = Weighted(op, *as_constants(arrays), ops)
         if is_quantized:
             check_weights(self._weighted.w, self._weighted.bias, options)
         self._stream: Stream | None = None
@@ -135,15 +115,13 @@ class Layer(Prepared):
         ndarray
             What the function returns.
         """
-        instructions, template = (
-            self._post if post is None else followed_by(self._weighted.ops, self._post, post)
-        )
+        own = self._post
+        instructions, template = own if post is None else followed_by(self._weighted.ops, own, post)
         arguments, out = (as_operand("x", x), instructions), None if out is None else as_out(out)
         if template is None:
             return self._run(arguments, out, _NO_OPTIONS)
-        return template._with(
-            self._run(arguments, out, {"dtype": quantized_type(template, self._weighted.op.dtype, out)})
-        )
+        options = {"dtype": quantized_type(template, self._weighted.op.dtype, out)}
+        return template._with(self._run(arguments, out, options))
 
     def stream(
         self, chunk: ArrayLike | Quantized, state: Any = None, *, post: Post = None
@@ -181,34 +159,24 @@ class Layer(Prepared):
         op, w, bias, ops = self._weighted
         self._stream = self._stream or Stream(op, w, bias, ops)
         instructions, template = self._post if post is None else joined([*ops, *as_ops(post)])
-        y, state = self._stream.advance(
-            chunk, state, instructions, None if template is None else quantized_type(template, op.dtype, None)
-        )
+        dtype = None if template is None else quantized_type(template, op.dtype, None)
+        y, state = self._stream.advance(chunk, state, instructions, dtype)
         return y if template is None else template._with(y), state
 
     restored_state = staticmethod(restored_state)
 
     def __getstate__(self) -> dict[str, Any]:
         own = self._weighted.op
-        options = {**own.options.keywords(), "method": own.method, "workers": own.workers}
+        options = {**own.options.keywords(), "method": own.method, "workers": own.workers, "dtype": own.dtype}
         post = [(op.name, op.args) for op in self._weighted.ops]
-        return {
-            "format": PICKLE_FORMAT,
-            "w": self.w,
-            "bias": self._bias,
-            "post": post,
-            "options": {**options, "dtype": own.dtype},
-            **own_attributes(self, Layer),
-        }
+        return state_of(self, Layer, w=self.w, bias=self._bias, post=post, options=options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_pickle_format(type(self).__name__, state.get("format"))
         post = [PostOp.makers[name](*args) for name, args in state["post"]]
         w, bias = state["w"], state["bias"]
         if isinstance(w, Quantized) and bias is not None and bias.dtype.kind in "biu":
-            bias = (
-                bias if bias.dtype.name == "int32" else bias.astype(float)
-            )  # format 1 means the others as reals
+            bias = bias if bias.dtype.name == "int32" else bias.astype(float)  # reals, in format 1
         self._set_up(w, bias, post, **state["options"])
         restore_attributes(self, state)
 
@@ -258,9 +226,8 @@ class Conv(Layer):
         workers: int | None = None,
     ) -> None:
         window = {"stride": stride, "padding": padding, "dilation": dilation, "padding_mode": padding_mode}
-        self._set_up(
-            w, bias, post, dtype, method, workers, groups=groups, channels_last=channels_last, **window
-        )
+        others = {"groups": groups, "channels_last": channels_last, "method": method, "workers": workers}
+        self._set_up(w, bias, post, dtype=dtype, **window, **others)
 
 
 class ConvTranspose(Layer):
@@ -299,12 +266,6 @@ class ConvTranspose(Layer):
         method: str = "auto",
         workers: int | None = None,
     ) -> None:
-        window = {
-            "stride": stride,
-            "padding": padding,
-            "dilation": dilation,
-            "output_padding": output_padding,
-        }
-        self._set_up(
-            w, bias, post, dtype, method, workers, groups=groups, channels_last=channels_last, **window
-        )
+        window = {"stride": stride, "padding": padding, "dilation": dilation}
+        others = {"groups": groups, "channels_last": channels_last, "method": method, "workers": workers}
+        self._set_up(w, bias, post, dtype=dtype, output_padding=output_padding, **window, **others)

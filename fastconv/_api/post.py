@@ -13,6 +13,8 @@ from fastconv._graph.post import OPCODES, Instruction
 
 #: With floats and arrays.
 Instructions = tuple[Instruction[Any], ...]
+#: The instructions of several ops, and the `template` of the last.
+Joined = tuple[Instructions, Quantized | None]
 
 
 class PostOp:
@@ -73,8 +75,7 @@ def as_ops(post: Post) -> list[PostOp]:
     return [_one_op(item) for item in post] if isinstance(post, (list, tuple)) else [_one_op(post)]
 
 
-def joined(ops: Sequence[PostOp]) -> tuple[Instructions, Quantized | None]:
-    """The instructions of all the ops, and the `template` of the last."""
+def joined(ops: Sequence[PostOp]) -> Joined:
     instructions: Instructions = ()
     template = None
     for op in ops:
@@ -84,9 +85,7 @@ def joined(ops: Sequence[PostOp]) -> tuple[Instructions, Quantized | None]:
     return instructions, template
 
 
-def followed_by(
-    ops: list[PostOp], own: tuple[Instructions, Quantized | None], post: Post
-) -> tuple[Instructions, Quantized | None]:
+def followed_by(ops: list[PostOp], own: Joined, post: Post) -> Joined:
     """``joined(ops + as_ops(post))``, where `own` is ``joined(ops)``."""
     if isinstance(post, PostOp) and own[1] is None:
         return own[0] + post.instructions, post.template
@@ -110,15 +109,6 @@ def instruction(
     if type(operand) is float:
         return tuple.__new__(Instruction, (name, OPCODES[code], alpha, operand, None, False, False))
     return tuple.__new__(Instruction, (name, OPCODES[code], alpha, 0.0, operand, per_channel, False))
-
-
-def gradient_of(op: PostOp, x: Array) -> Instruction[Any]:
-    """What multiplies a gradient by the slope of an activation, or of `linear`, at `x`."""
-    if op.name == "linear":
-        return op.instructions[0]
-    (step,) = op.instructions
-    code = OPCODES["OPEN_CLIP"] if op.name in ("relu", "relu6") else step.code
-    return step._replace(code=code, operand=x, gradient=True)
 
 
 def check_differentiable(ops: Sequence[PostOp]) -> None:

@@ -142,7 +142,6 @@ def call(
     is_pair, arrays = CELLS[cell].has_memory, selected(weights, prefix)
     operands = as_operands(is_pair, x, state, attention, lengths)
     options = {"form": (cell, prefix, reverse, merge), "options": (batch_first, method, workers)}
-    results = run_checked(
-        forward, (operands, [*arrays], [*map(as_weight, arrays.values())]), operands[4], options
-    )
+    arguments = operands, [*arrays], [*map(as_weight, arrays.values())]
+    results = run_checked(forward, arguments, operands[4], options)
     return (results[0], results[1:]) if is_pair else results

@@ -68,10 +68,9 @@ def from_onnx(gates: int, w: Any, r: Any, b: Any, p: Any, attributes: dict[str, 
         if gates != 4:
             raise ValueError("P holds peepholes, which only an LSTM has")
         arrays["weight_peephole"] = _shaped("P", p, (directions, 3 * hidden))
+    orders = dict.fromkeys(arrays, _ONNX_ORDER[gates]) | {"weight_peephole": _ONNX_PEEPHOLE_ORDER}
     weights = {
-        weight_key(kind, 0, way): _reordered(
-            array[way], _ONNX_PEEPHOLE_ORDER if kind == "weight_peephole" else _ONNX_ORDER[gates]
-        )
+        weight_key(kind, 0, way): _reordered(array[way], orders[kind])
         for way in range(directions)
         for kind, array in arrays.items()
     }
@@ -82,9 +81,8 @@ def _onnx_options(gates: int, directions: int, attributes: dict[str, Any]) -> di
     options = {name: attributes.pop(name) for name in _OUR_OPTIONS if name in attributes}
     options["batch_first"] = _switch("layout", attributes.pop("layout", 0))
     if gates == 3:
-        options["linear_before_reset"] = _switch(
-            "linear_before_reset", attributes.pop("linear_before_reset", 0)
-        )
+        name = "linear_before_reset"
+        options[name] = _switch(name, attributes.pop(name, 0))
     if gates == 4 and _switch("input_forget", attributes.pop("input_forget", 0)):
         raise ValueError("input_forget=1 is not supported: the input and forget gates are never coupled")
 
@@ -119,12 +117,9 @@ def from_keras(gates: int, given: Any, options: dict[str, Any]) -> Converted:
         if array.ndim != 2 or array.size == 0:
             raise ValueError(f"{name} must be a matrix that is not empty, got shape {array.shape}")
     hidden, options = len(recurrent), {"batch_first": True, **options}
-    rows, has_two_biases = gates * hidden, gates == 3 and count == 3 and as_array("bias", given[2]).ndim == 2
-    if (
-        gates == 3
-        and count == 3
-        and options.setdefault("linear_before_reset", has_two_biases) != has_two_biases
-    ):
+    rows, has_gru_bias = gates * hidden, gates == 3 and count == 3
+    has_two_biases = has_gru_bias and as_array("bias", given[2]).ndim == 2
+    if has_gru_bias and options.setdefault("linear_before_reset", has_two_biases) != has_two_biases:
         raise ValueError(f"a bias of shape {np.shape(given[2])} means linear_before_reset={has_two_biases}")
     weights = {}
     for way in range(len(given) // count):

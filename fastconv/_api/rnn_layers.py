@@ -4,28 +4,19 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._api import rnn_formats
+from fastconv._api import rnn_formats, stored
 from fastconv._api.explain import Prepared
 from fastconv._api.rnn import LstmState
 from fastconv._api.rnn_calls import as_weight, gru_cell, plain_cell, run_stack, selected
-from fastconv._api.stored import (
-    PICKLE_FORMAT,
-    FixedWeights,
-    check_pickle_format,
-    frozen,
-    own_attributes,
-    restore_attributes,
-)
+from fastconv._api.stored import FixedWeights, check_pickle_format, frozen
 from fastconv._core import checks
 from fastconv._core.dtypes import Array
 from fastconv._graph.graph import Graph
 from fastconv._graph.ops.rnn import RnnOperands, RnnOptions, recur
 from fastconv._graph.ops.rnn_weights import Stack, read_stack
 from fastconv._graph.values import Value
-from fastconv._kernels.runtime.frame import map_leaves
 from fastconv._planner.cache import compiled
 from fastconv._planner.target import checked_method
 
@@ -47,9 +38,7 @@ class _Recurrent(Prepared, Generic[Given, State]):
     def _prepare(self, cell: str, weights: Mapping[str, Any], prefix: str, *options: Any) -> None:
         batch_first, reverse, merge, method, workers = options
         owned = {key: frozen(array) for key, array in selected(weights, prefix).items()}
-        constants = {
-            key: map_leaves(lambda leaf: Value.of(np.asarray(leaf)), as_weight(w)) for key, w in owned.items()
-        }
+        constants = {key: stored.as_constants(as_weight(w)) for key, w in owned.items()}
         stack = read_stack(cell, constants, prefix, reverse, merge)
         own = RnnOptions(checks.flag("batch_first", batch_first), checked_method("rnn", method), workers)
         checks.worker_count(workers)
@@ -146,14 +135,13 @@ class _Recurrent(Prepared, Generic[Given, State]):
         return run_stack(self._steps, self._is_pair, x, state)
 
     def __getstate__(self) -> dict[str, Any]:
-        cell, options = self._network.cell, self._options
-        state = {"format": PICKLE_FORMAT, "cell": cell, "weights": self._weights, "options": options}
-        return state | own_attributes(self, _Recurrent)
+        fields = {"cell": self._network.cell, "weights": self._weights, "options": self._options}
+        return stored.state_of(self, _Recurrent, **fields)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_pickle_format(type(self).__name__, state.get("format"))
         self._prepare(state["cell"], state["weights"], "", *(state["options"][name] for name in _OPTIONS))
-        restore_attributes(self, state)
+        stored.restore_attributes(self, state)
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={value!r}" for name, value in self._network._asdict().items())
@@ -304,18 +292,9 @@ class GRU(_Recurrent[ArrayLike, Array]):
 
         Parameters
         ----------
-        x : array_like
-            ``(N, inputs)`` or ``(inputs,)``.
-        state : optional
-            What the last call returned. The default is zeros.
+        x, state
+            As for `RNN.step`, which also describes the results.
         attention : array_like, optional
             Shaped as `x` less its last axis.
-
-        Returns
-        -------
-        y : ndarray
-            The last layer's output, laid out as `x` is.
-        state
-            For the next call.
         """
         return run_stack(self._steps, False, x, state, attention)

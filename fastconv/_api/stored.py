@@ -5,6 +5,8 @@ from typing import Any, NoReturn, cast
 import numpy as np
 
 from fastconv._core.quantized import Quantized
+from fastconv._graph.values import Value
+from fastconv._kernels.runtime.frame import map_leaves
 
 #: Of layers, chains and the states of streams. tests/test_stored_data.py spells it out.
 PICKLE_FORMAT = 1
@@ -27,11 +29,16 @@ def frozen(array: Any, copy: bool = True) -> Any:
     return result
 
 
-def own_attributes(layer: object, base: Any) -> dict[str, Any]:
-    """The entry of a pickle's state for what a subclass of `base` has added, if anything."""
+def state_of(layer: object, base: Any, **fields: object) -> dict[str, Any]:
+    """A pickle's state: `fields`, and whatever a subclass of `base` has added."""
     own, slots = cast("tuple[dict[str, Any] | None, dict[str, Any]]", object.__getstate__(layer))
     added = {**(own or {}), **{name: value for name, value in slots.items() if name not in base.__slots__}}
-    return {"attributes": added} if added else {}
+    return {"format": PICKLE_FORMAT, **fields, **({"attributes": added} if added else {})}
+
+
+def as_constants(operands: Any) -> Any:
+    """With a constant `Value` for each array and float."""
+    return map_leaves(lambda leaf: Value.of(np.asarray(leaf)), operands)
 
 
 def restore_attributes(layer: object, state: dict[str, Any]) -> None:

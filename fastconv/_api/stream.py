@@ -51,23 +51,14 @@ restored_state.__module__, restored_state.__qualname__ = "fastconv", "Conv.resto
 
 
 def _build(
-    op: Conv,
-    w: Any,
-    bias: Value | None,
-    graph: Graph,
-    x: Any,
-    post: Any,
-    *state: Any,
-    zero: int,
-    dtype: DType | None,
+    op: Conv, w: Any, bias: Value | None, graph: Graph, x: Any, post: Any, *state: Any, **own: Any
 ) -> list[Value]:
-    """`state` is the buffer, the bounds and whether to append."""
+    """`state` is the buffer, the bounds and whether to append. `own` has x's `zero`, and y's `dtype`."""
     window, valid = window_of(op.options)
     causal = op.options._replace(window=op.options.window._replace(padding="causal"))
     chunk, (buffer, bounds, appends) = x if isinstance(x, Value) else x.values, state
-    cells, following = join(
-        graph, window._replace(zero_point=zero), causal, chunk, buffer, bounds, appends, op.workers
-    )
+    window, dtype = window._replace(zero_point=own["zero"]), own["dtype"]
+    cells, following = join(graph, window, causal, chunk, buffer, bounds, appends, op.workers)
     time = chunk.spec.ndim - 1 - window.channels_last
     if cells.shape[time] < window.span:
         valid, cells = causal, chunk.sliced(time, 0, 0)
@@ -88,9 +79,7 @@ class Stream:
                     f"the operand of the layer's {own!r} varies in time; pass its pieces to stream as post="
                 )
 
-    def advance(
-        self, chunk: Any, state: object, post: Instructions, dtype: DType | None
-    ) -> tuple[Array, Any]:
+    def advance(self, chunk: Any, state: Any, post: Instructions, dtype: DType | None) -> tuple[Array, Any]:
         """The chunk's outputs, and the next state."""
         window, time = self.window, -1 - self.window.channels_last
         if isinstance(chunk, Quantized):

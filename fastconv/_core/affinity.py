@@ -6,9 +6,8 @@ from contextlib import contextmanager
 
 
 def own_cpus() -> frozenset[int]:
-    return frozenset(
-        os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    )
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    return frozenset(cpus)
 
 
 @contextmanager

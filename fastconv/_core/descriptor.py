@@ -122,11 +122,8 @@ def _axis(fields: dict[str, _Field], letter: str, transposed: bool) -> _Axis | N
         if "p" not in given:
             pad = max(0, (coarse - 1) * stride + span - fine) // 2
         unread = fine + pad - (coarse - 1) * stride - span
-        if (
-            coarse > 1
-            and unread >= (max(stride, values["d"] + 1) if transposed else stride)
-            and (span > 1 or not transposed)
-        ):
+        too_many = max(stride, values["d"] + 1) if transposed else stride
+        if coarse > 1 and unread >= too_many and (span > 1 or not transposed):
             wrong = "more" if transposed else "fewer"
             raise given["o"].error(f"o{letter} is {wrong} outputs than this input, stride and padding give")
     else:

@@ -86,6 +86,6 @@ def dots_for(isa: str, architecture: str | None = None) -> tuple[Dot, ...]:
 
 
 def variant_name(kernel: str, isa: str, dtype: str) -> str:
-    """The module that holds a kernel such as ``conv/dense``, compiled for one instruction set, and one type or dot product."""
+    """The module that holds a kernel such as ``conv/dense``, for an instruction set and a type or dot."""
     suffix = REAL_TYPES[dtype][1] if dtype in REAL_TYPES else dtype
     return f"{VARIANTS}.{kernel.replace('/', '_')}_{isa}_{suffix}"

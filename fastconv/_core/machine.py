@@ -42,9 +42,8 @@ class Machine(NamedTuple):
 
     def integer_dot(self, is_centred: bool) -> Dot | None:
         """The best for 8-bit weights. Less their zero points they need 9 bits, unless those are centred."""
-        return next(
-            (d for d in self.dots if d.terms == "int16" or (is_centred and d.terms.endswith("8"))), None
-        )
+        suited = (d for d in self.dots if d.terms == "int16" or (is_centred and d.terms.endswith("8")))
+        return next(suited, None)
 
     def tile_rows(self, vectors: int) -> int:
         return tile_rows(vectors, self.registers)
@@ -61,9 +60,7 @@ def tile_rows(vectors: int, registers: int) -> int:
 
 
 def _has_bits(needs: tuple[CpuidBits, ...]) -> bool:
-    return all(
-        cpuid(need.leaf, need.subleaf)[need.register] >> bit & 1 for need in needs for bit in need.bits
-    )
+    return all(cpuid(leaf, sub)[register] >> bit & 1 for leaf, register, bits, sub in needs for bit in bits)
 
 
 def _supported(isa: Isa) -> bool:
@@ -92,11 +89,8 @@ def available_isas() -> tuple[str, ...]:
     >>> fc.get_config()["isa"] in fc.available_isas()
     True
     """
-    return tuple(
-        isa.name
-        for isa in isas_for()
-        if _supported(isa) and find_spec(variant_name("primitives/gemm_tile", isa.name, "float32"))
-    )
+    names = (isa.name for isa in isas_for() if _supported(isa))
+    return tuple(name for name in names if find_spec(variant_name("primitives/gemm_tile", name, "float32")))
 
 
 def _read(path: str) -> str:

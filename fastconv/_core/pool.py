@@ -3,7 +3,7 @@
 from math import prod
 from typing import NamedTuple
 
-from fastconv._core.problem import ConvProblem, Order, Triple
+from fastconv._core.problem import ConvProblem, Order, Triple, triple
 
 
 class PoolProblem(NamedTuple):
@@ -27,8 +27,7 @@ class PoolProblem(NamedTuple):
     @property
     def output(self) -> Triple:
         axes = zip(self.before, self.size, self.after, self.kernel, self.dilation, self.stride, strict=True)
-        depth, height, width = ((a + n + b - (k - 1) * gap - 1) // s + 1 for a, n, b, k, gap, s in axes)
-        return depth, height, width
+        return triple((a + n + b - (k - 1) * gap - 1) // s + 1 for a, n, b, k, gap, s in axes)
 
     @property
     def window_cells(self) -> int:
@@ -45,9 +44,8 @@ class PoolProblem(NamedTuple):
         """The convolution with the same windows, for the search for boxes."""
         windows = self.size, self.output, self.kernel, self.stride, self.dilation, self.before
         data = self.dtype, self.x_order, self.y_order
-        return ConvProblem(
-            self.kind, self.batch, self.channels, self.channels, *windows, self.channels, "zeros", *data
-        )
+        sizes = self.batch, self.channels, self.channels, *windows
+        return ConvProblem(self.kind, *sizes, self.channels, "zeros", *data)
 
     @property
     def flops(self) -> int:

@@ -1,5 +1,6 @@
 """The description of one convolution pass."""
 
+from collections.abc import Iterable
 from math import prod
 from typing import NamedTuple, Protocol
 
@@ -12,6 +13,11 @@ PADDING_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
 #: Kernels see every array as five axes.
 BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH = range(5)
 AXES = 5
+
+
+def triple(values: Iterable[int]) -> Triple:
+    depth, height, width = values
+    return depth, height, width
 
 
 class Problem(Protocol):
@@ -29,6 +35,8 @@ class Problem(Protocol):
     def flops(self) -> int:
         """Multiplications and additions, as the definition of the pass counts them."""
 
+    def __hash__(self) -> int: ...
+
 
 class Order(NamedTuple):
     """How an array lies in memory."""
@@ -39,6 +47,10 @@ class Order(NamedTuple):
     is_contiguous: bool = True
     #: False if it would be contiguous, but that it holds 16-bit floats.
     wide: bool = True
+
+    def has_lanes(self, along_channels: bool, channels: int) -> bool:
+        """Whether vectors along the channels, or else along the width, can be used where they lie."""
+        return self.is_contiguous and (self.channels_inner == along_channels or channels == 1)
 
     def __str__(self) -> str:
         return ("nhwc" if self.channels_inner else "nchw") + ("" if self.is_contiguous else "-strided")
@@ -144,10 +156,8 @@ class ConvProblem(NamedTuple):
     @property
     def descriptor(self) -> str:
         """The sizes in the notation of oneDNN's benchdnn, whose dilation counts from 0."""
-        text = (
-            f"g{self.groups}" * (self.groups > 1)
-            + f"mb{self.batch}_ic{self.in_channels}oc{self.out_channels}"
-        )
+        text = f"g{self.groups}" * (self.groups > 1)
+        text += f"mb{self.batch}_ic{self.in_channels}oc{self.out_channels}"
         for axis in range(3 - self.rank, 3):
             letter = "dhw"[axis]
             text += (

@@ -4,13 +4,13 @@ import sys
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._core import checks
 from fastconv._core.device import misplaced, on_device
+from fastconv._core.dtypes import Array
 from fastconv._core.masks import check_unmasked
 
-Array = NDArray[Any]
 T = TypeVar("T")
 
 #: The range of float32's normal numbers. A scale that divides stays within it; any other may be down to 0.
@@ -150,9 +150,8 @@ class Quantized:
             )
         self._axis = axis = None if axis is None else _checked_axis(axis, array.shape)
         self._scale = _along("scale", checked_scale(scale), axis, array.shape)
-        self._zero_point = _along(
-            "zero_point", checked_zero_point(zero_point, array.dtype), axis, array.shape
-        )
+        zeros = checked_zero_point(zero_point, array.dtype)
+        self._zero_point = _along("zero_point", zeros, axis, array.shape)
 
     @classmethod
     def from_float(cls, a: ArrayLike, dtype: DTypeLike = np.int8, axis: int | None = None) -> "Quantized":

@@ -113,12 +113,8 @@ class RnnProblem(NamedTuple):
         """The kind, the type, the cell, the sizes as benchdnn names them, and whatever is not the default."""
         net = self.network
         sizes = f"l{net.layers}t{self.steps}mb{self.batch}slc{net.inputs}dhc{net.hidden}"
-        words = [
-            self.kind,
-            "int8" if net.integers else self.dtype,
-            net.cell,
-            sizes + (f"dic{net.projection}" if net.projection else ""),
-        ]
+        sizes += f"dic{net.projection}" if net.projection else ""
+        words = [self.kind, "int8" if net.integers else self.dtype, net.cell, sizes]
         words += [net.direction] * (net.direction != "forward") + ["peephole"] * net.peephole
         return " ".join(words + ["ragged"] * self.ragged + ["attention"] * self.attention)
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -118,22 +118,18 @@ def config_context(**settings: Any) -> Iterator[None]:
     ...     fc.get_config()["workers"]
     1
     """
-    yield from _in_force(_changed(settings))
+    with restored(_changed(settings)):
+        yield
 
 
-@contextmanager
-def dry_run() -> Iterator[None]:
+def dry_run() -> AbstractContextManager[None]:
     """Within it, a call is checked and traced, and then raises its graph in place of running."""
-    yield from _in_force(current()._replace(is_dry_run=True))
+    return restored(current()._replace(is_dry_run=True))
 
 
 @contextmanager
 def restored(settings: Settings) -> Iterator[None]:
     """Within it, settings that `current` gave earlier are in force again."""
-    yield from _in_force(settings)
-
-
-def _in_force(settings: Settings) -> Iterator[None]:
     token = _context.set(settings)
     try:
         yield

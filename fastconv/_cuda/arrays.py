@@ -1,21 +1,18 @@
 """Arrays on a device, and how they get there."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from fastconv._core.cache import BoundedCache
 from fastconv._core.dtypes import Array, DType
 from fastconv._cuda.kernels import cupy
 from fastconv._graph.values import TensorSpec
 
 #: A ``cupy.ndarray``.
 DeviceArray = Any
-
-_uploads: BoundedCache[Hashable, DeviceArray] = BoundedCache(512)
 
 
 def on(ordinal: int) -> AbstractContextManager[Any]:
@@ -66,15 +63,13 @@ def upload(array: Array) -> DeviceArray:
     return cupy().asarray(dense).transpose(back)
 
 
+@lru_cache(512)
+def _kept(ordinal: int, stream: int, dtype: DType, shape: tuple[int, ...], data: bytes) -> DeviceArray:
+    return upload(np.frombuffer(data, dtype).reshape(shape).copy())
+
+
 def uploaded(values: Array) -> DeviceArray:
     """A few values that seldom change, in C order. Each stream has its own copy, so none waits."""
     cuda = cupy().cuda
-    key = (
-        cuda.runtime.getDevice(),
-        cuda.get_current_stream().ptr,
-        values.dtype,
-        values.shape,
-        values.tobytes(),
-    )
-    found = _uploads.get(key)
-    return _uploads.keep(key, upload(np.array(values, order="C"))) if found is None else found
+    ordinal, stream = cuda.runtime.getDevice(), cuda.get_current_stream().ptr
+    return _kept(ordinal, stream, values.dtype, values.shape, values.tobytes())

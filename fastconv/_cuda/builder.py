@@ -119,10 +119,8 @@ class LaunchBuilder(Builder):
         return Value(spec, Memory(constant=array))
 
     def finish(self) -> Program:
-        inputs, results = (
-            self.graph.inputs,
-            [value for value in self.graph.results if value.memory.slot is None],
-        )
+        inputs = self.graph.inputs
+        results = [value for value in self.graph.results if value.memory.slot is None]
         used = [*results, *(arg for _, _, arg in self._uses())]
         firsts = {value.memory: value for value in reversed(used) if value.memory.slot is None}
         constants = [value for value in firsts.values() if value.is_constant]
@@ -156,9 +154,8 @@ class LaunchBuilder(Builder):
 
 def is_dense(spec: TensorSpec, order: Sequence[int] | None) -> bool:
     dense = TensorSpec.dense(spec.shape, spec.dtype, order).strides
-    return spec.is_empty or all(
-        n == 1 or a == b for n, a, b in zip(spec.shape, spec.strides, dense, strict=True)
-    )
+    strides = zip(spec.shape, spec.strides, dense, strict=True)
+    return spec.is_empty or all(n == 1 or a == b for n, a, b in strides)
 
 
 def _clear(array: DeviceArray) -> None:

@@ -1,11 +1,11 @@
 """A CUDA device as the planner sees it: a `_planner.target.Target`."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from fastconv._core import checks
 from fastconv._core.device import misplaced
 from fastconv._core.dtypes import Array, type_name
-from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem, Order, Problem
 from fastconv._core.sizes import fixed
 from fastconv._cuda.arrays import DeviceArray, check_native, on, upload
@@ -15,12 +15,13 @@ from fastconv._cuda.post import MOST_STEPS
 from fastconv._cuda.problem import DeviceProblem
 from fastconv._cuda.solvers.forward import General, Sliding, post_of
 from fastconv._cuda.solvers.pointwise import Pointwise
-from fastconv._cuda.solvers.protocol import image_order
 from fastconv._cuda.solvers.weights import Strips, Tiles
 from fastconv._graph.graph import Graph, Node
+from fastconv._graph.ops.axes import image_order
 from fastconv._graph.ops.elementwise import Elementwise
 from fastconv._graph.ops.quantized import IntegerConv
 from fastconv._graph.values import Value
+from fastconv._planner.target import Target
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.registry import Family
 
@@ -43,12 +44,9 @@ def _problem_of(node: Node, ordinal: int) -> DeviceProblem:
         raise ValueError(f"post may have at most {MOST_STEPS} steps on a CUDA device, got {steps}")
     check_native("dtype", node.outputs[0].dtype)
     w, y = (node.outputs[0], node.input(1)) if conv.kind == "weights" else (node.input(1), node.outputs[0])
-    conv = conv._replace(
-        x_order=_order(x, node.axes, conv.x_order, conv.in_channels),
-        y_order=_order(y, node.axes, conv.y_order, conv.out_channels),
-        prepared=False,
-        exact=False,
-    )
+    x_order = _order(x, node.axes, conv.x_order, conv.in_channels)
+    y_order = _order(y, node.axes, conv.y_order, conv.out_channels)
+    conv = conv._replace(x_order=x_order, y_order=y_order, prepared=False, exact=False)
     types = type_name(x.dtype), type_name(w.dtype), type_name(y.dtype)
     is_compensated = isinstance(node.op, IntegerConv) and node.op.x_has_zero_point and not node.is_empty
     return DeviceProblem(conv, *types, device_of(ordinal), is_integer, is_compensated)
@@ -74,14 +72,9 @@ FAMILIES = {
 }
 
 
-class Gpu(NamedTuple):
+@dataclass(frozen=True)
+class Gpu(Target):
     ordinal: int
-    machine: Machine
-    limit: int | None
-
-    @property
-    def name(self) -> str:
-        return device_of(self.ordinal).name
 
     @property
     def isa(self) -> str:
@@ -105,9 +98,8 @@ class Gpu(NamedTuple):
         with on(self.ordinal):
             return upload(array)
 
-    def download(self, array: DeviceArray) -> Array:
-        host: Array = array.get()
-        return host
+    def download(self, array: DeviceArray) -> Any:
+        return array.get()
 
     def repeats(self, cycles: float) -> int:
         return max(1, min(_MOST_LAUNCHES, int(_RUN_CYCLES / cycles)))

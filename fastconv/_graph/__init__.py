@@ -1,1 +1,1 @@
-"""What a call computes: ops on described tensors. Nothing here holds a caller's array, or chooses an algorithm."""
+"""What a call computes: ops on described tensors. Nothing here has a call's array or picks a solver."""

@@ -25,6 +25,7 @@ class Instruction(NamedTuple, Generic[T]):
 
 
 Post = Sequence[Instruction[Value]]
+Shape = tuple[int, ...]
 
 
 def with_value(code: str, operand: Value, per_channel: bool = False) -> Instruction[Value]:
@@ -32,9 +33,7 @@ def with_value(code: str, operand: Value, per_channel: bool = False) -> Instruct
     return Instruction(code.lower(), OPCODES[code], Value.number(1), Value.number(0), operand, per_channel)
 
 
-def check_operand(
-    name: str, operand: tuple[int, ...], per_channel: bool, shape: tuple[int, ...], channels: int
-) -> None:
+def check_operand(name: str, operand: Shape, per_channel: bool, shape: Shape, channels: int) -> None:
     if per_channel:
         if operand and operand[0] not in (1, channels):
             raise ValueError(f"ops.{name} has {operand[0]} values but the result has {channels} channels")
@@ -62,12 +61,8 @@ def check_post(post: Post, y: Value, channel_dimension: int, is_prepared: bool =
 
 def on_axes(post: Post, axes: bytes) -> Post:
     """With operands on the five axes of kernels, for a result whose dimensions are `axes`."""
-    return [
-        step._replace(
-            operand=step.operand and step.operand.on_axes(bytes([CHANNEL]) if step.per_channel else axes)
-        )
-        for step in post
-    ]
+    placed = (s.operand and s.operand.on_axes(bytes([CHANNEL]) if s.per_channel else axes) for s in post)
+    return [step._replace(operand=operand) for step, operand in zip(post, placed, strict=True)]
 
 
 def broadcasting(post: Post, later_axes: int) -> Post:

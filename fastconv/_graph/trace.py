@@ -27,7 +27,7 @@ def _input(formulas: Formulas, slot: int, leaf: Leaf) -> Value:
 def graph_of(
     arguments: tuple[Any, ...], has_out: bool, leaves: Sequence[Leaf], registers: Sequence[int]
 ) -> tuple[Graph, tuple[Any, ...]]:
-    """An empty graph, and the arguments with a `Value` for each array and float, and sizes for each `Shape`."""
+    """An empty graph, and the arguments with a `Value` for each array and float, and sizes for a `Shape`."""
     formulas = Formulas(registers)
     inputs = [_input(formulas, slot, leaf) for slot, leaf in enumerate(leaves)]
     remaining = iter(inputs)

@@ -10,13 +10,7 @@ from fastconv._core.problem import BATCH, CHANNEL, DEPTH, WIDTH, ConvProblem
 from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Tiling, fit_cache, partition, work_share
 from fastconv._heuristics.staging import odd_lines, stream_cycles
-from fastconv._heuristics.threads import (
-    CACHE_LINE,
-    LONGEST_TASK_CYCLES,
-    ceil_div,
-    even_block,
-    round_up,
-)
+from fastconv._heuristics.threads import CACHE_LINE, LONGEST_TASK_CYCLES, ceil_div, even_block, round_up
 
 #: Longer runs gain little more, and take longer to plan.
 MOST_LAYERS = 8
@@ -97,9 +91,7 @@ class BandRun:
     def windows(self, bands: Bands) -> tuple[list[RowWindow], int]:
         """Of each intermediate; and the bytes of them all."""
         windows, end = [], self.progress_bytes
-        for problem, reader, rows in zip(
-            self.problems, self.problems[1:], self.reach(bands.rows), strict=False
-        ):
+        for (problem, reader), rows in zip(pairwise(self.problems), self.reach(bands.rows), strict=False):
             sizes = [bands.images, problem.out_channels, *problem.output]
             sizes[self.axis] = rows
             inner = problem.y_order.channels_inner
@@ -153,16 +145,11 @@ class BandRun:
         workers = min(self.machine.threads, self.tasks(bands))
         rounds = ceil_div(self.tasks(bands), workers)
         # By itself such a layer gives each thread its own channels. In bands each thread fetches them all.
-        shared = sum(
-            m.problem.weight_count * m.problem.itemsize for m in self.members if m.tiling.channels_outer
-        )
+        outer = [member.problem for member in self.members if member.tiling.channels_outer]
+        shared = sum(problem.weight_count * problem.itemsize for problem in outer)
         fetching = stream_cycles(shared * (1 - 1 / workers), self.machine.l2, self.machine)
-        return (
-            rounds * self.band_cycles(bands)
-            + fetching
-            + costs.BAND_STEP_CYCLES
-            + costs.TEAM_CYCLES * (workers > 1)
-        )
+        total = rounds * self.band_cycles(bands) + fetching
+        return total + costs.BAND_STEP_CYCLES + costs.TEAM_CYCLES * (workers > 1)
 
     def cycles_in_turn(self) -> float:
         total = sum(member.cycles for member in self.members)
@@ -185,9 +172,8 @@ class BandRun:
         for budget in (l2 // 2, l2 * 7 // 8):
             rows = unit + max(0, budget - one) * (height - unit) / max(1, whole - one)
             rows = min(height if whole <= budget else rows, height * LONGEST_TASK_CYCLES / work)
-            count = ceil_div(
-                height, even_block(height, round_up(height, unit) if rows >= height else int(rows), unit)
-            )
+            most = round_up(height, unit) if rows >= height else int(rows)
+            count = ceil_div(height, even_block(height, most, unit))
             if count == 1:
                 images = int(min(budget / whole, LONGEST_TASK_CYCLES / work))
                 yield Bands(even_block(ceil_div(self.batch, threads), max(1, images)), height)

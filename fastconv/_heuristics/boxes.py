@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from math import prod
 from operator import le
 from typing import NamedTuple
@@ -11,13 +12,7 @@ from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvPro
 from fastconv._heuristics import costs
 from fastconv._heuristics.partition import PartitionSearch, Parts
 from fastconv._heuristics.staging import Window, reach_of
-from fastconv._heuristics.threads import (
-    CACHE_LINE,
-    LONGEST_TASK_CYCLES,
-    Schedule,
-    ceil_div,
-    useful_threads,
-)
+from fastconv._heuristics.threads import CACHE_LINE, LONGEST_TASK_CYCLES, Schedule, ceil_div, useful_threads
 
 #: A count for each of the five axes.
 Box = Sequence[int]
@@ -33,16 +28,12 @@ class Layout(NamedTuple):
 
 def lay_out(window: Window, *sizes: int) -> Layout:
     """Buffers of these sizes in bytes, each on cache lines of its own."""
-    offsets, end = [], 0
-    for size in sizes:
-        offsets.append(end)
-        end += -(-size // CACHE_LINE) * CACHE_LINE
+    *offsets, end = accumulate((size + -size % CACHE_LINE for size in sizes), initial=0)
     return Layout(window, tuple(offsets), end)
 
 
-def total_bytes(sizes: Sequence[int]) -> int:
-    """The scratch of `lay_out`, for a tiling that can skip its window."""
-    return sum([size + -size % CACHE_LINE for size in sizes])
+def pixels_of(box: Box) -> int:
+    return box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]
 
 
 class Tiling(ABC):
@@ -163,18 +154,15 @@ def fit_cache(tiling: Tiling) -> Partition:
     if (size := tiling.scratch_bytes(box)) > most:
         _shrink(tiling, box, tiling.unit, tiling.scratch_bytes, size, most)
     if most < tiling.machine.l2:  # a tight limit must hold although padding makes scratch grow in steps
-        while tiling.scratch_bytes(box) > most and (axis := _first_divisible(tiling, box)) is not None:
-            box[axis] = max(tiling.unit[axis], box[axis] * 3 // 4 // tiling.unit[axis] * tiling.unit[axis])
+        for axis in tiling.order:
+            while box[axis] > (unit := tiling.unit[axis]) and tiling.scratch_bytes(box) > most:
+                box[axis] = max(unit, box[axis] * 3 // 4 // unit * unit)
     cut = tiling.cut(tuple(map(ceil_div, tiling.extent, box)))
     if (cycles := cut.box_cycles - costs.BOX_CYCLES) > LONGEST_TASK_CYCLES:
         box = list(cut.box)
         _shrink(tiling, box, tiling.unit, tiling.cycles, cycles, LONGEST_TASK_CYCLES)
         cut = tiling.cut(tuple(map(ceil_div, tiling.extent, box)))
     return cut
-
-
-def _first_divisible(tiling: Tiling, box: Box) -> int | None:
-    return next((axis for axis in tiling.order if box[axis] > tiling.unit[axis]), None)
 
 
 def cycles_alone(tiling: Tiling) -> float:
@@ -185,9 +173,8 @@ def cycles_alone(tiling: Tiling) -> float:
 
 def schedule_of(tiling: Tiling, cut: Partition, scratch_bytes: int | None = None) -> Schedule[Boxes]:
     scratch = tiling.scratch_bytes(cut.box) if scratch_bytes is None else scratch_bytes
-    return Schedule(
-        Boxes(cut.parts, cut.box), cut.workers, scratch, 0, cut.balance, prod(tiling.most_parts())
-    )
+    boxes, most_tasks = Boxes(cut.parts, cut.box), prod(tiling.most_parts())
+    return Schedule(boxes, cut.workers, scratch, 0, cut.balance, most_tasks)
 
 
 def work_share(tiling: Tiling, cut: Partition) -> float:
@@ -235,23 +222,17 @@ def _for_team(tiling: Tiling, start: Partition, threads: int) -> tuple[float, Pa
 
     found = PartitionSearch(tiling.most_parts(), threads, tiling.skew, cycles, fits).quickest(start.parts)
     workers = min(threads, prod(found.parts))
-    box = tuple(tiling.box_of(found.parts))
-    return found.time, Partition(
-        found.parts, box, found.box_cycles, workers, found.balance * threads / workers
-    )
+    box, balance = tuple(tiling.box_of(found.parts)), found.balance * threads / workers
+    return found.time, Partition(found.parts, box, found.box_cycles, workers, balance)
 
 
 def partition(
     tiling: Tiling, repeats: int = 1, start: Partition | None = None, threads: int = 0
 ) -> Partition:
-    """The cut for `threads`, or for the machine's, from the `start` for one.
-
-    Each task computes `repeats` boxes.
-    """
+    """The cut for `threads`, or the machine's, from the `start` for one. A task computes `repeats` boxes."""
     whole = start or fit_cache(tiling)
     work = whole.cycles * work_share(tiling, whole)
-    threads = useful_threads(
-        work * repeats, with_threads(tiling.machine, threads) if threads else tiling.machine
-    )
+    machine = with_threads(tiling.machine, threads) if threads else tiling.machine
+    threads = useful_threads(work * repeats, machine)
     time, cut = (_for_few if threads <= 2 else _for_team)(tiling, whole, threads)
     return whole if cut.workers > 1 and time * repeats + costs.TEAM_CYCLES > work * repeats else cut

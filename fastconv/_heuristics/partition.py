@@ -8,6 +8,8 @@ from typing import NamedTuple
 from fastconv._heuristics import costs
 
 Parts = tuple[int, ...]
+Cost = Callable[[Parts], float]
+Check = Callable[[Parts], bool]
 
 #: With so many equal tasks for each thread, any count of them gives a balance of 6/7 or more.
 ENOUGH_ROUNDS = 6
@@ -29,14 +31,7 @@ class PartitionSearch:
     `cycles` is the time of a cut's largest box, and `fits` says whether that box is allowed.
     """
 
-    def __init__(
-        self,
-        units: Parts,
-        threads: int,
-        skew: float,
-        cycles: Callable[[Parts], float],
-        fits: Callable[[Parts], bool],
-    ) -> None:
+    def __init__(self, units: Parts, threads: int, skew: float, cycles: Cost, fits: Check) -> None:
         self.units, self.threads, self.skew, self.cycles, self.fits = units, threads, skew, cycles, fits
         self.axes = [axis for axis, count in enumerate(units) if count > 1]
         self.negated, self.total = [-count for count in units], prod(units)

@@ -1,16 +1,16 @@
 """Size classes: the sizes that share one plan.
 
-A plan is made for the largest problem of a class, never for the first that happens to come, so the bits of a result
-do not depend on earlier calls. Every other member has boxes that are no larger, and needs no more scratch.
+A plan is made for the largest problem of a class, never for the first that happens to come, so the bits of a
+result do not depend on earlier calls. Every other member has no larger boxes, and needs no more scratch.
 """
 
-from fastconv._core.problem import ConvProblem, IntegerProblem, Triple
+from fastconv._core.problem import ConvProblem, IntegerProblem, triple
 from fastconv._core.rnn import RnnProblem
 from fastconv._core.sizes import fixed, interval_of
 from fastconv._heuristics.threads import ceil_div
 
-#: A class ends at a size with so many significant bits: 7, 8, 10, 12, 14, 16, 20 and so on. That is four to each
-#: doubling, and the usual sizes of images are the largest of their classes.
+#: A class ends at a size with so many significant bits: 7, 8, 10, 12, 14, 16, 20 and so on. That is four to
+#: each doubling, and the usual sizes of images are the largest of their classes.
 SIGNIFICANT_BITS = 3
 
 
@@ -31,13 +31,8 @@ def _least_like(size: int) -> int:
     return interval_of(size, _interval)[0]
 
 
-def _triple(values: list[int]) -> Triple:
-    depth, height, width = values
-    return depth, height, width
-
-
 def nominal_forward(problem: ConvProblem) -> ConvProblem:
-    """It has at least the outputs and reads at least the cells of every member, and padding on the same axes."""
+    """It has at least every member's outputs and cells that are read, and padding on the same axes."""
     sizes, outputs, pads = [], [], []
     for axis, stride in enumerate(fixed(problem.stride)):
         before = problem.pad[axis]
@@ -47,8 +42,8 @@ def nominal_forward(problem: ConvProblem) -> ConvProblem:
         outputs.append(largest_like(problem.output[axis]))
         pads.append(int(before))
         sizes.append(max(1, problem.span(axis, outputs[-1]) - pads[-1] - int(after)))
-    changes = {"size": _triple(sizes), "output": _triple(outputs), "pad": _triple(pads)}
-    return fixed(problem._replace(batch=largest_like(problem.batch), **changes))  # type: ignore[arg-type]
+    problem = problem._replace(size=triple(sizes), output=triple(outputs), pad=triple(pads))
+    return fixed(problem._replace(batch=largest_like(problem.batch)))
 
 
 def nominal_transposed(problem: ConvProblem) -> ConvProblem:
@@ -59,18 +54,14 @@ def nominal_transposed(problem: ConvProblem) -> ConvProblem:
         largest = largest_like(cells)
         sizes.append(largest + int(size - cells))
         outputs.append(largest * stride + int(output - cells * stride))
-    return fixed(
-        problem._replace(batch=largest_like(problem.batch), size=_triple(sizes), output=_triple(outputs))
-    )
+    problem = problem._replace(size=triple(sizes), output=triple(outputs))
+    return fixed(problem._replace(batch=largest_like(problem.batch)))
 
 
 def nominal_rnn(problem: RnnProblem) -> RnnProblem:
     return problem._replace(steps=largest_like(problem.steps), batch=largest_like(problem.batch))
 
 
-def nominal_conv(problem: ConvProblem) -> ConvProblem:
-    return nominal_transposed(problem) if problem.kind == "transposed" else nominal_forward(problem)
-
-
 def nominal_integer(problem: IntegerProblem) -> IntegerProblem:
-    return problem._replace(conv=nominal_conv(problem.conv))
+    nominal = nominal_transposed if problem.conv.kind == "transposed" else nominal_forward
+    return problem._replace(conv=nominal(problem.conv))

@@ -132,6 +132,14 @@ def window_of(problem: ConvProblem, runs: Sequence[Runs], steps: Sequence[int], 
     return Window(axes, PADDING_MODES.index(problem.mode), steps[0], steps[1])
 
 
+def interleaved_window(problem: ConvProblem, runs: Sequence[Runs], band: Sequence[int], pitch: int) -> Window:
+    """With `pitch` elements to a pixel. `band` has the images, and then the outputs along each axis."""
+    row = pitch * runs[2].cells(band[3])
+    plane = row * runs[1].cells(band[2])
+    image = plane * runs[0].cells(band[1])
+    return window_of(problem, runs, (image, 1, plane, row, pitch), image * band[0])
+
+
 def bare_window(problem: ConvProblem) -> Window:
     """The geometry alone, for kernels that find their own steps."""
     return window_of(problem, _SINGLE_CELLS, (0, 0, 0, 0, 0), 0)
@@ -159,10 +167,8 @@ def move_cycles(order: Order, channels_inner: bool, channels: int, width: int, l
     """Per element, to copy rows of `width` pixels between an array and scratch."""
     if not order.wide:  # a change of order takes a second pass
         passes = order.channels_inner != channels_inner
-        return (
-            move_cycles(Order(order.channels_inner), channels_inner, channels, width, lanes)
-            + costs.COPY_VECTOR_CYCLES * passes / lanes
-        )
+        first = move_cycles(Order(order.channels_inner), channels_inner, channels, width, lanes)
+        return first + costs.COPY_VECTOR_CYCLES * passes / lanes
     inner = channels if order.channels_inner else width
     if channels == 1:
         inner = width

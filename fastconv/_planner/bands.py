@@ -20,9 +20,8 @@ from fastconv._solvers.conv.boxed import BoxedSolver
 
 
 def _node(nodes: Sequence[Node], problem: ChainProblem, threads: int) -> Node:
-    return nodes[-1]._replace(
-        op=InBands(nodes, threads), inputs=nodes[0].inputs[:1], post=(), problem=problem, is_empty=False
-    )
+    op, inputs = InBands(nodes, threads), nodes[0].inputs[:1]
+    return nodes[-1]._replace(op=op, inputs=inputs, post=(), problem=problem, is_empty=False)
 
 
 def chain_node(nodes: Sequence[Node]) -> Node:
@@ -35,18 +34,11 @@ def chain_node(nodes: Sequence[Node]) -> Node:
         solver, plan, before = choice.solver, candidates.planned(choice, threads[i]), nodes[i - 1]
         is_forward = node.problem.kind == "forward" and not node.is_empty
         follows = node.inputs[0] is before.outputs[0] and node.axes == before.axes
-        links.append(
-            Link(
-                cast(ConvProblem, plan.problem),
-                solver.name,
-                solver if is_forward and isinstance(solver, BoxedSolver) else None,
-                plan.config,
-                plan.schedule._replace(blocks=None),
-                follows and threads[i - 1] == threads[i] == max(threads),
-                peeked(node.problem),
-                peek(node.outputs[0].memory.size),
-            )
-        )
+        follows = follows and threads[i - 1] == threads[i] == max(threads)
+        boxed = solver if is_forward and isinstance(solver, BoxedSolver) else None
+        problem, schedule = cast(ConvProblem, plan.problem), plan.schedule._replace(blocks=None)
+        shown = peeked(node.problem), peek(node.outputs[0].memory.size)
+        links.append(Link(problem, solver.name, boxed, plan.config, schedule, follows, *shown))
     fused = tuple(groups_of(links, with_threads(this_cpu().machine, max(threads))))
     return _node(nodes, ChainProblem(tuple(links), fused), max(threads))
 
@@ -79,6 +71,5 @@ def band(graph: Graph) -> None:
                     log_plan(node)
                 at = next(i for i, node in enumerate(graph.nodes) if node is path[first])
                 problem = ChainProblem(links[first:end], (Group(0, end - first, bands),))
-                graph.nodes[at : at + end - first] = [
-                    _node(path[first:end], problem, cast(int, whole.op.workers))
-                ]
+                fusion = _node(path[first:end], problem, cast(int, whole.op.workers))
+                graph.nodes[at : at + end - first] = [fusion]

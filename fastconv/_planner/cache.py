@@ -32,6 +32,6 @@ def _compile(build: Build, *call: Any) -> Program:
 def compiled(build: Build) -> Compiled:
     """``run(arguments, out, options)`` of the result computes ``build(graph, *arguments, **options)``.
 
-    `build` gets a `Value` for each array and float, and finds ``out`` in the graph. It runs once for a size class.
+    `build` runs once for a size class. It gets a `Value` for each array and float, and ``out`` in the graph.
     """
     return Compiled(partial(_compile, build), MOST_PROGRAMS)

@@ -48,23 +48,11 @@ class Plan:
     def __init__(self, problem: Problem, candidates: Candidates, choice: Choice, threads: int) -> None:
         self._problem, self._candidates, self._solver = problem, candidates, choice.solver
         self._schedule = schedule = candidates.planned(choice, threads).schedule
-        self.method = choice.solver.name
-        self.config = choice.config
-        self.tuned = choice.tuned
-        self.workers = schedule.workers
-        self.workspace_bytes = schedule.workspace_bytes
+        self.problem, self.flops, self.isa = str(problem), problem.flops, candidates.target.isa
+        self.method, self.config, self.tuned = choice.solver.name, choice.config, choice.tuned
+        self.workers, self.workspace_bytes = schedule.workers, schedule.workspace_bytes
         self.intermediate_bytes = schedule.intermediate_bytes
-        self.isa = candidates.target.isa
-        self.flops = problem.flops
-        self.candidates = tuple(candidates.solvers)
-
-    @property
-    def problem(self) -> str:
-        return str(self._problem)
-
-    @property
-    def declined(self) -> dict[str, str]:
-        return dict(self._candidates.declined)
+        self.candidates, self.declined = tuple(candidates.solvers), dict(candidates.declined)
 
     def __repr__(self) -> str:
         schedule = self._schedule

@@ -90,13 +90,10 @@ class Candidates:
 
         A stored config is never parsed. It only picks one of those that its solver lists today.
         """
-        if not records:
-            return None
         allowed = {solver.name: solver for solver in self.allowed(method)}
         methods = list(dict.fromkeys([method, "direct" if method != "auto" else method, "auto"]))
-        usable = [
-            r for r in records if r.scope.method in methods and r.scope.limit in (self._scope_limit, -1)
-        ]
+        limits = self._scope_limit, -1
+        usable = [r for r in records if r.scope.method in methods and r.scope.limit in limits]
         for record in sorted(usable, key=lambda r: (methods.index(r.scope.method), -r.scope.limit)):
             if solver := allowed.get(record.solver):
                 for config in solver.configs(self.problem, self.machine):

@@ -1,7 +1,8 @@
 """Where a node runs: the machine under the settings in force, its solvers, and the threads."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 from fastconv._core import checks, settings
 from fastconv._core.dtypes import Array
@@ -17,56 +18,20 @@ from fastconv._solvers.registry import FAMILIES, Family
 ALWAYS_GRANTED = 16
 
 
-class Target(Protocol):
-    """The CPU or a CUDA device. It is hashable."""
+@dataclass(frozen=True)
+class Target:
+    """The CPU. `_cuda.target.Gpu` overrides what is different on a device."""
 
-    @property
-    def name(self) -> str:
-        """As the tuning database knows it, like `isa`."""
-
-    @property
-    def isa(self) -> str: ...
-
-    @property
-    def machine(self) -> Machine:
-        """The CPU that runs the program, with one thread."""
-
-    @property
-    def limit(self) -> int | None:
-        """``workspace_limit``."""
-
-    def problem_of(self, node: Node) -> Problem:
-        """As its solvers see it. Raises if the node cannot run here."""
-
-    def family(self, problem: Problem) -> Family: ...
-
-    def checked_method(self, kind: str, method: object) -> str: ...
-
-    def builder(self, graph: Graph) -> Builder: ...
-
-    # What the tuner needs.
-
-    def upload(self, array: Array) -> Any: ...
-
-    def download(self, array: Any) -> Array: ...
-
-    def repeats(self, cycles: float) -> int:
-        """The runs of about so many cycles that are timed as one."""
-
-    def wait(self) -> None:
-        """Until all that has been started is done."""
-
-
-class Cpu(NamedTuple):
-    name: str
-    machine: Machine
-    limit: int | None
+    name: str  #: as the tuning database knows it, like `isa`
+    machine: Machine  #: the CPU that runs the program, with one thread
+    limit: int | None  #: ``workspace_limit``
 
     @property
     def isa(self) -> str:
         return self.machine.isa
 
     def problem_of(self, node: Node) -> Problem:
+        """As its solvers see it. Raises if the node cannot run here."""
         return node.problem
 
     def family(self, problem: Problem) -> Family:
@@ -78,23 +43,24 @@ class Cpu(NamedTuple):
     def builder(self, graph: Graph) -> Builder:
         return Builder(graph, self.machine, settings.current().flush_denormals)
 
-    def upload(self, array: Array) -> Array:
+    def upload(self, array: Array) -> Any:
         return array
 
-    def download(self, array: Array) -> Array:
+    def download(self, array: Any) -> Any:
         return array
 
     def repeats(self, cycles: float) -> int:
+        """The runs of about so many cycles that the tuner times as one."""
         return 1
 
     def wait(self) -> None:
-        pass
+        """Until all that has been started is done."""
 
 
-def this_cpu() -> Cpu:
+def this_cpu() -> Target:
     current = settings.current()
     machine, limit = this_machine(current.chosen_isa()), current.workspace_limit
-    return Cpu(cpu_name(), machine if limit is None else machine._replace(workspace_limit=limit), limit)
+    return Target(cpu_name(), machine if limit is None else machine._replace(workspace_limit=limit), limit)
 
 
 def target_for(values: Iterable[Value | None]) -> Target:
@@ -102,9 +68,10 @@ def target_for(values: Iterable[Value | None]) -> Target:
     cpu = this_cpu()
     for value in values:
         if value is not None and value.spec.device is not None:
+            from fastconv._cuda.kernels import device_of
             from fastconv._cuda.target import Gpu
 
-            return Gpu(value.spec.device, cpu.machine, cpu.limit)
+            return Gpu(device_of(value.spec.device).name, cpu.machine, cpu.limit, value.spec.device)
     return cpu
 
 
@@ -116,11 +83,8 @@ def target_of(node: Node) -> tuple[Target, Problem, str]:
     """Also the node's problem there, and what its `method` stands for."""
     target = target_for(node.values)
     problem = target.problem_of(node)
-    return (
-        target,
-        problem,
-        settings.current().chosen_method(target.checked_method(problem.kind, node.op.method)),
-    )
+    method = target.checked_method(problem.kind, node.op.method)
+    return target, problem, settings.current().chosen_method(method)
 
 
 def thread_count(workers: object) -> int:

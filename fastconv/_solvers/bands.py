@@ -17,7 +17,7 @@ from fastconv._kernels.runtime.partition import args_of
 from fastconv._solvers import arena
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.boxed import BoxedSolver, conv_of, operands_of
-from fastconv._solvers.conv.phases import split
+from fastconv._solvers.conv.phases import Phase
 from fastconv._solvers.protocol import Planned, Solver
 
 _PROGRESS_BYTES = bands.progress_bytes(MOST_LAYERS)
@@ -119,9 +119,8 @@ class Banded(Solver[ChainProblem, Layers, Fusion]):
             run = BandRun(_members(problem.links[first:end], machine), machine, _PROGRESS_BYTES)
             workers = min(run.tasks(cut), machine.threads)
             parts = {i: part for i, part in parts.items() if not first <= i < end}
-            parts[end - 1] = Schedule(
-                None, workers, run.scratch_bytes(cut), 0, thread_balance(run.tasks(cut), workers)
-            )
+            balance = thread_balance(run.tasks(cut), workers)
+            parts[end - 1] = Schedule(None, workers, run.scratch_bytes(cut), 0, balance)
         whole = [Memory(problem.links[i].result_bytes) for i in sorted(parts)[:-1]]
         return Schedule(
             Fusion(problem.fused),
@@ -136,18 +135,15 @@ class Banded(Solver[ChainProblem, Layers, Fusion]):
         nodes, links, ((_, _, cut),) = cast(InBands, node.op).nodes, plan.problem.links, plan.problem.fused
         run = BandRun(_members(links, program.machine), program.machine, _PROGRESS_BYTES)
         (windows, window_bytes), layers = run.windows(cut), []
-        for own, link, member, box, window in zip(
-            nodes, links, run.members, run.boxes(cut), [*windows, RowWindow()], strict=True
-        ):
+        places = zip(run.members, run.boxes(cut), [*windows, RowWindow()], strict=True)
+        for own, link, (member, box, window) in zip(nodes, links, places, strict=True):
             assert link.boxed is not None
             panels = link.boxed.panels(link.problem, link.config, plan.machine)
-            packed = link.boxed.pack(program, own, link.problem, split(link.problem), [panels])
+            packed = link.boxed.pack(program, own, link.problem, [(Phase(link.problem), panels)])
             section = link.boxed.section(member.tiling, box, conv_of(own), program)
             operands = operands_of(own, packed)
-            operands = operands._replace(
-                x=operands.x if own is nodes[0] else None, y=operands.y if own is nodes[-1] else None
-            )
-            layers.append((section, operands, box, window))
+            x, y = operands.x if own is nodes[0] else None, operands.y if own is nodes[-1] else None
+            layers.append((section, operands._replace(x=x, y=y), box, window))
         count = lesser(ceil_div(run.height, cut.rows), ceil_div(section.extent[run.axis], run.unit))
         signatures = program.temporary(bands.SIGNATURE_BYTES)
         program.step(bands.clearing(), [signatures])

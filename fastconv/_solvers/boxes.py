@@ -21,7 +21,7 @@ class View(NamedTuple):
 
 
 class Section(NamedTuple):
-    """One kernel over one view of y. Its extent, and its window's sizes and padding, may follow the call's."""
+    """One kernel over one view of y. Its extent, and its window's sizes and padding, follow the call's."""
 
     kernel: BoxKernel
     window: Window | None

@@ -107,7 +107,7 @@ class Builder:
     def host(
         self, function: Callable[..., object], *arguments: object, elementwise: Sequence[Value] = ()
     ) -> None:
-        """Leave the parallel region, and call `function` with a view in place of each value in `arguments`."""
+        """Leave the parallel region, and call `function` with a view for each value in `arguments`."""
         values: list[Value] = []
         skeleton = map_leaves(lambda value: values.append(value) or ..., arguments)  # type: ignore[func-returns-value]
 
@@ -170,14 +170,8 @@ class Builder:
         """For host steps: a function whose programs ``lower(builder, *arguments, out, **options)`` makes."""
         machine, flush_denormals = self.machine, self.flush_denormals
 
-        def compile(
-            arguments: tuple[Any, ...],
-            out: object,
-            options: dict[str, Any],
-            leaves: list[Leaf],
-            sizes: list[int],
-        ) -> Program:
-            graph, traced = graph_of(arguments, out is not None, leaves, sizes)
+        def compile(given: Any, out: object, options: Any, leaves: list[Leaf], sizes: list[int]) -> Program:
+            graph, traced = graph_of(given, out is not None, leaves, sizes)
             builder = type(self)(graph, machine, flush_denormals)
             lower(builder, *traced, graph.out, **options)
             return builder.finish()

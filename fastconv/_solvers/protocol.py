@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 from fastconv._core.machine import Machine
-from fastconv._core.problem import Problem
+from fastconv._core.problem import ConvProblem, Problem
 from fastconv._graph.graph import Node
 from fastconv._heuristics.threads import Schedule
 from fastconv._solvers.builder import Builder
@@ -40,7 +40,7 @@ class Solver(ABC, Generic[P, C, B]):
         return None
 
     def suits(self, node: Node, problem: P, config: C, program: Builder) -> bool:
-        """Whether a transform is of use on the node's constant weights. If not, a direct solver is quicker."""
+        """Whether a transform suits the node's constant weights. If not, a direct solver is quicker."""
         return True
 
     def serves_class(self, problem: P, config: C, machine: Machine) -> bool:
@@ -66,3 +66,33 @@ class Solver(ABC, Generic[P, C, B]):
     @abstractmethod
     def lower(self, node: Node, plan: Planned[P, C, B], program: Builder) -> None:
         """Add the steps that compute the node's outputs. Its problem is any of the plan's size class."""
+
+
+class Adapter(Solver[P, C, B]):
+    """Asks another solver about a convolution that stands for its own problem."""
+
+    def __init__(self, solver: Solver[ConvProblem, C, B]) -> None:
+        self.solver, self.name, self.direct = solver, solver.name, solver.direct
+
+    @abstractmethod
+    def adapted(self, problem: P, machine: Machine) -> tuple[ConvProblem, Machine]: ...
+
+    def why_not(self, problem: P, machine: Machine) -> str | None:
+        return self.solver.why_not(*self.adapted(problem, machine))
+
+    def suits(self, node: Node, problem: P, config: C, program: Builder) -> bool:
+        return self.solver.suits(node, self.adapted(problem, program.machine)[0], config, program)
+
+    def serves_class(self, problem: P, config: C, machine: Machine) -> bool:
+        conv, machine = self.adapted(problem, machine)
+        return self.solver.serves_class(conv, config, machine)
+
+    def configs(self, problem: P, machine: Machine) -> Iterator[C]:
+        return self.solver.configs(*self.adapted(problem, machine))
+
+    def cost(self, problem: P, config: C, machine: Machine) -> float:
+        conv, machine = self.adapted(problem, machine)
+        return self.solver.cost(conv, config, machine)
+
+    def least_cost(self, problem: P, machine: Machine) -> float:
+        return self.solver.least_cost(*self.adapted(problem, machine))

@@ -10,7 +10,7 @@ from fastconv._heuristics import size_classes
 from fastconv._heuristics.nn import elementwise, pool
 from fastconv._solvers.bands import Banded
 from fastconv._solvers.builder import Builder
-from fastconv._solvers.conv.boxed import BoxedSolver, Transposed, fill_with_bias
+from fastconv._solvers.conv.boxed import fill_with_bias
 from fastconv._solvers.conv.dense import DenseChannels, DensePixels
 from fastconv._solvers.conv.depthwise import DepthwiseChannels, DepthwiseWidth
 from fastconv._solvers.conv.no_workspace import NoWorkspace
@@ -54,29 +54,12 @@ class Family(NamedTuple):
         return ["auto", "direct", *(solver.name for solver in self.solvers)]
 
 
-_FORWARD: list[SomeSolver] = [
-    DenseChannels(),
-    DensePixels(),
-    DenseScatter(),
-    DepthwiseChannels(),
-    DepthwiseWidth(),
-    Winograd(4),
-    Winograd(2),
-    Fft(),
-    NoWorkspace(),
-    BFLOAT16_DENSE,
-]
-_TRANSPOSED = [PadGradient(Transposed(own) if isinstance(own, BoxedSolver) else own) for own in _FORWARD]
-_WEIGHTS: list[SomeSolver] = [
-    Strips(),
-    Tiles(),
-    DepthwiseChannelsWeights(),
-    DepthwiseWidthWeights(),
-    Fft(),
-    WinogradWeights(4),
-    WinogradWeights(2),
-    NoWorkspaceWeights(),
-]
+_FORWARD: list[SomeSolver] = [DenseChannels(), DensePixels(), DenseScatter(), DepthwiseChannels()]
+_FORWARD += [DepthwiseWidth(), Winograd(4), Winograd(2), Fft(), NoWorkspace(), BFLOAT16_DENSE]
+_TRANSPOSED = list(map(PadGradient, _FORWARD))
+_WEIGHTS: list[SomeSolver] = [Strips(), Tiles(), DepthwiseChannelsWeights(), DepthwiseWidthWeights()]
+_WEIGHTS += [Fft(), WinogradWeights(4), WinogradWeights(2), NoWorkspaceWeights()]
+_RNN = Family([Merged(), Fused()], size_classes.nominal_rnn, is_tunable=True, mend_samples=spread_lengths)
 _POOLS: list[SomeSolver] = [PoolChannels(), PoolWidth(), PoolPieces()]
 
 FAMILIES: dict[str, Family] = {
@@ -85,19 +68,12 @@ FAMILIES: dict[str, Family] = {
     "weights": Family(_WEIGHTS, size_classes.nominal_forward, fill_with_zeros, True, is_spoiled),
     "pointwise": Family([Pointwise()], elementwise.nominal),
     "integer": Family(INTEGER_SOLVERS, size_classes.nominal_integer, fill_with_real_bias, is_tunable=True),
-    #
-    "rnn": Family(
-        [Merged(), Fused()], size_classes.nominal_rnn, is_tunable=True, mend_samples=spread_lengths
-    ),
-    "rnn_backward": Family(
-        [ThroughTime()], size_classes.nominal_rnn, is_tunable=True, mend_samples=spread_lengths
-    ),
-    #
+    "rnn": _RNN,
+    "rnn_backward": _RNN._replace(solvers=[ThroughTime()]),
     "max_pool": Family(_POOLS, pool.nominal, fill_empty),
     "avg_pool": Family(_POOLS, pool.nominal, fill_empty),
     "pool_winners": Family([PoolChannels(), PoolPieces()], pool.nominal),
     "max_pool_gradient": Family([PoolGradient()], pool.nominal),
     "avg_pool_gradient": Family([PoolGradient()], pool.nominal),
-    #
     "chain": Family([Banded()]),
 }

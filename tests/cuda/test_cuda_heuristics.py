@@ -47,7 +47,7 @@ def problem(
 
 def candidates_of(asked, limit=None):
     machine = this_cpu().machine._replace(workspace_limit=NO_LIMIT if limit is None else limit)
-    return Candidates(asked, Gpu(0, machine, limit))
+    return Candidates(asked, Gpu(asked.device.name, machine, limit, 0))
 
 
 def chosen(asked, method="auto"):

@@ -23,6 +23,7 @@ from fastconv._heuristics.threads import ceil_div, round_up
 
 #: The bytes in which a block adds up its lanes, if its boxes are smaller.
 SCRATCH = 16 << 10
+Sizes = tuple[int, ...]
 
 
 class Config(NamedTuple):
@@ -90,13 +91,7 @@ def bank_cycles(digits: tuple[tuple[int, int], ...], width: int) -> float:
 
 
 def _staged(
-    problem: DeviceProblem,
-    config: Config,
-    of_x: bool,
-    extent: tuple[int, ...],
-    copy: int,
-    read: int,
-    padded: bool,
+    problem: DeviceProblem, config: Config, of_x: bool, extent: Sizes, copy: int, read: int, padded: bool
 ) -> Staged:
     """With `padded`, rows and channels are spread so that the threads of a warp read different banks."""
     conv = problem.conv
@@ -121,19 +116,14 @@ def _staged(
             (input_tiles, config.inputs * steps[1] * of_x),
             (output_tiles, config.outputs * steps[1] * (not of_x)),
             (groups, (conv.group_inputs if of_x else conv.group_outputs) * steps[1]),
-            *(
-                (config.tap_tiles[a], config.taps[a] * conv.dilation[a] * steps[2 + a] * of_x)
-                for a in (2, 1, 0)
-            ),
         ]
+        for a in (2, 1, 0):
+            tiles.append((config.tap_tiles[a], config.taps[a] * conv.dilation[a] * steps[2 + a] * of_x))
         pixels, left = [], config.lanes
         for axis in (2, 1, 0, -1):
             count = config.images if axis < 0 else config.box[axis] // config.run[axis]
-            step = (
-                steps[0]
-                if axis < 0
-                else config.run[axis] * (conv.stride[axis] if of_x else 1) * steps[2 + axis]
-            )
+            stride = conv.stride[axis] if of_x else 1
+            step = steps[0] if axis < 0 else config.run[axis] * stride * steps[2 + axis]
             pixels.append((min(count, left), step))
             left = ceil_div(left, count)
         pixels.append((left, 0))
@@ -159,9 +149,8 @@ def _x_box(problem: DeviceProblem, config: Config, padded: bool) -> tuple[Staged
     channels = config.tiles[0] * config.tiles[2] * config.inputs
     stride, dilation, shift = conv.stride[2], conv.dilation[2], 0
     if conv.x_order.channels_inner:
-        copy = pack_size(
-            itemsize, channels, conv.in_channels, 0 if config.tiles[0] > 1 else conv.group_inputs
-        )
+        group = 0 if config.tiles[0] > 1 else conv.group_inputs
+        copy = pack_size(itemsize, channels, conv.in_channels, group)
         read = pack_size(itemsize, config.inputs)
     else:
         box_step = config.box[2] * stride * (config.box[2] < conv.output[2])
@@ -178,20 +167,16 @@ def _x_box(problem: DeviceProblem, config: Config, padded: bool) -> tuple[Staged
         for a in range(3)
     )
     width = width.in_packs(1 if conv.x_order.channels_inner else read)
-    return (
-        _staged(problem, config, True, (channels, *spans), copy, read, padded),
-        (depth, height, width),
-        shift,
-    )
+    staged = _staged(problem, config, True, (channels, *spans), copy, read, padded)
+    return staged, (depth, height, width), shift
 
 
 def _y_box(problem: DeviceProblem, config: Config, padded: bool) -> Staged:
     conv, itemsize = problem.conv, size_of(problem.y_type)
     channels = config.tiles[0] * config.tiles[1] * config.outputs
     if conv.y_order.channels_inner:
-        copy = pack_size(
-            itemsize, channels, conv.out_channels, 0 if config.tiles[0] > 1 else conv.group_outputs
-        )
+        group = 0 if config.tiles[0] > 1 else conv.group_outputs
+        copy = pack_size(itemsize, channels, conv.out_channels, group)
         read = pack_size(itemsize, config.outputs)
     else:
         copy, read = pack_size(itemsize, conv.output[2], config.box[2]), pack_size(itemsize, config.run[2])
@@ -240,11 +225,8 @@ def _staging(box: Staged, images: int, all_channels: int, threads: int) -> tuple
     waste = round_up(along * box.itemsize, SECTOR) / (along * box.itemsize) if box.inner else 1.0
     lines = max(box.copy * box.itemsize / 4, WARP * box.copy / along if box.inner else 1) + 1
     slow = 1 if box.copy * box.itemsize >= 4 else 2
-    return (
-        costs.DW_WALK * walks * teams / threads + costs.DW_COPY * slow * copies,
-        lines * copies,
-        elements * box.itemsize * waste,
-    )
+    instructions = costs.DW_WALK * walks * teams / threads + costs.DW_COPY * slow * copies
+    return instructions, lines * copies, elements * box.itemsize * waste
 
 
 def work_of(problem: DeviceProblem, config: Config) -> Work:
@@ -259,25 +241,19 @@ def work_of(problem: DeviceProblem, config: Config) -> Work:
     y_staging = _staging(layout.y, config.images, conv.out_channels, threads)
     instructions, transactions, staged_bytes = map(float.__add__, x_staging, y_staging)
     ragged = any(size % run for size, run in zip(conv.output, config.run, strict=True))
-    instructions += costs.DW_BOX + runs * (
-        costs.DW_RUN + x_reads + y_reads + pixels * (config.sums + 2 * ragged)
-    )
-    transactions = costs.DW_COPY_LINE * transactions + costs.DW_READ_LINE * runs * (
-        x_reads * layout.x.conflicts + y_reads * layout.y.conflicts
-    )
+    run_instructions = costs.DW_RUN + x_reads + y_reads + pixels * (config.sums + 2 * ragged)
+    instructions += costs.DW_BOX + runs * run_instructions
+    reads = x_reads * layout.x.conflicts + y_reads * layout.y.conflicts
+    transactions = costs.DW_COPY_LINE * transactions + costs.DW_READ_LINE * runs * reads
     adding = config.sums * (layout.shuffled.bit_length() + 1 / layout.shuffled)
     written, partials = config.sums * config.tile_count, partial_count(problem, config)
     x_elements, y_elements = image_elements(conv)
     met = config.outputs * config.run[2] * min(config.run[1], config.taps[1])
-    live = (
-        costs.DW_LIVE_SUMS * config.sums
-        + costs.DW_LIVE_OUTPUTS * met
-        + costs.DW_LIVE_CELLS * config.inputs * layout.windows[2].cells
-    )
+    live = costs.DW_LIVE_SUMS * config.sums + costs.DW_LIVE_OUTPUTS * met
+    live += costs.DW_LIVE_CELLS * config.inputs * layout.windows[2].cells
     x_bytes, y_bytes = x_elements * layout.x.itemsize, y_elements * layout.y.itemsize
-    narrow = layout.x.inner * narrowness(
-        layout.x.extent[0] * layout.x.itemsize, conv.in_channels * layout.x.itemsize
-    )
+    x_size = layout.x.itemsize
+    narrow = layout.x.inner * narrowness(layout.x.extent[0] * x_size, conv.in_channels * x_size)
     return Work(
         blocks=tile_blocks * partials,
         threads=threads,

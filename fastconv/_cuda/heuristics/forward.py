@@ -143,11 +143,8 @@ def _block_input_bytes(problem: DeviceProblem, config: Config, shape: Shape, run
         cells, threads = cells * min(reach, conv.size[axis]), threads / taken
     groups = ceil_div(config.channel_threads * config.outputs, conv.group_outputs)
     width = groups * conv.group_inputs * size_of(problem.x_type)
-    return (
-        cells
-        * threads
-        * (round_up(width, SECTOR) if conv.x_order.channels_inner and groups < conv.groups else width)
-    )
+    is_part = conv.x_order.channels_inner and groups < conv.groups
+    return cells * threads * (round_up(width, SECTOR) if is_part else width)
 
 
 def work_of(problem: DeviceProblem, config: Config) -> Work:
@@ -156,14 +153,9 @@ def work_of(problem: DeviceProblem, config: Config) -> Work:
     runs = [window.runs(size) for window, size in zip(shape.windows, conv.output, strict=True)]
     pixel_blocks = ceil_div(conv.batch * prod(runs), threads // config.channel_threads)
     terms, sums = conv.group_inputs * conv.taps, config.outputs * prod(config.run)
-    trips = (
-        conv.group_inputs
-        // config.inputs
-        * prod(
-            1 if "dhw"[axis] in config.slides else ceil_div(conv.kernel[axis], tap_step(conv, axis))
-            for axis in range(3)
-        )
-    )
+    looped = [axis for axis in range(3) if "dhw"[axis] not in config.slides]
+    taps = prod(ceil_div(conv.kernel[axis], tap_step(conv, axis)) for axis in looped)
+    trips = conv.group_inputs // config.inputs * taps
     weights = config.outputs * config.inputs * prod(window.taps for window in shape.windows)
     cells = shape.loaded * prod(window.cells for window in shape.windows)
     loads, stores = cells // shape.read, sums // shape.write
@@ -172,9 +164,8 @@ def work_of(problem: DeviceProblem, config: Config) -> Work:
     products = sums * terms / (prod(conv.stride) if conv.kind == "transposed" else 1)
     weight_lanes = min(WARP, config.channel_threads) if conv.x_order.channels_inner else 1
     weight_cycles = max(1, weight_lanes * shape.weight_read / WARP) if config.staged else weight_lanes
-    load_lines = max(
-        _warp_granules(problem, config, shape, True, LINE, runs), shape.read * size_of(problem.x_type) / 4
-    )
+    least_lines = shape.read * size_of(problem.x_type) / 4
+    load_lines = max(_warp_granules(problem, config, shape, True, LINE, runs), least_lines)
     store_sectors = _warp_granules(problem, config, shape, False, SECTOR, runs)
     x_elements, y_elements = image_elements(conv)
     x_size, y_size = size_of(problem.x_type), size_of(problem.y_type)
@@ -221,25 +212,19 @@ def _runs(conv: ConvProblem, axis: int, slides: bool) -> list[int]:
     size, stride = conv.output[axis], conv.stride[axis]
     if folds(conv) or ((not slides and (axis == 0 or conv.kernel[axis] > 3)) and conv.rank > 1):
         return [1]
+    unit = stride if slides and conv.kind == "transposed" else 1
     if axis == 2 and not conv.x_order.channels_inner:
-        runs = [run for run in (1, 2, 4, 8, 16) if run < 2 * size]
-        return (
-            sorted({round_up(run, stride) for run in runs}) if slides and conv.kind == "transposed" else runs
-        )
+        return sorted({round_up(run, unit) for run in (1, 2, 4, 8, 16) if run < 2 * size})
     targets = (1, 2, 4) if axis == 0 else (1, 2, 4, 8, 16, 32)
     spread = ceil_div(size, conv.dilation[axis]) if slides and stride == 1 else size
-    return run_lengths(spread, targets, stride if slides and conv.kind == "transposed" else 1)
+    return run_lengths(spread, targets, unit)
 
 
 def _sliding_axes(conv: ConvProblem) -> list[str]:
     """The sets of axes that may slide. An axis with one tap is in all of them, if it can be."""
-    able = [
-        a for a in range(3) if conv.kernel[a] < MOST_CELLS and (conv.kind == "forward" or conv.stride[a] <= 8)
-    ]
-    sets = (
-        [axis for axis in able if "dhw"[axis] in wanted or conv.kernel[axis] == 1]
-        for wanted in ("dhw", "hw", "w", "h")
-    )
+    able = [a for a in range(3) if conv.kernel[a] < MOST_CELLS]
+    able = [a for a in able if conv.kind == "forward" or conv.stride[a] <= 8]
+    sets = ([a for a in able if "dhw"[a] in own or conv.kernel[a] == 1] for own in ("dhw", "hw", "w", "h"))
     return list(dict.fromkeys("".join("dhw"[axis] for axis in axes) for axes in sets))
 
 

@@ -56,15 +56,9 @@ class Work(NamedTuple):
 
     def resident(self, device: Device) -> int:
         """Blocks that one processor holds at once. The system keeps a kilobyte of shared memory for each."""
-        return max(
-            1,
-            min(
-                device.processor_blocks,
-                device.processor_threads // self.threads,
-                device.processor_registers // (round_up(self.registers, 8) * self.threads),
-                device.processor_shared // (self.shared_bytes + 1024),
-            ),
-        )
+        by_threads = min(device.processor_blocks, device.processor_threads // self.threads)
+        by_registers = device.processor_registers // (round_up(self.registers, 8) * self.threads)
+        return max(1, min(by_threads, by_registers, device.processor_shared // (self.shared_bytes + 1024)))
 
     def cycles(self, device: Device, rates: Rates) -> float:
         blocks = ceil_div(self.blocks, device.processors)  # of the busiest processor
@@ -77,9 +71,8 @@ class Work(NamedTuple):
             self.memory_bytes / device.bytes_per_cycle,
             waves * (self.waits * rates.wait + self.instructions * rates.chained),
         )
-        return float(sum(unit**rates.overlap for unit in units) ** (1 / rates.overlap)) * (
-            1 + rates.ramp / waves
-        )
+        norm = float(sum(unit**rates.overlap for unit in units) ** (1 / rates.overlap))
+        return norm * (1 + rates.ramp / waves)
 
 
 def pack_size(itemsize: int, *counts: int) -> int:
@@ -125,10 +118,8 @@ def narrowness(block_bytes: int, pixel_bytes: int) -> float:
 
 def image_elements(problem: ConvProblem) -> tuple[int, int]:
     """Of x and of y."""
-    return (
-        problem.batch * problem.in_channels * prod(problem.size),
-        problem.batch * problem.out_channels * prod(problem.output),
-    )
+    x_pixels, y_pixels = problem.batch * prod(problem.size), problem.batch * prod(problem.output)
+    return x_pixels * problem.in_channels, y_pixels * problem.out_channels
 
 
 def ranked(

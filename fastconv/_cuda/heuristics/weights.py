@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 from itertools import product
 from math import prod
 
-from fastconv._core.problem import ConvProblem, Triple
+from fastconv._core.problem import ConvProblem, Triple, triple
 from fastconv._cuda.heuristics import costs
 from fastconv._cuda.heuristics.boxes import Config, box_count, partial_bytes, partial_count, work_of
 from fastconv._cuda.heuristics.launch import LINE, WARP, divisors, ranked
@@ -21,15 +21,8 @@ BUDGETS, WAVES = (36 << 10, 18 << 10, 72 << 10), (1, 2)
 MOST_TILES = 32
 
 
-def _triple(values: list[int]) -> Triple:
-    return values[0], values[1], values[2]
-
-
 def _tap_tiles(conv: ConvProblem) -> list[Triple]:
-    depth, height, width = (
-        even_block(taps, min(32, 1 + 32 // dilation))
-        for taps, dilation in zip(conv.kernel, conv.dilation, strict=True)
-    )
+    depth, height, width = (even_block(conv.kernel[a], min(32, 1 + 32 // conv.dilation[a])) for a in range(3))
     tiles = [(depth, height, width), (1, height, width), (1, 1, width), (1, height, 1)]
     if height * width > 49:
         tiles += [(1, even_block(conv.kernel[1], most), width) for most in (2, 4)]
@@ -45,12 +38,8 @@ def _register_tiles(conv: ConvProblem, strips: bool) -> Iterator[Config]:
         tile = Config(outputs, inputs, taps, (1, height, width))
         cells = [(tile.run[a] - 1) * conv.stride[a] + (taps[a] - 1) * conv.dilation[a] for a in range(3)]
         is_small = tile.sums <= MOST_SUMS and tile.sums * height * width <= MOST_PRODUCTS
-        if (
-            is_small
-            and max(cells) < MOST_CELLS
-            and width < 2 * conv.output[2]
-            and outputs * height * width <= 64
-        ):
+        is_small = is_small and max(cells) < MOST_CELLS and outputs * height * width <= 64
+        if is_small and width < 2 * conv.output[2]:
             yield tile
 
 
@@ -58,15 +47,10 @@ def _effort(conv: ConvProblem, tile: Config) -> float:
     """Instructions for each product that counts. A read stands for two, since reads are the scarcer."""
     cells = prod((tile.run[a] - 1) * conv.stride[a] + tile.taps[a] for a in range(3))
     pixels, weights = prod(tile.run), tile.sums - tile.outputs
-    overhang = prod(
-        round_up(size, n) / size
-        for size, n in zip(conv.output + conv.kernel, tile.run + tile.taps, strict=True)
-    )
-    return (
-        overhang
-        * (costs.DW_RUN + 2 * (tile.inputs * cells + tile.outputs * pixels) + pixels * tile.sums)
-        / (pixels * weights)
-    )
+    axes = zip(conv.output + conv.kernel, tile.run + tile.taps, strict=True)
+    overhang = prod(round_up(size, n) / size for size, n in axes)
+    instructions = costs.DW_RUN + 2 * (tile.inputs * cells + tile.outputs * pixels) + pixels * tile.sums
+    return overhang * instructions / (pixels * weights)
 
 
 def _with_tiles(conv: ConvProblem, tile: Config, most: int, groups: int) -> Config:
@@ -84,7 +68,7 @@ def _with_tiles(conv: ConvProblem, tile: Config, most: int, groups: int) -> Conf
     groups = min(groups, most // prod(counts)) if counts[3:] == wanted[3:] else 1
     if groups >= conv.groups or groups & (groups - 1):
         groups = even_block(conv.groups, groups)
-    return tile._replace(tiles=(groups, counts[3], counts[4]), tap_tiles=_triple(counts[2::-1]))
+    return tile._replace(tiles=(groups, counts[3], counts[4]), tap_tiles=triple(counts[2::-1]))
 
 
 def _box_bytes(problem: DeviceProblem, config: Config, box: list[int]) -> int:
@@ -120,7 +104,7 @@ def _with_box(problem: DeviceProblem, config: Config, budget: int, strips: bool)
         axis = axes[0] if strips else min(axes, key=lambda a: halos[a] / box[a])
         box[axis] = _cut(conv.output[axis], run[axis], box[axis])
     images = even_block(conv.batch, budget // _box_bytes(problem, config, box))
-    return config._replace(box=_triple(box), images=images)
+    return config._replace(box=triple(box), images=images)
 
 
 def _with_shares(problem: DeviceProblem, config: Config, device: Device, waves: int) -> Config:
@@ -128,9 +112,8 @@ def _with_shares(problem: DeviceProblem, config: Config, device: Device, waves: 
     boxes = box_count(problem, config)
     whole = work_of(problem, config._replace(boxes=boxes))
     wanted = waves * device.processors * whole.resident(device) // whole.blocks
-    return config._replace(
-        boxes=ceil_div(boxes, max(1, min(wanted, device.workspace_limit // partial_bytes(problem))))
-    )
+    partials = max(1, min(wanted, device.workspace_limit // partial_bytes(problem)))
+    return config._replace(boxes=ceil_div(boxes, partials))
 
 
 def _blocks(problem: DeviceProblem, tile: Config, device: Device, strips: bool) -> Iterator[Config]:
@@ -140,9 +123,7 @@ def _blocks(problem: DeviceProblem, tile: Config, device: Device, strips: bool) 
         groups = [line, max(1, line // 2), 2 * line, max(1, line // 4)]
     else:
         groups = [1, 4]
-    shapes = [
-        _with_tiles(conv, tile._replace(warps=warps), warps * WARP, n) for n in groups for warps in (4, 8)
-    ]
+    shapes = [_with_tiles(conv, tile._replace(warps=w), w * WARP, n) for n in groups for w in (4, 8)]
     for shape, budget, buffers in product(dict.fromkeys(shapes), BUDGETS, (1, 2)):
         config = _with_box(problem, shape, min(budget, device.block_shared * 3 // 4) // buffers, strips)
         for waves in WAVES:

@@ -3,7 +3,7 @@
 from math import gcd
 from typing import NamedTuple
 
-from fastconv._heuristics.threads import ceil_div, round_up
+from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
 
 class Window(NamedTuple):
@@ -46,9 +46,5 @@ def run_lengths(outputs: int, targets: tuple[int, ...], multiple: int = 1) -> li
     """Near each target, the length that cuts `outputs` most evenly."""
     units = ceil_div(outputs, multiple)
     # A long axis takes the targets themselves, so that signals of many lengths share a kernel.
-    return sorted(
-        {
-            multiple * (most if units > 16 * most else ceil_div(units, ceil_div(units, most)))
-            for most in (max(1, target // multiple) for target in targets)
-        }
-    )
+    longest = (max(1, target // multiple) for target in targets)
+    return sorted({multiple * (most if units > 16 * most else even_block(units, most)) for most in longest})

@@ -70,9 +70,7 @@ def source(name: str) -> str:
 
 
 def options_of(macros: Mapping[str, int | str]) -> tuple[str, ...]:
-    return tuple(
-        f"-D{name}={value if isinstance(value, str) else int(value)}" for name, value in macros.items()
-    )
+    return tuple(f"-D{name}={v if isinstance(v, str) else int(v)}" for name, v in macros.items())
 
 
 def _binary(name: str, options: tuple[str, ...], ordinal: int) -> bytes:

@@ -17,8 +17,9 @@ from fastconv._cuda.kernels import Launch, by_value, cupy, options_of
 from fastconv._cuda.post import NO_STEPS, Epilogue, post_macros
 from fastconv._cuda.problem import Device, DeviceProblem
 from fastconv._cuda.solvers.macros import Macros, problem_macros, sizes_argument
-from fastconv._cuda.solvers.protocol import DeviceSolver, image_order
+from fastconv._cuda.solvers.protocol import DeviceSolver
 from fastconv._graph.graph import Node
+from fastconv._graph.ops.axes import image_order
 from fastconv._graph.ops.quantized import rounding
 from fastconv._graph.post import Post
 from fastconv._heuristics.long_sums import LONGEST_CHAIN

@@ -21,9 +21,7 @@ def is_wide(conv: ConvProblem) -> bool:
     coarse = conv.size if conv.kind == "transposed" else conv.output
     cells = [max(conv.span(axis, coarse[axis]), conv.size[axis]) + conv.pad[axis] for axis in range(3)]
     padded = conv.batch * conv.in_channels * prod(cells)
-    reach = max(
-        conv.span(axis, coarse[axis] + _OVERHANG) + _OVERHANG * conv.dilation[axis] for axis in range(3)
-    )
+    reach = max(conv.span(a, coarse[a] + _OVERHANG) + _OVERHANG * conv.dilation[a] for a in range(3))
     return max(padded, image_elements(conv)[1], conv.weight_count, reach) >= WIDE_FROM
 
 

@@ -2,27 +2,15 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import TypeVar
 
 from fastconv._core.machine import Machine
-from fastconv._core.problem import BATCH, CHANNEL
 from fastconv._cuda.builder import LaunchBuilder
 from fastconv._cuda.heuristics.launch import Work
 from fastconv._cuda.problem import Device, DeviceProblem
 from fastconv._graph.graph import Node
 from fastconv._heuristics.threads import Schedule
 from fastconv._solvers.builder import Builder
-from fastconv._solvers.protocol import Planned, Solver
-
-C = TypeVar("C")
-
-
-def image_order(axes: bytes, channels_inner: bool) -> list[int]:
-    """The dimensions of a dense x or y, from the slowest in memory to the fastest."""
-    channel = axes.index(CHANNEL)
-    order = [dimension for dimension in range(len(axes)) if dimension != channel]
-    order.insert(len(order) if channels_inner else BATCH in axes, channel)
-    return order
+from fastconv._solvers.protocol import C, Planned, Solver
 
 
 class DeviceSolver(Solver[DeviceProblem, C, str]):

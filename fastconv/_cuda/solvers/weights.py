@@ -13,8 +13,9 @@ from fastconv._cuda.heuristics.launch import WARP, Work
 from fastconv._cuda.kernels import Launch, options_of
 from fastconv._cuda.problem import Device, DeviceProblem
 from fastconv._cuda.solvers.macros import problem_macros, sizes_argument
-from fastconv._cuda.solvers.protocol import DeviceSolver, image_order
+from fastconv._cuda.solvers.protocol import DeviceSolver
 from fastconv._graph.graph import Node
+from fastconv._graph.ops.axes import image_order
 from fastconv._heuristics.long_sums import LONGEST_CHAIN
 from fastconv._heuristics.threads import ceil_div
 

@@ -61,9 +61,8 @@ class AxisMap(NamedTuple):
 
     def extent(self, shape: tuple[int, ...]) -> Extent:
         batch, image = (shape[0], shape[1:]) if self.has_batch else (1, shape)
-        return (
-            Extent(batch, image[-1], image[:-1]) if self.channels_last else Extent(batch, image[0], image[1:])
-        )
+        channels, sizes = (image[-1], image[:-1]) if self.channels_last else (image[0], image[1:])
+        return Extent(batch, channels, sizes)
 
     def shape(self, extent: Extent) -> tuple[int, ...]:
         image = (*extent.sizes, extent.channels) if self.channels_last else (extent.channels, *extent.sizes)
@@ -86,13 +85,9 @@ class AxisMap(NamedTuple):
         is_dense = spec.shape[along] == 1 or spec.strides[along] == spec.dtype.itemsize
         return _order(inner, is_dense and spec.aligned, spec.dtype, arithmetic)
 
-    def dense(
-        self, extent: Extent, dtype: DType, channels_inner: bool, device: int | None = None
-    ) -> TensorSpec:
-        shape, channel = self.shape(extent), self.channel_dimension
-        order = [dimension for dimension in range(len(shape)) if dimension != channel]
-        order.insert(len(order) if channels_inner else self.has_batch, channel)
-        return TensorSpec.dense(shape, dtype, order, device)
+    def dense(self, extent: Extent, dtype: DType, inner: bool, device: int | None = None) -> TensorSpec:
+        """With the channels `inner`, or else outer."""
+        return TensorSpec.dense(self.shape(extent), dtype, image_order(self.kernel_axes, inner), device)
 
     def result(
         self, extent: Extent, dtype: DType, arithmetic: str, x: TensorSpec, out: TensorSpec | None
@@ -102,6 +97,14 @@ class AxisMap(NamedTuple):
             return out, self.order(out, arithmetic)
         inner = self.has_channels_inner(x)
         return self.dense(extent, dtype, inner, x.device), _order(inner, True, dtype, arithmetic)
+
+
+def image_order(axes: bytes, channels_inner: bool) -> list[int]:
+    """The dimensions of a dense x or y, from the slowest in memory to the fastest."""
+    channel = axes.index(CHANNEL)
+    order = [dimension for dimension in range(len(axes)) if dimension != channel]
+    order.insert(len(order) if channels_inner else BATCH in axes, channel)
+    return order
 
 
 def _order(channels_inner: bool, is_dense: bool, dtype: DType, arithmetic: str) -> Order:

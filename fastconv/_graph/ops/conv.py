@@ -17,6 +17,8 @@ from fastconv._graph.ops.quantized import Operand
 from fastconv._graph.post import Post, check_post, with_value
 from fastconv._graph.values import TensorSpec, Value, check_together
 
+Input = Value | Operand
+
 
 def check_bias(shape: tuple[int, ...], channels: int) -> None:
     if shape != (channels,):
@@ -26,18 +28,12 @@ def check_bias(shape: tuple[int, ...], channels: int) -> None:
 def _allows_bfloat16(arithmetic: str, x_type: DType, w_type: DType) -> bool:
     """Whether products may be made in bfloat16."""
     names, opted_in = {type_name(x_type), type_name(w_type)}, settings.current().float32_math == "bfloat16"
-    return arithmetic == "float32" and (
-        names == {"bfloat16"} or (opted_in and names <= {"bfloat16", "float32"})
-    )
+    is_narrow = names == {"bfloat16"} or (opted_in and names <= {"bfloat16", "float32"})
+    return arithmetic == "float32" and is_narrow
 
 
 def infer_pass(
-    geometry: Geometry,
-    x: TensorSpec,
-    w_type: DType,
-    dtype: DTypeLike | None,
-    out: TensorSpec | None,
-    prepared: bool,
+    geometry: Geometry, x: TensorSpec, w_type: DType, dtype: object, out: TensorSpec | None, prepared: bool
 ) -> Inferred:
     """Of a forward or transposed pass. A new result has the memory order of `x`."""
     axes = geometry.axes
@@ -47,14 +43,8 @@ def infer_pass(
     real = arithmetic_type(result, x.dtype, w_type, is_chosen=dtype is not None)
     x_order = axes.order(x, real)
     y, y_order = axes.result(geometry.y, result, real, x, out)
-    problem = geometry.problem._replace(
-        dtype=real,
-        x_order=x_order,
-        y_order=y_order,
-        prepared=prepared,
-        exact=not is_float(x.dtype),
-        bfloat16=_allows_bfloat16(real, x.dtype, w_type),
-    )
+    problem = geometry.problem._replace(dtype=real, x_order=x_order, y_order=y_order, prepared=prepared)
+    problem = problem._replace(exact=not is_float(x.dtype), bfloat16=_allows_bfloat16(real, x.dtype, w_type))
     return Inferred((y,), problem, axes.kernel_axes, geometry.is_empty)
 
 
@@ -68,9 +58,7 @@ class Conv(NamedTuple):
     prepared: bool = False  #: w is a constant, and so is packed only once
 
     def infer(self, inputs: Sequence[TensorSpec | None], out: TensorSpec | None) -> Inferred:
-        x, w, bias = inputs
-        assert x is not None
-        assert w is not None
+        (x, w), bias = filter(None, inputs[:2]), inputs[2]
         geometry = self.options.geometry(x.shape)
         if bias is not None:
             check_bias(bias.shape, geometry.y.channels)
@@ -116,17 +104,10 @@ def _convolve_integers(
 
 
 def convolve(
-    graph: Graph,
-    op: Conv,
-    x: Value | Operand,
-    w: Value | Operand,
-    bias: Value | None,
-    post: Post,
-    out: Value | None = None,
+    graph: Graph, op: Conv, x: Input, w: Input, bias: Value | None, post: Post, out: Value | None = None
 ) -> Value:
     """If only one of x and w is quantized, its real values are used."""
-    x_values, w_values = (given if isinstance(given, Value) else given.values for given in (x, w))
-    check_together(x_values, {"w": w_values, "bias": bias, "out": out})
+    check_together(x, {"w": w, "bias": bias, "out": out})
     if not isinstance(w, Value):
         if not isinstance(x, Value):
             return _convolve_integers(graph, op, x, w, bias, post, out)

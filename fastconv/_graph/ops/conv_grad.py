@@ -60,12 +60,9 @@ class BackwardWeights(NamedTuple):
         geometry, shape = _geometry(self.options, "x", x.shape, dy), self.options.w_shape
         result = result_type(self.dtype, None, x.dtype, dy.dtype)
         real = arithmetic_type(result, x.dtype, dy.dtype, is_chosen=self.dtype is not None)
-        problem = geometry.problem._replace(
-            kind="weights",
-            dtype=real,
-            x_order=geometry.axes.order(x, real),
-            y_order=geometry.axes.order(dy, real),
-            exact=not is_float(x.dtype),
+        problem = geometry.problem._replace(kind="weights", dtype=real, exact=not is_float(x.dtype))
+        problem = problem._replace(
+            x_order=geometry.axes.order(x, real), y_order=geometry.axes.order(dy, real)
         )
         outputs = tuple(TensorSpec.dense(own, result, device=x.device) for own in (shape, shape[:1]))
         return Inferred(outputs, problem, geometry.axes.kernel_axes, geometry.is_empty)
@@ -85,10 +82,8 @@ def weight_gradients(graph: Graph, op: BackwardWeights, x: Value, dy: Value) -> 
     dw, dbias = node.outputs
     if not dy.spec.is_empty:
         if node.is_empty:  # only the bias met dy
-            x, dbias = (
-                dy.sliced(0, 0, 0),
-                bias_gradient(graph, op._replace(dtype=dw.dtype, method="auto"), dy),
-            )
+            x = dy.sliced(0, 0, 0)
+            dbias = bias_gradient(graph, op._replace(dtype=dw.dtype, method="auto"), dy)
         if could_round(x.dtype, dw.dtype) and (dy.dtype.kind in "iub" or dw.dtype.itemsize == 8):
             graph.add_host(partial(check_weight_sums, dw.dtype, op.options.w_shape[0]), x, dy, before=node)
     return dw, dbias
@@ -141,8 +136,6 @@ def backward_pass(
     if needs[2] and dbias is None:
         dbias = bias_gradient(graph, op, dy)
     found = [value for value, need in zip((dx, dw, dbias), needs, strict=True) if value and need]
-    return (
-        found
-        if result == dtype
-        else [apply(graph, Elementwise(result, workers), own, (), 0) for own in found]
-    )
+    if result == dtype:
+        return found
+    return [apply(graph, Elementwise(result, workers), own, (), 0) for own in found]

@@ -88,13 +88,9 @@ class Options(NamedTuple):
     def keywords(self) -> dict[str, Any]:
         """The arguments of the public function that give these options."""
         _, stride, dilation, padding = self.window
-        own = (
-            {"output_padding": self.output_padding}
-            if self.transposed
-            else {"padding_mode": self.padding_mode}
-        )
+        own = "output_padding" if self.transposed else "padding_mode"
         shared = {"stride": stride, "padding": padding, "dilation": dilation, "groups": self.groups}
-        return {**shared, **own, "channels_last": self.channels_last}
+        return {**shared, own: getattr(self, own), "channels_last": self.channels_last}
 
     def geometry(self, x_shape: tuple[int, ...], name: str = "x") -> Geometry:
         window, (inputs, outputs) = self.window, self.channels
@@ -111,13 +107,12 @@ class Options(NamedTuple):
         else:
             pads, sizes = window.transposed_outputs(x.sizes, self.output_padding)
         if prod(filter(None, (x.batch, outputs, *sizes))) >= 1 << 58:
-            raise MemoryError(
-                f"cannot allocate a result of shape {axes.shape(Extent(x.batch, outputs, sizes))}"
-            )
-        befores = [before for before, _ in pads]
+            shape = axes.shape(Extent(x.batch, outputs, sizes))
+            raise MemoryError(f"cannot allocate a result of shape {shape}")
+        befores, kernel = [before for before, _ in pads], window.kernel
         coarse = x.sizes if self.transposed else sizes
-        axes = axes.without([size == 1 and not befores[i] and sizes[i] == window.kernel[i] == 1
-                               for i, size in enumerate(x.sizes)])  # fmt: skip
+        idle = [n == 1 and not befores[i] and sizes[i] == kernel[i] == 1 for i, n in enumerate(x.sizes)]
+        axes = axes.without(idle)
         problem = ConvProblem(
             "transposed" if self.transposed else "forward",
             x.batch or 1,
@@ -142,16 +137,11 @@ class Options(NamedTuple):
             layout = layout_name(len(self.window.kernel), other.channels_last)
             return f"{message}; if {name} is {layout}, pass channels_last={other.channels_last}"
         groups = found // max(1, self.w_shape[1])
-        if (
-            not self.transposed
-            and groups
-            and groups * self.w_shape[1] == found
-            and self.w_shape[0] % groups == 0
-        ):
+        divides = groups and groups * self.w_shape[1] == found and self.w_shape[0] % groups == 0
+        if divides and not self.transposed:
             return f"{message}; for groups of {self.w_shape[1]}, pass groups={groups}"
         message += f" ({name} is {shape}, w is {self.w_shape}, groups={self.groups})"
-        if self.channels_last and found == (
-            self.w_shape[-1] if self.transposed else self.w_shape[-2] * self.groups
-        ):
+        last = self.w_shape[-1] if self.transposed else self.w_shape[-2] * self.groups
+        if self.channels_last and found == last:
             message += "; if w has its channels last too, pass np.moveaxis(w, (-1, -2), (0, 1))"
         return message

@@ -27,16 +27,16 @@ _MOST_SHARES = 64
 
 def _with_overhang(window: Window, sizes: tuple[int, ...]) -> Window:
     """With more padding after each axis where ``ceil_mode`` adds a window."""
+    if 0 in sizes and isinstance(window.padding, str):
+        return window
     pads, longer = window.pads(sizes), []
     for size, (before, after), span, stride in zip(sizes, pads, window.span, window.stride, strict=True):
         last = before + size + after - span
         overhang = -last % stride
-        longer.append(
-            (before, after + overhang if size > 0 and 0 <= last + overhang < before + size else after)
-        )
-    return (
-        window if 0 in sizes and isinstance(window.padding, str) else window._replace(padding=tuple(longer))
-    )
+        is_added = size > 0 and 0 <= last + overhang < before + size
+        longer.append((before, after + overhang if is_added else after))
+
+    return window._replace(padding=tuple(longer))
 
 
 class Pool(NamedTuple):
@@ -73,13 +73,11 @@ class Pool(NamedTuple):
                 "with one int as size, x must have both N and C"
             )
         kernel = per_axis("size", self.size, rank)
-        axes = AxisMap.of(
-            "x", x.shape, rank, checks.flag("channels_last", self.channels_last), f"size {kernel}"
-        )
+        channels_last = checks.flag("channels_last", self.channels_last)
+        axes = AxisMap.of("x", x.shape, rank, channels_last, f"size {kernel}")
         batch, channels, sizes = extent = axes.extent(x.shape)
-        window = Window.of(
-            kernel, kernel if self.stride is None else self.stride, self.dilation, self.padding
-        )
+        stride = kernel if self.stride is None else self.stride
+        window = Window.of(kernel, stride, self.dilation, self.padding)
         longer = _with_overhang(window, sizes) if checks.flag("ceil_mode", self.ceil_mode) else window
         includes_pad = checks.flag("count_include_pad", self.count_include_pad) and self.kind == "avg_pool"
         counted = window.pads(sizes) if includes_pad else ((0, 0),) * rank
@@ -91,12 +89,12 @@ class Pool(NamedTuple):
             out.check_out(shape)
         result = result_type(self.dtype, out and out.dtype, x.dtype)
         real = self._arithmetic(x.dtype, result, prod(kernel))
-        axes = axes.without(
-            [sizes[i] == outputs[i] == kernel[i] == 1 and not pads[i][0] for i in range(rank)]
-        )
+        idle = [sizes[i] == outputs[i] == kernel[i] == 1 and not pads[i][0] for i in range(rank)]
+        axes = axes.without(idle)
         y, y_order = axes.result(pooled, result, real, x, out)
         cells, (befores, afters) = [size or 1 for size in sizes], map(list, zip(*pads, strict=True))
         strides = list(window.stride)
+        gaps = [gap if taps > 1 else 1 for gap, taps in zip(window.dilation, kernel, strict=True)]
         for i in range(rank):
             if outputs[i] <= 1 or not sizes[i]:  # no stride is taken
                 strides[i], afters[i] = 1, window.span[i] - befores[i] - cells[i]
@@ -107,9 +105,7 @@ class Pool(NamedTuple):
             axes.triple(cells, 1),
             axes.triple(kernel, 1),
             axes.triple(strides, 1),
-            axes.triple(
-                [gap if taps > 1 else 1 for gap, taps in zip(window.dilation, kernel, strict=True)], 1
-            ),
+            axes.triple(gaps, 1),
             fixed(axes.triple(befores, 0)),
             fixed(axes.triple(afters, 0)),
             fixed((axes.triple([pad[0] for pad in counted], 0), axes.triple([pad[1] for pad in counted], 0))),

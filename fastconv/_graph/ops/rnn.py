@@ -27,9 +27,7 @@ class RnnOperands(NamedTuple, Generic[T]):
     c: T | None = None
     attention: T | None = None
     lengths: T | None = None
-    tape: T | None = (
-        None  #: `_heuristics.rnn.layout.tape_size` reals, which forward writes and backward reads
-    )
+    tape: T | None = None  #: `tape_size` reals, which forward writes and backward reads
     dy: T | None = None
     dh: T | None = None
     dc: T | None = None
@@ -91,15 +89,14 @@ class Recurrence(NamedTuple):
             )
         arrays = [weight[0] for weight in weights.values()]
         result = FLOAT32 if net.integers else common_type(x.dtype, *{w.dtype for w in arrays if w.ndim == 2})
-        shapes = (
-            [x.shape, *states, *(a.shape for a in (*arrays, attention) if a)] if backward else [y, *states]
-        )
+        shapes = [y, *states]
+        if backward:
+            shapes = [x.shape, *states, *(a.shape for a in (*arrays, attention) if a)]
         if out:
             assert not backward
             out.check_out(y)
-        problem = RnnProblem(
-            net, steps, batch, arithmetic_type(result), bool(lengths), bool(attention), backward
-        )
+        real = arithmetic_type(result)
+        problem = RnnProblem(net, steps, batch, real, bool(lengths), bool(attention), backward)
         return Inferred(tuple(TensorSpec.dense(shape, result) for shape in shapes), problem, axes)
 
     def _axes(self, shape: tuple[int, ...]) -> bytes:

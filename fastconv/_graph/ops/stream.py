@@ -83,9 +83,8 @@ def join(
         graph.add(Elementwise(workers=workers), source, out=target.sliced(time, at, source.shape[time]))
 
     def new(cells: int) -> Value:
-        return Value.new(
-            axes.dense(extent._replace(sizes=(cells,)), dtype, axes.has_channels_inner(chunk.spec))
-        )
+        inner = axes.has_channels_inner(chunk.spec)
+        return Value.new(axes.dense(extent._replace(sizes=(cells,)), dtype, inner))
 
     if not length:
         return chunk, None
@@ -96,9 +95,8 @@ def join(
         copy(chunk, buffer, end)
         return buffer.sliced(time, start, greater(0, end + length - start)), None
     elif buffer.dtype != dtype:
-        dtype = (common_type if is_float(buffer.dtype) or is_float(dtype) else np.result_type)(
-            buffer.dtype, dtype
-        )
+        promoted = common_type if is_float(buffer.dtype) or is_float(dtype) else np.result_type
+        dtype = promoted(buffer.dtype, dtype)
     kept, skipped = greater(0, end - start), lesser(length, greater(0, start - end))
     cells = kept + length - skipped
     joined, tail = new(cells), greater(0, window.left_over(end + length - start))

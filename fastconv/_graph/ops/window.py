@@ -11,6 +11,7 @@ from fastconv._core.sizes import greater
 PerAxis = Any  #: an int, or one per spatial axis
 Padding = Any  #: a name, an int, or an int or a pair per spatial axis
 Pads = tuple[tuple[int, int], ...]
+Sizes = tuple[int, ...]
 
 PADDING_NAMES = ("valid", "same", "full", "causal")
 #: No stride, padding or dilated kernel may span more cells, which keeps all offsets within 64 bits.
@@ -77,12 +78,8 @@ class Window(NamedTuple):
     @classmethod
     def of(cls, kernel: tuple[int, ...], stride: PerAxis, dilation: PerAxis, padding: Padding) -> "Window":
         rank = len(kernel)
-        window = cls(
-            kernel,
-            per_axis("stride", stride, rank),
-            per_axis("dilation", dilation, rank),
-            checked_padding(padding, rank),
-        )
+        steps = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
+        window = cls(kernel, *steps, checked_padding(padding, rank))
         if max(window.span) > MOST_CELLS:
             raise ValueError(f"dilation {window.dilation} makes the kernel span more than 2**40 cells")
         return window
@@ -101,9 +98,7 @@ class Window(NamedTuple):
                 total = greater(0, (size - 1) // stride * stride + span - size)
                 pads.append((total // 2, total - total // 2))
             else:
-                pads.append(
-                    (0 if self.padding == "valid" else span - 1, span - 1 if self.padding == "full" else 0)
-                )
+                pads.append(((span - 1) * (self.padding != "valid"), (span - 1) * (self.padding == "full")))
         return tuple(pads)
 
     def outputs(self, name: str, sizes: tuple[int, ...]) -> tuple[Pads, tuple[int, ...]]:
@@ -121,9 +116,7 @@ class Window(NamedTuple):
                 outputs.append((before + size + after - span) // stride + 1)
         return pads, tuple(outputs)
 
-    def transposed_outputs(
-        self, sizes: tuple[int, ...], extra: tuple[int, ...]
-    ) -> tuple[Pads, tuple[int, ...]]:
+    def transposed_outputs(self, sizes: Sizes, extra: Sizes) -> tuple[Pads, Sizes]:
         """The cells trimmed from a transposed pass, and its output sizes."""
         grown = tuple(size * stride for size, stride in zip(sizes, self.stride, strict=True))
         pads = self.pads(grown)

@@ -1,15 +1,17 @@
 """Blocks for dense and grouped layers on the GEMM tile."""
 
 from functools import cache, lru_cache
+from math import prod
 from typing import NamedTuple
 
 from fastconv._core.machine import Machine, tile_rows
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
 from fastconv._heuristics import costs
-from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
+from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out, pixels_of
 from fastconv._heuristics.conv.padding import reads_padding, real_taps
 from fastconv._heuristics.staging import (
     Runs,
+    interleaved_window,
     move_cycles,
     odd_lines,
     phased_cycles,
@@ -21,6 +23,7 @@ from fastconv._heuristics.staging import (
 from fastconv._heuristics.threads import ceil_div, round_up
 
 POINTER = 8
+Widths = tuple[int, ...]
 
 
 class DenseConfig(NamedTuple):
@@ -63,9 +66,7 @@ def term_cycles(rows: int, vectors: int, panel: int, machine: Machine, load_cost
 
 
 @lru_cache(maxsize=1024)
-def _quickest_width(
-    widths: tuple[int, ...], rows: int, vectors: int, machine: Machine, load_cost: float
-) -> int:
+def _quickest_width(widths: Widths, rows: int, vectors: int, machine: Machine, load_cost: float) -> int:
     return min(widths, key=lambda width: round(term_cycles(rows, vectors, width, machine, load_cost), 1))
 
 
@@ -116,8 +117,7 @@ class DenseTiling(Tiling):
         self.budget = config.band_kb << 10
         self.weight_bytes = problem.out_channels * self.inputs * self.taps * self.itemsize
         self.far_weights = self.weight_bytes > machine.l1  # in a network, even small ones have left L2
-        depth, height, width = problem.size
-        self.x_bytes = x_bytes = problem.batch * problem.in_channels * depth * height * width * self.itemsize
+        self.x_bytes = x_bytes = problem.batch * problem.in_channels * prod(problem.size) * self.itemsize
         self.channels_outer = self.weight_bytes > x_bytes
         self.traffic = traffic_cycles(self.itemsize, x_bytes, machine)
 
@@ -141,8 +141,7 @@ class ChannelTiling(DenseTiling):
         # A pitch of whole kilobytes would put a tile's rows in the same few cache sets.
         aliases = self.inputs * self.itemsize % 1024 == 0
         self.pitch = odd_lines(self.inputs, self.itemsize) if aliases else self.inputs
-        order = problem.x_order
-        self.has_lanes = order.is_contiguous and (order.channels_inner or problem.in_channels == 1)
+        self.has_lanes = problem.x_order.has_lanes(True, problem.in_channels)
         self.in_place = self.has_lanes and (config.skip_padding == 1 or not reads_padding(problem))
         if 4 * self.weight_bytes <= machine.l2 < self.x_bytes and problem.in_channels >= problem.out_channels:
             self.far_weights = False  # tiles fetch only one thing ahead, and here x matters more
@@ -156,28 +155,21 @@ class ChannelTiling(DenseTiling):
         return (1, channels, depth, max(height // 2, enough), max(width, 96))
 
     def layout(self, box: Box) -> Layout:
-        runs = self.runs(box)
-        row = self.pitch * runs[2].cells(box[WIDTH])
-        plane = row * runs[1].cells(box[HEIGHT])
-        image = plane * runs[0].cells(box[DEPTH])
-        window = window_of(self.problem, runs, (image, 1, plane, row, self.pitch), image * box[BATCH])
-        pixels = box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]
+        runs, band, pixels = self.runs(box), (box[BATCH], *box[DEPTH:]), pixels_of(box)
         return lay_out(
-            window,
-            0 if self.in_place else staged_cells(runs, box[BATCH], *box[DEPTH:]) * self.pitch * self.itemsize,
+            interleaved_window(self.problem, runs, band, self.pitch),
+            0 if self.in_place else staged_cells(runs, *band) * self.pitch * self.itemsize,
             pixels * round_up(self.share(box)[1], self.lanes) * self.itemsize,
             tables_bytes(self.taps, pixels),
         )
 
     def footprint(self, box: Box) -> int:
-        pixels = box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]
-        groups, channels = self.share(box)
+        pixels, (groups, channels) = pixels_of(box), self.share(box)
         inputs = staged_cells(self.runs(box), box[BATCH], *box[DEPTH:]) * self.inputs
         return int(groups * (inputs + pixels * channels) * self.itemsize) + pixels * 2 * POINTER
 
     def cycles(self, box: Box) -> float:
-        problem, lanes = self.problem, self.lanes
-        pixels = box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]
+        problem, lanes, pixels = self.problem, self.lanes, pixels_of(box)
         groups, channels = self.share(box)
         vectors, terms = ceil_div(channels, lanes), self.inputs * self.taps
         total = terms * term_cycles(pixels, vectors, self.config.vectors, self.machine)
@@ -188,23 +180,16 @@ class ChannelTiling(DenseTiling):
         if self.config.skip_padding:
             products, taps = real_taps(problem)
             total += self.taps * pixels * (costs.DENSE_PIXEL_CYCLES + vectors * costs.RELOAD_CYCLES)
-            total = (
-                total * products
-                + self.taps * taps * costs.LONE_TAP_CYCLES
-                + pixels * vectors * costs.SUM_CYCLES
-            )
+            total = total * products + self.taps * taps * costs.LONE_TAP_CYCLES
+            total += pixels * vectors * costs.SUM_CYCLES
         if not self.in_place:
             spans = self.runs(box)
-            row = (
-                spans[2].cells(box[WIDTH]) if problem.groups == 1 or not problem.x_order.channels_inner else 1
-            )
+            has_rows = problem.groups == 1 or not problem.x_order.channels_inner
+            row = spans[2].cells(box[WIDTH]) if has_rows else 1
             each = move_cycles(problem.x_order, True, self.inputs, row, lanes)
-            total += (
-                staged_cells(spans, box[BATCH], *box[DEPTH:]) * self.inputs * each + costs.DENSE_STAGE_CYCLES
-            )
-        if not (
-            problem.y_order.is_contiguous and (problem.y_order.channels_inner or problem.out_channels == 1)
-        ):
+            cells = staged_cells(spans, box[BATCH], *box[DEPTH:])
+            total += cells * self.inputs * each + costs.DENSE_STAGE_CYCLES
+        if not problem.y_order.has_lanes(True, problem.out_channels):
             row = box[HEIGHT] * box[WIDTH] if box[WIDTH] == self.extent[WIDTH] else box[WIDTH]
             total += pixels * channels * move_cycles(problem.y_order, True, channels, row, lanes)
         return self.with_weights(groups * (total + costs.DENSE_GROUP_CYCLES), groups * channels)
@@ -222,14 +207,8 @@ class PixelTiling(DenseTiling):
 
     def floor(self) -> Box:
         _, channels, depth, height, width = super().floor()
-        panel = self.config.vectors * self.lanes
-        return (
-            1,
-            channels,
-            depth,
-            max(height, ceil_div(2 * panel, self.extent[WIDTH])),
-            max(width, 2 * panel),
-        )
+        pixels = 2 * self.config.vectors * self.lanes
+        return (1, channels, depth, max(height, ceil_div(pixels, self.extent[WIDTH])), max(width, pixels))
 
     def lines(self, runs: list[Runs], box: Box) -> tuple[int, int, bool]:
         """The lines in a plane, the vectors in each, and whether a line runs on over all rows."""
@@ -257,11 +236,8 @@ class PixelTiling(DenseTiling):
         )
 
     def footprint(self, box: Box) -> int:
-        pixels = box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]
-        return (
-            2 * staged_cells(self.runs(box), box[BATCH], *box[DEPTH:]) * self.inputs
-            + pixels * self.share(box)[1]
-        ) * self.itemsize
+        inputs = staged_cells(self.runs(box), box[BATCH], *box[DEPTH:]) * self.inputs
+        return (2 * inputs + pixels_of(box) * self.share(box)[1]) * self.itemsize
 
     def cycles(self, box: Box) -> float:
         problem, lanes, runs = self.problem, self.lanes, self.runs(box)
@@ -272,10 +248,8 @@ class PixelTiling(DenseTiling):
         load_cost = 1.0 if self.taps == 1 else 1 + self.machine.vector_bytes / costs.PLANAR_SPLIT_BYTES
         line = terms * term_cycles(channels, vectors, self.config.vectors, self.machine, load_cost)
         passes = ceil_div(terms, self.config.depth_block)
-        line += passes * (
-            costs.PLANAR_PASS_CYCLES
-            + channels * vectors * (costs.SUM_CYCLES + self.taps * costs.TAP_CYCLES / 20)
-        )
+        sums = channels * vectors * (costs.SUM_CYCLES + self.taps * costs.TAP_CYCLES / 20)
+        line += passes * (costs.PLANAR_PASS_CYCLES + sums)
         total = line * lines * box[DEPTH] * box[BATCH] + costs.PLANAR_GROUP_CYCLES
         row = runs[2].cells(box[WIDTH])
         each = move_cycles(problem.x_order, False, self.inputs, row, lanes)
@@ -283,13 +257,9 @@ class PixelTiling(DenseTiling):
             each = costs.GATHER_CYCLES
         each = phased_cycles(each, problem.stride[2], row, lanes)
         total += staged_cells(runs, box[BATCH], *box[DEPTH:]) * self.inputs * each
-        direct = problem.y_order.is_contiguous and (
-            not problem.y_order.channels_inner or problem.out_channels == 1
-        )
-        if not direct or (flat and row > box[WIDTH]):
-            pixels = box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]
+        if not problem.y_order.has_lanes(False, problem.out_channels) or (flat and row > box[WIDTH]):
             each = move_cycles(problem.y_order, False, channels, box[WIDTH], lanes)
             if problem.groups > 1 and problem.y_order.channels_inner and channels == 1:
                 each = costs.GATHER_CYCLES
-            total += pixels * channels * each
+            total += pixels_of(box) * channels * each
         return self.with_weights(groups * total * costs.PLANAR_FACTOR, groups * channels)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
 from fastconv._heuristics import costs
-from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
+from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out, pixels_of
 from fastconv._heuristics.conv.dense import POINTER
 from fastconv._heuristics.long_sums import LONGEST_CHAIN
 from fastconv._heuristics.staging import (
@@ -74,9 +74,8 @@ def chunks_for(problem: ConvProblem, axis: int) -> tuple[int, ...]:
 @lru_cache(maxsize=64)
 def _chunks(kernel: int, stride: int) -> tuple[int, ...]:
     chunks = [chunk for chunk in reversed(CHUNKS.get(stride, ())) if chunk <= kernel]
-    return tuple(
-        sorted([*chunks, 1], key=lambda chunk: row_cycles(kernel, stride, chunk, costs.SLIDE_LOAD_FACTOR))
-    )
+    load_cost = costs.SLIDE_LOAD_FACTOR
+    return tuple(sorted([*chunks, 1], key=lambda chunk: row_cycles(kernel, stride, chunk, load_cost)))
 
 
 def tile_for(outputs: int) -> int:
@@ -94,12 +93,8 @@ class VectorTiling(Tiling):
         self.extent = (problem.batch, max(1, problem.out_channels // self.lanes), *problem.output)
         self.spreads, self.spans = not rotates(problem, self.lanes), reach_of(problem).spans
         channels_inner = problem.x_order.channels_inner
-        self.in_place = (
-            problem.x_order.is_contiguous
-            and channels_inner
-            and not config.staged
-            and (self.spreads or problem.in_channels >= self.lanes)
-        )
+        has_vectors = channels_inner and (self.spreads or problem.in_channels >= self.lanes)
+        self.in_place = problem.x_order.is_contiguous and has_vectors and not config.staged
         self.stages = not self.in_place or problem.mode != "zeros"
         self.tile = tile_for(problem.output[2])
         self.unit = (1, 1, 1, 1, self.tile)
@@ -151,12 +146,7 @@ class VectorTiling(Tiling):
             bare_window(self.problem),
             cells * pitch if self.stages else 0,
             cells * spread_pitch,
-            box[BATCH]
-            * box[DEPTH]
-            * box[HEIGHT]
-            * box[WIDTH]
-            * self.vectors(box)
-            * self.machine.vector_bytes,
+            pixels_of(box) * self.vectors(box) * self.machine.vector_bytes,
             tables + 4 * ceil_div(box[WIDTH], 7) * (1 + kernel[2]),
         )
 
@@ -195,12 +185,8 @@ class VectorTiling(Tiling):
         channels = max(1, int(share * problem.out_channels))
         if not (problem.y_order.is_contiguous and problem.y_order.channels_inner and channels >= lanes):
             each = move_cycles(problem.y_order, True, channels, box[HEIGHT] * box[WIDTH], lanes)
-            total += (
-                lines
-                * box[WIDTH]
-                * channels
-                * (each if channels >= lanes else max(each, costs.COPY_SCALAR_CYCLES))
-            )
+            each = each if channels >= lanes else max(each, costs.COPY_SCALAR_CYCLES)
+            total += pixels_of(box) * channels * each
         return total
 
 
@@ -213,9 +199,8 @@ class PlaneTiling(Tiling):
         self.reach = reach_of(problem)
         self.multiplier, self.along_rows = problem.group_outputs, config.chunk == 0
         self.extent = (problem.batch, problem.in_channels, *problem.output)
-        self.tile = tile_for(
-            ceil_div(problem.output[2], self.lanes) if self.along_rows else problem.output[1]
-        )
+        line = ceil_div(problem.output[2], self.lanes) if self.along_rows else problem.output[1]
+        self.tile = tile_for(line)
         self.unit = (1, 1, 1, 1 if self.along_rows else self.tile, self.lanes)
         self.interleaved = problem.x_order.channels_inner and problem.in_channels > 1
         self.channels_outer = not self.interleaved
@@ -258,17 +243,13 @@ class PlaneTiling(Tiling):
 
     def footprint(self, box: Box) -> int:
         cells = self.plane_cells(self.runs(box), box)
-        outputs = self.multiplier * box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]
-        return (
-            (2 * cells + outputs) * self.itemsize * (min(box[CHANNEL], self.lanes) if self.interleaved else 1)
-        )
+        planes = min(box[CHANNEL], self.lanes) if self.interleaved else 1
+        return (2 * cells + self.multiplier * pixels_of(box)) * self.itemsize * planes
 
     def cycles(self, box: Box) -> float:
         problem, lanes, kernel = self.problem, self.lanes, self.problem.kernel
-        vectors, load_cost = (
-            ceil_div(box[WIDTH], lanes),
-            1 + self.machine.vector_bytes / costs.PLANE_SPLIT_BYTES,
-        )
+        vectors = ceil_div(box[WIDTH], lanes)
+        load_cost = 1 + self.machine.vector_bytes / costs.PLANE_SPLIT_BYTES
         if self.along_rows:
             tiles = ceil_div(box[WIDTH] // lanes, self.tile) + (box[WIDTH] % lanes > 0)
             tile = row_cycles(problem.taps, 1, 1, load_cost) + costs.PLANE_ROW_TILE_CYCLES

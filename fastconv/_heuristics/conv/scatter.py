@@ -1,12 +1,11 @@
 """Blocks for layers with few output channels, whose input pixels are scattered over the result."""
 
-from math import prod
 from typing import NamedTuple
 
 from fastconv._core.machine import Machine
-from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
+from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem, triple
 from fastconv._heuristics import costs
-from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
+from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out, pixels_of
 from fastconv._heuristics.conv.dense import POINTER, band_kb, best_panel, term_cycles
 from fastconv._heuristics.staging import bare_window, move_cycles, stream_cycles
 from fastconv._heuristics.threads import ceil_div, round_up
@@ -22,8 +21,8 @@ def as_transposed(problem: ConvProblem) -> ConvProblem:
     """At stride 1, a forward pass is a transposed one with flipped weights."""
     if problem.kind == "transposed":
         return problem
-    depth, height, width = (problem.span(axis) - 1 - problem.pad[axis] for axis in range(3))
-    return problem._replace(kind="transposed", pad=(depth, height, width))
+    pad = triple(problem.span(axis) - 1 - problem.pad[axis] for axis in range(3))
+    return problem._replace(kind="transposed", pad=pad)
 
 
 def default_config(problem: ConvProblem, machine: Machine) -> ScatterConfig:
@@ -56,20 +55,13 @@ class ScatterTiling(Tiling):
 
     def layout(self, box: Box) -> Layout:
         chunk_bytes, (depth, height, _) = self.config.chunk * self.itemsize, self.problem.kernel
-        return lay_out(
-            bare_window(self.problem),
-            chunk_bytes * self.inputs,
-            chunk_bytes * self.columns,
-            self.footprint(box),
-            2 * POINTER * depth * height,
-        )
+        sizes = chunk_bytes * self.inputs, chunk_bytes * self.columns, self.footprint(box)
+        return lay_out(bare_window(self.problem), *sizes, 2 * POINTER * depth * height)
 
     def cycles(self, box: Box) -> float:
         problem, lanes, vectors = self.problem, self.lanes, self.columns // self.lanes
-        depth, height, width = (
-            min(problem.size[i], ceil_div(box[DEPTH + i] + problem.span(i) - 1, problem.stride[i]))
-            for i in range(3)
-        )
+        reached = (ceil_div(box[DEPTH + i] + problem.span(i) - 1, problem.stride[i]) for i in range(3))
+        depth, height, width = map(min, problem.size, reached)
         rows, chunk = problem.kernel[0] * problem.kernel[1], min(width, self.config.chunk)
         run = ceil_div(problem.kernel[2] * self.outputs, lanes)
         turns = ceil_div(run * lanes, problem.stride[2] * self.outputs)
@@ -83,7 +75,5 @@ class ScatterTiling(Tiling):
             pixel += self.inputs * move_cycles(problem.x_order, False, self.inputs, chunk, lanes)
         line = width * pixel + costs.SCATTER_ROW_CYCLES * rows + costs.SCATTER_LINE_CYCLES
         total = box[BATCH] * depth * height * line
-        each = costs.SCATTER_OUTPUT_CYCLES + move_cycles(
-            problem.y_order, True, self.outputs, box[WIDTH], lanes
-        )
-        return box[CHANNEL] * (total + box[BATCH] * prod(box[DEPTH:]) * self.outputs * each)
+        each = move_cycles(problem.y_order, True, self.outputs, box[WIDTH], lanes)
+        return box[CHANNEL] * (total + pixels_of(box) * self.outputs * (costs.SCATTER_OUTPUT_CYCLES + each))

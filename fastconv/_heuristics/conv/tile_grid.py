@@ -4,7 +4,7 @@ from functools import cached_property, lru_cache
 from math import gcd
 from typing import NamedTuple
 
-from fastconv._core.problem import ConvProblem, Triple
+from fastconv._core.problem import ConvProblem, Triple, triple
 from fastconv._core.sizes import greater, lesser
 from fastconv._heuristics.conv_grad.partials import Band
 from fastconv._heuristics.staging import reach_of
@@ -59,10 +59,8 @@ class Grid:
         kernel, stride, dilation, output = problem.kernel, problem.stride, problem.dilation, problem.output
         height = _transformed(points, kernel[1], stride[1], dilation[1], output[1])
         width = _transformed(points, kernel[2], stride[2], dilation[2], output[2])
-        if (
-            width.points > 1
-            and height.tiles(output[1]) * height.points * height.parts > output[1] * kernel[1]
-        ):
+        products = height.tiles(output[1]) * height.points * height.parts
+        if width.points > 1 and products > output[1] * kernel[1]:
             height = _direct(kernel[1])
         self.problem, self.height, self.width = problem, height, width
         self.points, self.parts = height.points * width.points, height.parts * width.parts
@@ -96,8 +94,7 @@ def cells_read(problem: ConvProblem) -> Triple:
     if problem.mode != "zeros":
         return problem.size
     reaches = (problem.span(i, problem.output[i]) - problem.pad[i] for i in range(3))
-    depth, height, width = (greater(1, size) for size in map(lesser, problem.size, reaches))
-    return depth, height, width
+    return triple(greater(1, size) for size in map(lesser, problem.size, reaches))
 
 
 #: Declining, configuring and costing a solver all ask for the same grid.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem, Triple
 from fastconv._heuristics import costs
-from fastconv._heuristics.boxes import Box, Layout, lay_out, total_bytes
+from fastconv._heuristics.boxes import Box, Layout, lay_out
 from fastconv._heuristics.conv.dense import (
     POINTER,
     DenseConfig,
@@ -17,14 +17,18 @@ from fastconv._heuristics.conv.dense import (
     traffic_cycles,
 )
 from fastconv._heuristics.conv.tile_grid import Grid, cells_read, grid_of
-from fastconv._heuristics.conv_grad.partials import Band, interleaved_window
-from fastconv._heuristics.staging import move_cycles, odd_lines, stream_cycles, transpose_cycles
-from fastconv._heuristics.threads import ceil_div, even_block, round_up
+from fastconv._heuristics.conv_grad.partials import Band
+from fastconv._heuristics.staging import (
+    interleaved_window,
+    move_cycles,
+    odd_lines,
+    stream_cycles,
+    transpose_cycles,
+)
+from fastconv._heuristics.threads import CACHE_LINE, ceil_div, even_block, round_up
 
 #: Of one thread.
 MOST_SCRATCH = 8 << 20
-#: The pixels that the check of a weight gradient takes at a time.
-SAMPLE = 8
 
 
 def least_terms(grid: Grid) -> float:
@@ -57,11 +61,8 @@ def whole_tile_cycles(grid: Grid, machine: Machine) -> float:
     point += costs.WINOGRAD_POINT_CYCLES * grid.parts * ceil_div(inputs, lanes)
     total = problem.groups * grid.tiles * (grid.points * point + grid.parts * costs.WINOGRAD_TILE_CYCLES)
     x_bytes = problem.batch * problem.in_channels * prod(problem.size) * problem.itemsize
-    total += (
-        pixels
-        * (problem.in_channels + problem.out_channels)
-        * traffic_cycles(problem.itemsize, x_bytes, machine)
-    )
+    traffic = traffic_cycles(problem.itemsize, x_bytes, machine)
+    total += pixels * (problem.in_channels + problem.out_channels) * traffic
     sides = ((problem.x_order, problem.in_channels), (problem.y_order, problem.out_channels))
     turned = sum(channels for order, channels in sides if not order.channels_inner and channels > 1)
     each = min(costs.TRANSPOSE_SCALAR_CYCLES, transpose_cycles(lanes))
@@ -98,10 +99,9 @@ def forward_config(
 
 
 class WinogradTiling(DenseTiling):
-    def __init__(self, problem: ConvProblem, points: int, config: WinogradConfig, machine: Machine) -> None:
-        super().__init__(
-            problem, DenseConfig(*config[:3]), machine, config.vectors * machine.lanes(problem.itemsize)
-        )
+    def __init__(self, problem: ConvProblem, config: WinogradConfig, machine: Machine, points: int) -> None:
+        panel = config.vectors * machine.lanes(problem.itemsize)
+        super().__init__(problem, DenseConfig(*config[:3]), machine, panel)
         self.grid = grid = grid_of(problem, points)
         self.unit = (1, 1, 1, *grid.unit)
         self.pitch = tile_pitch(self.inputs, grid.parts, self.lanes, self.itemsize)
@@ -109,9 +109,7 @@ class WinogradTiling(DenseTiling):
         self.terms = self.inputs * grid.parts * problem.kernel[0]
         self.in_place = all(problem.x_order) and problem.mode == "zeros" and self.inputs >= self.lanes
         #: Between two points of the weights that a box transforms; 0 if they are transformed in advance.
-        self.weight_step = config.late_weights and odd_lines(
-            config.depth_block * self.channel_unit, self.itemsize
-        )
+        self.weight_step = config.late_weights and odd_lines(config.depth_block * panel, self.itemsize)
         self.growth = 1 if config.late_weights else grid.growth
         self.weight_bytes = int(self.weight_bytes * self.growth)
         self.far_weights = self.weight_bytes + self.budget > machine.l2
@@ -154,7 +152,7 @@ class WinogradTiling(DenseTiling):
         )
 
     def scratch_bytes(self, box: Box) -> int:
-        return total_bytes(self._buffers(box))
+        return sum([size + -size % CACHE_LINE for size in self._buffers(box)])
 
     def layout(self, box: Box) -> Layout:
         grid, band = self.grid, Band(box[BATCH], *box[DEPTH:])
@@ -178,33 +176,27 @@ class WinogradTiling(DenseTiling):
         if self.weight_step:
             passes = self.terms // self.inputs * ceil_div(self.inputs, self.config.depth_block)
         product = self.terms * term_cycles(tiles, vectors, self.config.vectors, self.machine)
-        product += passes * (
-            tiles * vectors * costs.SUM_CYCLES
-            + costs.WINOGRAD_PRODUCT_CYCLES * ceil_div(channels, self.channel_unit)
-        )
+        panels = ceil_div(channels, self.channel_unit)
+        product += passes * (tiles * vectors * costs.SUM_CYCLES + costs.WINOGRAD_PRODUCT_CYCLES * panels)
         weight = costs.WINOGRAD_FETCH_CYCLES + (costs.WINOGRAD_WEIGHT_CYCLES if self.weight_step else 0)
         product += self.terms * vectors * weight
         size = channels * self.inputs * self.taps * self.itemsize * self.growth
         # Weights are read in order and only read, so more of them stay in L3 than of other data.
-        resident = min(
-            self.weight_bytes, max(self.machine.l2, self.weight_bytes * costs.WINOGRAD_RESIDENT_FACTOR)
-        )
-        fetch = stream_cycles(size, resident + self.budget // 2, self.machine)
+        resident = max(self.machine.l2, self.weight_bytes * costs.WINOGRAD_RESIDENT_FACTOR)
+        fetch = stream_cycles(size, min(self.weight_bytes, resident) + self.budget // 2, self.machine)
         spilled = points * inputs * self.pitch * self.itemsize
         if spilled > self.machine.l2:  # each panel fetches the points again
-            fetch += stream_cycles(spilled, spilled, self.machine) * ceil_div(channels, self.channel_unit)
+            fetch += stream_cycles(spilled, spilled, self.machine) * panels
         total = max(points * product, fetch) + costs.WINOGRAD_EXPOSED_FACTOR * min(points * product, fetch)
         total += self.traffic * prod(band) * (self.inputs + channels)
         inputs *= self.grid.parts
-        total += (
-            points * costs.WINOGRAD_POINT_CYCLES * (inputs * ceil_div(self.inputs, lanes) + tiles * vectors)
-        )
+        transforms = inputs * ceil_div(self.inputs, lanes) + tiles * vectors
+        total += points * costs.WINOGRAD_POINT_CYCLES * transforms
         total += costs.WINOGRAD_GROUP_CYCLES
         total += costs.WINOGRAD_TILE_CYCLES * inputs
-        row = (
-            box[WIDTH] if self.cell_pitch == problem.in_channels or not problem.x_order.channels_inner else 1
-        )
         if not self.in_place:
+            has_rows = self.cell_pitch == problem.in_channels or not problem.x_order.channels_inner
+            row = box[WIDTH] if has_rows else 1
             total += cells * self.inputs * move_cycles(problem.x_order, True, self.inputs, row, lanes)
         if not (problem.y_order.is_contiguous and problem.y_order.channels_inner):
             row = box[HEIGHT] * box[WIDTH] if box[WIDTH] == self.extent[WIDTH] else box[WIDTH]

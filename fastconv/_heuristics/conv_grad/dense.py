@@ -14,12 +14,11 @@ from fastconv._heuristics.conv_grad.partials import (
     Band,
     ShareTiling,
     fit_band,
-    interleaved_window,
     partials_for,
     planar_window,
     whole_band,
 )
-from fastconv._heuristics.staging import move_cycles, odd_lines, reach_of, staged_cells
+from fastconv._heuristics.staging import interleaved_window, move_cycles, odd_lines, reach_of, staged_cells
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
 
@@ -61,10 +60,9 @@ def _input_columns(problem: ConvProblem) -> tuple[int, int]:
 def input_tile(problem: ConvProblem, machine: Machine) -> Tile:
     rows, sums = problem.group_outputs, machine.registers * 3 // 4
     vectors = ceil_div(_input_columns(problem)[0], machine.lanes(problem.itemsize))
-    is_thin = rows * 4 < sums
-    return Tile(
-        True, even_block(vectors, min(8, sums // rows)) if is_thin else best_panel(rows, vectors, machine)
-    )
+    if rows * 4 < sums:
+        return Tile(True, even_block(vectors, min(8, sums // rows)))
+    return Tile(True, best_panel(rows, vectors, machine))
 
 
 def best_tile(problem: ConvProblem, machine: Machine) -> Tile:
@@ -154,13 +152,7 @@ def default_tiles(problem: ConvProblem, machine: Machine) -> TileConfig:
 
 class GemmShares(ShareTiling):
     def __init__(
-        self,
-        problem: ConvProblem,
-        machine: Machine,
-        tile: Tile,
-        channels: tuple[int, int],
-        band: Band,
-        partials: int,
+        self, problem: ConvProblem, machine: Machine, tile: Tile, channels: Box, band: Band, partials: int
     ) -> None:
         super().__init__(problem, machine, band, partials)
         self.tile, self.panel = tile, tile.vectors * self.lanes

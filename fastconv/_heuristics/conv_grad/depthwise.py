@@ -9,15 +9,15 @@ from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Box, Layout, lay_out
 from fastconv._heuristics.conv.dense import POINTER
 from fastconv._heuristics.conv.depthwise import rotates
-from fastconv._heuristics.conv_grad.partials import (
-    Band,
-    ShareTiling,
-    fit_band,
+from fastconv._heuristics.conv_grad.partials import Band, ShareTiling, fit_band, partials_for, planar_window
+from fastconv._heuristics.staging import (
+    bare_window,
     interleaved_window,
-    partials_for,
-    planar_window,
+    move_cycles,
+    odd_lines,
+    reach_of,
+    staged_cells,
 )
-from fastconv._heuristics.staging import bare_window, move_cycles, odd_lines, reach_of, staged_cells
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
 #: About the most taps in a tile with lanes along the width.
@@ -171,10 +171,8 @@ class PlaneShares(ShareTiling):
         problem, lanes, width = self.problem, self.lanes, self.band.width
         terms, inputs, outputs = self.inputs * self.taps, box[1] * self.inputs, box[1] * self.outputs
         vectors = self.pixels // width * (ceil_div(width, lanes) + 1)
-        tiles, load_cost = (
-            ceil_div(terms, TILE_TAPS),
-            1 + self.machine.vector_bytes / costs.GRAD_PLANE_SPLIT_BYTES,
-        )
+        tiles = ceil_div(terms, TILE_TAPS)
+        load_cost = 1 + self.machine.vector_bytes / costs.GRAD_PLANE_SPLIT_BYTES
         loads = (terms + tiles) * load_cost / costs.GRAD_PLANE_LOADS_PER_CYCLE
         ends = tiles * costs.GRAD_PLANE_TILE_CYCLES + costs.GRAD_PLANE_CYCLES
         total = outputs * (vectors * max(costs.GRAD_PLANE_CHAIN_CYCLES * tiles, loads) + ends)

@@ -4,7 +4,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from fastconv._core.machine import NO_LIMIT, Machine
-from fastconv._core.problem import ConvProblem, Order
+from fastconv._core.problem import ConvProblem, Order, triple
 from fastconv._heuristics.long_sums import SPARE_ADDITIONS
 from fastconv._heuristics.threads import CACHE_LINE, even_block, useful_threads
 
@@ -49,11 +49,9 @@ def padded_bands(problem: ConvProblem, machine: Machine) -> PaddedBands:
         axis = next((axis for axis in range(2) if problem.output[axis] > 1), 2)
         output[axis] = even_block(problem.output[axis], max(1, budget * cells[axis] // image))
         cells[axis] += output[axis] - problem.output[axis]
-    band = whole._replace(
-        batch=even_block(problem.batch, max(1, budget // image)),
-        output=(output[0], output[1], output[2]),
-        y_order=Order(problem.y_order.channels_inner, dtype == problem.dtype),
-    )
+    batch = even_block(problem.batch, max(1, budget // image))
+    order = Order(problem.y_order.channels_inner, dtype == problem.dtype)
+    band = whole._replace(batch=batch, output=triple(output), y_order=order)
     size = band.batch * prod(cells) * problem.out_channels * itemsize
     if machine.workspace_limit != NO_LIMIT:
         machine = machine._replace(workspace_limit=max(0, machine.workspace_limit - size))

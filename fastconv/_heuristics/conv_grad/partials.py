@@ -45,9 +45,8 @@ def partials_for(problem: ConvProblem, pixel_cycles: float, machine: Machine, gr
     """
     work = problem.batch * prod(problem.output) * pixel_cycles
     size = (problem.weight_count * growth + 1024) * problem.itemsize
-    most = min(
-        MOST_PARTIALS, work * 0.02 / costs.PARTIAL_CYCLES, min(machine.workspace_limit / 3, 64 << 20) / size
-    )
+    room = min(machine.workspace_limit / 3, 64 << 20)
+    most = min(MOST_PARTIALS, work * 0.02 / costs.PARTIAL_CYCLES, room / size)
     return 1 << max(1, int(min(most, problem.flops / 200_000))).bit_length() - 1
 
 
@@ -79,14 +78,6 @@ def fit_band(
             band[axis] = min(count, even_block(count, max(least, most), unit[axis]))
             full = smallest if smallest is not None and band[axis] == least else size(Band(*band))
     return Band(*band)
-
-
-def interleaved_window(problem: ConvProblem, runs: Sequence[Runs], band: Band, pitch: int) -> Window:
-    """Staged with `pitch` elements to a pixel."""
-    row = pitch * runs[2].cells(band.width)
-    plane = row * runs[1].cells(band.rows)
-    image = plane * runs[0].cells(band.planes)
-    return window_of(problem, runs, (image, 1, plane, row, pitch), image * band.images)
 
 
 def planar_window(problem: ConvProblem, runs: Sequence[Runs], band: Band, channel_step: int) -> Window:
@@ -135,10 +126,7 @@ class ShareTiling(Tiling):
     def band_of(self, problem: ConvProblem) -> list[int]:
         """For a problem of this one's size class: no larger, and with no more bands along any axis."""
         axes = zip(whole_band(problem), whole_band(self.problem), self.band, self.band_unit, strict=True)
-        return [
-            lesser(band, round_up(ceil_div(size, ceil_div(most, band)), unit))
-            for size, most, band, unit in axes
-        ]
+        return [lesser(own, round_up(ceil_div(n, ceil_div(most, own)), unit)) for n, most, own, unit in axes]
 
     def footprint(self, box: Box) -> int:
         return self.layout(box).scratch_bytes + self.elements(box) * self.itemsize

@@ -10,14 +10,8 @@ from fastconv._heuristics.boxes import Box, Layout, lay_out
 from fastconv._heuristics.conv.dense import POINTER, best_panel, depth_for, term_cycles
 from fastconv._heuristics.conv.tile_grid import cells_read, grid_of
 from fastconv._heuristics.conv.winograd import cell_pitch, tile_pitch
-from fastconv._heuristics.conv_grad.partials import (
-    Band,
-    ShareTiling,
-    fit_band,
-    interleaved_window,
-    partials_for,
-)
-from fastconv._heuristics.staging import move_cycles, odd_lines
+from fastconv._heuristics.conv_grad.partials import Band, ShareTiling, fit_band, partials_for
+from fastconv._heuristics.staging import interleaved_window, move_cycles, odd_lines
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
 
@@ -42,7 +36,7 @@ def gradient_config(problem: ConvProblem, points: int, machine: Machine) -> Grad
 
 class WinogradShares(ShareTiling):
     def __init__(
-        self, problem: ConvProblem, points: int, config: GradientConfig, machine: Machine, sample: int
+        self, problem: ConvProblem, config: GradientConfig, machine: Machine, points: int, sample: int
     ) -> None:
         """The check of the result takes `sample` pixels at a time."""
         self.sample = sample
@@ -87,9 +81,8 @@ class WinogradShares(ShareTiling):
         whole, outputs = self.grid.whole(self.band), round_up(box[3], self.lanes)
         # Delivering and checking a block of taps takes over the same buffers.
         planes = self.lanes * (round_up(self.cells, self.lanes) + 1)
-        staged = max(
-            self.cells * pitch + self.lanes, prod(whole) * self.panel, self.sample * self.lanes * self.taps
-        )
+        sampled = self.sample * self.lanes * self.taps
+        staged = max(self.cells * pitch + self.lanes, prod(whole) * self.panel, sampled)
         checked = (self.lanes * (2 * self.taps + 1) + 1) * outputs
         tables = 2 * prod(self.band[:3]) + (outputs + 2 * self.lanes + 1) * self.taps + outputs // self.lanes
         return lay_out(

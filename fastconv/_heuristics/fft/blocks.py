@@ -5,17 +5,10 @@ from math import log2, prod, sqrt
 from typing import NamedTuple
 
 from fastconv._core.machine import Machine
-from fastconv._core.problem import ConvProblem
+from fastconv._core.problem import ConvProblem, Triple
 from fastconv._heuristics import costs
 from fastconv._heuristics.staging import reach_of
-from fastconv._heuristics.threads import (
-    CACHE_LINE,
-    Schedule,
-    ceil_div,
-    even_block,
-    round_up,
-    thread_balance,
-)
+from fastconv._heuristics.threads import CACHE_LINE, Schedule, ceil_div, even_block, round_up, thread_balance
 
 #: Transforms are in float64, whatever the type of the problem.
 CELL_BYTES = 8
@@ -29,7 +22,7 @@ _RUN_CELLS = 1 << 23
 _MOST_SETTLING_CYCLES = 1 << 32
 
 
-Lengths = tuple[int, int, int]
+Lengths = Triple
 
 
 class FftConfig(NamedTuple):
@@ -133,27 +126,24 @@ class Blocking:
         self.spectrum_shape[self.real_axis] = self.lengths[self.real_axis] // 2 + 1
         self.spectrum_bytes = 2 * prod(self.spectrum_shape) * CELL_BYTES
         self.pairs = problem.group_inputs * problem.group_outputs
+        self.channels = problem.group_inputs + problem.group_outputs
+        self.is_gradient = problem.kind == "weights"
         #: The groups, the images, and the blocks along each axis: of the problem, and of an item.
         self.extent: list[int] = [problem.groups, problem.batch, *map(ceil_div, problem.output, self.steps)]
         self.item = list(map(_evened, self.extent, most)) or self._item(config.item_kb << 10)
         self.parts = list(map(ceil_div, self.extent, self.item))
         self.items: int = prod(self.parts)
         #: The kernels that are transformed at a time.
-        self.filters = min(
-            problem.groups * self.pairs, round_up(max(1, (256 << 10) // self.spectrum_bytes), 4)
-        )
+        fitting = max(1, (256 << 10) // self.spectrum_bytes)
+        self.filters = min(problem.groups * self.pairs, round_up(fitting, 4))
         self.runs = self._runs() if problem.kind == "weights" else (1, 1)
         #: That can run at once.
-        self.tasks = (
-            self.parts[0] * min(MOST_PARTIALS, self.runs[1]) if problem.kind == "weights" else self.items
-        )
+        self.tasks = self.parts[0] * min(MOST_PARTIALS, self.runs[1]) if self.is_gradient else self.items
         self.scratch_bytes = self._scratch_bytes()
 
     def _item(self, budget: int) -> list[int]:
         problem, item = self.problem, [1] * 5
-        room = min(
-            256, max(1, budget // ((problem.group_inputs + problem.group_outputs) * self.spectrum_bytes))
-        )
+        room = min(256, max(1, budget // (self.channels * self.spectrum_bytes)))
         shares_lines = problem.x_order.channels_inner and self.pairs < 16
         for axis in (0, 4, 3, 2, 1) if shares_lines else (4, 3, 2, 1, 0):
             item[axis] = _evened(self.extent[axis], room)
@@ -172,28 +162,17 @@ class Blocking:
 
     def weights_bytes(self) -> int:
         """The spectra that are held at once."""
-        return (
-            (self.item[0] if self.problem.kind == "weights" else self.problem.groups)
-            * self.pairs
-            * self.spectrum_bytes
-        )
+        return (self.item[0] if self.is_gradient else self.problem.groups) * self.pairs * self.spectrum_bytes
 
     def _scratch_bytes(self) -> int:
         """An item's buffers, SciPy's lines, and what delivering a result needs."""
         problem = self.problem
-        staged = problem.group_inputs * prod(
-            s for s, n in zip(self.strides, self.lengths, strict=True) if n == 1
-        )
-        buffers = (
-            (staged + problem.group_inputs + 3 * problem.group_outputs)
-            * prod(self.item)
-            * self.spectrum_bytes
-        )
+        untransformed = prod(s for s, n in zip(self.strides, self.lengths, strict=True) if n == 1)
+        staged = problem.group_inputs * untransformed
+        arrays = staged + problem.group_inputs + 3 * problem.group_outputs
+        buffers = arrays * prod(self.item) * self.spectrum_bytes
         # A block that wraps around is staged with all of its padding.
-        staged_cells = prod(
-            (step - 1) * stride + span
-            for step, stride, span in zip(self.steps, self.strides, self.spans, strict=True)
-        )
+        staged_cells = prod((self.steps[i] - 1) * self.strides[i] + self.spans[i] for i in range(3))
         buffers += max(0, staged_cells - self.cells) * staged * prod(self.item) * CELL_BYTES
         if problem.kind == "weights":
             buffers += self.weights_bytes() + 2 * self.filters * self.spectrum_bytes
@@ -202,15 +181,11 @@ class Blocking:
     def _runs(self) -> tuple[int, int]:
         """The weight gradient's items in one run, and the runs of each part of the groups."""
         items = self.items // self.parts[0]
-        problem = self.problem
         # A run ends with transforming every pair back, which should be a small part of its work.
-        worthwhile = ceil_div(
-            6 * self.pairs, prod(self.item[1:]) * (problem.group_inputs + problem.group_outputs)
-        )
-        wanted = min(
-            ceil_div(MOST_PARTIALS, self.parts[0]), max(1 + (self.parts[0] == 1), items // worthwhile)
-        )
-        cells = prod(self.item) * (problem.group_inputs + problem.group_outputs) * self.cells
+        worthwhile = ceil_div(6 * self.pairs, prod(self.item[1:]) * self.channels)
+        least = 1 + (self.parts[0] == 1)
+        wanted = min(ceil_div(MOST_PARTIALS, self.parts[0]), max(least, items // worthwhile))
+        cells = prod(self.item) * self.channels * self.cells
         run = min(MOST_RUN, ceil_div(items, wanted), max(worthwhile, _RUN_CELLS // cells))
         return run, ceil_div(items, run)
 
@@ -222,10 +197,7 @@ class Blocking:
     def cycles(self, machine: Machine) -> float:
         problem, together = self.problem, prod(self.item)
         inputs, outputs = problem.group_inputs, problem.group_outputs
-        transforms = inputs * (each := self._transform_cycles(inputs * together, machine))
-        transforms += outputs * (
-            each if outputs == inputs else self._transform_cycles(outputs * together, machine)
-        )
+        transforms = sum([n * self._transform_cycles(n * together, machine) for n in (inputs, outputs)])
         moves = _move_cycles(problem)
         products = self.pairs * costs.FFT_PRODUCT_CYCLES * self.spectrum_bytes / machine.vector_bytes
         total = prod(self.extent) * (self.cells * (transforms + moves) + products)
@@ -247,11 +219,8 @@ class Blocking:
     def schedule(self, machine: Machine) -> Schedule[Items]:
         tasks, shared, problem = self.tasks, 0, self.problem
         if problem.kind == "weights":
-            shared = (
-                8
-                * (tasks // self.parts[0] + 3)
-                * (problem.weight_count + problem.out_channels * (1 + problem.group_inputs))
-            )
+            sums = problem.weight_count + problem.out_channels * (1 + problem.group_inputs)
+            shared = 8 * (tasks // self.parts[0] + 3) * sums
         scratch = self.scratch_bytes
         workers = max(1, min(machine.threads, tasks, (machine.workspace_limit - shared) // scratch))
         items = Items(tuple(self.parts), tuple(self.item))

@@ -5,7 +5,7 @@ from functools import lru_cache
 from math import ceil, prod
 
 from fastconv._core.machine import Machine
-from fastconv._core.problem import ConvProblem
+from fastconv._core.problem import ConvProblem, triple
 from fastconv._heuristics import costs
 from fastconv._heuristics.fft.blocks import (
     CELL_BYTES,
@@ -17,7 +17,6 @@ from fastconv._heuristics.fft.blocks import (
     strides_of,
     whole_length,
 )
-from fastconv._heuristics.staging import reach_of
 from fastconv._heuristics.threads import ceil_div, even_block
 
 #: Lengths that transform quickly.
@@ -36,21 +35,12 @@ def _fast_length(cells: int) -> int:
 
 def _lengths(problem: ConvProblem, ratios: tuple[float, ...]) -> list[Lengths]:
     """Blocks near each of `ratios` times the kernel, evened out over the outputs."""
-    axes: dict[tuple[int, ...], list[int]] = {}
-    least, spans = 256 if problem.kernel.count(1) == 2 else 16, reach_of(problem).spans
-    keys = [
-        (span.halo, *rest) for span, *rest in zip(spans, strides_of(problem), problem.output, strict=True)
-    ]
-    for span, stride, outputs in set(keys):
-        axes[span, stride, outputs] = (
-            [1] * len(ratios)
-            if span == 1
-            else [
-                _fast_length((even_block(outputs, step) - 1) * stride + span)
-                for step in _steps(span, stride, least, ratios)
-            ]
-        )
-    return list(dict.fromkeys(zip(axes[keys[0]], axes[keys[1]], axes[keys[2]], strict=True)))
+    least, axes = 256 if problem.kernel.count(1) == 2 else 16, []
+    for i, stride in enumerate(strides_of(problem)):
+        span, outputs = problem.span(i), problem.output[i]
+        steps = (even_block(outputs, step) for step in _steps(span, stride, least, ratios))
+        axes.append([_fast_length((n - 1) * stride + span) for n in steps] if span > 1 else [1] * len(ratios))
+    return list(dict.fromkeys(zip(*axes, strict=True)))
 
 
 @lru_cache(maxsize=64)
@@ -71,10 +61,8 @@ def _item_sizes(problem: ConvProblem, lengths: Lengths, machine: Machine) -> lis
 
 def _is_snug(problem: ConvProblem, lengths: Lengths) -> bool:
     """A kernel that nearly fills `MOST_BYTES` gets more, or its blocks would be almost all overlap."""
-    return problem.group_inputs + problem.group_outputs <= _FEW_CHANNELS and all(
-        length <= _SNUG_RATIO * span.halo
-        for length, span in zip(lengths, reach_of(problem).spans, strict=True)
-    )
+    is_few = problem.group_inputs + problem.group_outputs <= _FEW_CHANNELS
+    return is_few and all(length <= _SNUG_RATIO * problem.span(i) for i, length in enumerate(lengths))
 
 
 def _bounded_costs(problem: ConvProblem, lengths: Lengths, machine: Machine) -> dict[FftConfig, float]:
@@ -83,10 +71,8 @@ def _bounded_costs(problem: ConvProblem, lengths: Lengths, machine: Machine) -> 
     most_weights = max(2 * MOST_BYTES, 4 * problem.weight_count * CELL_BYTES)
     inputs, outputs, spectrum = problem.group_inputs, problem.group_outputs, prod(lengths) * CELL_BYTES
     held = inputs * outputs * spectrum * (1 if problem.kind == "weights" else problem.groups)
-    if (
-        held > (most if problem.kind == "weights" else most_weights)
-        or (2 * inputs + 3 * outputs) * spectrum > most
-    ):
+    most_held = most if problem.kind == "weights" else most_weights
+    if held > most_held or (2 * inputs + 3 * outputs) * spectrum > most:
         return {}
     sizes = _item_sizes(problem, lengths, machine)
     found: dict[FftConfig, float] = {}
@@ -109,10 +95,8 @@ def _smallest(problem: ConvProblem, machine: Machine) -> FftConfig:
 @lru_cache(maxsize=16)
 def _whole(problem: ConvProblem) -> FftConfig:
     """One block for each image."""
-    depth, height, width = (
-        1 if problem.kernel[i] == 1 else _fast_length(whole_length(problem, i)) for i in range(3)
-    )
-    return FftConfig(depth, height, width, 0)
+    lengths = (1 if problem.kernel[i] == 1 else _fast_length(whole_length(problem, i)) for i in range(3))
+    return FftConfig(*triple(lengths), 0)
 
 
 def _all_lengths(problem: ConvProblem) -> list[Lengths]:

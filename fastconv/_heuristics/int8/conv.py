@@ -13,6 +13,7 @@ from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
 from fastconv._heuristics.conv.dense import POINTER, best_panel, term_cycles
 from fastconv._heuristics.conv.depthwise import tile_for
+from fastconv._heuristics.conv.padding import reads_padding
 from fastconv._heuristics.staging import Runs, bare_window, move_cycles, reach_of, stream_cycles, window_of
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
@@ -39,11 +40,8 @@ def byte_cycles(order: Order, channels: int, machine: Machine) -> float:
     """Per element, to copy between an array of bytes and channels-last scratch."""
     if channels == 1 or (order.channels_inner and order.is_contiguous):
         return costs.BYTE_VECTOR_COPY_CYCLES / machine.vector_bytes
-    return (
-        costs.BYTE_TRANSPOSE_CYCLES
-        if channels >= 8 and order.is_contiguous
-        else costs.BYTE_SCALAR_COPY_CYCLES
-    )
+    in_vectors = channels >= 8 and order.is_contiguous
+    return costs.BYTE_TRANSPOSE_CYCLES if in_vectors else costs.BYTE_SCALAR_COPY_CYCLES
 
 
 def is_one_run(problem: ConvProblem) -> bool:
@@ -100,14 +98,7 @@ class WordTiling(Tiling):
         self.channels_outer = self.weight_bytes > problem.batch * problem.in_channels * prod(problem.size)
         run = problem.group_inputs * problem.kernel[2] // self.row_taps * self.size
         self.may_read_x = config.merge == 1 and run % WORD == 0 and (self.size == 1 or self.is_bfloat16)
-        self.reads_x = (
-            self.may_read_x
-            and problem.x_order.channels_inner
-            and all(
-                problem.pad[i] <= 0 and problem.span(i, problem.output[i]) - problem.pad[i] <= problem.size[i]
-                for i in range(3)
-            )
-        )
+        self.reads_x = self.may_read_x and problem.x_order.channels_inner and not reads_padding(problem)
 
     def floor(self) -> Box:
         _, channels, depth, height, width = super().floor()
@@ -115,9 +106,8 @@ class WordTiling(Tiling):
 
     def inputs(self, box: Box) -> int:
         """The most input channels that a box reads."""
-        return (
-            min(self.problem.groups, ceil_div(box[CHANNEL] - 1, self.units) + 1) * self.problem.group_inputs
-        )
+        groups = min(self.problem.groups, ceil_div(box[CHANNEL] - 1, self.units) + 1)
+        return groups * self.problem.group_inputs
 
     def runs(self, box: Box) -> list[Runs]:
         return reach_of(self.problem).compact(box[DEPTH:])
@@ -156,10 +146,8 @@ class WordTiling(Tiling):
         )
 
     def footprint(self, box: Box) -> int:
-        cells = self.steps(self.runs(box), box)[1]
-        return (
-            cells * (6 if self.is_bfloat16 else 1 + self.size) + prod(box) * self.panel // self.config.merge
-        )
+        staged = self.steps(self.runs(box), box)[1] * (6 if self.is_bfloat16 else 1 + self.size)
+        return staged + prod(box) * self.panel // self.config.merge
 
     def cycles(self, box: Box) -> float:
         problem, machine, config = self.problem, self.machine, self.config
@@ -169,31 +157,24 @@ class WordTiling(Tiling):
         vectors = ceil_div(problem.group_outputs * config.merge, self.lanes)
         row = self.words * term_cycles(part_rows, vectors, config.vectors, machine) / part_rows
         runs = self.words // self.depth
-        sums = (
-            ceil_div(self.words, config.depth_block) * costs.SUM_CYCLES
-            + runs * costs.TAP_CYCLES / costs.WORD_RUN_DIVISOR
-            + costs.DELIVERY_CYCLES
-        )
+        sums = ceil_div(self.words, config.depth_block) * costs.SUM_CYCLES
+        sums = sums + runs * costs.TAP_CYCLES / costs.WORD_RUN_DIVISOR + costs.DELIVERY_CYCLES
         groups = box[CHANNEL] / self.units
         total = groups * rows * (row * machine.dots[0].steps + vectors * sums)
         total += rows / part_rows * box[CHANNEL] * costs.WORD_PART_CYCLES
         cells, channels = self.steps(self.runs(box), box)[1], int(groups * problem.group_outputs) or 1
         if self.is_bfloat16:
-            staging = (
-                move_cycles(problem.x_order, True, problem.in_channels, box[WIDTH], self.lanes)
-                + costs.TO_BFLOAT16_CYCLES
-            )
+            staging = move_cycles(problem.x_order, True, problem.in_channels, box[WIDTH], self.lanes)
+            staging += costs.TO_BFLOAT16_CYCLES
             storing = move_cycles(problem.y_order, True, channels, box[WIDTH], self.lanes)
         else:
             staging = byte_cycles(problem.x_order, problem.in_channels, machine) * self.size
             storing = byte_cycles(problem.y_order, problem.out_channels, machine)
-        total += (
-            0 if self.reads_x else cells * staging + costs.WORD_STAGING_START_CYCLES
-        ) + pixels * channels * storing
+        staging = 0 if self.reads_x else cells * staging + costs.WORD_STAGING_START_CYCLES
+        total += staging + pixels * channels * storing
         weights = self.weight_bytes * box[CHANNEL] / self.extent[CHANNEL]
-        return total + costs.WORD_STREAM_FACTOR * stream_cycles(
-            weights, self.weight_bytes + self.budget // 2, machine
-        )
+        fetch = stream_cycles(weights, self.weight_bytes + self.budget // 2, machine)
+        return total + costs.WORD_STREAM_FACTOR * fetch
 
 
 def may_roll(problem: ConvProblem, machine: Machine) -> bool:
@@ -263,23 +244,18 @@ class FoldTiling(Tiling):
         outputs, inputs = self.channels(vectors)
         pushes = self.advance if 0 < self.advance <= 2 else self.capacity * costs.FOLD_ANEW_FACTOR
         tiles = ceil_div(width, self.unit[WIDTH]) * ceil_div(outputs, lanes)
-        products = self.words * (
-            costs.FOLD_ALIGNED_PRODUCT_CYCLES if outputs % lanes == 0 or self.spreads else 1.0
-        )
-        total = (
-            costs.FOLD_PUSH_CYCLES * pushes * folded
-            + costs.FOLD_SPREAD_CYCLES * spread
-            + costs.DELIVERY_CYCLES * sums
-        ) / lanes + costs.WORD_PART_CYCLES
+        is_aligned = outputs % lanes == 0 or self.spreads
+        products = self.words * (costs.FOLD_ALIGNED_PRODUCT_CYCLES if is_aligned else 1.0)
+        total = costs.FOLD_PUSH_CYCLES * pushes * folded + costs.FOLD_SPREAD_CYCLES * spread
+        total = (total + costs.DELIVERY_CYCLES * sums) / lanes + costs.WORD_PART_CYCLES
         total += tiles * self.tile * (1 + products * self.machine.dots[0].steps)
         total += self.spreads * ceil_div(outputs, lanes) * self.inputs * costs.FOLD_SPREAD_START_CYCLES
         cells = problem.span(2, width) * problem.stride[1] * problem.stride[0]
         total += cells * inputs * byte_cycles(problem.x_order, problem.in_channels, self.machine)
         total += sums * byte_cycles(problem.y_order, problem.out_channels, self.machine)
         if vectors < self.extent[CHANNEL]:  # runs end with each pixel
-            total += costs.FOLD_PIXEL_RUN_CYCLES * cells + width * (
-                costs.FOLD_PIXEL_RUN_CYCLES + costs.DELIVERY_CYCLES * (-ceil_div(outputs, lanes) % 4)
-            )
+            pixel = costs.FOLD_PIXEL_RUN_CYCLES + costs.DELIVERY_CYCLES * (-ceil_div(outputs, lanes) % 4)
+            total += costs.FOLD_PIXEL_RUN_CYCLES * cells + width * pixel
         return total
 
     def part(self, box: Box) -> list[int]:

@@ -5,7 +5,7 @@ from math import prod
 
 from fastconv._core.machine import Machine
 from fastconv._core.pool import PoolProblem
-from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH
+from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, triple
 from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
 from fastconv._heuristics.size_classes import largest_like
@@ -23,7 +23,7 @@ def nominal(problem: PoolProblem) -> PoolProblem:
         if 4 * conv.span(i) > sizes[i]:  # a few more cells could then mean many times the outputs
             read = conv.span(i, largest_like(conv.output[i]) + 1) - 1
             sizes[i] = min(sizes[i], read - problem.before[i] - problem.after[i])
-    return problem._replace(batch=largest_like(problem.batch), size=(sizes[0], sizes[1], sizes[2]))
+    return problem._replace(batch=largest_like(problem.batch), size=triple(sizes))
 
 
 class PoolTiling(Tiling):
@@ -51,9 +51,8 @@ class ForwardTiling(PoolTiling):
 
     def set_up(self) -> None:
         problem, self.budget = self.problem, self.machine.l2 // 8
-        self.join_cycles = {"max_pool": costs.POOL_MAX_CYCLES, "pool_winners": costs.POOL_WINNER_CYCLES}.get(
-            problem.kind, costs.POOL_ADD_CYCLES
-        )
+        joins = {"max_pool": costs.POOL_MAX_CYCLES, "pool_winners": costs.POOL_WINNER_CYCLES}
+        self.join_cycles = joins.get(problem.kind, costs.POOL_ADD_CYCLES)
         self.channels_outer = not problem.x_order.channels_inner and problem.batch == 1
         if not problem.x_order.channels_inner:
             self.order = (BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH)
@@ -96,16 +95,14 @@ class ForwardTiling(PoolTiling):
 class ChannelPooling(ForwardTiling):
     def set_up(self) -> None:
         super().set_up()
-        order, machine = self.pool.x_order, self.machine
-        self.in_place = order.is_contiguous and (order.channels_inner or self.pool.channels == 1)
+        self.in_place, machine = self.pool.x_order.has_lanes(True, self.pool.channels), self.machine
         self.piecewise = not self.in_place and self.spanned_cells * machine.vector_bytes > machine.l2 // 2
 
     def cycles(self, box: Box) -> float:
         vectors = ceil_div(box[CHANNEL], self.lanes)
         pixel = self.window_cells * max(costs.POOL_LATENCY_CYCLES, vectors * self.join_cycles)
-        pixel += ceil_div(vectors, 4) * (
-            costs.POOL_PIXEL_CYCLES + costs.POOL_PIXEL_ROW_CYCLES * self.window_rows
-        )
+        start = costs.POOL_PIXEL_CYCLES + costs.POOL_PIXEL_ROW_CYCLES * self.window_rows
+        pixel += ceil_div(vectors, 4) * start
         if self.piecewise:
             pixel += vectors * self.window_runs * costs.POOL_RUN_CYCLES + box[CHANNEL] * self.window_cells
         return prod(box) / box[CHANNEL] * pixel + (0 if self.piecewise else self.moving_cycles(box, True))
@@ -114,9 +111,8 @@ class ChannelPooling(ForwardTiling):
 class WidthPooling(ForwardTiling):
     def set_up(self) -> None:
         super().set_up()
-        problem, order = self.problem, self.problem.x_order
-        self.in_place = order.is_contiguous and (not order.channels_inner or problem.in_channels == 1)
-        self.stepping = problem.stride[2] > 2 or problem.output[2] == 1
+        self.in_place = self.pool.x_order.has_lanes(False, self.pool.channels)
+        self.stepping = self.problem.stride[2] > 2 or self.problem.output[2] == 1
         self.unit = (1, 1, 1, 1, 1 if self.stepping else self.lanes)
 
     def floor(self) -> Box:
@@ -135,12 +131,10 @@ class WidthPooling(ForwardTiling):
             joins = taps if problem.dilation[2] > 1 else taps // lanes + min(taps, lanes + taps % lanes)
             line += box[WIDTH] * (costs.POOL_STEP_CYCLES + costs.POOL_LATENCY_CYCLES * joins)
         else:
-            line += ceil_div(box[WIDTH], lanes) * (
-                costs.POOL_VECTOR_CYCLES + taps * (problem.stride[2] + self.join_cycles)
-            )
-        return prod(box[:WIDTH]) * (line + costs.POOL_PLANE_CYCLES / box[HEIGHT]) + self.moving_cycles(
-            box, False
-        )
+            vector = costs.POOL_VECTOR_CYCLES + taps * (problem.stride[2] + self.join_cycles)
+            line += ceil_div(box[WIDTH], lanes) * vector
+        line += costs.POOL_PLANE_CYCLES / box[HEIGHT]
+        return prod(box[:WIDTH]) * line + self.moving_cycles(box, False)
 
 
 class PieceTiling(PoolTiling):

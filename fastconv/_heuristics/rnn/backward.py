@@ -57,9 +57,8 @@ class BackwardPass:
         limit = max(0, self.machine.workspace_limit - shared)
         machine = self.machine._replace(threads=threads, workspace_limit=limit)
         widths = {"x": net.inputs_of(layer), "h": net.size, "middle": net.hidden}
-        sizes = [
-            (part.rows, widths[part.operand], tokens, True) for part in weight_gradients_of(self.problem)
-        ]
+        parts = weight_gradients_of(self.problem)
+        sizes = [(part.rows, widths[part.operand], tokens, True) for part in parts]
         return [
             matmul_of(rows, columns, depth, config.product_depth, transposed, self.loop.itemsize, machine)
             for rows, columns, depth, transposed in [*sizes, (tokens, widths["x"], sizes[0][0], False)]
@@ -70,9 +69,7 @@ class BackwardPass:
         rest = machine._replace(workspace_limit=max(0, machine.workspace_limit - span_bytes) // 2)
         loop = TimeLoop(self.problem, False, rest).schedule(config.of_loop)
         shared = loop.shared_bytes + span_bytes
-        widest = (
-            self.products(config, machine.threads, shared, layer) for layer in range(min(2, net.layers))
-        )
+        widest = (self.products(config, machine.threads, shared, i) for i in range(min(2, net.layers)))
         workers = max(loop.workers, *(product.workers for products in widest for product in products))
         products = [p for layer in range(net.layers) for p in self.products(config, workers, shared, layer)]
         time = self.loop.cycles(config.of_loop, loop.blocks)

@@ -120,9 +120,7 @@ class TimeLoop:
         """Of the choices that come nearest to fitting the workspace limit; of equals, the first."""
         found = [self._within_limit(config, *choice) for choice in dict.fromkeys(self._choices())]
         limit = self.machine.workspace_limit
-        return min(
-            found, key=lambda blocks: (max(limit, self._workspace(blocks)), self.cycles(config, blocks))
-        )
+        return min(found, key=lambda own: (max(limit, self._workspace(own)), self.cycles(config, own)))
 
     def _choices(self) -> Iterator[tuple[int, int, int]]:
         """Groups, parts and stream batch: for any parts, the fewest groups, and enough to keep all busy."""
@@ -236,11 +234,8 @@ class TimeLoop:
         """Estimated cycles from the start of the first layer to the end of the last."""
         net = self.problem.network
         batches = ceil_div(blocks.groups * net.directions, blocks.stream_batch)
-        waking = (
-            costs.TEAM_CYCLES * (2 + self.machine.threads / 16)
-            if blocks.stream_batch * blocks.parts > 1
-            else 0
-        )
+        is_team = blocks.stream_batch * blocks.parts > 1
+        waking = costs.TEAM_CYCLES * (2 + self.machine.threads / 16) if is_team else 0
         step = self._step_cycles(config, blocks.rows, blocks.parts, blocks.chunk)
         return net.layers * batches * (self.steps * step + waking)
 
@@ -265,9 +260,8 @@ class TimeLoop:
         if stage.has_input:
             merged = product_cycles(rows * chunk, vectors, inputs, config.input_panel // lanes, machine)
             product += (merged + costs.RNN_STAGE) / chunk
-            product += (
-                0 if self.fused or chunk > 1 else rows * vectors * machine.vector_bytes / costs.RNN_L2_RATE
-            )
+            if not self.fused and chunk <= 1:
+                product += rows * vectors * machine.vector_bytes / costs.RNN_L2_RATE
         if parts > 1:
             exchanged = rows * stage.depth * self.itemsize * (parts - 1) / parts
             product += costs.RNN_SYNC + costs.RNN_SYNC_THREAD * parts + exchanged / costs.RNN_FAR_RATE

@@ -44,18 +44,15 @@ def layout_of(problem: RnnProblem) -> RecordLayout:
     second = padded(net.gates * net.hidden)
     extra = second + padded(net.gates * net.hidden if cell.separate_products else net.projection)
     terms = (3 if net.peephole else problem.attention) * net.hidden
-    record = row_step(saved + cell.saved * hidden)
-    return RecordLayout(
-        memory, middle, saved, row_step(saved), record, second, extra, row_step(extra + terms)
-    )
+    record, gradient_record = row_step(saved + cell.saved * hidden), row_step(extra + terms)
+    return RecordLayout(memory, middle, saved, row_step(saved), record, second, extra, gradient_record)
 
 
 def tape_share(problem: RnnProblem) -> int:
     """Each layer's elements of a tape: its records, and then its output unless it is the last."""
     net, tokens = problem.network, problem.steps * problem.batch
-    return net.directions * (problem.batch + tokens) * layout_of(problem).record + padded(
-        tokens * net.outputs
-    )
+    records = net.directions * (problem.batch + tokens) * layout_of(problem).record
+    return records + padded(tokens * net.outputs)
 
 
 def tape_size(problem: RnnProblem) -> int:
@@ -99,15 +96,11 @@ def _backward_stages(net: Network, layout: RecordLayout) -> tuple[Stage, ...]:
     hidden, of_state = net.hidden, _state_gradient(net, layout)
     rows, field = of_state.rows, of_state.field
     if net.traits.late_gates:
-        return (
-            Stage(f"{net.cell}_late", 1, hidden, rows, field),
-            Stage(net.cell, 1, hidden, net.gates * hidden - rows, field + rows, first_row=rows),
-        )
+        late = Stage(f"{net.cell}_late", 1, hidden, rows, field)
+        return late, Stage(net.cell, 1, hidden, net.gates * hidden - rows, field + rows, first_row=rows)
     if net.projection:
-        return (
-            Stage("projection", 1, net.size, rows, field),
-            Stage(net.cell, 1, hidden, net.size, layout.second, "weight_hr"),
-        )
+        projection = Stage("projection", 1, net.size, rows, field)
+        return projection, Stage(net.cell, 1, hidden, net.size, layout.second, "weight_hr")
     return (Stage(net.cell, 1, hidden, rows, field),)
 
 

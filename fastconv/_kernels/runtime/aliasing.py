@@ -21,7 +21,7 @@ def overlaps(a: Array, b: Array) -> bool:
 
 
 def unaliased(array: Array, out: Array) -> Array:
-    """`array`, or a copy if it overlaps `out`. Unless it is sparse it keeps its strides, and so its solver."""
+    """`array`, or a copy if it overlaps `out`. Unless sparse, it keeps its strides, and so its solver."""
     if not overlaps(array, out):
         return array
     if not isinstance(array, np.ndarray):
@@ -43,7 +43,7 @@ def _is_same(a: Array, b: Array) -> bool:
 
 
 def unaliased_arguments(arguments: tuple[Any, ...], out: Array, allowed: bytes) -> tuple[Any, ...] | None:
-    """With copies in place of the leaves that need one; None if none does. `allowed` has each one's `Overlap`."""
+    """With copies in place of the leaves that need one; None if none does. `allowed` has the `Overlap`s."""
     rules, copied = iter(allowed), False
 
     def apart(leaf: Any) -> Any:

@@ -69,9 +69,8 @@ def _transaction(path: str, writes: bool, patience: float) -> Iterator[Any]:
 
 def _is_new(connection: Any) -> bool:
     """Raises if the file is neither empty nor ours, so that nobody else's is ever written to."""
-    owner, version = (
-        connection.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version")
-    )
+    (owner,) = connection.execute("PRAGMA application_id").fetchone()
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
     if owner == version == 0 and connection.execute("SELECT 1 FROM sqlite_master").fetchone() is None:
         return True
     if owner != APPLICATION_ID:
@@ -101,9 +100,8 @@ def write(path: str, record: Record, patience: float) -> None:
     with _transaction(path, True, patience) as connection:
         if _is_new(connection):
             columns = ", ".join(f"{name} {_SQL_TYPES[kind]}" for name, kind in _COLUMNS.items())
-            connection.execute(
-                f"CREATE TABLE records ({columns}, UNIQUE ({', '.join([*_COLUMNS][:_SCOPE])}))"
-            )
+            scope = ", ".join([*_COLUMNS][:_SCOPE])
+            connection.execute(f"CREATE TABLE records ({columns}, UNIQUE ({scope}))")
             connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
             connection.execute(f"PRAGMA user_version = {FORMAT}")
         marks = ", ".join("?" * len(_COLUMNS))

@@ -5,7 +5,6 @@ import re
 import threading
 import warnings
 
-from fastconv._core.cache import BoundedCache
 from fastconv._core.sizes import fixed, sizes_in
 from fastconv._core.version import VERSION
 from fastconv._kernels.runtime.cache import forget_programs
@@ -26,9 +25,9 @@ class Records:
         self._path = ""
         self._stamp: tuple[int, ...] | None = None
         self._saved: list[Record] = []
-        self._unsaved: BoundedCache[Scope, Record] = BoundedCache(MOST_RECORDS)
+        self._unsaved: dict[Scope, Record] = {}
         self._index: _Index = {}
-        self._troubled: BoundedCache[str, None] = BoundedCache(64)
+        self._troubled: set[str] = set()
         self.renew_locks()
 
     def renew_locks(self) -> None:
@@ -65,7 +64,7 @@ class Records:
         path = database_path()
         with self._lock:
             self._refresh(path)
-            self._unsaved.keep(record.scope, record)
+            self._unsaved = dict([*self._unsaved.items(), (record.scope, record)][-MOST_RECORDS:])
             try:
                 database.write(path, record, self._patience(path))
             except database.UnusableError as error:
@@ -84,7 +83,7 @@ class Records:
                 if os.path.lexists(name):
                     os.remove(name)
             self._unsaved.clear()
-            self._troubled.pop(path, None)
+            self._troubled.discard(path)
             self._refresh(path)
 
     def _refresh(self, path: str) -> None:
@@ -121,7 +120,7 @@ class Records:
 
     def _warn(self, error: Exception) -> None:
         if self._path not in self._troubled:
-            self._troubled.keep(self._path, None)
+            self._troubled.add(self._path)
             message = f"{error}. Results are still right, but tuning lasts only as long as this process."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 

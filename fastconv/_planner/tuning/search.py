@@ -78,32 +78,25 @@ class Search:
         if holder is not None:
             self._try(holder, seconds[default])
         unit = max(1, candidates.cost(default))
-        costs = {
-            choice: candidates.cost(choice) / unit
-            for choice in map(candidates.default_of, candidates.allowed(method))
-        }
+        defaults = map(candidates.default_of, candidates.allowed(method))
+        costs = {choice: candidates.cost(choice) / unit for choice in defaults}
         for choice in sorted(costs, key=costs.__getitem__):
             if exhaustive or costs[choice] <= ESTIMATED_REACH:
                 self._try(choice, seconds[default] * costs[choice])
         for choice, guess in self._variations([choice for choice in costs if choice in seconds], exhaustive):
             self._try(choice, guess)
         winner, share, default_seconds = self._race(default, holder)
-        return Outcome(
-            default, winner, default_seconds, share * default_seconds, seconds, self._rejected, self._complete
-        )
+        times = default_seconds, share * default_seconds
+        return Outcome(default, winner, *times, seconds, self._rejected, self._complete)
 
     def _variations(self, defaults: list[Choice], exhaustive: bool) -> list[tuple[Choice, float]]:
         """Other configs and a guess at their times. Those of faster solvers come earlier."""
-        best, ranked = min(self._seconds.values()), []
+        best, ranked, most = min(self._seconds.values()), [], None if exhaustive else REDUCED_CONFIGS
         for default in defaults:
             seconds = self._seconds[default]
             if exhaustive or seconds <= MEASURED_REACH * best:
-                choices = islice(
-                    self._candidates.variations(default), None if exhaustive else REDUCED_CONFIGS
-                )
-                ranked += [
-                    (i * (seconds / best) ** 4, choice, seconds) for i, choice in enumerate(choices, 1)
-                ]
+                choices = enumerate(islice(self._candidates.variations(default), most), 1)
+                ranked += [(i * (seconds / best) ** 4, choice, seconds) for i, choice in choices]
         return [(choice, seconds) for _, choice, seconds in sorted(ranked, key=lambda item: item[0])]
 
     def _try(self, choice: Choice, guess: float) -> None:
@@ -133,32 +126,23 @@ class Search:
         elif (error := relative_error(outputs, self._expected)) > self._trial.tolerance:
             self._rejected[choice] = f"its result is off by {error:.1e}"
             return
-        is_known = first > _LONG_SECONDS and (
-            bool(self._seconds) or perf_counter() + first > self._screening_ends
-        )
+        is_late = perf_counter() + first > self._screening_ends
+        is_known = first > _LONG_SECONDS and (bool(self._seconds) or is_late)
         self._seconds[choice] = first if is_known else min(first, fastest_sample(run, first))
 
     def _race(self, default: Choice, holder: Choice | None) -> tuple[Choice, float, float]:
         """The winner, its share of the default's time, and that time. Turns alternate, so drift cancels."""
         seconds = self._seconds
-        finalists = [
-            choice
-            for choice in sorted(seconds, key=seconds.__getitem__)[: _FINALISTS + 1]
-            if seconds[choice] < 1.05 * seconds[default]
-        ]
+        quickest = sorted(seconds, key=seconds.__getitem__)[: _FINALISTS + 1]
+        finalists = [choice for choice in quickest if seconds[choice] < 1.05 * seconds[default]]
         entrants = list(dict.fromkeys([default, *finalists, *([holder] if holder in seconds else [])]))
         turns = self._turns(entrants) if len(entrants) > 1 else {}
-        if turns:
-            own = turns[default]
-            shares = {
-                choice: max(median(map(float.__truediv__, times, own)), min(times) / min(own))
-                for choice, times in turns.items()
-            }
-        else:
-            own, shares = (
-                [seconds[default]],
-                {choice: seconds[choice] / seconds[default] for choice in entrants},
-            )
+        turns = turns or {choice: [seconds[choice]] for choice in entrants}
+        own = turns[default]
+        shares = {
+            choice: max(median(map(float.__truediv__, times, own)), min(times) / min(own))
+            for choice, times in turns.items()
+        }
         raced = len(own) >= 3
         best = min(shares, key=shares.__getitem__)
         winner = best if shares[best] <= (CLEAR_WIN if raced else SURE_WIN) else default
@@ -170,9 +154,8 @@ class Search:
     def _turns(self, entrants: list[Choice]) -> dict[Choice, list[float]]:
         """The seconds of each entrant in each round that the budget allows."""
         seconds = self._seconds
-        round_seconds = sum(
-            max(_TURN_SECONDS, seconds[c] * (2 if seconds[c] < _LONG_SECONDS else 1)) for c in entrants
-        )
+        each = (seconds[c] * (2 if seconds[c] < _LONG_SECONDS else 1) for c in entrants)
+        round_seconds = sum(max(_TURN_SECONDS, turn) for turn in each)
         runs: dict[Choice, Run] = {}
         turns: dict[Choice, list[float]] = {}
         for _ in range(_ROUNDS):

@@ -46,12 +46,10 @@ def trial_of(node: Node, candidates: Candidates, threads: int, repeats: int = 1)
     builder = target.builder(Graph(Formulas(()), (), None))
     builder.machine = with_threads(candidates.machine, threads)
 
-    def lower(
-        choice: Choice, program: Builder, given: list[Value | None], results: list[Value], _: None
-    ) -> None:
+    def lower(choice: Choice, program: Builder, given: list[Value], ys: list[Value], _: None) -> None:
         sides = zip(node.inputs, inputs, given, strict=True)
         values = tuple(Value.of(array) if value and value.is_constant else own for value, array, own in sides)
-        twin = node._replace(inputs=values, outputs=tuple(results), post=(), problem=candidates.problem)
+        twin = node._replace(inputs=values, outputs=tuple(ys), post=(), problem=candidates.problem)
         choice.solver.lower(twin, candidates.planned(choice, threads), program)
 
     def bind(choice: Choice) -> Run:
@@ -65,9 +63,8 @@ def trial_of(node: Node, candidates: Candidates, threads: int, repeats: int = 1)
 
         return run
 
-    return Trial(
-        outputs, bind, samples.tolerance(candidates.problem.dtype, outputs[0].dtype), target.download
-    )
+    tolerance = samples.tolerance(candidates.problem.dtype, outputs[0].dtype)
+    return Trial(outputs, bind, tolerance, target.download)
 
 
 def tune_node(node: Node, budget: float = SETTING_BUDGET, exhaustive: bool = False) -> Outcome | None:
@@ -90,7 +87,6 @@ def tune_node(node: Node, budget: float = SETTING_BUDGET, exhaustive: bool = Fal
             return None
         solver, config, _ = outcome.winner
         times = outcome.seconds / repeats, outcome.default_seconds / repeats
-        RECORDS.add(
-            Record(candidates.scope(method), str(problem), solver.name, repr(config), *times, threads)
-        )
+        record = Record(candidates.scope(method), str(problem), solver.name, repr(config), *times, threads)
+        RECORDS.add(record)
         return outcome

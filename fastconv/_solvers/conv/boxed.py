@@ -1,37 +1,29 @@
 """The base of the solvers whose kernels compute y box by box, and what extends them to transposed passes."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar, cast
 
 from fastconv._core.machine import NO_LIMIT, Machine
-from fastconv._core.problem import CHANNEL, ConvProblem
+from fastconv._core.problem import CHANNEL, ConvProblem, triple
 from fastconv._graph.graph import Node
 from fastconv._graph.post import on_axes
 from fastconv._graph.values import Value
 from fastconv._heuristics import costs
-from fastconv._heuristics.boxes import (
-    Box,
-    Boxes,
-    Layout,
-    Tiling,
-    cycles_alone,
-    fit_cache,
-    partition,
-    schedule_of,
-)
+from fastconv._heuristics.boxes import Box, Boxes, Layout, Tiling, cycles_alone, partition, schedule_of
 from fastconv._heuristics.conv.packing import packing_cycles
 from fastconv._heuristics.threads import Schedule
 from fastconv._kernels.runtime.partition import BoxKernel
 from fastconv._solvers.boxes import Operands, Section, box_step
 from fastconv._solvers.builder import Builder
-from fastconv._solvers.conv.packing import Packed, Panels, pack_panels
+from fastconv._solvers.conv.packing import Packed, Panels, PhasePanels, pack_panels
 from fastconv._solvers.conv.phases import Phase, has_gaps, split
 from fastconv._solvers.nn.elementwise import sweep
-from fastconv._solvers.protocol import Planned, Solver
+from fastconv._solvers.protocol import C, Planned, Solver
 
-C = TypeVar("C")
+#: The fields of a kernel's struct of constants.
+Params = dict[str, object]
 T = TypeVar("T", bound=Tiling)
 
 
@@ -51,12 +43,13 @@ def _split(problem: ConvProblem) -> _Split:
     alike: dict[object, list[ConvProblem]] = {}
     for own, _, _, _ in phases:
         alike.setdefault((own.out_channels, own.output, own.kernel, own.dilation), []).append(own)
-    idle = problem._replace(
-        kind="forward", output=ones, kernel=ones, stride=ones, dilation=ones, pad=(0, 0, 0)
-    )
-    return _Split(
-        phases, phases[0].problem if phases else idle, [(same[0], len(same)) for same in alike.values()]
-    )
+    idle = problem._replace(kind="forward", output=ones, kernel=ones, stride=ones, dilation=ones)
+    largest = phases[0].problem if phases else idle._replace(pad=(0, 0, 0))
+    return _Split(phases, largest, [(same[0], len(same)) for same in alike.values()])
+
+
+def fields_of(record: object, *names: str) -> Params:
+    return {name: getattr(record, name) for name in names}
 
 
 def conv_of(node: Node) -> ConvProblem:
@@ -78,21 +71,47 @@ def fill_with_bias(node: Node, program: Builder) -> None:
 
 
 class BoxedSolver(Solver[ConvProblem, C, Boxes], Generic[C, T]):
-    """A subclass sees only forward problems. `Transposed` brings it a transposed one as one per stride phase."""
+    """A subclass sees only forward problems: a transposed one is one for each stride phase.
+
+    A task runs all phases of its box, which share their input.
+    """
+
+    tiling: Callable[[ConvProblem, C, Machine], T]
+    #: The kernel's module and the function there that makes it; and the names of its buffers in scratch.
+    entry: tuple[str, str]
+    buffers: tuple[str, ...] = ("staged", "sums", "tables")
 
     @abstractmethod
-    def tiling(self, problem: ConvProblem, config: C, machine: Machine) -> T: ...
+    def phase_configs(self, problem: ConvProblem, machine: Machine) -> Iterator[C]: ...
 
     @abstractmethod
-    def panels(self, problem: ConvProblem, config: C, machine: Machine) -> Panels: ...
+    def params(self, tiling: T, box: Box, layout: Layout) -> Params:
+        """The kernel's constants for boxes up to `box`, but for its buffers."""
 
-    @abstractmethod
-    def kernel(self, tiling: T, box: Box, layout: Layout, program: Builder) -> BoxKernel:
-        """The kernel for boxes up to `box`."""
+    def panels(self, problem: ConvProblem, config: C, machine: Machine) -> Panels:
+        return Panels(1, problem.out_channels)
+
+    def kernel(self, tiling: T, params: Params, program: Builder) -> BoxKernel:
+        module, function = self.entry
+        return cast(BoxKernel, getattr(program.module(module, tiling.problem.dtype), function)(params))
 
     def why_not_phase(self, problem: ConvProblem, machine: Machine) -> str | None:
-        """`why_not`, for the lesser phases of a transposed pass. Neither may depend on the padding."""
-        return self.why_not(problem, machine)
+        """`why_not`, for a forward problem. It may not depend on the padding."""
+        return None
+
+    def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
+        phases, largest, sorts = _split(problem)
+        reason = self.why_not_largest(largest)
+        for own in [largest, *(own for own, _ in sorts[1:])]:
+            reason = reason or self.why_not_phase(own, machine)
+        return f"{reason} in a stride phase" if reason and len(phases) > 1 else reason
+
+    def why_not_largest(self, problem: ConvProblem) -> str | None:
+        """What more is asked of the phase with most work."""
+        return None
+
+    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[C]:
+        return self.phase_configs(_split(problem).largest, machine)
 
     def work(self, problem: ConvProblem) -> float:
         """A measure to which the times of a pass's phases are proportional."""
@@ -100,15 +119,12 @@ class BoxedSolver(Solver[ConvProblem, C, Boxes], Generic[C, T]):
 
     def phase_cost(self, problem: ConvProblem, config: C, machine: Machine, is_gathered: bool) -> float:
         """`cost`, for a forward problem. The weights of a stride phase must be gathered in any layout."""
-        cycles, panels = (
-            cycles_alone(self.tiling(problem, config, machine)),
-            self.panels(problem, config, machine),
-        )
+        cycles = cycles_alone(self.tiling(problem, config, machine))
+        panels = self.panels(problem, config, machine)
         if problem.prepared or (panels.width == 1 and not is_gathered):
             return cycles
-        return cycles + packing_cycles(
-            panels.elements(problem) * (1 if panels.width > 1 else costs.PACK_GATHER_FACTOR)
-        )
+        factor = 1 if panels.width > 1 else costs.PACK_GATHER_FACTOR
+        return cycles + packing_cycles(panels.elements(problem) * factor)
 
     def cost(self, problem: ConvProblem, config: C, machine: Machine) -> float:
         _, largest, sorts = _split(problem)
@@ -116,12 +132,12 @@ class BoxedSolver(Solver[ConvProblem, C, Boxes], Generic[C, T]):
         return phases * self.phase_cost(largest, config, machine, problem.kind == "transposed")
 
     def _configs(self, problem: ConvProblem, config: C, machine: Machine) -> dict[ConvProblem, C]:
-        """Of each phase, the largest first. A config serves those with the largest one's kernel and channels."""
+        """Of each phase, the largest first. `config` serves those with that one's kernel and channels."""
         phases, largest, _ = _split(problem)
         return {
             own: config
             if (own.kernel, own.out_channels) == (largest.kernel, largest.out_channels)
-            else next(self.configs(own, machine))
+            else next(self.phase_configs(own, machine))
             for own in dict.fromkeys([largest, *(phase.problem for phase in phases)])
         }
 
@@ -130,21 +146,14 @@ class BoxedSolver(Solver[ConvProblem, C, Boxes], Generic[C, T]):
         if machine.workspace_limit == NO_LIMIT:  # the cut for one thread then serves any number
             machine = machine.alone()
         tilings = [self.tiling(*own, machine) for own in self._configs(problem, config, machine).items()]
-        cut = partition(tilings[0], len(_split(problem).phases) or 1, fit_cache(tilings[0]), threads)
+        cut = partition(tilings[0], len(_split(problem).phases) or 1, None, threads)
         return schedule_of(tilings[0], cut, max(own.scratch_bytes(own.box_of(cut.parts)) for own in tilings))
 
-    def pack(
-        self,
-        program: Builder,
-        node: Node,
-        whole: ConvProblem,
-        phases: Sequence[Phase],
-        layouts: Sequence[Panels],
-    ) -> Packed:
-        return pack_panels(program, node, whole, phases, layouts)
+    def pack(self, program: Builder, node: Node, whole: ConvProblem, pairs: PhasePanels) -> Packed:
+        return pack_panels(program, node, whole, pairs)
 
     def fill_gaps(self, node: Node, program: Builder) -> None:
-        """Outputs that no tap reaches are the bias alone. All of y starts as that, which is one dense sweep."""
+        """Outputs that no tap reaches are the bias alone. All of y starts as that, in one dense sweep."""
         fill_with_bias(node, program)
 
     def section(self, tiling: T, box: Box, actual: ConvProblem, program: Builder) -> Section:
@@ -152,7 +161,8 @@ class BoxedSolver(Solver[ConvProblem, C, Boxes], Generic[C, T]):
         layout = tiling.layout(box)
         window = layout.window.over(tiling.cells_read(actual), actual.pad)
         extent = (actual.batch, tiling.extent[CHANNEL], *actual.output)
-        return Section(self.kernel(tiling, box, layout, program), window, extent, tiling.unit)
+        params = self.params(tiling, box, layout) | dict(zip(self.buffers, layout.offsets, strict=True))
+        return Section(self.kernel(tiling, params, program), window, extent, tiling.unit)
 
     def lower(self, node: Node, plan: Planned[ConvProblem, C, Boxes], program: Builder) -> None:
         nominal, config, schedule, machine = plan
@@ -167,56 +177,19 @@ class BoxedSolver(Solver[ConvProblem, C, Boxes], Generic[C, T]):
             own: self.section(tiling, tiling.box_of(parts), _member(own, nominal, actual), program)
             for own, tiling in tilings.items()
         }
-        layouts = [self.panels(phase.problem, configs[phase.problem], machine) for phase in phases]
-        packed = self.pack(program, node, nominal, phases, layouts)
+        pairs = [(phase, self.panels(phase.problem, configs[phase.problem], machine)) for phase in phases]
+        packed = self.pack(program, node, nominal, pairs)
         sections = [
             shared[phase.problem]._replace(y_view=phase.y_view, weights_offset=weights, bias_offset=bias)
             for phase, weights, bias in zip(phases, packed.weights_at, packed.bias_at, strict=False)
         ]
-        outer = tilings[phases[0].problem].channels_outer
-        box_step(
-            program,
-            sections,
-            operands_of(node, packed),
-            parts,
-            outer,
-            schedule.workers,
-            schedule.scratch_bytes,
-        )
+        outer, operands = tilings[phases[0].problem].channels_outer, operands_of(node, packed)
+        box_step(program, sections, operands, parts, outer, schedule.workers, schedule.scratch_bytes)
 
 
 def _member(phase: ConvProblem, nominal: ConvProblem, actual: ConvProblem) -> ConvProblem:
     """What a phase of the `nominal` pass is in the `actual` one."""
     if nominal.kind == "forward":
         return actual
-    depth, height, width = (own + actual.size[i] - nominal.size[i] for i, own in enumerate(phase.output))
-    return phase._replace(batch=actual.batch, size=actual.size, output=(depth, height, width))
-
-
-class Transposed(Solver[ConvProblem, C, Boxes], Generic[C, T]):
-    """A forward solver, run on each stride phase. A task runs all phases of its box, which share their input."""
-
-    def __init__(self, solver: BoxedSolver[C, T]) -> None:
-        self.solver, self.name, self.direct = solver, solver.name, solver.direct
-
-    def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
-        phases, largest, sorts = _split(problem)
-        reason = self.solver.why_not(largest, machine)
-        for own, _ in sorts[1:]:
-            reason = reason or self.solver.why_not_phase(own, machine)
-        return f"{reason} in a stride phase" if reason and len(phases) > 1 else reason
-
-    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[C]:
-        return self.solver.configs(_split(problem).largest, machine)
-
-    def suits(self, node: Node, problem: ConvProblem, config: C, program: Builder) -> bool:
-        return self.solver.suits(node, problem, config, program)
-
-    def cost(self, problem: ConvProblem, config: C, machine: Machine) -> float:
-        return self.solver.cost(problem, config, machine)
-
-    def schedule(self, problem: ConvProblem, config: C, machine: Machine) -> Schedule[Boxes]:
-        return self.solver.schedule(problem, config, machine)
-
-    def lower(self, node: Node, plan: Planned[ConvProblem, C, Boxes], program: Builder) -> None:
-        self.solver.lower(node, plan, program)
+    output = triple(own + actual.size[i] - nominal.size[i] for i, own in enumerate(phase.output))
+    return phase._replace(batch=actual.batch, size=actual.size, output=output)

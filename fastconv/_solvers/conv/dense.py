@@ -10,9 +10,7 @@ from fastconv._heuristics.conv import dense, padding
 from fastconv._heuristics.conv.dense import ChannelTiling, DenseConfig, DenseTiling, PixelTiling
 from fastconv._heuristics.long_sums import may_skip_padding
 from fastconv._heuristics.threads import ceil_div
-from fastconv._kernels.runtime.partition import BoxKernel
-from fastconv._solvers.builder import Builder
-from fastconv._solvers.conv.boxed import BoxedSolver
+from fastconv._solvers.conv.boxed import BoxedSolver, Params
 from fastconv._solvers.conv.packing import Panels
 from fastconv._solvers.neighbours import neighbours
 
@@ -20,46 +18,32 @@ from fastconv._solvers.neighbours import neighbours
 def _around(default: DenseConfig, problem: ConvProblem, widths: range) -> Iterator[DenseConfig]:
     """`widths` are the tile widths worth trying, in vectors."""
     terms, band, depth = problem.group_inputs * problem.taps, default.band_kb, default.depth_block
-    return neighbours(
-        default,
-        vectors=widths,
-        depth_block=[min(terms, other) for other in (depth * 4, terms, max(1, depth // 2))],
-        band_kb=(band // 2, band // 4, band * 2),
-        skip_padding=(),
-    )
+    depths = [min(terms, other) for other in (depth * 4, terms, max(1, depth // 2))]
+    bands = band // 2, band // 4, band * 2
+    return neighbours(default, vectors=widths, depth_block=depths, band_kb=bands, skip_padding=())
 
 
-def _job(
-    tiling: DenseTiling,
-    layout: Layout,
-    flatten: bool = False,
-    has_lanes: bool = False,
-    in_place: bool = False,
-) -> dict[str, int]:
-    staged, sums, tables = layout.offsets
+def _params(tiling: DenseTiling, **switches: bool) -> Params:
+    vectors, depth_block, _, skip_padding = tiling.config
     return {
         "in_channels": tiling.inputs,
         "out_channels": tiling.outputs,
         "unit": tiling.channel_unit,
-        "panel": tiling.config.vectors * tiling.lanes,
-        "depth_block": tiling.config.depth_block,
+        "panel": vectors * tiling.lanes,
+        "depth_block": depth_block,
         "far_weights": tiling.far_weights,
-        "skip_padding": tiling.config.skip_padding,
-        "flatten": flatten,
-        "has_lanes": has_lanes,
-        "in_place": in_place,
-        "staged": staged,
-        "sums": sums,
-        "tables": tables,
+        "skip_padding": skip_padding,
+        **dict.fromkeys(("flatten", "has_lanes", "in_place"), False),
+        **switches,
     }
 
 
 class DenseChannels(BoxedSolver[DenseConfig, ChannelTiling]):
     """Lanes along output channels: for channels-last memory, and wherever transposing repays itself."""
 
-    name = "dense_channels"
+    name, tiling, entry = "dense_channels", ChannelTiling, ("conv/dense", "channel_lanes")
 
-    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[DenseConfig]:
+    def phase_configs(self, problem: ConvProblem, machine: Machine) -> Iterator[DenseConfig]:
         vectors = ceil_div(problem.group_outputs, machine.lanes(problem.itemsize))
         panel = dense.best_panel(min(1000, problem.batch * prod(problem.output)), vectors, machine)
         depth = min(problem.group_inputs * problem.taps, dense.depth_for(panel, machine))
@@ -71,39 +55,24 @@ class DenseChannels(BoxedSolver[DenseConfig, ChannelTiling]):
             yield default._replace(skip_padding=1 - default.skip_padding)
         yield from _around(default, problem, range(2, 1 + min(4, vectors)))
 
-    def tiling(self, problem: ConvProblem, config: DenseConfig, machine: Machine) -> ChannelTiling:
-        return ChannelTiling(problem, config, machine)
-
     def panels(self, problem: ConvProblem, config: DenseConfig, machine: Machine) -> Panels:
         return Panels(config.vectors * machine.lanes(problem.itemsize), problem.group_outputs, True)
 
-    def kernel(self, tiling: ChannelTiling, box: Box, layout: Layout, program: Builder) -> BoxKernel:
-        job = _job(tiling, layout, has_lanes=tiling.has_lanes, in_place=tiling.in_place)
-        kernel: BoxKernel = program.module("conv/dense", tiling.problem.dtype).channel_lanes(job)
-        return kernel
+    def params(self, tiling: ChannelTiling, box: Box, layout: Layout) -> Params:
+        return _params(tiling, has_lanes=tiling.has_lanes, in_place=tiling.in_place)
 
 
 class DensePixels(BoxedSolver[DenseConfig, PixelTiling]):
     """Lanes along pixels: for channels-first memory, and for few output channels."""
 
-    name = "dense_pixels"
+    name, tiling, entry = "dense_pixels", PixelTiling, ("conv/dense", "pixel_lanes")
 
-    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[DenseConfig]:
+    def phase_configs(self, problem: ConvProblem, machine: Machine) -> Iterator[DenseConfig]:
         panel = dense.pixel_panel(problem, machine)
         depth = min(problem.group_inputs * problem.taps, dense.depth_for(panel, machine) * problem.kernel[2])
         yield (default := DenseConfig(panel, depth, dense.band_kb(machine)))
         widest = max(4, min(8, machine.registers * 3 // 4 // problem.group_outputs))
         yield from _around(default, problem, range(2, 1 + widest))
 
-    def tiling(self, problem: ConvProblem, config: DenseConfig, machine: Machine) -> PixelTiling:
-        return PixelTiling(problem, config, machine)
-
-    def panels(self, problem: ConvProblem, config: DenseConfig, machine: Machine) -> Panels:
-        return Panels(1, problem.out_channels)
-
-    def kernel(self, tiling: PixelTiling, box: Box, layout: Layout, program: Builder) -> BoxKernel:
-        flatten = tiling.lines(tiling.runs(box), box)[2]
-        kernel: BoxKernel = program.module("conv/dense", tiling.problem.dtype).pixel_lanes(
-            _job(tiling, layout, flatten)
-        )
-        return kernel
+    def params(self, tiling: PixelTiling, box: Box, layout: Layout) -> Params:
+        return _params(tiling, flatten=tiling.lines(tiling.runs(box), box)[2])

@@ -9,10 +9,7 @@ from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
 from fastconv._heuristics.staging import Runs, Window, window_of
 from fastconv._heuristics.threads import ceil_div
-from fastconv._kernels.runtime.partition import BoxKernel
-from fastconv._solvers.builder import Builder
-from fastconv._solvers.conv.boxed import BoxedSolver
-from fastconv._solvers.conv.packing import Panels
+from fastconv._solvers.conv.boxed import BoxedSolver, Params
 
 #: Outputs that the kernel computes at a time, as in no_workspace.pyx.
 RUN = 256
@@ -35,7 +32,7 @@ def row_cycles(width: int) -> float:
 class _Tiling(Tiling):
     budget = 0
 
-    def __init__(self, problem: ConvProblem, machine: Machine) -> None:
+    def __init__(self, problem: ConvProblem, config: tuple[()], machine: Machine) -> None:
         super().__init__(problem, machine)
         self.extent = (problem.batch, problem.out_channels, *problem.output)
 
@@ -46,32 +43,22 @@ class _Tiling(Tiling):
         return lay_out(tap_window(self.problem))
 
     def cycles(self, box: Box) -> float:
-        return (
-            prod(box[:WIDTH]) * row_cycles(box[WIDTH]) * (self.problem.group_inputs * self.problem.taps + 1)
-        )
+        terms = self.problem.group_inputs * self.problem.taps + 1
+        return prod(box[:WIDTH]) * row_cycles(box[WIDTH]) * terms
 
 
 class NoWorkspace(BoxedSolver[tuple[()], Tiling]):
-    name = "no_workspace"
+    name, tiling, entry, buffers = "no_workspace", _Tiling, ("conv/no_workspace", "forward"), ()
 
-    def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
+    def why_not_phase(self, problem: ConvProblem, machine: Machine) -> str | None:
         return without_limit(machine)
 
-    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[tuple[()]]:
+    def phase_configs(self, problem: ConvProblem, machine: Machine) -> Iterator[tuple[()]]:
         yield ()
 
-    def tiling(self, problem: ConvProblem, config: tuple[()], machine: Machine) -> Tiling:
-        return _Tiling(problem, machine)
-
-    def panels(self, problem: ConvProblem, config: tuple[()], machine: Machine) -> Panels:
-        return Panels(1, problem.out_channels)
-
-    def kernel(self, tiling: Tiling, box: Box, layout: Layout, program: Builder) -> BoxKernel:
-        kernel: BoxKernel = program.module("conv/no_workspace", tiling.problem.dtype).forward(
-            job_of(tiling.problem)
-        )
-        return kernel
+    def params(self, tiling: Tiling, box: Box, layout: Layout) -> Params:
+        return channels_of(tiling.problem)
 
 
-def job_of(problem: ConvProblem) -> dict[str, int]:
+def channels_of(problem: ConvProblem) -> Params:
     return {"in_channels": problem.group_inputs, "out_channels": problem.group_outputs}

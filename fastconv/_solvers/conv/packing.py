@@ -30,22 +30,21 @@ class Packed(NamedTuple):
     own: Sequence[Value] = ()  #: the kernel's further args
 
 
-def gather(
-    program: Builder,
-    source: Value,
-    target: Value,
-    dtype: str,
-    lanes: Offsets,
-    taps: Offsets = ONE_TAP,
-    channels: int = 1,
-    channel_step: int = 0,
-    taps_outer: bool = False,
-) -> None:
+class Places(NamedTuple):
+    """Where each weight lies in the source, as primitives/pack.pyx takes it."""
+
+    lanes: Offsets
+    taps: Offsets = ONE_TAP
+    channels: int = 1
+    channel_step: int = 0
+    taps_outer: bool = False
+
+
+def gather(program: Builder, source: Value, target: Value, dtype: str, places: Places) -> None:
     """Add the step of primitives/pack.pyx. `source` may have any type and strides."""
+    lanes, taps, channels, *_ = places
     panels, workers = gather_tasks(len(lanes), channels * len(taps) * lanes.shape[1], program.machine)
-    kernel = program.module("primitives/pack", dtype).kernel(
-        lanes, taps, channels, channel_step, taps_outer, panels
-    )
+    kernel = program.module("primitives/pack", dtype).kernel(*places, panels)
     args = [dense_as(program, source, np.dtype(dtype)), target]
     program.step(kernel, args, ceil_div(len(lanes), panels), workers=workers)
 
@@ -80,11 +79,9 @@ class Panels:
         starts = np.arange(0, problem.out_channels, self.run)[:, None]
         return np.where(lanes < self.run, starts + lanes, -1).reshape(-1, self.width)
 
-    def fill(
-        self, program: Builder, problem: ConvProblem, w: Value, source: WeightMap, target: Value
-    ) -> None:
+    def fill(self, program: Builder, phase: ConvProblem, w: Value, source: WeightMap, target: Value) -> None:
         """Add the steps that pack one phase."""
-        channels, inputs = self.channels(problem), problem.group_inputs
+        channels, inputs = self.channels(phase), phase.group_inputs
         outputs = source.outputs[channels]
         if self.rotated:
             # In turn j, a lane has the input from j lanes back, or else the sum that ends there.
@@ -95,44 +92,29 @@ class Panels:
             outputs = (outputs[:, ends] + starts % inputs * source.channel_step).reshape(-1, self.width)
             channels, inputs = channels[:, ends].reshape(-1, self.width), 1
         lanes = np.ascontiguousarray(np.where(channels < 0, -1, outputs))
-        gather(
-            program,
-            w,
-            target,
-            problem.dtype,
-            lanes,
-            source.taps,
-            inputs,
-            source.channel_step,
-            self.taps_outer,
-        )
+        places = Places(lanes, source.taps, inputs, source.channel_step, self.taps_outer)
+        gather(program, w, target, phase.dtype, places)
 
 
-def phases_key(whole: ConvProblem, phases: Sequence[Phase]) -> tuple[object, ...]:
-    """Equal for two passes of one layer if their phases read the same weights."""
-    return (
-        whole.dtype,
-        whole.kernel,
-        *[(p.taps, p.first_taps, p.y_view.origin[1], p.problem.kernel) for p in phases],
-    )
+#: The phases of a pass, each with the layout of its weights.
+PhasePanels = Sequence[tuple[Phase, Panels]]
 
 
-def pack_panels(
-    program: Builder, node: Node, whole: ConvProblem, phases: Sequence[Phase], layouts: Sequence[Panels]
-) -> Packed:
+def phases_key(whole: ConvProblem, pairs: PhasePanels) -> tuple[object, ...]:
+    """Equal for two passes of one layer if their phases read the same weights in the same layout."""
+    phases = [(p.taps, p.first_taps, p.y_view.origin[1], p.problem.kernel, layout) for p, layout in pairs]
+    return whole.dtype, whole.kernel, *phases
+
+
+def pack_panels(program: Builder, node: Node, whole: ConvProblem, pairs: PhasePanels) -> Packed:
     """Each phase's weights and bias start on a cache line."""
     w, bias, real = node.input(1), node.inputs[2], np.dtype(whole.dtype)
-    if len(phases) == 1 and phases[0].taps is None and layouts[0].width == 1:
+    if len(pairs) == 1 and pairs[0][0].taps is None and pairs[0][1].width == 1:
         return Packed(dense_as(program, w, real), bias and dense_as(program, bias, real))
-    pairs, key = list(zip(phases, layouts, strict=True)), (*phases_key(whole, phases), *layouts)
-    weights_at = [
-        0,
-        *accumulate(round_up(own.size(phase.problem, program), CACHE_LINE) for phase, own in pairs),
-    ]
-    bias_at = [
-        0,
-        *accumulate(round_up(own.lanes(phase.problem) * real.itemsize, CACHE_LINE) for phase, own in pairs),
-    ]
+    weights_sizes = (round_up(own.size(phase.problem, program), CACHE_LINE) for phase, own in pairs)
+    bias_sizes = (round_up(own.lanes(phase.problem) * real.itemsize, CACHE_LINE) for phase, own in pairs)
+    weights_at, bias_at = [0, *accumulate(weights_sizes)], [0, *accumulate(bias_sizes)]
+    key = phases_key(whole, pairs)
 
     def fill_weights(program: Builder, target: Value) -> None:
         dense = dense_as(program, w, real)
@@ -144,7 +126,7 @@ def pack_panels(
         for (phase, layout), at in zip(pairs, bias_at, strict=False):
             channels = weight_map(whole, phase).biases[layout.channels(phase.problem)].ravel()
             sources[at // real.itemsize :][: len(channels)] = channels
-        gather(program, node.input(2), target, whole.dtype, sources[None])
+        gather(program, node.input(2), target, whole.dtype, Places(sources[None]))
 
     weights = program.packed(key, [w], weights_at[-1], fill_weights)
     return Packed(weights, bias and program.packed(key, [bias], bias_at[-1], fill_bias), weights_at, bias_at)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem, Order
+from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem, Order, triple
 from fastconv._heuristics.threads import ceil_div
 from fastconv._solvers.boxes import View
 
@@ -112,20 +112,13 @@ def split(problem: ConvProblem) -> list[Phase]:
     for depth, height, run in product(depths, heights, runs):
         fields: list[Any] = list(zip(depth, height, run[0], strict=True))
         first, outputs, pad, dilation, taps = fields
-        forward = problem._replace(
-            kind="forward",
-            out_channels=len(run) if merge else problem.out_channels,
-            output=outputs,
-            kernel=(len(taps[0]), len(taps[1]), len(taps[2])),
-            stride=(1, 1, 1),
-            dilation=dilation,
-            pad=pad,
-            y_order=order,
-        )
+        forward = problem._replace(kind="forward", output=outputs, kernel=triple(map(len, taps)), pad=pad)
+        forward = forward._replace(stride=(1, 1, 1), dilation=dilation, y_order=order)
         if not merge:
             phases.append(Phase(forward, View((0, 0, *first), (1, 1, *problem.stride)), taps))
             continue
         first_taps = tuple(phase.taps[0] for phase in run)
+        forward = forward._replace(out_channels=len(run))
         for channel in range(problem.out_channels):
             view = View((0, channel, *first), (1, 1, *problem.stride), (BATCH, WIDTH, DEPTH, HEIGHT, WIDTH))
             phases.append(Phase(forward, view, taps, first_taps))

@@ -18,7 +18,7 @@ from fastconv._heuristics.threads import Schedule, round_up
 from fastconv._solvers.boxes import Section, box_step
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.boxed import conv_of, operands_of
-from fastconv._solvers.conv.packing import ONE_TAP, Packed, gather
+from fastconv._solvers.conv.packing import ONE_TAP, Packed, Places, gather
 from fastconv._solvers.neighbours import neighbours
 from fastconv._solvers.nn.elementwise import dense_as
 from fastconv._solvers.protocol import Planned, Solver
@@ -60,19 +60,11 @@ class DenseScatter(Solver[ConvProblem, ScatterConfig, Boxes]):
     def lower(self, node: Node, plan: Planned[ConvProblem, ScatterConfig, Boxes], program: Builder) -> None:
         problem, config, schedule, machine = plan
         tiling, (parts, box) = ScatterTiling(problem, config, machine), schedule.blocks
-        layout, panel, actual = (
-            tiling.layout(box),
-            config.vectors * tiling.lanes,
-            scatter.as_transposed(conv_of(node)),
-        )
-        job = {
-            "in_channels": tiling.inputs,
-            "out_channels": tiling.outputs,
-            "panel": panel,
-            "chunk": config.chunk,
-        }
-        job.update(zip(("staged", "products", "sums", "tables"), layout.offsets, strict=True))
-        kernel = program.module("conv/scatter", problem.dtype).kernel(job)
+        layout, panel = tiling.layout(box), config.vectors * tiling.lanes
+        actual = scatter.as_transposed(conv_of(node))
+        params = {"in_channels": tiling.inputs, "out_channels": tiling.outputs, "chunk": config.chunk}
+        params.update(zip(("staged", "products", "sums", "tables"), layout.offsets, strict=True), panel=panel)
+        kernel = program.module("conv/scatter", problem.dtype).kernel(params)
         extent = (actual.batch, problem.groups, *actual.output)
         section = Section(kernel, layout.window.over(actual.size, actual.pad), extent, tiling.unit)
         operands = operands_of(node, _packed(program, node, problem, panel))
@@ -82,27 +74,16 @@ class DenseScatter(Solver[ConvProblem, ScatterConfig, Boxes]):
 def _packed(program: Builder, node: Node, problem: ConvProblem, panel: int) -> Packed:
     """A panel's columns are taps and output channels."""
     w, bias, inputs, outputs = node.input(1), node.inputs[2], problem.group_inputs, problem.group_outputs
-    taps, is_transposed, columns = (
-        problem.taps,
-        problem.kind == "transposed",
-        round_up(problem.taps * outputs, panel),
-    )
+    taps, is_transposed = problem.taps, problem.kind == "transposed"
+    columns = round_up(taps * outputs, panel)
 
     def fill(program: Builder, target: Value) -> None:
         tap, output = np.divmod(np.arange(columns), outputs)
         own = output * taps + tap if is_transposed else output * inputs * taps + taps - 1 - tap
         groups = np.arange(problem.groups)[:, None] * (inputs * outputs * taps)
         lanes = np.where(tap < taps, groups + own, -1).reshape(-1, panel)
-        gather(
-            program,
-            w,
-            target,
-            problem.dtype,
-            lanes,
-            ONE_TAP,
-            inputs,
-            taps * (outputs if is_transposed else 1),
-        )
+        places = Places(lanes, ONE_TAP, inputs, taps * (outputs if is_transposed else 1))
+        gather(program, w, target, problem.dtype, places)
 
     size = problem.groups * columns * inputs * problem.itemsize
     weights = program.packed(("scatter", problem.dtype, panel), [w], size, fill)

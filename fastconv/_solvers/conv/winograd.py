@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from math import gcd, prod
 
 from fastconv._core.machine import Machine
@@ -14,9 +15,8 @@ from fastconv._heuristics.conv.packing import packing_cycles, packing_threads
 from fastconv._heuristics.conv.tile_grid import Grid, Line, grid_of
 from fastconv._heuristics.conv.winograd import WinogradConfig, WinogradTiling
 from fastconv._heuristics.threads import ceil_div
-from fastconv._kernels.runtime.partition import BoxKernel
 from fastconv._solvers.builder import Builder
-from fastconv._solvers.conv.boxed import BoxedSolver
+from fastconv._solvers.conv.boxed import BoxedSolver, Params, fields_of
 from fastconv._solvers.conv.packing import Panels
 from fastconv._solvers.conv.phases import WeightMap, split
 from fastconv._solvers.neighbours import neighbours
@@ -26,7 +26,7 @@ LEAST_CHANNELS = 4
 #: A run of tiles is staged and transformed whole, so its size is bounded.
 MOST_CELLS = 1 << 15
 MOST_PARTS = 64
-#: The transforms magnify the rounding of each point's sum, so its terms are bounded. By the size of an element.
+#: The transforms magnify the rounding of each point's sum, so its terms are bounded. By the element's size.
 MOST_TERMS = {4: 1 << 13, 8: 1 << 16}
 
 
@@ -61,14 +61,6 @@ def why_not_transform(problem: ConvProblem, points: int) -> str | None:
     return None
 
 
-def _too_coarse(problem: ConvProblem, points: int) -> str | None:
-    grid = grid_of(problem, points)
-    terms = problem.group_inputs * grid.parts * problem.kernel[0]
-    if terms > MOST_TERMS[problem.itemsize]:
-        return f"would round too much, with so many input channels and {_geometry(problem)}"
-    return None
-
-
 def lines_of(grid: Grid) -> list[dict[str, int]]:
     return [grid.height._asdict(), grid.width._asdict()]
 
@@ -81,63 +73,57 @@ class _Transformed(Panels):
     least_terms: float = 0  #: that the profile asks of a window
 
     def elements(self, problem: ConvProblem) -> int:
-        points = (
-            problem.kernel[0] * prod(line.points * line.parts for line in self.lines) if self.lines else 0
-        )
-        return self.lanes(problem) * problem.group_inputs * (problem.taps + points)
+        plane = prod(line.points * line.parts for line in self.lines) if self.lines else 0
+        return self.lanes(problem) * problem.group_inputs * (problem.taps + problem.kernel[0] * plane)
 
     def size(self, problem: ConvProblem, program: Builder) -> int:
-        profile: int = program.module("winograd/filters", problem.dtype).profile_elements(
-            problem.group_inputs
-        )
+        module = program.module("winograd/filters", problem.dtype)
+        profile: int = module.profile_elements(problem.group_inputs)
         return (self.elements(problem) + problem.groups * profile) * problem.itemsize
 
-    def fill(
-        self, program: Builder, problem: ConvProblem, w: Value, source: WeightMap, target: Value
-    ) -> None:
-        super().fill(program, problem, w, source, target)
-        inputs, panels, machine = problem.group_inputs, self.lanes(problem) // self.width, program.machine
+    def fill(self, program: Builder, phase: ConvProblem, w: Value, source: WeightMap, target: Value) -> None:
+        super().fill(program, phase, w, source, target)
+        inputs, panels, machine = phase.group_inputs, self.lanes(phase) // self.width, program.machine
         if self.least_terms:
-            sizes = (problem.groups, inputs, problem.taps, panels, self.width)
-            profiler = program.module("winograd/filters", problem.dtype).Profiler(*sizes, self.least_terms)
-            findings, workers = (
-                program.temporary(profiler.findings_bytes),
-                packing_threads(panels, problem.weight_count, machine),
-            )
-            program.step(
-                profiler.survey,
-                [target, findings],
-                panels,
-                workers=workers,
-                scratch_bytes=profiler.scratch_bytes,
-            )
-            program.step(profiler.join, [findings, target.after(self.elements(problem) * problem.itemsize)])
+            sizes = (phase.groups, inputs, phase.taps, panels, self.width)
+            profiler = program.module("winograd/filters", phase.dtype).Profiler(*sizes, self.least_terms)
+            findings, scratch = program.temporary(profiler.findings_bytes), profiler.scratch_bytes
+            workers = packing_threads(panels, phase.weight_count, machine)
+            program.step(profiler.survey, [target, findings], panels, workers=workers, scratch_bytes=scratch)
+            program.step(profiler.join, [findings, target.after(self.elements(phase) * phase.itemsize)])
         if self.lines:
             pieces, lines = ceil_div(inputs, 32), [line._asdict() for line in self.lines]
-            module = program.module("winograd/forward", problem.dtype)
-            kernel = module.transforming(*lines, problem.kernel, inputs, panels, self.width, pieces)
-            workers = packing_threads(panels * pieces, self.elements(problem), machine)
+            module = program.module("winograd/forward", phase.dtype)
+            kernel = module.transforming(*lines, phase.kernel, inputs, panels, self.width, pieces)
+            workers = packing_threads(panels * pieces, self.elements(phase), machine)
             program.step(kernel, [target], panels * pieces, workers=workers)
 
 
 class Winograd(BoxedSolver[WinogradConfig, WinogradTiling]):
     """The kernel sums directly each tile whose input or weights the transforms would spoil."""
 
-    direct = False
+    direct, entry = False, ("winograd/forward", "kernel")
+    buffers = "staged", "points", "products", "weights", "sums", "maps", "verdicts", "tables"
 
     def __init__(self, size: int) -> None:
         self.points, self.name = size + 2, f"winograd_{size}"
+        self.tiling = partial(WinogradTiling, points=self.points)
 
     def work(self, problem: ConvProblem) -> float:
         grid = grid_of(problem, self.points)
         return grid.tiles * grid.points * grid.parts * problem.kernel[0] * problem.out_channels
 
-    def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
-        return why_idle(problem) or self.why_not_phase(problem, machine)
+    def why_not_largest(self, problem: ConvProblem) -> str | None:
+        """The lesser stride phases may have nothing to transform."""
+        return why_idle(problem)
 
     def why_not_phase(self, problem: ConvProblem, machine: Machine) -> str | None:
-        """The lesser stride phases may have nothing to transform."""
-        return why_not_transform(problem, self.points) or _too_coarse(problem, self.points)
+        if reason := why_not_transform(problem, self.points):
+            return reason
+        terms = problem.group_inputs * grid_of(problem, self.points).parts * problem.kernel[0]
+        if terms > MOST_TERMS[problem.itemsize]:
+            return f"would round too much, with so many input channels and {_geometry(problem)}"
+        return None
 
     def phase_cost(
         self, problem: ConvProblem, config: WinogradConfig, machine: Machine, is_gathered: bool
@@ -151,27 +137,22 @@ class Winograd(BoxedSolver[WinogradConfig, WinogradTiling]):
 
     def suits(self, node: Node, problem: ConvProblem, config: WinogradConfig, program: Builder) -> bool:
         """Most groups and stride phases must pass the test of their weights."""
-        phases, plain = split(problem), config._replace(late_weights=1)
-        layouts = [self.panels(phase.problem, plain, program.machine) for phase in phases]
-        packed = self.pack(program, node._replace(inputs=(*node.inputs[:2], None)), problem, phases, layouts)
+        plain, unbiased = config._replace(late_weights=1), node._replace(inputs=(*node.inputs[:2], None))
+        pairs = [(phase, self.panels(phase.problem, plain, program.machine)) for phase in split(problem)]
+        packed = self.pack(program, unbiased, problem, pairs)
         fit: list[bool] = []
-        for (own, *_), layout, at in zip(phases, layouts, packed.weights_at, strict=False):
+        for ((own, *_), layout), at in zip(pairs, packed.weights_at, strict=False):
             profiles = packed.weights.array[at : at + layout.size(own, program)].view(own.dtype)
             fit += (profiles[layout.elements(own) :].reshape(own.groups, -1)[:, 0] > 0).tolist()
         return 2 * sum(fit) >= len(fit)
 
-    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[WinogradConfig]:
+    def phase_configs(self, problem: ConvProblem, machine: Machine) -> Iterator[WinogradConfig]:
         yield (default := winograd.forward_config(problem, self.points, machine))
         yield (other := winograd.forward_config(problem, self.points, machine, late=not default.late_weights))
-        vectors = ceil_div(problem.group_outputs, machine.lanes(problem.itemsize))
+        widths = range(2, 1 + min(4, ceil_div(problem.group_outputs, machine.lanes(problem.itemsize))))
         for config in (default, other):
             bands = [config.band_kb * sixths // 6 for sixths in (4, 9, 2, 18)]
-            yield from neighbours(
-                config, vectors=range(2, 1 + min(4, vectors)), band_kb=bands, late_weights=()
-            )
-
-    def tiling(self, problem: ConvProblem, config: WinogradConfig, machine: Machine) -> WinogradTiling:
-        return WinogradTiling(problem, self.points, config, machine)
+            yield from neighbours(config, vectors=widths, band_kb=bands, late_weights=())
 
     def panels(self, problem: ConvProblem, config: WinogradConfig, machine: Machine) -> Panels:
         width = config.vectors * machine.lanes(problem.itemsize)
@@ -179,24 +160,17 @@ class Winograd(BoxedSolver[WinogradConfig, WinogradTiling]):
         lines = () if config.late_weights else (grid.height, grid.width)
         return _Transformed(width, problem.group_outputs, lines=lines, least_terms=winograd.least_terms(grid))
 
-    def kernel(self, tiling: WinogradTiling, box: Box, layout: Layout, program: Builder) -> BoxKernel:
-        problem = tiling.problem
+    def params(self, tiling: WinogradTiling, box: Box, layout: Layout) -> Params:
         plain = Panels(tiling.channel_unit, tiling.outputs)
         lines = () if tiling.weight_step else (tiling.grid.height, tiling.grid.width)
-        job = {
+        return {
             "lines": lines_of(tiling.grid),
             "in_channels": tiling.inputs,
             "out_channels": tiling.outputs,
             "panel": tiling.channel_unit,
             "depth_block": tiling.config.depth_block,
-            "pitch": tiling.pitch,
-            "transformed": plain.elements(problem),
-            "profiles": _Transformed(plain.width, plain.run, lines=lines).elements(problem),
-            "weight_step": tiling.weight_step,
-            "far_weights": tiling.far_weights,
+            "transformed": plain.elements(tiling.problem),
+            "profiles": _Transformed(plain.width, plain.run, lines=lines).elements(tiling.problem),
+            **fields_of(tiling, "pitch", "weight_step", "far_weights"),
+            **dict(zip(("point_step", "product_step"), tiling.point_steps(box), strict=True)),
         }
-        job.update(zip(("point_step", "product_step"), tiling.point_steps(box), strict=True))
-        buffers = ("staged", "points", "products", "weights", "sums", "maps", "verdicts", "tables")
-        job.update(zip(buffers, layout.offsets, strict=True))
-        kernel: BoxKernel = program.module("winograd/forward", tiling.problem.dtype).kernel(job)
-        return kernel

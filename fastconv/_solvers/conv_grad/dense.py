@@ -1,7 +1,6 @@
 """The weight gradient on the GEMM tile: two ways to block one kernel."""
 
 from collections.abc import Iterator
-from typing import TypeVar
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
@@ -9,22 +8,18 @@ from fastconv._heuristics.boxes import Box
 from fastconv._heuristics.conv_grad import dense as blocks
 from fastconv._heuristics.conv_grad.dense import GemmShares, StripConfig, Tile, TileConfig
 from fastconv._heuristics.conv_grad.partials import MOST_PARTIALS, Band, whole_band
+from fastconv._solvers.conv.boxed import Params, fields_of
 from fastconv._solvers.conv_grad.partials import PartialSolver
 from fastconv._solvers.neighbours import neighbours
-
-C = TypeVar("C")
+from fastconv._solvers.protocol import C
 
 
 class GemmWeights(PartialSolver[C, GemmShares]):
     module = "conv_grad/dense"
 
-    def job(self, tiling: GemmShares, box: Box) -> dict[str, object]:
-        return {
-            "input_lanes": tiling.tile.input_lanes,
-            "panel": tiling.panel,
-            "pass_pixels": tiling.pass_pixels,
-            "group_elements": tiling.group_elements(box[2], box[3]),
-        }
+    def params(self, tiling: GemmShares, box: Box) -> Params:
+        own = {"input_lanes": tiling.tile.input_lanes, "group_elements": tiling.group_elements(*box[2:4])}
+        return fields_of(tiling, "panel", "pass_pixels") | own
 
 
 class Strips(GemmWeights[StripConfig]):

@@ -8,7 +8,8 @@ from fastconv._heuristics.boxes import Box
 from fastconv._heuristics.conv_grad import depthwise
 from fastconv._heuristics.conv_grad.depthwise import PlaneShares, ShareConfig, VectorShares
 from fastconv._heuristics.conv_grad.partials import MOST_PARTIALS
-from fastconv._solvers.conv.depthwise import small_group_fault
+from fastconv._solvers.conv.boxed import Params, fields_of
+from fastconv._solvers.conv.depthwise import groups_of, small_group_fault
 from fastconv._solvers.conv_grad.partials import PartialSolver
 from fastconv._solvers.neighbours import neighbours
 
@@ -20,15 +21,15 @@ def _around(default: ShareConfig) -> Iterator[ShareConfig]:
     yield default
     bands = (default.band_kb // 8, default.band_kb // 2, default.band_kb * 2)
     channels = (max(1, default.channels // 2), default.channels * 2, default.channels * 4)
-    yield from (
-        own for own in neighbours(default, band_kb=bands, channels=channels) if own.partials <= MOST_PARTIALS
-    )
+    others = neighbours(default, band_kb=bands, channels=channels)
+    yield from (config for config in others if config.partials <= MOST_PARTIALS)
 
 
 class DepthwiseChannelsWeights(PartialSolver[ShareConfig, VectorShares]):
     """Lanes along channels. A vector may span several groups."""
 
     name, module, buffers = "depthwise_channels", "conv_grad/depthwise", ("staged", "spread", "panels")
+    tiling = VectorShares
 
     def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
         if fault := small_group_fault(problem, machine):
@@ -40,19 +41,15 @@ class DepthwiseChannelsWeights(PartialSolver[ShareConfig, VectorShares]):
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[ShareConfig]:
         return _around(depthwise.vector_config(problem, machine))
 
-    def tiling(self, problem: ConvProblem, config: ShareConfig, machine: Machine) -> VectorShares:
-        return VectorShares(problem, config, machine)
-
-    def job(self, tiling: VectorShares, box: Box) -> dict[str, object]:
-        groups = {"in_channels": tiling.inputs, "out_channels": tiling.outputs, "channels": tiling.extent[3]}
+    def params(self, tiling: VectorShares, box: Box) -> Params:
         fields = ("in_place", "spreads", "ahead_step", "tap_gap", "output_gap", "lane_pixels")
-        return {"groups": groups} | {name: getattr(tiling, name) for name in fields}
+        return {"groups": groups_of(tiling.problem), **fields_of(tiling, *fields)}
 
 
 class DepthwiseWidthWeights(PartialSolver[ShareConfig, PlaneShares]):
     """Lanes along the width: for channels-first memory, and for few channels."""
 
-    name, module = "depthwise_width", "conv_grad/planar"
+    name, module, tiling = "depthwise_width", "conv_grad/planar", PlaneShares
 
     def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
         inputs, outputs = problem.group_inputs, problem.group_outputs
@@ -62,6 +59,3 @@ class DepthwiseWidthWeights(PartialSolver[ShareConfig, PlaneShares]):
 
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[ShareConfig]:
         return _around(depthwise.plane_config(problem, machine))
-
-    def tiling(self, problem: ConvProblem, config: ShareConfig, machine: Machine) -> PlaneShares:
-        return PlaneShares(problem, config, machine)

@@ -10,7 +10,7 @@ from fastconv._heuristics import costs
 from fastconv._heuristics.threads import Schedule, thread_balance, useful_threads
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.boxed import conv_of
-from fastconv._solvers.conv.no_workspace import job_of, row_cycles, tap_window, without_limit
+from fastconv._solvers.conv.no_workspace import channels_of, row_cycles, tap_window, without_limit
 from fastconv._solvers.conv_grad.partials import arguments_of
 from fastconv._solvers.protocol import Planned, Solver
 
@@ -37,9 +37,8 @@ class NoWorkspaceWeights(Solver[ConvProblem, tuple[()], None]):
     def lower(self, node: Node, plan: Planned[ConvProblem, tuple[()], None], program: Builder) -> None:
         problem, actual = plan.problem, conv_of(node)
         window, pixels = tap_window(problem).over(actual.size, actual.pad), (actual.batch, 1, *actual.output)
-        kernel = program.module("conv_grad/no_workspace", problem.dtype).kernel(
-            job_of(problem), window, pixels
-        )
+        module = program.module("conv_grad/no_workspace", problem.dtype)
+        kernel = module.kernel(channels_of(problem), window, pixels)
         program.step(kernel, arguments_of(node), _tasks(problem), workers=plan.schedule.workers)
 
 

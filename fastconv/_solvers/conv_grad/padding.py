@@ -1,60 +1,45 @@
 """The input gradient under padding that repeats the input: each border cell is added to its source."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import pairwise
-from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from fastconv._core.machine import Machine, with_threads
-from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, PADDING_MODES, WIDTH, ConvProblem, Triple
+from fastconv._core.problem import (
+    BATCH,
+    CHANNEL,
+    DEPTH,
+    HEIGHT,
+    PADDING_MODES,
+    WIDTH,
+    ConvProblem,
+    Triple,
+    triple,
+)
 from fastconv._core.sizes import fixed
 from fastconv._graph.graph import Node
 from fastconv._graph.values import TensorSpec, Value
 from fastconv._heuristics.conv_grad.padding import PaddedBands, padded_bands, padded_problem
 from fastconv._heuristics.threads import Schedule, ceil_div
 from fastconv._solvers.builder import Builder
-from fastconv._solvers.conv.boxed import Transposed, conv_of
+from fastconv._solvers.conv.boxed import conv_of
 from fastconv._solvers.conv.dense import DenseChannels
 from fastconv._solvers.nn.elementwise import sweep
-from fastconv._solvers.protocol import Planned, Solver
+from fastconv._solvers.protocol import Adapter, B, C, Planned, Solver
 
-C = TypeVar("C")
-B = TypeVar("B")
-SomeSolver = Solver[ConvProblem, Any, Any]
 #: Adds the steps of a pass with zero padding, from a dy to some cells of the buffer.
 Compute = Callable[[ConvProblem, Value, Value], None]
-_ANY_BAND = Transposed(DenseChannels())
+#: `Solver.lower`, with its plan.
+Lower = Callable[..., None]
 
 
-def _band(problem: ConvProblem, machine: Machine) -> ConvProblem:
-    return problem if problem.mode == "zeros" else padded_bands(problem, machine).problem
-
-
-class PadGradient(Solver[ConvProblem, C, B], Generic[C, B]):
+class PadGradient(Adapter[ConvProblem, C, B]):
     """A transposed solver, extended to every padding mode by giving it bands of the padded dx."""
 
-    def __init__(self, solver: Solver[ConvProblem, C, B]) -> None:
-        self.solver, self.name, self.direct = solver, solver.name, solver.direct
-
-    def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
-        return self.solver.why_not(_band(problem, machine), machine)
-
-    def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[C]:
-        return self.solver.configs(_band(problem, machine), machine)
-
-    def cost(self, problem: ConvProblem, config: C, machine: Machine) -> float:
-        return self.solver.cost(_band(problem, machine), config, machine)
-
-    def least_cost(self, problem: ConvProblem, machine: Machine) -> float:
-        return self.solver.least_cost(_band(problem, machine), machine)
-
-    def suits(self, node: Node, problem: ConvProblem, config: C, program: Builder) -> bool:
-        return self.solver.suits(node, _band(problem, program.machine), config, program)
-
-    def serves_class(self, problem: ConvProblem, config: C, machine: Machine) -> bool:
-        return self.solver.serves_class(_band(problem, machine), config, machine)
+    def adapted(self, problem: ConvProblem, machine: Machine) -> tuple[ConvProblem, Machine]:
+        return problem if problem.mode == "zeros" else padded_bands(problem, machine).problem, machine
 
     def schedule(self, problem: ConvProblem, config: C, machine: Machine) -> Schedule[B]:
         if problem.mode == "zeros":
@@ -70,18 +55,17 @@ class PadGradient(Solver[ConvProblem, C, B], Generic[C, B]):
         schedule = plan.schedule._replace(shared_bytes=plan.schedule.shared_bytes - bands.buffer_bytes)
 
         @cache
-        def planned(part: ConvProblem) -> tuple[SomeSolver, Planned[ConvProblem, Any, Any]]:
+        def lowering(part: ConvProblem) -> Lower:
             if part == bands.problem:
-                return self.solver, Planned(part, plan.config, schedule, bands.machine)
-            team = with_threads(bands.machine, schedule.workers)
-            solver: SomeSolver = _ANY_BAND if self.solver.why_not(part, bands.machine) else self.solver
-            config = next(solver.configs(part, bands.machine))
-            return solver, Planned(part, config, solver.schedule(part, config, team), bands.machine)
+                return partial(self.solver.lower, plan=Planned(part, plan.config, schedule, bands.machine))
+            if self.solver.why_not(part, bands.machine):
+                return _by_default(DenseChannels(), part, bands.machine, schedule.workers)
+            return _by_default(self.solver, part, bands.machine, schedule.workers)
 
         def compute(part: ConvProblem, dy: Value, cells: Value) -> None:
-            solver, own = planned(bands.problem if bands.axis is None else part)
+            lower = lowering(bands.problem if bands.axis is None else part)
             twin = node._replace(inputs=(dy, *node.inputs[1:]), outputs=(cells,), axes=bytes(range(5)))
-            solver.lower(twin._replace(problem=part), own, program)
+            lower(twin._replace(problem=part), program=program)
 
         # The steps of an image that is cut into rows follow its size.
         problem = conv_of(node) if bands.axis is None else fixed(conv_of(node))
@@ -94,9 +78,14 @@ class PadGradient(Solver[ConvProblem, C, B], Generic[C, B]):
                     _lower_images(program, problem, bands, compute, *own)
 
 
+def _by_default(solver: Solver[ConvProblem, C, B], part: ConvProblem, machine: Machine, team: int) -> Lower:
+    config = next(solver.configs(part, machine))
+    schedule = solver.schedule(part, config, with_threads(machine, team))
+    return partial(solver.lower, plan=Planned(part, config, schedule, machine))
+
+
 def _but(values: Sequence[int], axis: int, value: int) -> Triple:
-    depth, height, width = (value if i == axis else own for i, own in enumerate(values))
-    return depth, height, width
+    return triple(value if i == axis else own for i, own in enumerate(values))
 
 
 def _lower_images(

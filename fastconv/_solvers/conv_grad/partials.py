@@ -1,6 +1,6 @@
 """The base of the weight-gradient solvers, which sum bands of pixels into partials and then add those up."""
 
-from abc import abstractmethod
+from collections.abc import Callable
 from math import prod
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
@@ -14,11 +14,10 @@ from fastconv._heuristics.boxes import Box, partition, work_share
 from fastconv._heuristics.conv_grad.partials import Band, ShareTiling
 from fastconv._heuristics.threads import LONGEST_TASK_CYCLES, Schedule, ceil_div, round_up
 from fastconv._solvers.builder import Builder
-from fastconv._solvers.conv.boxed import conv_of
+from fastconv._solvers.conv.boxed import Params, conv_of
 from fastconv._solvers.nn.elementwise import sweep
-from fastconv._solvers.protocol import Planned, Solver
+from fastconv._solvers.protocol import C, Planned, Solver
 
-C = TypeVar("C")
 T = TypeVar("T", bound=ShareTiling)
 
 
@@ -52,14 +51,12 @@ def is_spoiled(node: Node, program: Builder) -> Value:
 
 
 class PartialSolver(Solver[ConvProblem, C, Shares], Generic[C, T]):
+    tiling: Callable[[ConvProblem, C, Machine], T]
     #: The kernel module that provides a `ShareKernel`, and the names of its buffers in scratch.
     module: ClassVar[str]
     buffers: ClassVar[tuple[str, ...]] = ("staged", "panels", "tables")
 
-    @abstractmethod
-    def tiling(self, problem: ConvProblem, config: C, machine: Machine) -> T: ...
-
-    def job(self, tiling: T, box: Box) -> dict[str, object]:
+    def params(self, tiling: T, box: Box) -> Params:
         """The kernel's constants, but for its buffers."""
         return {}
 
@@ -100,14 +97,12 @@ class PartialSolver(Solver[ConvProblem, C, Shares], Generic[C, T]):
             "out_channels": problem.group_outputs,
         }
         module = program.module(self.module, problem.dtype)
-        job = module.job_of(self.job(tiling, box) | dict(zip(self.buffers, layout.offsets, strict=True)))
-        window, (images, *image) = (
-            layout.window.over(tiling.cells_read(actual), actual.pad),
-            tiling.band_of(actual),
-        )
+        params = self.params(tiling, box) | dict(zip(self.buffers, layout.offsets, strict=True))
+        window = layout.window.over(tiling.cells_read(actual), actual.pad)
+        images, *image = tiling.band_of(actual)
         pixels, band = (actual.batch, 1, *actual.output), (images, 1, *image)
         summing, reducing = program.module("conv_grad/partial_sums", problem.dtype).kernels(
-            module, job, blocks, window, pixels, band, prod(map(ceil_div, pixels, band))
+            module, module.job_of(params), blocks, window, pixels, band, prod(map(ceil_div, pixels, band))
         )
         args = [*arguments_of(node), program.temporary(shared) if shared else None]
         rounds = ceil_div(tiling.bands, partials * round_bands)

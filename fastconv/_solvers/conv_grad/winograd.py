@@ -1,6 +1,7 @@
 """The weight gradient with Winograd's transforms."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
@@ -8,6 +9,7 @@ from fastconv._heuristics.boxes import Box
 from fastconv._heuristics.conv_grad.partials import MOST_PARTIALS
 from fastconv._heuristics.conv_grad.winograd import GradientConfig, WinogradShares, gradient_config
 from fastconv._kernels.winograd.sampling import SAMPLE
+from fastconv._solvers.conv.boxed import Params, fields_of
 from fastconv._solvers.conv.winograd import lines_of, why_idle, why_not_transform
 from fastconv._solvers.conv_grad.partials import PartialSolver
 from fastconv._solvers.neighbours import neighbours
@@ -20,6 +22,7 @@ class WinogradWeights(PartialSolver[GradientConfig, WinogradShares]):
 
     def __init__(self, size: int) -> None:
         self.points, self.name = size + 2, f"winograd_{size}"
+        self.tiling = partial(WinogradShares, points=self.points, sample=SAMPLE)
 
     def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
         return why_idle(problem) or why_not_transform(problem, self.points)
@@ -29,16 +32,7 @@ class WinogradWeights(PartialSolver[GradientConfig, WinogradShares]):
         most = (2 * problem.group_inputs - 1, 2 * problem.group_outputs - 1, machine.l2 >> 9, MOST_PARTIALS)
         yield from (config for config in neighbours(default) if all(map(int.__le__, config, most)))
 
-    def tiling(self, problem: ConvProblem, config: GradientConfig, machine: Machine) -> WinogradShares:
-        return WinogradShares(problem, self.points, config, machine, SAMPLE)
-
-    def job(self, tiling: WinogradShares, box: Box) -> dict[str, object]:
-        return {
-            "lines": lines_of(tiling.grid),
-            "panel": tiling.panel,
-            "pass_tiles": tiling.pass_tiles,
-            "group_elements": tiling.elements(box) // box[1],
-            **dict(
-                zip(("x_pitch", "x_point_step", "dy_point_step", "sum_step"), tiling.steps(box), strict=True)
-            ),
-        }
+    def params(self, tiling: WinogradShares, box: Box) -> Params:
+        steps = zip(("x_pitch", "x_point_step", "dy_point_step", "sum_step"), tiling.steps(box), strict=True)
+        params = {"lines": lines_of(tiling.grid), "group_elements": tiling.elements(box) // box[1]}
+        return params | dict(steps) | fields_of(tiling, "panel", "pass_tiles")

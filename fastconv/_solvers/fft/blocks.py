@@ -1,10 +1,11 @@
 """Cuts arrays into overlapping blocks, and transforms them: what the FFT passes share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from functools import partial
 from itertools import product
-from typing import Any, Self
+from operator import mul
+from typing import Self
 
 import numpy as np
 import scipy.fft
@@ -19,6 +20,8 @@ from fastconv._kernels.runtime.callback import parallel_for
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.boxed import conv_of
 from fastconv._solvers.protocol import Planned
+
+Allocate = Callable[[tuple[int, ...]], Array]
 
 
 def _runs(first: int, count: int, size: int, mode: str) -> Iterator[tuple[slice, slice]]:
@@ -65,12 +68,8 @@ class Transformer:
         self.problem = plan.problem._replace(pad=fixed(conv_of(node).pad))
         self.correlate = program.module("fft/spectra", "float64").correlate
         self.doubts = program.module("fft/doubts", "float64")
-        self.parallel_for = partial(
-            parallel_for,
-            workers=plan.schedule.workers,
-            threads=program.machine.threads,
-            flush_denormals=program.flush_denormals,
-        )
+        team = {"workers": plan.schedule.workers, "threads": program.machine.threads}
+        self.parallel_for = partial(parallel_for, flush_denormals=program.flush_denormals, **team)
 
     def resized(self, x: Array, y: Array) -> Self:
         """A copy for one call's arrays, which have five axes. It needs no more scratch than was planned."""
@@ -104,9 +103,7 @@ class Transformer:
         return [ceil_div(len(own), step) for own, step in zip(outputs, self.blocking.steps, strict=True)]
 
     def _hops(self) -> list[int]:
-        return [
-            step * stride for step, stride in zip(self.blocking.steps, self.blocking.strides, strict=True)
-        ]
+        return list(map(mul, self.blocking.steps, self.blocking.strides))
 
     def staged(self, x: Array, outputs: Sequence[range]) -> Array:
         """What `outputs` read of `x`, which has five axes. Cells past the last that they read are zero."""
@@ -117,12 +114,8 @@ class Transformer:
         ]
         runs = []
         for axis, own in enumerate(outputs):
-            span, size, stride, pad = (
-                blocking.spans[axis],
-                problem.size[axis],
-                problem.stride[axis],
-                problem.pad[axis],
-            )
+            size, stride, pad = problem.size[axis], problem.stride[axis], problem.pad[axis]
+            span = blocking.spans[axis]
             if problem.kind == "transposed":
                 runs.append(_spread_runs(own.start + pad - span + 1, len(own) + span - 1, size, stride))
             else:
@@ -139,7 +132,7 @@ class Transformer:
         shape = (*staged.shape[:2], *self.repeats(outputs), *self.blocking.lengths)
         return np.ndarray(shape, staged.dtype, staged, 0, steps)
 
-    def tiled(self, images: int, channels: int, outputs: Sequence[range], new: Any) -> tuple[Array, Array]:
+    def tiled(self, images: int, channels: int, outputs: list[range], new: Allocate) -> tuple[Array, Array]:
         """A `new` array of whole blocks of outputs: the part that `outputs` fill, and all of it as blocks."""
         (r0, r1, r2), (s0, s1, s2) = self.repeats(outputs), self.blocking.steps
         array = new((images, channels, r0 * s0, r1 * s1, r2 * s2))

@@ -1,6 +1,5 @@
 """The FFT solver's host step for a forward or transposed pass."""
 
-from collections.abc import Sequence
 from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
@@ -9,16 +8,17 @@ import numpy as np
 
 from fastconv._core.dtypes import Array
 from fastconv._core.machine import Machine
-from fastconv._core.problem import AXES, ConvProblem, Order
+from fastconv._core.problem import AXES, ConvProblem, Order, triple
 from fastconv._graph.graph import Node, Op
-from fastconv._graph.post import Instruction, on_axes
+from fastconv._graph.ops.exactness import Steps
+from fastconv._graph.post import on_axes
 from fastconv._graph.values import Value
 from fastconv._heuristics.fft import blocks as fft
 from fastconv._heuristics.threads import ceil_div
 from fastconv._kernels.runtime.cache import Compiled
 from fastconv._solvers.boxes import Operands
 from fastconv._solvers.builder import Builder
-from fastconv._solvers.conv.boxed import BoxedSolver, Transposed
+from fastconv._solvers.conv.boxed import BoxedSolver
 from fastconv._solvers.conv.dense import DenseChannels, DensePixels
 from fastconv._solvers.conv.depthwise import DepthwiseWidth
 from fastconv._solvers.conv.no_workspace import NoWorkspace
@@ -30,6 +30,9 @@ from fastconv._solvers.protocol import Planned
 _DIRECT: list[BoxedSolver[Any, Any]] = [DenseChannels(), DensePixels(), DepthwiseWidth(), NoWorkspace()]
 #: A longer direct sum in float32 could miss the tolerance.
 _MOST_FLOAT32_TERMS = 4096
+Inputs = tuple[Value | None, ...]
+#: An item as a problem of its own, and the bytes of workspace for it.
+Part = tuple[ConvProblem, int]
 
 
 class Spectra(NamedTuple):
@@ -55,9 +58,8 @@ class FftForward(Transformer):
             for step in on_axes(node.post, node.axes)
         ]
         self._epilogue = _epilogue(self.plan.machine, program.flush_denormals, real.name)
-        self._direct = program.nested(
-            partial(_lower_direct, node.op, self.plan.machine, self.plan.schedule.workers)
-        )
+        direct = partial(_lower_direct, node.op, self.plan.machine, self.plan.schedule.workers)
+        self._direct = program.nested(direct)
         program.host(
             lambda x, y, *rest: self.resized(x, y)._run(x, y, *rest),
             *(x, y, packed, dense, bias and dense_as(program, bias, real), post),
@@ -96,24 +98,14 @@ class FftForward(Transformer):
 
         self.parallel_for(transform, ceil_div(len(kernels), at_once))
 
-    def _run(
-        self,
-        x: Array,
-        y: Array,
-        memory: Array,
-        w: Array,
-        bias: Array | None,
-        post: Sequence[Instruction[Array]],
-    ) -> None:
+    def _run(self, x: Array, y: Array, memory: Array, w: Array, bias: Array | None, post: Steps) -> None:
         problem, packed = self.problem, self._spectra_in(memory)
         spoiled: list[list[range]] = []
 
         def deliver(values: Array, boxes: list[range]) -> None:
             images, *cells = (slice(own.start, own.stop) for own in boxes[1:])
             box = images, channels_of(boxes[0], problem.group_outputs), *cells
-            own = [
-                step if step.operand is None else step._replace(operand=step.operand[box]) for step in post
-            ]
+            own = [s if s.operand is None else s._replace(operand=s.operand[box]) for s in post]
             with np.errstate(all="ignore"):
                 self._epilogue.run((values.astype(problem.dtype, copy=False), own), y[box], {})
 
@@ -133,9 +125,8 @@ class FftForward(Transformer):
     def _transformed(self, x: Array, packed: Spectra, bias: Array | None, boxes: list[range]) -> Array | None:
         """One item, or None if a direct solver has to make it."""
         problem, (groups, images, *outputs) = self.problem, boxes
-        staged = self.staged(
-            x[images.start : images.stop, channels_of(groups, problem.group_inputs)], outputs
-        )
+        inputs = x[images.start : images.stop, channels_of(groups, problem.group_inputs)]
+        staged = self.staged(inputs, outputs)
         values = self._checked(staged, packed, boxes)
         if values is None and prod(self.blocking.spans) == problem.taps and (nans := np.isnan(staged)).any():
             # A transform spreads a NaN over its whole block.
@@ -169,26 +160,20 @@ class FftForward(Transformer):
             return values
         is_set = staged != 0
         axes = [
-            {"stride": stride, "dilation": dilation, "first": cells.start, "end": cells.stop}
-            for stride, dilation, cells in zip(
-                blocking.strides, problem.dilation, extents(is_set), strict=True
-            )
+            {"stride": stride, "dilation": dilation, "first": at.start, "end": at.stop}
+            for stride, dilation, at in zip(blocking.strides, problem.dilation, extents(is_set), strict=True)
         ]
         live = windows_with(is_set, blocking, outputs).view(np.uint8)
         budget = fft.settling_cycles(problem, values.size, self.plan.machine)
-        is_done = self.doubts.settle(
-            *bounded, live, staged.swapaxes(0, 1), packed.kernels[channels], axes, budget
-        )
-        return values if is_done else None
+        operands = live, staged.swapaxes(0, 1), packed.kernels[channels]
+        return values if self.doubts.settle(*bounded, *operands, axes, budget) else None
 
     def _summed(self, x: Array, w: Array, bias: Array | None, boxes: list[range]) -> Array:
         """One item, by a direct solver on the whole team."""
         problem, (groups, images, *outputs) = self.problem, boxes
         shifts = (1, 1, 1) if problem.kind == "transposed" else [-stride for stride in problem.stride]
-        pad: Any = tuple(
-            p + own.start * shift for p, own, shift in zip(problem.pad, outputs, shifts, strict=True)
-        )
-        sizes: Any = tuple(map(len, outputs))
+        pad = triple(p + own.start * k for p, own, k in zip(problem.pad, outputs, shifts, strict=True))
+        sizes = triple(map(len, outputs))
         dtype = "float64" if problem.group_inputs * problem.taps > _MOST_FLOAT32_TERMS else problem.dtype
         part = problem._replace(
             batch=len(images),
@@ -206,33 +191,25 @@ class FftForward(Transformer):
         x = x[images.start : images.stop, channels_of(groups, problem.group_inputs)]
         w = w[channels_of(groups, len(w) // problem.groups)]
         bias = None if bias is None else bias[channels_of(groups, problem.group_outputs)]
-        self._direct.run(
-            ((x, w, bias), part, max(0, self.blocking.scratch_bytes - values.nbytes)), values, {}
-        )
+        workspace = max(0, self.blocking.scratch_bytes - values.nbytes)
+        self._direct.run(((x, w, bias), (part, workspace)), values, {})
         return values
 
 
 @lru_cache(maxsize=16)
 def _epilogue(machine: Machine, flush_denormals: bool, dtype: str) -> Compiled:
     """Takes an item through the post-ops to y, on the calling thread."""
-    return Builder.alone(machine, flush_denormals).nested(
-        lambda own, x, post, y: sweep(own, x, y, dtype, post)
-    )
+    builder = Builder.alone(machine, flush_denormals)
+    return builder.nested(lambda own, x, post, y: sweep(own, x, y, dtype, post))
 
 
 def _lower_direct(
-    op: Op,
-    machine: Machine,
-    workers: int,
-    program: Builder,
-    inputs: tuple[Value | None, ...],
-    problem: ConvProblem,
-    workspace: int,
-    y: Value,
+    op: Op, machine: Machine, workers: int, program: Builder, inputs: Inputs, part: Part, y: Value
 ) -> None:
-    """`workspace` is that of one thread, so that the config and the bits are the same with any number."""
+    """The workspace is that of one thread, so that the config and the bits are the same with any number."""
+    problem, workspace = part
     alone, offers = machine._replace(workspace_limit=workspace), []
-    for solver in map(Transposed, _DIRECT) if problem.kind == "transposed" else _DIRECT:
+    for solver in _DIRECT:
         if solver.why_not(problem, alone) is None:
             config = next(solver.configs(problem, alone))
             if solver.schedule(problem, config, alone).workspace_bytes <= workspace:

@@ -60,6 +60,5 @@ class Fft(Solver[ConvProblem, FftConfig, Items]):
         from fastconv._solvers.fft.forward import FftForward
         from fastconv._solvers.fft.weights import FftWeights
 
-        (FftWeights if plan.problem.kind == "weights" else FftForward)(node, plan, program).lower(
-            node, program
-        )
+        step = FftWeights if plan.problem.kind == "weights" else FftForward
+        step(node, plan, program).lower(node, program).lower(node, program)

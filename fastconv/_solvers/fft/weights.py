@@ -66,11 +66,7 @@ class FftWeights(Transformer):
         problem, runs = self.problem, ceil_div(items, self.blocking.runs[0])
         slots = min(fft.MOST_PARTIALS, runs)
         shape = slots, problem.out_channels, problem.group_inputs
-        partials = _Sums(
-            np.zeros((*shape, *problem.kernel)),
-            np.zeros((*shape, 1, 1, 1)),
-            np.zeros(shape[:2]),
-        )
+        partials = _Sums(*map(np.zeros, ((*shape, *problem.kernel), (*shape, 1, 1, 1), shape[:2])))
         for first in range(0, runs, slots):
             wave = range(first, min(runs, first + slots))
             add_run = partial(self._add_run, x, dy, items, of_sizes, partials, wave)
@@ -99,9 +95,8 @@ class FftWeights(Transformer):
                 blocks = prod(of_x.shape[1:5])
                 of_x = as_pairs(of_x, len(groups), inputs, blocks)
                 of_dy = as_pairs(of_dy, len(groups), outputs, blocks)
-                self.correlate(
-                    of_dy, of_x.swapaxes(1, 2), as_pairs(spectra, len(groups), outputs, inputs), True
-                )
+                sums = as_pairs(spectra, len(groups), outputs, inputs)
+                self.correlate(of_dy, of_x.swapaxes(1, 2), sums, True)
                 sizes = np.einsum("gob,gib->goi", norms(of_dy, blocking.cells), norms(of_x, blocking.cells))
                 errors += unit_error * sizes.reshape(errors.shape)
                 del of_x, of_dy

@@ -17,7 +17,7 @@ from fastconv._heuristics.int8.conv import WORD, is_one_run, runs_of
 from fastconv._heuristics.threads import ceil_div, round_up
 from fastconv._kernels.int8 import pack
 from fastconv._solvers.builder import Builder
-from fastconv._solvers.conv.packing import Packed, Panels, gather, phases_key
+from fastconv._solvers.conv.packing import Packed, Panels, Places, gather, phases_key
 from fastconv._solvers.conv.phases import Offsets, Phase, weight_map
 from fastconv._solvers.nn.elementwise import dense_as
 
@@ -100,23 +100,13 @@ class FoldedWords(Words):
         return Terms(np.zeros(self.lanes(problem), np.intp), inputs, taps)
 
 
-def pack_words(
-    program: Builder, args: Sequence[Value | None], tables: Sequence[Offsets], words: int, capacity: int
-) -> None:
-    """Add the step of `kernel` in int8/pack.pyx. `tables` are its lanes, shifts, channels and terms."""
-    lanes, shifts, channels, terms = tables
-    panels, workers = gather_tasks(len(lanes), words * capacity * lanes.shape[1], program.machine)
-    kernel = pack.kernel(lanes, shifts, channels, terms, words, capacity, panels)
-    program.step(kernel, args, ceil_div(len(lanes), panels), workers=workers)
-
-
 class WordPacker:
     """Packs the phases of a pass. Offsets are in bytes, and a phase's bias has a word for each lane."""
 
-    def __init__(self, whole: ConvProblem, phases: Sequence[Phase], layouts: Sequence[Words]) -> None:
-        self.whole, self.pairs = whole, list(zip(phases, layouts, strict=True))
+    def __init__(self, whole: ConvProblem, pairs: Sequence[tuple[Phase, Words]]) -> None:
+        self.whole, self.pairs = whole, pairs
         # The stride and the dilation settle the order of the terms.
-        self.key = (*phases_key(whole, phases), whole.stride, whole.dilation, *layouts)
+        self.key = (*phases_key(whole, pairs), whole.stride, whole.dilation)
         self.weights_at = [0, *accumulate(WORD * own.elements(phase.problem) for phase, own in self.pairs)]
         self.bias_at = [0, *accumulate(WORD * own.lanes(phase.problem) for phase, own in self.pairs)]
 
@@ -139,7 +129,10 @@ class WordPacker:
                 sums = target.after(self.weights_at[-1] + self.bias_at[i])
                 args = [dense, zero_point, target.after(self.weights_at[i]), sums]
                 tables = lanes, shifts.reshape(lanes.shape), self.channels[i] % zeros, terms
-                pack_words(program, args, tables, layout.words(phase.problem), layout.capacity)
+                words, capacity = layout.words(phase.problem), layout.capacity
+                panels, workers = gather_tasks(len(lanes), words * capacity * lanes.shape[1], program.machine)
+                kernel = pack.kernel(*tables, words, capacity, panels)
+                program.step(kernel, args, ceil_div(len(lanes), panels), workers=workers)
 
         sources = [w, zero_point] if zero_point else [w]
         words = program.packed(self.key, sources, self.weights_at[-1] + self.bias_at[-1], fill)
@@ -151,7 +144,7 @@ class WordPacker:
 
         def fill(program: Builder, target: Value) -> None:
             lanes = np.concatenate(self.channels, axis=None) if bias else np.full(size // WORD, -1)
-            gather(program, bias or Value.of(np.zeros(1, FLOAT32)), target, "float32", lanes[None])
+            gather(program, bias or Value.of(np.zeros(1, FLOAT32)), target, "float32", Places(lanes[None]))
             program.step(pack.flushless_floor(len(lanes)), [least, target, target.after(size)])
 
         starts = program.packed((self.key, "starts"), [w, bias] if bias else [w], size + WORD, fill)

@@ -71,14 +71,11 @@ def pack_integers(program: Builder, node: Node, packer: WordPacker) -> Packed:
         entries = np.arange(pitch) % channels if phase.first_taps is None else np.arange(rows).repeat(pitch)
         count = int(scale.shape[0]) if scale.shape else 1
         kernel = module.gather(scaling, np.concatenate(packer.channels, axis=None), entries, count)
-        program.step(
-            kernel, [dense_as(program, scale, FLOAT64), bias and dense_as(program, bias, FLOAT64), target]
-        )
+        args = [dense_as(program, scale, FLOAT64), bias and dense_as(program, bias, FLOAT64), target]
+        program.step(kernel, args)
 
-    sources = [scale, bias] if bias else [scale]
-    constants = program.packed(
-        (packer.key, *fixed.values()), sources, module.constants_bytes(scaling), gather
-    )
+    sources, size = [scale, bias] if bias else [scale], module.constants_bytes(scaling)
+    constants = program.packed((packer.key, *fixed.values()), sources, size, gather)
     header, starts = program.temporary(module.HEADER_BYTES), program.temporary(packer.bias_at[-1])
     tables = [program.temporary(rows * pitch * WORD).view([rows], [pitch * WORD]) for _ in range(2)]
     numbers = node.inputs[X_SCALE : X_ZERO + 1], node.inputs[Y_SCALE : Y_ZERO + 1]

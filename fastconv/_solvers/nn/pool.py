@@ -1,6 +1,6 @@
 """Max and average pooling, and their gradients."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from math import inf, prod
 from typing import Generic, TypeVar, cast
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from fastconv._core.machine import Machine
 from fastconv._core.pool import PoolProblem
-from fastconv._core.problem import CHANNEL, WIDTH
+from fastconv._core.problem import CHANNEL, WIDTH, Triple
 from fastconv._graph.graph import Node
 from fastconv._graph.post import on_axes
 from fastconv._graph.values import TensorSpec, Value
@@ -76,7 +76,7 @@ class PoolSolver(Solver[PoolProblem, tuple[()], Boxes], Generic[T]):
         program: Builder,
         kernel: BoxKernel,
         operands: Operands,
-        image: Sequence[int],
+        image: Triple,
     ) -> None:
         """Over all of the node's images and channels, and the spatial extent `image`."""
         problem, tiling = cast(PoolProblem, node.problem), self.tiling(plan.problem, plan.machine, RUN)
@@ -96,9 +96,8 @@ class ForwardPool(PoolSolver[pool.ForwardTiling]):
         params.update(zip(("rows", "pitch"), tiling.lines(box), strict=True))
         params.update(zip(("staged", "lines", "columns", "sums"), tiling.layout(box).offsets, strict=True))
         kernel = program.module(f"nn/{self.name}", plan.problem.dtype).kernel(params)
-        self.step(
-            node, plan, program, kernel, _operands(node, program), cast(PoolProblem, node.problem).output
-        )
+        image = cast(PoolProblem, node.problem).output
+        self.step(node, plan, program, kernel, _operands(node, program), image)
 
 
 class PoolChannels(ForwardPool):
@@ -153,10 +152,8 @@ class PoolPieces(PoolSolver[pool.PieceTiling]):
         if tiling.pieces == 1:
             return self.step(node, plan, program, module.whole(params), operands, image)
         operands = operands._replace(own=[*operands.own, program.temporary(plan.schedule.shared_bytes)])
-        reading = operands._replace(y=None, post=())
-        self.step(
-            node, plan, program, module.reducing(params), reading, (depth, height, width * tiling.pieces)
-        )
+        reading, pieces = operands._replace(y=None, post=()), (depth, height, width * tiling.pieces)
+        self.step(node, plan, program, module.reducing(params), reading, pieces)
         self.step(node, plan, program, module.joining(params), operands, image)
 
 
@@ -168,21 +165,12 @@ class PoolGradient(PoolSolver[pool.GradientTiling]):
     def lower(self, node: Node, plan: PoolPlan, program: Builder) -> None:
         problem, real = cast(PoolProblem, node.problem), np.dtype(plan.problem.dtype)
         dy, dx, winners = node.input(1).on_axes(node.axes), node.outputs[0].on_axes(node.axes), node.inputs[2]
-        if (
-            dy.dtype != real
-            or not dy.spec.aligned
-            or (problem.channels > 1 and dy.spec.strides[CHANNEL] != real.itemsize)
-        ):
+        is_apart = problem.channels > 1 and dy.spec.strides[CHANNEL] != real.itemsize
+        if dy.dtype != real or not dy.spec.aligned or is_apart:
             given, dy = dy, Value.new(TensorSpec.dense(dy.shape, real, (0, 2, 3, 4, CHANNEL)))
             sweep(program, given, dy, real.name)
         shares = self.tiling(plan.problem, plan.machine, RUN).layout(plan.schedule.blocks.box).offsets[1]
         params = {**_shared_params(plan.problem), "after": problem.after, "shares": shares}
         kernel = program.module("nn/pool_gradient", real.name).channel_lanes(params)
-        self.step(
-            node,
-            plan,
-            program,
-            kernel,
-            Operands(dy, dx, own=[winners and winners.on_axes(node.axes)]),
-            problem.size,
-        )
+        operands = Operands(dy, dx, own=[winners and winners.on_axes(node.axes)])
+        self.step(node, plan, program, kernel, operands, problem.size)

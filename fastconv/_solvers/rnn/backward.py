@@ -53,13 +53,12 @@ class _Backward(StackValues):
     def _places(self, sequence: Value | None, reverse: bool) -> Value:
         """Each token's offset in a sequence, or else in the tape."""
         steps, size = self.problem.steps, self.problem.itemsize
-        time, sample = (
-            [s // size for s in sequence.spec.strides[:2]] if sequence else (self.layout.record, None)
-        )
+        time, sample = self.layout.record, None
+        if sequence:
+            time, sample = (stride // size for stride in sequence.spec.strides[:2])
         places = self.program.temporary(steps * self.problem.batch * ranks.INDEX_BYTES)
-        self.program.step(
-            ranks.place(steps, time, sample, reverse), [self.ranks, self.args["starts"], places]
-        )
+        kernel = ranks.place(steps, time, sample, reverse)
+        self.program.step(kernel, [self.ranks, self.args["starts"], places])
         return places
 
     def add_layer(self, layer: int, x: Value, dy: Value | None, dx: Value) -> None:
@@ -67,30 +66,17 @@ class _Backward(StackValues):
         blocks, workers, scratch, shared, *_ = self.plan.schedule
         if self.adds_dx or (layer == 0 and problem.ragged):
             self._clear(dx)
-        pack, module = (
-            Pack(self, loop, layer, False, config.state_panel),
-            program.module("rnn/time_loop", self.dtype),
-        )
-        gradients = self.new(
-            problem.network.directions, config.span * loop.batch, self.layout.gradient_record
-        )
-        buffers, threads = (
-            program.temporary(shared - gradients.memory.size),
-            blocks.stream_batch * blocks.parts,
-        )
+        pack, directions = Pack(self, loop, layer, False, config.state_panel), problem.network.directions
+        module, threads = program.module("rnn/time_loop", self.dtype), blocks.stream_batch * blocks.parts
+        gradients = self.new(directions, config.span * loop.batch, self.layout.gradient_record)
+        buffers = program.temporary(shared - gradients.memory.size)
         records, products = self.taped(layer)[0], self.planner.products(config, workers, shared, layer)
-        args = {
-            "y": dy,
-            "state_pack": pack.value,
-            "buffers": buffers,
-            "tape": records,
-            "gradients": gradients,
-        }
-        kernel, rounds = module.layer(
-            loop, config.of_loop, blocks, problem, config.span, layer, None, pack, None
-        )
-        steps = [Step(kernel, None, args_of(module, self.args | args), (), threads, rounds, threads)]
-        for direction in range(problem.network.directions):
+        args = self.args | {"y": dy, "state_pack": pack.value, "buffers": buffers}
+        args |= {"tape": records, "gradients": gradients}
+        planned = loop, config.of_loop, blocks
+        kernel, rounds = module.layer(*planned, problem, config.span, layer, None, pack, None)
+        steps = [Step(kernel, None, args_of(module, args), (), threads, rounds, threads)]
+        for direction in range(directions):
             own = [
                 v.view(v.shape[1:], v.spec.strides[1:], direction * v.spec.strides[0])
                 for v in (gradients, records)
@@ -105,12 +91,8 @@ class _Backward(StackValues):
         self, layer: int, direction: int, products: list[Matmul], x: Value, dx: Value, *records: Value
     ) -> Iterator[Step]:
         """What turns one direction's gradient records and its tape into the gradients of its arguments."""
-        net, size, layout, (gradients, tape) = (
-            self.problem.network,
-            self.problem.itemsize,
-            self.layout,
-            records,
-        )
+        net, size, layout = self.problem.network, self.problem.itemsize, self.layout
+        gradients, tape = records
         reverse, slot = direction == 1 or net.direction == "reverse", layer * net.directions + direction
 
         def step(kernel: Kernel, field: int, product: Matmul | None = None, **given: Value | None) -> Step:
@@ -123,13 +105,8 @@ class _Backward(StackValues):
         for part, product in zip(weight_gradients_of(self.problem), products, strict=False):
             both = self.dweights[slot, part.matrix], self.dweights.get((slot, bias_of(part.matrix)))
             dw, dbias = (each and each.sliced(0, part.first_row, part.rows) for each in both)
-            given = {
-                "operand": operands[part.operand],
-                "places": places[part.operand],
-                "result": dw,
-                "sums": dbias,
-            }
-            yield step(self.matrix.product(product, False), part.field, product, **given)
+            given = {"operand": operands[part.operand], "places": places[part.operand], "sums": dbias}
+            yield step(self.matrix.product(product, False), part.field, product, result=dw, **given)
         w = readable(self.program, self.weights[slot, "weight_ih"][0], self.dtype)
         kernel = self.matrix.product(products[-1], self.adds_dx or direction == 1)
         yield step(kernel, 0, products[-1], operand=w, result=dx, places=self._places(dx, reverse))

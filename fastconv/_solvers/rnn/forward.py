@@ -49,9 +49,8 @@ class Merged(Solver[RnnProblem, RnnConfig, RnnBlocks]):
             states = Pack(values, loop, layer, False, config.state_panel)
             args |= {"input_pack": inputs.value, "state_pack": states.value}
             args |= {"x": x, "y": both, "tape": records, "buffers": program.temporary(shared)}
-            kernel, rounds = module.layer(
-                loop, config, blocks, problem, problem.steps, layer, inputs, states, tile
-            )
+            packs = inputs, states, tile
+            kernel, rounds = module.layer(loop, config, blocks, problem, problem.steps, layer, *packs)
             team = {"workers": workers, "scratch_bytes": scratch, "rounds": rounds, "flush_denormals": True}
             program.step(kernel, args_of(module, args), workers, **team)
             if both is not y:

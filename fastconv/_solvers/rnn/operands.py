@@ -71,25 +71,20 @@ class StackValues:
         return Value.new(TensorSpec.dense(shape, np.dtype(self.dtype)))
 
     def sequence(self, value: Value, axes: bytes = b"") -> Value:
-        own = dict(
-            zip(axes or self.node.axes, zip(value.shape, value.spec.strides, strict=True), strict=False)
-        )
+        dimensions = zip(value.shape, value.spec.strides, strict=True)
+        own = dict(zip(axes or self.node.axes, dimensions, strict=False))
         shape, strides = zip(*(own.get(axis, (1, 0)) for axis in (TIME, SAMPLE, UNIT)), strict=True)
         return value.view(shape, strides)
 
     def loop_args(self, h: Value | None, c: Value | None) -> dict[str, Value | None]:
         """What all layers' time loops share, when they start from these states."""
-        given = dict(
-            zip(("new_h", "new_c")[: len(self.problem.network.state_sizes)], self.outputs[1:], strict=False)
-        )
-        given |= {name: own for name, own in (("h", h), ("c", c), ("attention", self.given.attention)) if own}
-        return {"ranks": self.ranks} | {
-            name: self.sequence(
-                readable(self.program, own, self.dtype, False),
-                b"" if name == "attention" else self.state_axes,
-            )
-            for name, own in given.items()
-        }
+        names = ("new_h", "new_c")[: len(self.problem.network.state_sizes)]
+        given = {**dict(zip(names, self.outputs[1:], strict=False)), "h": h, "c": c}
+        args = {"ranks": self.ranks}
+        for name, own in (given | {"attention": self.given.attention}).items():
+            axes = b"" if name == "attention" else self.state_axes
+            args[name] = own and self.sequence(readable(self.program, own, self.dtype, False), axes)
+        return args
 
     def taped(self, layer: int) -> tuple[Value, Value]:
         """A layer's records by direction, and its output."""

@@ -53,18 +53,12 @@ class Pack:
 
     def _add(self, slot: int, kind: str, first: int, rows: int, gates: int, panel: int) -> None:
         w, *numbers = self._weights.get((slot, kind), (None, None))
-        columns, terms = (
-            int(w.shape[1]) if w and w.spec.ndim == 2 else 1,
-            self._loop.terms if numbers[0] else 1,
-        )
-        depth, width = (
-            (columns, gates * round_up(rows // gates, self._loop.lanes)) if gates else (rows, columns)
-        )
+        columns = int(w.shape[1]) if w and w.spec.ndim == 2 else 1
+        terms, lanes = self._loop.terms if numbers[0] else 1, self._loop.lanes
+        depth, width = (columns, gates * round_up(rows // gates, lanes)) if gates else (rows, columns)
         scales_at, starts_at, at = (self._size + i * (terms > 1) * padded(width) for i in range(3))
-        first_arg = 1 + len(self._sources)
-        self._blocks.append(
-            PackedRows(first_arg, rows, columns, gates, panel, terms, scales_at, starts_at, at)
-        )
+        sizes = rows, columns, gates, panel, terms
+        self._blocks.append(PackedRows(1 + len(self._sources), *sizes, scales_at, starts_at, at))
         parts = [w, *(each.broadcast_to(w.shape[:1]) for each in numbers if w and each)]
         self._sources += [part and part.sliced(0, first, rows) for part in parts]
         self._size = at + padded(ceil_div(depth, terms) * round_up(width, panel))
