@@ -12,18 +12,8 @@ import numpy as np
 import scipy.ndimage
 from numpy.typing import ArrayLike
 
-from fastconv.interop._filter import (
-    FLOAT64,
-    Array,
-    Border,
-    DType,
-    correlated,
-    fits,
-    is_number,
-    is_real,
-    is_worthwhile,
-    magnitude,
-)
+from fastconv.interop import _filter
+from fastconv.interop._filter import FLOAT64, Array, Border, DType
 from fastconv.interop._truncation import EPSILON, sums_are_exact, truncated
 
 __all__ = ["convolve", "convolve1d", "correlate", "correlate1d", "gaussian_filter"]
@@ -200,7 +190,7 @@ def gaussian_filter(
     array([ 5.4, 24.2, 39.9, 24.2,  5.4])
     """
     x = np.asarray(input)
-    dtype = _result_type(x, output) if is_worthwhile(4 * x.size) else None
+    dtype = _result_type(x, output) if _filter.is_worthwhile(4 * x.size) else None
     passes = None if dtype is None else _gaussian_passes(x.ndim, sigma, order, mode, truncate, radius, axes)
     if not passes:
         options = {"radius": radius, "axes": axes}
@@ -227,7 +217,7 @@ def _filter_nd(
     flip: bool, x: Array, w: Array, output: Any, mode: Any, cval: Any, origin: Any, axes: Any
 ) -> Array:
     result = None
-    if is_worthwhile(x.size * (3 + 0.5 * w.size)):
+    if _filter.is_worthwhile(x.size * (3 + 0.5 * w.size)):
         result = _filtered(flip, False, x, w, axes, output, mode, cval, origin)
     if result is None:
         options = {} if axes is None else {"axes": axes}  # older releases of SciPy lack it
@@ -239,7 +229,7 @@ def _filter_1d(
     flip: bool, x: Array, w: Array, axis: Any, output: Any, mode: Any, cval: Any, origin: Any
 ) -> Array:
     result = None
-    if is_worthwhile(x.size * (2 + 0.25 * w.size)) and _is_whole(axis) and _is_whole(origin):
+    if _filter.is_worthwhile(x.size * (2 + 0.25 * w.size)) and _is_whole(axis) and _is_whole(origin):
         result = _filtered(flip, True, x, w, axis, output, mode, cval, origin)
     if result is None:
         result = (_scipy.convolve1d if flip else _scipy.correlate1d)(x, w, axis, output, mode, cval, origin)
@@ -254,7 +244,7 @@ def _filtered(
     if dtype is None or axes is None or w.ndim != len(axes) or w.dtype.kind not in "biuf" or w.size < 2:
         return None
     placed = _placed(flip, w, x.ndim, axes, _per_axis(origin, len(axes)))
-    if placed is None or not (_is_mode(mode) and is_number(cval)):
+    if placed is None or not (_is_mode(mode) and _filter.is_number(cval)):
         return None
     w, pads = placed
     border = Border(pads, _PADDING_MODES[mode], float(cval) if mode == "constant" else 0.0)
@@ -265,12 +255,12 @@ def _filtered(
     if smallest <= EPSILON and not is_1d:
         # SciPy never reads the cells under such weights, which shows where those are not finite.
         w = np.where(sizes > EPSILON, w, 0)
-        if not np.isfinite(border.fill) or (x.dtype.kind == "f" and not np.isfinite(magnitude(x))):
+        if not np.isfinite(border.fill) or (x.dtype.kind == "f" and not np.isfinite(_filter.magnitude(x))):
             return None
     out = output if isinstance(output, np.ndarray) else None
     if dtype.kind == "f":
         limits = _limits(x, w, border, is_1d) if dtype.itemsize == 8 and w.min() >= 0 else None
-        result = correlated(x, w, border, dtype, out=None if out is None else np.asarray(out))
+        result = _filter.correlated(x, w, border, dtype, out=None if out is None else np.asarray(out))
         return result if limits is None else result.clip(*limits, out=result)
     if not _repays_integers(x, w, border) or (whole := truncated(x, w, border, dtype, is_1d)) is None:
         return None
@@ -297,7 +287,7 @@ def _limits(x: Array, w: Array, border: Border, is_1d: bool) -> Array:
 
 def _repays_integers(x: Array, w: Array, border: Border) -> bool:
     least = _LEAST_INTEGER_TAPS if sums_are_exact(x, w, border) else _LEAST_INEXACT_TAPS
-    return w.size >= least and is_worthwhile(0.2 * x.size * w.size)
+    return w.size >= least and _filter.is_worthwhile(0.2 * x.size * w.size)
 
 
 def _placed(
@@ -316,7 +306,7 @@ def _placed(
             return None
         pads.append((taps - 1 - before, before) if flip else (before, taps - 1 - before))
     w = w.astype(np.float64).ravel()
-    return ((w[::-1] if flip else w).reshape(kernel), pads) if fits(kernel) else None
+    return ((w[::-1] if flip else w).reshape(kernel), pads) if _filter.fits(kernel) else None
 
 
 def _result_type(x: Array, output: Any) -> DType | None:
@@ -326,9 +316,9 @@ def _result_type(x: Array, output: Any) -> DType | None:
     elif isinstance(output, type | np.dtype | str):
         dtype = np.dtype(output)
     else:
-        dtype = x.dtype.newbyteorder("=") if output is None and is_real(x.dtype) else None
-    is_readable = x.size and (is_real(x.dtype) or x.dtype.kind == "b")
-    return dtype if dtype is not None and is_real(dtype) and is_readable else None
+        dtype = x.dtype.newbyteorder("=") if output is None and _filter.is_real(x.dtype) else None
+    is_readable = x.size and (_filter.is_real(x.dtype) or x.dtype.kind == "b")
+    return dtype if dtype is not None and _filter.is_real(dtype) and is_readable else None
 
 
 def _is_mode(value: Any) -> bool:
@@ -358,14 +348,14 @@ def _gaussian_passes(
 ) -> list[tuple[int, Array, str]] | None:
     """The axis, the weights and the mode of each pass; None if the call is SciPy's."""
     axes = _checked_axes(axes, ndim)
-    if axes is None or not (is_number(truncate) and 0 <= truncate < np.inf):
+    if axes is None or not (_filter.is_number(truncate) and 0 <= truncate < np.inf):
         return None
     columns = [_per_axis(value, len(axes)) for value in (sigma, order, mode, radius)]
     if any(len(column) != len(axes) for column in columns):
         return None
     passes = []
     for axis, spread, derivative, axis_mode, reach in zip(axes, *columns, strict=True):
-        if not (is_number(spread) and spread < np.inf and _is_whole(derivative)):
+        if not (_filter.is_number(spread) and spread < np.inf and _is_whole(derivative)):
             return None
         if not _is_mode(axis_mode):
             return None

@@ -81,7 +81,8 @@ def _per_channel(name: str, value: ArrayLike) -> Array | float:
 
 
 def _activation(name: str, *args: float) -> Elementwise:
-    return Differentiable(name, args, (instruction(name, name.upper(), *args),))
+    alpha, beta = (*args, 0.0, 0.0)[:2]
+    return Differentiable(name, args, (instruction(name, name.upper(), alpha, beta),))
 
 
 def _binary(name: str, code: str, a: ArrayLike | Quantized, alpha: float = 1.0) -> Elementwise:

@@ -12,20 +12,8 @@ import scipy.signal
 from numpy.typing import ArrayLike
 
 import fastconv as fc
-from fastconv.interop._filter import (
-    EXACT,
-    FEW_TAPS,
-    FLOAT64,
-    Array,
-    Border,
-    correlated,
-    cut_to,
-    fits,
-    is_number,
-    is_real,
-    is_worthwhile,
-    magnitude,
-)
+from fastconv.interop import _filter
+from fastconv.interop._filter import EXACT, FEW_TAPS, FLOAT64, Array, Border
 from fastconv.interop._transformed import transformed
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d"]
@@ -168,7 +156,7 @@ def _are_comparable(in1: Array, in2: Array, mode: Any) -> bool:
 def _takes_scipy_long(in1: Array, in2: Array) -> bool:
     """By a low estimate of its direct sums."""
     larger, taps = max(in1.size, in2.size), min(in1.size, in2.size)
-    return is_worthwhile(larger * (0.3 + 0.1 * min(taps, 100) if in1.ndim == 1 else 10 + 4 * taps))
+    return _filter.is_worthwhile(larger * (0.3 + 0.1 * min(taps, 100) if in1.ndim == 1 else 10 + 4 * taps))
 
 
 def _beats_direct_sums(in1: Array, in2: Array, outputs: int) -> bool:
@@ -177,14 +165,16 @@ def _beats_direct_sums(in1: Array, in2: Array, outputs: int) -> bool:
 
 
 def _of_matrices(in1: Array, in2: Array, mode: Any, boundary: Any, fill: Any, reverse: bool) -> Array | None:
-    if in1.ndim != 2 or not is_worthwhile(in1.size * (8 + 1.5 * in2.size)):
+    if in1.ndim != 2 or not _filter.is_worthwhile(in1.size * (8 + 1.5 * in2.size)):
         return None
     kept = _kept_part(in1, in2, mode, late=reverse)
-    if kept is None or not (isinstance(boundary, str) and boundary in _PADDING_MODES and is_number(fill)):
+    if kept is None or not (
+        isinstance(boundary, str) and boundary in _PADDING_MODES and _filter.is_number(fill)
+    ):
         return None
     in2 = np.flip(in2) if reverse else in2
     x, w = (in2, in1) if mode == "valid" and in2.size > in1.size else (in1, in2)
-    if not is_worthwhile(prod(map(len, kept)) * (8 + 0.5 * w.size + min(w.size, x.size))):
+    if not _filter.is_worthwhile(prod(map(len, kept)) * (8 + 0.5 * w.size + min(w.size, x.size))):
         return None
     return _summed(x, w, kept, _PADDING_MODES[boundary], fill, _MOST_2D_TAPS)
 
@@ -208,20 +198,24 @@ def _summed(x: Array, w: Array, kept: list[range], mode: str, fill: Any, most_ta
 
     Sums of over `most_taps` terms are made in float64.
     """
-    if not (is_real(x.dtype) and is_real(w.dtype) and fits(w.shape) and w.size > 1):
+    if not (_filter.is_real(x.dtype) and _filter.is_real(w.dtype) and _filter.fits(w.shape) and w.size > 1):
         return None
     # Whether padding meets a weight that is not finite, and gives NaN, differs between SciPy's methods.
-    if not isfinite(magnitude(w)):
+    if not isfinite(_filter.magnitude(w)):
         return None
-    x, pads = cut_to(x, w.shape, kept)
+    x, pads = _filter.cut_to(x, w.shape, kept)
     dtype, border = np.result_type(x.dtype, w.dtype), Border(pads, mode, float(fill))
     if dtype.kind == "f":
-        return correlated(x, np.flip(w).astype(FLOAT64 if w.size > most_taps else dtype), border, dtype)
+        return _filter.correlated(
+            x, np.flip(w).astype(FLOAT64 if w.size > most_taps else dtype), border, dtype
+        )
     if not (border.fill.is_integer() and np.iinfo(dtype).min <= int(fill) <= np.iinfo(dtype).max):
         return None
     w = np.flip(w).astype(FLOAT64)
-    bound = max(magnitude(x), abs(border.fill)) * float(np.abs(w).sum())
+    bound = max(_filter.magnitude(x), abs(border.fill)) * float(np.abs(w).sum())
     if bound >= EXACT:
         return None
     whole = np.dtype(np.int32 if bound < 2**31 and dtype.itemsize < 8 else np.int64)
-    return correlated(x, w, border, whole).astype(dtype, copy=False)  # the cast wraps, as SciPy's sums do
+    return _filter.correlated(x, w, border, whole).astype(
+        dtype, copy=False
+    )  # the cast wraps, as SciPy's sums do

@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from fastconv._api.conv import conv, conv_transpose
 from fastconv._api.elementwise import checked_gradient, record
 from fastconv._api.inputs import as_array, as_out
-from fastconv._api.post import Instructions, Post, as_ops, check_differentiable, joined
+from fastconv._api.post import Instructions, as_ops, check_differentiable, joined
 from fastconv._api.vjp import vjp_of
 from fastconv._core import checks, settings
 from fastconv._core.dtypes import FLOAT64, Array, arithmetic_type, common_type, result_type
@@ -34,16 +34,9 @@ _DEFAULTS |= {"output_padding": 0, "channels_last": False, "method": "auto", "wo
 
 
 def _conv_vjp(
-    function: Callable[..., Array],
-    x: ArrayLike,
-    w: ArrayLike,
-    bias: ArrayLike | None = None,
-    *,
-    post: Post = None,
-    dtype: DTypeLike | None = None,
-    out: Array | None = None,
-    **options: Any,
+    function: Callable[..., Array], x: Any, w: Any, bias: Any = None, **options: Any
 ) -> tuple[Array, Callable[..., Gradients]]:
+    post, dtype, out = options.pop("post", None), options.pop("dtype", None), options.pop("out", None)
     check_differentiable(ops := as_ops(post))
     x, w, out, transposed = as_array("x", x), as_array("w", w), as_out(out), function is conv_transpose
     borrowed = (x, w) if out is None else (unaliased(x, out), unaliased(w, out))

@@ -79,8 +79,8 @@ class Layer(Prepared):
         kind = "transposed" if self._transposed else "forward"
         kind = "integer" if is_quantized and str(method).startswith("integer") else kind
         op = conv.Conv(options, own_type, checked_method(kind, method), checks.worker_count(workers), True)
-        arrays = as_weights(self._w, {**keywords, "transposed": self._transposed}), self._bias
-        self._weighted = Weighted(op, *as_constants(arrays), ops)
+        weights = as_weights(self._w, {**keywords, "transposed": self._transposed})
+        self._weighted = Weighted(op, as_constants(weights), as_constants(self._bias), ops)
         if is_quantized:
             check_weights(self._weighted.w, self._weighted.bias, options)
         self._stream: Stream | None = None

@@ -21,14 +21,15 @@ from fastconv._kernels.runtime.aliasing import unaliased
 from fastconv._planner.cache import compiled
 
 
-@compiled
-def _pool(graph: Graph, x: Any, op: Any) -> Value:
+def _build(graph: Graph, x: Any, op: Any) -> Value:
     return pool(graph, Pool(*op), x, out=graph.out)
 
 
-@compiled
-def _gradient(graph: Graph, x: Value, dy: Value, op: Any) -> Value:
+def _build_gradient(graph: Graph, x: Value, dy: Value, op: Any) -> Value:
     return pool_gradient(graph, Pool(*op), x, dy)
+
+
+_pool, _gradient = compiled(_build), compiled(_build_gradient)
 
 
 def _run(x: ArrayLike | Quantized, out: Array | None, *op: object) -> Any:

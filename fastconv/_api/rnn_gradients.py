@@ -1,6 +1,5 @@
 """`vjp` of the recurrent functions."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -65,19 +64,11 @@ def _describe_tape(graph: Graph, operands: Any, *weights: Any, **options: Any) -
 _tape_like, _backward = compiled(_describe_tape), compiled(build)
 
 
-def record(
-    cell: str,
-    x: Any,
-    weights: Any,
-    state: Any = None,
-    attention: Any = None,
-    lengths: Any = None,
-    **given: Any,
-) -> tuple[Any, Callable[..., Any]]:
+def record(cell: str, x: Any, weights: Any, state: Any = None, attention: Any = None, **given: Any) -> Any:
     """Run forward with a tape, and return what `vjp` does."""
     prefix, workers, is_pair = given.get("prefix", ""), given.get("workers"), CELLS[cell].has_memory
     arrays, then, batch_first = selected(weights, prefix), settings.current(), given.get("batch_first", False)
-    lengths = None if lengths is None else as_array("lengths", lengths).copy()
+    lengths = None if given.get("lengths") is None else as_array("lengths", given["lengths"]).copy()
     operands = as_operands(is_pair, x, state, attention, lengths)
     named = [*arrays], [*map(as_weight, arrays.values())]
     form = cell, prefix, given.get("reverse", False), given.get("merge", "concat")

@@ -70,13 +70,9 @@ def _supported(isa: Isa) -> bool:
 def available_dots(isa: str) -> tuple[Dot, ...]:
     """The dot products of an instruction set that this CPU has and this build holds, best first."""
     is_apple = sys.platform == "darwin"  # all of its Arm CPUs have the dot product
-    return tuple(
-        dot
-        for dot in dots_for(isa)
-        if _has_bits(dot.cpuid)
-        and (not dot.feature or is_apple or dot.feature in _read("/proc/cpuinfo").split())
-        and find_spec(variant_name("primitives/gemm_tile", isa, dot.name))
-    )
+    dots = [dot for dot in dots_for(isa) if _has_bits(dot.cpuid)]
+    dots = [d for d in dots if not d.feature or is_apple or d.feature in _read("/proc/cpuinfo").split()]
+    return tuple(dot for dot in dots if find_spec(variant_name("primitives/gemm_tile", isa, dot.name)))
 
 
 @cache

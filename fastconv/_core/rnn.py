@@ -57,12 +57,8 @@ class Network(NamedTuple):
     def shapes_of(self, layer: int) -> dict[str, tuple[int, ...]]:
         """The shape of each kind of weight that one direction of a layer has."""
         rows = self.gates * self.hidden
-        shapes: dict[str, tuple[int, ...]] = {
-            "weight_ih": (rows, self.inputs_of(layer)),
-            "weight_hh": (rows, self.size),
-            "bias_ih": (rows,),
-            "bias_hh": (rows,),
-        }
+        sizes = (rows, self.inputs_of(layer)), (rows, self.size), (rows,), (rows,)
+        shapes: dict[str, tuple[int, ...]] = dict(zip(WEIGHT_KINDS, sizes, strict=True))
         if self.projection:
             shapes["weight_hr"] = (self.projection, self.hidden)
         if self.peephole:

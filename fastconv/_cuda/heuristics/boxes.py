@@ -6,17 +6,8 @@ from math import prod
 from typing import NamedTuple
 
 from fastconv._core.problem import Triple
-from fastconv._cuda.heuristics import costs
-from fastconv._cuda.heuristics.launch import (
-    BANKS,
-    PACK,
-    SECTOR,
-    WARP,
-    Work,
-    image_elements,
-    narrowness,
-    pack_size,
-)
+from fastconv._cuda.heuristics import costs, launch
+from fastconv._cuda.heuristics.launch import BANKS, PACK, SECTOR, WARP, Work
 from fastconv._cuda.heuristics.windows import Window, forward_window
 from fastconv._cuda.problem import DeviceProblem, size_of
 from fastconv._heuristics.threads import ceil_div, round_up
@@ -150,14 +141,16 @@ def _x_box(problem: DeviceProblem, config: Config, padded: bool) -> tuple[Staged
     stride, dilation, shift = conv.stride[2], conv.dilation[2], 0
     if conv.x_order.channels_inner:
         group = 0 if config.tiles[0] > 1 else conv.group_inputs
-        copy = pack_size(itemsize, channels, conv.in_channels, group)
-        read = pack_size(itemsize, config.inputs)
+        copy = launch.pack_size(itemsize, channels, conv.in_channels, group)
+        read = launch.pack_size(itemsize, config.inputs)
     else:
         box_step = config.box[2] * stride * (config.box[2] < conv.output[2])
-        copy = pack_size(itemsize, conv.size[2], box_step, taps[2] * dilation * (taps[2] < conv.kernel[2]))
+        copy = launch.pack_size(
+            itemsize, conv.size[2], box_step, taps[2] * dilation * (taps[2] < conv.kernel[2])
+        )
         copy = copy if conv.mode == "zeros" else 1
         tile_step = config.taps[2] * dilation * (config.tap_tiles[2] > 1)
-        read = pack_size(itemsize, config.run[2] * stride, tile_step) if config.run[2] > 1 else 1
+        read = launch.pack_size(itemsize, config.run[2] * stride, tile_step) if config.run[2] > 1 else 1
     copy = min(copy, max(1, config.read_bytes // itemsize)) if conv.x_order.is_contiguous else 1
     if not conv.x_order.channels_inner:
         shift = -conv.pad[2] % copy
@@ -176,10 +169,13 @@ def _y_box(problem: DeviceProblem, config: Config, padded: bool) -> Staged:
     channels = config.tiles[0] * config.tiles[1] * config.outputs
     if conv.y_order.channels_inner:
         group = 0 if config.tiles[0] > 1 else conv.group_outputs
-        copy = pack_size(itemsize, channels, conv.out_channels, group)
-        read = pack_size(itemsize, config.outputs)
+        copy = launch.pack_size(itemsize, channels, conv.out_channels, group)
+        read = launch.pack_size(itemsize, config.outputs)
     else:
-        copy, read = pack_size(itemsize, conv.output[2], config.box[2]), pack_size(itemsize, config.run[2])
+        copy, read = (
+            launch.pack_size(itemsize, conv.output[2], config.box[2]),
+            launch.pack_size(itemsize, config.run[2]),
+        )
     copy = min(copy, max(1, config.read_bytes // itemsize)) if conv.y_order.is_contiguous else 1
     return _staged(problem, config, False, (channels, *config.box), copy, read, padded)
 
@@ -247,13 +243,13 @@ def work_of(problem: DeviceProblem, config: Config) -> Work:
     transactions = costs.DW_COPY_LINE * transactions + costs.DW_READ_LINE * runs * reads
     adding = config.sums * (layout.shuffled.bit_length() + 1 / layout.shuffled)
     written, partials = config.sums * config.tile_count, partial_count(problem, config)
-    x_elements, y_elements = image_elements(conv)
+    x_elements, y_elements = launch.image_elements(conv)
     met = config.outputs * config.run[2] * min(config.run[1], config.taps[1])
     live = costs.DW_LIVE_SUMS * config.sums + costs.DW_LIVE_OUTPUTS * met
     live += costs.DW_LIVE_CELLS * config.inputs * layout.windows[2].cells
     x_bytes, y_bytes = x_elements * layout.x.itemsize, y_elements * layout.y.itemsize
     x_size = layout.x.itemsize
-    narrow = layout.x.inner * narrowness(layout.x.extent[0] * x_size, conv.in_channels * x_size)
+    narrow = layout.x.inner * launch.narrowness(layout.x.extent[0] * x_size, conv.in_channels * x_size)
     return Work(
         blocks=tile_blocks * partials,
         threads=threads,

@@ -7,20 +7,8 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from fastconv._core.problem import ConvProblem, Triple
-from fastconv._cuda.heuristics import costs
-from fastconv._cuda.heuristics.launch import (
-    LINE,
-    SECTOR,
-    WARP,
-    Work,
-    divisors,
-    granules,
-    image_elements,
-    narrowness,
-    pack_size,
-    ranked,
-    warp_digits,
-)
+from fastconv._cuda.heuristics import costs, launch
+from fastconv._cuda.heuristics.launch import LINE, SECTOR, WARP, Work
 from fastconv._cuda.heuristics.windows import Window, forward_window, run_lengths, transposed_window
 from fastconv._cuda.problem import Device, DeviceProblem, size_of
 from fastconv._heuristics.threads import ceil_div, round_up
@@ -76,10 +64,12 @@ def _row_pack(problem: DeviceProblem, window: Window, slides: bool) -> int:
     """The widest load along a row that is aligned for every thread and tap."""
     conv, size = problem.conv, size_of(problem.x_type)
     if conv.kind == "transposed":
-        return pack_size(size, conv.size[2], window.run // conv.stride[2]) if slides else 1
+        return launch.pack_size(size, conv.size[2], window.run // conv.stride[2]) if slides else 1
     if conv.mode != "zeros":
         return 1
-    return pack_size(size, conv.size[2], window.run * conv.stride[2], 0 if slides else conv.dilation[2])
+    return launch.pack_size(
+        size, conv.size[2], window.run * conv.stride[2], 0 if slides else conv.dilation[2]
+    )
 
 
 @lru_cache(64)
@@ -89,15 +79,15 @@ def _shape(problem: DeviceProblem, outputs: int, inputs: int, run: Triple, slide
     loaded = inputs * ceil_div(outputs, conv.group_outputs)
     read = write = 1
     if conv.x_order[:2] == (True, True):
-        read = pack_size(size_of(problem.x_type), loaded)
+        read = launch.pack_size(size_of(problem.x_type), loaded)
     elif conv.x_order.is_contiguous and width.unit <= 2 and width.cells > 1:
         read = _row_pack(problem, width, "w" in slides)
         width = width.in_packs(read)
     if conv.y_order[:2] == (True, True):
-        write = pack_size(size_of(problem.y_type), outputs)
+        write = launch.pack_size(size_of(problem.y_type), outputs)
     elif conv.y_order.is_contiguous and width.spacing == 1:
-        write = pack_size(size_of(problem.y_type), width.run, conv.output[2])
-    return Shape((depth, height, width), loaded, read, write, pack_size(conv.itemsize, outputs))
+        write = launch.pack_size(size_of(problem.y_type), width.run, conv.output[2])
+    return Shape((depth, height, width), loaded, read, write, launch.pack_size(conv.itemsize, outputs))
 
 
 def shape_of(problem: DeviceProblem, config: Config) -> Shape:
@@ -128,8 +118,8 @@ def _warp_granules(
     sharing = min(config.channel_threads, ceil_div(conv.group_outputs, config.outputs)) if of_x else 1
     apart = conv.group_inputs * ceil_div(config.outputs, conv.group_outputs) if of_x else config.outputs
     across: list[tuple[int, float]] = [(sharing, 0), (config.channel_threads // sharing, apart * channel)]
-    lanes = warp_digits(across + digits if conv.x_order.channels_inner else digits)
-    return granules(granule, (shape.read if of_x else shape.write) * itemsize, lanes)
+    lanes = launch.warp_digits(across + digits if conv.x_order.channels_inner else digits)
+    return launch.granules(granule, (shape.read if of_x else shape.write) * itemsize, lanes)
 
 
 def _block_input_bytes(problem: DeviceProblem, config: Config, shape: Shape, runs: list[int]) -> float:
@@ -167,11 +157,13 @@ def work_of(problem: DeviceProblem, config: Config) -> Work:
     least_lines = shape.read * size_of(problem.x_type) / 4
     load_lines = max(_warp_granules(problem, config, shape, True, LINE, runs), least_lines)
     store_sectors = _warp_granules(problem, config, shape, False, SECTOR, runs)
-    x_elements, y_elements = image_elements(conv)
+    x_elements, y_elements = launch.image_elements(conv)
     x_size, y_size = size_of(problem.x_type), size_of(problem.y_type)
     blocks = pixel_blocks * ceil_div(conv.out_channels, block_outputs)
     input_bytes = _block_input_bytes(problem, config, shape, runs)
-    narrow = narrowness(block_outputs * y_size, conv.out_channels * y_size) * conv.y_order.channels_inner
+    narrow = (
+        launch.narrowness(block_outputs * y_size, conv.out_channels * y_size) * conv.y_order.channels_inner
+    )
     partial = store_sectors * SECTOR / (WARP * shape.write * y_size) - 1
     live = costs.LIVE_SUMS * sums + costs.LIVE_WEIGHTS * min(weights, 128) + costs.LIVE_CELLS * min(cells, 96)
     return Work(
@@ -201,7 +193,9 @@ def work_of(problem: DeviceProblem, config: Config) -> Work:
 def _channel_tiles(conv: ConvProblem) -> list[tuple[int, int]]:
     """Outputs and inputs."""
     inner, outputs, inputs = conv.x_order.channels_inner, conv.group_outputs, conv.group_inputs
-    tiles = list(product(divisors(outputs, 16)[-3:], divisors(inputs, 4)[-2 if inner else -3 :]))
+    tiles = list(
+        product(launch.divisors(outputs, 16)[-3:], launch.divisors(inputs, 4)[-2 if inner else -3 :])
+    )
     if inner:
         whole = [groups for groups in (2, 4, 8) if conv.groups % groups == 0]
         tiles += [(groups * outputs, inputs) for groups in whole if groups * max(inputs, outputs) <= 8]
@@ -266,4 +260,4 @@ def configs(problem: DeviceProblem, device: Device, general: bool) -> tuple[Conf
         work = work_of(problem, config)
         return None if work.fault(device) else work.cycles(device, costs.RATES)
 
-    return ranked(_tiles(problem, general), lambda tile: _blocks(problem.conv, tile, general), cost)
+    return launch.ranked(_tiles(problem, general), lambda tile: _blocks(problem.conv, tile, general), cost)

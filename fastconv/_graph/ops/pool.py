@@ -98,23 +98,13 @@ class Pool(NamedTuple):
         for i in range(rank):
             if outputs[i] <= 1 or not sizes[i]:  # no stride is taken
                 strides[i], afters[i] = 1, window.span[i] - befores[i] - cells[i]
-        problem = PoolProblem(
-            self.kind,
-            batch or 1,
-            int(channels) or 1,
-            axes.triple(cells, 1),
-            axes.triple(kernel, 1),
-            axes.triple(strides, 1),
-            axes.triple(gaps, 1),
-            fixed(axes.triple(befores, 0)),
-            fixed(axes.triple(afters, 0)),
-            fixed((axes.triple([pad[0] for pad in counted], 0), axes.triple([pad[1] for pad in counted], 0))),
-            real,
-            axes.order(x, real),
-            y_order,
-            all(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in (x.dtype, result)),
-        )
-        return axes, y, problem
+        size, taps, steps, dilation = (axes.triple(values, 1) for values in (cells, kernel, strides, gaps))
+        sides = befores, afters, *zip(*counted, strict=True)
+        before, after, counted_before, counted_after = (fixed(axes.triple(side, 0)) for side in sides)
+        windows = size, taps, steps, dilation, before, after, (counted_before, counted_after)
+        is_exact = all(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in (x.dtype, result))
+        data = real, axes.order(x, real), y_order, is_exact
+        return axes, y, PoolProblem(self.kind, batch or 1, int(channels) or 1, *windows, *data)
 
     def infer(self, inputs: Sequence[TensorSpec | None], out: TensorSpec | None) -> Inferred:
         x = cast(TensorSpec, inputs[0])

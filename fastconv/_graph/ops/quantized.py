@@ -79,12 +79,9 @@ class IntegerConv(NamedTuple):
         if out is not None:
             out.check_out(axes.shape(geometry.y))
         y, y_order = axes.result(geometry.y, self.dtype, type_name(self.dtype), x, out)
-        conv = geometry.problem._replace(
-            x_order=axes.order(x, type_name(x.dtype)),
-            y_order=y_order if out else Order(y_order.channels_inner),
-            prepared=self.prepared,
-            exact=True,
-        )
+        x_order = axes.order(x, type_name(x.dtype))
+        y_order = y_order if out else Order(y_order.channels_inner)
+        conv = geometry.problem._replace(x_order=x_order, y_order=y_order, prepared=self.prepared, exact=True)
         return Inferred((y,), IntegerProblem(conv, self.is_centred), axes.kernel_axes, geometry.is_empty)
 
 

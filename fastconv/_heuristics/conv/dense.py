@@ -6,20 +6,10 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine, tile_rows
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
-from fastconv._heuristics import costs
+from fastconv._heuristics import costs, staging
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out, pixels_of
 from fastconv._heuristics.conv.padding import reads_padding, real_taps
-from fastconv._heuristics.staging import (
-    Runs,
-    interleaved_window,
-    move_cycles,
-    odd_lines,
-    phased_cycles,
-    reach_of,
-    staged_cells,
-    stream_cycles,
-    window_of,
-)
+from fastconv._heuristics.staging import Runs
 from fastconv._heuristics.threads import ceil_div, round_up
 
 POINTER = 8
@@ -98,7 +88,7 @@ def band_kb(machine: Machine) -> int:
 
 def traffic_cycles(itemsize: int, x_bytes: int, machine: Machine) -> float:
     """To bring in an element of x or y, where no arithmetic hides that."""
-    return stream_cycles(itemsize, x_bytes, machine) * costs.TRAFFIC_FACTOR
+    return staging.stream_cycles(itemsize, x_bytes, machine) * costs.TRAFFIC_FACTOR
 
 
 def tables_bytes(taps: int, pixels: int = 0) -> int:
@@ -110,7 +100,7 @@ class DenseTiling(Tiling):
 
     def __init__(self, problem: ConvProblem, config: DenseConfig, machine: Machine, unit: int) -> None:
         super().__init__(problem, machine)
-        self.config, self.channel_unit, self.reach = config, unit, reach_of(problem)
+        self.config, self.channel_unit, self.reach = config, unit, staging.reach_of(problem)
         self.inputs, self.outputs, self.taps = problem.group_inputs, problem.group_outputs, problem.taps
         self.group_units = ceil_div(self.outputs, unit)
         self.extent = (problem.batch, problem.groups * self.group_units, *problem.output)
@@ -129,7 +119,7 @@ class DenseTiling(Tiling):
     def with_weights(self, arithmetic: float, channels: float) -> float:
         """With the time of the arithmetic, which hides most of it, that of fetching a box's weights."""
         size = channels * self.inputs * self.taps * self.itemsize
-        fetch = stream_cycles(size, self.weight_bytes + self.budget // 2, self.machine)
+        fetch = staging.stream_cycles(size, self.weight_bytes + self.budget // 2, self.machine)
         return max(arithmetic, fetch) + costs.DENSE_EXPOSED_FACTOR * min(arithmetic, fetch)
 
 
@@ -140,7 +130,7 @@ class ChannelTiling(DenseTiling):
         super().__init__(problem, config, machine, config.vectors * machine.lanes(problem.itemsize))
         # A pitch of whole kilobytes would put a tile's rows in the same few cache sets.
         aliases = self.inputs * self.itemsize % 1024 == 0
-        self.pitch = odd_lines(self.inputs, self.itemsize) if aliases else self.inputs
+        self.pitch = staging.odd_lines(self.inputs, self.itemsize) if aliases else self.inputs
         self.has_lanes = problem.x_order.has_lanes(True, problem.in_channels)
         self.in_place = self.has_lanes and (config.skip_padding == 1 or not reads_padding(problem))
         if 4 * self.weight_bytes <= machine.l2 < self.x_bytes and problem.in_channels >= problem.out_channels:
@@ -157,15 +147,15 @@ class ChannelTiling(DenseTiling):
     def layout(self, box: Box) -> Layout:
         runs, band, pixels = self.runs(box), (box[BATCH], *box[DEPTH:]), pixels_of(box)
         return lay_out(
-            interleaved_window(self.problem, runs, band, self.pitch),
-            0 if self.in_place else staged_cells(runs, *band) * self.pitch * self.itemsize,
+            staging.interleaved_window(self.problem, runs, band, self.pitch),
+            0 if self.in_place else staging.staged_cells(runs, *band) * self.pitch * self.itemsize,
             pixels * round_up(self.share(box)[1], self.lanes) * self.itemsize,
             tables_bytes(self.taps, pixels),
         )
 
     def footprint(self, box: Box) -> int:
         pixels, (groups, channels) = pixels_of(box), self.share(box)
-        inputs = staged_cells(self.runs(box), box[BATCH], *box[DEPTH:]) * self.inputs
+        inputs = staging.staged_cells(self.runs(box), box[BATCH], *box[DEPTH:]) * self.inputs
         return int(groups * (inputs + pixels * channels) * self.itemsize) + pixels * 2 * POINTER
 
     def cycles(self, box: Box) -> float:
@@ -186,12 +176,12 @@ class ChannelTiling(DenseTiling):
             spans = self.runs(box)
             has_rows = problem.groups == 1 or not problem.x_order.channels_inner
             row = spans[2].cells(box[WIDTH]) if has_rows else 1
-            each = move_cycles(problem.x_order, True, self.inputs, row, lanes)
-            cells = staged_cells(spans, box[BATCH], *box[DEPTH:])
+            each = staging.move_cycles(problem.x_order, True, self.inputs, row, lanes)
+            cells = staging.staged_cells(spans, box[BATCH], *box[DEPTH:])
             total += cells * self.inputs * each + costs.DENSE_STAGE_CYCLES
         if not problem.y_order.has_lanes(True, problem.out_channels):
             row = box[HEIGHT] * box[WIDTH] if box[WIDTH] == self.extent[WIDTH] else box[WIDTH]
-            total += pixels * channels * move_cycles(problem.y_order, True, channels, row, lanes)
+            total += pixels * channels * staging.move_cycles(problem.y_order, True, channels, row, lanes)
         return self.with_weights(groups * (total + costs.DENSE_GROUP_CYCLES), groups * channels)
 
 
@@ -224,8 +214,8 @@ class PixelTiling(DenseTiling):
         row = runs[2].cells(box[WIDTH])
         plane = row * runs[1].cells(box[HEIGHT])
         image = plane * runs[0].cells(box[DEPTH])
-        channel = odd_lines(image * box[BATCH], self.itemsize)
-        window = window_of(self.problem, runs, (image, channel, plane, row, 1), channel * self.inputs)
+        channel = staging.odd_lines(image * box[BATCH], self.itemsize)
+        window = staging.window_of(self.problem, runs, (image, channel, plane, row, 1), channel * self.inputs)
         segments = runs[0].segments * runs[1].segments * runs[2].segments
         lines, vectors, _ = self.lines(runs, box)
         return lay_out(
@@ -236,7 +226,7 @@ class PixelTiling(DenseTiling):
         )
 
     def footprint(self, box: Box) -> int:
-        inputs = staged_cells(self.runs(box), box[BATCH], *box[DEPTH:]) * self.inputs
+        inputs = staging.staged_cells(self.runs(box), box[BATCH], *box[DEPTH:]) * self.inputs
         return (2 * inputs + pixels_of(box) * self.share(box)[1]) * self.itemsize
 
     def cycles(self, box: Box) -> float:
@@ -252,13 +242,13 @@ class PixelTiling(DenseTiling):
         line += passes * (costs.PLANAR_PASS_CYCLES + sums)
         total = line * lines * box[DEPTH] * box[BATCH] + costs.PLANAR_GROUP_CYCLES
         row = runs[2].cells(box[WIDTH])
-        each = move_cycles(problem.x_order, False, self.inputs, row, lanes)
+        each = staging.move_cycles(problem.x_order, False, self.inputs, row, lanes)
         if problem.groups > 1 and problem.x_order.channels_inner and self.inputs == 1:
             each = costs.GATHER_CYCLES
-        each = phased_cycles(each, problem.stride[2], row, lanes)
-        total += staged_cells(runs, box[BATCH], *box[DEPTH:]) * self.inputs * each
+        each = staging.phased_cycles(each, problem.stride[2], row, lanes)
+        total += staging.staged_cells(runs, box[BATCH], *box[DEPTH:]) * self.inputs * each
         if not problem.y_order.has_lanes(False, problem.out_channels) or (flat and row > box[WIDTH]):
-            each = move_cycles(problem.y_order, False, channels, box[WIDTH], lanes)
+            each = staging.move_cycles(problem.y_order, False, channels, box[WIDTH], lanes)
             if problem.groups > 1 and problem.y_order.channels_inner and channels == 1:
                 each = costs.GATHER_CYCLES
             total += pixels_of(box) * channels * each

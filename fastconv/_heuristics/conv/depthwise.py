@@ -5,20 +5,11 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
-from fastconv._heuristics import costs
+from fastconv._heuristics import costs, staging
 from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out, pixels_of
 from fastconv._heuristics.conv.dense import POINTER
 from fastconv._heuristics.long_sums import LONGEST_CHAIN
-from fastconv._heuristics.staging import (
-    Runs,
-    bare_window,
-    move_cycles,
-    odd_lines,
-    phased_cycles,
-    reach_of,
-    staged_cells,
-    window_of,
-)
+from fastconv._heuristics.staging import Runs
 from fastconv._heuristics.threads import ceil_div, round_up
 
 #: The runs of taps that slide.pxd has tiles for, by stride.
@@ -91,7 +82,7 @@ class VectorTiling(Tiling):
         self.config, self.budget = config, config.band_kb << 10
         self.inputs, self.outputs = problem.group_inputs, problem.group_outputs
         self.extent = (problem.batch, max(1, problem.out_channels // self.lanes), *problem.output)
-        self.spreads, self.spans = not rotates(problem, self.lanes), reach_of(problem).spans
+        self.spreads, self.spans = not rotates(problem, self.lanes), staging.reach_of(problem).spans
         channels_inner = problem.x_order.channels_inner
         has_vectors = channels_inner and (self.spreads or problem.in_channels >= self.lanes)
         self.in_place = problem.x_order.is_contiguous and has_vectors and not config.staged
@@ -132,7 +123,9 @@ class VectorTiling(Tiling):
         channels = self.vectors(box) * self.lanes
         if not self.spreads:
             # A pitch of whole kilobytes would put a tile's cells in the same few cache sets.
-            return odd_lines(channels, self.itemsize) if channels * self.itemsize % 1024 == 0 else channels, 0
+            return staging.odd_lines(
+                channels, self.itemsize
+            ) if channels * self.itemsize % 1024 == 0 else channels, 0
         groups = min(self.problem.groups, channels // self.outputs + 2)
         return round_up(groups * self.inputs, self.lanes), channels * self.inputs
 
@@ -143,7 +136,7 @@ class VectorTiling(Tiling):
         kernel = self.problem.kernel
         tables = POINTER * (kernel[2] + 2 * self.inputs * kernel[0] * kernel[1])
         return lay_out(
-            bare_window(self.problem),
+            staging.bare_window(self.problem),
             cells * pitch if self.stages else 0,
             cells * spread_pitch,
             pixels_of(box) * self.vectors(box) * self.machine.vector_bytes,
@@ -176,7 +169,7 @@ class VectorTiling(Tiling):
         if not self.in_place:
             channels = max(1, int(share * problem.in_channels))
             run = width * height if width == problem.size[2] else width
-            total += cells * channels * move_cycles(problem.x_order, True, channels, run, lanes)
+            total += cells * channels * staging.move_cycles(problem.x_order, True, channels, run, lanes)
         elif share < 1:  # part of each pixel: the prefetcher is of less use
             total += cells * costs.DEPTHWISE_PART_CYCLES
         if self.spreads:
@@ -184,7 +177,7 @@ class VectorTiling(Tiling):
             total += moves * costs.DEPTHWISE_SPREAD_CYCLES
         channels = max(1, int(share * problem.out_channels))
         if not (problem.y_order.is_contiguous and problem.y_order.channels_inner and channels >= lanes):
-            each = move_cycles(problem.y_order, True, channels, box[HEIGHT] * box[WIDTH], lanes)
+            each = staging.move_cycles(problem.y_order, True, channels, box[HEIGHT] * box[WIDTH], lanes)
             each = each if channels >= lanes else max(each, costs.COPY_SCALAR_CYCLES)
             total += pixels_of(box) * channels * each
         return total
@@ -196,7 +189,7 @@ class PlaneTiling(Tiling):
     def __init__(self, problem: ConvProblem, config: DepthwiseConfig, machine: Machine) -> None:
         super().__init__(problem, machine)
         self.config, self.budget = config, config.band_kb << 10
-        self.reach = reach_of(problem)
+        self.reach = staging.reach_of(problem)
         self.multiplier, self.along_rows = problem.group_outputs, config.chunk == 0
         self.extent = (problem.batch, problem.in_channels, *problem.output)
         line = ceil_div(problem.output[2], self.lanes) if self.along_rows else problem.output[1]
@@ -216,7 +209,7 @@ class PlaneTiling(Tiling):
     def plane_cells(self, runs: list[Runs], box: Box) -> int:
         """The staged elements of one channel."""
         row = runs[2].cells(box[WIDTH])
-        return staged_cells(runs, box[BATCH], *box[DEPTH:]) // row * round_up(row, self.lanes)
+        return staging.staged_cells(runs, box[BATCH], *box[DEPTH:]) // row * round_up(row, self.lanes)
 
     def planes(self, cells: int, box: Box) -> int:
         """Channels staged at a time: as many as stay in L1, or whole pixels if they are interleaved."""
@@ -230,7 +223,7 @@ class PlaneTiling(Tiling):
         image = plane * runs[0].cells(box[DEPTH])
         cells = self.plane_cells(runs, box)
         planes = self.planes(cells, box)
-        window = window_of(self.problem, runs, (image, cells, plane, row, 1), image * box[BATCH])
+        window = staging.window_of(self.problem, runs, (image, cells, plane, row, 1), image * box[BATCH])
         # The last tile of a line reads on, for outputs that it does not store.
         slack = self.lanes + self.tile * (self.lanes if self.along_rows else row * runs[1].pitch)
         lines = planes * self.multiplier * box[BATCH] * box[DEPTH] * box[HEIGHT]
@@ -262,12 +255,12 @@ class PlaneTiling(Tiling):
         runs = self.runs(box)
         cells = self.plane_cells(runs, box)
         planes, row = self.planes(cells, box), runs[2].cells(box[WIDTH])
-        each = move_cycles(problem.x_order, False, planes if self.interleaved else 1, row, lanes)
-        each = phased_cycles(each, problem.stride[2], row, lanes)
+        each = staging.move_cycles(problem.x_order, False, planes if self.interleaved else 1, row, lanes)
+        each = staging.phased_cycles(each, problem.stride[2], row, lanes)
         total += cells * row / round_up(row, lanes) * each + costs.PLANE_STAGE_CYCLES / planes
         interleaved = problem.y_order.channels_inner and problem.out_channels > 1
         if interleaved or not problem.y_order.is_contiguous or box[WIDTH] < lanes:
             channels = planes * self.multiplier if interleaved else 1
-            each = move_cycles(problem.y_order, False, channels, box[WIDTH], lanes)
+            each = staging.move_cycles(problem.y_order, False, channels, box[WIDTH], lanes)
             total += each * self.multiplier * box[BATCH] * box[DEPTH] * box[HEIGHT] * box[WIDTH]
         return total * box[CHANNEL] * costs.PLANAR_FACTOR

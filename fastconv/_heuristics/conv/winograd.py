@@ -7,15 +7,8 @@ from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem, Triple
 from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Box, Layout, lay_out
-from fastconv._heuristics.conv.dense import (
-    POINTER,
-    DenseConfig,
-    DenseTiling,
-    best_panel,
-    depth_for,
-    term_cycles,
-    traffic_cycles,
-)
+from fastconv._heuristics.conv import dense
+from fastconv._heuristics.conv.dense import POINTER, DenseConfig, DenseTiling
 from fastconv._heuristics.conv.tile_grid import Grid, cells_read, grid_of
 from fastconv._heuristics.conv_grad.partials import Band
 from fastconv._heuristics.staging import (
@@ -61,7 +54,7 @@ def whole_tile_cycles(grid: Grid, machine: Machine) -> float:
     point += costs.WINOGRAD_POINT_CYCLES * grid.parts * ceil_div(inputs, lanes)
     total = problem.groups * grid.tiles * (grid.points * point + grid.parts * costs.WINOGRAD_TILE_CYCLES)
     x_bytes = problem.batch * problem.in_channels * prod(problem.size) * problem.itemsize
-    traffic = traffic_cycles(problem.itemsize, x_bytes, machine)
+    traffic = dense.traffic_cycles(problem.itemsize, x_bytes, machine)
     total += pixels * (problem.in_channels + problem.out_channels) * traffic
     sides = ((problem.x_order, problem.in_channels), (problem.y_order, problem.out_channels))
     turned = sum(channels for order, channels in sides if not order.channels_inner and channels > 1)
@@ -81,7 +74,7 @@ def forward_config(
 ) -> WinogradConfig:
     grid, lanes = grid_of(problem, points), machine.lanes(problem.itemsize)
     tiles, inputs = grid.tiles, grid.parts * problem.group_inputs
-    panel = best_panel(min(tiles, 48), ceil_div(problem.group_outputs, lanes), machine)
+    panel = dense.best_panel(min(tiles, 48), ceil_div(problem.group_outputs, lanes), machine)
     weights = int(problem.weight_count * grid.growth) * problem.itemsize
     # Weights that fit L2 with a band are left their room there. Others stream past as large a band as fits.
     room = machine.l2 - weights
@@ -91,10 +84,10 @@ def forward_config(
         late = not problem.prepared and room < 0 and tiles * tile_bytes < 3 * machine.l2
     if late:
         depth = machine.l2 // 4 // (grid.points * panel * machine.vector_bytes)
-        depth = even_block(problem.group_inputs, max(16, min(depth, depth_for(panel, machine))), 16)
+        depth = even_block(problem.group_inputs, max(16, min(depth, dense.depth_for(panel, machine))), 16)
         return WinogradConfig(panel, depth, machine.l2 * 3 // 4 >> 10, 1)
     band = min(room, machine.l2 * 3 // 4) if 4 * room >= machine.l2 else machine.l2 * 3 // 4
-    depth = min(inputs * problem.kernel[0], depth_for(panel, machine))
+    depth = min(inputs * problem.kernel[0], dense.depth_for(panel, machine))
     return WinogradConfig(panel, depth, band >> 10, 0)
 
 
@@ -175,7 +168,7 @@ class WinogradTiling(DenseTiling):
         vectors, passes = ceil_div(channels, lanes), ceil_div(self.terms, self.config.depth_block)
         if self.weight_step:
             passes = self.terms // self.inputs * ceil_div(self.inputs, self.config.depth_block)
-        product = self.terms * term_cycles(tiles, vectors, self.config.vectors, self.machine)
+        product = self.terms * dense.term_cycles(tiles, vectors, self.config.vectors, self.machine)
         panels = ceil_div(channels, self.channel_unit)
         product += passes * (tiles * vectors * costs.SUM_CYCLES + costs.WINOGRAD_PRODUCT_CYCLES * panels)
         weight = costs.WINOGRAD_FETCH_CYCLES + (costs.WINOGRAD_WEIGHT_CYCLES if self.weight_step else 0)

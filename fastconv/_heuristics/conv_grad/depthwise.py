@@ -5,19 +5,11 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics import costs
+from fastconv._heuristics import costs, staging
 from fastconv._heuristics.boxes import Box, Layout, lay_out
 from fastconv._heuristics.conv.dense import POINTER
 from fastconv._heuristics.conv.depthwise import rotates
 from fastconv._heuristics.conv_grad.partials import Band, ShareTiling, fit_band, partials_for, planar_window
-from fastconv._heuristics.staging import (
-    bare_window,
-    interleaved_window,
-    move_cycles,
-    odd_lines,
-    reach_of,
-    staged_cells,
-)
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
 #: About the most taps in a tile with lanes along the width.
@@ -78,11 +70,13 @@ class VectorShares(ShareTiling):
     def __init__(self, problem: ConvProblem, config: ShareConfig, machine: Machine) -> None:
         inputs, lanes = problem.group_inputs, machine.lanes(problem.itemsize)
         self.spreads, self.in_place = not rotates(problem, lanes), reads_in_place(problem, lanes)
-        self.runs = reach_of(problem).spans
+        self.runs = staging.reach_of(problem).spans
         vectors = min(config.channels, ceil_div(problem.out_channels, lanes))
 
         def size(band: Band) -> int:
-            cells = prod(band) * prod(problem.stride) if self.in_place else staged_cells(self.runs, *band)
+            cells = (
+                prod(band) * prod(problem.stride) if self.in_place else staging.staged_cells(self.runs, *band)
+            )
             return machine.vector_bytes * ((cells + prod(band)) * vectors + self.spreads * cells * inputs)
 
         budget = config.band_kb * 3 << 9 if self.in_place else _budget(config, machine)
@@ -90,7 +84,7 @@ class VectorShares(ShareTiling):
         band = fit_band(problem, config.partials, size, budget, unit)
         band = band._replace(width=even_block(band.width, MOST_LANE_PIXELS))
         super().__init__(problem, machine, band, config.partials)
-        self.cells = staged_cells(self.runs, *band)
+        self.cells = staging.staged_cells(self.runs, *band)
         self.extent = (self.partials, 1, 1, problem.out_channels, 1)
         self.unit, self.share = (1, 1, 1, lanes, 1), (1, 1, vectors * lanes)
         common = gcd(problem.stride[2], problem.dilation[2])
@@ -105,14 +99,14 @@ class VectorShares(ShareTiling):
 
     def layout(self, box: Box) -> Layout:
         if self.in_place:
-            return lay_out(bare_window(self.problem), 0, 0, 0)
+            return lay_out(staging.bare_window(self.problem), 0, 0, 0)
         channels = pitch = round_up(box[3], self.lanes)
         if self.spreads:
             pitch = min(self.problem.groups, channels // self.outputs + 2) * self.inputs
         elif pitch * self.itemsize % 256 == 0:
-            pitch = odd_lines(pitch, self.itemsize)
+            pitch = staging.odd_lines(pitch, self.itemsize)
         return lay_out(
-            interleaved_window(self.problem, self.runs, self.band, pitch),
+            staging.interleaved_window(self.problem, self.runs, self.band, pitch),
             self.cells * pitch * self.itemsize,
             self.spreads * self.cells * self.inputs * self.machine.vector_bytes,
             self.pixels * channels * self.itemsize,
@@ -131,9 +125,9 @@ class VectorShares(ShareTiling):
             total += self.cells * vectors * self.inputs * (1 + ceil_div(self.inputs, self.outputs))
         inputs = ceil_div(channels * self.inputs, self.outputs)
         row = 1 if problem.x_order.channels_inner else band.width
-        total += self.cells * inputs * move_cycles(problem.x_order, True, inputs, row, lanes)
+        total += self.cells * inputs * staging.move_cycles(problem.x_order, True, inputs, row, lanes)
         row = 1 if problem.y_order.channels_inner else band.width * band.rows
-        each = move_cycles(problem.y_order, True, channels, row, lanes)
+        each = staging.move_cycles(problem.y_order, True, channels, row, lanes)
         return total + self.pixels * channels * each + costs.GRAD_ROLL_STAGE_CYCLES
 
 
@@ -141,10 +135,10 @@ class PlaneShares(ShareTiling):
     """Lanes along the width. A box has whole groups."""
 
     def __init__(self, problem: ConvProblem, config: ShareConfig, machine: Machine) -> None:
-        reach = reach_of(problem)
+        reach = staging.reach_of(problem)
 
         def size(band: Band) -> int:
-            elements = staged_cells(reach.planar(band[1:]), *band) * problem.group_inputs
+            elements = staging.staged_cells(reach.planar(band[1:]), *band) * problem.group_inputs
             return (elements + prod(band) * problem.group_outputs) * config.channels * problem.itemsize
 
         self.band_unit = unit = (1, 1, 1, machine.lanes(problem.itemsize))
@@ -152,7 +146,7 @@ class PlaneShares(ShareTiling):
         band = fit_band(problem, config.partials, size, _budget(config, machine), unit, most_pixels)
         super().__init__(problem, machine, band, config.partials)
         self.runs = reach.planar(band[1:])
-        self.cells = staged_cells(self.runs, *band)
+        self.cells = staging.staged_cells(self.runs, *band)
         self.unit = (1, 1, self.inputs, self.outputs, 1)
         self.share = (config.channels, self.inputs, self.outputs)
 
@@ -176,9 +170,11 @@ class PlaneShares(ShareTiling):
         loads = (terms + tiles) * load_cost / costs.GRAD_PLANE_LOADS_PER_CYCLE
         ends = tiles * costs.GRAD_PLANE_TILE_CYCLES + costs.GRAD_PLANE_CYCLES
         total = outputs * (vectors * max(costs.GRAD_PLANE_CHAIN_CYCLES * tiles, loads) + ends)
-        each = move_cycles(problem.x_order, False, inputs, width, lanes)
+        each = staging.move_cycles(problem.x_order, False, inputs, width, lanes)
         if (stride := problem.stride[2]) > 1:
             least = 0 if stride == 2 and width >= lanes else costs.PHASE_SCALAR_CYCLES
             each = max(each + costs.GRAD_PHASE_CYCLES, least)
         total += inputs * self.cells * each * costs.GRAD_PLANE_STAGE_FACTOR + costs.GRAD_BAND_CYCLES
-        return total + outputs * self.pixels * move_cycles(problem.y_order, False, outputs, width, lanes)
+        return total + outputs * self.pixels * staging.move_cycles(
+            problem.y_order, False, outputs, width, lanes
+        )

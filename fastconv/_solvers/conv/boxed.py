@@ -134,12 +134,11 @@ class BoxedSolver(Solver[ConvProblem, C, Boxes], Generic[C, T]):
     def _configs(self, problem: ConvProblem, config: C, machine: Machine) -> dict[ConvProblem, C]:
         """Of each phase, the largest first. `config` serves those with that one's kernel and channels."""
         phases, largest, _ = _split(problem)
-        return {
-            own: config
-            if (own.kernel, own.out_channels) == (largest.kernel, largest.out_channels)
-            else next(self.phase_configs(own, machine))
-            for own in dict.fromkeys([largest, *(phase.problem for phase in phases)])
-        }
+        configs = dict.fromkeys([largest, *(phase.problem for phase in phases)], config)
+        for own in configs:
+            if (own.kernel, own.out_channels) != (largest.kernel, largest.out_channels):
+                configs[own] = next(self.phase_configs(own, machine))
+        return configs
 
     def schedule(self, problem: ConvProblem, config: C, machine: Machine) -> Schedule[Boxes]:
         threads = machine.threads

@@ -82,11 +82,8 @@ def _axis_phases(kernel: int, stride: int, dilation: int, pad: int, output: int)
 
 def has_gaps(problem: ConvProblem) -> bool:
     """Whether some outputs belong to no phase, because no tap reaches them."""
-    return problem.kind == "transposed" and any(
-        len(_along(problem, axis)) < min(problem.stride[axis], problem.output[axis])
-        for axis in range(3)
-        if problem.stride[axis] > 1
-    )
+    strided = [axis for axis in range(3) if problem.kind == "transposed" and problem.stride[axis] > 1]
+    return any(len(_along(problem, i)) < min(problem.stride[i], problem.output[i]) for i in strided)
 
 
 def _alike(phases: list[_AxisPhase]) -> Iterator[list[_AxisPhase]]:

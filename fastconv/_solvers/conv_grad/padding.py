@@ -7,19 +7,10 @@ from itertools import pairwise
 import numpy as np
 
 from fastconv._core.machine import Machine, with_threads
-from fastconv._core.problem import (
-    BATCH,
-    CHANNEL,
-    DEPTH,
-    HEIGHT,
-    PADDING_MODES,
-    WIDTH,
-    ConvProblem,
-    Triple,
-    triple,
-)
+from fastconv._core.problem import BATCH, DEPTH, PADDING_MODES, ConvProblem, Triple, triple
 from fastconv._core.sizes import fixed
 from fastconv._graph.graph import Node
+from fastconv._graph.ops.axes import image_order
 from fastconv._graph.values import TensorSpec, Value
 from fastconv._heuristics.conv_grad.padding import PaddedBands, padded_bands, padded_problem
 from fastconv._heuristics.threads import Schedule, ceil_div
@@ -99,7 +90,7 @@ def _lower_images(
     starts = [own * is_sparse for own, is_sparse in zip(problem.output, bands.sparse, strict=True)]
     cells = [start + count for start, count in zip(starts, whole.output, strict=True)]
     shape = (images, problem.out_channels, *_but(cells, axis, cells[axis] - (size - rows)))
-    order = (BATCH, DEPTH, HEIGHT, WIDTH, CHANNEL) if whole.y_order.channels_inner else None
+    order = image_order(bytes(range(5)), whole.y_order.channels_inner)
     buffer = computed = Value.new(TensorSpec.dense(shape, np.dtype(bands.dtype), order))
     module, workers = program.module("conv_grad/padding", bands.dtype), bands.workers(program.machine)
 

@@ -68,8 +68,8 @@ class Transformer:
         self.problem = plan.problem._replace(pad=fixed(conv_of(node).pad))
         self.correlate = program.module("fft/spectra", "float64").correlate
         self.doubts = program.module("fft/doubts", "float64")
-        team = {"workers": plan.schedule.workers, "threads": program.machine.threads}
-        self.parallel_for = partial(parallel_for, flush_denormals=program.flush_denormals, **team)
+        workers, threads, flush = plan.schedule.workers, program.machine.threads, program.flush_denormals
+        self.parallel_for = partial(parallel_for, workers=workers, threads=threads, flush_denormals=flush)
 
     def resized(self, x: Array, y: Array) -> Self:
         """A copy for one call's arrays, which have five axes. It needs no more scratch than was planned."""

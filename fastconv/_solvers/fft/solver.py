@@ -61,4 +61,4 @@ class Fft(Solver[ConvProblem, FftConfig, Items]):
         from fastconv._solvers.fft.weights import FftWeights
 
         step = FftWeights if plan.problem.kind == "weights" else FftForward
-        step(node, plan, program).lower(node, program).lower(node, program)
+        step(node, plan, program).lower(node, program)
