@@ -11,7 +11,7 @@ from fastconv._core.problem import ConvProblem, Order
 from fastconv._core.rnn import Network, RnnProblem
 from fastconv._heuristics.partition import ENOUGH_ROUNDS
 from fastconv._planner.select import Candidates, select_solver
-from fastconv._planner.target import Target
+from fastconv._solvers.target import Target
 
 from .cases import Case, ConvCase, RnnCase, load_cases
 from .figures import Conditions, Figure

@@ -21,7 +21,7 @@ from fastconv._graph.ops.window import Padding, PerAxis
 from fastconv._graph.post import check_operand
 from fastconv._graph.values import Value
 from fastconv._planner.cache import compiled
-from fastconv._planner.target import checked_method
+from fastconv._solvers.registry import checked_method
 
 
 class Weighted(NamedTuple):

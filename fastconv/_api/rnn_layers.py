@@ -18,7 +18,7 @@ from fastconv._graph.ops.rnn import RnnOperands, RnnOptions, recur
 from fastconv._graph.ops.rnn_weights import Stack, read_stack
 from fastconv._graph.values import Value
 from fastconv._planner.cache import compiled
-from fastconv._planner.target import checked_method
+from fastconv._solvers.registry import checked_method
 
 Given = TypeVar("Given")
 State = TypeVar("State")

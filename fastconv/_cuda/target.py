@@ -21,9 +21,9 @@ from fastconv._graph.ops.axes import image_order
 from fastconv._graph.ops.elementwise import Elementwise
 from fastconv._graph.ops.quantized import IntegerConv
 from fastconv._graph.values import Value
-from fastconv._planner.target import Target
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.registry import Family
+from fastconv._solvers.target import Target
 
 #: A timed run repeats a kernel for about this many cycles, so that waiting for it is a small part.
 _RUN_CYCLES, _MOST_LAUNCHES = 500_000, 32

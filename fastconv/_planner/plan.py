@@ -8,10 +8,11 @@ from fastconv._core.problem import Problem
 from fastconv._core.sizes import fixed, peeked
 from fastconv._graph.graph import Node
 from fastconv._planner.select import Candidates, Choice, debug, is_logging, select_solver
-from fastconv._planner.target import Target, target_of, thread_count
+from fastconv._planner.target import target_of, thread_count
 from fastconv._planner.tuning.records import RECORDS
 from fastconv._planner.tuning.schema import Record
 from fastconv._solvers.builder import Builder
+from fastconv._solvers.target import Target
 
 _REPLAYED_KINDS = ("forward", "transposed", "weights", "rnn", "rnn_backward")
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from fastconv._core.machine import with_threads
 from fastconv._core.problem import Problem
-from fastconv._planner.target import Target
 from fastconv._planner.tuning.schema import Record, Scope
 from fastconv._solvers.protocol import Planned
 from fastconv._solvers.registry import SomeSolver
+from fastconv._solvers.target import Target
 
 
 def is_logging() -> bool:

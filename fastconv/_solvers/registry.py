@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from fastconv._core import checks
 from fastconv._core.sizes import fixed
 from fastconv._graph.graph import Node
 from fastconv._graph.values import Value
@@ -77,3 +78,7 @@ FAMILIES: dict[str, Family] = {
     "avg_pool_gradient": Family([PoolGradient()], pool.nominal),
     "chain": Family([Banded()]),
 }
+
+
+def checked_method(kind: str, method: object) -> str:
+    return checks.choice("method", method, FAMILIES[kind].methods)
