@@ -8,10 +8,11 @@ from fastconv._core.problem import Problem
 from fastconv._core.sizes import fixed, peeked
 from fastconv._graph.graph import Node
 from fastconv._planner.select import Candidates, Choice, debug, is_logging, select_solver
-from fastconv._planner.target import Target, target_of, thread_count
+from fastconv._planner.target import target_of, thread_count
 from fastconv._planner.tuning.records import RECORDS
 from fastconv._planner.tuning.schema import Record
 from fastconv._solvers.builder import Builder
+from fastconv._solvers.target import Target
 
 _REPLAYED_KINDS = ("forward", "transposed", "weights", "rnn", "rnn_backward")
 
@@ -48,23 +49,11 @@ class Plan:
     def __init__(self, problem: Problem, candidates: Candidates, choice: Choice, threads: int) -> None:
         self._problem, self._candidates, self._solver = problem, candidates, choice.solver
         self._schedule = schedule = candidates.planned(choice, threads).schedule
-        self.method = choice.solver.name
-        self.config = choice.config
-        self.tuned = choice.tuned
-        self.workers = schedule.workers
-        self.workspace_bytes = schedule.workspace_bytes
+        self.problem, self.flops, self.isa = str(problem), problem.flops, candidates.target.isa
+        self.method, self.config, self.tuned = choice.solver.name, choice.config, choice.tuned
+        self.workers, self.workspace_bytes = schedule.workers, schedule.workspace_bytes
         self.intermediate_bytes = schedule.intermediate_bytes
-        self.isa = candidates.target.isa
-        self.flops = problem.flops
-        self.candidates = tuple(candidates.solvers)
-
-    @property
-    def problem(self) -> str:
-        return str(self._problem)
-
-    @property
-    def declined(self) -> dict[str, str]:
-        return dict(self._candidates.declined)
+        self.candidates, self.declined = tuple(candidates.solvers), dict(candidates.declined)
 
     def __repr__(self) -> str:
         schedule = self._schedule
