@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from fastconv._api.explain import Whole
-from fastconv._api.stored import PICKLE_FORMAT, check_pickle_format, own_attributes, restore_attributes
+from fastconv._api.stored import check_pickle_format, restore_attributes, state_of
 from fastconv._api.tracing.function import TracedFunction
 from fastconv._core import checks
 from fastconv._planner.report import NetworkPlan, plan_of_call
@@ -126,8 +126,7 @@ class Network(Whole):
 
     def __getstate__(self) -> dict[str, Any]:
         source = {"onnx": self._source.to_bytes()} if self._is_model else {"function": self._source}
-        options = {"workers": self._workers}
-        return {"format": PICKLE_FORMAT, **source, "options": options, **own_attributes(self, Network)}
+        return state_of(self, Network, **source, options={"workers": self._workers})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_pickle_format("Network", state.get("format"))

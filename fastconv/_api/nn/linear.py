@@ -10,13 +10,7 @@ from fastconv._api.inputs import as_array
 from fastconv._api.layers import owned
 from fastconv._api.nn.calls import optional, run
 from fastconv._api.post import Post, PostOp, as_ops, joined, quantized_type
-from fastconv._api.stored import (
-    PICKLE_FORMAT,
-    check_pickle_format,
-    frozen,
-    own_attributes,
-    restore_attributes,
-)
+from fastconv._api.stored import check_pickle_format, frozen, restore_attributes, state_of
 from fastconv._core import checks
 from fastconv._core.dtypes import Array, as_dtype
 from fastconv._graph.graph import Graph
@@ -203,14 +197,8 @@ class Linear(Prepared):
         return run(self._function, (as_array("x", x),), ops or None, out, self._options.copy())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            "format": PICKLE_FORMAT,
-            "w": self._w,
-            "bias": self._bias,
-            "post": [(op.name, op.args) for op in self._ops],
-            "options": dict(self._options),
-            **own_attributes(self, Linear),
-        }
+        post = [(op.name, op.args) for op in self._ops]
+        return state_of(self, Linear, w=self._w, bias=self._bias, post=post, options=dict(self._options))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_pickle_format(type(self).__name__, state.get("format"))
