@@ -57,12 +57,8 @@ class Network(NamedTuple):
     def shapes_of(self, layer: int) -> dict[str, tuple[int, ...]]:
         """The shape of each kind of weight that one direction of a layer has."""
         rows = self.gates * self.hidden
-        shapes: dict[str, tuple[int, ...]] = {
-            "weight_ih": (rows, self.inputs_of(layer)),
-            "weight_hh": (rows, self.size),
-            "bias_ih": (rows,),
-            "bias_hh": (rows,),
-        }
+        sizes = (rows, self.inputs_of(layer)), (rows, self.size), (rows,), (rows,)
+        shapes: dict[str, tuple[int, ...]] = dict(zip(WEIGHT_KINDS, sizes, strict=True))
         if self.projection:
             shapes["weight_hr"] = (self.projection, self.hidden)
         if self.peephole:
@@ -113,12 +109,8 @@ class RnnProblem(NamedTuple):
         """The kind, the type, the cell, the sizes as benchdnn names them, and whatever is not the default."""
         net = self.network
         sizes = f"l{net.layers}t{self.steps}mb{self.batch}slc{net.inputs}dhc{net.hidden}"
-        words = [
-            self.kind,
-            "int8" if net.integers else self.dtype,
-            net.cell,
-            sizes + (f"dic{net.projection}" if net.projection else ""),
-        ]
+        sizes += f"dic{net.projection}" if net.projection else ""
+        words = [self.kind, "int8" if net.integers else self.dtype, net.cell, sizes]
         words += [net.direction] * (net.direction != "forward") + ["peephole"] * net.peephole
         return " ".join(words + ["ragged"] * self.ragged + ["attention"] * self.attention)
 

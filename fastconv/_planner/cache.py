@@ -39,7 +39,7 @@ def _compile(build: Build, workers: int | None, *call: Any) -> Program:
 def compiled(build: Build, workers: int | None = None) -> Compiled:
     """``run(arguments, out, options)`` of the result computes ``build(graph, *arguments, **options)``.
 
-    `build` gets a `Value` for each array and float, and finds ``out`` in the graph. It runs once for a size class.
+    `build` runs once for a size class. It gets a `Value` for each array and float, and ``out`` in the graph.
     `workers` takes the place of the setting.
     """
     return Compiled(partial(_compile, build, workers), MOST_PROGRAMS, build)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from fastconv._core.machine import with_threads
 from fastconv._core.problem import Problem
-from fastconv._planner.target import Target
 from fastconv._planner.tuning.schema import Record, Scope
 from fastconv._solvers.protocol import Planned
 from fastconv._solvers.registry import SomeSolver
+from fastconv._solvers.target import Target
 
 
 def is_logging() -> bool:
@@ -90,13 +90,10 @@ class Candidates:
 
         A stored config is never parsed. It only picks one of those that its solver lists today.
         """
-        if not records:
-            return None
         allowed = {solver.name: solver for solver in self.allowed(method)}
         methods = list(dict.fromkeys([method, "direct" if method != "auto" else method, "auto"]))
-        usable = [
-            r for r in records if r.scope.method in methods and r.scope.limit in (self._scope_limit, -1)
-        ]
+        limits = self._scope_limit, -1
+        usable = [r for r in records if r.scope.method in methods and r.scope.limit in limits]
         for record in sorted(usable, key=lambda r: (methods.index(r.scope.method), -r.scope.limit)):
             if solver := allowed.get(record.solver):
                 for config in solver.configs(self.problem, self.machine):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from fastconv._core import checks
 from fastconv._core.sizes import fixed, peeked
 from fastconv._graph.graph import Node
 from fastconv._graph.ops.reduce import REDUCTIONS
@@ -11,7 +12,7 @@ from fastconv._heuristics import size_classes
 from fastconv._heuristics.nn import elementwise, matmul, pool, reduce
 from fastconv._solvers.bands import Banded
 from fastconv._solvers.builder import Builder
-from fastconv._solvers.conv.boxed import BoxedSolver, Transposed, fill_with_bias
+from fastconv._solvers.conv.boxed import fill_with_bias
 from fastconv._solvers.conv.dense import DenseChannels, DensePixels
 from fastconv._solvers.conv.depthwise import DepthwiseChannels, DepthwiseWidth
 from fastconv._solvers.conv.no_workspace import NoWorkspace
@@ -59,29 +60,12 @@ class Family(NamedTuple):
         return ["auto", "direct", *(solver.name for solver in self.solvers)]
 
 
-_FORWARD: list[SomeSolver] = [
-    DenseChannels(),
-    DensePixels(),
-    DenseScatter(),
-    DepthwiseChannels(),
-    DepthwiseWidth(),
-    Winograd(4),
-    Winograd(2),
-    Fft(),
-    NoWorkspace(),
-    BFLOAT16_DENSE,
-]
-_TRANSPOSED = [PadGradient(Transposed(own) if isinstance(own, BoxedSolver) else own) for own in _FORWARD]
-_WEIGHTS: list[SomeSolver] = [
-    Strips(),
-    Tiles(),
-    DepthwiseChannelsWeights(),
-    DepthwiseWidthWeights(),
-    Fft(),
-    WinogradWeights(4),
-    WinogradWeights(2),
-    NoWorkspaceWeights(),
-]
+_FORWARD: list[SomeSolver] = [DenseChannels(), DensePixels(), DenseScatter(), DepthwiseChannels()]
+_FORWARD += [DepthwiseWidth(), Winograd(4), Winograd(2), Fft(), NoWorkspace(), BFLOAT16_DENSE]
+_TRANSPOSED = list(map(PadGradient, _FORWARD))
+_WEIGHTS: list[SomeSolver] = [Strips(), Tiles(), DepthwiseChannelsWeights(), DepthwiseWidthWeights()]
+_WEIGHTS += [Fft(), WinogradWeights(4), WinogradWeights(2), NoWorkspaceWeights()]
+_RNN = Family([Merged(), Fused()], size_classes.nominal_rnn, is_tunable=True, mend_samples=spread_lengths)
 _NORMS = ("softmax", "log_softmax", "layer_norm", "group_norm", "batch_norm")
 _POOLS: list[SomeSolver] = [PoolChannels(), PoolWidth(), PoolPieces()]
 
@@ -95,19 +79,16 @@ FAMILIES: dict[str, Family] = {
     "pointwise": Family([Pointwise()], elementwise.nominal),
     **{solver.name: Family([solver], peeked) for solver in (Padder(), Gatherer(), Counter(), Resizer())},
     "integer": Family(INTEGER_SOLVERS, size_classes.nominal_integer, fill_with_real_bias, is_tunable=True),
-    #
-    "rnn": Family(
-        [Merged(), Fused()], size_classes.nominal_rnn, is_tunable=True, mend_samples=spread_lengths
-    ),
-    "rnn_backward": Family(
-        [ThroughTime()], size_classes.nominal_rnn, is_tunable=True, mend_samples=spread_lengths
-    ),
-    #
+    "rnn": _RNN,
+    "rnn_backward": _RNN._replace(solvers=[ThroughTime()]),
     "max_pool": Family(_POOLS, pool.nominal, fill_empty),
     "avg_pool": Family(_POOLS, pool.nominal, fill_empty),
     "pool_winners": Family([PoolChannels(), PoolPieces()], pool.nominal),
     "max_pool_gradient": Family([PoolGradient()], pool.nominal),
     "avg_pool_gradient": Family([PoolGradient()], pool.nominal),
-    #
     "chain": Family([Banded()]),
 }
+
+
+def checked_method(kind: str, method: object) -> str:
+    return checks.choice("method", method, FAMILIES[kind].methods)

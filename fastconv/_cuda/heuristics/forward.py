@@ -7,20 +7,8 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from fastconv._core.problem import ConvProblem, Triple
-from fastconv._cuda.heuristics import costs
-from fastconv._cuda.heuristics.launch import (
-    LINE,
-    SECTOR,
-    WARP,
-    Work,
-    divisors,
-    granules,
-    image_elements,
-    narrowness,
-    pack_size,
-    ranked,
-    warp_digits,
-)
+from fastconv._cuda.heuristics import costs, launch
+from fastconv._cuda.heuristics.launch import LINE, SECTOR, WARP, Work
 from fastconv._cuda.heuristics.windows import Window, forward_window, run_lengths, transposed_window
 from fastconv._cuda.problem import Device, DeviceProblem, size_of
 from fastconv._heuristics.threads import ceil_div, round_up
@@ -76,10 +64,12 @@ def _row_pack(problem: DeviceProblem, window: Window, slides: bool) -> int:
     """The widest load along a row that is aligned for every thread and tap."""
     conv, size = problem.conv, size_of(problem.x_type)
     if conv.kind == "transposed":
-        return pack_size(size, conv.size[2], window.run // conv.stride[2]) if slides else 1
+        return launch.pack_size(size, conv.size[2], window.run // conv.stride[2]) if slides else 1
     if conv.mode != "zeros":
         return 1
-    return pack_size(size, conv.size[2], window.run * conv.stride[2], 0 if slides else conv.dilation[2])
+    return launch.pack_size(
+        size, conv.size[2], window.run * conv.stride[2], 0 if slides else conv.dilation[2]
+    )
 
 
 @lru_cache(64)
@@ -89,15 +79,15 @@ def _shape(problem: DeviceProblem, outputs: int, inputs: int, run: Triple, slide
     loaded = inputs * ceil_div(outputs, conv.group_outputs)
     read = write = 1
     if conv.x_order[:2] == (True, True):
-        read = pack_size(size_of(problem.x_type), loaded)
+        read = launch.pack_size(size_of(problem.x_type), loaded)
     elif conv.x_order.is_contiguous and width.unit <= 2 and width.cells > 1:
         read = _row_pack(problem, width, "w" in slides)
         width = width.in_packs(read)
     if conv.y_order[:2] == (True, True):
-        write = pack_size(size_of(problem.y_type), outputs)
+        write = launch.pack_size(size_of(problem.y_type), outputs)
     elif conv.y_order.is_contiguous and width.spacing == 1:
-        write = pack_size(size_of(problem.y_type), width.run, conv.output[2])
-    return Shape((depth, height, width), loaded, read, write, pack_size(conv.itemsize, outputs))
+        write = launch.pack_size(size_of(problem.y_type), width.run, conv.output[2])
+    return Shape((depth, height, width), loaded, read, write, launch.pack_size(conv.itemsize, outputs))
 
 
 def shape_of(problem: DeviceProblem, config: Config) -> Shape:
@@ -128,8 +118,8 @@ def _warp_granules(
     sharing = min(config.channel_threads, ceil_div(conv.group_outputs, config.outputs)) if of_x else 1
     apart = conv.group_inputs * ceil_div(config.outputs, conv.group_outputs) if of_x else config.outputs
     across: list[tuple[int, float]] = [(sharing, 0), (config.channel_threads // sharing, apart * channel)]
-    lanes = warp_digits(across + digits if conv.x_order.channels_inner else digits)
-    return granules(granule, (shape.read if of_x else shape.write) * itemsize, lanes)
+    lanes = launch.warp_digits(across + digits if conv.x_order.channels_inner else digits)
+    return launch.granules(granule, (shape.read if of_x else shape.write) * itemsize, lanes)
 
 
 def _block_input_bytes(problem: DeviceProblem, config: Config, shape: Shape, runs: list[int]) -> float:
@@ -143,11 +133,8 @@ def _block_input_bytes(problem: DeviceProblem, config: Config, shape: Shape, run
         cells, threads = cells * min(reach, conv.size[axis]), threads / taken
     groups = ceil_div(config.channel_threads * config.outputs, conv.group_outputs)
     width = groups * conv.group_inputs * size_of(problem.x_type)
-    return (
-        cells
-        * threads
-        * (round_up(width, SECTOR) if conv.x_order.channels_inner and groups < conv.groups else width)
-    )
+    is_part = conv.x_order.channels_inner and groups < conv.groups
+    return cells * threads * (round_up(width, SECTOR) if is_part else width)
 
 
 def work_of(problem: DeviceProblem, config: Config) -> Work:
@@ -156,14 +143,9 @@ def work_of(problem: DeviceProblem, config: Config) -> Work:
     runs = [window.runs(size) for window, size in zip(shape.windows, conv.output, strict=True)]
     pixel_blocks = ceil_div(conv.batch * prod(runs), threads // config.channel_threads)
     terms, sums = conv.group_inputs * conv.taps, config.outputs * prod(config.run)
-    trips = (
-        conv.group_inputs
-        // config.inputs
-        * prod(
-            1 if "dhw"[axis] in config.slides else ceil_div(conv.kernel[axis], tap_step(conv, axis))
-            for axis in range(3)
-        )
-    )
+    looped = [axis for axis in range(3) if "dhw"[axis] not in config.slides]
+    taps = prod(ceil_div(conv.kernel[axis], tap_step(conv, axis)) for axis in looped)
+    trips = conv.group_inputs // config.inputs * taps
     weights = config.outputs * config.inputs * prod(window.taps for window in shape.windows)
     cells = shape.loaded * prod(window.cells for window in shape.windows)
     loads, stores = cells // shape.read, sums // shape.write
@@ -172,15 +154,16 @@ def work_of(problem: DeviceProblem, config: Config) -> Work:
     products = sums * terms / (prod(conv.stride) if conv.kind == "transposed" else 1)
     weight_lanes = min(WARP, config.channel_threads) if conv.x_order.channels_inner else 1
     weight_cycles = max(1, weight_lanes * shape.weight_read / WARP) if config.staged else weight_lanes
-    load_lines = max(
-        _warp_granules(problem, config, shape, True, LINE, runs), shape.read * size_of(problem.x_type) / 4
-    )
+    least_lines = shape.read * size_of(problem.x_type) / 4
+    load_lines = max(_warp_granules(problem, config, shape, True, LINE, runs), least_lines)
     store_sectors = _warp_granules(problem, config, shape, False, SECTOR, runs)
-    x_elements, y_elements = image_elements(conv)
+    x_elements, y_elements = launch.image_elements(conv)
     x_size, y_size = size_of(problem.x_type), size_of(problem.y_type)
     blocks = pixel_blocks * ceil_div(conv.out_channels, block_outputs)
     input_bytes = _block_input_bytes(problem, config, shape, runs)
-    narrow = narrowness(block_outputs * y_size, conv.out_channels * y_size) * conv.y_order.channels_inner
+    narrow = (
+        launch.narrowness(block_outputs * y_size, conv.out_channels * y_size) * conv.y_order.channels_inner
+    )
     partial = store_sectors * SECTOR / (WARP * shape.write * y_size) - 1
     live = costs.LIVE_SUMS * sums + costs.LIVE_WEIGHTS * min(weights, 128) + costs.LIVE_CELLS * min(cells, 96)
     return Work(
@@ -210,7 +193,9 @@ def work_of(problem: DeviceProblem, config: Config) -> Work:
 def _channel_tiles(conv: ConvProblem) -> list[tuple[int, int]]:
     """Outputs and inputs."""
     inner, outputs, inputs = conv.x_order.channels_inner, conv.group_outputs, conv.group_inputs
-    tiles = list(product(divisors(outputs, 16)[-3:], divisors(inputs, 4)[-2 if inner else -3 :]))
+    tiles = list(
+        product(launch.divisors(outputs, 16)[-3:], launch.divisors(inputs, 4)[-2 if inner else -3 :])
+    )
     if inner:
         whole = [groups for groups in (2, 4, 8) if conv.groups % groups == 0]
         tiles += [(groups * outputs, inputs) for groups in whole if groups * max(inputs, outputs) <= 8]
@@ -221,25 +206,19 @@ def _runs(conv: ConvProblem, axis: int, slides: bool) -> list[int]:
     size, stride = conv.output[axis], conv.stride[axis]
     if folds(conv) or ((not slides and (axis == 0 or conv.kernel[axis] > 3)) and conv.rank > 1):
         return [1]
+    unit = stride if slides and conv.kind == "transposed" else 1
     if axis == 2 and not conv.x_order.channels_inner:
-        runs = [run for run in (1, 2, 4, 8, 16) if run < 2 * size]
-        return (
-            sorted({round_up(run, stride) for run in runs}) if slides and conv.kind == "transposed" else runs
-        )
+        return sorted({round_up(run, unit) for run in (1, 2, 4, 8, 16) if run < 2 * size})
     targets = (1, 2, 4) if axis == 0 else (1, 2, 4, 8, 16, 32)
     spread = ceil_div(size, conv.dilation[axis]) if slides and stride == 1 else size
-    return run_lengths(spread, targets, stride if slides and conv.kind == "transposed" else 1)
+    return run_lengths(spread, targets, unit)
 
 
 def _sliding_axes(conv: ConvProblem) -> list[str]:
     """The sets of axes that may slide. An axis with one tap is in all of them, if it can be."""
-    able = [
-        a for a in range(3) if conv.kernel[a] < MOST_CELLS and (conv.kind == "forward" or conv.stride[a] <= 8)
-    ]
-    sets = (
-        [axis for axis in able if "dhw"[axis] in wanted or conv.kernel[axis] == 1]
-        for wanted in ("dhw", "hw", "w", "h")
-    )
+    able = [a for a in range(3) if conv.kernel[a] < MOST_CELLS]
+    able = [a for a in able if conv.kind == "forward" or conv.stride[a] <= 8]
+    sets = ([a for a in able if "dhw"[a] in own or conv.kernel[a] == 1] for own in ("dhw", "hw", "w", "h"))
     return list(dict.fromkeys("".join("dhw"[axis] for axis in axes) for axes in sets))
 
 
@@ -281,4 +260,4 @@ def configs(problem: DeviceProblem, device: Device, general: bool) -> tuple[Conf
         work = work_of(problem, config)
         return None if work.fault(device) else work.cycles(device, costs.RATES)
 
-    return ranked(_tiles(problem, general), lambda tile: _blocks(problem.conv, tile, general), cost)
+    return launch.ranked(_tiles(problem, general), lambda tile: _blocks(problem.conv, tile, general), cost)

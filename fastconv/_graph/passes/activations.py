@@ -210,7 +210,7 @@ def recognize_activations(flow: Flow) -> None:
         if is_elementwise(node) and flow.uses(node.input(0)) > 1 and _has_gate(flow, node):
             node = _shortened(flow, node.input(0), node, 0) or node
         for start in range(len(node.post) - 2):
-            if start + 2 < len(node.post) and node.post[start + 1].code in _GATES:
+            if any(step.code in _GATES for step in node.post[start + 1 : start + 3]):
                 node = _shortened(flow, None, node, start) or node
         if any(step.code in (_MAXIMUM, _MINIMUM) for step in node.post):
             node = node._replace(post=tuple(map(_as_clip, node.post)))
