@@ -25,7 +25,7 @@ _MOST_CELLS = 1 << 24
 _MOST_SHARES = 64
 
 
-def _with_overhang(window: Window, sizes: tuple[int, ...]) -> Window:
+def with_overhang(window: Window, sizes: tuple[int, ...]) -> Window:
     """With more padding after each axis where ``ceil_mode`` adds a window."""
     if 0 in sizes and isinstance(window.padding, str):
         return window
@@ -78,7 +78,7 @@ class Pool(NamedTuple):
         batch, channels, sizes = extent = axes.extent(x.shape)
         stride = kernel if self.stride is None else self.stride
         window = Window.of(kernel, stride, self.dilation, self.padding)
-        longer = _with_overhang(window, sizes) if checks.flag("ceil_mode", self.ceil_mode) else window
+        longer = with_overhang(window, sizes) if checks.flag("ceil_mode", self.ceil_mode) else window
         includes_pad = checks.flag("count_include_pad", self.count_include_pad) and self.kind == "avg_pool"
         counted = window.pads(sizes) if includes_pad else ((0, 0),) * rank
         pads, outputs = longer.outputs("x", sizes)

@@ -15,7 +15,8 @@ cdef enum:
 
 cdef enum:
     # What a fold adds to `first`: x; x - center, and its square to `second`; exp(x - center). Or it keeps an extreme.
-    TOTAL, MOMENTS, EXPONENTIALS, GREATEST, LEAST
+    # SPLIT_EXPONENTIALS adds those that are 1 to `second`, where they cannot swallow the small ones.
+    TOTAL, MOMENTS, EXPONENTIALS, SPLIT_EXPONENTIALS, GREATEST, LEAST
 
 cdef struct Plane:
     Py_ssize_t rows, columns, x_step, y_step
@@ -42,7 +43,9 @@ cdef inline real identity_of(int fold) noexcept nogil:
 
 
 cdef inline vec term_of(int fold, vec x, vec center) noexcept nogil:
-    return exp_negative(x - center) if fold == EXPONENTIALS else x - center if fold == MOMENTS else x
+    if fold == EXPONENTIALS or fold == SPLIT_EXPONENTIALS:
+        return exp_negative(x - center)
+    return x - center if fold == MOMENTS else x
 
 
 cdef inline vec joined(int fold, vec a, vec b) noexcept nogil:
@@ -72,6 +75,9 @@ cdef inline real joined_lanes(int fold, vec v) noexcept nogil:
 
 
 cdef inline void take(int fold, vec term, vec* first, vec* second) noexcept nogil:
+    if fold == SPLIT_EXPONENTIALS:
+        second[0] += select(less(term, splat(1)), splat(0), term)
+        term = select(less(term, splat(1)), term, splat(0))
     first[0] = joined(fold, first[0], term)
     if fold == MOMENTS:
         second[0] += term * term
@@ -79,7 +85,7 @@ cdef inline void take(int fold, vec term, vec* first, vec* second) noexcept nogi
 
 cdef inline int chains_of(int fold) noexcept nogil:
     """Enough to hide the latency of a join."""
-    return 4 if fold != EXPONENTIALS else 2
+    return 2 if fold == EXPONENTIALS or fold == SPLIT_EXPONENTIALS else 4
 
 
 cdef inline void start_chains(int fold, vec* first, vec* second) noexcept nogil:
@@ -124,7 +130,7 @@ cdef inline void fold_along(int fold, Plane p, Lines lines) noexcept nogil:
             take(fold, select(less(lane_numbers, splat(p.columns - i)), term, splat(identity_of(fold))), first, second)
             i += LANES
         lines.first[row] = joined_total(fold, lines.first[row], joined_lanes(fold, first[0]))
-        if fold == MOMENTS:
+        if fold == MOMENTS or fold == SPLIT_EXPONENTIALS:
             lines.second[row] += joined_lanes(fold, second[0])
         p.x += p.x_step
 
@@ -161,7 +167,7 @@ cdef inline void fold_across(int fold, Plane p, Lines lines) noexcept nogil:
         store(seconds + i, second[0])
     for i in range(p.columns):
         lines.first[i] = joined_total(fold, lines.first[i], firsts[i])
-        if fold == MOMENTS:
+        if fold == MOMENTS or fold == SPLIT_EXPONENTIALS:
             lines.second[i] += seconds[i]
 
 

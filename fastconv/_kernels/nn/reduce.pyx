@@ -11,8 +11,8 @@ from libc.math cimport exp
 
 from fastconv._kernels.nn.calls cimport WholeCall, read_call, share_start
 from fastconv._kernels.nn.folds cimport (
-    EXPONENTIALS, GREATEST, LEAST, MOMENTS, MOST_LINES, TOTAL, Factor, Lines, Plane, fold_across, fold_along,
-    identity_of, joined_total, rescale,
+    EXPONENTIALS, GREATEST, LEAST, MOMENTS, MOST_LINES, SPLIT_EXPONENTIALS, TOTAL, Factor, Lines, Plane, fold_across,
+    fold_along, identity_of, joined_total, rescale,
 )
 from fastconv._kernels.primitives.copy cimport constant, elements, has_lanes
 from fastconv._kernels.primitives.epilogue cimport writes_directly
@@ -22,8 +22,8 @@ from fastconv._kernels.runtime.kernel cimport Kernel, new_kernel
 from fastconv._kernels.runtime.partition cimport read_layer
 from fastconv._kernels.runtime.step cimport Worker
 from fastconv._kernels.runtime.tensor cimport AXES, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved
-from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, splat, square_root, store
-from fastconv._kernels.simd.vmath cimport log
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, less, load, real, select, splat, square_root, store
+from fastconv._kernels.simd.vmath cimport log, log1p_unit
 
 cdef enum:
     BUFFER = 4096
@@ -81,6 +81,8 @@ cdef void fold_plane(int fold, bint across, const Plane* plane, Lines* lines) no
         fold_either(MOMENTS, across, plane, lines)
     elif fold == EXPONENTIALS:
         fold_either(EXPONENTIALS, across, plane, lines)
+    elif fold == SPLIT_EXPONENTIALS:
+        fold_either(SPLIT_EXPONENTIALS, across, plane, lines)
     elif fold == GREATEST:
         fold_either(GREATEST, across, plane, lines)
     else:
@@ -179,7 +181,7 @@ cdef void sum_block(Tile* tile, bint keeps) noexcept nogil:
     fold_block(tile, first_fold(kind), False)
     if kind >= SOFTMAX:
         find_centers(tile)
-        fold_block(tile, MOMENTS if kind == NORM else EXPONENTIALS, keeps)
+        fold_block(tile, MOMENTS if kind == NORM else EXPONENTIALS if kind == SOFTMAX else SPLIT_EXPONENTIALS, keeps)
 
 
 cdef inline double* partial_at(const Tile* tile, Py_ssize_t item) noexcept nogil:
@@ -228,8 +230,8 @@ cdef void join_blocks(Tile* tile, Py_ssize_t item) noexcept nogil:
             gap, first, second = partial[1 + i] - totals.center[i], partial[1 + lines + i], partial[1 + 2 * lines + i]
             if kind == NORM:
                 first, second = first + partial[0] * gap, second + gap * (2 * first + partial[0] * gap)
-            elif kind >= SOFTMAX:
-                first *= exp(gap)
+            elif kind >= SOFTMAX and gap != 0:
+                first, second = (first + second) * exp(gap), 0
             totals.first[i] = joined_total(fold, totals.first[i], first)
             totals.second[i] += second
 
@@ -276,13 +278,15 @@ cdef void find_scales(Tile* tile) noexcept nogil:
             totals.scale[i], totals.shift[i] = <real>(0 if variance < 0 else variance), <real>-rest
     else:
         for i in range(tile.lines):
-            totals.scale[i] = <real>totals.first[i]
+            totals.scale[i] = <real>(totals.first[i] + (totals.second[i] - 1 if kind == LOG_SOFTMAX else 0))
     for vector in range(ceil_div(tile.lines, LANES)):
         i = vector * LANES
         if kind == SOFTMAX:
             store(totals.scale + i, splat(1) / load(totals.scale + i))
         elif kind == LOG_SOFTMAX:
-            store(totals.shift + i, -log(load(totals.scale + i)))
+            excess = load(totals.scale + i)  # of the sum over 1
+            is_small = less(excess * excess, splat(0.25))
+            store(totals.shift + i, -select(is_small, log1p_unit(excess), log(splat(1) + excess)))
             store(totals.scale + i, splat(1))
         else:
             store(totals.scale + i, splat(1) / square_root(load(totals.scale + i) + splat(tile.job.eps)))

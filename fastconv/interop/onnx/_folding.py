@@ -16,7 +16,7 @@ from fastconv.interop.onnx._operators import OPERATORS, translate
 from fastconv.interop.onnx._tensors import Context, NeedsArrays, Tensor
 
 #: Folding may work on this many bytes in all, and on `FOLDED_PER_BYTE` more for each byte of the model's tensors.
-FOLDED_BYTES, FOLDED_PER_BYTE = 1 << 26, 32
+FOLDED_BYTES, FOLDED_PER_BYTE = 1 << 26, 16
 
 
 def _empty_graph() -> Graph:
@@ -65,6 +65,8 @@ class Folder:
 
     def _fold(self, node: Node, inputs: Sequence[int | None]) -> bool:
         context, arrays = self._context, [None if i is None else self._constants[i] for i in inputs]
+        if any(array is not None and array.nbytes > context.budget for array in arrays):  # a view can be vast
+            return False
         context.graph = _empty_graph()
         try:
             results = translate(context, node, arrays)

@@ -15,7 +15,7 @@ from fastconv.interop.onnx._nodes import Body, Declared, Node, handover, in_orde
 from fastconv.interop.onnx._operators import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, why_not
 
 #: Of a model, once its functions are inlined.
-MOST_NODES = 1_000_000
+MOST_NODES = 250_000
 #: Of functions and bodies within each other.
 MOST_LEVELS = 64
 _CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
@@ -47,7 +47,7 @@ def signature_of(op: str, opset: int) -> Signature | None:
         return None
     schema = onnx.defs.get_schema(op, opset)
     attributes, single = schema.attributes, onnx.defs.OpSchema.FormalParameterOption.Single
-    is_defined = op not in OPERATORS and schema.has_function and op not in ("Constant", "Bernoulli")
+    is_defined = op not in OPERATORS and schema.has_function
     return Signature(
         schema.since_version,
         range(schema.min_input, schema.max_input + 1),
@@ -137,15 +137,10 @@ class Reader:
             total += sum(self._size(each.g.node, level + 1) for each in node.attribute if each.HasField("g"))
         return total
 
-    def _number(self) -> int:
-        if (number := next(self._numbers)) > 4 * MOST_NODES:
-            raise ValueError(f"it has more than {4 * MOST_NODES:,} tensors")
-        return number
-
     def _define(self, scope: Scope, name: str) -> int:
         if name in scope.names:
             raise ValueError(f"its graph defines {name!r} twice")
-        number = scope.names[name] = self._number()
+        number = scope.names[name] = next(self._numbers)
         return number
 
     def _body(self, graph: Any, outer: Scope) -> Body:
@@ -155,7 +150,7 @@ class Reader:
         given += [(each.values.name, self._weights.read_sparse(each)) for each in graph.sparse_initializer]
         for name, array in given:
             self.constants[inputs[name] if name in inputs else self._define(scope, name)] = array
-        nodes, outputs = self._nodes(graph.node, scope), [self._number() for _ in graph.output]
+        nodes, outputs = self._nodes(graph.node, scope), [next(self._numbers) for _ in graph.output]
         for info, output in zip(graph.output, outputs, strict=True):
             if (source := scope.find(info.name, "an output")) is None:
                 raise ValueError("an output of its graph has no name")
@@ -186,10 +181,10 @@ class Reader:
             attributes = signature.defaults | {key: self._value(each, scope) for key, each in given.items()}
             if op == "Constant":
                 self._constant(name, outputs[0], attributes)
-            elif reason := why_not(op, signature.version, attributes):
+                continue
+            nodes.append(Node(op, signature.version, name, inputs, outputs, attributes))
+            if reason := why_not(nodes[-1]):
                 self._refused[reason] = None
-            else:
-                nodes.append(Node(op, signature.version, name, inputs, outputs, attributes))
         return nodes
 
     def _constant(self, name: str, output: int | None, attributes: dict[str, Any]) -> None:

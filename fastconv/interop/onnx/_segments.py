@@ -35,8 +35,6 @@ from fastconv.interop.onnx._tensors import (
 
 #: While a program is built, NumPy may work on so many bytes for a node.
 _BUILD_BUDGET = 1 << 15
-#: Of a tensor that an operator must know.
-_MOST_KNOWN = 1 << 16
 #: NumPy's arrays have at least so many dimensions.
 _MOST_DIMENSIONS = 32
 _INTEGERS = {dtype: dtype.name for dtype in (INT64, np.dtype(np.int32), BOOL)}
@@ -91,7 +89,7 @@ class Plan:
         body: Body,
         fed: set[int],
         constants: dict[int, Array],
-        workers: object,
+        workers: int | None,
         check: Callable[[int, Tensor], None],
     ) -> None:
         """`check` gets each of the inputs that are `fed`, when a program is built for it."""
@@ -149,7 +147,7 @@ class Segment:
         self._steering = _steering(nodes).intersection(self.inputs) | known
         self._numbers, self._counter = dict[Exit, int](), count()
         self._exits: dict[int, Exit] = {}
-        self._compiled = compiled(self._build)
+        self._compiled = compiled(self._build, plan.workers)
 
     def run(self, arrays: dict[int, Tensor]) -> Exit:
         """It adds its results to `arrays`."""
@@ -179,8 +177,6 @@ class Segment:
             return Shape(array.ravel().tolist()), array.shape, name
         if tensor not in self._known:
             return array
-        if array.size > _MOST_KNOWN:
-            raise ValueError(f"a tensor of shape {array.shape} is used as a shape, a scale or a condition")
         return array.tobytes().hex(), array.shape, array.dtype.name
 
     def _build(self, graph: Graph, *arguments: Any) -> list[Value]:

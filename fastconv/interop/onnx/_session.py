@@ -1,6 +1,7 @@
 """ONNX Runtime's interface."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
@@ -163,7 +164,8 @@ class InferenceSession:
             if name not in self._places:
                 raise ValueError(f"the model has no output {name!r}; its outputs are {[*self._places]}")
         outputs = self._model(input_feed)
-        return [outputs[self._places[name]] for name in output_names]
+        chosen = [outputs[self._places[name]] for name in output_names]
+        return chosen if len(set(output_names)) == len(chosen) else [*map(deepcopy, chosen)]
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that must be fed."""

@@ -25,6 +25,8 @@ SMALL = 64
 SYMBOLIC_RANGES: dict[DType, int] = {
     INT64: 1 << 61, np.dtype(np.int32): 1 << 31, np.dtype(np.float32): 1 << 24, np.dtype(np.float64): 1 << 53
 }  # fmt: skip
+#: Of a tensor whose elements an operator must know.
+_MOST_KNOWN = 1 << 16
 _MOST_SHARED, _MOST_SHARED_BYTES = 1 << 16, 1024
 
 #: An array, a `Symbolic` or a `Value`. Between programs it may also be a list, or None for an empty optional.
@@ -145,8 +147,11 @@ class Context:
         """The elements. The program then serves only these."""
         if type(tensor) is Symbolic:
             return np.array([int(item) for item in tensor.items.flat], tensor.dtype).reshape(tensor.shape)
-        if type(tensor) is not Value:
-            return np.asarray(tensor)
+        tensor = tensor if type(tensor) is Value else np.asarray(tensor)
+        if prod(map(peek, tensor.shape)) > _MOST_KNOWN:
+            raise ValueError(f"it needs a few numbers, got shape {tensor.shape}")
+        if type(tensor) is np.ndarray:
+            return tensor
         if tensor.is_constant:
             return tensor.array
         if tensor.spec.is_empty:
@@ -158,8 +163,8 @@ class Context:
         if type(given) is Symbolic:
             return list(given.items.flat)
         array = self.array(given)
-        if array.size > 1 << 16 or (array.dtype.kind not in "iu" and array.size):
-            raise ValueError(f"it needs a few integers, got {array.dtype} of shape {array.shape}")
+        if array.dtype.kind not in "iu" and array.size:
+            raise ValueError(f"it needs integers, got {array.dtype}")
         return list(array.ravel().tolist())
 
     def ints(self, given: Tensor | Sequence[int]) -> list[int]:

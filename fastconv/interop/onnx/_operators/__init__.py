@@ -12,6 +12,7 @@ from fastconv.interop.onnx._operators import (  # noqa: F401
     reductions,
     reference,
     resize,
+    sampling,
     shapes,
     windows,
 )

@@ -12,7 +12,8 @@ from fastconv._core.dtypes import Array, DType, is_float
 from fastconv._core.sizes import greater, lesser
 from fastconv._graph.ops import elementwise
 from fastconv._graph.ops.elementwise import broadcast_shape
-from fastconv.interop.onnx._files import PLAIN, dtype_of
+from fastconv.interop.onnx._files import DTYPES, PLAIN, dtype_of
+from fastconv.interop.onnx._nodes import Node
 from fastconv.interop.onnx._operators.reference import on_reference
 from fastconv.interop.onnx._operators.table import operator
 from fastconv.interop.onnx._tensors import (
@@ -261,4 +262,6 @@ def cast(
     dtype = dtype_of(to) if like is None else like.dtype
     if dtype in PLAIN and x.dtype != object:
         return c.cast(x, dtype)
-    return c.host(on_reference(c.node), [x] if like is None else [x, like], (x.shape, dtype))
+    node, code = c.node, next(code for code, own in DTYPES.items() if own == dtype)
+    plain = Node("Cast", node.version, node.name, node.inputs[:1], node.outputs, node.attributes | {"to": code})
+    return c.host(on_reference(plain), [x], (x.shape, dtype))

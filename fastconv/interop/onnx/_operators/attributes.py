@@ -24,6 +24,7 @@ class WindowAttributes:
         self.auto_pad = attributes.get("auto_pad") or "NOTSET"
         if self.auto_pad not in _AUTO_PADS:
             raise ValueError(f"auto_pad must be one of {', '.join(_AUTO_PADS)}, got {self.auto_pad!r}")
+        self.is_ceiled = bool(attributes.get("ceil_mode")) and not self.auto_pad.startswith("SAME")
         self.strides, self.dilations = self.per_axis("strides", 1), self.per_axis("dilations", 1)
         self.spans = [(taps - 1) * gap + 1 for taps, gap in zip(self.kernel, self.dilations, strict=True)]
         self.options = {

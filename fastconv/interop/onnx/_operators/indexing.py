@@ -9,6 +9,7 @@ from fastconv._core.dtypes import Array
 from fastconv._graph.ops import shape
 from fastconv._graph.ops.shape import axis_of
 from fastconv._graph.values import Value
+from fastconv.interop.onnx._nodes import Node
 from fastconv.interop.onnx._operators.table import operator
 from fastconv.interop.onnx._tensors import INT64, SMALL, Context, Symbolic, Tensor, rearranged, same_type
 
@@ -69,8 +70,8 @@ def _scattered(x: Array, index: Any, updates: Array, reduction: str) -> Array:
     return y
 
 
-def _refuses_reduction(version: int, attributes: dict[str, Any]) -> str | None:
-    reduction = attributes.get("reduction", "none")
+def _refuses_reduction(node: Node) -> str | None:
+    reduction = node.attributes.get("reduction", "none")
     return None if reduction in ("none", *_REDUCTIONS) else f"reduction={reduction!r}"
 
 

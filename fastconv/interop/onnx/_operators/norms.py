@@ -12,6 +12,7 @@ from fastconv._graph.ops.shape import axis_of
 from fastconv.interop.onnx._files import dtype_of
 from fastconv.interop.onnx._operators.arithmetic import binary, unary, where
 from fastconv.interop.onnx._operators.reductions import reduced
+from fastconv.interop.onnx._nodes import Node
 from fastconv.interop.onnx._operators.table import operator
 from fastconv.interop.onnx._tensors import Context, Tensor
 
@@ -54,7 +55,12 @@ def _moments(c: Context, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor
     return mean, centred, reduced(c, "mean", unary(c, "square", centred), axes)
 
 
-@operator("BatchNormalization", folds=False)
+def _refuses_training(node: Node) -> str | None:
+    is_old = node.version < 14 and any(tensor is not None for tensor in node.outputs[1:])
+    return "in training, before opset 14" if is_old else None
+
+
+@operator("BatchNormalization", folds=False, refuses=_refuses_training)
 def batch_norm(
     c: Context,
     x: Tensor,

@@ -47,7 +47,7 @@ def _along(c: Context, given: Tensor, x: Tensor, axis: int, block_size: int = 0)
 
 def _centred(c: Context, x: Tensor, zero: Tensor, real: DType) -> Tensor:
     x = c.cast(x, real)
-    is_zero = zero is None or (type(zero) is np.ndarray and not zero.astype(FLOAT32).any())
+    is_zero = zero is None or (type(zero) is np.ndarray and c.folds([zero]) and not zero.astype(FLOAT32).any())
     return x if is_zero else binary(c, "subtract", x, c.cast(zero, real))
 
 

@@ -14,6 +14,7 @@ from fastconv._graph.ops.rnn import RnnOperands, RnnOptions, check_lengths, recu
 from fastconv._graph.ops.rnn_weights import read_stack
 from fastconv._graph.values import Value
 from fastconv.interop.onnx._operators.arithmetic import binary, where
+from fastconv.interop.onnx._nodes import Node
 from fastconv.interop.onnx._operators.table import operator
 from fastconv.interop.onnx._tensors import Context, Tensor, same_type, transposed
 
@@ -38,7 +39,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
 }
 
 
-def _refuses(version: int, attributes: dict[str, Any]) -> str | None:
+def _refuses(node: Node) -> str | None:
+    attributes = node.attributes
     unknown = [name for name in attributes.get("activations", ()) if name.lower() not in _ACTIVATIONS]
     if attributes["direction"] not in _DIRECTIONS:
         return f"direction={attributes['direction']!r}"

@@ -7,6 +7,7 @@ import numpy as np
 
 from fastconv._core.dtypes import Array, is_float
 from fastconv._graph.ops import resize as kernels
+from fastconv.interop.onnx._nodes import Node
 from fastconv.interop.onnx._operators.table import operator
 from fastconv.interop.onnx._tensors import Context, Tensor
 
@@ -29,7 +30,8 @@ _CHOICES = {
 }
 
 
-def _refuses(version: int, attributes: dict[str, Any]) -> str | None:
+def _refuses(node: Node) -> str | None:
+    attributes = node.attributes
     wrong = (key for key, known in _CHOICES.items() if attributes.get(key, known[0]) not in known)
     return next((f"{key}={attributes[key]!r}" for key in wrong), None)
 
@@ -111,19 +113,20 @@ def _coordinates(name: str, size: int, count: int, scale: float, start: float, e
     return (i + 0.5) / scale - 0.5 + ((size - count / scale) / 2 if name == "half_pixel_symmetric" else 0)
 
 
+def cubic_weights(d: Array, a: float) -> Array:
+    """Keys's kernel, at distances."""
+    return np.where(d <= 1, ((a + 2) * d - a - 3) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a * (d < 2))
+
+
 def _interpolated(x: Array, axis: int, at: Array, scale: float, given: dict[str, Any]) -> Any:
-    size, is_cubic, a = x.shape[axis], given["mode"] == "cubic", given["cubic_coeff_a"]
+    size, is_cubic = x.shape[axis], given["mode"] == "cubic"
     if given["mode"] == "nearest":
         return x.take(_ROUNDINGS[given["nearest_mode"]](at).astype(np.int64), axis, mode="clip")
     shrink = min(scale, 1) if given.get("antialias") else 1
     reach = int(np.ceil((1 + is_cubic) / shrink))
     cells = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
     d = abs(cells - at) * shrink
-    weights = np.maximum(1 - d, 0)
-    if is_cubic:
-        weights = np.where(
-            d <= 1, ((a + 2) * d - a - 3) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a * (d < 2)
-        )
+    weights = cubic_weights(d, given["cubic_coeff_a"]) if is_cubic else np.maximum(1 - d, 0)
     if given["exclude_outside"]:
         weights *= (cells >= 0) & (cells < size)
     weights = (weights / weights.sum(0)).astype(x.dtype).reshape(*cells.shape, *[1] * (x.ndim - 1 - axis))

@@ -24,7 +24,7 @@ class Operator(NamedTuple):
     is_symbolic: bool  #: it makes sizes of sizes
     folds: bool  #: it is run at load if its inputs are constants
     needs_arrays: bool  #: it is never part of a program
-    refuses: Callable[[int, dict[str, Any]], str | None] | None  #: given the version and the attributes
+    refuses: Callable[[Node], str | None] | None  #: says why a node cannot be run
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -36,7 +36,7 @@ def operator(
     is_symbolic: bool = False,
     folds: bool = True,
     needs_arrays: bool = False,
-    refuses: Callable[[int, dict[str, Any]], str | None] | None = None,
+    refuses: Callable[[Node], str | None] | None = None,
 ) -> Callable[[Translator], Translator]:
     def register(translator: Translator) -> Translator:
         own = Operator(translator, steering, is_symbolic, folds and not needs_arrays, needs_arrays, refuses)
@@ -53,16 +53,15 @@ def _keywords(op: str) -> frozenset[str] | None:
     return None if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else frozenset(parameters)
 
 
-def why_not(op: str, version: int, attributes: dict[str, Any]) -> str | None:
+def why_not(node: Node) -> str | None:
     """The operator's name and the reason, if it cannot be run rightly."""
+    op, attributes = node.op, node.attributes
     if op not in OPERATORS:
         return op
-    if version > NEWEST_OPSET:
-        return f"{op} (of opset {version})"
     keywords, refuses = _keywords(op), OPERATORS[op].refuses
     if keywords is not None and not keywords.issuperset(attributes):
         return f"{op} (with {', '.join(sorted(attributes.keys() - keywords))})"
-    reason = refuses and refuses(version, attributes)
+    reason = refuses and refuses(node)
     return f"{op} ({reason})" if reason else None
 
 

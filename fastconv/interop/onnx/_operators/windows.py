@@ -1,16 +1,19 @@
 """Convolutions and pools."""
 
+from collections.abc import Sequence
 from itertools import product
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from fastconv._core.dtypes import Array
+from fastconv._core.dtypes import FLOAT32, Array
 from fastconv._graph.ops import shape
 from fastconv._graph.ops.conv import Conv, convolve
 from fastconv._graph.ops.geometry import Options
-from fastconv._graph.ops.pool import Pool, pool
+from fastconv._graph.ops.pool import Pool, pool, with_overhang
+from fastconv._graph.ops.window import Window
+from fastconv.interop.onnx._nodes import Node
 from fastconv.interop.onnx._operators.arithmetic import binary, unary
 from fastconv.interop.onnx._operators.attributes import WindowAttributes
 from fastconv.interop.onnx._operators.reference import on_reference
@@ -19,6 +22,11 @@ from fastconv.interop.onnx._tensors import INT64, Context, Tensor, same_type
 
 #: Of the kernels.
 MOST_SPATIAL_AXES = 3
+
+
+def _refuses_rank(node: Node) -> str | None:
+    rank = len(node.attributes.get("kernel_shape", ()))
+    return f"over {rank} axes" if rank > MOST_SPATIAL_AXES else None
 
 
 def _convolved(c: Context, x: Tensor, w: Tensor, bias: Tensor, **options: Any) -> Tensor:
@@ -36,7 +44,7 @@ def conv(c: Context, x: Tensor, w: Tensor, bias: Tensor = None, **attributes: An
     return on_reference(c.node)(x, w, bias)
 
 
-@operator("ConvTranspose", folds=False)
+@operator("ConvTranspose", folds=False, refuses=_refuses_rank)
 def conv_transpose(c: Context, x: Tensor, w: Tensor, bias: Tensor = None, **attributes: Any) -> Tensor:
     options, beyond = WindowAttributes(x.shape, w.shape, attributes).transposed()
     if not any(beyond):
@@ -46,29 +54,42 @@ def conv_transpose(c: Context, x: Tensor, w: Tensor, bias: Tensor = None, **attr
     return y if bias is None else binary(c, "add", y, c.reshaped(bias, (-1, *[1] * len(beyond))))
 
 
-def _refuses_rank(version: int, attributes: dict[str, Any]) -> str | None:
-    rank = len(attributes["kernel_shape"])
-    return f"over {rank} axes" if rank > MOST_SPATIAL_AXES else None
-
-
-def _pooled(c: Context, kind: str, x: Tensor, window: WindowAttributes, attributes: dict[str, Any]) -> Tensor:
-    is_ceiled = bool(attributes.get("ceil_mode")) and not window.auto_pad.startswith("SAME")
+def _pooled(c: Context, kind: str, x: Tensor, window: WindowAttributes, counts_pad: bool = False) -> Tensor:
     geometry = tuple(window.kernel), tuple(window.strides), tuple(window.pads()), tuple(window.dilations)
-    counts_pad = bool(attributes.get("count_include_pad"))
-    return pool(
-        c.graph, Pool(kind, *geometry, is_ceiled, counts_pad, dtype=x.dtype, workers=c.workers), c.value(x)
-    )
+    op = Pool(kind, *geometry, window.is_ceiled, counts_pad, dtype=x.dtype, workers=c.workers)
+    return pool(c.graph, op, c.value(x))
+
+
+def _sums(c: Context, x: Tensor, window: WindowAttributes, given: Sequence[tuple[int, int]] | None = None) -> Tensor:
+    """Over each window, in at least float32. x may have the pads already, which are then `given`."""
+    pads = window.pads()
+    if window.is_ceiled:
+        own = Window.of(tuple(window.kernel), window.strides, window.dilations, pads)
+        pads = list(with_overhang(own, tuple(window.sizes)).padding)
+    if given is not None:
+        pads = [(own[0] - has[0], own[1] - has[1]) for own, has in zip(pads, given, strict=True)]
+    x, channels = c.cast(x, x.dtype if x.dtype.itemsize > 2 else FLOAT32), int(x.shape[1])
+    ones = c.value(np.ones((), x.dtype)).broadcast_to((channels, 1, *window.kernel))
+    options = Options.of(ones.shape, **window.options | {"groups": channels, "padding": pads})
+    return convolve(c.graph, Conv(options, None, "direct", c.workers, True), c.value(x), ones, None, ())
 
 
 @operator("AveragePool", folds=False, refuses=_refuses_rank)
-def average_pool(c: Context, x: Tensor, **attributes: Any) -> Tensor:
-    return _pooled(c, "avg_pool", x, WindowAttributes(x.shape, None, attributes), attributes)
+def average_pool(c: Context, x: Tensor, count_include_pad: int = 0, **attributes: Any) -> Tensor:
+    """The kernels for means take no dilation. With one, the sums are divided by those of ones."""
+    window = WindowAttributes(x.shape, None, attributes)
+    if window.spans == window.kernel:
+        return _pooled(c, "avg_pool", x, window, bool(count_include_pad))
+    counted = window.pads() if count_include_pad else [(0, 0)] * len(window.sizes)
+    sizes = [size + sum(pair) for size, pair in zip(window.sizes, counted, strict=True)]
+    counts = _sums(c, c.expanded(np.ones((), x.dtype), (1, 1, *sizes)), window, counted)
+    return c.cast(binary(c, "divide", _sums(c, x, window), binary(c, "maximum", counts, 1)), x.dtype)
 
 
 @operator("MaxPool", folds=False, refuses=_refuses_rank)
 def max_pool(c: Context, x: Tensor, storage_order: int = 0, **attributes: Any) -> Tensor:
     window = WindowAttributes(x.shape, None, attributes)
-    y = _pooled(c, "max_pool", x, window, attributes)
+    y = _pooled(c, "max_pool", x, window)
     if c.node.outputs[1:] in ((), (None,)):
         return y
     axes = list(zip(window.strides, window.dilations, [before for before, _ in window.pads()], strict=True))
@@ -97,23 +118,9 @@ def max_pool(c: Context, x: Tensor, storage_order: int = 0, **attributes: Any) -
 
 @operator("LpPool", folds=False, refuses=_refuses_rank)
 def lp_pool(c: Context, x: Tensor, p: int, **attributes: Any) -> Tensor:
-    """The mean of a window that lies wholly within the padding given, times its cells, is its sum."""
-    window = WindowAttributes(x.shape, None, attributes)
-    first = len(c.graph.nodes)
-    outputs = _pooled(c, "avg_pool", x, window, attributes).shape[2:]
-    del c.graph.nodes[first:]
-    axes = zip(window.pads(), window.sizes, outputs, window.strides, window.spans, strict=True)
-    pads = tuple((a, int(max(b, (n - 1) * step + span - a - size))) for (a, b), size, n, step, span in axes)
-    op = Pool(
-        "avg_pool",
-        tuple(window.kernel),
-        tuple(window.strides),
-        pads,
-        tuple(window.dilations),
-        workers=c.workers,
-    )
-    means = pool(c.graph, op, c.value(binary(c, "power", unary(c, "absolute", x), p)))
-    return binary(c, "power", binary(c, "multiply", means, prod(window.kernel)), 1 / p)
+    powers = binary(c, "power", unary(c, "absolute", c.cast(x, x.dtype if x.dtype.itemsize > 2 else FLOAT32)), p)
+    sums = _sums(c, powers, WindowAttributes(x.shape, None, attributes))
+    return c.cast(binary(c, "power", sums, 1 / p), x.dtype)
 
 
 @operator("MaxUnpool", steering=slice(2, 3))
