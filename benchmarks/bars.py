@@ -58,10 +58,10 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def figure_line(figure: Figure) -> str:
-    line = f"  {figure.label:<44} {figure.value:>9.2f} {figure.unit:<3}"
+    line = f"  {figure.label:<48} {figure.value:>9.2f} {figure.unit:<3}"
     if figure.met is None:
         return line.rstrip()
-    limit = f"at least {figure.at_least:.3g}" if figure.at_most is None else f"at most {figure.at_most:.3g}"
+    limit = f"at least {figure.at_least:.4g}" if figure.at_most is None else f"at most {figure.at_most:.4g}"
     return f"{line} {limit:<15} {'met' if figure.met else 'MISSED'}"
 
 

@@ -25,14 +25,16 @@ class WrongResultError(Exception):
     """An entrant computed something else than was asked."""
 
 
-def check_close(results: Sequence[np.ndarray], expected: Sequence[np.ndarray], dtype: str) -> None:
-    """Compare two lists of arrays, element by element."""
+def check_close(
+    results: Sequence[np.ndarray], expected: Sequence[np.ndarray], dtype: str, tolerance: float | None = None
+) -> None:
+    """Compare two lists of arrays, element by element, by default to the type's tolerance."""
     if (shapes := [a.shape for a in results]) != (wanted := [a.shape for a in expected]):
         raise WrongResultError(f"results have shapes {shapes}, expected {wanted}")
     for index, (result, truth) in enumerate(zip(results, expected, strict=True)):
         truth = truth.astype(np.float32) if truth.itemsize == 2 else truth
         error, largest = np.abs(result - truth).max(), np.abs(truth).max()
-        if not error <= TOLERANCE[dtype] * largest:
+        if not error <= (tolerance or TOLERANCE[dtype]) * largest:
             raise WrongResultError(f"result {index} is off by {error:.3g}, its largest being {largest:.3g}")
 
 

@@ -74,11 +74,15 @@ def race_model(model: Model, setup: Setup, peers: Peers, effort: Effort) -> Outc
         path, feeds = model.path(), model.feeds()
         entrant = ours.model(path, feeds, setup)
         results = entrant.results()
-        check_close(results, onnx_runtime().open_session(path, setup).run(None, feeds), "float32")
+        check_close(
+            results, onnx_runtime().open_session(path, setup).run(None, feeds), "float32", model.tolerance
+        )
     except Exception as error:
         outcome.errors[ours.NAME] = describe(error)
         return outcome
-    race_peers(outcome, entrant, results, peers, lambda peer: peer.model(path, feeds, setup), effort)
+    race_peers(
+        outcome, entrant, results, peers, lambda peer: peer.model(path, feeds, setup), effort, model.tolerance
+    )
     return outcome
 
 
@@ -96,6 +100,7 @@ def race_peers(
     peers: Peers,
     entrants_of: Callable[[ModuleType], list[Entrant]],
     effort: Effort,
+    tolerance: float | None = None,
 ) -> None:
     """Time our `entrant` against the peers' entrants that agree with its `results`, into `outcome`."""
     rivals = []
@@ -105,7 +110,7 @@ def race_peers(
                 if results[0].dtype == np.uint8:
                     low_precision.check_integers(rival.results(), results)
                 else:
-                    check_close(rival.results(), results, results[0].dtype.name)
+                    check_close(rival.results(), results, results[0].dtype.name, tolerance)
                 rivals.append(rival)
         except Exception as error:
             outcome.errors[name] = describe(error)

@@ -25,6 +25,8 @@ class Model:
     name: str
     path: Callable[[], Path]
     feeds: Callable[[], Feeds]
+    #: Of the largest element, where float32's usual one does not hold even between the peers.
+    tolerance: float | None = None
 
 
 def image(*shape: int, name: str = "x") -> Feeds:
@@ -110,6 +112,6 @@ MODELS = {
         Model("ocr-classifier", _ocr("ch_ppocr_mobile_v2.0_cls_mobile"), partial(image, 6, 3, 48, 192)),
         Model("silero-frame", _silero("silero_vad"), _speech_frame),
         Model("silero-sequence", _silero("silero_vad_16k_sequence"), _speech_frames),
-        Model("piper", _piper, _phonemes),
+        Model("piper", _piper, _phonemes, tolerance=5e-4),
     )
 }

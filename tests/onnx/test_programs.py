@@ -86,7 +86,9 @@ def test_each_raced_model_agrees_with_onnx_runtime_and_stays_in_the_kernels(name
     network = fc.Network.from_onnx(path)
     results = network(**feeds)
     expected = runtime.InferenceSession(path).run(None, feeds)
-    check_close(results if isinstance(results, tuple) else [results], expected, "float32")
+    check_close(
+        results if isinstance(results, tuple) else [results], expected, "float32", MODELS[name].tolerance
+    )
     if name != "piper":
         steps = fc.explain(network, **feeds).steps
         assert [step.op for step in steps if step.is_host and step.elements > 1000] == []

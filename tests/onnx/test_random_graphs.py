@@ -4,14 +4,18 @@ For a longer run, set ``FASTCONV_GRAPH_SEEDS`` to a range, such as ``1000:5000``
 """
 
 import os
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 onnx = pytest.importorskip("onnx")
 
+from support.fuzz import cache_sizes  # noqa: E402
 from support.random_graphs import RandomGraph  # noqa: E402
 
+import fastconv as fc  # noqa: E402
+from fastconv.interop.onnx import InferenceSession  # noqa: E402
 from fastconv.reference import run_onnx  # noqa: E402
 
 SEEDS = range(*map(int, os.environ.get("FASTCONV_GRAPH_SEEDS", "0:150").split(":")))
@@ -38,10 +42,10 @@ def check(graph, session):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_session_agrees_with_the_interpreter(seed):
-    from fastconv.interop.onnx import InferenceSession
-
     graph = RandomGraph(seed)
-    check(graph, InferenceSession(graph.model.SerializeToString()))
+    settings = fc.config_context(isa=graph.pick(fc.available_isas()), workers=graph.between(1, 3))
+    with settings, cache_sizes((8 << 10, 32 << 10, 256 << 10)) if graph.chance(0.5) else nullcontext():
+        check(graph, InferenceSession(graph.model.SerializeToString()))
 
 
 @pytest.mark.parametrize("seed", SEEDS[::3])

@@ -54,7 +54,9 @@ class RandomGraph(RandomNodes):
             else:
                 shapes.append([self.pick((1, 1, 2, 3)), *(self.between(1, most) for _ in self.spatial)])
         for batch, *sizes in (*shapes, shapes[0]):
-            yield {x.name: self.rng.standard_normal((batch, x.channels, *sizes), "f") for x in self.inputs}
+            named = {x.name: (batch, x.channels, *sizes) for x in self.inputs}
+            order = "F" if self.chance(0.1) else "C"
+            yield {name: self.rng.standard_normal(own, "f").copy(order) for name, own in named.items()}
 
     def partner(self, x):
         """An earlier tensor of the same shape, through a convolution if it has other channels."""
@@ -92,6 +94,13 @@ class RandomGraph(RandomNodes):
         inputs = inputs[: self.between(1, 2)]
         y = self.node("Conv", x, *inputs, group=groups, dilations=[dilation] * self.dims, **window)
         return Tensor(y, channels, grid, x.growth)
+
+    def bottleneck(self, x):
+        """Convolutions in a row around a wide intermediate, which may run band by band."""
+        y = self.conv(x, self.pick((48, 64, 96)), keep=True)
+        for channels in (None, x.channels):
+            y = self.conv(replace(y, name=self.activation(y)), channels, keep=self.chance(0.7))
+        return replace(y, name=self.either_way("Add", y, x)) if y.grid == x.grid and self.chance(0.6) else y
 
     def conv_transpose(self, x):
         if x.growth >= 2:
@@ -302,6 +311,23 @@ class RandomGraph(RandomNodes):
         y = self.node("Reshape", self.node("Transpose", y, perm=[0, 2, 1]), shape)
         return replace(x, name=y, channels=channels)
 
+    def recurrent(self, x):
+        """Along the last axis, with the other spatial axes in the batch."""
+        (operator, gates), hidden = self.pick((("LSTM", 4), ("GRU", 3))), self.pick(CHANNELS)
+        direction, count = self.pick((("forward", 1), ("reverse", 1), ("bidirectional", 2)))
+        order = [self.dims + 1, 0, *self.spatial[:-1], 1]
+        y = self.node(
+            "Reshape", self.node("Transpose", self.node("Tanh", x), perm=order), [0, -1, x.channels]
+        )
+        weights = [self.weight(count, gates * hidden, n, scale=n**-0.5) for n in (x.channels, hidden)]
+        options = {"linear_before_reset": self.between(0, 1)} if operator == "GRU" else {}
+        bias = self.weight(count, 2 * gates * hidden)
+        y = self.node(operator, y, *weights, bias, hidden_size=hidden, direction=direction, **options)
+        shape = self.node("Concat", *(self.size(x, axis) for axis in order[:-1]), [-1], axis=0)
+        y = self.node("Reshape", self.node("Transpose", y, perm=[0, 2, 1, 3]), shape)
+        y = self.node("Transpose", y, perm=np.argsort(order).tolist())
+        return replace(x, name=y, channels=count * hidden)
+
     def scale_by_size(self, x):
         return self.node(
             "Div", x, self.node("Sqrt", self.node("Cast", self.size(x, 2), to=TensorProto.FLOAT))
@@ -334,6 +360,8 @@ MOTIFS = {
     RandomGraph.gate: 2,
     RandomGraph.resize: 2,
     RandomGraph.conv_transpose: 1,
+    RandomGraph.bottleneck: 2,
+    RandomGraph.recurrent: 0.5,
     RandomGraph.pad: 1,
     RandomGraph.tokens: 1,
     RandomGraph.scale_by_size: 0.5,
