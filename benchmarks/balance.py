@@ -66,7 +66,7 @@ def planned(cases: Iterable[Case], cores: Iterable[int] = CORES) -> Iterator[Pla
             for machine in (alone._replace(threads=n) for n in cores if cycles >= n * ENOUGH_CYCLES):
                 schedule = solver.schedule(problem, config, machine)
                 share = schedule.balance * schedule.workers / machine.threads
-                divisible = schedule.pieces >= ENOUGH_ROUNDS * machine.threads
+                divisible = schedule.most_tasks >= ENOUGH_ROUNDS * machine.threads
                 yield Planned(pass_name, problem, machine, solver.name, share, divisible)
 
 

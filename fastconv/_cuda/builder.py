@@ -11,7 +11,7 @@ from fastconv._core.device import misplaced
 from fastconv._core.dtypes import BYTE
 from fastconv._core.sizes import fixed
 from fastconv._cuda.arrays import DeviceArray, allocator, on, strided, upload
-from fastconv._cuda.kernels import Kernel, Launch, cupy
+from fastconv._cuda.kernels import BoundKernel, Launch, cupy
 from fastconv._graph.values import Memory, TensorSpec, Value
 from fastconv._kernels.runtime.program import Overlap, Program
 from fastconv._solvers.builder import Builder, Listing, Step
@@ -59,7 +59,7 @@ class LaunchBuilder(Builder):
     def ordinal(self) -> int:
         return next(value.spec.device for value in self.graph.inputs if value.spec.device is not None)
 
-    def kernel(self, launch: Launch) -> Kernel:
+    def kernel(self, launch: Launch) -> BoundKernel:
         with on(self.ordinal):
             return launch.bound(self.ordinal)
 

@@ -31,7 +31,7 @@ def post_macros(codes: Sequence[tuple[str, str]]) -> dict[str, int | str]:
     return {"POST_STEPS": len(codes), "POST": steps or "{}"}
 
 
-class Epilogue:
+class DeviceEpilogue:
     """The post-ops of a result whose dimensions are `axes`.
 
     `values` has each one's alpha, beta and operand. An operand on the host is a number, which stands in

@@ -1,7 +1,7 @@
 """A CUDA device as the planner sees it: a `_planner.target.Target`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 from fastconv._core import checks
 from fastconv._core.device import misplaced
@@ -14,8 +14,8 @@ from fastconv._cuda.kernels import cupy, device_of
 from fastconv._cuda.post import MOST_STEPS
 from fastconv._cuda.problem import DeviceProblem
 from fastconv._cuda.solvers.forward import General, Sliding, post_of
-from fastconv._cuda.solvers.pointwise import Pointwise
-from fastconv._cuda.solvers.weights import Strips, Tiles
+from fastconv._cuda.solvers.pointwise import DevicePointwise
+from fastconv._cuda.solvers.weights import DeviceStrips, DeviceTiles
 from fastconv._graph.graph import Graph, Node
 from fastconv._graph.ops.axes import image_order
 from fastconv._graph.ops.elementwise import Elementwise
@@ -67,8 +67,8 @@ _FORWARD = Family((Sliding(), General()), fixed, _lower_empty, is_tunable=True)
 FAMILIES = {
     "forward": _FORWARD,
     "transposed": _FORWARD,
-    "weights": _FORWARD._replace(solvers=(Tiles(), Strips())),
-    "pointwise": Family([Pointwise()]),
+    "weights": _FORWARD._replace(solvers=(DeviceTiles(), DeviceStrips())),
+    "pointwise": Family([DevicePointwise()]),
 }
 
 
@@ -98,8 +98,8 @@ class Gpu(Target):
         with on(self.ordinal):
             return upload(array)
 
-    def download(self, array: DeviceArray) -> Any:
-        return array.get()
+    def download(self, array: DeviceArray) -> Array:
+        return cast(Array, array.get())
 
     def repeats(self, cycles: float) -> int:
         return max(1, min(_MOST_LAUNCHES, int(_RUN_CYCLES / cycles)))

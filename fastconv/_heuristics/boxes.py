@@ -18,7 +18,7 @@ from fastconv._heuristics.threads import CACHE_LINE, LONGEST_TASK_CYCLES, Schedu
 Box = Sequence[int]
 
 
-class Layout(NamedTuple):
+class ScratchLayout(NamedTuple):
     """Where a box's buffers lie in scratch."""
 
     window: Window
@@ -26,10 +26,10 @@ class Layout(NamedTuple):
     scratch_bytes: int
 
 
-def lay_out(window: Window, *sizes: int) -> Layout:
+def lay_out(window: Window, *sizes: int) -> ScratchLayout:
     """Buffers of these sizes in bytes, each on cache lines of its own."""
     *offsets, end = accumulate((size + -size % CACHE_LINE for size in sizes), initial=0)
-    return Layout(window, tuple(offsets), end)
+    return ScratchLayout(window, tuple(offsets), end)
 
 
 def pixels_of(box: Box) -> int:
@@ -60,7 +60,7 @@ class Tiling(ABC):
         self.lanes = machine.vector_bytes // self.itemsize
 
     @abstractmethod
-    def layout(self, box: Box) -> Layout:
+    def layout(self, box: Box) -> ScratchLayout:
         """Scratch for any box up to this size."""
 
     def scratch_bytes(self, box: Box) -> int:

@@ -19,7 +19,7 @@ class Schedule(NamedTuple, Generic[B]):
     scratch_bytes: int  #: per worker; a multiple of the cache line
     shared_bytes: int = 0  #: workspace that does not depend on the workers
     balance: float = 1.0  #: share of the workers' time spent working
-    pieces: int = 1  #: the most tasks that the config allows to run side by side
+    most_tasks: int = 1  #: the most tasks that the config allows to run side by side
     intermediate_bytes: int = 0  #: the most that whole arrays between a chain's layers take at once
 
     @property

@@ -170,7 +170,13 @@ class Builder:
         """For host steps: a function whose programs ``lower(builder, *arguments, out, **options)`` makes."""
         machine, flush_denormals = self.machine, self.flush_denormals
 
-        def compile(given: Any, out: object, options: Any, leaves: list[Leaf], sizes: list[int]) -> Program:
+        def compile(
+            given: tuple[object, ...],
+            out: object,
+            options: dict[str, object],
+            leaves: list[Leaf],
+            sizes: list[int],
+        ) -> Program:
             graph, traced = graph_of(given, out is not None, leaves, sizes)
             builder = type(self)(graph, machine, flush_denormals)
             lower(builder, *traced, graph.out, **options)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fastconv._core import checks
+from fastconv._core.dtypes import Array
 from fastconv._core.sizes import fixed
 from fastconv._graph.graph import Node
 from fastconv._graph.values import Value
@@ -48,7 +49,7 @@ class Family(NamedTuple):
     #: Adds the steps that set an int32 if a direct solver must redo the work of one that is not.
     is_spoiled: Callable[[Node, Builder], Value] | None = None
     #: Overwrites those of a search's random inputs that cannot take just any value.
-    mend_samples: Callable[[Any, Sequence[Any]], None] = lambda problem, inputs: None
+    mend_samples: Callable[[Any, Sequence[Array | None]], None] = lambda problem, inputs: None
 
     @property
     def methods(self) -> list[str]:

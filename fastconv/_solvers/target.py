@@ -1,7 +1,6 @@
 """What the planner and the tuner ask of the place where a node runs."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from fastconv._core import settings
 from fastconv._core.dtypes import Array
@@ -37,10 +36,10 @@ class Target:
     def builder(self, graph: Graph) -> Builder:
         return Builder(graph, self.machine, settings.current().flush_denormals)
 
-    def upload(self, array: Array) -> Any:
+    def upload(self, array: Array) -> Array:
         return array
 
-    def download(self, array: Any) -> Any:
+    def download(self, array: Array) -> Array:
         return array
 
     def repeats(self, cycles: float) -> int:

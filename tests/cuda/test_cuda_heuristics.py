@@ -14,7 +14,7 @@ from fastconv._cuda.heuristics.launch import Work
 from fastconv._cuda.heuristics.windows import forward_window, transposed_window
 from fastconv._cuda.kernels import FOLDER
 from fastconv._cuda.problem import Device, DeviceProblem
-from fastconv._cuda.solvers.forward import Finish, launch_of
+from fastconv._cuda.solvers.forward import OutputSteps, launch_of
 from fastconv._cuda.solvers.weights import launches_of
 from fastconv._cuda.target import Gpu
 from fastconv._kernels.primitives.opcodes import Opcode
@@ -73,7 +73,9 @@ def test_some_solver_applies_and_its_configs_keep_to_the_limits(kind, layer, dev
     for solver in candidates.solvers.values():
         for config in solver.ranked(asked, device)[::5]:
             launch = (
-                launches_of(asked, config)[0] if kind == "weights" else launch_of(asked, config, Finish())
+                launches_of(asked, config)[0]
+                if kind == "weights"
+                else launch_of(asked, config, OutputSteps())
             )
             assert launch.threads % 32 == 0
             assert launch.threads <= device.block_threads
@@ -150,9 +152,12 @@ def test_devices_of_one_model_share_their_tuning_records():
 def test_nvcc_compiles_a_spread_of_configs_without_spills(tmp_path):
     if not shutil.which("nvcc"):
         pytest.skip("needs nvcc")
-    small, every_op = (8, 8, (6, 8), (3, 3)), Finish("float16", tuple((op.name, "none") for op in Opcode))
+    small, every_op = (
+        (8, 8, (6, 8), (3, 3)),
+        OutputSteps("float16", tuple((op.name, "none") for op in Opcode)),
+    )
     forward = [
-        (problem("forward", *small), Finish("float32", (("ADD", "float32"),))),
+        (problem("forward", *small), OutputSteps("float32", (("ADD", "float32"),))),
         (
             problem(
                 "transposed",
@@ -169,7 +174,7 @@ def test_nvcc_compiles_a_spread_of_configs_without_spills(tmp_path):
             problem(
                 "forward", 8, 2, (2**31,), (3,), batch=1, types=["uint8", "int8", "int8"], quantized=True
             ),
-            Finish(),
+            OutputSteps(),
         ),
     ]
     jobs = [(asked.device, launch_of(asked, chosen(asked).config, finish)) for asked, finish in forward]

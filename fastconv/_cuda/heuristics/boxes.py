@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fastconv._core.problem import Triple
 from fastconv._cuda.heuristics import costs, launch
 from fastconv._cuda.heuristics.launch import BANKS, PACK, SECTOR, WARP, Work
-from fastconv._cuda.heuristics.windows import Window, forward_window
+from fastconv._cuda.heuristics.windows import ThreadWindow, forward_window
 from fastconv._cuda.problem import DeviceProblem, size_of
 from fastconv._heuristics.threads import ceil_div, round_up
 
@@ -58,10 +58,10 @@ class Staged(NamedTuple):
     conflicts: float  #: cycles of one warp's read
 
 
-class Layout(NamedTuple):
+class SharedLayout(NamedTuple):
     x: Staged
     y: Staged
-    windows: tuple[Window, ...]
+    windows: tuple[ThreadWindow, ...]
     shift: int  #: columns of x that are staged only to align the copies
     shuffled: int  #: lanes that are added by shuffles
     round: int  #: sums of a tile that go through shared memory at once
@@ -133,7 +133,9 @@ def _staged(
     return Staged(inner, itemsize, copy, read, extent, best[1], size, best[0])
 
 
-def _x_box(problem: DeviceProblem, config: Config, padded: bool) -> tuple[Staged, tuple[Window, ...], int]:
+def _x_box(
+    problem: DeviceProblem, config: Config, padded: bool
+) -> tuple[Staged, tuple[ThreadWindow, ...], int]:
     conv, itemsize = problem.conv, size_of(problem.x_type)
     taps = [own * tiles for own, tiles in zip(config.taps, config.tap_tiles, strict=True)]
     spans = [(config.box[a] - 1) * conv.stride[a] + (taps[a] - 1) * conv.dilation[a] + 1 for a in range(3)]
@@ -181,17 +183,17 @@ def _y_box(problem: DeviceProblem, config: Config, padded: bool) -> Staged:
 
 
 @lru_cache(64)
-def _layout(problem: DeviceProblem, config: Config, padded: bool) -> Layout:
+def _layout(problem: DeviceProblem, config: Config, padded: bool) -> SharedLayout:
     (x, windows, shift), y = _x_box(problem, config, padded), _y_box(problem, config, padded)
     boxes = config.buffers * (x.size + y.size)
     shuffled = 1 if x.inner else min(WARP, config.lanes & -config.lanes)
     column = config.lanes // shuffled * config.tile_count * problem.conv.itemsize
     most = max(boxes, min(SCRATCH, problem.device.block_shared)) // column
     sums = min(config.sums, max(1, most - 1))
-    return Layout(x, y, windows, shift, shuffled, sums, max(boxes, (sums | 1) * column))
+    return SharedLayout(x, y, windows, shift, shuffled, sums, max(boxes, (sums | 1) * column))
 
 
-def layout_of(problem: DeviceProblem, config: Config, padded: bool = True) -> Layout:
+def layout_of(problem: DeviceProblem, config: Config, padded: bool = True) -> SharedLayout:
     return _layout(problem, config._replace(boxes=1), padded)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fastconv._core.problem import ConvProblem, Triple
 from fastconv._cuda.heuristics import costs, launch
 from fastconv._cuda.heuristics.launch import LINE, SECTOR, WARP, Work
-from fastconv._cuda.heuristics.windows import Window, forward_window, run_lengths, transposed_window
+from fastconv._cuda.heuristics.windows import ThreadWindow, forward_window, run_lengths, transposed_window
 from fastconv._cuda.problem import Device, DeviceProblem, size_of
 from fastconv._heuristics.threads import ceil_div, round_up
 
@@ -27,10 +27,10 @@ class Config(NamedTuple):
     staged: bool = True  #: whether the block's weights go to shared memory
 
 
-class Shape(NamedTuple):
+class TileShape(NamedTuple):
     """What follows from a register tile. Packs are in elements."""
 
-    windows: tuple[Window, ...]
+    windows: tuple[ThreadWindow, ...]
     loaded: int  #: channels of x in a row of registers
     read: int
     write: int
@@ -48,7 +48,7 @@ def tap_step(problem: ConvProblem, axis: int) -> int:
 
 
 @lru_cache(256)
-def _window(problem: ConvProblem, axis: int, run: int, slides: bool) -> Window:
+def _window(problem: ConvProblem, axis: int, run: int, slides: bool) -> ThreadWindow:
     stride, dilation, pad = problem.stride[axis], problem.dilation[axis], problem.pad[axis]
     taps = problem.kernel[axis] if slides else 1
     # Outputs that are a dilation apart share their cells, but the lanes of a warp must stay side by side.
@@ -57,10 +57,10 @@ def _window(problem: ConvProblem, axis: int, run: int, slides: bool) -> Window:
         return forward_window(run, taps, stride, dilation, pad, dilation if apart else 1)
     if slides:
         return transposed_window(run, taps, stride, dilation, pad, dilation if apart else 1)
-    return Window(run, 1, stride if run > 1 else 1, 0, 1, run)
+    return ThreadWindow(run, 1, stride if run > 1 else 1, 0, 1, run)
 
 
-def _row_pack(problem: DeviceProblem, window: Window, slides: bool) -> int:
+def _row_pack(problem: DeviceProblem, window: ThreadWindow, slides: bool) -> int:
     """The widest load along a row that is aligned for every thread and tap."""
     conv, size = problem.conv, size_of(problem.x_type)
     if conv.kind == "transposed":
@@ -73,7 +73,7 @@ def _row_pack(problem: DeviceProblem, window: Window, slides: bool) -> int:
 
 
 @lru_cache(64)
-def _shape(problem: DeviceProblem, outputs: int, inputs: int, run: Triple, slides: str) -> Shape:
+def _shape(problem: DeviceProblem, outputs: int, inputs: int, run: Triple, slides: str) -> TileShape:
     conv = problem.conv
     depth, height, width = (_window(conv, axis, run[axis], "dhw"[axis] in slides) for axis in range(3))
     loaded = inputs * ceil_div(outputs, conv.group_outputs)
@@ -87,21 +87,21 @@ def _shape(problem: DeviceProblem, outputs: int, inputs: int, run: Triple, slide
         write = launch.pack_size(size_of(problem.y_type), outputs)
     elif conv.y_order.is_contiguous and width.spacing == 1:
         write = launch.pack_size(size_of(problem.y_type), width.run, conv.output[2])
-    return Shape((depth, height, width), loaded, read, write, launch.pack_size(conv.itemsize, outputs))
+    return TileShape((depth, height, width), loaded, read, write, launch.pack_size(conv.itemsize, outputs))
 
 
-def shape_of(problem: DeviceProblem, config: Config) -> Shape:
+def shape_of(problem: DeviceProblem, config: Config) -> TileShape:
     return _shape(problem, *config[:4])
 
 
-def weight_pitch(config: Config, shape: Shape) -> int:
+def weight_pitch(config: Config, shape: TileShape) -> int:
     """Elements from one tap's channels to the next's: an odd number of packs, to use all banks."""
     packs = config.channel_threads * config.outputs // shape.weight_read
     return (packs | 1) * shape.weight_read if config.staged else 0
 
 
 def _warp_granules(
-    problem: DeviceProblem, config: Config, shape: Shape, of_x: bool, granule: int, runs: list[int]
+    problem: DeviceProblem, config: Config, shape: TileShape, of_x: bool, granule: int, runs: list[int]
 ) -> float:
     """What one load of x, or one store of y, touches in a warp."""
     conv = problem.conv
@@ -122,7 +122,7 @@ def _warp_granules(
     return launch.granules(granule, (shape.read if of_x else shape.write) * itemsize, lanes)
 
 
-def _block_input_bytes(problem: DeviceProblem, config: Config, shape: Shape, runs: list[int]) -> float:
+def _block_input_bytes(problem: DeviceProblem, config: Config, shape: TileShape, runs: list[int]) -> float:
     """The part of x under one block, with its halo."""
     conv, threads, cells = problem.conv, float(config.warps * WARP // config.channel_threads), 1.0
     for axis in (2, 1, 0):

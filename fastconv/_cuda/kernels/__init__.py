@@ -113,12 +113,12 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int
 
-    def bound(self, ordinal: int) -> "Kernel":
+    def bound(self, ordinal: int) -> "BoundKernel":
         """Compile it, unless that was done before. The device must be the current one."""
-        return Kernel(self, _compiled(self.name, self.options, self.shared_bytes, ordinal))
+        return BoundKernel(self, _compiled(self.name, self.options, self.shared_bytes, ordinal))
 
 
-class Kernel:
+class BoundKernel:
     """Calling it queues the kernel on the current stream."""
 
     def __init__(self, launch: Launch, function: Any) -> None:

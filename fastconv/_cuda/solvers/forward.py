@@ -14,7 +14,7 @@ from fastconv._cuda.heuristics import costs, forward
 from fastconv._cuda.heuristics.forward import Config
 from fastconv._cuda.heuristics.launch import Work, image_elements
 from fastconv._cuda.kernels import Launch, by_value, cupy, options_of
-from fastconv._cuda.post import NO_STEPS, Epilogue, post_macros
+from fastconv._cuda.post import NO_STEPS, DeviceEpilogue, post_macros
 from fastconv._cuda.problem import Device, DeviceProblem
 from fastconv._cuda.solvers.macros import Macros, problem_macros, sizes_argument
 from fastconv._cuda.solvers.protocol import DeviceSolver
@@ -28,7 +28,7 @@ from fastconv._heuristics.long_sums import LONGEST_CHAIN
 _NOT_QUANTIZED = by_value([0] * 4), ()
 
 
-class Finish(NamedTuple):
+class OutputSteps(NamedTuple):
     """What is compiled in of the way from a sum to an output."""
 
     bias_type: str = "none"
@@ -36,7 +36,7 @@ class Finish(NamedTuple):
     exact: bool = False  #: integer sums are stored as they are
 
 
-def launch_of(problem: DeviceProblem, config: Config, finish: Finish, of_ones: bool = False) -> Launch:
+def launch_of(problem: DeviceProblem, config: Config, finish: OutputSteps, of_ones: bool = False) -> Launch:
     """With `of_ones`, the kernel reads no x: it sums the taps that meet real input, for one sample."""
     if of_ones:
         y_order = problem.conv.y_order._replace(is_contiguous=True)
@@ -79,7 +79,9 @@ def _quantization(
     """What makes a call's `Quantization` of forward.cu, and the arrays to which that points."""
     conv, channels = problem.conv, problem.conv.out_channels
     one_sample = sizes_argument(conv._replace(batch=1))
-    summing = problem.compensated and program.kernel(launch_of(problem, config, Finish(exact=True), True))
+    summing = problem.compensated and program.kernel(
+        launch_of(problem, config, OutputSteps(exact=True), True)
+    )
 
     def make(w: Any, x_scale: Any, x_zero: Any, w_scale: Any, w_zero: Any) -> tuple[Any, ...]:
         with np.errstate(all="ignore"):
@@ -118,9 +120,9 @@ class General(DeviceSolver[Config]):
             x, w = program.zeros(image_elements(conv)[0], x.dtype), program.zeros(conv.weight_count, w.dtype)
         else:
             x, w = program.reading(x, image_order(node.axes, conv.x_order.channels_inner)), program.reading(w)
-        epilogue, sizes = Epilogue(post_of(node), node.axes), sizes_argument(conv)
+        epilogue, sizes = DeviceEpilogue(post_of(node), node.axes), sizes_argument(conv)
         is_exact = problem.quantized and problem.y_type == "int32"
-        finish = Finish("none" if bias is None else type_name(bias.dtype), epilogue.codes, is_exact)
+        finish = OutputSteps("none" if bias is None else type_name(bias.dtype), epilogue.codes, is_exact)
         kernel = program.kernel(launch_of(problem, config, finish))
         quantization = _quantization(problem, config, program)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastconv._core.problem import ConvProblem
 from fastconv._cuda.heuristics.launch import image_elements
-from fastconv._cuda.heuristics.windows import Window
+from fastconv._cuda.heuristics.windows import ThreadWindow
 from fastconv._cuda.kernels import by_value
 from fastconv._cuda.problem import DeviceProblem
 
@@ -25,7 +25,7 @@ def is_wide(conv: ConvProblem) -> bool:
     return max(padded, image_elements(conv)[1], conv.weight_count, reach) >= WIDE_FROM
 
 
-def problem_macros(problem: DeviceProblem, windows: tuple[Window, ...]) -> Macros:
+def problem_macros(problem: DeviceProblem, windows: tuple[ThreadWindow, ...]) -> Macros:
     conv = problem.conv
     macros: Macros = {
         "WIDE": is_wide(conv),

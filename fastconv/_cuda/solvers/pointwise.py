@@ -12,7 +12,7 @@ from fastconv._core.sizes import fixed
 from fastconv._cuda.arrays import uploaded
 from fastconv._cuda.builder import LaunchBuilder
 from fastconv._cuda.kernels import Launch, by_value, device_of, options_of
-from fastconv._cuda.post import Epilogue, element_strides, post_macros
+from fastconv._cuda.post import DeviceEpilogue, element_strides, post_macros
 from fastconv._cuda.solvers.macros import WIDE_FROM
 from fastconv._graph.graph import Node
 from fastconv._graph.ops.elementwise import slowest_first
@@ -23,7 +23,7 @@ from fastconv._solvers.protocol import Planned, Solver
 _THREADS = 256
 
 
-class Pointwise(Solver[ElementwiseProblem, None, None]):
+class DevicePointwise(Solver[ElementwiseProblem, None, None]):
     """Its result is new, and has at most five dimensions. An input on the host is small, and is uploaded."""
 
     name = "pointwise"
@@ -42,7 +42,7 @@ class Pointwise(Solver[ElementwiseProblem, None, None]):
         x, (y,), (elements, real) = node.input(0), node.outputs, plan.problem
         order, device, is_on_host = slowest_first(y.spec), device_of(program.ordinal), x.spec.device is None
         axes = bytes(AXES - len(order) + order.index(i) for i in range(len(order)))
-        epilogue = Epilogue(node.post, axes)
+        epilogue = DeviceEpilogue(node.post, axes)
         types = {"X_TYPE": type_name(x.dtype), "Y_TYPE": type_name(y.dtype), "REAL": real}
         macros = {"WIDE": elements >= WIDE_FROM, "THREADS": _THREADS, **types, **post_macros(epilogue.codes)}
         blocks = min(ceil_div(elements, _THREADS), device.processors * device.processor_blocks)

@@ -53,7 +53,7 @@ def launches_of(problem: DeviceProblem, config: Config) -> tuple[Launch, Launch]
     )
 
 
-class Strips(DeviceSolver[Config]):
+class DeviceStrips(DeviceSolver[Config]):
     """Holds whole rows in shared memory. It takes any stride, dilation and groups."""
 
     name = "strips"
@@ -86,7 +86,7 @@ class Strips(DeviceSolver[Config]):
         program.launch(run, x, dy, program.new((count, sums), conv.dtype), dw, dbias)
 
 
-class Tiles(Strips):
+class DeviceTiles(DeviceStrips):
     """Shrinks a tile until it fits shared memory. Its threads reuse cells down the rows too."""
 
     name = "tiles"

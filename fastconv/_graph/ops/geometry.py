@@ -7,7 +7,7 @@ from fastconv._core import checks
 from fastconv._core.problem import PADDING_MODES, ConvProblem
 from fastconv._core.sizes import fixed
 from fastconv._graph.ops.axes import AxisMap, Extent, layout_name
-from fastconv._graph.ops.window import Padding, PerAxis, Window, per_axis
+from fastconv._graph.ops.window import Padding, PerAxis, SlidingWindow, per_axis
 
 
 class Geometry(NamedTuple):
@@ -32,7 +32,7 @@ class Options(NamedTuple):
     """What can be checked with the weights' shape alone."""
 
     w_shape: tuple[int, ...]
-    window: Window
+    window: SlidingWindow
     groups: int
     padding_mode: str
     channels_last: bool
@@ -60,7 +60,7 @@ class Options(NamedTuple):
                 f"w must be {form} with 1 to 3 kernel axes, none empty, got shape {w_shape}"
                 + "; for one kernel on one channel, pass x[None] and w[None, None]" * is_bare
             )
-        window = Window.of(w_shape[2:], stride, dilation, padding)
+        window = SlidingWindow.of(w_shape[2:], stride, dilation, padding)
         groups = checks.integer("groups", groups, 1)
         if w_shape[0] % groups:
             raise ValueError(f"groups={groups} does not divide axis 0 of w, which is {form} = {w_shape}")

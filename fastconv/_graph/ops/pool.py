@@ -13,7 +13,7 @@ from fastconv._core.quantized import QuantizedOperand
 from fastconv._core.sizes import fixed
 from fastconv._graph.graph import Graph, Inferred
 from fastconv._graph.ops.axes import AxisMap
-from fastconv._graph.ops.window import Padding, PerAxis, Window, is_sequence, per_axis
+from fastconv._graph.ops.window import Padding, PerAxis, SlidingWindow, is_sequence, per_axis
 from fastconv._graph.post import Post, check_post
 from fastconv._graph.values import TensorSpec, Value
 
@@ -25,7 +25,7 @@ _MOST_CELLS = 1 << 24
 _MOST_SHARES = 64
 
 
-def _with_overhang(window: Window, sizes: tuple[int, ...]) -> Window:
+def _with_overhang(window: SlidingWindow, sizes: tuple[int, ...]) -> SlidingWindow:
     """With more padding after each axis where ``ceil_mode`` adds a window."""
     if 0 in sizes and isinstance(window.padding, str):
         return window
@@ -77,7 +77,7 @@ class Pool(NamedTuple):
         axes = AxisMap.of("x", x.shape, rank, channels_last, f"size {kernel}")
         batch, channels, sizes = extent = axes.extent(x.shape)
         stride = kernel if self.stride is None else self.stride
-        window = Window.of(kernel, stride, self.dilation, self.padding)
+        window = SlidingWindow.of(kernel, stride, self.dilation, self.padding)
         longer = _with_overhang(window, sizes) if checks.flag("ceil_mode", self.ceil_mode) else window
         includes_pad = checks.flag("count_include_pad", self.count_include_pad) and self.kind == "avg_pool"
         counted = window.pads(sizes) if includes_pad else ((0, 0),) * rank

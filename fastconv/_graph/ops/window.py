@@ -67,7 +67,7 @@ def checked_padding(padding: Padding, rank: int) -> str | Pads:
     return tuple((before, after) for before, after in pairs)
 
 
-class Window(NamedTuple):
+class SlidingWindow(NamedTuple):
     """A kernel and how it moves, per spatial axis of the user."""
 
     kernel: tuple[int, ...]
@@ -76,7 +76,9 @@ class Window(NamedTuple):
     padding: str | Pads
 
     @classmethod
-    def of(cls, kernel: tuple[int, ...], stride: PerAxis, dilation: PerAxis, padding: Padding) -> "Window":
+    def of(
+        cls, kernel: tuple[int, ...], stride: PerAxis, dilation: PerAxis, padding: Padding
+    ) -> "SlidingWindow":
         rank = len(kernel)
         steps = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
         window = cls(kernel, *steps, checked_padding(padding, rank))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fastconv._core.machine import Machine, tile_rows
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
 from fastconv._heuristics import costs, staging
-from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out, pixels_of
+from fastconv._heuristics.boxes import Box, ScratchLayout, Tiling, lay_out, pixels_of
 from fastconv._heuristics.conv.padding import reads_padding, real_taps
 from fastconv._heuristics.staging import Runs
 from fastconv._heuristics.threads import ceil_div, round_up
@@ -144,7 +144,7 @@ class ChannelTiling(DenseTiling):
         enough = ceil_div(96, self.extent[WIDTH])  # pixels to use each panel of weights on
         return (1, channels, depth, max(height // 2, enough), max(width, 96))
 
-    def layout(self, box: Box) -> Layout:
+    def layout(self, box: Box) -> ScratchLayout:
         runs, band, pixels = self.runs(box), (box[BATCH], *box[DEPTH:]), pixels_of(box)
         return lay_out(
             staging.interleaved_window(self.problem, runs, band, self.pitch),
@@ -209,7 +209,7 @@ class PixelTiling(DenseTiling):
             return 1, flat, True
         return box[HEIGHT], by_row, False
 
-    def layout(self, box: Box) -> Layout:
+    def layout(self, box: Box) -> ScratchLayout:
         runs = self.runs(box)
         row = runs[2].cells(box[WIDTH])
         plane = row * runs[1].cells(box[HEIGHT])

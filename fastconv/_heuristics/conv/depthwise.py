@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
 from fastconv._heuristics import costs, staging
-from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out, pixels_of
+from fastconv._heuristics.boxes import Box, ScratchLayout, Tiling, lay_out, pixels_of
 from fastconv._heuristics.conv.dense import POINTER
 from fastconv._heuristics.long_sums import LONGEST_CHAIN
 from fastconv._heuristics.staging import Runs
@@ -129,7 +129,7 @@ class VectorTiling(Tiling):
         groups = min(self.problem.groups, channels // self.outputs + 2)
         return round_up(groups * self.inputs, self.lanes), channels * self.inputs
 
-    def layout(self, box: Box) -> Layout:
+    def layout(self, box: Box) -> ScratchLayout:
         depth, height, width = self.region(box)
         cells = box[BATCH] * depth * height * width * self.itemsize
         pitch, spread_pitch = self.pitches(box)
@@ -216,7 +216,7 @@ class PlaneTiling(Tiling):
         fitting = self.machine.l1 // 3 // (cells * self.itemsize)
         return min(box[CHANNEL], max(fitting, self.lanes if self.interleaved else 1))
 
-    def layout(self, box: Box) -> Layout:
+    def layout(self, box: Box) -> ScratchLayout:
         runs = self.runs(box)
         row = round_up(runs[2].cells(box[WIDTH]), self.lanes)
         plane = row * runs[1].cells(box[HEIGHT])

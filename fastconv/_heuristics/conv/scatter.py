@@ -5,7 +5,7 @@ from typing import NamedTuple
 from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem, triple
 from fastconv._heuristics import costs
-from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out, pixels_of
+from fastconv._heuristics.boxes import Box, ScratchLayout, Tiling, lay_out, pixels_of
 from fastconv._heuristics.conv.dense import POINTER, band_kb, best_panel, term_cycles
 from fastconv._heuristics.staging import bare_window, move_cycles, stream_cycles
 from fastconv._heuristics.threads import ceil_div, round_up
@@ -53,7 +53,7 @@ class ScatterTiling(Tiling):
         width = box[WIDTH] + 2 * (self.problem.kernel[2] - 1)
         return (box[BATCH] * box[DEPTH] * box[HEIGHT] * width * self.outputs + self.lanes) * self.itemsize
 
-    def layout(self, box: Box) -> Layout:
+    def layout(self, box: Box) -> ScratchLayout:
         chunk_bytes, (depth, height, _) = self.config.chunk * self.itemsize, self.problem.kernel
         sizes = chunk_bytes * self.inputs, chunk_bytes * self.columns, self.footprint(box)
         return lay_out(bare_window(self.problem), *sizes, 2 * POINTER * depth * height)

@@ -17,8 +17,8 @@ def _interleaved(count: int, size: int, gap: int) -> int:
     return runs * gap + (rest if rest < gap else gap)
 
 
-class Line(NamedTuple):
-    """F(size, taps) along the height or the width: `Line` of winograd/tile_grid.pxd.
+class TileAxis(NamedTuple):
+    """F(size, taps) along the height or the width: `TileAxis` of winograd/tile_grid.pxd.
 
     A kernel that is strided or long is cut into parts, which then count as further input channels.
     """
@@ -35,24 +35,24 @@ class Line(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _transformed(points: int, kernel: int, stride: int, dilation: int, outputs: int) -> Line:
+def _transformed(points: int, kernel: int, stride: int, dilation: int, outputs: int) -> TileAxis:
     """The line with the fewest products. A part's taps must lie as far apart as a tile's windows do."""
     common = gcd(stride, dilation)
     gap, step = dilation // common, stride // common
     if kernel <= step:
         return _direct(kernel)
     lines = (
-        Line(points, points + 1 - taps, taps, gap, step, _interleaved(kernel, taps, step))
+        TileAxis(points, points + 1 - taps, taps, gap, step, _interleaved(kernel, taps, step))
         for taps in ((3, 4, 2, 5) if points == 6 else (3, 2))
     )
     return min(lines, key=lambda line: line.tiles(outputs) * (line.parts + 0.1))
 
 
-def _direct(kernel: int) -> Line:
-    return Line(1, 1, 1, 1, 1, kernel)
+def _direct(kernel: int) -> TileAxis:
+    return TileAxis(1, 1, 1, 1, 1, kernel)
 
 
-class Grid:
+class TileGrid:
     """Tiles with `points` along the height and the width, where there are taps to transform."""
 
     def __init__(self, problem: ConvProblem, points: int) -> None:
@@ -98,4 +98,4 @@ def cells_read(problem: ConvProblem) -> Triple:
 
 
 #: Declining, configuring and costing a solver all ask for the same grid.
-grid_of = lru_cache(maxsize=16)(Grid)
+grid_of = lru_cache(maxsize=16)(TileGrid)

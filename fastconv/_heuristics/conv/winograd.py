@@ -6,10 +6,10 @@ from typing import NamedTuple
 from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem, Triple
 from fastconv._heuristics import costs
-from fastconv._heuristics.boxes import Box, Layout, lay_out
+from fastconv._heuristics.boxes import Box, ScratchLayout, lay_out
 from fastconv._heuristics.conv import dense
 from fastconv._heuristics.conv.dense import POINTER, DenseConfig, DenseTiling
-from fastconv._heuristics.conv.tile_grid import Grid, cells_read, grid_of
+from fastconv._heuristics.conv.tile_grid import TileGrid, cells_read, grid_of
 from fastconv._heuristics.conv_grad.partials import Band
 from fastconv._heuristics.staging import (
     interleaved_window,
@@ -24,7 +24,7 @@ from fastconv._heuristics.threads import CACHE_LINE, ceil_div, even_block, round
 MOST_SCRATCH = 8 << 20
 
 
-def least_terms(grid: Grid) -> float:
+def least_terms(grid: TileGrid) -> float:
     """What a window's sum must exceed, in units of its largest term. Tiles of fewer points round far less."""
     return 0 if grid.points == 1 else 4 if grid.points > 16 else 2.5
 
@@ -44,7 +44,7 @@ def _penalty(problem: ConvProblem) -> float:
     return 1 if problem.stride[1:] == (1, 1) else costs.WINOGRAD_STRIDED_FACTOR
 
 
-def whole_tile_cycles(grid: Grid, machine: Machine) -> float:
+def whole_tile_cycles(grid: TileGrid, machine: Machine) -> float:
     """A floor for the boxes' estimate, which counts a tile at the edge only by its outputs."""
     problem = grid.problem
     lanes, pixels = machine.lanes(problem.itemsize), problem.batch * prod(problem.output)
@@ -147,7 +147,7 @@ class WinogradTiling(DenseTiling):
     def scratch_bytes(self, box: Box) -> int:
         return sum([size + -size % CACHE_LINE for size in self._buffers(box)])
 
-    def layout(self, box: Box) -> Layout:
+    def layout(self, box: Box) -> ScratchLayout:
         grid, band = self.grid, Band(box[BATCH], *box[DEPTH:])
         window = interleaved_window(grid.staged_problem, grid.runs, grid.whole(band), self.cell_pitch)
         return lay_out(window, *self._buffers(box))

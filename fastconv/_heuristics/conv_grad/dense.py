@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._heuristics import costs
-from fastconv._heuristics.boxes import Box, Layout, lay_out
+from fastconv._heuristics.boxes import Box, ScratchLayout, lay_out
 from fastconv._heuristics.conv.dense import POINTER, best_panel, depth_for, term_cycles
 from fastconv._heuristics.conv_grad.partials import (
     MOST_PARTIALS,
@@ -22,7 +22,7 @@ from fastconv._heuristics.staging import interleaved_window, move_cycles, odd_li
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
 
-class Tile(NamedTuple):
+class RegisterTile(NamedTuple):
     """The register tile."""
 
     input_lanes: bool  #: lanes run along input channels, and not along output channels
@@ -57,19 +57,19 @@ def _input_columns(problem: ConvProblem) -> tuple[int, int]:
     return problem.group_inputs * joined, problem.taps // joined
 
 
-def input_tile(problem: ConvProblem, machine: Machine) -> Tile:
+def input_tile(problem: ConvProblem, machine: Machine) -> RegisterTile:
     rows, sums = problem.group_outputs, machine.registers * 3 // 4
     vectors = ceil_div(_input_columns(problem)[0], machine.lanes(problem.itemsize))
     if rows * 4 < sums:
-        return Tile(True, even_block(vectors, min(8, sums // rows)))
-    return Tile(True, best_panel(rows, vectors, machine))
+        return RegisterTile(True, even_block(vectors, min(8, sums // rows)))
+    return RegisterTile(True, best_panel(rows, vectors, machine))
 
 
-def best_tile(problem: ConvProblem, machine: Machine) -> Tile:
+def best_tile(problem: ConvProblem, machine: Machine) -> RegisterTile:
     """Lanes along output channels, unless they are too few to fill them."""
     lanes, terms = machine.lanes(problem.itemsize), problem.group_inputs * problem.taps
     vectors = ceil_div(problem.group_outputs, lanes)
-    tile = Tile(False, best_panel(terms, vectors, machine))
+    tile = RegisterTile(False, best_panel(terms, vectors, machine))
     if problem.group_outputs % lanes == 0 and vectors > 1:
         return tile
     other, (columns, products) = input_tile(problem, machine), _input_columns(problem)
@@ -83,7 +83,7 @@ def cache_share(problem: ConvProblem, machine: Machine) -> int:
     return min(machine.l2 // 4, machine.workspace_limit // 4) // problem.itemsize
 
 
-def channel_share(problem: ConvProblem, tile: Tile, machine: Machine) -> tuple[int, int]:
+def channel_share(problem: ConvProblem, tile: RegisterTile, machine: Machine) -> tuple[int, int]:
     """The inputs and outputs of a task: about as many of each, since both are staged anew for every task."""
     lanes = machine.lanes(problem.itemsize)
     pairs = max(1, cache_share(problem, machine) // problem.taps)
@@ -152,7 +152,13 @@ def default_tiles(problem: ConvProblem, machine: Machine) -> TileConfig:
 
 class GemmShares(ShareTiling):
     def __init__(
-        self, problem: ConvProblem, machine: Machine, tile: Tile, channels: Box, band: Band, partials: int
+        self,
+        problem: ConvProblem,
+        machine: Machine,
+        tile: RegisterTile,
+        channels: Box,
+        band: Band,
+        partials: int,
     ) -> None:
         super().__init__(problem, machine, band, partials)
         self.tile, self.panel = tile, tile.vectors * self.lanes
@@ -178,7 +184,7 @@ class GemmShares(ShareTiling):
     def elements(self, box: Box) -> int:
         return box[1] * self.group_elements(box[2], box[3])
 
-    def layout(self, box: Box) -> Layout:
+    def layout(self, box: Box) -> ScratchLayout:
         _, _, inputs, outputs, _ = box
         if self.interleaved:
             aliases = inputs * self.itemsize % 256 == 0 and not self.tile.input_lanes

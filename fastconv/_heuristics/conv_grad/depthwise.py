@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._heuristics import costs, staging
-from fastconv._heuristics.boxes import Box, Layout, lay_out
+from fastconv._heuristics.boxes import Box, ScratchLayout, lay_out
 from fastconv._heuristics.conv.dense import POINTER
 from fastconv._heuristics.conv.depthwise import rotates
 from fastconv._heuristics.conv_grad.partials import Band, ShareTiling, fit_band, partials_for, planar_window
@@ -97,7 +97,7 @@ class VectorShares(ShareTiling):
     def elements(self, box: Box) -> int:
         return round_up(box[3], self.lanes) * (1 + self.inputs * self.taps)
 
-    def layout(self, box: Box) -> Layout:
+    def layout(self, box: Box) -> ScratchLayout:
         if self.in_place:
             return lay_out(staging.bare_window(self.problem), 0, 0, 0)
         channels = pitch = round_up(box[3], self.lanes)
@@ -153,7 +153,7 @@ class PlaneShares(ShareTiling):
     def elements(self, box: Box) -> int:
         return box[1] * self.outputs * (1 + self.inputs * self.taps)
 
-    def layout(self, box: Box) -> Layout:
+    def layout(self, box: Box) -> ScratchLayout:
         return lay_out(
             planar_window(self.problem, self.runs, self.band, self.cells),
             box[1] * self.inputs * self.cells * self.itemsize,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem, Triple
 from fastconv._heuristics import costs
-from fastconv._heuristics.boxes import Box, Layout, lay_out
+from fastconv._heuristics.boxes import Box, ScratchLayout, lay_out
 from fastconv._heuristics.conv.dense import POINTER, best_panel, depth_for, term_cycles
 from fastconv._heuristics.conv.tile_grid import cells_read, grid_of
 from fastconv._heuristics.conv.winograd import cell_pitch, tile_pitch
@@ -75,7 +75,7 @@ class WinogradShares(ShareTiling):
         sums = self.problem.kernel[0] * self.grid.points * self.steps(box)[3]
         return box[1] * (round_up(box[3], self.lanes) + sums)
 
-    def layout(self, box: Box) -> Layout:
+    def layout(self, box: Box) -> ScratchLayout:
         _, x_step, dy_step, _ = self.steps(box)
         pitch = cell_pitch(box[2], self.lanes, self.itemsize)
         whole, outputs = self.grid.whole(self.band), round_up(box[3], self.lanes)

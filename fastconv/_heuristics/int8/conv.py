@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem, Order
 from fastconv._heuristics import costs
-from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
+from fastconv._heuristics.boxes import Box, ScratchLayout, Tiling, lay_out
 from fastconv._heuristics.conv.dense import POINTER, best_panel, term_cycles
 from fastconv._heuristics.conv.depthwise import tile_for
 from fastconv._heuristics.conv.padding import reads_padding
@@ -133,7 +133,7 @@ class WordTiling(Tiling):
             pixels //= box[axis]
         return part
 
-    def layout(self, box: Box) -> Layout:
+    def layout(self, box: Box) -> ScratchLayout:
         runs, part, merge = self.runs(box), self.part(box), self.config.merge
         steps, cells = self.steps(runs, box)
         rows = part[BATCH] * part[DEPTH] * part[HEIGHT] * ceil_div(part[WIDTH], merge)
@@ -286,7 +286,7 @@ class FoldTiling(Tiling):
         cells = part[BATCH] * prod(self.problem.span(i, part[DEPTH + i]) for i in range(3))
         return cells * self.channels(part[CHANNEL])[1]
 
-    def layout(self, box: Box) -> Layout:
+    def layout(self, box: Box) -> ScratchLayout:
         """Folding reads a few cells past a row's end, and the last tile of a row runs on past its outputs."""
         problem, part, vector = self.problem, self.part(box), self.machine.vector_bytes
         outputs, inputs = self.channels(part[CHANNEL])

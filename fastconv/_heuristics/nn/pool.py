@@ -7,7 +7,7 @@ from fastconv._core.machine import Machine
 from fastconv._core.pool import PoolProblem
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, triple
 from fastconv._heuristics import costs
-from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
+from fastconv._heuristics.boxes import Box, ScratchLayout, Tiling, lay_out
 from fastconv._heuristics.size_classes import largest_like
 from fastconv._heuristics.staging import bare_window, move_cycles
 from fastconv._heuristics.threads import ceil_div, round_up
@@ -75,7 +75,7 @@ class ForwardTiling(PoolTiling):
         """How many lines are reduced at a time, and the elements of each."""
         return 0, 0
 
-    def layout(self, box: Box) -> Layout:
+    def layout(self, box: Box) -> ScratchLayout:
         staged = self.run_cells * self.lanes if self.piecewise else 0 if self.in_place else self.cells(box)
         rows, pitch = self.lines(box)
         sizes = staged, rows * pitch, box[WIDTH] if rows else 0, prod(box)
@@ -147,7 +147,7 @@ class PieceTiling(PoolTiling):
     def footprint(self, box: Box) -> int:
         return self.run_cells * self.machine.vector_bytes
 
-    def layout(self, box: Box) -> Layout:
+    def layout(self, box: Box) -> ScratchLayout:
         return lay_out(bare_window(self.problem), self.footprint(box))
 
     def cycles(self, box: Box) -> float:
@@ -170,7 +170,7 @@ class GradientTiling(PoolTiling):
     def footprint(self, box: Box) -> int:
         return prod(box) // box[CHANNEL] * round_up(box[CHANNEL], self.lanes) * self.itemsize
 
-    def layout(self, box: Box) -> Layout:
+    def layout(self, box: Box) -> ScratchLayout:
         return lay_out(bare_window(self.problem), self.footprint(box), self.footprint((1, box[CHANNEL])))
 
     def cycles(self, box: Box) -> float:

@@ -79,4 +79,4 @@ class BackwardPass:
             busy += cycles
             time += cycles / (product.workers * thread_balance(product.tasks, product.workers))
         scratch = max(loop.scratch_bytes, *(product.scratch_bytes for product in products))
-        return Schedule(loop.blocks, workers, scratch, shared, busy / (time * workers), loop.pieces)
+        return Schedule(loop.blocks, workers, scratch, shared, busy / (time * workers), loop.most_tasks)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fastconv._core.machine import Machine
 from fastconv._core.rnn import RnnProblem
 from fastconv._heuristics import costs
-from fastconv._heuristics.rnn.layout import Stage, layout_of, padded, row_step, stages_of
+from fastconv._heuristics.rnn.layout import StepProduct, layout_of, padded, row_step, stages_of
 from fastconv._heuristics.rnn.products import SLICE_CYCLES, depth_block, product_cycles, ranked_panels
 from fastconv._heuristics.threads import CACHE_LINE, Schedule, ceil_div, round_up, thread_balance
 
@@ -173,15 +173,15 @@ class TimeLoop:
         slice_steps -= slice_steps % chunk
         return RnnBlocks(split, groups, rows, parts, share, streams, units, chunk, prefetch, slice_steps)
 
-    def _panel_units(self, stage: Stage, config: RnnConfig) -> int:
+    def _panel_units(self, stage: StepProduct, config: RnnConfig) -> int:
         """The fewest units whose columns are whole panels."""
         return lcm(config.state_panel, stage.gates * self.lanes) // stage.gates
 
-    def grain_of(self, stage: Stage, config: RnnConfig, blocks: RnnBlocks) -> int:
+    def grain_of(self, stage: StepProduct, config: RnnConfig, blocks: RnnBlocks) -> int:
         """The units at whose multiples a stage is cut into pieces."""
         return self._panel_units(stage, config) if blocks.share > 1 else self.lanes
 
-    def block_of(self, stage: Stage, config: RnnConfig, blocks: RnnBlocks) -> int:
+    def block_of(self, stage: StepProduct, config: RnnConfig, blocks: RnnBlocks) -> int:
         """The units of any stage whose sums fit where those of the first do."""
         most, unit = blocks.units * self.stages[0].gates // stage.gates, self._panel_units(stage, config)
         return most if most < unit or most >= stage.width else most // unit * unit
@@ -251,7 +251,9 @@ class TimeLoop:
         """Bytes that come from beyond L2 in each walk over so many elements."""
         return max(0, elements * self.itemsize - self.machine.l2 * 3 // 4)
 
-    def _stage_cycles(self, stage: Stage, config: RnnConfig, rows: int, parts: int, chunk: int) -> float:
+    def _stage_cycles(
+        self, stage: StepProduct, config: RnnConfig, rows: int, parts: int, chunk: int
+    ) -> float:
         lanes, machine = self.lanes, self.machine
         vectors = stage.gates * ceil_div(ceil_div(stage.width, lanes), parts)
         cycles = costs.RNN_STAGE + costs.RNN_GATE * rows * vectors

@@ -60,7 +60,7 @@ def tape_size(problem: RnnProblem) -> int:
     return net.layers * tape_share(problem) - padded(problem.steps * problem.batch * net.outputs)
 
 
-class Stage(NamedTuple):
+class StepProduct(NamedTuple):
     """One product of a step, and the cell that finishes it. A stage needs all of the one before."""
 
     cell: str  #: its name in rnn/cell_loops.pyx
@@ -76,32 +76,32 @@ class Stage(NamedTuple):
         return self.gates * round_up(self.width, lanes)
 
 
-def stages_of(problem: RnnProblem) -> tuple[Stage, ...]:
+def stages_of(problem: RnnProblem) -> tuple[StepProduct, ...]:
     return (_backward_stages if problem.backward else _forward_stages)(problem.network, layout_of(problem))
 
 
-def _forward_stages(net: Network, layout: RecordLayout) -> tuple[Stage, ...]:
+def _forward_stages(net: Network, layout: RecordLayout) -> tuple[StepProduct, ...]:
     hidden, late = net.hidden, net.traits.late_gates
-    first = Stage(net.cell, net.gates - late, hidden, net.size, 0, has_input=True)
+    first = StepProduct(net.cell, net.gates - late, hidden, net.size, 0, has_input=True)
     if late:
         name, rows = f"{net.cell}_late", first.gates * hidden
-        return first, Stage(name, late, hidden, hidden, layout.middle, first_row=rows, has_input=True)
+        return first, StepProduct(name, late, hidden, hidden, layout.middle, first_row=rows, has_input=True)
     if net.projection:
-        return first, Stage("projection", 1, net.size, hidden, layout.middle, "weight_hr")
+        return first, StepProduct("projection", 1, net.size, hidden, layout.middle, "weight_hr")
     return (first,)
 
 
-def _backward_stages(net: Network, layout: RecordLayout) -> tuple[Stage, ...]:
+def _backward_stages(net: Network, layout: RecordLayout) -> tuple[StepProduct, ...]:
     """Each kernel follows the product that gives the gradient of its result."""
     hidden, of_state = net.hidden, _state_gradient(net, layout)
     rows, field = of_state.rows, of_state.field
     if net.traits.late_gates:
-        late = Stage(f"{net.cell}_late", 1, hidden, rows, field)
-        return late, Stage(net.cell, 1, hidden, net.gates * hidden - rows, field + rows, first_row=rows)
+        late = StepProduct(f"{net.cell}_late", 1, hidden, rows, field)
+        return late, StepProduct(net.cell, 1, hidden, net.gates * hidden - rows, field + rows, first_row=rows)
     if net.projection:
-        projection = Stage("projection", 1, net.size, rows, field)
-        return projection, Stage(net.cell, 1, hidden, net.size, layout.second, "weight_hr")
-    return (Stage(net.cell, 1, hidden, rows, field),)
+        projection = StepProduct("projection", 1, net.size, rows, field)
+        return projection, StepProduct(net.cell, 1, hidden, net.size, layout.second, "weight_hr")
+    return (StepProduct(net.cell, 1, hidden, rows, field),)
 
 
 class WeightGradient(NamedTuple):

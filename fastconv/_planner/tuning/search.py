@@ -11,7 +11,7 @@ from fastconv._planner.select import Candidates, Choice, debug, select_solver
 from fastconv._planner.tuning.samples import relative_error
 
 #: Returns once its outputs are written.
-Run = Callable[[], object]
+TimedRun = Callable[[], object]
 
 #: A rival must take at most this share of the default's time; and this, if there was no time for a race.
 CLEAR_WIN, SURE_WIN = 0.95, 0.75
@@ -31,7 +31,7 @@ class Trial(NamedTuple):
 
     outputs: Sequence[Any]
     #: Makes the program of a choice. The run writes all of `outputs`.
-    bind: Callable[[Choice], Run]
+    bind: Callable[[Choice], TimedRun]
     tolerance: float  #: of `relative_error`
     #: Gives an output as a NumPy array.
     download: Callable[[Any], Any] = lambda output: output
@@ -47,7 +47,7 @@ class Outcome(NamedTuple):
     complete: bool  #: whether the budget sufficed
 
 
-def fastest_sample(run: Run, expected: float) -> float:
+def fastest_sample(run: TimedRun, expected: float) -> float:
     """Seconds per call in the best sample of one turn. `expected` is a guess at it."""
     calls = max(1, int(_SAMPLE_SECONDS / expected))
     best, samples, end = inf, 0, perf_counter() + _TURN_SECONDS
@@ -156,7 +156,7 @@ class Search:
         seconds = self._seconds
         each = (seconds[c] * (2 if seconds[c] < _LONG_SECONDS else 1) for c in entrants)
         round_seconds = sum(max(_TURN_SECONDS, turn) for turn in each)
-        runs: dict[Choice, Run] = {}
+        runs: dict[Choice, TimedRun] = {}
         turns: dict[Choice, list[float]] = {}
         for _ in range(_ROUNDS):
             if perf_counter() + round_seconds > self._deadline:

@@ -14,7 +14,7 @@ from fastconv._planner.target import target_of, thread_count
 from fastconv._planner.tuning import samples
 from fastconv._planner.tuning.records import RECORDS
 from fastconv._planner.tuning.schema import Record
-from fastconv._planner.tuning.search import Outcome, Run, Search, Trial
+from fastconv._planner.tuning.search import Outcome, Search, TimedRun, Trial
 from fastconv._solvers.builder import Builder
 
 #: Seconds for each problem that the ``tune`` setting meets.
@@ -52,7 +52,7 @@ def trial_of(node: Node, candidates: Candidates, threads: int, repeats: int = 1)
         twin = node._replace(inputs=values, outputs=tuple(ys), post=(), problem=candidates.problem)
         choice.solver.lower(twin, candidates.planned(choice, threads), program)
 
-    def bind(choice: Choice) -> Run:
+    def bind(choice: Choice) -> TimedRun:
         function = builder.nested(partial(lower, choice))
         function.prepare((inputs, outputs), None, {})
 

@@ -11,7 +11,7 @@ from fastconv._graph.graph import Node
 from fastconv._graph.post import on_axes
 from fastconv._graph.values import Value
 from fastconv._heuristics import costs
-from fastconv._heuristics.boxes import Box, Boxes, Layout, Tiling, cycles_alone, partition, schedule_of
+from fastconv._heuristics.boxes import Box, Boxes, ScratchLayout, Tiling, cycles_alone, partition, schedule_of
 from fastconv._heuristics.conv.packing import packing_cycles
 from fastconv._heuristics.threads import Schedule
 from fastconv._kernels.runtime.partition import BoxKernel
@@ -85,7 +85,7 @@ class BoxedSolver(Solver[ConvProblem, C, Boxes], Generic[C, T]):
     def phase_configs(self, problem: ConvProblem, machine: Machine) -> Iterator[C]: ...
 
     @abstractmethod
-    def params(self, tiling: T, box: Box, layout: Layout) -> Params:
+    def params(self, tiling: T, box: Box, layout: ScratchLayout) -> Params:
         """The kernel's constants for boxes up to `box`, but for its buffers."""
 
     def panels(self, problem: ConvProblem, config: C, machine: Machine) -> Panels:

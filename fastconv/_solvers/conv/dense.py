@@ -5,7 +5,7 @@ from math import prod
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics.boxes import Box, Layout
+from fastconv._heuristics.boxes import Box, ScratchLayout
 from fastconv._heuristics.conv import dense, padding
 from fastconv._heuristics.conv.dense import ChannelTiling, DenseConfig, DenseTiling, PixelTiling
 from fastconv._heuristics.long_sums import may_skip_padding
@@ -58,7 +58,7 @@ class DenseChannels(BoxedSolver[DenseConfig, ChannelTiling]):
     def panels(self, problem: ConvProblem, config: DenseConfig, machine: Machine) -> Panels:
         return Panels(config.vectors * machine.lanes(problem.itemsize), problem.group_outputs, True)
 
-    def params(self, tiling: ChannelTiling, box: Box, layout: Layout) -> Params:
+    def params(self, tiling: ChannelTiling, box: Box, layout: ScratchLayout) -> Params:
         return _params(tiling, has_lanes=tiling.has_lanes, in_place=tiling.in_place)
 
 
@@ -74,5 +74,5 @@ class DensePixels(BoxedSolver[DenseConfig, PixelTiling]):
         widest = max(4, min(8, machine.registers * 3 // 4 // problem.group_outputs))
         yield from _around(default, problem, range(2, 1 + widest))
 
-    def params(self, tiling: PixelTiling, box: Box, layout: Layout) -> Params:
+    def params(self, tiling: PixelTiling, box: Box, layout: ScratchLayout) -> Params:
         return _params(tiling, flatten=tiling.lines(tiling.runs(box), box)[2])

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
-from fastconv._heuristics.boxes import Box, Layout
+from fastconv._heuristics.boxes import Box, ScratchLayout
 from fastconv._heuristics.conv import dense, depthwise
 from fastconv._heuristics.conv.depthwise import DepthwiseConfig, PlaneTiling, VectorConfig, VectorTiling
 from fastconv._solvers.conv.boxed import BoxedSolver, Params, fields_of
@@ -66,7 +66,7 @@ class DepthwiseChannels(BoxedSolver[VectorConfig, VectorTiling]):
         rotated = ("sums" if config.chunk else "inputs") if rotates else ""
         return Panels(lanes, problem.out_channels, overlap=True, rotated=rotated)
 
-    def params(self, tiling: VectorTiling, box: Box, layout: Layout) -> Params:
+    def params(self, tiling: VectorTiling, box: Box, layout: ScratchLayout) -> Params:
         (pitch, spread_pitch), config = tiling.pitches(box), tiling.config
         params: Params = {"groups": groups_of(tiling.problem), "pitch": pitch, "spread_pitch": spread_pitch}
         return params | fields_of(tiling, "tile", "in_place") | fields_of(config, "chunk", "sweep")
@@ -90,6 +90,6 @@ class DepthwiseWidth(BoxedSolver[DepthwiseConfig, PlaneTiling]):
         bands = band // 4, band // 16, band // 2, band * 2
         yield from neighbours(default, chunk=[*chunks, 0], band_kb=bands)
 
-    def params(self, tiling: PlaneTiling, box: Box, layout: Layout) -> Params:
+    def params(self, tiling: PlaneTiling, box: Box, layout: ScratchLayout) -> Params:
         own = {"planes": tiling.planes(layout.window.channel_step, box), "chunk": max(1, tiling.config.chunk)}
         return fields_of(tiling, "multiplier", "tile", "along_rows") | own

@@ -6,7 +6,7 @@ from math import prod
 from fastconv._core.machine import NO_LIMIT, Machine
 from fastconv._core.problem import WIDTH, ConvProblem
 from fastconv._heuristics import costs
-from fastconv._heuristics.boxes import Box, Layout, Tiling, lay_out
+from fastconv._heuristics.boxes import Box, ScratchLayout, Tiling, lay_out
 from fastconv._heuristics.staging import Runs, Window, window_of
 from fastconv._heuristics.threads import ceil_div
 from fastconv._solvers.conv.boxed import BoxedSolver, Params
@@ -39,7 +39,7 @@ class _Tiling(Tiling):
     def footprint(self, box: Box) -> int:
         return 0
 
-    def layout(self, box: Box) -> Layout:
+    def layout(self, box: Box) -> ScratchLayout:
         return lay_out(tap_window(self.problem))
 
     def cycles(self, box: Box) -> float:
@@ -56,7 +56,7 @@ class NoWorkspace(BoxedSolver[tuple[()], Tiling]):
     def phase_configs(self, problem: ConvProblem, machine: Machine) -> Iterator[tuple[()]]:
         yield ()
 
-    def params(self, tiling: Tiling, box: Box, layout: Layout) -> Params:
+    def params(self, tiling: Tiling, box: Box, layout: ScratchLayout) -> Params:
         return channels_of(tiling.problem)
 
 

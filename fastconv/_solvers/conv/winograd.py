@@ -9,10 +9,10 @@ from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._graph.graph import Node
 from fastconv._graph.values import Value
-from fastconv._heuristics.boxes import Box, Layout
+from fastconv._heuristics.boxes import Box, ScratchLayout
 from fastconv._heuristics.conv import winograd
 from fastconv._heuristics.conv.packing import packing_cycles, packing_threads
-from fastconv._heuristics.conv.tile_grid import Grid, Line, grid_of
+from fastconv._heuristics.conv.tile_grid import TileAxis, TileGrid, grid_of
 from fastconv._heuristics.conv.winograd import WinogradConfig, WinogradTiling
 from fastconv._heuristics.threads import ceil_div
 from fastconv._solvers.builder import Builder
@@ -61,7 +61,7 @@ def why_not_transform(problem: ConvProblem, points: int) -> str | None:
     return None
 
 
-def lines_of(grid: Grid) -> list[dict[str, int]]:
+def lines_of(grid: TileGrid) -> list[dict[str, int]]:
     return [grid.height._asdict(), grid.width._asdict()]
 
 
@@ -69,7 +69,7 @@ def lines_of(grid: Grid) -> list[dict[str, int]]:
 class _Transformed(Panels):
     """The plain panels, then any transformed ones, then each group's profile (winograd/guard.pxd)."""
 
-    lines: tuple[Line, ...] = ()  #: along the height and the width; none if boxes transform the weights
+    lines: tuple[TileAxis, ...] = ()  #: along the height and the width; none if boxes transform the weights
     least_terms: float = 0  #: that the profile asks of a window
 
     def elements(self, problem: ConvProblem) -> int:
@@ -160,7 +160,7 @@ class Winograd(BoxedSolver[WinogradConfig, WinogradTiling]):
         lines = () if config.late_weights else (grid.height, grid.width)
         return _Transformed(width, problem.group_outputs, lines=lines, least_terms=winograd.least_terms(grid))
 
-    def params(self, tiling: WinogradTiling, box: Box, layout: Layout) -> Params:
+    def params(self, tiling: WinogradTiling, box: Box, layout: ScratchLayout) -> Params:
         plain = Panels(tiling.channel_unit, tiling.outputs)
         lines = () if tiling.weight_step else (tiling.grid.height, tiling.grid.width)
         return {

@@ -6,7 +6,7 @@ from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem
 from fastconv._heuristics.boxes import Box
 from fastconv._heuristics.conv_grad import dense as blocks
-from fastconv._heuristics.conv_grad.dense import GemmShares, StripConfig, Tile, TileConfig
+from fastconv._heuristics.conv_grad.dense import GemmShares, RegisterTile, StripConfig, TileConfig
 from fastconv._heuristics.conv_grad.partials import MOST_PARTIALS, Band, whole_band
 from fastconv._solvers.conv.boxed import Params, fields_of
 from fastconv._solvers.conv_grad.partials import PartialSolver
@@ -36,7 +36,7 @@ class Strips(GemmWeights[StripConfig]):
     def tiling(self, problem: ConvProblem, config: StripConfig, machine: Machine) -> GemmShares:
         lanes, height = machine.lanes(problem.itemsize), problem.output[1]
         vectors = config.tile_outputs // lanes
-        tile = Tile(False, vectors) if vectors else blocks.input_tile(problem, machine)
+        tile = RegisterTile(False, vectors) if vectors else blocks.input_tile(problem, machine)
         band = Band(config.images, max(1, config.rows // height), min(config.rows, height), config.read_width)
         outputs = min(problem.group_outputs, config.tiles * (config.tile_outputs or lanes))
         return GemmShares(problem, machine, tile, (config.inputs, outputs), band, config.partials)

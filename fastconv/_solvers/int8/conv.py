@@ -6,7 +6,7 @@ from typing import cast
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem, IntegerProblem
 from fastconv._graph.graph import Node
-from fastconv._heuristics.boxes import Box, Boxes, Layout
+from fastconv._heuristics.boxes import Box, Boxes, ScratchLayout
 from fastconv._heuristics.conv import dense
 from fastconv._heuristics.int8 import conv as blocks
 from fastconv._heuristics.int8.conv import WORD, FoldConfig, FoldTiling, WordConfig, WordTiling
@@ -71,7 +71,7 @@ class _Dense(_OnWords[WordConfig, WordTiling]):
         width = config.vectors * machine.lanes(WORD)
         return RunWords(width, problem.group_outputs, terms=machine.dots[0].terms, merge=config.merge)
 
-    def params(self, tiling: WordTiling, box: Box, layout: Layout) -> Params:
+    def params(self, tiling: WordTiling, box: Box, layout: ScratchLayout) -> Params:
         return {
             **fields_of(tiling, "is_bfloat16", "is_far", "size", "panel", "units", "row_taps", "depth"),
             **fields_of(tiling.config, "merge", "depth_block"),
@@ -113,7 +113,7 @@ class _Depthwise(_OnWords[FoldConfig, FoldTiling]):
         tiling, terms = FoldTiling(problem, config, machine), machine.dots[0].terms
         return FoldedWords(tiling.lanes, problem.out_channels, overlap=True, terms=terms, merge=tiling.merge)
 
-    def params(self, tiling: FoldTiling, box: Box, layout: Layout) -> Params:
+    def params(self, tiling: FoldTiling, box: Box, layout: ScratchLayout) -> Params:
         own = {"groups": groups_of(tiling.problem), "terms": tiling.capacity, "part": tiling.part(box)}
         return own | fields_of(tiling, "may_roll", "tile", "merge", "period", "advance")
 

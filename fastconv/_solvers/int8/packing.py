@@ -22,7 +22,7 @@ from fastconv._solvers.conv.phases import Offsets, Phase, weight_map
 from fastconv._solvers.nn.elementwise import dense_as
 
 
-class Terms(NamedTuple):
+class TermOrder(NamedTuple):
     """Term t of a lane is input ``inputs[shifts[lane] + t]`` at tap ``taps[shifts[lane] + t]``."""
 
     shifts: Offsets
@@ -46,7 +46,7 @@ class Words(Panels, ABC):
     def words(self, problem: ConvProblem) -> int: ...
 
     @abstractmethod
-    def order(self, problem: ConvProblem) -> Terms: ...
+    def order(self, problem: ConvProblem) -> TermOrder: ...
 
     def lanes(self, problem: ConvProblem) -> int:
         return problem.out_channels // self.run * round_up(self.run * self.merge, self.width)
@@ -68,7 +68,7 @@ class RunWords(Words):
         runs, words = runs_of(problem, self.merge, self.capacity)
         return problem.kernel[0] * problem.kernel[1] * runs * words
 
-    def order(self, problem: ConvProblem) -> Terms:
+    def order(self, problem: ConvProblem) -> TermOrder:
         inputs, run_taps = problem.group_inputs, problem.kernel[2] if is_one_run(problem) else 1
         at = np.arange(runs_of(problem, self.merge, self.capacity)[1] * self.capacity)
         first_taps = np.arange(0, problem.taps, run_taps)[:, None]
@@ -78,7 +78,7 @@ class RunWords(Words):
         lead = np.full((self.merge - 1) * delay, -1)
         pixels = np.minimum(np.arange(self.lanes(problem)) // self.run, self.merge - 1)
         all_inputs = np.concatenate([lead, np.tile(at % inputs, len(taps))])
-        return Terms(len(lead) - pixels * delay, all_inputs, np.concatenate([lead, taps.ravel()]))
+        return TermOrder(len(lead) - pixels * delay, all_inputs, np.concatenate([lead, taps.ravel()]))
 
 
 class FoldedWords(Words):
@@ -89,7 +89,7 @@ class FoldedWords(Words):
         along, across = (height, width) if height > 1 else (width, 1)
         return depth * ceil_div(along, self.capacity) * across * problem.group_inputs
 
-    def order(self, problem: ConvProblem) -> Terms:
+    def order(self, problem: ConvProblem) -> TermOrder:
         (depth, height, width), capacity = problem.kernel, self.capacity
         along, across = (height, width) if height > 1 else (width, 1)
         shape = (depth, ceil_div(along, capacity), across, problem.group_inputs, capacity)
@@ -97,7 +97,7 @@ class FoldedWords(Words):
         held = np.minimum(capacity, along - word * capacity * (height > 1))
         tap = word * capacity + held - 1 - place
         taps = np.where((place < held) & (tap < along), (d * along + tap) * across + column, -1)
-        return Terms(np.zeros(self.lanes(problem), np.intp), inputs, taps)
+        return TermOrder(np.zeros(self.lanes(problem), np.intp), inputs, taps)
 
 
 class WordPacker:

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
-from fastconv._core.dtypes import FLOAT64
+from fastconv._core.dtypes import FLOAT64, Array
 from fastconv._core.rnn import RnnProblem
 from fastconv._graph.graph import Node
 from fastconv._graph.ops.rnn import SAMPLE, TIME, UNIT, Recurrence, RnnOperands, check_lengths
@@ -32,11 +32,12 @@ def args_of(module: ModuleType, given: Mapping[str, Value | None]) -> list[Value
     return [given.get(name) for name in module.ARGS]
 
 
-def spread_lengths(problem: RnnProblem, inputs: Sequence[Any]) -> None:
+def spread_lengths(problem: RnnProblem, inputs: Sequence[Array | None]) -> None:
     """For a search: from all the steps down to a third of them."""
-    if (lengths := RnnOperands(*inputs[: len(RnnOperands._fields)]).lengths) is not None and lengths.size:
+    lengths = inputs[RnnOperands._fields.index("lengths")]
+    if lengths is not None and lengths.size:
         longest = min(problem.steps, np.iinfo(lengths.dtype).max)
-        lengths.flat = np.linspace(longest, longest // 3, lengths.size)
+        lengths.flat[:] = np.linspace(longest, longest // 3, lengths.size)
 
 
 class StackValues:
