@@ -12,7 +12,7 @@ from fastconv._heuristics.conv.tile_grid import cells_read, grid_of
 from fastconv._heuristics.conv.winograd import cell_pitch, tile_pitch
 from fastconv._heuristics.conv_grad.partials import Band, ShareTiling, fit_band, partials_for
 from fastconv._heuristics.staging import interleaved_window, move_cycles, odd_lines
-from fastconv._heuristics.threads import ceil_div, even_block, round_up
+from fastconv._heuristics.threads import LONGEST_TASK_CYCLES, ceil_div, even_block, round_up
 
 
 class GradientConfig(NamedTuple):
@@ -36,10 +36,16 @@ def gradient_config(problem: ConvProblem, points: int, machine: Machine) -> Grad
 
 class WinogradShares(ShareTiling):
     def __init__(
-        self, problem: ConvProblem, config: GradientConfig, machine: Machine, points: int, sample: int
+        self,
+        problem: ConvProblem,
+        config: GradientConfig,
+        machine: Machine,
+        points: int,
+        sample: int,
+        word: int,
     ) -> None:
-        """The check of the result takes `sample` pixels at a time."""
-        self.sample = sample
+        """The check of the result takes `sample` pixels at a time, and its search for nonzeros `word`."""
+        self.sample, self.word = sample, word
         self.grid = grid = grid_of(problem, points)
         lanes = machine.lanes(problem.itemsize)
         inputs, outputs = min(config.inputs, problem.group_inputs), min(config.outputs, problem.group_outputs)
@@ -59,6 +65,8 @@ class WinogradShares(ShareTiling):
         super().__init__(problem, machine, band, config.partials)
         self.tiles, self.input_tiles, self.cells = grid.counts(*band)
         self.unit, self.share = (1, 1, lanes, lanes, 1), (1, inputs, outputs)
+        #: What the direct sums of a vector of inputs with one of outputs may take.
+        self.tile_cycles = LONGEST_TASK_CYCLES // (ceil_div(inputs, lanes) * ceil_div(outputs, lanes))
 
     def cells_read(self, problem: ConvProblem) -> Triple:
         return cells_read(problem)
@@ -80,16 +88,17 @@ class WinogradShares(ShareTiling):
         pitch = cell_pitch(box[2], self.lanes, self.itemsize)
         whole, outputs = self.grid.whole(self.band), round_up(box[3], self.lanes)
         # Delivering and checking a block of taps takes over the same buffers.
-        planes = self.lanes * (round_up(self.cells, self.lanes) + 1)
+        planes = self.lanes * (self.cells + self.word)
         sampled = self.sample * self.lanes * self.taps
         staged = max(self.cells * pitch + self.lanes, prod(whole) * self.panel, sampled)
-        checked = (self.lanes * (2 * self.taps + 1) + 1) * outputs
-        tables = 2 * prod(self.band[:3]) + (outputs + 2 * self.lanes + 1) * self.taps + outputs // self.lanes
+        lists = self.lanes * (self.taps + ceil_div(self.cells, self.word)) + (self.lanes + 1) * self.cells
+        checked = self.lanes * (6 * self.taps + 1) * outputs + lists
+        tables = 2 * prod(self.band[:3]) + (2 * self.lanes + 1) * self.taps + 6 * outputs // self.lanes
         return lay_out(
             interleaved_window(self.grid.staged_problem, self.grid.runs, whole, pitch),
             max(staged, planes) * self.itemsize,
             max(self.grid.points * x_step, checked) * self.itemsize,
-            max(self.grid.points * dy_step, self.sample * outputs, planes) * self.itemsize,
+            max(self.grid.points * dy_step, self.sample * outputs, 2 * planes) * self.itemsize,
             POINTER * tables,
         )
 

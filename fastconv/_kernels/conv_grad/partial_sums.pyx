@@ -5,7 +5,7 @@ from libc.stdint cimport int32_t
 from libc.string cimport memset
 
 from fastconv._kernels.conv_grad.partials cimport Pass, Share, ShareKernel
-from fastconv._kernels.primitives.copy cimport constant
+from fastconv._kernels.primitives.copy cimport constant, has_lanes
 from fastconv._kernels.primitives.prefetch cimport Ahead, fetch_later, input_of
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.kernel cimport Kernel, new_kernel
@@ -14,7 +14,7 @@ from fastconv._kernels.runtime.partition cimport read_window
 from fastconv._kernels.runtime.step cimport Worker
 from fastconv._kernels.runtime.tensor cimport AXES, CHANNEL, DEPTH, WIDTH, Box, Tensor, ceil_div
 from fastconv._kernels.runtime.window cimport Window
-from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, store, vec
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, any_lane, is_nan, load, load_some, real, splat, store, vec
 
 cdef Primitives primitives = primitives_of(__name__)
 
@@ -163,17 +163,22 @@ cdef void check_task(const void* params, const Tensor* args, Py_ssize_t task, co
     cdef Py_ssize_t[AXES] count = [1, 1, 1, 1, 1]
     cdef Py_ssize_t left = (<const Py_ssize_t*>params)[0], i
     cdef Tensor source = constant(NULL), target = constant(values)
-    cdef int32_t found = 0
+    cdef const real* checked = values
+    cdef vec value, zeros = splat(0)  # or NaN
     source.data, source.kind = args[0].data, args[0].kind
     source.step[WIDTH], target.step[WIDTH] = args[0].step[0], REAL_BYTES
     while left > 0:
         count[WIDTH] = min(left, <Py_ssize_t>CHECKED_AT_ONCE)
-        primitives.copy(&target, &source, count)
-        for i in range(count[WIDTH]):
-            found |= values[i] - values[i] != 0
+        if has_lanes(&source, WIDTH, left):
+            checked = <const real*>source.data
+        else:
+            primitives.copy(&target, &source, count)
+        for i in range(ceil_div(count[WIDTH], LANES)):
+            value = load_some(checked + i * LANES, count[WIDTH] - i * LANES)
+            zeros += value - value
         source.data += count[WIDTH] * source.step[WIDTH]
         left -= count[WIDTH]
-    (<int32_t*>args[1].data)[0] = found
+    (<int32_t*>args[1].data)[0] = any_lane(is_nan(zeros))
 
 
 def finding_non_finite(Py_ssize_t count):

@@ -1,1 +1,2 @@
 SAMPLE: int
+WORD: int

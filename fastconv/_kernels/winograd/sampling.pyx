@@ -1,1 +1,1 @@
-"""Gives Python the constant of sampling.pxd, by which it sizes scratch."""
+"""Gives Python the constants of sampling.pxd, by which it sizes scratch."""

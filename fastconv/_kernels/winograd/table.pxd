@@ -1,7 +1,7 @@
 # What Winograd's modules call of each other.
 
 from fastconv._kernels.runtime.linking cimport fill_table, siblings, table_in
-from fastconv._kernels.winograd.audit cimport audit_t
+from fastconv._kernels.winograd.audit cimport audit_t, redo_t
 from fastconv._kernels.winograd.guard cimport judge_t
 from fastconv._kernels.winograd.tile_grid cimport to_points_t
 
@@ -9,6 +9,7 @@ cdef struct Winograd:
     to_points_t to_points
     judge_t judge
     audit_t check_block
+    redo_t redo_block
 
 
 cdef inline Winograd* winograd_in(object capsule) except NULL:
@@ -17,6 +18,6 @@ cdef inline Winograd* winograd_in(object capsule) except NULL:
 
 cdef inline Winograd winograd_of(str module, tuple kernels):
     """With the entries of `kernels`, in the variant whose ``__name__`` is `module`."""
-    cdef Winograd table = Winograd(NULL, NULL, NULL)
+    cdef Winograd table = Winograd(NULL, NULL, NULL, NULL)
     fill_table(&table, "Winograd", siblings(module, kernels))
     return table

@@ -1,6 +1,7 @@
 # variants: float32 float64
 """The weight gradient with Winograd's transforms: x and dy go to the points, where their products are summed."""
 
+from libc.math cimport NAN
 from libc.string cimport memset
 
 from fastconv._kernels.conv_grad.partials cimport (
@@ -32,7 +33,7 @@ cdef real ZERO = 0
 
 cdef struct GradientParams:
     Line lines[2]
-    Py_ssize_t panel, pass_tiles
+    Py_ssize_t panel, pass_tiles, tile_cycles
     Py_ssize_t x_pitch, x_point_step, dy_point_step
     Py_ssize_t sum_step        # between the sums of two points
     Py_ssize_t group_elements  # of the sums: whole vectors of biases, then [depth tap, point, part, input, output]
@@ -160,7 +161,9 @@ cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scr
     audit.lines, audit.pixels, audit.band = <Line*>job.lines, <Py_ssize_t*>p.pixels, <Py_ssize_t*>p.band
     audit.panel, audit.pass_pixels, audit.tables = job.panel, job.pass_tiles, <Py_ssize_t*>(scratch + job.tables)
     audit.staged, audit.dy = <real*>(scratch + job.staged), <real*>(scratch + job.dy_points)
-    audit.work = block.bounds + LANES * biases
+    audit.missing, audit.tile_cycles = block.bounds + LANES * biases, job.tile_cycles
+    audit.work = audit.missing + LANES * taps * biases
+    cdef bint stands
     grid.vectors, grid.depth_step, grid.point_step = biases // LANES, taps * biases, job.sum_step
     for group in range(share.group, share.group + share.groups):
         block.output = group * p.out_channels + share.output
@@ -173,10 +176,14 @@ cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scr
                 at = choose_taps(&grid, job.lines, p.window.axis, term, biases)
                 taps_of(&grid, sums + term // parts * plane + (1 + term % parts * share.inputs + first) * biases,
                         block.taps + at, gains, block.bounds)
-            winograd.check_block(p, &audit, &block)
+            stands = winograd.check_block(p, &audit, &block)
+            if not stands:
+                block.taps[0] = NAN  # which makes the program run a direct solver
             box = weights_of(&p.window, block.output, share.outputs, share.input + first, block.inputs)
             source, target = sums_tensor(block.taps, &box, 1, taps * biases, biases), moved(&p.dw, box.start)
             primitives.copy(&target, &source, box.count)
+            if not stands:
+                return
         if share.input == 0:
             box = biases_of(block.output, share.outputs)
             source, target = sums_tensor(sums, &box, 1, 0, 0), moved(&p.dbias, box.start)

@@ -8,7 +8,7 @@ from fastconv._core.problem import ConvProblem
 from fastconv._heuristics.boxes import Box
 from fastconv._heuristics.conv_grad.partials import MOST_PARTIALS
 from fastconv._heuristics.conv_grad.winograd import GradientConfig, WinogradShares, gradient_config
-from fastconv._kernels.winograd.sampling import SAMPLE
+from fastconv._kernels.winograd.sampling import SAMPLE, WORD
 from fastconv._solvers.conv.boxed import Params, fields_of
 from fastconv._solvers.conv.winograd import lines_of, why_idle, why_not_transform
 from fastconv._solvers.conv_grad.partials import PartialSolver
@@ -16,13 +16,13 @@ from fastconv._solvers.neighbours import neighbours
 
 
 class WinogradWeights(PartialSolver[GradientConfig, WinogradShares]):
-    """The kernel sums doubtful taps directly. If dw is not finite, the planner runs a direct solver."""
+    """The kernel sums doubtful taps directly, or else writes a NaN, upon which a direct solver runs."""
 
     direct, module, buffers = False, "winograd/weights", ("staged", "x_points", "dy_points", "tables")
 
     def __init__(self, size: int) -> None:
         self.points, self.name = size + 2, f"winograd_{size}"
-        self.tiling = partial(WinogradShares, points=self.points, sample=SAMPLE)
+        self.tiling = partial(WinogradShares, points=self.points, sample=SAMPLE, word=WORD)
 
     def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
         return why_idle(problem) or why_not_transform(problem, self.points)
@@ -35,4 +35,4 @@ class WinogradWeights(PartialSolver[GradientConfig, WinogradShares]):
     def params(self, tiling: WinogradShares, box: Box) -> Params:
         steps = zip(("x_pitch", "x_point_step", "dy_point_step", "sum_step"), tiling.steps(box), strict=True)
         params = {"lines": lines_of(tiling.grid), "group_elements": tiling.elements(box) // box[1]}
-        return params | dict(steps) | fields_of(tiling, "panel", "pass_tiles")
+        return params | dict(steps) | fields_of(tiling, "panel", "pass_tiles", "tile_cycles")
