@@ -168,7 +168,8 @@ class Builder:
 
     def nested(self, lower: Callable[..., None]) -> Compiled:
         """For host steps: a function whose programs ``lower(builder, *arguments, out, **options)`` makes."""
-        machine, flush_denormals = self.machine, self.flush_denormals
+        # It must not hold `self`, whose steps hold it: the packs would wait for the garbage collector.
+        kind, machine, flush_denormals = type(self), self.machine, self.flush_denormals
 
         def compile(
             given: tuple[object, ...],
@@ -178,7 +179,7 @@ class Builder:
             sizes: list[int],
         ) -> Program:
             graph, traced = graph_of(given, out is not None, leaves, sizes)
-            builder = type(self)(graph, machine, flush_denormals)
+            builder = kind(graph, machine, flush_denormals)
             lower(builder, *traced, graph.out, **options)
             return builder.finish()
 
