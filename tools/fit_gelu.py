@@ -1,4 +1,4 @@
-"""Fits the polynomials behind `gelu`, and prints them for fastconv/_kernels/activations.pxd. Needs mpmath.
+"""Fits the polynomials behind `gelu`, and prints them for _kernels/primitives/activations.pxd. Needs mpmath.
 
 float32: for t in [0, 14], the normal distribution's tail beyond t is 2 ** P(t). P is a minimax fit,
 which may err more where the tail is tiny.
