@@ -9,7 +9,7 @@ from fastconv._core.sizes import peek
 from fastconv._graph.graph import Graph, HostNode, Node
 from fastconv._graph.values import TensorSpec, Value
 from fastconv._kernels.runtime.program import Program
-from fastconv._planner.plan import choose, log_plan
+from fastconv._planner.plan import attempts, choose, log_plan
 from fastconv._planner.target import target_for, thread_count
 from fastconv._planner.tuning.records import RECORDS
 from fastconv._solvers.builder import Builder
@@ -39,16 +39,17 @@ def _lower_node(node: Node, program: Builder) -> None:
     if node.is_empty:
         family.lower_empty(node, program)
         return
-    if not family.is_spoiled or choice.solver.direct:
-        choice.solver.lower(node, candidates.planned(choice, threads), program)
+    (solver, plan), *redo = attempts(node, candidates, choice)
+    if not family.is_spoiled or not redo:
+        solver.lower(node, plan, program)
         return
     results, real = node.outputs, np.dtype(node.problem.dtype)
     if not is_float(results[0].dtype):  # it could not hold the NaN that asks for a direct solver
         node = node._replace(outputs=tuple(Value.new(TensorSpec.dense(own.shape, real)) for own in results))
-    choice.solver.lower(node, candidates.planned(choice, threads), program)
-    candidates, choice = choose(node, direct=True)
+    solver.lower(node, plan, program)
+    solver, plan = redo[0]
     with program.when(family.is_spoiled(node, program)):
-        choice.solver.lower(node, candidates.planned(choice, threads), program)
+        solver.lower(node, plan, program)
     for source, result in zip(node.outputs, results, strict=True):
         if source is not result:
             sweep(program, source, result, real.name)

@@ -1,5 +1,6 @@
 """The plan of a node: first the arithmetic, at one thread; then the schedule."""
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -12,9 +13,12 @@ from fastconv._planner.target import target_of, thread_count
 from fastconv._planner.tuning.records import RECORDS
 from fastconv._planner.tuning.schema import Record
 from fastconv._solvers.builder import Builder
+from fastconv._solvers.protocol import Planned
+from fastconv._solvers.registry import SomeSolver
 from fastconv._solvers.target import Target
 
 _REPLAYED_KINDS = ("forward", "transposed", "weights", "rnn", "rnn_backward")
+Attempt = tuple[SomeSolver, Planned[Any, Any, Any]]
 
 
 class Plan:
@@ -46,12 +50,14 @@ class Plan:
         Multiplications and additions, as the definition of the pass counts them.
     """
 
-    def __init__(self, problem: Problem, candidates: Candidates, choice: Choice, threads: int) -> None:
+    def __init__(
+        self, problem: Problem, candidates: Candidates, choice: Choice, tries: list[Attempt]
+    ) -> None:
         self._problem, self._candidates, self._solver = problem, candidates, choice.solver
-        self._schedule = schedule = candidates.planned(choice, threads).schedule
+        self._schedule = schedule = tries[0][1].schedule
         self.problem, self.flops, self.isa = str(problem), problem.flops, candidates.target.isa
         self.method, self.config, self.tuned = choice.solver.name, choice.config, choice.tuned
-        self.workers, self.workspace_bytes = schedule.workers, schedule.workspace_bytes
+        self.workers, self.workspace_bytes = schedule.workers, _workspace_of(tries)
         self.intermediate_bytes = schedule.intermediate_bytes
         self.candidates, self.declined = tuple(candidates.solvers), dict(candidates.declined)
 
@@ -91,8 +97,11 @@ def _choose(problem: Problem, target: Target, method: str) -> tuple[Candidates, 
         candidates, choice = _chosen(fixed(problem), target, method, records)
         if choice is not None:
             return candidates, choice
-    candidates, choice = _chosen(target.family(problem).nominal(problem), target, method, ())
-    if choice and not choice.solver.serves_class(candidates.problem, choice.config, candidates.machine):
+    try:
+        candidates, choice = _chosen(target.family(problem).nominal(problem), target, method, ())
+    except ValueError:  # such as a workspace limit that only the largest of the class exceeds
+        choice = None
+    if not choice or not choice.solver.serves_class(candidates.problem, choice.config, candidates.machine):
         candidates, choice = _chosen(fixed(problem), target, method, ())
     assert choice is not None
     return candidates, choice
@@ -109,17 +118,38 @@ def _suits(node: Node, candidates: Candidates, choice: Choice) -> bool:
     return w.memory.verdicts[key]
 
 
-def choose(node: Node, direct: bool = False) -> tuple[Candidates, Choice]:
+def choose(node: Node) -> tuple[Candidates, Choice]:
     """The winner of a search for these very sizes; or else the default of their size class."""
     target, problem, method = target_of(node)
-    candidates, choice = _choose(problem, target, "direct" if direct else method)
+    candidates, choice = _choose(problem, target, method)
     if method == "auto" and not choice.solver.direct and not _suits(node, candidates, choice):
         return _choose(problem, target, "direct")
     return candidates, choice
 
 
+def _workspace_of(tries: list[Attempt]) -> int:
+    return sum(plan.schedule.workspace_bytes for _, plan in tries)
+
+
+def attempts(node: Node, candidates: Candidates, choice: Choice) -> list[Attempt]:
+    """The choice, and the direct solver that redoes its result if spoiled. They share the limit."""
+    target, threads, choices = candidates.target, thread_count(node.op.workers), [(candidates, choice)]
+    if target.family(candidates.problem).is_spoiled and not choice.solver.direct:
+        rest = target
+        if target.limit is not None:  # what one thread leaves, so that the bits are the same with any number
+            left = target.limit - candidates.planned(choice, 1).schedule.workspace_bytes
+            rest = replace(target, limit=left, machine=target.machine._replace(workspace_limit=left))
+        choices.append(_choose(target.problem_of(node), rest, "direct"))
+    while True:
+        tries = [(chosen.solver, offer.planned(chosen, threads)) for offer, chosen in choices]
+        if threads == 1 or _workspace_of(tries) <= target.machine.workspace_limit:
+            return tries
+        threads = max(1, min(threads, max(plan.schedule.workers for _, plan in tries)) - 1)
+
+
 def plan_of(node: Node) -> Plan:
-    return Plan(peeked(target_of(node)[1]), *choose(node), thread_count(node.op.workers))
+    chosen = choose(node)
+    return Plan(peeked(target_of(node)[1]), *chosen, attempts(node, *chosen))
 
 
 def log_plan(node: Node) -> None:

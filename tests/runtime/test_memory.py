@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from support.guards import SIDES, guarded, guarded_allocations
 from support.processes import run_python
 from support.programs import all_bytes, threaded_calls
 
+import fastconv as fc
+from fastconv import reference
 from fastconv._kernels.runtime import arrays, frame
 
 each_side = pytest.mark.parametrize("side", SIDES)
@@ -102,3 +105,57 @@ def test_memory_levels_off_over_5000_lengths():
     """
     early, late = map(int, run_python(program).split())
     assert late < 1.02 * early
+
+
+@pytest.mark.plain_memory
+@pytest.mark.parametrize("method", ["direct", "winograd_4", "fft"])
+def test_a_layer_is_freed_without_the_garbage_collector(rng, method):
+    x, w = rng.standard_normal((1, 64, 8, 8), "f"), rng.standard_normal((64, 64, 3, 3), "f")
+    fc.Conv(w, method=method)(x)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        fc.Conv(w, method=method)(x)
+        assert tracemalloc.get_traced_memory()[0] < w.nbytes / 2
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
+@pytest.mark.plain_memory
+@pytest.mark.parametrize("limit", [None, 3 << 20, 1_400_000, 1_100_000])
+@pytest.mark.parametrize(
+    ("method", "x_shape", "w_shape"),
+    [("winograd_4", (8, 48, 30, 30), (48, 48, 3, 3)), ("fft", (2, 4, 4000), (4, 4, 101))],
+)
+def test_the_workspace_of_a_weight_gradient_covers_its_direct_redo(rng, method, x_shape, w_shape, limit):
+    x = rng.standard_normal(x_shape, "f")
+    dy = rng.standard_normal(fc.conv(x, np.ones(w_shape, "f")).shape, "f")
+    x.flat[5] = np.nan
+
+    def gradient(workers):
+        with fc.config_context(workspace_limit=limit, workers=workers):
+            plan = fc.explain(fc.conv_backward_weights, x, dy, w_shape, method=method)
+            return plan.workspace_bytes, fc.conv_backward_weights(x, dy, w_shape, method=method)[0]
+
+    alone = gradient(1)[1]
+    np.testing.assert_allclose(alone, reference.conv_backward_weights(x, dy, w_shape)[0], atol=0.01)
+    for workers in (1, 4):
+        gradient(workers)
+        with ThreadPoolExecutor(1) as fresh:  # a thread keeps its scratch
+            tracemalloc.start()
+            planned, dw = fresh.submit(gradient, workers).result()
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+        assert peak - dw.nbytes - 20_000 <= planned <= (limit or planned)
+        np.testing.assert_array_equal(dw, alone)
+
+
+def test_a_call_runs_under_the_limit_that_explain_reports(rng):
+    x, dy = rng.standard_normal((2, 8, 4000), "f"), rng.standard_normal((2, 8, 3700), "f")
+    arguments, options = (x, dy, (8, 8, 301)), {"method": "fft", "workers": 1}
+    needed = fc.explain(fc.conv_backward_weights, *arguments, **options).workspace_bytes
+    for limit in (needed, needed - 700_000):  # the second leaves the redo next to nothing
+        with fc.config_context(workspace_limit=limit):
+            dw, _ = fc.conv_backward_weights(*arguments, **options)
+        np.testing.assert_allclose(dw, reference.conv_backward_weights(*arguments)[0], atol=0.01)
