@@ -123,7 +123,7 @@ def test_every_start_and_ending(tile, accumulate, clamp):
 def test_neither_the_order_of_panels_nor_prefetching_changes_the_sums(tile, descending):
     variant = tile.variant
     for vectors, panels, depth in product((1, 2, 3, 8), (1, 2, 3), (5, 18)):
-        ahead = variant["primitives.prefetch.Ahead"](count=1, start=(64, 0), end=(999, 0))
+        ahead = variant["primitives.prefetch.Prefetch"](count=1, start=(64, 0), end=(999, 0))
         for columns, hint in product(
             around(panels * vectors * variant.lanes), ({"b_next": 64}, {"ahead": ahead})
         ):

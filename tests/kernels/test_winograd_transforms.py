@@ -36,13 +36,13 @@ def to_points(variant, kind, cells, points, sizes, tile_cells, tiles):
             tiles, sizes, steps, pitches, points, tile_cells, strict=True
         )
     )
-    grid = variant["winograd.tile_grid.Grid"](height=height, width=width, images=1, planes=1)
+    grid = variant["winograd.tile_grid.TileGrid"](height=height, width=width, images=1, planes=1)
     grid.vectors, grid.back, grid.point_step = (
         -(-channels // variant.lanes),
         -channels % variant.lanes,
         result[0].size,
     )
-    table = variant.table("winograd.table.Winograd", "winograd/forward")
+    table = variant.table("winograd.table.WinogradTable", "winograd/forward")
     table.to_points(variant[f"winograd.transforms.{kind}"], grid, cells, result)
     return result.astype(float)
 

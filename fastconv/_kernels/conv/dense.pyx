@@ -8,7 +8,7 @@ from fastconv._kernels.primitives.gemm cimport (
     START_C, START_ROWS, START_SPLAT, START_ZERO, Product, clear_product, even_block,
 )
 from fastconv._kernels.primitives.long_sums cimport BLOCK_TERMS, LONGEST_CHAIN, multiply_in_blocks
-from fastconv._kernels.primitives.prefetch cimport Ahead, fetch_next_input
+from fastconv._kernels.primitives.prefetch cimport Prefetch, fetch_next_input
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.boxes cimport Call
 from fastconv._kernels.runtime.partition cimport box_kernel
@@ -23,7 +23,7 @@ from fastconv._kernels.simd cimport LANES, REAL_BYTES, real
 cdef Primitives primitives = primitives_of(__name__)
 cdef real ZERO = 0
 
-cdef struct Job:
+cdef struct DenseParams:
     Py_ssize_t in_channels, out_channels  # of one group
     Py_ssize_t unit                       # output channels in a unit of the box's channel axis
     Py_ssize_t panel                      # columns of a tile
@@ -36,7 +36,7 @@ cdef struct Job:
     Py_ssize_t staged, sums, tables       # byte offsets in scratch
 
 
-cdef inline Box input_region(const Job* job, const Window* window, const Box* outputs,
+cdef inline Box input_region(const DenseParams* job, const Window* window, const Box* outputs,
                              Py_ssize_t group) noexcept nogil:
     cdef Box region = region_of(window, outputs)
     region.start[CHANNEL], region.count[CHANNEL] = group * job.in_channels, job.in_channels
@@ -54,7 +54,7 @@ cdef inline bint keep_readers(const Window* window, const Box* outputs, const Py
     return first < end
 
 
-cdef void add_tap(const Job* job, const Window* window, const Box* readers, const Py_ssize_t* tap,
+cdef void add_tap(const DenseParams* job, const Window* window, const Box* readers, const Py_ssize_t* tap,
                   const Tensor* sums, const Product* whole) noexcept nogil:
     cdef Product p = whole[0]
     cdef Py_ssize_t first = 0, depth = even_block(job.in_channels, job.depth_block)
@@ -77,7 +77,7 @@ cdef void add_tap(const Job* job, const Window* window, const Box* readers, cons
         p.a, p.b, first = p.a + depth, p.b + depth * job.panel, first + depth
 
 
-cdef void multiply_real_taps(const Job* job, const Window* window, const Box* outputs, const Tensor* sums,
+cdef void multiply_real_taps(const DenseParams* job, const Window* window, const Box* outputs, const Tensor* sums,
                              Product* p) noexcept nogil:
     """Start every sum, and then add each tap to the outputs that have input under it."""
     cdef Box readers = outputs[0]
@@ -99,13 +99,13 @@ cdef void multiply_real_taps(const Job* job, const Window* window, const Box* ou
                             add_tap(job, window, &readers, tap, sums, p)
 
 
-cdef inline bint has_dense_rows(const Job* job, const Window* window) noexcept nogil:
+cdef inline bint has_dense_rows(const DenseParams* job, const Window* window) noexcept nogil:
     return window.axis[2].segments == 1 and tap_offset(&window.axis[2], 1) == job.in_channels
 
 
 cdef bint joins_taps(const Call* call, const Window* window) noexcept nogil:
     """Whether a kernel row's taps make one run. That sets a long sum's bits, so all its boxes must agree."""
-    cdef const Job* job = <const Job*>call.job
+    cdef const DenseParams* job = <const DenseParams*>call.job
     if count_taps(window) * job.in_channels <= LONGEST_CHAIN:
         return has_dense_rows(job, window)
     if window.axis[2].dilation > 1 or window.axis[2].stride > window.axis[2].kernel:
@@ -118,7 +118,7 @@ cdef bint joins_taps(const Call* call, const Window* window) noexcept nogil:
 cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t group,
                               char* scratch) noexcept nogil:
     """Rows are pixels, columns are output channels. Weights are [group, panel, tap, channel, column]."""
-    cdef const Job* job = <const Job*>call.job
+    cdef const DenseParams* job = <const DenseParams*>call.job
     cdef Window window = call.window[0]
     cdef Py_ssize_t pixels = pixels_in(outputs), taps = count_taps(&window), i
     cdef Py_ssize_t* a_rows = <Py_ssize_t*>(scratch + job.tables)
@@ -128,7 +128,7 @@ cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t g
     cdef Box region = input_region(job, &window, outputs, group)
     cdef Tensor sums = moved(&call.y, outputs.start)
     cdef Epilogue epilogue = epilogue_of(call, outputs, -1)
-    cdef Ahead ahead
+    cdef Prefetch ahead
     cdef Product p
     clear_product(&p)
 
@@ -185,7 +185,7 @@ cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t g
 
 cdef void pixel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t group, char* scratch) noexcept nogil:
     """Rows are output channels, columns are pixels. Weights are [output channel, channel, tap]."""
-    cdef const Job* job = <const Job*>call.job
+    cdef const DenseParams* job = <const DenseParams*>call.job
     cdef const Window* window = call.window
     cdef Py_ssize_t taps = count_taps(window), pitch = window.axis[1].step, n, d, h
     cdef Py_ssize_t* a_taps = <Py_ssize_t*>(scratch + job.tables)
@@ -234,18 +234,18 @@ cdef void pixel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t gro
 
 
 cdef void channel_lanes_block(const Call* call, const Box* box, char* scratch) noexcept nogil:
-    cdef const Job* job = <const Job*>call.job
+    cdef const DenseParams* job = <const DenseParams*>call.job
     each_group(channel_lanes_group, call, box, job.out_channels, job.unit, scratch)
 
 
 cdef void pixel_lanes_block(const Call* call, const Box* box, char* scratch) noexcept nogil:
-    cdef const Job* job = <const Job*>call.job
+    cdef const DenseParams* job = <const DenseParams*>call.job
     each_group(pixel_lanes_group, call, box, job.out_channels, job.unit, scratch)
 
 
-def channel_lanes(Job job):
-    return box_kernel(channel_lanes_block, &job, sizeof(Job))
+def channel_lanes(DenseParams job):
+    return box_kernel(channel_lanes_block, &job, sizeof(DenseParams))
 
 
-def pixel_lanes(Job job):
-    return box_kernel(pixel_lanes_block, &job, sizeof(Job))
+def pixel_lanes(DenseParams job):
+    return box_kernel(pixel_lanes_block, &job, sizeof(DenseParams))

@@ -17,7 +17,7 @@ cdef Primitives primitives = primitives_of(__name__)
 cdef DepthwiseTiles tiles
 fill_table(&tiles, "DepthwiseTiles", siblings(__name__, ("conv/depthwise_slid", "conv/depthwise_rolled")))
 
-cdef struct Job:
+cdef struct DepthwiseParams:
     Groups groups
     int chunk                                # taps in a chunk of the sliding tile (1: single taps); 0: roll
     int tile                                 # outputs in a tile: along a row if it slides, else down a column
@@ -32,7 +32,7 @@ cdef Tensor fetch(const Call* call, const Box* outputs, Box* region, char* scrat
 
     Zero padding is cut from `region`, which the result starts at.
     """
-    cdef const Job* job = <const Job*>call.job
+    cdef const DepthwiseParams* job = <const DepthwiseParams*>call.job
     cdef const Groups* groups = &job.groups
     cdef Py_ssize_t first = outputs.start[CHANNEL], end = first + outputs.count[CHANNEL], last
     cdef bint inside = True
@@ -63,7 +63,7 @@ cdef Tensor fetch(const Call* call, const Box* outputs, Box* region, char* scrat
 
 cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
     """The box counts whole vectors; the last box takes the rest."""
-    cdef const Job* job = <const Job*>call.job
+    cdef const DepthwiseParams* job = <const DepthwiseParams*>call.job
     cdef Vectors v
     v.outputs = box[0]
     v.outputs.start[CHANNEL] *= LANES
@@ -99,5 +99,5 @@ cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
     primitives.epilogue(call, &v.outputs, &sums, v.epilogue.done)
 
 
-def channel_lanes(Job job):
-    return box_kernel(block, &job, sizeof(Job))
+def channel_lanes(DepthwiseParams job):
+    return box_kernel(block, &job, sizeof(DepthwiseParams))

@@ -1,7 +1,7 @@
 # variants: float32 float64
 """Depthwise forward convolution with lanes along the width, one plane at a time."""
 
-from fastconv._kernels.conv.slide cimport Line, slide
+from fastconv._kernels.conv.slide cimport SlideLine, slide
 from fastconv._kernels.primitives.copy cimport elements, planar, row_of
 from fastconv._kernels.primitives.epilogue cimport Epilogue, epilogue_of, writes_directly
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
@@ -14,25 +14,25 @@ from fastconv._kernels.simd cimport LANES, real
 cdef Primitives primitives = primitives_of(__name__)
 cdef real ZERO = 0
 
-cdef struct Job:
+cdef struct PlanarParams:
     Py_ssize_t multiplier            # output channels of each input channel
     Py_ssize_t planes                # input channels staged at a time
     int tile, chunk                  # outputs in a tile, and taps in a chunk (1: single taps only)
     bint along_rows                  # tiles are vectors in one row, in place of rows under one another
     Py_ssize_t staged, sums, tables  # byte offsets in scratch
 
-ctypedef void (*slide_t)(const Line* line) noexcept nogil
+ctypedef void (*slide_t)(const SlideLine* line) noexcept nogil
 
 
-cdef void slide_7(const Line* line) noexcept nogil:
+cdef void slide_7(const SlideLine* line) noexcept nogil:
     slide(7, True, line)
 
 
-cdef void slide_8(const Line* line) noexcept nogil:
+cdef void slide_8(const SlideLine* line) noexcept nogil:
     slide(8, True, line)
 
 
-cdef void lay_out(const Job* job, const Window* window, Py_ssize_t* tables, Line* line) noexcept nogil:
+cdef void lay_out(const PlanarParams* job, const Window* window, Py_ssize_t* tables, SlideLine* line) noexcept nogil:
     """Fill in the taps along and across the line."""
     cdef Py_ssize_t taps = count_taps(window), height = window.axis[1].kernel, width = window.axis[2].kernel
     cdef Py_ssize_t* x_rows = tables
@@ -60,7 +60,7 @@ cdef void lay_out(const Job* job, const Window* window, Py_ssize_t* tables, Line
             w_rows[d * width + i] = d * height * width + i
 
 
-cdef void slide_rows(slide_t run, Line* line, Py_ssize_t width) noexcept nogil:
+cdef void slide_rows(slide_t run, SlideLine* line, Py_ssize_t width) noexcept nogil:
     """One row of at least a vector: its whole vectors, then one that overlaps them."""
     line.outputs = width // LANES
     run(line)
@@ -73,8 +73,8 @@ cdef void slide_rows(slide_t run, Line* line, Py_ssize_t width) noexcept nogil:
         run(line)
 
 
-cdef void convolve_planes(const Call* call, const Box* outputs, Line* line, char* scratch) noexcept nogil:
-    cdef const Job* job = <const Job*>call.job
+cdef void convolve_planes(const Call* call, const Box* outputs, SlideLine* line, char* scratch) noexcept nogil:
+    cdef const PlanarParams* job = <const PlanarParams*>call.job
     cdef const Window* window = call.window
     cdef slide_t run = slide_7 if job.tile == 7 else slide_8
     cdef Py_ssize_t width = max(outputs.count[WIDTH], <Py_ssize_t>LANES), k, n, d, h
@@ -115,10 +115,10 @@ cdef void convolve_planes(const Call* call, const Box* outputs, Line* line, char
 
 cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
     """Weights are [output channel, tap]. The box counts input channels."""
-    cdef const Job* job = <const Job*>call.job
+    cdef const PlanarParams* job = <const PlanarParams*>call.job
     cdef Box region = region_of(call.window, box), outputs = box[0]
     cdef Py_ssize_t done = 0
-    cdef Line line
+    cdef SlideLine line
     lay_out(job, call.window, <Py_ssize_t*>(scratch + job.tables), &line)
     while done < box.count[CHANNEL]:
         region.start[CHANNEL] = box.start[CHANNEL] + done
@@ -131,5 +131,5 @@ cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
         done += job.planes
 
 
-def width_lanes(Job job):
-    return box_kernel(block, &job, sizeof(Job))
+def width_lanes(PlanarParams job):
+    return box_kernel(block, &job, sizeof(PlanarParams))

@@ -1,7 +1,7 @@
 # variants: float32 float64
 """Depthwise and small-group forward convolution with square kernels at stride 1. Lanes run along channels."""
 
-from fastconv._kernels.conv.roll cimport Strip, roll
+from fastconv._kernels.conv.roll cimport RollStrip, roll
 from fastconv._kernels.conv.vectors cimport Vectors, cells_inside, first_tap, tiles_in
 from fastconv._kernels.primitives.copy cimport elements, row_of
 from fastconv._kernels.runtime.tensor cimport BATCH, DEPTH, HEIGHT, WIDTH, ceil_div
@@ -9,7 +9,7 @@ from fastconv._kernels.runtime.window cimport Axis
 from fastconv._kernels.simd cimport LANES, REGISTERS, lane_index, real
 
 
-cdef void roll_3(const Strip* s, Py_ssize_t rows) noexcept nogil:
+cdef void roll_3(const RollStrip* s, Py_ssize_t rows) noexcept nogil:
     if rows == 1:
         roll(3, 1, s)
     elif rows == 2:
@@ -22,7 +22,7 @@ cdef void roll_3(const Strip* s, Py_ssize_t rows) noexcept nogil:
         roll(3, 7, s)
 
 
-cdef void roll_5(const Strip* s, Py_ssize_t rows) noexcept nogil:
+cdef void roll_5(const RollStrip* s, Py_ssize_t rows) noexcept nogil:
     if rows == 1 or REGISTERS < 32:
         roll(5, 1, s)
     elif rows == 2:
@@ -33,7 +33,7 @@ cdef void roll_5(const Strip* s, Py_ssize_t rows) noexcept nogil:
         roll(5, 4, s)
 
 
-cdef void roll_7(const Strip* s, Py_ssize_t rows) noexcept nogil:
+cdef void roll_7(const RollStrip* s, Py_ssize_t rows) noexcept nogil:
     if rows == 1 or REGISTERS < 32:
         roll(7, 1, s)
     elif rows == 2:
@@ -50,9 +50,9 @@ cdef inline Py_ssize_t tile_rows(Py_ssize_t left, Py_ssize_t most) noexcept nogi
     return left if left <= most else (left + 1) // 2 if left < 2 * most else most
 
 
-cdef void roll_vectors(const Vectors* v, const Strip* first, Py_ssize_t rows) noexcept nogil:
+cdef void roll_vectors(const Vectors* v, const RollStrip* first, Py_ssize_t rows) noexcept nogil:
     cdef Py_ssize_t vector, taps = v.window.axis[2].kernel
-    cdef Strip s = first[0]
+    cdef RollStrip s = first[0]
     for vector in range(v.count):
         if vector == v.count - 1:
             s.x -= v.x_back
@@ -74,7 +74,7 @@ cdef void roll_vectors(const Vectors* v, const Strip* first, Py_ssize_t rows) no
             s.addend += LANES
 
 
-cdef void roll_rows(const Vectors* v, Strip* s, Py_ssize_t n, Py_ssize_t d, Py_ssize_t h, Py_ssize_t rows,
+cdef void roll_rows(const Vectors* v, RollStrip* s, Py_ssize_t n, Py_ssize_t d, Py_ssize_t h, Py_ssize_t rows,
                     const real* x) noexcept nogil:
     """The `rows` from `h` on, a dilation apart. `x` is their first tap's row."""
     cdef const Axis* along = &v.window.axis[2]
@@ -91,7 +91,7 @@ cdef void roll_rows(const Vectors* v, Strip* s, Py_ssize_t n, Py_ssize_t d, Py_s
         roll_vectors(v, s, rows)
 
 
-cdef void roll_plane(const Vectors* v, Strip* s, Py_ssize_t n, Py_ssize_t d, const real* x) noexcept nogil:
+cdef void roll_plane(const Vectors* v, RollStrip* s, Py_ssize_t n, Py_ssize_t d, const real* x) noexcept nogil:
     cdef const Axis* across = &v.window.axis[1]
     cdef Py_ssize_t taps = across.kernel, gap = across.dilation, height = v.outputs.count[HEIGHT]
     cdef Py_ssize_t first, h, left, rows
@@ -112,7 +112,7 @@ cdef void roll_box(const Vectors* v, Py_ssize_t* tables) noexcept nogil:
     cdef Py_ssize_t square = v.window.axis[1].kernel * v.window.axis[2].kernel * LANES
     cdef Py_ssize_t* w_planes = tables + deep.kernel * v.inputs
     cdef Py_ssize_t n, d, at, first, end, tap, j
-    cdef Strip s
+    cdef RollStrip s
     s.w = v.w
     s.bias = v.bias
     s.addend = NULL

@@ -3,25 +3,25 @@
 
 from libc.stdint cimport uint32_t
 
-from fastconv._kernels.conv.slide cimport Line, slide
+from fastconv._kernels.conv.slide cimport SlideLine, slide
 from fastconv._kernels.conv.vectors cimport Vectors, cells_inside, first_tap, tiles_in
 from fastconv._kernels.primitives.copy cimport elements, row_of
 from fastconv._kernels.runtime.tensor cimport BATCH, DEPTH, HEIGHT, WIDTH, Tensor, ceil_div
 from fastconv._kernels.runtime.window cimport Axis, Window, count_taps
 from fastconv._kernels.simd cimport LANES, lane_index
 
-ctypedef void (*slide_t)(const Line* line) noexcept nogil
+ctypedef void (*slide_t)(const SlideLine* line) noexcept nogil
 
 
-cdef void slide_7(const Line* line) noexcept nogil:
+cdef void slide_7(const SlideLine* line) noexcept nogil:
     slide(7, False, line)
 
 
-cdef void slide_8(const Line* line) noexcept nogil:
+cdef void slide_8(const SlideLine* line) noexcept nogil:
     slide(8, False, line)
 
 
-cdef void list_masks(const Line* line, const Axis* axis, int tile, Py_ssize_t at, Py_ssize_t size,
+cdef void list_masks(const SlideLine* line, const Axis* axis, int tile, Py_ssize_t at, Py_ssize_t size,
                      uint32_t* masks) noexcept nogil:
     """For a line whose first tap is at `at`, in a row of `size` cells. Padding is left out, not multiplied."""
     cdef Py_ssize_t i, piece, tap, outputs, cells, first, end
@@ -55,7 +55,7 @@ cdef Py_ssize_t list_rows(const Window* window, const Py_ssize_t* inside, Py_ssi
     return rows
 
 
-cdef void slide_rows(const Vectors* v, Line* line) noexcept nogil:
+cdef void slide_rows(const Vectors* v, SlideLine* line) noexcept nogil:
     cdef slide_t run = slide_7 if v.tile == 7 else slide_8
     cdef const Window* window = &v.window
     cdef const Tensor* addend = &v.epilogue.addend
@@ -84,7 +84,7 @@ cdef void slide_rows(const Vectors* v, Line* line) noexcept nogil:
 cdef void slide_box(const Vectors* v, Py_ssize_t* tables) noexcept nogil:
     cdef const Axis* along = &v.window.axis[2]
     cdef Py_ssize_t i
-    cdef Line line
+    cdef SlideLine line
     line.outputs = v.outputs.count[WIDTH]
     line.addend = NULL
     line.epilogue = &v.epilogue

@@ -8,7 +8,7 @@ from fastconv._kernels.simd cimport (
     LANES, add_in_place, at_least, at_most, lane_index, load, load_indices, permute, pinned, real, splat, store, vec,
 )
 
-cdef struct Strip:
+cdef struct RollStrip:
     # Rows of outputs. All steps are in elements.
     Py_ssize_t outputs                    # in a row
     Py_ssize_t first_column, end_column   # the columns of input that are not padding, from the first tap on
@@ -32,7 +32,7 @@ cdef struct Strip:
     const lane_index* rotation
 
 
-cdef inline void add_column(int taps, int rows, int phase, const Strip* s, const real* x, const real* w,
+cdef inline void add_column(int taps, int rows, int phase, const RollStrip* s, const real* x, const real* w,
                             vec* sums) noexcept nogil:
     """Add one column of one plane. The sums of the output `i` columns back are in slot `phase - i`."""
     cdef vec cells[9]
@@ -62,7 +62,7 @@ cdef inline void add_column(int taps, int rows, int phase, const Strip* s, const
         turn += 1
 
 
-cdef inline void store_column(int rows, const Strip* s, Py_ssize_t column, vec* sums) noexcept nogil:
+cdef inline void store_column(int rows, const RollStrip* s, Py_ssize_t column, vec* sums) noexcept nogil:
     cdef const real* addend
     cdef real* y = s.y + column * s.y_step
     cdef Py_ssize_t y_row_step = s.y_row_step
@@ -80,7 +80,7 @@ cdef inline void store_column(int rows, const Strip* s, Py_ssize_t column, vec* 
         y += y_row_step
 
 
-cdef inline bint roll_column(int taps, int rows, int phase, const Strip* s, Py_ssize_t column, const real* bias,
+cdef inline bint roll_column(int taps, int rows, int phase, const RollStrip* s, Py_ssize_t column, const real* bias,
                              vec* sums) noexcept nogil:
     """Add a column, store the output that it completes, and start the next in its slot. False after the last."""
     cdef int done = (phase + 1) % taps * rows, i
@@ -99,7 +99,7 @@ cdef inline bint roll_column(int taps, int rows, int phase, const Strip* s, Py_s
     return column < s.outputs + taps - 2
 
 
-cdef inline void roll(int taps, int rows, const Strip* s) noexcept nogil:
+cdef inline void roll(int taps, int rows, const RollStrip* s) noexcept nogil:
     """Call with literal `taps` and `rows`. Only the first and last `taps - 1` rows of input may be padding.
 
     Three taps take turns in their slots; more would make too much code, so their sums are moved along.

@@ -21,7 +21,7 @@ from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, load_part, real, st
 
 cdef Primitives primitives = primitives_of(__name__)
 
-cdef struct Job:
+cdef struct ScatterParams:
     Py_ssize_t in_channels, out_channels       # of one group
     Py_ssize_t panel
     Py_ssize_t chunk                           # pixels that are multiplied at a time, counted from the row's start
@@ -85,7 +85,7 @@ cdef void list_stamps(const Call* call, const Box* outputs, const Tensor* sums, 
 
 cdef void scatter_line(const Call* call, const Box* line, Product* p, const Stamps* stamps, real* sums,
                        char* scratch) noexcept nogil:
-    cdef const Job* job = <const Job*>call.job
+    cdef const ScatterParams* job = <const ScatterParams*>call.job
     cdef Py_ssize_t end = line.start[WIDTH] + line.count[WIDTH]
     cdef Box chunk = line[0]
     cdef Tensor x, staged
@@ -107,7 +107,7 @@ cdef void scatter_line(const Call* call, const Box* line, Product* p, const Stam
 
 cdef void scatter_group(const Call* call, const Box* outputs, Py_ssize_t group, char* scratch) noexcept nogil:
     """Weights are [group, panel, channel, column], and a column is a tap and an output channel."""
-    cdef const Job* job = <const Job*>call.job
+    cdef const ScatterParams* job = <const ScatterParams*>call.job
     cdef const Axis* axis = &call.window.axis[0]
     cdef Box wide = outputs[0], line = outputs[0]
     wide.count[WIDTH] += 2 * (axis[2].kernel - 1)  # whole stamps land in the margins
@@ -152,9 +152,9 @@ cdef void scatter_group(const Call* call, const Box* outputs, Py_ssize_t group, 
 
 
 cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
-    cdef const Job* job = <const Job*>call.job
+    cdef const ScatterParams* job = <const ScatterParams*>call.job
     each_group(scatter_group, call, box, job.out_channels, job.out_channels, scratch)
 
 
-def kernel(Job job):
-    return box_kernel(block, &job, sizeof(Job))
+def kernel(ScatterParams job):
+    return box_kernel(block, &job, sizeof(ScatterParams))

@@ -19,7 +19,7 @@ cdef enum:
     RUN_BLOCKS = 512
     LONG_PLANE = 512  # with lanes along the width, blocks cost next to nothing from this many taps on
 
-cdef struct Line:
+cdef struct SlideLine:
     # One line of outputs. All steps are in elements.
     Py_ssize_t outputs
     const real* x  # the first output's first tap
@@ -81,7 +81,7 @@ cdef inline void slide_row(int tile, int taps, int stride, bint broadcast, bint 
         x += x_step
 
 
-cdef inline void slide_pieces(int tile, int taps, int stride, bint broadcast, bint guarded, const Line* line,
+cdef inline void slide_pieces(int tile, int taps, int stride, bint broadcast, bint guarded, const SlideLine* line,
                               const uint32_t* masks, const real* x, const real* w, vec* sums) noexcept nogil:
     """Add every chunk; or, if `taps` is 1, every single tap."""
     cdef Py_ssize_t first = line.chunks if taps == 1 else 0, piece, row
@@ -99,8 +99,8 @@ cdef inline void slide_pieces(int tile, int taps, int stride, bint broadcast, bi
         w += taps * w_step
 
 
-cdef inline void slide_blocks(int tile, int taps, int stride, bint broadcast, const Line* line, const uint32_t* masks,
-                              const real* x, const real* w, vec* sums) noexcept nogil:
+cdef inline void slide_blocks(int tile, int taps, int stride, bint broadcast, const SlideLine* line,
+                              const uint32_t* masks, const real* x, const real* w, vec* sums) noexcept nogil:
     """`slide_pieces` in short chains. Padding counts towards a block, so that no sum depends on its tile."""
     cdef volatile vec run[MAX_TILE]  # in memory, which leaves the registers to the tile
     cdef volatile vec total[MAX_TILE]
@@ -138,7 +138,7 @@ cdef inline void slide_blocks(int tile, int taps, int stride, bint broadcast, co
 
 
 cdef inline void slide_tile(int tile, int chunk, int stride, bint broadcast, bint guarded, bint is_long,
-                            const Line* line, const uint32_t* masks, Py_ssize_t first) noexcept nogil:
+                            const SlideLine* line, const uint32_t* masks, Py_ssize_t first) noexcept nogil:
     """Compute the outputs from `first` on, for every vector."""
     cdef vec sums[MAX_TILE]
     cdef vec start
@@ -193,10 +193,10 @@ cdef inline uint32_t middle_cells(int tile, int chunk, int stride) noexcept nogi
     return (<uint32_t>1 << (tile - 1) * stride + chunk - chunk // 2) - (<uint32_t>1 << chunk // 2)
 
 
-cdef inline void slide_plain_tile(int tile, int chunk, int stride, const Line* shared, uint32_t mask,
+cdef inline void slide_plain_tile(int tile, int chunk, int stride, const SlideLine* shared, uint32_t mask,
                                   Py_ssize_t first) noexcept nogil:
     """`slide_tile` for one piece, one turn and all the middle cells, with none of the others' bookkeeping."""
-    cdef Line line = shared[0]
+    cdef SlideLine line = shared[0]
     cdef Epilogue epilogue = line.epilogue[0]
     cdef vec sums[MAX_TILE]
     cdef vec start
@@ -232,7 +232,7 @@ cdef inline void slide_plain_tile(int tile, int chunk, int stride, const Line* s
         x, w, at = x + line.x_vector_step, w + line.w_vector_step, at + LANES
 
 
-cdef inline void slide_line(int tile, int chunk, int stride, bint broadcast, const Line* line) noexcept nogil:
+cdef inline void slide_line(int tile, int chunk, int stride, bint broadcast, const SlideLine* line) noexcept nogil:
     cdef const uint32_t* masks = line.masks
     cdef Py_ssize_t first = 0
     cdef uint32_t middle = middle_cells(tile, chunk, stride)
@@ -253,7 +253,7 @@ cdef inline void slide_line(int tile, int chunk, int stride, bint broadcast, con
             masks += 1 + line.chunks + line.singles
 
 
-cdef inline void slide(int tile, bint broadcast, const Line* line) noexcept nogil:
+cdef inline void slide(int tile, bint broadcast, const SlideLine* line) noexcept nogil:
     """Compute a line with the tile for its chunk. `_heuristics.depthwise.CHUNKS` lists them."""
     if line.chunks == 0:
         slide_line(tile, 1, 1, broadcast, line)

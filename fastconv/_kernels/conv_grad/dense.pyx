@@ -6,7 +6,7 @@ from fastconv._kernels.conv_grad.partials cimport (
 )
 from fastconv._kernels.primitives.copy cimport channels_last
 from fastconv._kernels.primitives.gemm cimport Product, clear_product, multiply_in_passes
-from fastconv._kernels.primitives.prefetch cimport Ahead
+from fastconv._kernels.primitives.prefetch cimport Prefetch
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.tensor cimport CHANNEL, WIDTH, Box, Tensor, ceil_div, moved, pixels_in, round_up
 from fastconv._kernels.runtime.window cimport count_taps, list_taps, output_step, region_of, tap_offset
@@ -57,7 +57,7 @@ cdef void input_lanes(const Pass* p, const Share* share, const Product* swapped,
         multiply_in_passes(primitives.gemm, &product, max(1, job.pass_pixels // product.depth), job.pass_pixels)
 
 
-cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* sums, Ahead* next_band,
+cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* sums, Prefetch* next_band,
                      char* scratch) noexcept nogil:
     cdef const GemmParams* job = <const GemmParams*>p.job
     cdef Py_ssize_t* x_lines = <Py_ssize_t*>(scratch + job.tables)

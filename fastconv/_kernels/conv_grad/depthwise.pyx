@@ -4,7 +4,7 @@
 from fastconv._kernels.conv.groups cimport Groups, spread_groups
 from fastconv._kernels.conv_grad.partials cimport Pass, Share, biases_of, share_kernel_in, sums_tensor, weights_of
 from fastconv._kernels.primitives.copy cimport channels_last, constant, elements, staged_tensor, window_over
-from fastconv._kernels.primitives.prefetch cimport Ahead
+from fastconv._kernels.primitives.prefetch cimport Prefetch
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.tensor cimport (
     BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, round_up,
@@ -32,7 +32,7 @@ cdef struct VectorParams:
     Py_ssize_t lane_pixels             # the most in one chain of additions. No band is wider.
     Py_ssize_t staged, spread, panels  # byte offsets in scratch
 
-cdef struct Band:
+cdef struct VectorBand:
     # One vector of channels over a band. Steps are in elements.
     const real* x       # the first pixel's first tap
     const real* dy
@@ -42,10 +42,10 @@ cdef struct Band:
     Py_ssize_t dy_step[5]
     Py_ssize_t tap_gap, output_gap
     const lane_index* lanes  # unless NULL, the lanes of dy are permuted so
-    Ahead* ahead
+    Prefetch* ahead
     Py_ssize_t ahead_step, lane_pixels
 
-cdef struct Tile:
+cdef struct TapTile:
     # Up to three kernel rows, with a run of taps in each.
     Py_ssize_t depth[3]
     Py_ssize_t height[3]  # in cells
@@ -54,7 +54,7 @@ cdef struct Tile:
     real* bias            # or NULL
 
 
-cdef inline void add_column(int rows, int taps, int phase, bint guarded, const Band* band, const real** x,
+cdef inline void add_column(int rows, int taps, int phase, bint guarded, const VectorBand* band, const real** x,
                             size_t* limits, Py_ssize_t at, size_t column, const real* dy, size_t pixel, size_t pixels,
                             vec* recent, vec* sums) noexcept nogil:
     """Load dy at `pixel` into the slot that is free. Then tap t meets this column's cells from t pixels back."""
@@ -74,7 +74,7 @@ cdef inline void add_column(int rows, int taps, int phase, bint guarded, const B
                 sums[row * taps + tap] = add_in_place(sums[row * taps + tap], recent[(phase + taps - tap) % taps], cell)
 
 
-cdef inline void add_line(int rows, int taps, const Band* band, const real** x, size_t* limits, Py_ssize_t column,
+cdef inline void add_line(int rows, int taps, const VectorBand* band, const real** x, size_t* limits, Py_ssize_t column,
                           const real* dy, Py_ssize_t pixels, vec* sums) noexcept nogil:
     """Roll along a line, loading each cell of x and of dy once. The last few of dy take turns in their registers."""
     cdef Py_ssize_t gap = band.output_gap * band.window.axis[2].stride, x_step = gap * band.window.axis[2].step
@@ -114,7 +114,7 @@ cdef inline bint fits(Py_ssize_t rows, Py_ssize_t taps) noexcept nogil:
     return (rows + 1) * taps + 2 <= REGISTERS and (rows < 3 or taps <= 3)
 
 
-cdef inline void empty_tile(int rows, int taps, const Band* band, const Tile* tile, vec* sums) noexcept nogil:
+cdef inline void empty_tile(int rows, int taps, const VectorBand* band, const TapTile* tile, vec* sums) noexcept nogil:
     """Move the sums from the registers to those of the share."""
     cdef real* target
     cdef int row, i
@@ -128,7 +128,7 @@ cdef inline void empty_tile(int rows, int taps, const Band* band, const Tile* ti
         sums[i] = splat(0)
 
 
-cdef inline void add_tile(int rows, int taps, const Band* band, const Tile* tile) noexcept nogil:
+cdef inline void add_tile(int rows, int taps, const VectorBand* band, const TapTile* tile) noexcept nogil:
     """Call with literal `rows` and `taps`."""
     cdef const Axis* axis = &band.window.axis[0]
     cdef vec sums[15]
@@ -165,7 +165,7 @@ cdef inline void add_tile(int rows, int taps, const Band* band, const Tile* tile
     empty_tile(rows, taps, band, tile, sums)
 
 
-cdef inline void add_rows(int rows, Py_ssize_t taps, const Band* band, const Tile* tile) noexcept nogil:
+cdef inline void add_rows(int rows, Py_ssize_t taps, const VectorBand* band, const TapTile* tile) noexcept nogil:
     if taps == 1:
         add_tile(rows, 1, band, tile)
     elif taps == 2:
@@ -182,7 +182,7 @@ cdef inline void add_rows(int rows, Py_ssize_t taps, const Band* band, const Til
         add_tile(rows, 7, band, tile)
 
 
-cdef void add_any(Py_ssize_t rows, Py_ssize_t taps, const Band* band, const Tile* tile) noexcept nogil:
+cdef void add_any(Py_ssize_t rows, Py_ssize_t taps, const VectorBand* band, const TapTile* tile) noexcept nogil:
     if rows == 1:
         add_rows(1, taps, band, tile)
     elif rows == 2:
@@ -191,11 +191,11 @@ cdef void add_any(Py_ssize_t rows, Py_ssize_t taps, const Band* band, const Tile
         add_rows(3, taps, band, tile)
 
 
-cdef void add_taps(const Band* band, real* sums, real* bias) noexcept nogil:
+cdef void add_taps(const VectorBand* band, real* sums, real* bias) noexcept nogil:
     """Add to [tap, lane], and to `bias` unless it is NULL."""
     cdef const Axis* axis = &band.window.axis[0]
     cdef Py_ssize_t all_rows = axis[0].kernel * axis[1].kernel, phase, left, taps, row, rows, most, d, h, i
-    cdef Tile tile
+    cdef TapTile tile
     tile.bias = bias
     for phase in range(min(band.tap_gap, axis[2].kernel)):
         tile.tap, left = phase, 0
@@ -224,7 +224,7 @@ cdef inline Py_ssize_t moved_back(const VectorParams* job, Py_ssize_t first) noe
     return max(0, first + LANES - job.groups.channels) if job.in_place else 0
 
 
-cdef void accumulate(const Pass* p, const Share* share, const Box* outputs, real* sums, Ahead* next_band,
+cdef void accumulate(const Pass* p, const Share* share, const Box* outputs, real* sums, Prefetch* next_band,
                      char* scratch) noexcept nogil:
     """A share's outputs count in all groups. Each vector's sums are its biases, then [turn, tap, lane].
 
@@ -236,7 +236,7 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* outputs, real
     cdef Py_ssize_t vector, turn, first, offset
     cdef Box region = region_of(&p.window, outputs), box = outputs[0]
     cdef lane_index lanes[16]
-    cdef Band band
+    cdef VectorBand band
     cdef int i
     region.start[CHANNEL] = share.output // groups.out_channels * groups.in_channels
     region.count[CHANNEL] = ceil_div(end, groups.out_channels) * groups.in_channels - region.start[CHANNEL]

@@ -6,7 +6,7 @@ from libc.string cimport memset
 
 from fastconv._kernels.conv_grad.partials cimport Pass, Share, ShareKernel
 from fastconv._kernels.primitives.copy cimport constant
-from fastconv._kernels.primitives.prefetch cimport Ahead, fetch_later, input_of
+from fastconv._kernels.primitives.prefetch cimport Prefetch, fetch_later, input_of
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.kernel cimport Kernel, new_kernel
 from fastconv._kernels.runtime.linking cimport fill_table
@@ -84,8 +84,7 @@ cdef Box find_band(const Pass* p, Py_ssize_t index) noexcept nogil:
     return band
 
 
-cdef void aim_at(const Pass* p, const Share* share, const Box* band, Py_ssize_t index,
-                 Ahead* ahead) noexcept nogil:
+cdef void aim_at(const Pass* p, const Share* share, const Box* band, Py_ssize_t index, Prefetch* ahead) noexcept nogil:
     """Push the band that follows `band`, less the halo that they share."""
     cdef Box outputs = find_band(p, index)
     cdef Box inputs = input_of(&p.window, &outputs), held = input_of(&p.window, band)
@@ -115,7 +114,7 @@ cdef void sum_task(const void* params, const Tensor* args, Py_ssize_t task, cons
     cdef Py_ssize_t stop = summation.bands * (partial + 1) // blocks.partials
     cdef Py_ssize_t first = start + worker.round * blocks.round_bands, end = min(stop, first + blocks.round_bands)
     cdef real* sums = <real*>(worker.scratch + blocks.own_sums)
-    cdef Ahead ahead
+    cdef Prefetch ahead
     cdef Box band
     if blocks.own_sums < 0:
         sums = <real*>args[<int>PARTIALS_ARG].data + task * blocks.elements

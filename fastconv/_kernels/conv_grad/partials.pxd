@@ -1,7 +1,7 @@
 # What a weight-gradient kernel is given: a share of dw, and a band of pixels to add to that share's sums.
 
 from fastconv._kernels.primitives.copy cimport constant
-from fastconv._kernels.primitives.prefetch cimport Ahead
+from fastconv._kernels.primitives.prefetch cimport Prefetch
 from fastconv._kernels.runtime.linking cimport table_in
 from fastconv._kernels.runtime.tensor cimport BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, list_pixels
 from fastconv._kernels.runtime.window cimport Window, output_step
@@ -22,7 +22,7 @@ cdef struct Share:
     Py_ssize_t group, groups, input, inputs, output, outputs
 
 # Sums start as zeros, and are laid out as the kernel likes.
-ctypedef void (*accumulate_t)(const Pass* p, const Share* share, const Box* band, real* sums, Ahead* next_band,
+ctypedef void (*accumulate_t)(const Pass* p, const Share* share, const Box* band, real* sums, Prefetch* next_band,
                               char* scratch) noexcept nogil
 # Write a share's finished sums to dw, and to dbias if it has the first input.
 ctypedef void (*deliver_t)(const Pass* p, const Share* share, const real* sums, char* scratch) noexcept nogil

@@ -5,7 +5,7 @@ from fastconv._kernels.conv_grad.partials cimport (
     Pass, Share, add_columns, biases_of, list_lines, share_kernel_in, sums_tensor, weights_of,
 )
 from fastconv._kernels.primitives.copy cimport planar
-from fastconv._kernels.primitives.prefetch cimport Ahead
+from fastconv._kernels.primitives.prefetch cimport Prefetch
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.tensor cimport BATCH, CHANNEL, WIDTH, Box, Tensor, ceil_div, moved, pixels_in
 from fastconv._kernels.runtime.window cimport Window, count_taps, list_taps, region_of
@@ -134,7 +134,7 @@ cdef real plane_sum(const real* values, Py_ssize_t count) noexcept nogil:
     return lane_sum(load(total))
 
 
-cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* sums, Ahead* next_band,
+cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* sums, Prefetch* next_band,
                      char* scratch) noexcept nogil:
     """A share has whole groups. Each output channel's sums are [input, tap], then its bias."""
     cdef const PlaneParams* job = <const PlaneParams*>p.job

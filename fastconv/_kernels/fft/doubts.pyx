@@ -32,11 +32,11 @@ cdef enum:
     VECTOR_CYCLES = 3
     GATHER_CYCLES = 24
 
-cdef struct Axis:
+cdef struct StagedAxis:
     # Of the staged input. Cells outside of `first` to `end` are zero.
     Py_ssize_t stride, dilation, first, end
 
-cdef struct Terms:
+cdef struct DirectTerms:
     # Along the channels and the three axes, one with several taps last. Steps are in elements.
     const real* x
     const real* w
@@ -95,7 +95,7 @@ cdef inline vec gathered(const real* p, Py_ssize_t step, Py_ssize_t count) noexc
     return load_some(cells, LANES)
 
 
-cdef Py_ssize_t resolve(real* value, Terms* terms, real limit) noexcept nogil:
+cdef Py_ssize_t resolve(real* value, DirectTerms* terms, real limit) noexcept nogil:
     """Sum one window into `value`, unless its size reaches `limit` first. Returns the vectors that it took."""
     cdef Py_ssize_t x_step = terms.x_step[3], w_step = terms.w_step[3], count = terms.count[3], i, j, k, tap
     cdef Py_ssize_t vectors = 0, next_look = FIRST_LOOK
@@ -131,7 +131,7 @@ cdef inline Py_ssize_t doubts_in(const real* row, Py_ssize_t first, Py_ssize_t e
     return count
 
 
-cdef inline void clip(Terms* terms, int place, const Axis* axis, Py_ssize_t output) noexcept nogil:
+cdef inline void clip(DirectTerms* terms, int place, const StagedAxis* axis, Py_ssize_t output) noexcept nogil:
     """Move to an output's window along one axis, and leave out the taps that meet only zeros."""
     cdef Py_ssize_t start = output * axis.stride, skipped = 0
     if start < axis.first:
@@ -144,13 +144,12 @@ cdef inline void clip(Terms* terms, int place, const Axis* axis, Py_ssize_t outp
     terms.x_step[place] *= axis.dilation
 
 
-cdef Py_ssize_t settle_run(real* row, const unsigned char* live, Py_ssize_t live_step, Py_ssize_t first,
-                           Py_ssize_t end, real limit, const Terms* of_row, int place,
-                           const Axis* axis) noexcept nogil:
+cdef Py_ssize_t settle_run(real* row, const unsigned char* live, Py_ssize_t live_step, Py_ssize_t first, Py_ssize_t end,
+                           real limit, const DirectTerms* of_row, int place, const StagedAxis* axis) noexcept nogil:
     """Up to `RUN` outputs of one block. Returns an estimate of the cycles."""
     cdef Py_ssize_t columns[RUN]
     cdef Py_ssize_t i, column, cycles = 0
-    cdef Terms terms
+    cdef DirectTerms terms
     for i in range(doubts_in(row, first, end, limit, columns)):
         column = columns[i]
         if live[column * live_step]:
@@ -176,8 +175,8 @@ def settle(real[:, :, :, :, :] values, const real[:, :, :, :, :] errors, steps, 
     cdef Py_ssize_t outputs = values.shape[1] // live.shape[1], image, channel, group, d, h, first, last, end
     cdef int i, inner = 2 if w.shape[4] > 1 else 1 if w.shape[3] > 1 else 0
     cdef int places[3]
-    cdef Axis[3] axis = axes
-    cdef Terms whole, terms
+    cdef StagedAxis[3] axis = axes
+    cdef DirectTerms whole, terms
     cdef const real* error
     cdef double share = 0.8 * budget / values.size
     budget *= 0.2

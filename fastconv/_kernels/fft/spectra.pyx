@@ -21,7 +21,7 @@ cdef enum:
     MOST_SIDE = 4
     CHUNK_VECTORS = 8  # of frequencies, that meet every tile before the next ones do
 
-cdef struct Matrix:
+cdef struct SpectrumMatrix:
     # Steps are in elements.
     real* data
     Py_ssize_t row_step, column_step
@@ -36,8 +36,8 @@ for lane in range(16):
     SIGNS[lane] = -1 if lane & 1 else 1
 
 
-cdef inline void tile(int rows, int columns, Matrix a, Matrix b, Matrix out, Py_ssize_t depth, Py_ssize_t count,
-                      bint adds) noexcept nogil:
+cdef inline void tile(int rows, int columns, SpectrumMatrix a, SpectrumMatrix b, SpectrumMatrix out, Py_ssize_t depth,
+                      Py_ssize_t count, bint adds) noexcept nogil:
     """`count` elements, at most one vector, of each entry. Call with literal `rows` and `columns`."""
     cdef ivec partner = load_indices(PARTNER), real_part = load_indices(REAL_PART)
     cdef ivec imaginary_part = load_indices(IMAGINARY_PART)
@@ -66,13 +66,14 @@ cdef inline void tile(int rows, int columns, Matrix a, Matrix b, Matrix out, Py_
             store_some(entry, sums[i][j] + load_some(entry, count) if adds else sums[i][j], count)
 
 
-cdef inline Matrix moved(Matrix matrix, Py_ssize_t row, Py_ssize_t column, Py_ssize_t element) noexcept nogil:
+cdef inline SpectrumMatrix moved(SpectrumMatrix matrix, Py_ssize_t row, Py_ssize_t column,
+                                 Py_ssize_t element) noexcept nogil:
     matrix.data += row * matrix.row_step + column * matrix.column_step + element
     return matrix
 
 
-cdef inline void sweep(int rows, int columns, Matrix a, Matrix b, Matrix out, Py_ssize_t depth, Py_ssize_t count,
-                       bint adds) noexcept nogil:
+cdef inline void sweep(int rows, int columns, SpectrumMatrix a, SpectrumMatrix b, SpectrumMatrix out, Py_ssize_t depth,
+                       Py_ssize_t count, bint adds) noexcept nogil:
     while count >= LANES:
         tile(rows, columns, a, b, out, depth, LANES, adds)
         a, b, out, count = moved(a, 0, 0, LANES), moved(b, 0, 0, LANES), moved(out, 0, 0, LANES), count - LANES
@@ -80,12 +81,12 @@ cdef inline void sweep(int rows, int columns, Matrix a, Matrix b, Matrix out, Py
         tile(rows, columns, a, b, out, depth, count, adds)
 
 
-cdef void multiply(Matrix a, Matrix b, Matrix out, Py_ssize_t rows, Py_ssize_t columns, Py_ssize_t depth,
-                   Py_ssize_t count, bint adds) noexcept nogil:
+cdef void multiply(SpectrumMatrix a, SpectrumMatrix b, SpectrumMatrix out, Py_ssize_t rows, Py_ssize_t columns,
+                   Py_ssize_t depth, Py_ssize_t count, bint adds) noexcept nogil:
     cdef int side = MOST_SIDE if REGISTERS > 16 else 2
     cdef Py_ssize_t i = 0, j
     cdef bint tall, wide
-    cdef Matrix left, right, sums
+    cdef SpectrumMatrix left, right, sums
     while i < rows:
         tall, j = i + side <= rows, 0
         while j < columns:
@@ -103,8 +104,8 @@ cdef void multiply(Matrix a, Matrix b, Matrix out, Py_ssize_t rows, Py_ssize_t c
         i += side if tall else 1
 
 
-cdef inline Matrix matrix_of(const real[:, :, :, :] stack, Py_ssize_t group, Py_ssize_t element) noexcept nogil:
-    cdef Matrix matrix
+cdef inline SpectrumMatrix matrix_of(const real[:, :, :, :] stack, Py_ssize_t group, Py_ssize_t element) noexcept nogil:
+    cdef SpectrumMatrix matrix
     matrix.data = <real*>&stack[group, 0, 0, element]
     matrix.row_step, matrix.column_step = stack.strides[1] // REAL_BYTES, stack.strides[2] // REAL_BYTES
     return matrix

@@ -28,7 +28,7 @@ cdef real ZERO = 0
 cdef int PIXELS_FIRST[AXES]
 PIXELS_FIRST[:] = [WIDTH, HEIGHT, DEPTH, BATCH, CHANNEL]
 
-cdef struct WordJob:
+cdef struct WordParams:
     bint is_bfloat16
     bint in_place                         # x may be read where it is, if its steps allow
     bint is_far                           # the weights do not stay in L2
@@ -42,19 +42,19 @@ cdef struct WordJob:
     Py_ssize_t cells                      # of the largest staged region
     Py_ssize_t staged, sums, tables       # byte offsets in scratch
 
-cdef struct LinkedWordJob:
-    WordJob job
+cdef struct LinkedWordParams:
+    WordParams job
     multiply_t multiply
     multiply_t multiply_tiny  # or NULL: the bfloat16 tile's emulation, which keeps denormals
 
 
-cdef inline Py_ssize_t channel_of(const WordJob* job, Py_ssize_t unit) noexcept nogil:
+cdef inline Py_ssize_t channel_of(const WordParams* job, Py_ssize_t unit) noexcept nogil:
     return unit // job.units * job.out_channels + unit % job.units * job.panel
 
 
 cdef bint can_read(const Call* call, const Box* box) noexcept nogil:
     """Whether x's own memory is made of the tile's words."""
-    cdef const WordJob* job = <const WordJob*>call.job
+    cdef const WordParams* job = <const WordParams*>call.job
     cdef const Tensor* x = &call.x
     cdef bint fits = x.kind == BFLOAT16 if job.is_bfloat16 else not requantization_of(call).x_flip
     if job.row_taps < call.window.axis[2].kernel:
@@ -65,7 +65,7 @@ cdef bint can_read(const Call* call, const Box* box) noexcept nogil:
 
 cdef const char* fetch(const Call* call, const Box* box, Window* window, char* scratch) noexcept nogil:
     """The input of a box, as terms. `window` gets its steps, in bytes."""
-    cdef const WordJob* job = <const WordJob*>call.job
+    cdef const WordParams* job = <const WordParams*>call.job
     cdef char* staged = scratch + job.staged
     cdef Box region = region_of(window, box)
     cdef Py_ssize_t i, group = box.start[CHANNEL] // job.units
@@ -108,7 +108,7 @@ cdef bint has_tiny_terms(const Product* p, const char* x, uint32_t floor) noexce
 
 cdef multiply_t tile_for(const Call* call, const Product* p, const char* x) noexcept nogil:
     """The bfloat16 instruction flushes denormals. The kernel's own arg is pack.pyx's `flushless_floor`."""
-    cdef const LinkedWordJob* job = <const LinkedWordJob*>call.job
+    cdef const LinkedWordParams* job = <const LinkedWordParams*>call.job
     cdef uint32_t floor = 0 if job.multiply_tiny == NULL else (<const uint32_t*>call.own[0].data)[0]
     if floor and (floor == 0x8000 or has_tiny_terms(p, x, floor)):
         return job.multiply_tiny
@@ -117,7 +117,7 @@ cdef multiply_t tile_for(const Call* call, const Product* p, const char* x) noex
 
 cdef void multiply_units(const Call* call, const Box* part, const char* x, Product* p, real* sums) noexcept nogil:
     """One product for each panel of a part. `x` starts at the group of the first."""
-    cdef const WordJob* job = <const WordJob*>call.job
+    cdef const WordParams* job = <const WordParams*>call.job
     cdef const real* starts = <const real*>call.bias
     cdef Py_ssize_t unit, inner = part.start[CHANNEL] % job.units
     cdef multiply_t multiply = NULL
@@ -141,7 +141,7 @@ cdef void multiply_units(const Call* call, const Box* part, const char* x, Produ
 
 cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
     """Rows are pixels, columns are output channels. Weights are [group, panel, run, word, column]."""
-    cdef const WordJob* job = <const WordJob*>call.job
+    cdef const WordParams* job = <const WordParams*>call.job
     cdef Window window = call.window[0]
     cdef const char* x = fetch(call, box, &window, scratch)
     cdef const char* corner
@@ -189,7 +189,7 @@ cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
         more = next_part(box, job.part, PIXELS_FIRST, &part)
 
 
-def channel_lanes(WordJob job, tuple tile, tuple emulation):
+def channel_lanes(WordParams job, tuple tile, tuple emulation):
     """`tile` has the module of a dot product's GEMM tile, and `emulation` that of `multiply_tiny`, or none."""
-    cdef LinkedWordJob linked = LinkedWordJob(job, primitives_from(tile).gemm, primitives_from(emulation).gemm)
-    return box_kernel(block, &linked, sizeof(LinkedWordJob))
+    cdef LinkedWordParams linked = LinkedWordParams(job, primitives_from(tile).gemm, primitives_from(emulation).gemm)
+    return box_kernel(block, &linked, sizeof(LinkedWordParams))

@@ -27,7 +27,7 @@ from fastconv._kernels.simd.dots cimport push_term
 cdef int CHANNELS_FIRST[AXES]
 CHANNELS_FIRST[:] = [CHANNEL, WIDTH, HEIGHT, DEPTH, BATCH]
 
-cdef struct FoldJob:
+cdef struct FoldParams:
     Groups groups
     bint may_roll              # the rolling tile suits the kernel
     int tile, terms            # outputs in a tile, and terms in a word
@@ -36,13 +36,13 @@ cdef struct FoldJob:
     Py_ssize_t part[AXES]      # the most outputs that are staged at a time
     Py_ssize_t staged, words, spread, sums, tables, indices  # byte offsets in scratch
 
-cdef struct LinkedFoldJob:
-    FoldJob job
+cdef struct LinkedFoldParams:
+    FoldParams job
     Int8 int8
 
 
 cdef inline const Int8* int8_of(const Call* call) noexcept nogil:
-    return &(<const LinkedFoldJob*>call.job).int8
+    return &(<const LinkedFoldParams*>call.job).int8
 
 
 cdef inline void push_terms(int bits, int terms, bint rolls, real* words, const char* source, Py_ssize_t step,
@@ -91,7 +91,7 @@ cdef void fold_along(int bits, real* words, const char* source, Py_ssize_t step,
 
 cdef Window stage_part(const Call* call, const Box* outputs, Box* region, char* staged) noexcept nogil:
     """Stage the input of some outputs, padding and all, with nothing between its cells."""
-    cdef const Groups* groups = &(<const FoldJob*>call.job).groups
+    cdef const Groups* groups = &(<const FoldParams*>call.job).groups
     cdef Py_ssize_t first = outputs.start[CHANNEL], end = first + outputs.count[CHANNEL]
     cdef Window window = call.window[0]
     cdef int i
@@ -113,7 +113,7 @@ cdef struct WordRows:
     bint is_upright   # terms run down the height
 
 
-cdef Py_ssize_t list_taps(const FoldJob* job, const Window* window, const WordRows* rows, Py_ssize_t row_step,
+cdef Py_ssize_t list_taps(const FoldParams* job, const Window* window, const WordRows* rows, Py_ssize_t row_step,
                           Py_ssize_t* taps) noexcept nogil:
     """In the order of the packed weights: row of words, word along the width, input of the group."""
     cdef Py_ssize_t row, j, tap, count = 0, kernel = window.axis[2].kernel
@@ -127,7 +127,7 @@ cdef Py_ssize_t list_taps(const FoldJob* job, const Window* window, const WordRo
     return count
 
 
-cdef void fold_rows(const FoldJob* job, const Window* window, const WordRows* rows, const char* source,
+cdef void fold_rows(const FoldParams* job, const Window* window, const WordRows* rows, const char* source,
                     Py_ssize_t advance, real* words) noexcept nogil:
     cdef int along = 1 if rows.is_upright else 2
     cdef Py_ssize_t _, j, step = window.axis[along].dilation * window.axis[along].step
@@ -187,7 +187,7 @@ cdef void permute_rows(Py_ssize_t inputs, const WordRows* given, Py_ssize_t coun
         table += (1 + inputs) * LANES
 
 
-cdef void spread_rows(const FoldJob* job, const Box* outputs, const WordRows* rows, Py_ssize_t count,
+cdef void spread_rows(const FoldParams* job, const Box* outputs, const WordRows* rows, Py_ssize_t count,
                       Py_ssize_t channels, real* words, real* spread) noexcept nogil:
     cdef Py_ssize_t sizes[AXES]
     sizes[BATCH] = sizes[DEPTH] = 1
@@ -203,7 +203,7 @@ cdef bint roll_planes(const Call* call, const Box* outputs, const Window* window
 
     Outputs that lie a dilation apart make a plane with none.
     """
-    cdef const FoldJob* job = <const FoldJob*>call.job
+    cdef const FoldParams* job = <const FoldParams*>call.job
     cdef const Requantization* table = requantization_of(call)
     cdef Tensor y = moved(&call.y, outputs.start)
     cdef Py_ssize_t n, d, h, w, first = outputs.start[CHANNEL]
@@ -236,7 +236,7 @@ cdef bint roll_planes(const Call* call, const Box* outputs, const Window* window
 
 
 cdef void convolve_part(const Call* call, const Box* part, char* scratch) noexcept nogil:
-    cdef const FoldJob* job = <const FoldJob*>call.job
+    cdef const FoldParams* job = <const FoldParams*>call.job
     cdef Box region, row, outputs = part[0]
     outputs.start[CHANNEL] *= LANES
     outputs.count[CHANNEL] *= LANES
@@ -293,7 +293,7 @@ cdef void convolve_part(const Call* call, const Box* part, char* scratch) noexce
 
 cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
     """Weights are [vector, word, lane]. The box counts whole vectors; the last takes the rest."""
-    cdef const FoldJob* job = <const FoldJob*>call.job
+    cdef const FoldParams* job = <const FoldParams*>call.job
     cdef Box part
     first_part(box, job.part, &part)
     convolve_part(call, &part, scratch)
@@ -301,7 +301,9 @@ cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
         convolve_part(call, &part, scratch)
 
 
-def channel_lanes(FoldJob job, tiles):
+def channel_lanes(FoldParams job, tiles):
     """`tiles` is a dot product's variant of depthwise_loops.pyx."""
-    cdef LinkedFoldJob linked = LinkedFoldJob(job, int8_from((tiles, *siblings(__name__, ("int8/requantize_loops",)))))
-    return box_kernel(block, &linked, sizeof(LinkedFoldJob))
+    cdef LinkedFoldParams linked = LinkedFoldParams(
+        job, int8_from((tiles, *siblings(__name__, ("int8/requantize_loops",))))
+    )
+    return box_kernel(block, &linked, sizeof(LinkedFoldParams))

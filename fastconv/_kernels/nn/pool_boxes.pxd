@@ -3,7 +3,7 @@
 from libc.float cimport DBL_MAX, FLT_MAX
 from libc.math cimport INFINITY
 
-from fastconv._kernels.nn.pool_sums cimport CHAIN, HEADROOM, Cells
+from fastconv._kernels.nn.pool_sums cimport CHAIN, HEADROOM, WindowCells
 from fastconv._kernels.nn.pooling cimport ZEROS_ARG, Counted, clipped
 from fastconv._kernels.runtime.boxes cimport Call
 from fastconv._kernels.runtime.tensor cimport CHANNEL, DEPTH, HEIGHT, Box, Tensor
@@ -75,8 +75,8 @@ cdef inline Box input_of(const Window* window, const Box* outputs) noexcept nogi
     return region
 
 
-cdef inline const char* rows_of(const Window* window, const Tensor* x, const Box* region, Py_ssize_t d,
-                                Py_ssize_t h, Cells* cells) noexcept nogil:
+cdef inline const char* rows_of(const Window* window, const Tensor* x, const Box* region, Py_ssize_t d, Py_ssize_t h,
+                                WindowCells* cells) noexcept nogil:
     """The first input row of output row (d, h). `x` starts at `region`."""
     d = clipped(&window.axis[0], d, &cells.depth) - region.start[DEPTH]
     h = clipped(&window.axis[1], h, &cells.height) - region.start[HEIGHT]

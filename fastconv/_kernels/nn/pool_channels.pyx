@@ -5,7 +5,7 @@ from fastconv._kernels.nn.pool_boxes cimport (
     VECTORS, Mean, PoolParams, input_of, is_general, mean_of, rows_of, store_mean,
 )
 from fastconv._kernels.nn.pool_sums cimport (
-    CHAIN, Cells, contest_run, count_runs, joined, neutral, overflowed, reduce_runs, set_aside, set_steps,
+    CHAIN, WindowCells, contest_run, count_runs, joined, neutral, overflowed, reduce_runs, set_aside, set_steps,
 )
 from fastconv._kernels.nn.pooling cimport ZEROS_ARG, clipped, counted_along, counted_rows
 from fastconv._kernels.primitives.copy cimport channels_last, elements, row_of
@@ -22,7 +22,7 @@ from fastconv._kernels.simd cimport LANES, load_some, nearest, real, splat, stor
 cdef Primitives primitives = primitives_of(__name__)
 
 
-cdef inline void finish_channels(bint largest, bint general, const Mean* mean, const Cells* cells, vec total,
+cdef inline void finish_channels(bint largest, bint general, const Mean* mean, const WindowCells* cells, vec total,
                                  Py_ssize_t channel, Py_ssize_t channels, real* y) noexcept nogil:
     cdef vec zero
     if largest:
@@ -55,7 +55,7 @@ cdef inline void join_run(bint largest, int vectors, Py_ssize_t channels, const 
 
 
 cdef inline void pool_vectors(bint largest, bint general, int vectors, Py_ssize_t channels, const Mean* mean,
-                              const Cells* cells, Py_ssize_t channel, real* y) noexcept nogil:
+                              const WindowCells* cells, Py_ssize_t channel, real* y) noexcept nogil:
     """`channels` is LANES, unless there is one partial vector."""
     cdef vec[VECTORS] totals, earlier
     cdef Py_ssize_t d, h, chain, chains = 0
@@ -81,7 +81,7 @@ cdef inline void pool_vectors(bint largest, bint general, int vectors, Py_ssize_
                         channel + v * LANES, channels, y)
 
 
-cdef inline void pool_pixel(bint largest, bint general, const Mean* mean, const Cells* cells, Py_ssize_t channels,
+cdef inline void pool_pixel(bint largest, bint general, const Mean* mean, const WindowCells* cells, Py_ssize_t channels,
                             real* y) noexcept nogil:
     cdef Py_ssize_t channel = 0
     while channel + VECTORS * LANES <= channels:
@@ -95,7 +95,7 @@ cdef inline void pool_pixel(bint largest, bint general, const Mean* mean, const 
         channel += LANES
 
 
-cdef inline void find_winners(const Cells* cells, Py_ssize_t channels, real* y) noexcept nogil:
+cdef inline void find_winners(const WindowCells* cells, Py_ssize_t channels, real* y) noexcept nogil:
     cdef Py_ssize_t v, d, h
     cdef vec cell, best, winner
     for v in range(ceil_div(channels, LANES)):
@@ -108,8 +108,8 @@ cdef inline void find_winners(const Cells* cells, Py_ssize_t channels, real* y) 
         store_some(y + v * LANES, winner, channels - v * LANES)
 
 
-cdef void pool_piecewise(const PoolParams* job, Mean mean, const Tensor* x, Cells cells, Py_ssize_t channels, real* y,
-                         real* buffer) noexcept nogil:
+cdef void pool_piecewise(const PoolParams* job, Mean mean, const Tensor* x, WindowCells cells, Py_ssize_t channels,
+                         real* y, real* buffer) noexcept nogil:
     """Each run of a window is staged by itself."""
     cdef Py_ssize_t v, count
     cdef vec total, winner
@@ -131,7 +131,7 @@ cdef void pool_pixels(const Call* call, const Box* box, const Box* region, const
     cdef real* result
     cdef bint general = is_general(&mean, &window)
     cdef double rows
-    cdef Cells cells
+    cdef WindowCells cells
     set_steps(&cells, &window, x)
     for n in range(box.count[BATCH]):
         for d in range(box.start[DEPTH], box.start[DEPTH] + box.count[DEPTH]):

@@ -20,13 +20,14 @@ cdef struct PoolGradientParams:
     Py_ssize_t after[3]  # the padding
     Py_ssize_t shares  # a byte offset in scratch
 
-cdef struct Reach:
+cdef struct WindowInBox:
     # Along one axis a window has `cells`, from `at` of the box on. Those from `first` up to `end` are in the box.
     Py_ssize_t at, cells, first, end
 
 
-cdef inline Reach reach_of(const Axis* axis, Py_ssize_t output, Py_ssize_t start, Py_ssize_t count) noexcept nogil:
-    cdef Reach reach
+cdef inline WindowInBox reach_of(const Axis* axis, Py_ssize_t output, Py_ssize_t start,
+                                 Py_ssize_t count) noexcept nogil:
+    cdef WindowInBox reach
     reach.at = clipped(axis, output, &reach.cells) - start
     reach.first, reach.end = max(0, -reach.at), count - reach.at
     if axis.dilation > 1:
@@ -60,7 +61,7 @@ cdef void gradient_block(const Call* call, const Box* box, char* scratch) noexce
     cdef const real* given
     cdef real* row
     cdef Py_ssize_t[3] first, end
-    cdef Reach depth, height, width
+    cdef WindowInBox depth, height, width
     cdef const Axis* axis
     cdef double rows
     cdef vec divisor

@@ -6,7 +6,9 @@ from libc.math cimport isfinite, isnan, rint
 from libc.stdint cimport INT64_MAX, INT64_MIN, UINT64_MAX, int64_t, uint64_t
 
 from fastconv._kernels.nn.pool_partials cimport Partial, wide
-from fastconv._kernels.nn.pool_sums cimport HEADROOM, Cells, count_runs, find_run, overflowed, reduce_runs, set_steps
+from fastconv._kernels.nn.pool_sums cimport (
+    HEADROOM, WindowCells, count_runs, find_run, overflowed, reduce_runs, set_steps,
+)
 from fastconv._kernels.nn.pooling cimport PARTIALS_ARG, ZEROS_ARG, Counted, clipped, counted_along
 from fastconv._kernels.primitives.copy cimport constant
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
@@ -33,8 +35,8 @@ cdef double REDUCTION = 2.0 ** -64
 cdef wide NO_INTEGER = <wide>INT64_MIN - 1
 
 
-cdef inline Cells cells_of(const Call* call, const Py_ssize_t* at) noexcept nogil:
-    cdef Cells cells
+cdef inline WindowCells cells_of(const Call* call, const Py_ssize_t* at) noexcept nogil:
+    cdef WindowCells cells
     cdef const Tensor* x = &call.x
     set_steps(&cells, call.window, x)
     cells.first = (x.data + at[BATCH] * x.step[BATCH] + at[CHANNEL] * x.step[CHANNEL]
@@ -74,7 +76,7 @@ cdef inline void write_integer(int kind, char* p, wide value) noexcept nogil:
         (<uint64_t*>p)[0] = bits
 
 
-cdef Partial reduce_integers(bint largest, int kind, const Cells* cells, Py_ssize_t first,
+cdef Partial reduce_integers(bint largest, int kind, const WindowCells* cells, Py_ssize_t first,
                              Py_ssize_t end) noexcept nogil:
     cdef Partial partial
     cdef Py_ssize_t run, i, cell, count
@@ -95,7 +97,7 @@ cdef Partial reduce_integers(bint largest, int kind, const Cells* cells, Py_ssiz
 cdef void reduce_piece(const Call* call, const Py_ssize_t* at, Py_ssize_t channels, Py_ssize_t piece,
                        Partial* partials, char* scratch) noexcept nogil:
     cdef const PieceParams* job = <const PieceParams*>call.job
-    cdef Cells cells = cells_of(call, at)
+    cdef WindowCells cells = cells_of(call, at)
     cdef Py_ssize_t c, first = piece * job.runs, end = min(first + job.runs, count_runs(&cells))
     cdef Partial* partial
     cdef vec total, winner
@@ -158,7 +160,7 @@ cdef void write_output(const Call* call, const Py_ssize_t* at, const Partial* pa
     cdef const real* zeros = <const real*>call.own[<int>ZEROS_ARG].data
     cdef Box cell
     cdef wide divisor = 1
-    cdef Cells cells
+    cdef WindowCells cells
     cdef double zero
     cdef real value
     cdef int i

@@ -18,14 +18,14 @@ cdef enum:
     CHAIN = 16  # terms that are added plainly, before their sum is set aside
     HEADROOM = 1 << 26  # divided by this, no sum of one box or one piece can overflow
 
-cdef struct Cells:
+cdef struct WindowCells:
     # The part of one window that is not padding.
     const char* first
     Py_ssize_t depth, height, width
     Py_ssize_t depth_step, height_step, width_step  # in bytes
 
 
-cdef inline void set_steps(Cells* cells, const Window* window, const Tensor* x) noexcept nogil:
+cdef inline void set_steps(WindowCells* cells, const Window* window, const Tensor* x) noexcept nogil:
     cells.depth_step = x.step[DEPTH] * min(window.axis[0].dilation, window.axis[0].size)
     cells.height_step = x.step[HEIGHT] * min(window.axis[1].dilation, window.axis[1].size)
     cells.width_step = x.step[WIDTH] * min(window.axis[2].dilation, window.axis[2].size)
@@ -78,11 +78,11 @@ cdef inline void sum_run(Py_ssize_t channels, const char* x, Py_ssize_t step, Py
         set_aside(earlier, recent)
 
 
-cdef inline Py_ssize_t count_runs(const Cells* cells) noexcept nogil:
+cdef inline Py_ssize_t count_runs(const WindowCells* cells) noexcept nogil:
     return cells.depth * cells.height * ceil_div(cells.width, RUN)
 
 
-cdef inline const char* find_run(const Cells* cells, Py_ssize_t run, Py_ssize_t* cell,
+cdef inline const char* find_run(const WindowCells* cells, Py_ssize_t run, Py_ssize_t* cell,
                                  Py_ssize_t* count) noexcept nogil:
     """Where a run starts. `cell` gets the number of its first cell in the window, and `count` its length."""
     cdef Py_ssize_t runs = ceil_div(cells.width, RUN), row = run // runs, w = run % runs * RUN
@@ -91,7 +91,7 @@ cdef inline const char* find_run(const Cells* cells, Py_ssize_t run, Py_ssize_t*
             + w * cells.width_step)
 
 
-cdef inline vec reduce_runs(copy_t copy, bint largest, real scale, const Tensor* x, const Cells* cells,
+cdef inline vec reduce_runs(copy_t copy, bint largest, real scale, const Tensor* x, const WindowCells* cells,
                             Py_ssize_t channels, Py_ssize_t first, Py_ssize_t end, real* buffer,
                             vec* winner) noexcept nogil:
     """The maximum and its `winner`, or the sum times `scale`, of some runs of at most LANES channels.

@@ -6,7 +6,7 @@ from libc.math cimport INFINITY
 from fastconv._kernels.nn.pool_boxes cimport (
     VECTORS, Mean, PoolParams, input_of, is_general, mean_of, rows_of, store_mean,
 )
-from fastconv._kernels.nn.pool_sums cimport CHAIN, Cells, joined, neutral, overflowed, set_aside, set_steps
+from fastconv._kernels.nn.pool_sums cimport CHAIN, WindowCells, joined, neutral, overflowed, set_aside, set_steps
 from fastconv._kernels.nn.pooling cimport ZEROS_ARG, counted_along, counted_rows
 from fastconv._kernels.primitives.copy cimport elements, planar, row_of
 from fastconv._kernels.primitives.epilogue cimport writes_directly
@@ -22,7 +22,7 @@ from fastconv._kernels.simd cimport (
 cdef Primitives primitives = primitives_of(__name__)
 
 
-cdef inline void reduce_columns(bint largest, bint general, int vectors, Py_ssize_t count, const Cells* cells,
+cdef inline void reduce_columns(bint largest, bint general, int vectors, Py_ssize_t count, const WindowCells* cells,
                                 real scale, real start, Py_ssize_t column, real* line) noexcept nogil:
     """`count` is LANES, unless there is one partial vector."""
     cdef vec[VECTORS] totals, earlier
@@ -46,7 +46,7 @@ cdef inline void reduce_columns(bint largest, bint general, int vectors, Py_ssiz
         store_some(line + column + v * LANES, earlier[v] + totals[v] if general else totals[v], count)
 
 
-cdef inline void reduce_rows(bint largest, bint general, const Mean* mean, const Cells* cells,
+cdef inline void reduce_rows(bint largest, bint general, const Mean* mean, const WindowCells* cells,
                              real* line) noexcept nogil:
     cdef Py_ssize_t column = 0
     cdef real start = -INFINITY if largest else 0, scale = mean.scale if general else 1
@@ -142,7 +142,7 @@ cdef inline void pool_plane(bint largest, bint general, const PoolParams* job, M
     cdef const Axis* along = &window.axis[2]
     cdef Py_ssize_t before = region.start[WIDTH] - (box.start[WIDTH] * along.stride - along.pad)
     cdef Py_ssize_t i, rows, h = box.start[HEIGHT], end = h + box.count[HEIGHT], outputs = box.count[WIDTH]
-    cdef Cells cells
+    cdef WindowCells cells
     set_steps(&cells, window, x)
     cells.width = region.count[WIDTH]
     while h < end:

@@ -256,15 +256,15 @@ cdef void copy(const Tensor* target, const Tensor* source, const Py_ssize_t* cou
             plane(&walk)
 
 
-cdef struct Run:
+cdef struct StagedRun:
     # `count` staged cells that come from the input at `first`, `first + step` and so on.
     Py_ssize_t first, step, count
     bint is_zero
 
 
-cdef inline Run next_run(const Axis* axis, int mode, Py_ssize_t at, Py_ssize_t most) noexcept nogil:
+cdef inline StagedRun next_run(const Axis* axis, int mode, Py_ssize_t at, Py_ssize_t most) noexcept nogil:
     """The longest run, of at most `most` cells, from position `at` of the padded input."""
-    cdef Run run
+    cdef StagedRun run
     cdef Py_ssize_t period, end = axis.size
     run.is_zero, run.step = False, axis.spacing
     if 0 <= at < axis.size:
@@ -292,7 +292,7 @@ cdef void stage_axis(copy_t move, Py_ssize_t size, int i, Tensor* target, Tensor
     cdef char* target_data = target.data
     cdef char* source_data = source.data
     cdef Py_ssize_t segment, done, step = source.step[DEPTH + i], cells = region.count[DEPTH + i]
-    cdef Run run
+    cdef StagedRun run
     for segment in range(axis.segments):
         done = 0
         while done < cells:

@@ -2,7 +2,7 @@
 
 from fastconv._kernels.primitives.copy cimport has_lanes
 from fastconv._kernels.primitives.opcodes cimport FUSED_ADD, FUSED_CLIP
-from fastconv._kernels.runtime.boxes cimport Call, PostOp, post_op
+from fastconv._kernels.runtime.boxes cimport BoundPostOp, Call, post_op
 from fastconv._kernels.runtime.tensor cimport Box, Tensor, moved, viewed
 from fastconv._kernels.simd cimport real
 
@@ -25,7 +25,7 @@ cdef inline bint writes_directly(const Call* call, int axis, Py_ssize_t count) n
 cdef inline Epilogue epilogue_of(const Call* call, const Box* box, int add_axis) noexcept nogil:
     """A leading add, if its operand has lanes along `add_axis` (-1: the tile cannot add); then a clip."""
     cdef Epilogue epilogue
-    cdef PostOp op
+    cdef BoundPostOp op
     cdef Tensor operand
     epilogue.done, epilogue.addend.data, epilogue.clamp = 0, NULL, False
     epilogue.low = epilogue.high = 0

@@ -5,7 +5,7 @@ from fastconv._kernels.primitives.activations cimport Opcode, gradient_of, value
 from fastconv._kernels.primitives.copy cimport channels_last, constant, planar, real_kind
 from fastconv._kernels.primitives.epilogue cimport writes_directly
 from fastconv._kernels.primitives.table cimport Primitives, primitives_from, primitives_in
-from fastconv._kernels.runtime.boxes cimport Call, PostOp, post_op
+from fastconv._kernels.runtime.boxes cimport BoundPostOp, Call, post_op
 from fastconv._kernels.runtime.linking cimport siblings
 from fastconv._kernels.runtime.partition cimport STACK_BOX, box_kernel
 from fastconv._kernels.runtime.tensor cimport AXES, CHANNEL, HEIGHT, WIDTH, Box, Tensor, moved, pixels_in, viewed
@@ -28,7 +28,7 @@ cdef struct Plane:
 cdef Primitives primitives = primitives_from(siblings(__name__, ("primitives/copy_loops",)))
 
 
-cdef inline void sweep(int code, bint gradient, const PostOp* op, const Plane* shared) noexcept nogil:
+cdef inline void sweep(int code, bint gradient, const BoundPostOp* op, const Plane* shared) noexcept nogil:
     """Whole and partial vectors share one copy of the op, so their bits cannot differ."""
     cdef Plane plane = shared[0]
     cdef double alpha = op.alpha, beta = op.beta
@@ -55,7 +55,7 @@ cdef inline void sweep(int code, bint gradient, const PostOp* op, const Plane* s
             i += LANES
 
 
-cdef inline void sweep_cheap(int code, bint broadcast, const PostOp* op, const Plane* shared) noexcept nogil:
+cdef inline void sweep_cheap(int code, bint broadcast, const BoundPostOp* op, const Plane* shared) noexcept nogil:
     """For ops that take less time than `sweep`'s own branches."""
     cdef Plane plane = shared[0]
     cdef double alpha = op.alpha, beta = op.beta
@@ -81,14 +81,14 @@ cdef inline void sweep_cheap(int code, bint broadcast, const PostOp* op, const P
             store_part(values + i, value_of(code, load_part(source + i, rest), other, alpha, beta), rest)
 
 
-cdef inline void sweep_either(int code, const PostOp* op, const Plane* plane) noexcept nogil:
+cdef inline void sweep_either(int code, const BoundPostOp* op, const Plane* plane) noexcept nogil:
     if plane.broadcast:
         sweep_cheap(code, True, op, plane)
     else:
         sweep_cheap(code, False, op, plane)
 
 
-cdef void apply_gradient(const PostOp* op, const Plane* plane) noexcept nogil:
+cdef void apply_gradient(const BoundPostOp* op, const Plane* plane) noexcept nogil:
     if op.code == Opcode.OPEN_CLIP:
         sweep(Opcode.OPEN_CLIP, True, op, plane)
     elif op.code == Opcode.LEAKY_RELU:
@@ -101,7 +101,7 @@ cdef void apply_gradient(const PostOp* op, const Plane* plane) noexcept nogil:
         sweep(ANY, True, op, plane)
 
 
-cdef void apply_plane(const PostOp* op, const Plane* plane) noexcept nogil:
+cdef void apply_plane(const BoundPostOp* op, const Plane* plane) noexcept nogil:
     """The common ops have loops of their own, which keep their constants in registers."""
     if op.gradient:
         apply_gradient(op, plane)
@@ -137,7 +137,7 @@ cdef void apply_plane(const PostOp* op, const Plane* plane) noexcept nogil:
         sweep(ANY, False, op, plane)
 
 
-cdef void apply_buffered(const PostOp* op, const Walk* walk, int kind, Py_ssize_t offset) noexcept nogil:
+cdef void apply_buffered(const BoundPostOp* op, const Walk* walk, int kind, Py_ssize_t offset) noexcept nogil:
     """Bring the operand to the values' type and order piece by piece."""
     cdef real buffer[BUFFER]
     cdef Py_ssize_t count[AXES]
@@ -162,7 +162,7 @@ cdef void apply_buffered(const PostOp* op, const Walk* walk, int kind, Py_ssize_
             apply_plane(op, &plane)
 
 
-cdef void apply_strided(const PostOp* op, const Walk* walk, int kind, Py_ssize_t offset) noexcept nogil:
+cdef void apply_strided(const BoundPostOp* op, const Walk* walk, int kind, Py_ssize_t offset) noexcept nogil:
     """Values that have no dense axis (one channel of several, say) are rows of one element."""
     cdef Walk column = walk[0]
     cdef Py_ssize_t row
@@ -173,7 +173,7 @@ cdef void apply_strided(const PostOp* op, const Walk* walk, int kind, Py_ssize_t
         apply_buffered(op, &column, kind, offset)
 
 
-cdef void apply(const PostOp* op, const Tensor* values, const Tensor* operand, const Py_ssize_t* count,
+cdef void apply(const BoundPostOp* op, const Tensor* values, const Tensor* operand, const Py_ssize_t* count,
                 Py_ssize_t offset) noexcept nogil:
     """Each value is read `offset` bytes from where its result goes."""
     cdef Walk walk
@@ -195,7 +195,7 @@ cdef void apply(const PostOp* op, const Tensor* values, const Tensor* operand, c
 
 cdef void apply_to_box(const Call* call, Py_ssize_t index, const Box* box, const Tensor* sums,
                        Py_ssize_t offset) noexcept nogil:
-    cdef PostOp op = post_op(call.post, index)
+    cdef BoundPostOp op = post_op(call.post, index)
     cdef real scalar = op.beta
     cdef Tensor operand = constant(&scalar)
     if op.operand.data != NULL:

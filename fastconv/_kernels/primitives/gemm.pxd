@@ -2,7 +2,7 @@
 
 from libc.string cimport memset
 
-from fastconv._kernels.primitives.prefetch cimport Ahead
+from fastconv._kernels.primitives.prefetch cimport Prefetch
 from fastconv._kernels.runtime.tensor cimport ceil_div
 from fastconv._kernels.simd cimport real
 
@@ -34,7 +34,7 @@ cdef struct Product:
     # That pays if dense panels come from beyond L2.
     const real* b_next
     Py_ssize_t next_step  # elements of that to fetch for each of b_step; 0: as many
-    Ahead* ahead          # or NULL. Without `b_next`, some of it is fetched, and taken off.
+    Prefetch* ahead          # or NULL. Without `b_next`, some of it is fetched, and taken off.
 
     int start_kind
     const real* start

@@ -2,7 +2,7 @@
 """The batch-reduce GEMM tile. Its contract is `Product`, in gemm.pxd."""
 
 from fastconv._kernels.primitives.gemm cimport START_ROWS, START_SPLAT, START_ZERO, Product
-from fastconv._kernels.primitives.prefetch cimport Ahead
+from fastconv._kernels.primitives.prefetch cimport Prefetch
 from fastconv._kernels.primitives.table cimport primitives_in
 from fastconv._kernels.runtime.tensor cimport ceil_div
 from fastconv._kernels.simd cimport (
@@ -18,14 +18,14 @@ cdef enum:
     AHEAD_BYTES = 16 + 24 * (REGISTERS // 32)  # per step of a tile: slow enough to leave the tile its own loads
     SUM_REGISTERS = REGISTERS * 3 // 4
 
-cdef struct Strip:
+cdef struct PanelStrip:
     # The rows from `first` to `last` of one panel.
     Py_ssize_t first, last, column, tail
     const real* b
     const char* ahead      # what the tiles fetch between them, or NULL
     Py_ssize_t ahead_step  # bytes for each step of a tile's depth
 
-ctypedef void (*strip_t)(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil
+ctypedef void (*strip_t)(const Product* p, const PanelStrip* strip, Py_ssize_t rows) noexcept nogil
 
 cdef Py_ssize_t NO_OFFSET = 0
 
@@ -48,7 +48,7 @@ cdef inline void load_row(int vectors, const real* source, Py_ssize_t tail, vec*
     sums[vectors - 1] = load_part(source + (vectors - 1) * LANES, tail)
 
 
-cdef inline void start_tile(int rows, int vectors, const Product* p, const Strip* strip, Py_ssize_t row,
+cdef inline void start_tile(int rows, int vectors, const Product* p, const PanelStrip* strip, Py_ssize_t row,
                             vec* sums) noexcept nogil:
     cdef int i, j
     if p.start_kind == START_ZERO:
@@ -106,7 +106,7 @@ cdef inline void add_bunch(int rows, int vectors, const real** a, Py_ssize_t at,
                 sums[i * vectors + j] = add_in_place(sums[i * vectors + j], value, held[j])
 
 
-cdef inline void store_tile(int rows, int vectors, const Product* p, const Strip* strip, Py_ssize_t row,
+cdef inline void store_tile(int rows, int vectors, const Product* p, const PanelStrip* strip, Py_ssize_t row,
                             vec* sums) noexcept nogil:
     cdef int i, j
     cdef real* c
@@ -129,7 +129,7 @@ cdef inline void store_tile(int rows, int vectors, const Product* p, const Strip
             store_part(c + (vectors - 1) * LANES, sums[i * vectors + vectors - 1], strip.tail)
 
 
-cdef inline void tiles(int rows, int vectors, const Product* p, const Strip* strip) noexcept nogil:
+cdef inline void tiles(int rows, int vectors, const Product* p, const PanelStrip* strip) noexcept nogil:
     """Compute a strip in tiles of literal `rows` by `vectors`: the loops unroll, and sums stay in registers."""
     cdef vec sums[MAX_ROWS * 4]
     cdef const real* a[MAX_ROWS]
@@ -175,7 +175,7 @@ cdef inline void tiles(int rows, int vectors, const Product* p, const Strip* str
         row += rows
 
 
-cdef inline void specialise(int vectors, const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil:
+cdef inline void specialise(int vectors, const Product* p, const PanelStrip* strip, Py_ssize_t rows) noexcept nogil:
     if rows == 1:
         tiles(1, vectors, p, strip)
     elif rows == 2:
@@ -198,35 +198,35 @@ cdef inline void specialise(int vectors, const Product* p, const Strip* strip, P
         tiles(10, vectors, p, strip)
 
 
-cdef void strip_1(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil:
+cdef void strip_1(const Product* p, const PanelStrip* strip, Py_ssize_t rows) noexcept nogil:
     specialise(1, p, strip, rows)
 
 
-cdef void strip_2(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil:
+cdef void strip_2(const Product* p, const PanelStrip* strip, Py_ssize_t rows) noexcept nogil:
     specialise(2, p, strip, rows)
 
 
-cdef void strip_3(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil:
+cdef void strip_3(const Product* p, const PanelStrip* strip, Py_ssize_t rows) noexcept nogil:
     specialise(3, p, strip, rows)
 
 
-cdef void strip_4(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil:
+cdef void strip_4(const Product* p, const PanelStrip* strip, Py_ssize_t rows) noexcept nogil:
     specialise(4, p, strip, rows)
 
 
-cdef void strip_5(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil:
+cdef void strip_5(const Product* p, const PanelStrip* strip, Py_ssize_t rows) noexcept nogil:
     specialise(5, p, strip, rows)
 
 
-cdef void strip_6(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil:
+cdef void strip_6(const Product* p, const PanelStrip* strip, Py_ssize_t rows) noexcept nogil:
     specialise(6, p, strip, rows)
 
 
-cdef void strip_7(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil:
+cdef void strip_7(const Product* p, const PanelStrip* strip, Py_ssize_t rows) noexcept nogil:
     specialise(7, p, strip, rows)
 
 
-cdef void strip_8(const Product* p, const Strip* strip, Py_ssize_t rows) noexcept nogil:
+cdef void strip_8(const Product* p, const PanelStrip* strip, Py_ssize_t rows) noexcept nogil:
     specialise(8, p, strip, rows)
 
 
@@ -234,7 +234,7 @@ cdef strip_t STRIPS[MAX_VECTORS]
 STRIPS[:] = [strip_1, strip_2, strip_3, strip_4, strip_5, strip_6, strip_7, strip_8]
 
 
-cdef inline void take_ahead(Ahead* ahead, Strip* strip, Py_ssize_t steps) noexcept nogil:
+cdef inline void take_ahead(Prefetch* ahead, PanelStrip* strip, Py_ssize_t steps) noexcept nogil:
     cdef int top = ahead.count - 1
     cdef Py_ssize_t left = ahead.end[top] - ahead.start[top]
     strip.ahead, strip.ahead_step = <const char*>ahead.start[top], AHEAD_BYTES
@@ -243,7 +243,7 @@ cdef inline void take_ahead(Ahead* ahead, Strip* strip, Py_ssize_t steps) noexce
         strip.ahead_step, ahead.count = ceil_div(left, max(steps, 1)), top
 
 
-cdef inline void aim(const Product* p, Strip* strip, Py_ssize_t way, Py_ssize_t tiles) noexcept nogil:
+cdef inline void aim(const Product* p, PanelStrip* strip, Py_ssize_t way, Py_ssize_t tiles) noexcept nogil:
     """Share the next panel out among the tiles, each of which fetches at most one line per step."""
     strip.ahead = <const char*>p.b_next
     if p.b_next != NULL:
@@ -256,7 +256,7 @@ cdef inline void aim(const Product* p, Strip* strip, Py_ssize_t way, Py_ssize_t 
 
 cdef void multiply(const Product* p) noexcept nogil:
     """Compute a product panel by panel. Rows are shared evenly among the tiles, so that none is tiny."""
-    cdef Strip strip
+    cdef PanelStrip strip
     cdef Py_ssize_t columns, vectors, count = 0, rows = 0, tall_rows = 0, planned = 0
     cdef Py_ssize_t way = -1 if p.descending else 1
     if p.rows <= 0 or p.columns <= 0:

@@ -1,6 +1,8 @@
 # Products whose sums are too long for one chain of additions.
 
-from fastconv._kernels.primitives.gemm cimport START_ROWS, START_SPLAT, START_ZERO, Product, multiply_in_passes, multiply_t
+from fastconv._kernels.primitives.gemm cimport (
+    START_ROWS, START_SPLAT, START_ZERO, Product, multiply_in_passes, multiply_t,
+)
 from fastconv._kernels.simd cimport real
 from fastconv._kernels.runtime.tensor cimport ceil_div
 

@@ -6,7 +6,7 @@ from fastconv._kernels.runtime.step cimport Worker
 from fastconv._kernels.runtime.tensor cimport Tensor
 from fastconv._kernels.simd cimport LANES, load, load_part, prefetch, real, store, transpose, vec
 
-cdef struct Packing:
+cdef struct PackParams:
     const real* w  # only in a task's own copy
     const Py_ssize_t* lanes
     const Py_ssize_t* taps
@@ -16,7 +16,7 @@ cdef struct Packing:
     bint dense_rows  # each lane's weights are one run of w
 
 
-cdef void gather_lanes(const Packing* p, const Py_ssize_t* lanes, Py_ssize_t count, real* packed) noexcept nogil:
+cdef void gather_lanes(const PackParams* p, const Py_ssize_t* lanes, Py_ssize_t count, real* packed) noexcept nogil:
     cdef Py_ssize_t channel, tap, i
     cdef const real* source
     cdef real* target
@@ -28,7 +28,7 @@ cdef void gather_lanes(const Packing* p, const Py_ssize_t* lanes, Py_ssize_t cou
                 target[i] = source[lanes[i]] if lanes[i] >= 0 else 0
 
 
-cdef void spaced_lanes(const Packing* p, const real* w, Py_ssize_t spacing, real* packed) noexcept nogil:
+cdef void spaced_lanes(const PackParams* p, const real* w, Py_ssize_t spacing, real* packed) noexcept nogil:
     """A panel whose lanes are evenly spaced in w."""
     cdef Py_ssize_t channel, tap, _, j
     cdef const real* source
@@ -47,7 +47,7 @@ cdef void spaced_lanes(const Packing* p, const real* w, Py_ssize_t spacing, real
                 target += LANES
 
 
-cdef void short_runs(const Packing* p, const real* w, Py_ssize_t spacing, real* packed) noexcept nogil:
+cdef void short_runs(const PackParams* p, const real* w, Py_ssize_t spacing, real* packed) noexcept nogil:
     """One vector of evenly spaced lanes, each with its taps within a vector's length."""
     cdef vec block[16]
     cdef real turned[256]
@@ -65,7 +65,7 @@ cdef void short_runs(const Packing* p, const real* w, Py_ssize_t spacing, real* 
         packed += p.packed_channel_step
 
 
-cdef void transposed_lanes(const Packing* p, const Py_ssize_t* lanes, real* packed) noexcept nogil:
+cdef void transposed_lanes(const PackParams* p, const Py_ssize_t* lanes, real* packed) noexcept nogil:
     """One vector of lanes, each with a run of at least LANES weights."""
     cdef vec block[16]
     cdef Py_ssize_t first = 0, channel = 0, tap = 0, rows = p.channels * p.tap_count
@@ -85,7 +85,7 @@ cdef void transposed_lanes(const Packing* p, const Py_ssize_t* lanes, real* pack
         first += LANES
 
 
-cdef void pack_panel(const Packing* p, const Py_ssize_t* lanes, real* packed) noexcept nogil:
+cdef void pack_panel(const PackParams* p, const Py_ssize_t* lanes, real* packed) noexcept nogil:
     cdef bint whole = p.width % LANES == 0, even = True
     cdef Py_ssize_t i
     for i in range(p.width):
@@ -104,7 +104,7 @@ cdef void pack_panel(const Packing* p, const Py_ssize_t* lanes, real* packed) no
 
 
 cdef void pack_task(const void* params, const Tensor* args, Py_ssize_t task, const Worker* worker) noexcept nogil:
-    cdef Packing p = (<const Packing*>params)[0]
+    cdef PackParams p = (<const PackParams*>params)[0]
     cdef Py_ssize_t panel, size = p.channels * p.tap_count * p.width
     p.w = <const real*>args[0].data
     for panel in range(task * p.panels_per_task, min(p.panels, (task + 1) * p.panels_per_task)):
@@ -117,8 +117,8 @@ def kernel(const Py_ssize_t[:, ::1] lanes, const Py_ssize_t[::1] taps, Py_ssize_
 
     Its args are w and packed. `taps_outer` swaps the two middle axes. A negative lane is filler, and gets zeros.
     """
-    cdef Kernel result = new_kernel(pack_task, NULL, sizeof(Packing))
-    cdef Packing* p = <Packing*>result.data
+    cdef Kernel result = new_kernel(pack_task, NULL, sizeof(PackParams))
+    cdef PackParams* p = <PackParams*>result.data
     cdef Py_ssize_t tap
     result.keep += [lanes.base, taps.base]
     p.lanes, p.taps, p.panels_per_task = &lanes[0, 0], &taps[0], panels_per_task

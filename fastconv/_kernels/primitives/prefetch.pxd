@@ -4,14 +4,14 @@ from fastconv._kernels.runtime.boxes cimport Call
 from fastconv._kernels.runtime.tensor cimport AXES, CHANNEL, DEPTH, Box, Tensor, moved
 from fastconv._kernels.runtime.window cimport Window
 
-cdef struct Ahead:
+cdef struct Prefetch:
     # A stack of runs of bytes. They are only hints, and may lie outside any array.
     int count
     size_t start[2]
     size_t end[2]
 
 
-cdef inline void fetch_later(Ahead* ahead, const Tensor* tensor, const Box* box, Py_ssize_t itemsize) noexcept nogil:
+cdef inline void fetch_later(Prefetch* ahead, const Tensor* tensor, const Box* box, Py_ssize_t itemsize) noexcept nogil:
     """Push a box, unless it is scattered. At most two fit."""
     cdef Py_ssize_t span = itemsize, size = itemsize
     cdef int axis
@@ -40,7 +40,7 @@ cdef inline Box input_of(const Window* window, const Box* outputs) noexcept nogi
     return box
 
 
-cdef inline void fetch_next_input(Ahead* ahead, const Call* call, const Box* outputs, Py_ssize_t first_channel,
+cdef inline void fetch_next_input(Prefetch* ahead, const Call* call, const Box* outputs, Py_ssize_t first_channel,
                                   Py_ssize_t channels, Py_ssize_t itemsize) noexcept nogil:
     """Push as much of x as this box reads, from where the thread is heading."""
     cdef Box inputs = input_of(call.window, outputs)

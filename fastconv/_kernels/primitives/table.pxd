@@ -26,4 +26,6 @@ cdef inline Primitives primitives_from(tuple modules):
 
 cdef inline Primitives primitives_of(str module):
     """For the variant whose ``__name__`` is `module`."""
-    return primitives_from(siblings(module, ("primitives/gemm_tile", "primitives/copy_loops", "primitives/epilogue_loops")))
+    return primitives_from(
+        siblings(module, ("primitives/gemm_tile", "primitives/copy_loops", "primitives/epilogue_loops"))
+    )

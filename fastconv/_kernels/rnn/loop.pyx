@@ -13,7 +13,8 @@ from fastconv._kernels.rnn.rows cimport (
 )
 from fastconv._kernels.rnn.table cimport recurrent_in
 from fastconv._kernels.rnn.walk cimport (
-    CellStage, Grid, LayerLoop, PanelBlocks, Walk, gradients_at, length_of, records_at, row_in, rows_at, step_in,
+    CellStage, LayerLoop, PanelBlocks, Sequence, StreamCursor, gradients_at, length_of, records_at, row_in, rows_at,
+    step_in,
 )
 from fastconv._kernels.runtime.tensor cimport ceil_div, round_up
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, load_some, real, splat, store, vec
@@ -30,7 +31,7 @@ cdef inline PackedMatrix weights_at(const real* pack, const CellStage* stage, Un
                         units.last * stage.gates, tiling.is_far)
 
 
-cdef void multiply_panel(Walk* walk, Product* p, const PackedMatrix* weights,
+cdef void multiply_panel(StreamCursor* walk, Product* p, const PackedMatrix* weights,
                          const real* following) noexcept nogil:
     """Multiply by one panel, block by block of its depth, fetching what is needed next."""
     cdef const real* a = p.a
@@ -52,7 +53,7 @@ cdef void multiply_panel(Walk* walk, Product* p, const PackedMatrix* weights,
     p.a = a
 
 
-cdef void multiply_columns(Walk* walk, Product* p, const PackedMatrix* weights, Py_ssize_t first,
+cdef void multiply_columns(StreamCursor* walk, Product* p, const PackedMatrix* weights, Py_ssize_t first,
                            Py_ssize_t last) noexcept nogil:
     """Multiply by the columns from `first` to `last`, which may lie inside panels."""
     if walk.job.integers.tile != NULL:
@@ -76,7 +77,7 @@ cdef void multiply_columns(Walk* walk, Product* p, const PackedMatrix* weights, 
     p.c = c
 
 
-cdef void join_gradients(const Walk* walk) noexcept nogil:
+cdef void join_gradients(const StreamCursor* walk) noexcept nogil:
     """Complete the gradient of a step's output in the sums. When closing, it goes to the carry."""
     cdef const LayerLoop* job = walk.job
     cdef const Span* span = &walk.span
@@ -102,7 +103,7 @@ cdef void join_gradients(const Walk* walk) noexcept nogil:
             unit += LANES
 
 
-cdef inline void start_product(Product* p, const Walk* walk, const real* a, Py_ssize_t a_row_step,
+cdef inline void start_product(Product* p, const StreamCursor* walk, const real* a, Py_ssize_t a_row_step,
                                real* c) noexcept nogil:
     """Set what differs between the walk's products. The rest stays as `place` cleared it."""
     p.rows, p.descending = walk.product_rows, (walk.step + walk.job.parity) & 1
@@ -110,7 +111,7 @@ cdef inline void start_product(Product* p, const Walk* walk, const real* a, Py_s
     p.c, p.c_row_step = c, walk.span.sums_step
 
 
-cdef inline real* prepare_inputs(Walk* walk, Units units, Units owned, PackedMatrix* weights) noexcept nogil:
+cdef inline real* prepare_inputs(StreamCursor* walk, Units units, Units owned, PackedMatrix* weights) noexcept nogil:
     """CellStage `x`. Unless fused, merge a chunk's input products, and return those of this step and piece."""
     cdef const LayerLoop* job = walk.job
     cdef const CellStage* stage = walk.stage
@@ -137,7 +138,7 @@ cdef inline real* prepare_inputs(Walk* walk, Units units, Units owned, PackedMat
 
 cdef void run_stage(void* context, Py_ssize_t piece) noexcept nogil:
     """One piece of one stage of one step: its products, block by block, each followed by its cell."""
-    cdef Walk* walk = <Walk*>context
+    cdef StreamCursor* walk = <StreamCursor*>context
     cdef const LayerLoop* job = walk.job
     cdef const CellStage* stage = walk.stage
     cdef Span* span = &walk.span
@@ -182,10 +183,10 @@ cdef void run_stage(void* context, Py_ssize_t piece) noexcept nogil:
         edge += way
 
 
-cdef inline void move_state(bint entering, Walk* walk, Py_ssize_t part) noexcept nogil:
+cdef inline void move_state(bint entering, StreamCursor* walk, Py_ssize_t part) noexcept nogil:
     """Copy the given state into the first records, or the last records into the resulting state and `y`."""
     cdef const LayerLoop* job = walk.job
-    cdef const Grid* grid
+    cdef const Sequence* grid
     cdef Py_ssize_t i, row, unit
     cdef Units units
     cdef real* record
@@ -219,12 +220,12 @@ cdef inline void move_state(bint entering, Walk* walk, Py_ssize_t part) noexcept
 
 
 cdef void enter(void* context, Py_ssize_t piece) noexcept nogil:
-    cdef Walk* walk = <Walk*>context
+    cdef StreamCursor* walk = <StreamCursor*>context
     if piece % walk.job.share == 0:
         move_state(True, walk, piece // walk.job.share)
 
 
-cdef void take_step(Walk* walk, Py_ssize_t step) noexcept nogil:
+cdef void take_step(StreamCursor* walk, Py_ssize_t step) noexcept nogil:
     """Run every stage of a step."""
     cdef const LayerLoop* job = walk.job
     cdef Span* span = &walk.span
@@ -252,11 +253,11 @@ cdef void take_step(Walk* walk, Py_ssize_t step) noexcept nogil:
     walk.merged_row += span.rows
 
 
-cdef void place(Walk* walk, const LayerLoop* job, Py_ssize_t stream, Py_ssize_t part, char* buffer,
+cdef void place(StreamCursor* walk, const LayerLoop* job, Py_ssize_t stream, Py_ssize_t part, char* buffer,
                 char* scratch) noexcept nogil:
     cdef Py_ssize_t i, group = stream // job.directions
     cdef Span* span = &walk.span
-    memset(walk, 0, sizeof(Walk))
+    memset(walk, 0, sizeof(StreamCursor))
     walk.job = job
     walk.sync.counters, walk.sync.spacing = <Py_ssize_t*>buffer, job.scratch.counter_step // sizeof(Py_ssize_t)
     walk.sync.size, walk.sync.place, walk.sync.share = job.parts, part, job.share
@@ -289,7 +290,7 @@ cdef void place(Walk* walk, const LayerLoop* job, Py_ssize_t stream, Py_ssize_t 
 cdef void walk_stream(const LayerLoop* job, Py_ssize_t stream, Py_ssize_t part, char* buffer,
                       char* scratch) noexcept nogil:
     """One thread's way through one slice of one stream. A turn is a step, counted in the order taken."""
-    cdef Walk walk
+    cdef StreamCursor walk
     cdef Py_ssize_t turn
     place(&walk, job, stream, part, buffer, scratch)
     if job.first_turn == 0:

@@ -5,7 +5,7 @@ from libc.string cimport memset
 
 from fastconv._kernels.primitives.gemm cimport START_C, START_ZERO, Product, clear_product
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
-from fastconv._kernels.rnn.panels cimport Matrix, copy_panels, matrix_of, row_of, turn_band
+from fastconv._kernels.rnn.panels cimport RowMatrix, copy_panels, matrix_of, row_of, turn_band
 from fastconv._kernels.runtime.kernel cimport new_kernel
 from fastconv._kernels.runtime.step cimport Worker
 from fastconv._kernels.runtime.tensor cimport Tensor, ceil_div
@@ -16,7 +16,7 @@ cdef Primitives primitives = primitives_of(__name__)
 cdef enum:
     FEW_ROWS = 8  # too few to repay packing the right side of a product
 
-cdef struct Operands:
+cdef struct ProductArgs:
     # `places` has each token's offset in `operand` for a weight's gradient, and else in `result`.
     Tensor gradients, operand, result, sums, places, starts, spans
 
@@ -36,12 +36,12 @@ cdef struct Multiplication:
     bint transposed, accumulate
 
     # Each task sets the rest.
-    Matrix a, b, c
+    RowMatrix a, b, c
     real* sums
     Py_ssize_t first, last
 
 
-cdef inline Tokens tokens_of(const Operands* given, Py_ssize_t span) noexcept nogil:
+cdef inline Tokens tokens_of(const ProductArgs* given, Py_ssize_t span) noexcept nogil:
     cdef const Py_ssize_t* starts = <const Py_ssize_t*>given.starts.data + 1
     cdef const Py_ssize_t* edges = <const Py_ssize_t*>given.spans.data + span
     return Tokens(starts[edges[1]] - starts[0], starts[edges[0]] - starts[edges[1]])
@@ -106,7 +106,7 @@ cdef void clear_block(const Multiplication* job, Py_ssize_t row, Py_ssize_t colu
 
 cdef void multiply(const void* params, const Tensor* args, Py_ssize_t task, const Worker* worker) noexcept nogil:
     cdef Multiplication job = (<const Multiplication*>params)[0]
-    cdef const Operands* given = <const Operands*>args
+    cdef const ProductArgs* given = <const ProductArgs*>args
     cdef Py_ssize_t span = worker.round // job.blocks.slices
     cdef Py_ssize_t column_blocks = ceil_div(job.columns, job.blocks.columns)
     cdef Tokens tokens = tokens_of(given, span)
@@ -139,10 +139,10 @@ def product(given, bint accumulate):
 
 
 cdef void sum_columns(const void* params, const Tensor* args, Py_ssize_t task, const Worker* worker) noexcept nogil:
-    cdef const Operands* given = <const Operands*>args
+    cdef const ProductArgs* given = <const ProductArgs*>args
     cdef Py_ssize_t i, token, left, width = (<const Py_ssize_t*>params)[0]
     cdef Py_ssize_t count = tokens_of(given, worker.round).count
-    cdef Matrix terms = matrix_of(&given.gradients)
+    cdef RowMatrix terms = matrix_of(&given.gradients)
     cdef real* sums
     cdef vec total
     for i in range(ceil_div(width, LANES)):
@@ -158,11 +158,11 @@ def column_sums(Py_ssize_t width):
 
 
 cdef void sum_rows(const void* params, const Tensor* args, Py_ssize_t task, const Worker* worker) noexcept nogil:
-    cdef const Operands* given = <const Operands*>args
+    cdef const ProductArgs* given = <const ProductArgs*>args
     cdef Py_ssize_t i, token, width = (<const Py_ssize_t*>params)[0]
     cdef Tokens tokens = tokens_of(given, worker.round)
     cdef const Py_ssize_t* places = <const Py_ssize_t*>given.places.data + tokens.first
-    cdef Matrix terms = matrix_of(&given.gradients)
+    cdef RowMatrix terms = matrix_of(&given.gradients)
     cdef vec total
     for token in range(tokens.count):
         total = splat(0)

@@ -3,7 +3,7 @@
 
 from libc.stdint cimport int8_t, int16_t, int32_t, uint8_t
 
-from fastconv._kernels.rnn.panels cimport Matrix, copy_panels, matrix_of, row_of, turn_band
+from fastconv._kernels.rnn.panels cimport RowMatrix, copy_panels, matrix_of, row_of, turn_band
 from fastconv._kernels.runtime.kernel cimport Kernel, new_kernel
 from fastconv._kernels.runtime.step cimport Worker
 from fastconv._kernels.runtime.tensor cimport INT8, Tensor, ceil_div, round_up
@@ -13,12 +13,12 @@ cdef struct PackedRows:
     # See `_solvers.rnn.packs.PackedRows`.
     Py_ssize_t first_arg, rows, columns, gates, panel, terms, scales_at, starts_at, at
 
-cdef struct Packing:
+cdef struct RnnPackParams:
     # It is followed by `count` of the above.
     Py_ssize_t count, shares, shift
 
 
-cdef void pack_turned(const PackedRows* block, const Matrix* source, Py_ssize_t first, Py_ssize_t last,
+cdef void pack_turned(const PackedRows* block, const RowMatrix* source, Py_ssize_t first, Py_ssize_t last,
                       real* target) noexcept nogil:
     """Some panels of the transposed matrix, with the gates of each vector of units side by side."""
     cdef Py_ssize_t width = block.rows // block.gates, vectors = block.panel // LANES
@@ -77,11 +77,11 @@ cdef void pack_integers(const PackedRows* block, const Tensor* w, Py_ssize_t fir
 
 cdef void pack_share(const void* params, const Tensor* args, Py_ssize_t share, const Worker* worker) noexcept nogil:
     """The same share of every matrix, so that a thread packs the units that it will multiply by."""
-    cdef const Packing* packing = <const Packing*>params
+    cdef const RnnPackParams* packing = <const RnnPackParams*>params
     cdef const PackedRows* block
     cdef real* pack = <real*>args[0].data
     cdef Py_ssize_t i, columns, panels, first, last
-    cdef Matrix source
+    cdef RowMatrix source
     for i in range(packing.count):
         block = <const PackedRows*>(packing + 1) + i
         source = matrix_of(args + block.first_arg)
@@ -100,10 +100,10 @@ cdef void pack_share(const void* params, const Tensor* args, Py_ssize_t share, c
 
 def pack(list blocks, Py_ssize_t shares, Py_ssize_t shift):
     """A task for each share. The first arg is the pack. Rows are `real` and dense, or integers; None is zeros."""
-    cdef Kernel kernel = new_kernel(pack_share, NULL, sizeof(Packing) + len(blocks) * sizeof(PackedRows))
-    cdef Packing* packing = <Packing*>kernel.data
+    cdef Kernel kernel = new_kernel(pack_share, NULL, sizeof(RnnPackParams) + len(blocks) * sizeof(PackedRows))
+    cdef RnnPackParams* packing = <RnnPackParams*>kernel.data
     cdef PackedRows* block = <PackedRows*>(packing + 1)
-    packing[0] = Packing(len(blocks), shares, shift)
+    packing[0] = RnnPackParams(len(blocks), shares, shift)
     for given in blocks:
         block[0] = given._asdict()
         block += 1

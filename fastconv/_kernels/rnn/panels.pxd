@@ -3,18 +3,18 @@
 from fastconv._kernels.runtime.tensor cimport Tensor
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, load_some, real, splat, store, transpose, vec
 
-cdef struct Matrix:
+cdef struct RowMatrix:
     # Its columns lie side by side. Row i is at places[i], or if that is NULL, at i * row_step.
     real* data
     const Py_ssize_t* places
     Py_ssize_t row_step
 
 
-cdef inline Matrix matrix_of(const Tensor* tensor) noexcept nogil:
-    return Matrix(<real*>tensor.data, NULL, tensor.step[0] // <Py_ssize_t>REAL_BYTES)
+cdef inline RowMatrix matrix_of(const Tensor* tensor) noexcept nogil:
+    return RowMatrix(<real*>tensor.data, NULL, tensor.step[0] // <Py_ssize_t>REAL_BYTES)
 
 
-cdef inline real* row_of(const Matrix* matrix, Py_ssize_t row) noexcept nogil:
+cdef inline real* row_of(const RowMatrix* matrix, Py_ssize_t row) noexcept nogil:
     return matrix.data + (matrix.places[row] if matrix.places != NULL else row * matrix.row_step)
 
 
@@ -43,9 +43,8 @@ cdef inline void turn_band(const real* source, Py_ssize_t source_step, Py_ssize_
         column += 1
 
 
-cdef inline void copy_panels(const Matrix* matrix, Py_ssize_t first_row, Py_ssize_t rows, Py_ssize_t first_column,
-                             Py_ssize_t columns, real* target, Py_ssize_t panel,
-                             Py_ssize_t panel_step) noexcept nogil:
+cdef inline void copy_panels(const RowMatrix* matrix, Py_ssize_t first_row, Py_ssize_t rows, Py_ssize_t first_column,
+                             Py_ssize_t columns, real* target, Py_ssize_t panel, Py_ssize_t panel_step) noexcept nogil:
     """Cut rows into panels. The last vector of each row is filled up with zeros."""
     cdef Py_ssize_t row, column, inside
     cdef const real* source

@@ -3,7 +3,7 @@
 from libc.string cimport memset
 
 from fastconv._kernels.primitives.copy cimport real_kind
-from fastconv._kernels.rnn.walk cimport LayerLoop, Walk, length_of, row_in, rows_at, sample_of, step_in, time_of
+from fastconv._kernels.rnn.walk cimport LayerLoop, StreamCursor, length_of, row_in, rows_at, sample_of, step_in, time_of
 from fastconv._kernels.runtime.tensor cimport AXES, Tensor, ceil_div
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, prefetch, real, store
 
@@ -37,7 +37,7 @@ cdef inline void copy_units(real* target, Py_ssize_t target_step, const real* so
         unit += 1
 
 
-cdef inline char* input_at(const Walk* walk, Py_ssize_t step, Py_ssize_t row) noexcept nogil:
+cdef inline char* input_at(const StreamCursor* walk, Py_ssize_t step, Py_ssize_t row) noexcept nogil:
     cdef const Tensor* x = &walk.job.x
     return x.data + time_of(walk, step, row) * x.step[0] + sample_of(walk, row) * x.step[1]
 
@@ -56,7 +56,7 @@ cdef inline void stage_row(const LayerLoop* job, real* staged, char* source) noe
     job.copy(&wanted, &given, count)
 
 
-cdef inline Py_ssize_t stage_inputs(const Walk* walk, Py_ssize_t steps) noexcept nogil:
+cdef inline Py_ssize_t stage_inputs(const StreamCursor* walk, Py_ssize_t steps) noexcept nogil:
     """Gather the rows of `x` that this step and the next ones read. Returns their number."""
     cdef const LayerLoop* job = walk.job
     cdef Py_ssize_t step, row, count = 0
@@ -69,27 +69,27 @@ cdef inline Py_ssize_t stage_inputs(const Walk* walk, Py_ssize_t steps) noexcept
     return count
 
 
-cdef inline void read_attention(const Walk* walk) noexcept nogil:
+cdef inline void read_attention(const StreamCursor* walk) noexcept nogil:
     cdef Py_ssize_t row
     if walk.job.attention.data != NULL and not walk.is_closing:
         for row in range(walk.span.rows):
             walk.scores[row] = step_in(walk, &walk.job.attention, walk.step, row)[0]
 
 
-cdef inline void write_output(const Walk* walk, Py_ssize_t step, Py_ssize_t row, const real* record,
+cdef inline void write_output(const StreamCursor* walk, Py_ssize_t step, Py_ssize_t row, const real* record,
                               Units units) noexcept nogil:
     cdef const LayerLoop* job = walk.job
     copy_units(step_in(walk, &job.y, step, row) + walk.direction * job.y_direction_step, 1, record, 1, units)
 
 
-cdef inline void clear_padding(const Walk* walk, Py_ssize_t row, Units units) noexcept nogil:
+cdef inline void clear_padding(const StreamCursor* walk, Py_ssize_t row, Units units) noexcept nogil:
     cdef const LayerLoop* job = walk.job
     cdef Py_ssize_t time, first = walk.direction * job.y_direction_step + units.first
     for time in range(length_of(walk, row), job.steps):
         memset(row_in(walk, &job.y, time, row) + first, 0, (units.last - units.first) * REAL_BYTES)
 
 
-cdef inline void fetch_row(const Walk* walk, Py_ssize_t row, Units units) noexcept nogil:
+cdef inline void fetch_row(const StreamCursor* walk, Py_ssize_t row, Units units) noexcept nogil:
     cdef const LayerLoop* job = walk.job
     cdef Py_ssize_t line
     cdef const real* y = step_in(walk, &job.y, walk.step + STEPS_AHEAD, row) + units.first
@@ -100,7 +100,7 @@ cdef inline void fetch_row(const Walk* walk, Py_ssize_t row, Units units) noexce
         prefetch(x + 64 * line)
 
 
-cdef inline void write_outputs(const Walk* walk, Py_ssize_t part) noexcept nogil:
+cdef inline void write_outputs(const StreamCursor* walk, Py_ssize_t part) noexcept nogil:
     """Copy the step before to `y`. Here the stores' misses hide behind a product, and hold up no other thread."""
     cdef Units units = units_of(walk.job.size, LANES, part, walk.job.parts)
     cdef Py_ssize_t row

@@ -11,7 +11,7 @@ from fastconv._kernels.primitives.table cimport Primitives, primitives_from, pri
 from fastconv._kernels.rnn.cells cimport Cell
 from fastconv._kernels.rnn.rank cimport Rank
 from fastconv._kernels.rnn.table cimport Recurrent, recurrent_of
-from fastconv._kernels.rnn.walk cimport CellStage, Grid, LayerLoop, PanelBlocks
+from fastconv._kernels.rnn.walk cimport CellStage, LayerLoop, PanelBlocks, Sequence
 from fastconv._kernels.runtime.kernel cimport Kernel, new_kernel
 from fastconv._kernels.runtime.step cimport Worker
 from fastconv._kernels.runtime.tensor cimport Tensor, ceil_div
@@ -20,8 +20,8 @@ from fastconv._kernels.simd cimport REAL_BYTES, real
 cdef Primitives primitives = primitives_of(__name__)
 cdef Recurrent recurrent = recurrent_of(__name__, ("rnn/loop", "rnn/cell_loops"))
 
-cdef struct Operands:
-    # Sequences and states have the axes of a `Grid`. All but x are aligned and `real`, and y's units are adjacent.
+cdef struct LoopArgs:
+    # Sequences and states have the axes of a `Sequence`. All but x are aligned and `real`, and y's units are adjacent.
     Tensor x, y, attention, h, c, new_h, new_c, input_pack, state_pack, buffers, ranks, starts, spans, tape, gradients
 
 ARGS = (
@@ -30,12 +30,12 @@ ARGS = (
 )
 
 
-cdef inline Grid grid_of(const Tensor* tensor) noexcept nogil:
+cdef inline Sequence grid_of(const Tensor* tensor) noexcept nogil:
     cdef Py_ssize_t size = REAL_BYTES
-    return Grid(<real*>tensor.data, tensor.step[0] // size, tensor.step[1] // size, tensor.step[2] // size)
+    return Sequence(<real*>tensor.data, tensor.step[0] // size, tensor.step[1] // size, tensor.step[2] // size)
 
 
-cdef inline void read_operands(LayerLoop* job, const Operands* given) noexcept nogil:
+cdef inline void read_operands(LayerLoop* job, const LoopArgs* given) noexcept nogil:
     job.x, job.y, job.attention = given.x, grid_of(&given.y), grid_of(&given.attention)
     job.given[0], job.given[1] = grid_of(&given.h), grid_of(&given.c)
     job.result[0], job.result[1] = grid_of(&given.new_h), grid_of(&given.new_c)
@@ -47,7 +47,7 @@ cdef inline void read_operands(LayerLoop* job, const Operands* given) noexcept n
 
 cdef void run_slice(const void* params, const Tensor* args, Py_ssize_t task, const Worker* worker) noexcept nogil:
     cdef LayerLoop job = (<const LayerLoop*>params)[0]
-    cdef const Operands* given = <const Operands*>args
+    cdef const LoopArgs* given = <const LoopArgs*>args
     cdef Py_ssize_t index = worker.round, lane = task // job.parts, part = task % job.parts
     cdef char* buffer = given.buffers.data + lane * job.scratch.buffer_bytes
     cdef Py_ssize_t counter_bytes = 2 * job.share * job.scratch.counter_step

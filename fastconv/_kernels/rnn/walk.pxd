@@ -16,7 +16,7 @@ from fastconv._kernels.rnn.rank cimport Rank
 from fastconv._kernels.runtime.tensor cimport Tensor
 from fastconv._kernels.simd cimport real
 
-cdef struct Grid:
+cdef struct Sequence:
     # An array of (time or slot, sample, unit), with steps in elements. NULL data stands for zeros.
     real* data
     Py_ssize_t outer, sample, unit
@@ -63,18 +63,18 @@ cdef struct LayerLoop:
     const real* input_pack
     const real* state_pack
     Tensor x              # of any type, with its axes numbered as a grid's
-    Grid y, attention     # in backward, y is dy, and the states are their gradients
-    Grid given[2]
-    Grid result[2]
-    Grid tape                 # (direction, record). NULL: the state buffer keeps the last two steps' records.
-    Grid gradients            # (direction, token of the span): a gradient record for each
+    Sequence y, attention     # in backward, y is dy, and the states are their gradients
+    Sequence given[2]
+    Sequence result[2]
+    Sequence tape                 # (direction, record). NULL: the state buffer keeps the last two steps' records.
+    Sequence gradients            # (direction, token of the span): a gradient record for each
     const Rank* ranks         # NULL if all rows take every step
     const Py_ssize_t* starts  # the first record of each step from -1 on, in a direction's tape
     Py_ssize_t parity
     Py_ssize_t first_step, last_step  # backward takes one span of the steps at a time
     Py_ssize_t first_turn, last_turn
 
-cdef struct Walk:
+cdef struct StreamCursor:
     # One thread's position in a stream.
     const LayerLoop* job
     const CellStage* stage
@@ -96,13 +96,13 @@ cdef struct Walk:
     Operand operands[2]  # of these two, if the weights are integers
 
 
-cdef inline Py_ssize_t length_of(const Walk* walk, Py_ssize_t row) noexcept nogil:
+cdef inline Py_ssize_t length_of(const StreamCursor* walk, Py_ssize_t row) noexcept nogil:
     if walk.job.ranks == NULL:
         return walk.job.steps
     return walk.job.ranks[walk.first_rank + row * walk.rank_step].length
 
 
-cdef inline Py_ssize_t rows_at(const Walk* walk, Py_ssize_t step) noexcept nogil:
+cdef inline Py_ssize_t rows_at(const StreamCursor* walk, Py_ssize_t step) noexcept nogil:
     """How many of the stream's rows take a step."""
     cdef Py_ssize_t middle, low = 0, high = walk.rows
     if step >= walk.job.last_step:
@@ -118,27 +118,29 @@ cdef inline Py_ssize_t rows_at(const Walk* walk, Py_ssize_t step) noexcept nogil
     return low
 
 
-cdef inline Py_ssize_t sample_of(const Walk* walk, Py_ssize_t row) noexcept nogil:
+cdef inline Py_ssize_t sample_of(const StreamCursor* walk, Py_ssize_t row) noexcept nogil:
     cdef Py_ssize_t rank = walk.first_rank + row * walk.rank_step
     return rank if walk.job.ranks == NULL else walk.job.ranks[rank].sample
 
 
-cdef inline Py_ssize_t time_of(const Walk* walk, Py_ssize_t step, Py_ssize_t row) noexcept nogil:
+cdef inline Py_ssize_t time_of(const StreamCursor* walk, Py_ssize_t step, Py_ssize_t row) noexcept nogil:
     if walk.direction == 1 or walk.job.reverse:
         return length_of(walk, row) - 1 - step
     return step
 
 
-cdef inline real* row_in(const Walk* walk, const Grid* grid, Py_ssize_t outer, Py_ssize_t row) noexcept nogil:
+cdef inline real* row_in(const StreamCursor* walk, const Sequence* grid, Py_ssize_t outer,
+                         Py_ssize_t row) noexcept nogil:
     return grid.data + outer * grid.outer + sample_of(walk, row) * grid.sample
 
 
-cdef inline real* step_in(const Walk* walk, const Grid* grid, Py_ssize_t step, Py_ssize_t row) noexcept nogil:
+cdef inline real* step_in(const StreamCursor* walk, const Sequence* grid, Py_ssize_t step,
+                          Py_ssize_t row) noexcept nogil:
     """A row's place in a sequence."""
     return row_in(walk, grid, time_of(walk, step, row), row)
 
 
-cdef inline real* records_at(const Walk* walk, Py_ssize_t step) noexcept nogil:
+cdef inline real* records_at(const StreamCursor* walk, Py_ssize_t step) noexcept nogil:
     """The record of the stream's first row."""
     cdef const LayerLoop* job = walk.job
     if job.tape.data == NULL:
@@ -147,7 +149,7 @@ cdef inline real* records_at(const Walk* walk, Py_ssize_t step) noexcept nogil:
     return job.tape.data + walk.direction * job.tape.outer + record * job.record
 
 
-cdef inline real* gradients_at(const Walk* walk, Py_ssize_t step) noexcept nogil:
+cdef inline real* gradients_at(const StreamCursor* walk, Py_ssize_t step) noexcept nogil:
     """The gradient record of the stream's first row."""
     cdef const LayerLoop* job = walk.job
     cdef Py_ssize_t token = job.starts[step + 1] - job.starts[job.first_step + 1] + walk.first_rank

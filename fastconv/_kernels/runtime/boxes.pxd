@@ -17,7 +17,7 @@ cdef struct Post:
     const Tensor* args  # alpha, beta and the operand of each
     bint reads_result   # an operand is the result's own memory, so sums may not be left there
 
-cdef struct PostOp:
+cdef struct BoundPostOp:
     # An instruction with the values of its args.
     int code
     bint gradient
@@ -54,9 +54,9 @@ cdef struct Operands:
     const Instruction* instructions
 
 
-cdef inline PostOp post_op(const Post* post, Py_ssize_t index) noexcept nogil:
+cdef inline BoundPostOp post_op(const Post* post, Py_ssize_t index) noexcept nogil:
     cdef const Tensor* args = post.args + 3 * index
-    cdef PostOp op
+    cdef BoundPostOp op
     op.code, op.gradient, op.operand = post.instructions[index].code, post.instructions[index].gradient, args[2]
     op.alpha, op.beta = (<const double*>args[0].data)[0], (<const double*>args[1].data)[0]
     return op

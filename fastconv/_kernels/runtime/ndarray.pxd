@@ -1,4 +1,4 @@
-# The leading fields of a NumPy array. They are part of NumPy's ABI, and reading them is quicker than asking for a buffer.
+# The leading fields of a NumPy array. They are part of NumPy's ABI, and quicker to read than a buffer is to get.
 
 from cpython.object cimport PyObject
 

@@ -8,7 +8,7 @@ from fastconv._kernels.runtime.step cimport Worker, mirrored
 from fastconv._kernels.runtime.tensor cimport AXES, BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div
 from fastconv._kernels.runtime.window cimport Axis
 
-cdef struct Partition:
+cdef struct PartitionParams:
     # Its sections follow it.
     Operands operands
     Py_ssize_t sections, tasks
@@ -94,7 +94,7 @@ cdef inline bint find_box(const Section* section, const Py_ssize_t* parts, const
 
 cdef void run_task(const void* params, const Tensor* args, Py_ssize_t task, const Worker* worker) noexcept nogil:
     """Every section's share of one part of the result, so that they find their common input in cache."""
-    cdef const Partition* partition = <const Partition*>params
+    cdef const PartitionParams* partition = <const PartitionParams*>params
     cdef const Section* sections = <const Section*>(partition + 1)
     cdef Py_ssize_t part[AXES]
     cdef Py_ssize_t i
@@ -118,8 +118,8 @@ cdef void run_task(const void* params, const Tensor* args, Py_ssize_t task, cons
 
 def partitioned(sections, operands, parts, tasks, bint channels_outer):
     """The kernel whose `tasks` cut each axis into `parts`. Together the sections write every output once."""
-    cdef Kernel kernel = new_kernel(run_task, NULL, sizeof(Partition) + len(sections) * sizeof(Section))
-    cdef Partition* partition = <Partition*>kernel.data
+    cdef Kernel kernel = new_kernel(run_task, NULL, sizeof(PartitionParams) + len(sections) * sizeof(Section))
+    cdef PartitionParams* partition = <PartitionParams*>kernel.data
     cdef Py_ssize_t i
     read_layer(kernel, &partition.operands, operands, 0)
     kernel.put(&partition.tasks, tasks)

@@ -96,7 +96,7 @@ cdef int bind(Image image, Binding* binding, given) except -1:
     return image.put(&binding.offset, given.offset)
 
 
-cdef class Layout:
+cdef class ArrayLayout:
     """The shape, strides and type of an array that Python gets."""
 
     cdef tuple shape, strides
@@ -136,7 +136,7 @@ def view_at(size_t address, shape, strides, dtype, owner):
     return np.asarray(_Memory(interface, owner)).view(dtype)
 
 
-cdef object view_of(const char* data, Layout layout, owner):
+cdef object view_of(const char* data, ArrayLayout layout, owner):
     return view_at(<size_t>data, layout.shape, layout.strides, layout.dtype, owner)
 
 
@@ -253,10 +253,10 @@ cdef class Program:
             (<Py_ssize_t*>(image + patch[i].field))[0] = registers[patch[i].register] + patch[i].offset
         cdef const Py_ssize_t* sizes
         cdef Py_ssize_t at, ndim
-        cdef Layout layout
+        cdef ArrayLayout layout
         sized.layouts = []
         for at, ndim, dtype in self.arrays:
-            sizes, layout = <const Py_ssize_t*>(image + at), Layout.__new__(Layout)
+            sizes, layout = <const Py_ssize_t*>(image + at), ArrayLayout.__new__(ArrayLayout)
             layout.shape, layout.strides = tuple_of(sizes, ndim), tuple_of(sizes + ndim, ndim)
             layout.dtype, layout.size = dtype, sizes[2 * ndim]
             sized.layouts.append(layout)
@@ -288,7 +288,7 @@ cdef class Program:
             return self.launch(*frame.leaves)
         cdef const char* image = sized.image.data
         cdef Py_ssize_t i, inputs = len(frame.leaves), arena_bytes = (<const Header*>image).arena_bytes
-        cdef Layout layout
+        cdef ArrayLayout layout
         extend(&frame.slots, self.result_count * sizeof(Slot))
         cdef Slot* slots = <Slot*>frame.slots.data
         for i in range(self.result_count):

@@ -6,7 +6,7 @@
 
 from fastconv._kernels.conv_grad.partials cimport Pass
 from fastconv._kernels.simd cimport REAL_BYTES, absolute, at_least, load, real, splat, store, vec
-from fastconv._kernels.winograd.tile_grid cimport Line
+from fastconv._kernels.winograd.tile_grid cimport TileAxis
 from fastconv._kernels.winograd.transforms cimport WEIGHT_GRADIENT, position, scale_of
 
 cdef struct Block:
@@ -18,7 +18,7 @@ cdef struct Block:
 
 cdef struct Audit:
     # What is the same for all blocks.
-    const Line* lines
+    const TileAxis* lines
     const Py_ssize_t* pixels  # of dy along each axis, with 1 for its channels
     const Py_ssize_t* band    # the most pixels that `staged` and `dy` hold, along each axis
     Py_ssize_t panel, pass_pixels
@@ -30,7 +30,7 @@ cdef struct Audit:
 ctypedef void (*audit_t)(const Pass* p, const Audit* audit, const Block* block) noexcept nogil
 
 
-cdef inline double gain(const Line* line, int point) noexcept nogil:
+cdef inline double gain(const TileAxis* line, int point) noexcept nogil:
     """The largest factor with which a point enters a tap."""
     cdef int pair = (point - 1) // 2, _
     if point == line.points - 1:
@@ -43,7 +43,7 @@ cdef inline double gain(const Line* line, int point) noexcept nogil:
     return max(factor, -factor)
 
 
-cdef inline void list_gains(const Line* lines, real* gains) noexcept nogil:
+cdef inline void list_gains(const TileAxis* lines, real* gains) noexcept nogil:
     """The error is taken as two roundings of every point, all of one sign. The bound is that over the tolerance."""
     cdef double ratio = 1.2e-7 / 1e-4 if REAL_BYTES == 4 else 2.2e-16 / 1e-11
     cdef int i, j

@@ -4,7 +4,7 @@ from fastconv._kernels.primitives.gemm cimport Product, clear_product, multiply_
 from fastconv._kernels.primitives.long_sums cimport multiply_in_blocks
 from fastconv._kernels.runtime.tensor cimport ceil_div
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, real, splat, vec
-from fastconv._kernels.winograd.tile_loops cimport Run, store_output
+from fastconv._kernels.winograd.tile_loops cimport TileRow, store_output
 
 cdef enum:
     QUEUED = 96         # whole GEMM tiles of 4, 6 and 8 rows
@@ -19,7 +19,7 @@ cdef struct Queue:
     Py_ssize_t addends[QUEUED]
 
 
-cdef inline void store_pixel(const Run* run, const real* sums, Py_ssize_t at, Py_ssize_t addend_at) noexcept nogil:
+cdef inline void store_pixel(const TileRow* run, const real* sums, Py_ssize_t at, Py_ssize_t addend_at) noexcept nogil:
     """Store one output in every channel of the panel. NULL stands for sums of zero."""
     cdef Py_ssize_t vector, channel
     cdef vec value
@@ -31,7 +31,7 @@ cdef inline void store_pixel(const Run* run, const real* sums, Py_ssize_t at, Py
         store_output(run, value, at + channel, addend_at + channel, run.channels - channel)
 
 
-cdef inline void sum_queue(multiply_t multiply, Queue* queue, const Run* run, const real* staged, const real* w,
+cdef inline void sum_queue(multiply_t multiply, Queue* queue, const TileRow* run, const real* staged, const real* w,
                            Py_ssize_t channels, Py_ssize_t taps, const Py_ssize_t* offsets) noexcept nogil:
     """`w` is [channel, tap, column]. `offsets` has those of the taps in the input, and then in `w`."""
     cdef vec sums[QUEUED * MOST_VECTORS]

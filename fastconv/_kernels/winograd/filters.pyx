@@ -22,7 +22,7 @@ cdef enum:
     TERMS_PER_ZERO = 40    # the more weights are zero, the more terms a window needs to meet one that is not
     MAGNIFIED = 1 << 24    # keeps denormal input from vanishing in the guard's products
 
-cdef struct Survey:
+cdef struct ProfileParams:
     Py_ssize_t groups, channels, taps, panels, panel
     Py_ssize_t step  # elements of each panel's `Findings`, and of its channels' least and largest shares of a filter
     double terms
@@ -53,7 +53,7 @@ cdef inline void add_kernel(int taps, const real* w, Py_ssize_t panel, real* tap
     store(holed, load(holed) + select(less(least * splat(<real>NEGLIGIBLE * taps * taps), total), splat(1), splat(0)))
 
 
-cdef bint has_whole_filter(const Survey* s, const real* w, ivec is_whole) noexcept nogil:
+cdef bint has_whole_filter(const ProfileParams* s, const real* w, ivec is_whole) noexcept nogil:
     cdef Py_ssize_t i
     for i in range(s.channels * s.taps):
         is_whole &= equal(load(w + i * s.panel), nearest(load(w + i * s.panel)))
@@ -62,7 +62,7 @@ cdef bint has_whole_filter(const Survey* s, const real* w, ivec is_whole) noexce
     return True
 
 
-cdef vec judge_filters(const Survey* s, const real* w, const real* tap_sums, vec holed,
+cdef vec judge_filters(const ProfileParams* s, const real* w, const real* tap_sums, vec holed,
                        Findings* found) noexcept nogil:
     """Add one vector of filters to the findings. Returns one over the sum of each, or 0 if that is 0."""
     cdef vec total = splat(0), low = splat(INFINITY), high = splat(0), value
@@ -80,7 +80,7 @@ cdef vec judge_filters(const Survey* s, const real* w, const real* tap_sums, vec
     return select(is_used, splat(1) / total, splat(0))
 
 
-cdef void find_shares(const Survey* s, const real* factors, const real* sizes, Py_ssize_t first,
+cdef void find_shares(const ProfileParams* s, const real* factors, const real* sizes, Py_ssize_t first,
                       real* shares) noexcept nogil:
     """The least and the largest share of a filter that each of one vector of channels has."""
     cdef vec low[16]
@@ -106,7 +106,7 @@ cdef void find_shares(const Survey* s, const real* factors, const real* sizes, P
 
 cdef void survey_panel(const void* params, const Tensor* args, Py_ssize_t task, const Worker* worker) noexcept nogil:
     """Scratch has a row of the panel's width for `factors`, for each tap and for each channel."""
-    cdef const Survey* s = <const Survey*>params
+    cdef const ProfileParams* s = <const ProfileParams*>params
     cdef Py_ssize_t channel, vector, at, panel = s.panel, vectors = s.panel // LANES
     cdef const real* w = <const real*>args[0].data + task * s.channels * s.taps * panel
     cdef real* factors = <real*>worker.scratch
@@ -131,7 +131,7 @@ cdef void survey_panel(const void* params, const Tensor* args, Py_ssize_t task, 
         find_shares(s, factors, sizes, vector * LANES, <real*>(found + 1))
 
 
-cdef void write_profile(const Survey* s, const real* findings, Py_ssize_t panels, real terms,
+cdef void write_profile(const ProfileParams* s, const real* findings, Py_ssize_t panels, real terms,
                         real* profile) noexcept nogil:
     """Join the findings of one group's panels."""
     cdef real* low = surest(profile)
@@ -158,7 +158,7 @@ cdef void write_profile(const Survey* s, const real* findings, Py_ssize_t panels
 
 
 cdef void write_profiles(const void* params, const Tensor* args, Py_ssize_t task, const Worker* worker) noexcept nogil:
-    cdef const Survey* s = <const Survey*>params
+    cdef const ProfileParams* s = <const ProfileParams*>params
     cdef Py_ssize_t group, panels = s.panels // s.groups
     for group in range(s.groups):
         write_profile(s, <const real*>args[0].data + group * panels * s.step, panels, s.terms,
@@ -177,7 +177,7 @@ cdef class Profiler:
     cdef readonly Py_ssize_t findings_bytes, scratch_bytes
 
     def __init__(self, groups, channels, taps, panels, panel, terms):
-        cdef Survey s = Survey(groups, channels, taps, panels, panel, 2 + 2 * channels, terms)
+        cdef ProfileParams s = ProfileParams(groups, channels, taps, panels, panel, 2 + 2 * channels, terms)
         self.survey, self.join = new_kernel(survey_panel, &s, sizeof(s)), new_kernel(write_profiles, &s, sizeof(s))
         self.findings_bytes = s.panels * s.step * REAL_BYTES
         self.scratch_bytes = (1 + s.taps + s.channels) * s.panel * REAL_BYTES

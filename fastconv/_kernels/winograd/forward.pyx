@@ -8,7 +8,7 @@ from fastconv._kernels.primitives.copy cimport channels_last, elements, row_of
 from fastconv._kernels.primitives.epilogue cimport Epilogue, epilogue_of, writes_directly
 from fastconv._kernels.primitives.gemm cimport START_C, START_ZERO, Product, clear_product
 from fastconv._kernels.primitives.long_sums cimport LONGEST_CHAIN, multiply_in_blocks
-from fastconv._kernels.primitives.prefetch cimport Ahead, fetch_later, fetch_next_input
+from fastconv._kernels.primitives.prefetch cimport Prefetch, fetch_later, fetch_next_input
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.boxes cimport Call
 from fastconv._kernels.runtime.kernel cimport new_kernel
@@ -22,21 +22,21 @@ from fastconv._kernels.runtime.window cimport Axis, count_taps, list_taps, outpu
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, real
 from fastconv._kernels.winograd.direct cimport QUEUED, Queue, store_pixel, sum_queue
 from fastconv._kernels.winograd.guard cimport ALL_ZERO, LEAST_TERMS, SUM_DIRECTLY, TRANSFORM, profile_size
-from fastconv._kernels.winograd.table cimport Winograd, winograd_in, winograd_of
+from fastconv._kernels.winograd.table cimport WinogradTable, winograd_in, winograd_of
 from fastconv._kernels.winograd.tile_grid cimport (
-    Grid, Input, Line, choose_taps, count_parts, count_points, count_tiles, input_cells, open_input, tile_start,
+    Input, TileAxis, TileGrid, choose_taps, count_parts, count_points, count_tiles, input_cells, open_input, tile_start,
     transform_input,
 )
-from fastconv._kernels.winograd.tile_loops cimport Run, cells_left, each_tile, from_points, is_square, turned
+from fastconv._kernels.winograd.tile_loops cimport TileRow, cells_left, each_tile, from_points, is_square, turned
 from fastconv._kernels.winograd.transforms cimport INPUT, OUTPUT_GRADIENT, WEIGHTS
 
 cdef Primitives primitives = primitives_of(__name__)
-cdef Winograd winograd = winograd_of(__name__, ("winograd/guard_loops",))
+cdef WinogradTable winograd = winograd_of(__name__, ("winograd/guard_loops",))
 cdef real ZERO = 0
 cdef Py_ssize_t redone = 0
 
-cdef struct Job:
-    Line lines[2]
+cdef struct WinogradParams:
+    TileAxis lines[2]
     Py_ssize_t in_channels, out_channels  # of one group
     Py_ssize_t panel, depth_block
     Py_ssize_t pitch, point_step          # of the transformed input
@@ -47,17 +47,17 @@ cdef struct Job:
     bint far_weights                      # they come from beyond L2
     Py_ssize_t staged, points, products, weights, sums, maps, verdicts, tables  # byte offsets in scratch
 
-cdef struct Source:
+cdef struct DirectSource:
     # What the tiles that are not transformed need.
     Input x
     const char* verdicts
     const real* w  # the panel's plain weights
     Py_ssize_t* tables
-    Run corner     # the run of the box's first outputs, from which the queue counts
+    TileRow corner     # the run of the box's first outputs, from which the queue counts
     Queue queue
 
 
-cdef inline void by_shape(int kind, const Grid* grid, const real* cells, real* points) noexcept nogil:
+cdef inline void by_shape(int kind, const TileGrid* grid, const real* cells, real* points) noexcept nogil:
     """The tiles of 3 by 3 kernels have loops of their own."""
     cdef int large = 3 if kind == WEIGHTS else 4, small = 3 if kind == WEIGHTS else 2
     if grid.height.points == 6:
@@ -78,8 +78,8 @@ cdef inline void by_shape(int kind, const Grid* grid, const real* cells, real* p
         each_tile(kind, 1, 1, 0, grid, cells, points)
 
 
-cdef void to_points(int kind, const Grid* upright, const real* cells, real* points) noexcept nogil:
-    cdef Grid grid = turned(upright)
+cdef void to_points(int kind, const TileGrid* upright, const real* cells, real* points) noexcept nogil:
+    cdef TileGrid grid = turned(upright)
     if kind == INPUT:
         by_shape(INPUT, &grid, cells, points)
     elif kind == WEIGHTS:
@@ -88,9 +88,9 @@ cdef void to_points(int kind, const Grid* upright, const real* cells, real* poin
         by_shape(OUTPUT_GRADIENT, &grid, cells, points)
 
 
-cdef bint bring_back(const Run* run, Py_ssize_t first, Py_ssize_t end) noexcept nogil:
+cdef bint bring_back(const TileRow* run, Py_ssize_t first, Py_ssize_t end) noexcept nogil:
     """`from_points`, for any shape of tile."""
-    cdef const Line* lines = run.lines
+    cdef const TileAxis* lines = run.lines
     cdef Py_ssize_t points = count_points(lines)
     cdef bint whole_vectors = run.channels % LANES == 0
     if points == 36:
@@ -110,8 +110,8 @@ cdef bint bring_back(const Run* run, Py_ssize_t first, Py_ssize_t end) noexcept 
     return from_points(1, 1, 0, False, run, first, end)
 
 
-cdef void empty_queue(const Call* call, Source* source, char* scratch) noexcept nogil:
-    cdef const Job* job = <const Job*>call.job
+cdef void empty_queue(const Call* call, DirectSource* source, char* scratch) noexcept nogil:
+    cdef const WinogradParams* job = <const WinogradParams*>call.job
     cdef real* staged = <real*>(scratch + job.staged)
     cdef Py_ssize_t taps = list_taps(call.window, call.window.axis[2].kernel, source.tables), i
     for i in range(taps):
@@ -124,10 +124,10 @@ cdef void empty_queue(const Call* call, Source* source, char* scratch) noexcept 
     source.queue.count = 0
 
 
-cdef void bypass(const Call* call, const Run* run, Py_ssize_t tile, bint is_zero, Source* source, Py_ssize_t corner,
-                 char* scratch) noexcept nogil:
+cdef void bypass(const Call* call, const TileRow* run, Py_ssize_t tile, bint is_zero, DirectSource* source,
+                 Py_ssize_t corner, char* scratch) noexcept nogil:
     """Store a tile of zeros, or else queue its outputs. `corner` is where the run's input starts, once staged."""
-    cdef const Line* along = &run.lines[1]
+    cdef const TileAxis* along = &run.lines[1]
     cdef Queue* queue = &source.queue
     cdef Py_ssize_t w = tile_start(tile, along.size, along.gap), row, i, column, at, addend_at
     for row in range(run.rows):
@@ -147,7 +147,7 @@ cdef void bypass(const Call* call, const Run* run, Py_ssize_t tile, bint is_zero
         corner += run.lines[0].gap * output_step(&call.window.axis[1])
 
 
-cdef void store_run(const Call* call, const Run* run, Py_ssize_t tiles, const char* verdicts, Source* source,
+cdef void store_run(const Call* call, const TileRow* run, Py_ssize_t tiles, const char* verdicts, DirectSource* source,
                     Py_ssize_t corner, char* scratch) noexcept nogil:
     """A transformed tile that overflowed is summed again directly."""
     cdef Py_ssize_t first = 0, end, tile
@@ -166,10 +166,10 @@ cdef void store_run(const Call* call, const Run* run, Py_ssize_t tiles, const ch
 
 
 cdef void store_panel(const Call* call, const Box* outputs, const Box* tiles, const Tensor* sums, const Tensor* addend,
-                      Run* run, Py_ssize_t channel, Source* source, char* scratch) noexcept nogil:
+                      TileRow* run, Py_ssize_t channel, DirectSource* source, char* scratch) noexcept nogil:
     """Bring back every tile of the panel that starts at `channel` of the box."""
-    cdef const Job* job = <const Job*>call.job
-    cdef const Line* height = &job.lines[0]
+    cdef const WinogradParams* job = <const WinogradParams*>call.job
+    cdef const TileAxis* height = &job.lines[0]
     cdef const Axis* axes = &call.window.axis[0]
     cdef const char* verdicts = source.verdicts
     cdef Py_ssize_t n, d, i, h
@@ -196,10 +196,10 @@ cdef void store_panel(const Call* call, const Box* outputs, const Box* tiles, co
         empty_queue(call, source, scratch)
 
 
-cdef void transform_term(const Line* lines, const Axis* axes, Py_ssize_t term, const real* w, Py_ssize_t channels,
+cdef void transform_term(const TileAxis* lines, const Axis* axes, Py_ssize_t term, const real* w, Py_ssize_t channels,
                          Py_ssize_t panel, Py_ssize_t columns, real* points, Py_ssize_t point_step) noexcept nogil:
     """Bring one term of plain weights, which are [channel, tap, column], to [point, channel, column]."""
-    cdef Grid grid
+    cdef TileGrid grid
     w += choose_taps(&grid, lines, axes, term, panel)
     grid.images, grid.batch_step, grid.planes = 1, 0, channels
     grid.depth_step = axes[0].kernel * axes[1].kernel * axes[2].kernel * panel
@@ -209,7 +209,7 @@ cdef void transform_term(const Line* lines, const Axis* axes, Py_ssize_t term, c
 
 cdef void multiply_plain(const Call* call, const Product* whole, const real* w, char* scratch) noexcept nogil:
     """The products at all points, from a panel of plain weights: several times less to fetch from memory."""
-    cdef const Job* job = <const Job*>call.job
+    cdef const WinogradParams* job = <const WinogradParams*>call.job
     cdef Py_ssize_t points = count_points(job.lines), parts = count_parts(job.lines), taps = count_taps(call.window)
     cdef Py_ssize_t block, first, term, point
     cdef const real* a
@@ -235,7 +235,7 @@ cdef void multiply_plain(const Call* call, const Product* whole, const real* w, 
             p.start_kind = START_ZERO if p.accumulate else START_C
 
 
-cdef void multiply_transformed(const Job* job, Product* p, const real* w, char* scratch) noexcept nogil:
+cdef void multiply_transformed(const WinogradParams* job, Product* p, const real* w, char* scratch) noexcept nogil:
     """The same, from a panel of transformed weights: [point, term, channel, column]."""
     cdef Py_ssize_t point
     for point in range(count_points(job.lines)):
@@ -249,7 +249,7 @@ cdef void multiply_transformed(const Job* job, Product* p, const real* w, char* 
 cdef void judge_tiles(const Call* call, const Input* x, const Box* outputs, Py_ssize_t tiles, Py_ssize_t group,
                       char* scratch) noexcept nogil:
     """A stride phase of one point has no transform, and so nothing to fear."""
-    cdef const Job* job = <const Job*>call.job
+    cdef const WinogradParams* job = <const WinogradParams*>call.job
     if count_points(job.lines) == 1:
         memset(scratch + job.verdicts, TRANSFORM, tiles)
         return
@@ -272,8 +272,8 @@ cdef void keep_transformed(Product* p, const char* verdicts, Py_ssize_t* a_rows,
 
 cdef void convolve_group(const Call* call, const Box* outputs, Py_ssize_t group, char* scratch) noexcept nogil:
     """Depth taps and the kernel's parts are summed directly, in the products."""
-    cdef const Job* job = <const Job*>call.job
-    cdef Source source
+    cdef const WinogradParams* job = <const WinogradParams*>call.job
+    cdef DirectSource source
     source.x.region = input_cells(job.lines, call.window, outputs)
     source.x.region.start[CHANNEL], source.x.region.count[CHANNEL] = group * job.in_channels, job.in_channels
     open_input(&source.x, primitives.stage, &call.x, call.window, <real*>(scratch + job.staged))
@@ -308,9 +308,9 @@ cdef void convolve_group(const Call* call, const Box* outputs, Py_ssize_t group,
                         job.point_step)
 
     cdef Py_ssize_t first = outputs.start[CHANNEL] + group * (round_up(job.out_channels, job.panel) - job.out_channels)
-    cdef Run run
+    cdef TileRow run
     run.clamp, run.low, run.high = epilogue.clamp, epilogue.low, epilogue.high
-    cdef Ahead ahead
+    cdef Prefetch ahead
     ahead.count, p.ahead = 0, &ahead
     fetch_next_input(&ahead, call, outputs, source.x.region.start[CHANNEL], job.in_channels, REAL_BYTES)
     if sums.data != scratch + job.sums:
@@ -331,12 +331,12 @@ cdef void convolve_group(const Call* call, const Box* outputs, Py_ssize_t group,
 
 
 cdef void block(const Call* call, const Box* box, char* scratch) noexcept nogil:
-    cdef const Job* job = <const Job*>call.job
+    cdef const WinogradParams* job = <const WinogradParams*>call.job
     each_group(convolve_group, call, box, job.out_channels, job.panel, scratch)
 
 
-def kernel(Job job):
-    return box_kernel(block, &job, sizeof(Job))
+def kernel(WinogradParams job):
+    return box_kernel(block, &job, sizeof(WinogradParams))
 
 
 def summed_directly():
@@ -344,15 +344,15 @@ def summed_directly():
     return redone
 
 
-cdef struct Weights:
-    Line lines[2]
+cdef struct FilterParams:
+    TileAxis lines[2]
     Axis axes[3]  # only their kernels
     Py_ssize_t channels, panels, panel, taps, terms, pieces
 
 
 cdef void transform_task(const void* params, const Tensor* args, Py_ssize_t task, const Worker* worker) noexcept nogil:
     """Some of the channels of one panel."""
-    cdef const Weights* w = <const Weights*>params
+    cdef const FilterParams* w = <const FilterParams*>params
     cdef real* plain = <real*>args[0].data
     cdef real* transformed = plain + w.panels * w.channels * w.taps * w.panel
     cdef Py_ssize_t piece = task % w.pieces, panel = task // w.pieces, point_step = w.terms * w.channels * w.panel
@@ -363,17 +363,17 @@ cdef void transform_task(const void* params, const Tensor* args, Py_ssize_t task
                        + (term * w.channels + first) * w.panel, point_step)
 
 
-def transforming(Line height, Line width, tuple kernel, Py_ssize_t channels, Py_ssize_t panels, Py_ssize_t panel,
-                 Py_ssize_t pieces):
+def transforming(TileAxis height, TileAxis width, tuple kernel, Py_ssize_t channels, Py_ssize_t panels,
+                 Py_ssize_t panel, Py_ssize_t pieces):
     """Follows the panels of plain weights in its arg with the transformed ones. A panel is `pieces` tasks."""
-    cdef Weights w
+    cdef FilterParams w
     cdef int i
     w.lines[0], w.lines[1], w.channels, w.panels, w.panel, w.taps = height, width, channels, panels, panel, 1
     for i in range(3):
         w.axes[i].kernel = kernel[i]
         w.taps *= w.axes[i].kernel
     w.terms, w.pieces = w.axes[0].kernel * count_parts(w.lines), pieces
-    return new_kernel(transform_task, &w, sizeof(Weights))
+    return new_kernel(transform_task, &w, sizeof(FilterParams))
 
 
 def fill(capsule):

@@ -6,7 +6,7 @@
 
 from fastconv._kernels.runtime.tensor cimport Box, round_up
 from fastconv._kernels.simd cimport REAL_BYTES, real
-from fastconv._kernels.winograd.tile_grid cimport Input, Line
+from fastconv._kernels.winograd.tile_grid cimport Input, TileAxis
 
 cdef enum:
     # A profile has these two numbers, and then two weights for each input channel: `surest` and `largest`.
@@ -20,7 +20,7 @@ cdef enum:
     SUM_DIRECTLY = 2
 
 # Set the verdict of each tile of `outputs`, in the order of the tiles. `maps` is scratch: see `map_size`.
-ctypedef void (*judge_t)(const Line* lines, const Input* x, const Box* outputs, const real* profile, real* maps,
+ctypedef void (*judge_t)(const TileAxis* lines, const Input* x, const Box* outputs, const real* profile, real* maps,
                          char* verdicts) noexcept nogil
 
 

@@ -8,13 +8,14 @@ from fastconv._kernels.runtime.tensor cimport BATCH, CHANNEL, DEPTH, HEIGHT, WID
 from fastconv._kernels.runtime.window cimport Axis
 from fastconv._kernels.simd cimport (
     BLOCK_LANES, LANES, REAL_BYTES, absolute, any_lane, at_least, at_most, even_blocks, is_nan, ivec, lane, less,
-    less_equal, load, load_part, multiply_add, odd_blocks, real, select, splat, store, store_some, vec, zip_high, zip_low,
+    less_equal, load, load_part, multiply_add, odd_blocks, real, select, splat, store, store_some, vec, zip_high,
+    zip_low,
 )
 from fastconv._kernels.winograd.guard cimport (
     ALL_ZERO, LEAST_SUM, LEAST_TERMS, SUM_DIRECTLY, TRANSFORM, largest, map_size, surest,
 )
 from fastconv._kernels.winograd.table cimport winograd_in
-from fastconv._kernels.winograd.tile_grid cimport Input, Line, count_tiles, tile_start
+from fastconv._kernels.winograd.tile_grid cimport Input, TileAxis, count_tiles, tile_start
 from fastconv._kernels.winograd.tile_loops cimport cells_left
 from fastconv._kernels.winograd.transforms cimport MOST_CELLS
 
@@ -209,7 +210,7 @@ cdef void set_limits(Maps maps, Py_ssize_t windows, const real* profile) noexcep
         store(maps.sums + vector * LANES, select(less(needed, total), splat(MOST_PEAK) * total, splat(0)))
 
 
-cdef inline char verdict_of(const Line* lines, const real* limits, const real* peaks, Py_ssize_t rows,
+cdef inline char verdict_of(const TileAxis* lines, const real* limits, const real* peaks, Py_ssize_t rows,
                             Py_ssize_t columns, Py_ssize_t row_step, Py_ssize_t step) noexcept nogil:
     """The windows past the last output have no limit, but their input is transformed with the rest."""
     cdef real limit = INFINITY, peak = 0
@@ -223,7 +224,7 @@ cdef inline char verdict_of(const Line* lines, const real* limits, const real* p
     return TRANSFORM if peak < limit else ALL_ZERO if peak == 0 else SUM_DIRECTLY
 
 
-cdef void judge_each(const Line* lines, const Input* x, const Box* outputs, const real* profile, Maps maps,
+cdef void judge_each(const TileAxis* lines, const Input* x, const Box* outputs, const real* profile, Maps maps,
                      char* verdicts) noexcept nogil:
     cdef Py_ssize_t stride = x.window.axis[2].stride, across = count_tiles(&lines[1], outputs.count[WIDTH])
     cdef Py_ssize_t row_step = row_start(x, 0, 0, lines[0].gap), n, d, i, j, h, w, phase, at, rows
@@ -247,7 +248,7 @@ cdef void judge_each(const Line* lines, const Input* x, const Box* outputs, cons
                 verdicts += across
 
 
-cdef void judge(const Line* lines, const Input* x, const Box* outputs, const real* profile, real* scratch,
+cdef void judge(const TileAxis* lines, const Input* x, const Box* outputs, const real* profile, real* scratch,
                 char* verdicts) noexcept nogil:
     cdef Py_ssize_t size = map_size(pixels_in(&x.region))
     cdef Maps maps

@@ -5,18 +5,18 @@ from fastconv._kernels.winograd.audit cimport audit_t
 from fastconv._kernels.winograd.guard cimport judge_t
 from fastconv._kernels.winograd.tile_grid cimport to_points_t
 
-cdef struct Winograd:
+cdef struct WinogradTable:
     to_points_t to_points
     judge_t judge
     audit_t check_block
 
 
-cdef inline Winograd* winograd_in(object capsule) except NULL:
-    return <Winograd*>table_in(capsule, "Winograd")
+cdef inline WinogradTable* winograd_in(object capsule) except NULL:
+    return <WinogradTable*>table_in(capsule, "WinogradTable")
 
 
-cdef inline Winograd winograd_of(str module, tuple kernels):
+cdef inline WinogradTable winograd_of(str module, tuple kernels):
     """With the entries of `kernels`, in the variant whose ``__name__`` is `module`."""
-    cdef Winograd table = Winograd(NULL, NULL, NULL)
-    fill_table(&table, "Winograd", siblings(module, kernels))
+    cdef WinogradTable table = WinogradTable(NULL, NULL, NULL)
+    fill_table(&table, "WinogradTable", siblings(module, kernels))
     return table

@@ -8,8 +8,8 @@ from fastconv._kernels.runtime.window cimport ZEROS, Axis, Window, region_of
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, real
 from fastconv._kernels.winograd.transforms cimport INPUT
 
-cdef struct Line:
-    # `Line` of the heuristics: how the height or the width is tiled, and its kernel cut into parts.
+cdef struct TileAxis:
+    # `TileAxis` of the heuristics: how the height or the width is tiled, and its kernel cut into parts.
     Py_ssize_t points, size, taps, gap, tap_step, parts
 
 cdef struct Side:
@@ -21,7 +21,7 @@ cdef struct Side:
     int points, cells
     int present            # cells that count: a kernel's last parts may have fewer taps, and so need less input
 
-cdef struct Grid:
+cdef struct TileGrid:
     # Tiles over channels-last cells, whose points are [point, tile, channel].
     Side height, width
     Py_ssize_t images, planes, batch_step, depth_step
@@ -38,18 +38,18 @@ cdef struct Input:
     const real* zeros   # stands for padding; NULL if the region is staged
 
 # Transform every tile.
-ctypedef void (*to_points_t)(int kind, const Grid* grid, const real* cells, real* points) noexcept nogil
+ctypedef void (*to_points_t)(int kind, const TileGrid* grid, const real* cells, real* points) noexcept nogil
 
 
-cdef inline Py_ssize_t count_points(const Line* lines) noexcept nogil:
+cdef inline Py_ssize_t count_points(const TileAxis* lines) noexcept nogil:
     return lines[0].points * lines[1].points
 
 
-cdef inline Py_ssize_t count_parts(const Line* lines) noexcept nogil:
+cdef inline Py_ssize_t count_parts(const TileAxis* lines) noexcept nogil:
     return lines[0].parts * lines[1].parts
 
 
-cdef inline Py_ssize_t count_tiles(const Line* line, Py_ssize_t outputs) noexcept nogil:
+cdef inline Py_ssize_t count_tiles(const TileAxis* line, Py_ssize_t outputs) noexcept nogil:
     """Each run of `size * gap` outputs holds `gap` interleaved tiles."""
     return outputs // (line.size * line.gap) * line.gap + min(line.gap, outputs % (line.size * line.gap))
 
@@ -58,15 +58,15 @@ cdef inline Py_ssize_t tile_start(Py_ssize_t tile, Py_ssize_t size, Py_ssize_t g
     return tile * size if gap == 1 else tile // gap * gap * size + tile % gap
 
 
-cdef inline Py_ssize_t first_tap(const Line* line, Py_ssize_t part) noexcept nogil:
+cdef inline Py_ssize_t first_tap(const TileAxis* line, Py_ssize_t part) noexcept nogil:
     return part // line.tap_step * line.tap_step * line.taps + part % line.tap_step
 
 
-cdef inline int taps_present(const Line* line, const Axis* axis, Py_ssize_t part) noexcept nogil:
+cdef inline int taps_present(const TileAxis* line, const Axis* axis, Py_ssize_t part) noexcept nogil:
     return min(line.taps, ceil_div(axis.kernel - first_tap(line, part), line.tap_step))
 
 
-cdef inline Box whole_tiles(const Line* lines, const Box* outputs) noexcept nogil:
+cdef inline Box whole_tiles(const TileAxis* lines, const Box* outputs) noexcept nogil:
     """The outputs, with those beyond them that their last tiles also cover."""
     cdef Box box = outputs[0]
     cdef Py_ssize_t last
@@ -77,12 +77,12 @@ cdef inline Box whole_tiles(const Line* lines, const Box* outputs) noexcept nogi
     return box
 
 
-cdef inline Box input_cells(const Line* lines, const Window* window, const Box* outputs) noexcept nogil:
+cdef inline Box input_cells(const TileAxis* lines, const Window* window, const Box* outputs) noexcept nogil:
     cdef Box tiled = whole_tiles(lines, outputs)
     return region_of(window, &tiled)
 
 
-cdef inline Side side_over(const Line* line, Py_ssize_t outputs, Py_ssize_t step, Py_ssize_t pitch) noexcept nogil:
+cdef inline Side side_over(const TileAxis* line, Py_ssize_t outputs, Py_ssize_t step, Py_ssize_t pitch) noexcept nogil:
     cdef Side side
     side.tiles, side.size, side.gap, side.stride = count_tiles(line, outputs), line.size, line.gap, 1
     side.step, side.pitch, side.first, side.end = step, pitch, 0, 0
@@ -90,10 +90,10 @@ cdef inline Side side_over(const Line* line, Py_ssize_t outputs, Py_ssize_t step
     return side
 
 
-cdef inline Grid grid_over(const Line* lines, const Window* window, const Box* outputs, Py_ssize_t channels,
-                           Py_ssize_t pitch, Py_ssize_t point_step) noexcept nogil:
+cdef inline TileGrid grid_over(const TileAxis* lines, const Window* window, const Box* outputs, Py_ssize_t channels,
+                               Py_ssize_t pitch, Py_ssize_t point_step) noexcept nogil:
     """The tiles of `outputs` themselves, which lie as `window` says."""
-    cdef Grid grid
+    cdef TileGrid grid
     grid.width = side_over(&lines[1], outputs.count[DEPTH + 2], window.axis[2].step, pitch)
     grid.height = side_over(&lines[0], outputs.count[DEPTH + 1], window.axis[1].step, pitch * grid.width.tiles)
     grid.images, grid.planes = outputs.count[BATCH], outputs.count[DEPTH]
@@ -102,7 +102,7 @@ cdef inline Grid grid_over(const Line* lines, const Window* window, const Box* o
     return grid
 
 
-cdef inline Py_ssize_t choose_part(Side* side, const Line* line, const Axis* axis, Py_ssize_t start,
+cdef inline Py_ssize_t choose_part(Side* side, const TileAxis* line, const Axis* axis, Py_ssize_t start,
                                    Py_ssize_t part) noexcept nogil:
     """Make a side walk one part's input, in a region from `start`. Returns where that begins, in elements."""
     cdef Py_ssize_t cell = first_tap(line, part) * axis.dilation
@@ -125,13 +125,13 @@ cdef inline void open_input(Input* source, stage_t stage, const Tensor* x, const
         source.window, source.cells, source.zeros = window[0], staged, NULL
 
 
-cdef inline void transform_input(to_points_t to_points, const Line* lines, const Input* source, const Box* outputs,
+cdef inline void transform_input(to_points_t to_points, const TileAxis* lines, const Input* source, const Box* outputs,
                                  real* points, Py_ssize_t pitch, Py_ssize_t point_step) noexcept nogil:
     """Bring the input to the points, where each part follows the last as further channels."""
     cdef const Box* region = &source.region
     cdef const Window* window = &source.window
     cdef Py_ssize_t channels = region.count[CHANNEL], row, column, corner
-    cdef Grid grid = grid_over(lines, window, outputs, channels, pitch, point_step)
+    cdef TileGrid grid = grid_over(lines, window, outputs, channels, pitch, point_step)
     grid.planes = region.count[DEPTH]
     if source.zeros != NULL:
         grid.zeros, grid.back = source.zeros, grid.vectors * LANES - channels
@@ -144,13 +144,13 @@ cdef inline void transform_input(to_points_t to_points, const Line* lines, const
             points += channels
 
 
-cdef inline Side side_of_taps(const Line* line, const Axis* axis, Py_ssize_t part, Py_ssize_t step) noexcept nogil:
+cdef inline Side side_of_taps(const TileAxis* line, const Axis* axis, Py_ssize_t part, Py_ssize_t step) noexcept nogil:
     cdef Side side = side_over(line, 1, line.tap_step * step, 0)
     side.gap, side.cells, side.present = 1, line.taps, taps_present(line, axis, part)
     return side
 
 
-cdef inline Py_ssize_t choose_taps(Grid* grid, const Line* lines, const Axis* axes, Py_ssize_t term,
+cdef inline Py_ssize_t choose_taps(TileGrid* grid, const TileAxis* lines, const Axis* axes, Py_ssize_t term,
                                    Py_ssize_t step) noexcept nogil:
     """Make a grid's sides those of one term's taps, which are `step` apart. Returns where the first lies.
 

@@ -7,14 +7,15 @@ from fastconv._kernels.runtime.tensor cimport ceil_div
 from fastconv._kernels.simd cimport (
     LANES, REAL_BYTES, any_lane, at_least, at_most, is_nan, load, load_some, real, splat, store_some, vec,
 )
-from fastconv._kernels.winograd.tile_grid cimport Grid, Line, Side, tile_start
+from fastconv._kernels.winograd.tile_grid cimport Side, TileAxis, TileGrid, tile_start
 from fastconv._kernels.winograd.transforms cimport (
-    INPUT, MOST_CELLS, MOST_POINTS, OUTPUT, Cells, columns_from_points, line_from_points, tile_to_points, whole_cells,
+    INPUT, MOST_CELLS, MOST_POINTS, OUTPUT, TileCells, columns_from_points, line_from_points, tile_to_points,
+    whole_cells,
 )
 
-cdef struct Run:
+cdef struct TileRow:
     # The outputs of one row of tiles in one panel, from its first. Steps are in elements.
-    const Line* lines
+    const TileAxis* lines
     Py_ssize_t rows, outputs, channels  # that y has: along a tile's height, along the whole row, and in the panel
     const real* bias    # or NULL
     const real* addend  # or NULL
@@ -30,7 +31,7 @@ cdef inline bint holds(const Side* side, Py_ssize_t start, int cell) noexcept no
     return side.first <= start + cell * side.gap * side.stride < side.end
 
 
-cdef inline bint has_padding(const Grid* grid, Py_ssize_t d, Py_ssize_t h, Py_ssize_t w) noexcept nogil:
+cdef inline bint has_padding(const TileGrid* grid, Py_ssize_t d, Py_ssize_t h, Py_ssize_t w) noexcept nogil:
     return grid.zeros != NULL and not (
         grid.first_plane <= d < grid.end_plane and holds(&grid.height, h, 0) and holds(&grid.width, w, 0)
         and holds(&grid.height, h, grid.height.present - 1) and holds(&grid.width, w, grid.width.present - 1))
@@ -48,8 +49,8 @@ cdef inline void list_side(int points, const Side* side, Py_ssize_t start, bint 
                                               < <size_t>(side.end - side.first)))
 
 
-cdef inline void list_cells(int height_points, int points, bint padded, const Grid* grid, Py_ssize_t d, Py_ssize_t h,
-                            Py_ssize_t w, const real* tile, const real** table) noexcept nogil:
+cdef inline void list_cells(int height_points, int points, bint padded, const TileGrid* grid, Py_ssize_t d,
+                            Py_ssize_t h, Py_ssize_t w, const real* tile, const real** table) noexcept nogil:
     """List a tile of input, column by column. Masks in place of branches keep the code short."""
     cdef Py_ssize_t rows[MOST_POINTS]
     cdef Py_ssize_t columns[MOST_POINTS]
@@ -66,22 +67,22 @@ cdef inline void list_cells(int height_points, int points, bint padded, const Gr
             table[j * height_points + i] = <const real*>(zeros + (column + rows[i] & mask & row_masks[i]))
 
 
-cdef inline Cells cells_of(int square, const Grid* grid) noexcept nogil:
-    cdef Cells cells = whole_cells(square, square)
+cdef inline TileCells cells_of(int square, const TileGrid* grid) noexcept nogil:
+    cdef TileCells cells = whole_cells(square, square)
     if not square:
         cells.rows, cells.present_rows = grid.height.cells, grid.height.present
         cells.columns, cells.present_columns = grid.width.cells, grid.width.present
     return cells
 
 
-cdef inline void each_tile(int kind, int height_points, int points, int square, const Grid* grid, const real* source,
-                           real* target) noexcept nogil:
+cdef inline void each_tile(int kind, int height_points, int points, int square, const TileGrid* grid,
+                           const real* source, real* target) noexcept nogil:
     cdef Py_ssize_t n, d, i, j, h, w, vector, at, shift, last = (grid.vectors - 1) * LANES - grid.back
     cdef Py_ssize_t row_step = grid.height.gap * grid.height.stride * grid.height.step
     cdef Py_ssize_t column_step = grid.width.gap * grid.width.stride * grid.width.step
     cdef Py_ssize_t plane = max(grid.height.tiles * grid.height.pitch, grid.width.tiles * grid.width.pitch)
     cdef Py_ssize_t point_step = grid.point_step
-    cdef Cells cells = whole_cells(height_points, points) if kind == INPUT else cells_of(square, grid)
+    cdef TileCells cells = whole_cells(height_points, points) if kind == INPUT else cells_of(square, grid)
     cdef bint is_short = kind == INPUT and (grid.height.present < height_points or grid.width.present < points)
     cdef const real* border[MOST_POINTS * MOST_POINTS]
     cdef const real* inner[MOST_POINTS * MOST_POINTS]
@@ -118,22 +119,22 @@ cdef inline void each_tile(int kind, int height_points, int points, int square, 
             target += plane
 
 
-cdef inline Grid turned(const Grid* grid) noexcept nogil:
-    cdef Grid result = grid[0]
+cdef inline TileGrid turned(const TileGrid* grid) noexcept nogil:
+    cdef TileGrid result = grid[0]
     if grid.width.points < grid.height.points:
         result.height, result.width = grid.width, grid.height
     return result
 
 
-cdef inline bint is_square(const Grid* grid, int cells) noexcept nogil:
+cdef inline bint is_square(const TileGrid* grid, int cells) noexcept nogil:
     return grid.height.cells == grid.width.cells == grid.height.present == grid.width.present == cells
 
 
-cdef inline Py_ssize_t cells_left(const Line* line, Py_ssize_t outputs) noexcept nogil:
+cdef inline Py_ssize_t cells_left(const TileAxis* line, Py_ssize_t outputs) noexcept nogil:
     return line.size if outputs > (line.size - 1) * line.gap else ceil_div(outputs, line.gap)
 
 
-cdef inline void store_output(const Run* run, vec value, Py_ssize_t at, Py_ssize_t addend_at,
+cdef inline void store_output(const TileRow* run, vec value, Py_ssize_t at, Py_ssize_t addend_at,
                               Py_ssize_t lanes) noexcept nogil:
     """Add the addend to a value that has its bias, clamp, and store."""
     if run.addend != NULL:
@@ -143,11 +144,11 @@ cdef inline void store_output(const Run* run, vec value, Py_ssize_t at, Py_ssize
     store_some(run.y + at, value, lanes)
 
 
-cdef inline bint from_points(int height_points, int points, int square, bint whole_vectors, const Run* shared,
+cdef inline bint from_points(int height_points, int points, int square, bint whole_vectors, const TileRow* shared,
                              Py_ssize_t first, Py_ssize_t end) noexcept nogil:
     """Transform some tiles of a run back, and store them. False if anything was not finite."""
-    cdef Run run = shared[0]
-    cdef Line along = run.lines[1]
+    cdef TileRow run = shared[0]
+    cdef TileAxis along = run.lines[1]
     cdef bint is_turned = along.points < points
     cdef int height = square if square else 1 if height_points == 1 else run.lines[0].size
     cdef int width = square if square else run.lines[0].size if is_turned else along.size

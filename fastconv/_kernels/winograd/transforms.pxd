@@ -20,13 +20,13 @@ cdef enum:
     OUTPUT = 3
     WEIGHT_GRADIENT = 4
 
-cdef struct Cells:
+cdef struct TileCells:
     # The side of a tile that is not its points. Taps beyond those present are zero.
     int rows, columns, present_rows, present_columns
 
 
-cdef inline Cells whole_cells(int rows, int columns) noexcept nogil:
-    cdef Cells cells
+cdef inline TileCells whole_cells(int rows, int columns) noexcept nogil:
+    cdef TileCells cells
     cells.rows = cells.present_rows = rows
     cells.columns = cells.present_columns = columns
     return cells
@@ -121,7 +121,7 @@ cdef inline void line_from_points(int kind, int points, int cells, const vec* a,
             factors[pair] *= position(points, pair)
 
 
-cdef inline void tile_to_points(int kind, int height_points, int points, Cells cells, const real* source,
+cdef inline void tile_to_points(int kind, int height_points, int points, TileCells cells, const real* source,
                                 Py_ssize_t row_step, Py_ssize_t column_step, const real** table, real* target,
                                 Py_ssize_t step) noexcept nogil:
     """Transform the columns of one tile, and then its rows. The points go row by row to `target`, `step` apart.

@@ -8,7 +8,7 @@ from fastconv._kernels.conv_grad.partials cimport (
 )
 from fastconv._kernels.primitives.copy cimport channels_last, window_over
 from fastconv._kernels.primitives.gemm cimport Product, clear_product, multiply_in_passes
-from fastconv._kernels.primitives.prefetch cimport Ahead
+from fastconv._kernels.primitives.prefetch cimport Prefetch
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.runtime.tensor cimport (
     BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, pixels_in, round_up,
@@ -16,22 +16,22 @@ from fastconv._kernels.runtime.tensor cimport (
 from fastconv._kernels.runtime.window cimport ZEROS, Window, count_taps
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, real, store, vec
 from fastconv._kernels.winograd.audit cimport Audit, Block, list_gains, raise_bound
-from fastconv._kernels.winograd.table cimport Winograd, winograd_of
+from fastconv._kernels.winograd.table cimport WinogradTable, winograd_of
 from fastconv._kernels.winograd.tile_grid cimport (
-    Grid, Input, Line, choose_taps, count_parts, count_points, count_tiles, grid_over, input_cells, open_input,
+    Input, TileAxis, TileGrid, choose_taps, count_parts, count_points, count_tiles, grid_over, input_cells, open_input,
     transform_input, whole_tiles,
 )
 from fastconv._kernels.winograd.tile_loops cimport cells_of, is_square, turned
 from fastconv._kernels.winograd.transforms cimport (
-    MOST_CELLS, MOST_POINTS, OUTPUT_GRADIENT, WEIGHT_GRADIENT, Cells, columns_from_points, line_from_points,
+    MOST_CELLS, MOST_POINTS, OUTPUT_GRADIENT, WEIGHT_GRADIENT, TileCells, columns_from_points, line_from_points,
 )
 
 cdef Primitives primitives = primitives_of(__name__)
-cdef Winograd winograd = winograd_of(__name__, ("winograd/forward", "winograd/audit_loops"))
+cdef WinogradTable winograd = winograd_of(__name__, ("winograd/forward", "winograd/audit_loops"))
 cdef real ZERO = 0
 
 cdef struct GradientParams:
-    Line lines[2]
+    TileAxis lines[2]
     Py_ssize_t panel, pass_tiles
     Py_ssize_t x_pitch, x_point_step, dy_point_step
     Py_ssize_t sum_step        # between the sums of two points
@@ -56,11 +56,11 @@ cdef void transform_dy(const Pass* p, const Box* band, Py_ssize_t first, Py_ssiz
     primitives.stage(staged, &p.dy, &window, &region, &ZERO)
     if bias_sums != NULL:
         add_columns(staged, pixels_in(&region), pitch, pitch // LANES, bias_sums)
-    cdef Grid grid = grid_over(job.lines, &window, band, count, job.panel, job.dy_point_step)
+    cdef TileGrid grid = grid_over(job.lines, &window, band, count, job.panel, job.dy_point_step)
     winograd.to_points(OUTPUT_GRADIENT, &grid, staged, <real*>(scratch + job.dy_points))
 
 
-cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* sums, Ahead* next_band,
+cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* sums, Prefetch* next_band,
                      char* scratch) noexcept nogil:
     cdef const GradientParams* job = <const GradientParams*>p.job
     cdef Input x
@@ -107,11 +107,11 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* band, real* s
         sums += job.group_elements
 
 
-cdef inline void to_taps(int height_points, int points, int square, const Grid* grid, const real* sums,
-                         real* taps, const real* gains, real* bounds) noexcept nogil:
+cdef inline void to_taps(int height_points, int points, int square, const TileGrid* grid, const real* sums, real* taps,
+                         const real* gains, real* bounds) noexcept nogil:
     cdef vec middle[MOST_CELLS * MOST_POINTS]
     cdef vec line[MOST_CELLS]
-    cdef Cells cells = cells_of(square, grid)
+    cdef TileCells cells = cells_of(square, grid)
     cdef Py_ssize_t channel, vector, at, outputs = grid.vectors * LANES
     cdef int i, j
     for channel in range(grid.planes):
@@ -127,9 +127,10 @@ cdef inline void to_taps(int height_points, int points, int square, const Grid* 
                         store(taps + at + j * grid.width.step, line[j])
 
 
-cdef void taps_of(const Grid* upright, const real* sums, real* taps, const real* gains, real* bounds) noexcept nogil:
+cdef void taps_of(const TileGrid* upright, const real* sums, real* taps, const real* gains,
+                  real* bounds) noexcept nogil:
     """Set one term's taps in [input, tap, output], and raise their bounds. The inputs are the grid's planes."""
-    cdef Grid grid = turned(upright)
+    cdef TileGrid grid = turned(upright)
     if grid.height.points == 6 and is_square(&grid, 3):
         to_taps(6, 6, 3, &grid, sums, taps, gains, bounds)
     elif grid.height.points == 6:
@@ -150,14 +151,14 @@ cdef void deliver(const Pass* p, const Share* share, const real* sums, char* scr
     cdef Py_ssize_t group, i, first, term, at
     cdef Tensor source, target
     cdef Box box
-    cdef Grid grid
+    cdef TileGrid grid
     cdef Block block
     block.outputs, block.pitch, block.taps = share.outputs, biases, <real*>(scratch + job.x_points)
     block.bounds = block.taps + LANES * taps * biases
     cdef real gains[MOST_POINTS * MOST_POINTS]
     list_gains(job.lines, gains)
     cdef Audit audit
-    audit.lines, audit.pixels, audit.band = <Line*>job.lines, <Py_ssize_t*>p.pixels, <Py_ssize_t*>p.band
+    audit.lines, audit.pixels, audit.band = <TileAxis*>job.lines, <Py_ssize_t*>p.pixels, <Py_ssize_t*>p.band
     audit.panel, audit.pass_pixels, audit.tables = job.panel, job.pass_tiles, <Py_ssize_t*>(scratch + job.tables)
     audit.staged, audit.dy = <real*>(scratch + job.staged), <real*>(scratch + job.dy_points)
     audit.work = block.bounds + LANES * biases
