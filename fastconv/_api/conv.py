@@ -14,7 +14,7 @@ from fastconv._graph.ops.conv import Conv, convolve
 from fastconv._graph.ops.geometry import Options
 from fastconv._graph.ops.window import Padding, PerAxis
 from fastconv._graph.values import Value
-from fastconv._kernels.runtime.cache import Compiled
+from fastconv._kernels.calls.cache import Compiled
 from fastconv._planner.cache import compiled
 
 

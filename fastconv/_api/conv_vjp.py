@@ -17,7 +17,7 @@ from fastconv._core.dtypes import FLOAT64, Array, arithmetic_type, common_type, 
 from fastconv._graph.ops.conv_grad import backward_pass
 from fastconv._graph.ops.exactness import check_sums, could_round
 from fastconv._graph.ops.window import is_sequence
-from fastconv._kernels.runtime.aliasing import unaliased
+from fastconv._kernels.calls.aliasing import unaliased
 from fastconv._planner.cache import compiled
 
 Gradients = tuple[Array | None, ...]

@@ -15,7 +15,7 @@ from fastconv._graph.graph import Graph
 from fastconv._graph.ops import elementwise
 from fastconv._graph.post import OPCODES, Instruction, Post
 from fastconv._graph.values import Value
-from fastconv._kernels.runtime.aliasing import unaliased
+from fastconv._kernels.calls.aliasing import unaliased
 from fastconv._planner.cache import compiled
 
 

@@ -14,7 +14,7 @@ from fastconv._graph.ops.conv_grad import BackwardData, BackwardWeights, data_gr
 from fastconv._graph.ops.geometry import Options
 from fastconv._graph.ops.window import Padding, PerAxis, shape_argument
 from fastconv._graph.values import Value
-from fastconv._kernels.runtime.frame import Shape
+from fastconv._kernels.calls.frame import Shape
 from fastconv._planner.cache import compiled
 
 #: The options of the forward call, and then those of the gradient's own.

@@ -17,7 +17,7 @@ from fastconv._graph.graph import Graph
 from fastconv._graph.ops.pool import Pool, pool, pool_gradient
 from fastconv._graph.ops.window import Padding, PerAxis
 from fastconv._graph.values import Value
-from fastconv._kernels.runtime.aliasing import unaliased
+from fastconv._kernels.calls.aliasing import unaliased
 from fastconv._planner.cache import compiled
 
 

@@ -16,7 +16,7 @@ from fastconv._graph.graph import Graph
 from fastconv._graph.ops.rnn import RnnOperands, RnnOptions, check_lengths, recur
 from fastconv._graph.ops.rnn_weights import KEY, read_stack
 from fastconv._graph.values import Value
-from fastconv._kernels.runtime.cache import Compiled
+from fastconv._kernels.calls.cache import Compiled
 from fastconv._planner.cache import DryRun, compiled
 
 _ACTIVATIONS = [name for name, cell in CELLS.items() if cell.function == "rnn"]

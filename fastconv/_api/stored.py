@@ -6,7 +6,7 @@ import numpy as np
 
 from fastconv._core.quantized import Quantized
 from fastconv._graph.values import Value
-from fastconv._kernels.runtime.frame import map_leaves
+from fastconv._kernels.calls.frame import map_leaves
 
 #: Of layers, chains and the states of streams. tests/test_stored_data.py spells it out.
 PICKLE_FORMAT = 1

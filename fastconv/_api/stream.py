@@ -13,7 +13,7 @@ from fastconv._graph.graph import Graph
 from fastconv._graph.ops.conv import Conv, convolve
 from fastconv._graph.ops.stream import StreamWindow, join, window_of
 from fastconv._graph.values import Value
-from fastconv._kernels.runtime.frame import Shape
+from fastconv._kernels.calls.frame import Shape
 from fastconv._planner.cache import compiled
 
 

@@ -13,7 +13,7 @@ from fastconv._core.sizes import fixed
 from fastconv._cuda.arrays import DeviceArray, allocator, on, strided, upload
 from fastconv._cuda.kernels import BoundKernel, Launch, cupy
 from fastconv._graph.values import Memory, TensorSpec, Value
-from fastconv._kernels.runtime.program import Overlap, Program
+from fastconv._kernels.calls.program import Overlap, Program
 from fastconv._solvers.builder import Builder, Listing, Step
 
 _Picker = Callable[[list[Any]], Any]

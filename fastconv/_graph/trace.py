@@ -8,7 +8,7 @@ from fastconv._core.dtypes import FLOAT64
 from fastconv._core.sizes import Formulas, fixed
 from fastconv._graph.graph import Graph
 from fastconv._graph.values import Memory, TensorSpec, Value
-from fastconv._kernels.runtime.frame import Leaf, Shape, map_leaves
+from fastconv._kernels.calls.frame import Leaf, Shape, map_leaves
 
 #: ``build(graph, *arguments, **options)`` adds a call's nodes, and returns its result or results.
 Build = Callable[..., Value | Sequence[Value]]

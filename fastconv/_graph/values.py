@@ -13,7 +13,7 @@ from fastconv._core.dtypes import Array, DType
 from fastconv._core.problem import AXES
 from fastconv._core.quantized import QuantizedOperand
 from fastconv._core.sizes import fixed
-from fastconv._kernels.runtime.program import view_at
+from fastconv._kernels.calls.program import view_at
 
 
 class TensorSpec(NamedTuple):

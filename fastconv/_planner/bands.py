@@ -11,7 +11,7 @@ from fastconv._core.sizes import peek, peeked
 from fastconv._graph.graph import Graph, HostNode, Node
 from fastconv._graph.values import Memory, Value
 from fastconv._heuristics.bands import Group
-from fastconv._kernels.runtime.frame import map_leaves
+from fastconv._kernels.calls.frame import map_leaves
 from fastconv._planner.lower import tune_if_new
 from fastconv._planner.plan import choose, log_plan
 from fastconv._planner.target import this_cpu, thread_count

@@ -6,8 +6,8 @@ from typing import Any
 from fastconv._core import settings
 from fastconv._graph.graph import Graph
 from fastconv._graph.trace import Build, trace
-from fastconv._kernels.runtime.cache import Compiled
-from fastconv._kernels.runtime.program import Program
+from fastconv._kernels.calls.cache import Compiled
+from fastconv._kernels.calls.program import Program
 from fastconv._planner.lower import lower
 
 #: Of each function and each prepared layer. A program serves a size class, and takes a few kilobytes.

@@ -8,7 +8,7 @@ from fastconv._core.machine import with_threads
 from fastconv._core.sizes import peek
 from fastconv._graph.graph import Graph, HostNode, Node
 from fastconv._graph.values import TensorSpec, Value
-from fastconv._kernels.runtime.program import Program
+from fastconv._kernels.calls.program import Program
 from fastconv._planner.plan import choose, log_plan
 from fastconv._planner.target import target_for, thread_count
 from fastconv._planner.tuning.records import RECORDS

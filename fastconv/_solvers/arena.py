@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fastconv._core.sizes import greater, peek
 from fastconv._graph.values import Memory
 from fastconv._heuristics.threads import CACHE_LINE, round_up
-from fastconv._kernels.runtime.program import FENCE
+from fastconv._kernels.calls.program import FENCE
 
 
 class Temporary(NamedTuple):

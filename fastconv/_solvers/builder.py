@@ -12,11 +12,11 @@ from fastconv._core.sizes import Formulas
 from fastconv._graph.graph import Graph
 from fastconv._graph.trace import graph_of
 from fastconv._graph.values import Memory, TensorSpec, Value
+from fastconv._kernels.calls.cache import Compiled
+from fastconv._kernels.calls.frame import Leaf, map_leaves
+from fastconv._kernels.calls.program import Overlap, Program, Source
 from fastconv._kernels.runtime.arrays import aligned_bytes
-from fastconv._kernels.runtime.cache import Compiled
-from fastconv._kernels.runtime.frame import Leaf, map_leaves
 from fastconv._kernels.runtime.kernel import Kernel
-from fastconv._kernels.runtime.program import Overlap, Program, Source
 from fastconv._solvers import arena
 
 

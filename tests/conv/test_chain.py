@@ -11,7 +11,7 @@ import fastconv as fc
 from fastconv import ops, reference
 from fastconv._graph.post import with_value
 from fastconv._heuristics import bands as heuristic
-from fastconv._kernels.runtime.frame import release_scratch
+from fastconv._kernels.calls.frame import release_scratch
 from fastconv._planner.bands import band
 from fastconv._planner.cache import compiled
 

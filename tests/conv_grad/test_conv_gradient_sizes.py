@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fastconv as fc
 from fastconv import reference
 from fastconv._api import conv_vjp, gradients
-from fastconv._kernels.runtime.cache import forget_programs
+from fastconv._kernels.calls.cache import forget_programs
 
 #: Of one class. Their products lie in four, which elementwise steps tell apart.
 SHAPES = list(product((9, 10), (17, 18, 20), (33, 36, 37, 40)))

@@ -8,7 +8,7 @@ import pytest
 from fastconv._core.dtypes import BYTE
 from fastconv._core.sizes import LIMIT, Formulas, greater, lesser, peek
 from fastconv._graph.values import TensorSpec, Value
-from fastconv._kernels.runtime.frame import Shape
+from fastconv._kernels.calls.frame import Shape
 from fastconv._planner.cache import compiled
 
 OPERATIONS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, lesser, greater, max]

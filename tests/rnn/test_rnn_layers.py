@@ -15,7 +15,7 @@ from fastconv._api import rnn_gradients
 from fastconv._graph.ops.rnn import RnnOperands, RnnOptions, recur
 from fastconv._graph.ops.rnn_weights import read_stack
 from fastconv._graph.values import Value
-from fastconv._kernels.runtime.cache import forget_programs
+from fastconv._kernels.calls.cache import forget_programs
 from fastconv._planner.cache import compiled
 
 

@@ -11,7 +11,7 @@ from fastconv import reference
 from fastconv._core.machine import Machine
 from fastconv._core.rnn import parse_rnn_problem
 from fastconv._heuristics.threads import LONGEST_TASK_CYCLES
-from fastconv._kernels.runtime.cache import forget_programs
+from fastconv._kernels.calls.cache import forget_programs
 from fastconv._planner import plan as planner
 from fastconv._planner.target import this_cpu
 from fastconv._solvers.registry import FAMILIES

@@ -11,7 +11,8 @@ from support.guards import SIDES, guarded, guarded_allocations
 from support.processes import run_python
 from support.programs import all_bytes, threaded_calls
 
-from fastconv._kernels.runtime import arrays, frame
+from fastconv._kernels.calls import frame
+from fastconv._kernels.runtime import arrays
 
 each_side = pytest.mark.parametrize("side", SIDES)
 

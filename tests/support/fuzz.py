@@ -20,8 +20,8 @@ from fastconv import reference
 from fastconv._cli import cases as notation
 from fastconv._core import machine
 from fastconv._core.rnn import DIRECTIONS
+from fastconv._kernels.calls.cache import forget_programs
 from fastconv._kernels.runtime import team
-from fastconv._kernels.runtime.cache import forget_programs
 from fastconv._planner import target
 from support import guards, resizes
 from support import integers as bytes_cases

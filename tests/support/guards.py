@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 
 import fastconv as fc
-from fastconv._kernels.runtime import arrays, frame, team
+from fastconv._kernels.calls import frame
+from fastconv._kernels.runtime import arrays, team
 
 PAGE = mmap.PAGESIZE
 LINE = 64

@@ -126,9 +126,9 @@ FC_INLINE fc_vec fc_select(fc_ivec mask, fc_vec yes, fc_vec no) {
     return (fc_vec)((mask & (fc_ivec)yes) | (~mask & (fc_ivec)no));
 }
 FC_INLINE int fc_any(fc_ivec mask) {
-#if defined(__AVX2__) && FC_VECTOR_BYTES == 64
+#if defined(FC_AVX512)
     return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0;
-#elif defined(__AVX2__) && FC_VECTOR_BYTES == 32
+#elif defined(FC_AVX2)
     return !_mm256_testz_si256((__m256i)mask, (__m256i)mask);
 #else
     fc_int bits = 0;

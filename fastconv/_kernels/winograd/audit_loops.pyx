@@ -17,11 +17,11 @@ from fastconv._kernels.winograd.audit cimport (
     Audit, Block, Redo, copy_dy, count_boxes, count_pixels, find_box, stage_input,
 )
 from fastconv._kernels.winograd.sampling cimport SAMPLE
-from fastconv._kernels.winograd.table cimport Winograd, winograd_in, winograd_of
+from fastconv._kernels.winograd.table cimport WinogradTable, winograd_in, winograd_of
 from fastconv._kernels.winograd.tile_grid cimport count_points
 
 cdef Primitives primitives = primitives_of(__name__)
-cdef Winograd winograd = winograd_of(__name__, ("winograd/redo_loops",))
+cdef WinogradTable winograd = winograd_of(__name__, ("winograd/redo_loops",))
 cdef Py_ssize_t redone = 0
 cdef real LANE_BITS[16]
 LANE_BITS[:] = [1 << i for i in range(16)]

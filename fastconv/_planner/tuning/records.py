@@ -7,7 +7,7 @@ import warnings
 
 from fastconv._core.sizes import fixed, sizes_in
 from fastconv._core.version import VERSION
-from fastconv._kernels.runtime.cache import forget_programs
+from fastconv._kernels.calls.cache import forget_programs
 from fastconv._planner.tuning.location import database_path
 from fastconv._planner.tuning.schema import MOST_RECORDS, Record, Scope
 

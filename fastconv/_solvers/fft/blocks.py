@@ -16,7 +16,7 @@ from fastconv._core.sizes import fixed
 from fastconv._graph.graph import Node
 from fastconv._heuristics.fft.blocks import FftConfig, Items, blocking_of
 from fastconv._heuristics.threads import ceil_div
-from fastconv._kernels.runtime.callback import parallel_for
+from fastconv._kernels.calls.callback import parallel_for
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.boxed import conv_of
 from fastconv._solvers.protocol import Planned

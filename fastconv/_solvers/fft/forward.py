@@ -15,7 +15,7 @@ from fastconv._graph.post import on_axes
 from fastconv._graph.values import Value
 from fastconv._heuristics.fft import blocks as fft
 from fastconv._heuristics.threads import ceil_div
-from fastconv._kernels.runtime.cache import Compiled
+from fastconv._kernels.calls.cache import Compiled
 from fastconv._solvers.boxes import Operands
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.boxed import BoxedSolver

@@ -6,10 +6,10 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.string cimport memcmp
 
 from fastconv._core.settings import current
-from fastconv._kernels.runtime.aliasing import unaliased_arguments
-from fastconv._kernels.runtime.frame cimport Frame, Slot, take_frame
+from fastconv._kernels.calls.aliasing import unaliased_arguments
+from fastconv._kernels.calls.frame cimport Frame, Slot, take_frame
 from fastconv._kernels.runtime.platform cimport omp_threads
-from fastconv._kernels.runtime.program cimport Program, Sized
+from fastconv._kernels.calls.program cimport Program, Sized
 
 cdef object ndarray = np.ndarray
 cdef object current_settings = current

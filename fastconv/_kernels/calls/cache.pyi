@@ -1,8 +1,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from fastconv._kernels.runtime.frame import Leaf
-from fastconv._kernels.runtime.program import Program
+from fastconv._kernels.calls.frame import Leaf
+from fastconv._kernels.calls.program import Program
 
 def forget_programs() -> None: ...
 

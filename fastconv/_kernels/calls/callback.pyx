@@ -2,7 +2,7 @@
 
 from libc.string cimport memset
 
-from fastconv._kernels.runtime.frame cimport Frame, take_frame
+from fastconv._kernels.calls.frame cimport Frame, take_frame
 from fastconv._kernels.runtime.step cimport Step, Worker
 from fastconv._kernels.runtime.team cimport Execution, run_steps, team_bytes
 from fastconv._kernels.runtime.tensor cimport Tensor

@@ -1,4 +1,4 @@
-from fastconv._kernels.runtime.frame cimport Frame
+from fastconv._kernels.calls.frame cimport Frame
 from fastconv._kernels.runtime.kernel cimport Image
 
 cdef struct Formula:

@@ -9,7 +9,7 @@ from libc.string cimport memcmp, memcpy, memset
 
 from fastconv._kernels.runtime.arrays cimport address_of, aligned_array, aligned_bytes, kind_of
 from fastconv._kernels.runtime.arrays import is_allocator_replaced
-from fastconv._kernels.runtime.frame cimport Slot, extend, take_frame
+from fastconv._kernels.calls.frame cimport Slot, extend, take_frame
 from fastconv._kernels.runtime.kernel cimport Kernel
 from fastconv._kernels.runtime.platform cimport product_overflows, sum_overflows
 from fastconv._kernels.runtime.step cimport Step, Temporary

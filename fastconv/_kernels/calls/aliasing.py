@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from fastconv._core.dtypes import Array
+from fastconv._kernels.calls.frame import Shape, map_leaves
+from fastconv._kernels.calls.program import Overlap
 from fastconv._kernels.runtime.arrays import aligned_bytes
-from fastconv._kernels.runtime.frame import Shape, map_leaves
-from fastconv._kernels.runtime.program import Overlap
 
 
 def overlaps(a: Array, b: Array) -> bool:

@@ -1,0 +1,1 @@
+"""The path of a call: its arguments, the cache of programs, and the resizing of a program."""
