@@ -103,17 +103,9 @@ def source_files(folder):
     return [path for path in folder.iterdir() if path.is_file() and path.suffix not in (".so", ".pyc")]
 
 
-RUNTIME = CHECKOUT / "fastconv" / "_kernels" / "runtime"
-
-
 def test_no_folder_is_crowded():
     folders = {path.parent for top in ("fastconv", "tests") for path in (CHECKOUT / top).rglob("*.py*")}
-    assert not [folder for folder in folders - {RUNTIME} if len(source_files(folder)) > MOST_FILES]
-
-
-@pytest.mark.xfail(reason="the path of a call is yet to get a folder of its own", strict=True)
-def test_the_runtime_is_not_crowded():
-    assert len(source_files(RUNTIME)) <= MOST_FILES
+    assert not [folder for folder in folders if len(source_files(folder)) > MOST_FILES]
 
 
 def test_only_the_command_uses_the_reference():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fastconv._core.sizes import greater, peek
 from fastconv._graph.values import Memory
 from fastconv._heuristics.threads import CACHE_LINE, round_up
-from fastconv._kernels.runtime.program import FENCE
+from fastconv._kernels.calls.program import FENCE
 
 
 class Temporary(NamedTuple):
@@ -48,7 +48,12 @@ def place(lifetimes: Mapping[Memory, tuple[int, int]]) -> tuple[dict[Memory, Tem
     rooms = {memory: round_up(memory.size, CACHE_LINE) + FENCE for memory in lifetimes}
     neighbours = _neighbours(lifetimes)
     starts = _first_fit({memory: peek(room) for memory, room in rooms.items()}, neighbours)
-    placed, ends, cleared, size = dict[Memory, Temporary](), dict[Memory, int](), dict[Memory, set[Memory]](), 0
+    placed, ends, cleared, size = (
+        dict[Memory, Temporary](),
+        dict[Memory, int](),
+        dict[Memory, set[Memory]](),
+        0,
+    )
     for memory in sorted(starts, key=starts.__getitem__):
         offset, cleared[memory] = 0, set()
         for other in sorted((own for own in neighbours[memory] if own in ends), key=starts.__getitem__)[::-1]:

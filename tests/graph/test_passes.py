@@ -167,7 +167,9 @@ def test_constants_per_column_go_into_a_matrix():
 
 def test_other_constants_stay_post_ops():
     assert steps_of(lambda x: CONV(x) * normal(8), X) == ["conv multiply"]
-    assert steps_of(lambda x: CONV(x) / np.float32([0, 1, 1, 1, 1, 1, 1, 1])[:, None, None], X) == ["conv divide"]
+    assert steps_of(lambda x: CONV(x) / np.float32([0, 1, 1, 1, 1, 1, 1, 1])[:, None, None], X) == [
+        "conv divide"
+    ]
     assert steps_of(lambda x, w: fc.conv(x, w) * COLUMN, X, W) == ["conv multiply"]
 
 

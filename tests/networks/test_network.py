@@ -52,22 +52,52 @@ FUNCTIONS = [
     lambda x: (LSTM(x[..., 0].transpose(2, 0, 1)), fc.lstm(x[:, :, 0].mT, RECURRENT, batch_first=True)),
     lambda x: INTEGER(fc.ops.quantize(0.05)(x)) + fc.ops.quantize(0.1)(x).dequantize().sum(),
     lambda x: (-x, +x, abs(x), x**2, 2**x, x // 1, x % 2, 1 / x, x @ x.mT, ~(x > 0) & (x < -1) | (x == 1)),
-    lambda x: (np.sin(x), np.arctan2(x, 2), np.isfinite(x), special.erf(x), special.i0(x), x.round(), x.round(1)),
-    lambda x: (x[0], x[-1, ..., None, 1:-1:2], x[:, ::-1, 2], x[0, 0, 0, 0], x[:, :0], x[..., : x.shape[3] // 2]),
+    lambda x: (
+        np.sin(x),
+        np.arctan2(x, 2),
+        np.isfinite(x),
+        special.erf(x),
+        special.i0(x),
+        x.round(),
+        x.round(1),
+    ),
+    lambda x: (
+        x[0],
+        x[-1, ..., None, 1:-1:2],
+        x[:, ::-1, 2],
+        x[0, 0, 0, 0],
+        x[:, :0],
+        x[..., : x.shape[3] // 2],
+    ),
     lambda x: (x[:, [3, 0, 0]], x[0, :, [[1], [2]]], x[..., 0, [2, 1]], x[:, np.arange(4) != 1], x[:, []]),
     lambda x: (x[:, x[0, :, 0].argmax(0)], np.take(x, [1, 2], 2), x.repeat(2, 3), np.flip(x, (1, 2))),
     lambda x: (x.reshape(len(x), -1), x.reshape((-1,)), x.ravel(), x.flatten(), x.T, np.moveaxis(x, 1, -1)),
-    lambda x: (np.expand_dims(x, (0, -1)), x[:, :1].squeeze(1), x.squeeze(), np.broadcast_to(x[:, :1], x.shape)),
+    lambda x: (
+        np.expand_dims(x, (0, -1)),
+        x[:, :1].squeeze(1),
+        x.squeeze(),
+        np.broadcast_to(x[:, :1], x.shape),
+    ),
     lambda x: (x.sum(), x.mean(1), x.max((0, 2), keepdims=True), np.min(x, -1), x.var(2), x.std(3, ddof=1)),
     lambda x: (x.sum(1, np.float64), (x > 0).sum(1), (x > 0).mean(), (x > 2).any(0), np.add.reduce(x)),
     lambda x: (np.concatenate([x, x.astype(float)], -1), np.stack([x[0, :, :3, :3], W[0]], 1)),
     lambda x: (np.split(x, 2, 1), np.split(x, [1, -1], 3), np.array_split(x, 3, 2), list(x)),
-    lambda x: (np.pad(x, 1), np.pad(x, (0, 2), "reflect"), np.pad(x[0, 0], [(1, 2), (3, 0)], constant_values=(4, 5))),
+    lambda x: (
+        np.pad(x, 1),
+        np.pad(x, (0, 2), "reflect"),
+        np.pad(x[0, 0], [(1, 2), (3, 0)], constant_values=(4, 5)),
+    ),
     lambda x: np.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % 4), (0, -x.shape[3] % 4)], "edge"),
     lambda x: (np.where(x > 0, x, 0), np.where(W[0, :, :1, :1] > 0, 1, x), np.where(x > 0, 1, 2.5)),
     lambda x: (x.clip(0), x.clip(max=1), np.clip(x, x[0], np.float64(1)), np.clip(W[0, 0, 0, 0], x, None)),
     lambda x: (np.zeros_like(x), np.ones_like(x, int), np.full_like(x, 2), x + np.ones(x.shape)),
-    lambda x: (x / x.shape[2], x * x.shape[3] ** -0.5, x * np.sqrt(x.size), x - math.log(x.shape[2]), x.shape[3] - x),
+    lambda x: (
+        x / x.shape[2],
+        x * x.shape[3] ** -0.5,
+        x * np.sqrt(x.size),
+        x - math.log(x.shape[2]),
+        x.shape[3] - x,
+    ),
     lambda x: (x / np.prod(x.shape[2:]), x[0, 0, 0] + np.arange(x.shape[3]), np.float32(2) * x.shape[2] * x),
     lambda x: x + 1 if x.shape[2] > 9 else {f"{x.shape[3]}": x, "sizes": x.shape, "none": None, "half": 0.5},
     lambda x: x + isinstance(x.shape[2], int) + {9: 1, 10: 2}.get(x.shape[3], 3) + divmod(x.shape[2], 4)[1],
@@ -91,7 +121,13 @@ TYPES = [bool, np.uint8, np.int8, np.int32, np.int64, np.float16, np.float32, np
 def test_types_are_promoted_as_in_numpy(first, second):
     def function(a, b):
         arithmetic = a + b, a * 2, a * 2.5, a / (b + 1), a * b[0, 0], a @ b, a < b, a * a.shape[0], np.sqrt(a)
-        choices = np.maximum(a, b), np.where(a, a, b), np.clip(a, 1, 2), np.clip(a, b, 2.5), np.concatenate([a, b])
+        choices = (
+            np.maximum(a, b),
+            np.where(a, a, b),
+            np.clip(a, 1, 2),
+            np.clip(a, b, 2.5),
+            np.concatenate([a, b]),
+        )
         return arithmetic, choices, a.sum(0), a.mean(), a.max(1), a.var(0), a.astype(second), np.pad(a, 1)
 
     a, b = (np.arange(9).reshape(3, 3) % 4).astype(first), (np.arange(9).reshape(3, 3) % 5).astype(second)
@@ -105,7 +141,12 @@ def test_arguments_may_be_trees_with_numbers_and_keywords():
 
     net, x = fc.Network(function), normal(1, 4, 6, 6)
     for params in ({"layers": [(W, None)], "stride": 1}, {"stride": 2, "layers": (Pair(-W, normal(8)),)}):
-        for keywords in ({}, {"scale": 2.0}, {"scale": np.float64(3), "name": "z"}, {"scale": np.float64(4), "name": "z"}):
+        for keywords in (
+            {},
+            {"scale": 2.0},
+            {"scale": np.float64(3), "name": "z"},
+            {"scale": np.float64(4), "name": "z"},
+        ):
             assert_like(net(params, x, **keywords), function(params, x, **keywords))
 
 

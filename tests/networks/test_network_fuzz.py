@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-
-import fastconv as fc
 from support.graphs import shuffled
 from support.networks import RandomFunction, assert_like
+
+import fastconv as fc
 
 
 def check(seed):

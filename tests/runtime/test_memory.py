@@ -14,7 +14,8 @@ from support.programs import all_bytes, threaded_calls
 
 import fastconv as fc
 from fastconv import reference
-from fastconv._kernels.runtime import arrays, frame
+from fastconv._kernels.calls import frame
+from fastconv._kernels.runtime import arrays
 
 each_side = pytest.mark.parametrize("side", SIDES)
 

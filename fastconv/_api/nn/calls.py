@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from fastconv._api.inputs import as_array, as_out
 from fastconv._api.post import Post, as_ops, joined, quantized_type
 from fastconv._core.dtypes import Array
-from fastconv._kernels.runtime.cache import Compiled
+from fastconv._kernels.calls.cache import Compiled
 
 
 def optional(name: str, value: ArrayLike | None) -> Array | None:

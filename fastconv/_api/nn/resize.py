@@ -19,7 +19,7 @@ from fastconv._graph.ops.axes import AxisMap
 from fastconv._graph.ops.resize import MODES, Line, Resize, add_resize, scaled
 from fastconv._graph.ops.window import PerAxis, is_sequence
 from fastconv._graph.values import Value
-from fastconv._kernels.runtime.frame import Shape
+from fastconv._kernels.calls.frame import Shape
 from fastconv._planner.cache import compiled
 
 

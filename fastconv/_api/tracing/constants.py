@@ -9,7 +9,7 @@ import numpy as np
 
 from fastconv._core.dtypes import Array
 from fastconv._graph.values import Value
-from fastconv._kernels.runtime.program import view_at
+from fastconv._kernels.calls.program import view_at
 
 
 def _is_equal(a: Array, b: Array) -> bool:

@@ -19,7 +19,7 @@ from fastconv._graph.graph import Graph
 from fastconv._graph.ops.elementwise import slowest_first
 from fastconv._graph.passes.flow import writes_of
 from fastconv._graph.values import TensorSpec, Value
-from fastconv._kernels.runtime.frame import Shape, map_leaves
+from fastconv._kernels.calls.frame import Shape, map_leaves
 
 
 def refuse(what: str, mend: str = "compute it outside the function, and pass the result in") -> NoReturn:
@@ -147,11 +147,11 @@ class Tracer(Traced, NDArrayOperatorsMixin):
         return self.dtype.itemsize
 
     @property
-    def T(self) -> Any:  # noqa: N802
+    def T(self) -> Any:
         return self.transpose()
 
     @property
-    def mT(self) -> Any:  # noqa: N802
+    def mT(self) -> Any:
         return self.swapaxes(-1, -2)
 
     def __len__(self) -> int:

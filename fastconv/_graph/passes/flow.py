@@ -9,7 +9,7 @@ from fastconv._graph.ops.conv import Conv
 from fastconv._graph.ops.elementwise import Elementwise
 from fastconv._graph.post import Instruction
 from fastconv._graph.values import Memory, Value
-from fastconv._kernels.runtime.frame import map_leaves
+from fastconv._kernels.calls.frame import map_leaves
 
 #: Stands for the caller among the readers of a result.
 CALLER = -1

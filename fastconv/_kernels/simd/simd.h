@@ -126,9 +126,15 @@ FC_INLINE fc_vec fc_select(fc_ivec mask, fc_vec yes, fc_vec no) {
     return (fc_vec)((mask & (fc_ivec)yes) | (~mask & (fc_ivec)no));
 }
 FC_INLINE int fc_any(fc_ivec mask) {
+#if defined(FC_AVX512)
+    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0;
+#elif defined(FC_AVX2)
+    return !_mm256_testz_si256((__m256i)mask, (__m256i)mask);
+#else
     fc_int bits = 0;
     for (int i = 0; i < FC_LANES; i++) bits |= mask[i];
     return bits != 0;
+#endif
 }
 FC_INLINE fc_vec fc_abs(fc_vec v) { return (fc_vec)((fc_ivec)v & ~(fc_ivec)fc_splat(-0.0)); }
 FC_INLINE fc_vec fc_copy_sign(fc_vec size, fc_vec sign) {

@@ -15,7 +15,7 @@ from fastconv._core.dtypes import BYTE, Array, DType
 from fastconv._graph.graph import Graph
 from fastconv._graph.passes import optimize
 from fastconv._graph.values import Memory, TensorSpec, Value
-from fastconv._kernels.runtime.frame import Shape
+from fastconv._kernels.calls.frame import Shape
 from fastconv._planner.cache import compiled
 from fastconv.interop.onnx._files import PLAIN
 from fastconv.interop.onnx._folding import Folder, evaluate

@@ -263,5 +263,7 @@ def cast(
     if dtype in PLAIN and x.dtype != object:
         return c.cast(x, dtype)
     node, code = c.node, next(code for code, own in DTYPES.items() if own == dtype)
-    plain = Node("Cast", node.version, node.name, node.inputs[:1], node.outputs, node.attributes | {"to": code})
+    plain = Node(
+        "Cast", node.version, node.name, node.inputs[:1], node.outputs, node.attributes | {"to": code}
+    )
     return c.host(on_reference(plain), [x], (x.shape, dtype))

@@ -10,9 +10,9 @@ from fastconv._graph.ops import norm
 from fastconv._graph.ops.pool import Pool, pool
 from fastconv._graph.ops.shape import axis_of
 from fastconv.interop.onnx._files import dtype_of
+from fastconv.interop.onnx._nodes import Node
 from fastconv.interop.onnx._operators.arithmetic import binary, unary, where
 from fastconv.interop.onnx._operators.reductions import reduced
-from fastconv.interop.onnx._nodes import Node
 from fastconv.interop.onnx._operators.table import operator
 from fastconv.interop.onnx._tensors import Context, Tensor
 

@@ -13,8 +13,8 @@ from fastconv._graph.ops import shape
 from fastconv._graph.ops.rnn import RnnOperands, RnnOptions, check_lengths, recur
 from fastconv._graph.ops.rnn_weights import read_stack
 from fastconv._graph.values import Value
-from fastconv.interop.onnx._operators.arithmetic import binary, where
 from fastconv.interop.onnx._nodes import Node
+from fastconv.interop.onnx._operators.arithmetic import binary, where
 from fastconv.interop.onnx._operators.table import operator
 from fastconv.interop.onnx._tensors import Context, Tensor, same_type, transposed
 

@@ -10,6 +10,7 @@ from fastconv.interop.onnx._nodes import Node
 from fastconv.interop.onnx._operators.table import operator
 from fastconv.interop.onnx._tensors import Context, Tensor
 
+
 def on_reference(node: Node) -> Callable[..., Any]:
     """The node as a function of arrays."""
 
@@ -23,7 +24,9 @@ def on_reference(node: Node) -> Callable[..., Any]:
             proto = onnx.helper.make_node(node.op, names, [f"y{i}" for i in range(len(node.outputs))])
             formal = onnx.defs.get_schema(node.op, node.version).attributes
             for key, value in node.attributes.items():
-                proto.attribute.append(onnx.helper.make_attribute(key, value, attr_type=int(formal[key].type)))
+                proto.attribute.append(
+                    onnx.helper.make_attribute(key, value, attr_type=int(formal[key].type))
+                )
             kept = node.kept = names, ReferenceEvaluator(proto, opsets={"": node.version})
         feeds = {name: array.copy() for name, array in zip(names, arrays, strict=False) if name}
         try:
@@ -37,7 +40,16 @@ def on_reference(node: Node) -> Callable[..., Any]:
 
 
 @operator(
-    *("AffineGrid", "BitCast", "Col2Im", "DeformConv", "Det", "DFT", "MelWeightMatrix", "NegativeLogLikelihoodLoss"),
+    *(
+        "AffineGrid",
+        "BitCast",
+        "Col2Im",
+        "DeformConv",
+        "Det",
+        "DFT",
+        "MelWeightMatrix",
+        "NegativeLogLikelihoodLoss",
+    ),
     *("RegexFullMatch", "RotaryEmbedding", "SoftmaxCrossEntropyLoss", "STFT", "StringConcat", "StringSplit"),
     *("TensorScatter", "TfIdfVectorizer", "Unique"),
     needs_arrays=True,
@@ -52,5 +64,7 @@ def roi_align(c: Context, *arrays: Tensor, **attributes: Any) -> Tensor:
     node = c.node
     if node.kept is None:
         attributes.setdefault("coordinate_transformation_mode", "output_half_pixel")
-        node.kept = on_reference(Node(node.op, max(node.version, 16), node.name, node.inputs, node.outputs, attributes))
+        node.kept = on_reference(
+            Node(node.op, max(node.version, 16), node.name, node.inputs, node.outputs, attributes)
+        )
     return node.kept(*arrays)

@@ -15,7 +15,11 @@ from fastconv.interop.onnx._tensors import INT64, Context, Tensor
 
 #: The cells that each mode reads, counted from the one at or below the point.
 _TAPS = {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}
-_COSINES = {"HannWindow": (0.5, 0.5), "HammingWindow": (25 / 46, 21 / 46), "BlackmanWindow": (0.42, 0.5, 0.08)}
+_COSINES = {
+    "HannWindow": (0.5, 0.5),
+    "HammingWindow": (25 / 46, 21 / 46),
+    "BlackmanWindow": (0.42, 0.5, 0.08),
+}
 
 
 def _refuses(node: Node) -> str | None:
@@ -30,7 +34,9 @@ def _reflected(at: Array, low: float, high: float) -> Any:
 
 
 @operator("GridSample", refuses=_refuses)
-def grid_sample(c: Context, x: Tensor, grid: Tensor, align_corners: int, mode: str, padding_mode: str) -> Tensor:
+def grid_sample(
+    c: Context, x: Tensor, grid: Tensor, align_corners: int, mode: str, padding_mode: str
+) -> Tensor:
     rank, mode = len(x.shape) - 2, mode.removeprefix("bi")
     if len(grid.shape) != rank + 2 or grid.shape[-1] != rank or grid.shape[0] != x.shape[0]:
         raise ValueError(f"a grid of shape {grid.shape} does not fit X of shape {x.shape}")

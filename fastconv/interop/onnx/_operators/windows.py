@@ -60,7 +60,9 @@ def _pooled(c: Context, kind: str, x: Tensor, window: WindowAttributes, counts_p
     return pool(c.graph, op, c.value(x))
 
 
-def _sums(c: Context, x: Tensor, window: WindowAttributes, given: Sequence[tuple[int, int]] | None = None) -> Tensor:
+def _sums(
+    c: Context, x: Tensor, window: WindowAttributes, given: Sequence[tuple[int, int]] | None = None
+) -> Tensor:
     """Over each window, in at least float32. x may have the pads already, which are then `given`."""
     pads = window.pads()
     if window.is_ceiled:
@@ -118,7 +120,9 @@ def max_pool(c: Context, x: Tensor, storage_order: int = 0, **attributes: Any) -
 
 @operator("LpPool", folds=False, refuses=_refuses_rank)
 def lp_pool(c: Context, x: Tensor, p: int, **attributes: Any) -> Tensor:
-    powers = binary(c, "power", unary(c, "absolute", c.cast(x, x.dtype if x.dtype.itemsize > 2 else FLOAT32)), p)
+    powers = binary(
+        c, "power", unary(c, "absolute", c.cast(x, x.dtype if x.dtype.itemsize > 2 else FLOAT32)), p
+    )
     sums = _sums(c, powers, WindowAttributes(x.shape, None, attributes))
     return c.cast(binary(c, "power", sums, 1 / p), x.dtype)
 
