@@ -22,7 +22,7 @@ from fastconv._kernels.runtime.kernel cimport Kernel, new_kernel
 from fastconv._kernels.runtime.partition cimport read_layer
 from fastconv._kernels.runtime.step cimport Worker
 from fastconv._kernels.runtime.tensor cimport AXES, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved
-from fastconv._kernels.simd cimport LANES, REAL_BYTES, less, load, real, select, splat, square_root, store
+from fastconv._kernels.simd cimport LANES, REAL_BYTES, less, load, real, select, splat, square_root, store, vec
 from fastconv._kernels.simd.vmath cimport log, log1p_unit
 
 cdef enum:
@@ -261,6 +261,7 @@ cdef void read_statistic(Tile* tile, int arg, real* values) noexcept nogil:
 
 
 cdef void find_scales(Tile* tile) noexcept nogil:
+    cdef vec excess, near
     """The mean is the center and a small rest, so a large one costs no digits."""
     cdef Lines* totals = tile.totals
     cdef int kind = tile.job.kind
@@ -285,8 +286,8 @@ cdef void find_scales(Tile* tile) noexcept nogil:
             store(totals.scale + i, splat(1) / load(totals.scale + i))
         elif kind == LOG_SOFTMAX:
             excess = load(totals.scale + i)  # of the sum over 1
-            is_small = less(excess * excess, splat(0.25))
-            store(totals.shift + i, -select(is_small, log1p_unit(excess), log(splat(1) + excess)))
+            near = log1p_unit(excess)
+            store(totals.shift + i, -select(less(excess * excess, splat(0.25)), near, log(splat(1) + excess)))
             store(totals.scale + i, splat(1))
         else:
             store(totals.scale + i, splat(1) / square_root(load(totals.scale + i) + splat(tile.job.eps)))
