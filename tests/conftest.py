@@ -1,3 +1,4 @@
+import os
 import signal
 
 import numpy as np
@@ -7,6 +8,7 @@ from support.dots import bfloat16_dot, dot  # noqa: F401
 import fastconv as fc
 from fastconv._kernels.runtime import team
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 team.check_scratch(True)
 
 

@@ -64,7 +64,8 @@ class Network(Whole):
     def __init__(self, function: Callable[..., Any], *, workers: int | None = None) -> None:
         if not callable(function):
             raise TypeError(
-                f"function must be callable, got {checks.shown(function)}; for a model's file, use Network.from_onnx"
+                f"function must be callable, got {checks.shown(function)}; "
+                "for a model's file, use Network.from_onnx"
             )
         self._source: Any = function
         self._workers = checks.worker_count(workers)
@@ -137,7 +138,7 @@ class Network(Whole):
         restore_attributes(self, state)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """As a decorator it has taken its function's name, so pickle can find it there, but not the function."""
+        """As a decorator it has its function's name, so pickle finds it there, and not the function."""
         module, name = (getattr(self._source, own, "") for own in ("__module__", "__qualname__"))
         if name and getattr(sys.modules.get(module), name, None) is self:
             return resolve_name, (f"{module}:{name}",)

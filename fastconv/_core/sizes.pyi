@@ -4,7 +4,8 @@ from typing import TypeVar
 _T = TypeVar("_T")
 LIMIT: int
 
-class Size: ...
+# It is no subclass, but stands wherever an int does.
+class Size(int): ...
 
 class Formulas:
     def __init__(self, inputs: Sequence[int]) -> None: ...

@@ -140,7 +140,7 @@ def _row(node: Node | HostNode, steps: Sequence[Step]) -> NetworkStep:
 
 
 def observer(graph: Graph, steps: Sequence[Sequence[Step]]) -> Callable[[Sequence[float], int], None]:
-    """What a program tells the times of its steps, which are given by node. It then serves only these sizes."""
+    """Takes the times of a program's steps, by node. The program then serves only these sizes."""
     for value in graph.inputs:
         fixed(value.spec)
     rows = [(_row(node, own), len(own)) for node, own in zip(graph.nodes, steps, strict=True)]

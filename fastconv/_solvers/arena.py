@@ -27,7 +27,7 @@ def _neighbours(lifetimes: Mapping[Memory, tuple[int, int]]) -> dict[Memory, lis
 
 
 def _first_fit(sizes: Mapping[Memory, int], neighbours: Mapping[Memory, list[Memory]]) -> dict[Memory, int]:
-    """The largest first, each as low as it fits. So small ones reuse the same few lines, which stay in cache."""
+    """The largest first, each as low as it fits. So small ones reuse a few lines, which stay in cache."""
     starts: dict[Memory, int] = {}
     for memory in sorted(sizes, key=sizes.__getitem__, reverse=True):
         start = 0
@@ -40,10 +40,10 @@ def _first_fit(sizes: Mapping[Memory, int], neighbours: Mapping[Memory, list[Mem
 
 
 def place(lifetimes: Mapping[Memory, tuple[int, int]]) -> tuple[dict[Memory, Temporary], int]:
-    """Also the arena's size. A lifetime is the first and the last step, and they come in the order of the first.
+    """Also the arena's size. A lifetime is a first and a last step, and they are sorted by the first.
 
-    The sizes of the moment settle only which of two lies lower. Each offset is a formula that clears all those
-    below it, so it holds at any shape.
+    The sizes of the moment settle only which of two lies lower. Each offset is a formula that clears all
+    those below it, so it holds at any shape.
     """
     rooms = {memory: round_up(memory.size, CACHE_LINE) + FENCE for memory in lifetimes}
     neighbours = _neighbours(lifetimes)

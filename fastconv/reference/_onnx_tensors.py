@@ -96,7 +96,7 @@ TENSORS: dict[str, Callable[..., Any]] = {
     "Not": lambda x: ~x,
     "Or": _binary(np.logical_or),
     "Pad": pad,
-    "Range": lambda start, limit, delta: np.arange(start, limit, delta, start.dtype),
+    "Range": lambda start, limit, delta: np.arange(start, limit, delta, dtype=start.dtype),
     "Reshape": reshape,
     "Shape": lambda x, *, start=0, end=None: np.array(x.shape[start:end], np.int64),
     "Size": lambda x: np.int64(x.size),

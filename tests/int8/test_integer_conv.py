@@ -1,6 +1,5 @@
 """Integer convolution gives the exact sums, on every dot product and with every solver."""
 
-import os
 import pickle
 
 import numpy as np
@@ -134,7 +133,6 @@ def test_halves_round_to_even_before_the_zero_point_is_added(dot, before):
 
 @pytest.mark.parametrize("groups", [1, 24])
 def test_results_are_within_one_of_onnx_runtimes(rng, groups):
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     runtime, onnx = pytest.importorskip("onnxruntime"), pytest.importorskip("onnx")
     x = Quantized(rng.integers(0, 128, (1, 24, 9, 9), np.uint8), 2**-6, 50)  # its 8-bit products can saturate
     w = quantized(rng, (24, 24 // groups, 3, 3), np.int8, 0, centred=True)

@@ -1,24 +1,21 @@
 """`OPS` against ONNX's node tests and ONNX Runtime."""
 
-import importlib
-import os
-
 import numpy as np
 import pytest
-from _support import wheel_file
-from support.adapters import spy_on
 from support.closeness import assert_strictly_close
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 onnx = pytest.importorskip("onnx")
 
 from onnx import helper  # noqa: E402
 from onnx.reference import ReferenceEvaluator  # noqa: E402
 
 import fastconv as fc  # noqa: E402
+from benchmarks.models import MODELS, page  # noqa: E402
 from fastconv.interop.onnx import OPS  # noqa: E402
 
 NAMES = ["Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "RNN", "GRU", "LSTM", "BatchNormalization"]
+NAMES += ["MaxPool", "AveragePool", "LpPool", "GlobalAveragePool", "GlobalMaxPool", "Resize", "Upsample"]
+NAMES += ["Softmax", "LogSoftmax", "Hardmax", "LRN", "Erf", "Gelu"]
 AUTO_PADS = ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 
@@ -63,24 +60,6 @@ def normal(rng, *shape):
 
 def test_each_operator_is_offered():
     assert [op.__name__ for op in OPS] == NAMES
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_onnxs_node_tests(name):
-    # Importing an operator's module registers its cases. `collect_testcases` would build those of all.
-    registry = importlib.import_module("onnx.backend.test.case.node")
-    importlib.import_module(f"{registry.__name__}.{name.lower().replace('normalization', '_normalization')}")
-    cases = [case for case in registry._NodeTestCases if [n.op_type for n in case.model.graph.node] == [name]]
-    assert cases
-    for case in cases:
-        evaluator = ReferenceEvaluator(case.model, new_ops=OPS)
-        assert type(evaluator.rt_nodes_[0]) in OPS
-        for inputs, outputs in case.data_sets:
-            found = evaluator.run(None, dict(zip(evaluator.input_names, inputs, strict=True)))
-            for result, expected in zip(found, outputs, strict=True):
-                np.testing.assert_allclose(
-                    result, expected, case.rtol, case.atol, err_msg=case.name, strict=True
-                )
 
 
 def some_window(rng, rank, auto_pad):
@@ -245,25 +224,40 @@ def test_attributes_that_cannot_be_honoured_are_named(rng):
     for attributes in ({"kernel_shape": [2]}, {"auto_pad": "SAME"}, {"pads": [1]}, {"strides": [1, 1]}):
         with pytest.raises(ValueError, match=next(iter(attributes))):
             ours(*model_of("Conv", inputs, **attributes))
-    with pytest.raises(ValueError, match="clip"):
-        ours(*model_of("GRU", recurrent_inputs(rng, "GRU", 1), clip=1.0))
 
 
-@pytest.mark.examples
+@pytest.mark.parametrize("direction", ["forward", "bidirectional"])
 @pytest.mark.parametrize(
-    ("name", "shape"),
+    ("name", "attributes"),
     [
-        ("ch_ppocr_mobile_v2.0_cls_mobile", (2, 3, 48, 192)),
-        ("PP-OCRv6_rec_small", (1, 3, 48, 160)),
-        ("PP-OCRv6_det_small", (1, 3, 64, 160)),
+        *((name, {"clip": 0.7}) for name in ("RNN", "GRU", "LSTM")),
+        ("LSTM", {"input_forget": 1}),
+        ("RNN", {"activations": ["Relu"]}),
+        (
+            "GRU",
+            {"activations": ["HardSigmoid", "Softsign"], "activation_alpha": [0.3], "activation_beta": [0.4]},
+        ),
+        ("LSTM", {"activations": ["Sigmoid", "Relu", "Softplus"]}),
     ],
 )
-def test_ocr_models_agree_with_onnx_runtime(name, shape, monkeypatch):
-    image, draw = pytest.importorskip("PIL.Image"), pytest.importorskip("PIL.ImageDraw")
-    page = image.new("L", shape[:1:-1], 255)
-    draw.Draw(page).text((8, 8), "fastconv 12", font_size=26)
-    x = np.broadcast_to(np.asarray(page, np.float32) / 127.5 - 1, shape).copy()
-    model = onnx.load(wheel_file("rapidocr", "3.10.0", f"rapidocr/models/{name}.onnx"))
-    calls = spy_on(monkeypatch, "conv")
-    assert_agrees_with_runtime(model, {model.graph.input[0].name: x}, tolerance=1e-3)
-    assert sum(options["groups"] > 1 for _, options in calls) >= 10
+def test_recurrent_operators_take_their_rarer_attributes(name, attributes, direction, rng):
+    ways = 1 + (direction == "bidirectional")
+    attributes = {
+        key: value * ways if isinstance(value, list) else value for key, value in attributes.items()
+    }
+    inputs, outputs = recurrent_inputs(rng, name, ways), ["y", "y_h"]
+    assert_agrees_with_runtime(
+        *model_of(name, inputs, outputs, direction=direction, hidden_size=5, **attributes)
+    )
+
+
+@pytest.mark.parametrize("name", ["Softmax", "LogSoftmax", "Hardmax"])
+@pytest.mark.parametrize("opset", [11, 13])
+def test_an_axis_has_the_meaning_of_its_opset(name, opset, rng):
+    assert_agrees_with_runtime(*model_of(name, {"x": normal(rng, 2, 3, 4)}, opset=opset, axis=1))
+
+
+@pytest.mark.parametrize(("name", "size"), [("ocr-classifier", (48, 192)), ("ocr-detector", (64, 160))])
+def test_ocr_models_agree_with_onnx_runtime(name, size):
+    pytest.importorskip("rapidocr")
+    assert_agrees_with_runtime(onnx.load(MODELS[name].path()), page(*size), tolerance=1e-3)

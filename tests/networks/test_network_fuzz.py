@@ -14,7 +14,9 @@ def check(seed):
     function = RandomFunction(seed, dtype, channels)
     net, height, width, runs = fc.Network(function), *rng.choice([1, 2, 4, 9, 17, 33], 2), []
     for _ in range(4):
-        x = rng.standard_normal((rng.choice([1, 2, 2]), channels, *rng.integers(3, size=2) + [height, width]))
+        x = rng.standard_normal(
+            (rng.choice([1, 2, 2]), channels, *np.add(rng.integers(3, size=2), (height, width)))
+        )
         x = shuffled(rng, x.astype(dtype)) if rng.random() < 0.2 else x.astype(dtype)
         runs.append((x, x.copy(), net(x)))
     for x, before, results in runs:

@@ -1,14 +1,11 @@
 """Against PyTorch and ONNX Runtime, and weights brought from ONNX and Keras."""
 
-import os
-
 import numpy as np
 import pytest
 from rnn_samples import assert_close, leaves, sample
 
 import fastconv as fc
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
 

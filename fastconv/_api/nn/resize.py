@@ -83,7 +83,7 @@ _resize = compiled(_build)
 
 
 def _checked_size(size: Any) -> int:
-    if type(size) is TracedSize and 0 < size < 1 << 58:
+    if type(size) is TracedSize and 0 < cast(int, size) < 1 << 58:
         return cast(int, size)
     if type(size) is not Size and not (type(size) is int and 0 < size < 1 << 58):
         size = checks.integer("size", size, 1)

@@ -1,4 +1,4 @@
-"""How NumPy's arithmetic and reductions are recorded. Each rule takes the recorder, and then NumPy's arguments."""
+"""How NumPy's arithmetic and reductions are recorded. A rule takes the recorder and NumPy's arguments."""
 
 from collections.abc import Callable
 from functools import partial
@@ -43,10 +43,10 @@ def records(*keys: object) -> Callable[[F], F]:
 
 def operand(recorder: Recorder, given: Any, beside: Any = None) -> Value | float:
     """A size stays symbolic where it meets floats that hold it."""
-    if type(given) is TracedSize and type(beside) is Tracer and beside.dtype in (FLOAT32, FLOAT64):
-        if type(size := recorder.sizes(given) + 0) is Size:
-            return shape.full(recorder.graph, (), size, beside.dtype)
-    return pinned(given) if is_weak(given) else recorder.value(given)  # type: ignore[no-any-return]
+    meets_floats = type(beside) is Tracer and beside.dtype in (FLOAT32, FLOAT64)
+    if meets_floats and type(given) is TracedSize and type(size := recorder.sizes(given) + 0) is Size:
+        return shape.full(recorder.graph, (), size, beside.dtype)
+    return pinned(given) if is_weak(given) else recorder.value(given)
 
 
 def stored(recorder: Recorder, y: Value, out: Any, name: str) -> Any:

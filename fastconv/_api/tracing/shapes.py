@@ -37,16 +37,6 @@ records(np.shape)(lambda recorder, a: a.shape)
 records(np.ndim)(lambda recorder, a: a.ndim)
 records(np.size)(lambda recorder, a, axis=None: a.size if axis is None else a.shape[axis])
 records(np.copy, "copy")(lambda recorder, a, order="K": a.value)
-records("reshape")(
-    lambda recorder, a, *sizes, order="C": _reshape(
-        recorder, a, sizes[0] if len(sizes) == 1 else sizes, order
-    )
-)
-records(np.ravel, "ravel")(lambda recorder, a, order="C": _reshape(recorder, a, -1, order))
-records("flatten")(lambda recorder, a, order="C": _reshape(recorder, a, -1, order).value)
-records("transpose")(
-    lambda recorder, a, *axes: _transpose(recorder, a, axes[0] if len(axes) == 1 else axes or None)
-)
 
 
 @records(np.reshape)
@@ -61,6 +51,18 @@ _reshaped = shape.reshape
 @records(np.transpose)
 def _transpose(recorder: Recorder, a: Tracer, axes: Any = None) -> Tracer:
     return _view(a, shape.transpose(a.value, None if axes is None else _sizes(recorder, axes)))
+
+
+records("reshape")(
+    lambda recorder, a, *sizes, order="C": _reshape(
+        recorder, a, sizes[0] if len(sizes) == 1 else sizes, order
+    )
+)
+records(np.ravel, "ravel")(lambda recorder, a, order="C": _reshape(recorder, a, -1, order))
+records("flatten")(lambda recorder, a, order="C": _reshape(recorder, a, -1, order).value)
+records("transpose")(
+    lambda recorder, a, *axes: _transpose(recorder, a, axes[0] if len(axes) == 1 else axes or None)
+)
 
 
 @records(np.swapaxes, "swapaxes")
@@ -167,7 +169,7 @@ def _setitem(recorder: Recorder, a: Tracer, index: Any, given: Any) -> None:
             source = shape.sliced(source, 0)
         shape.copy(graph, _broadcast(source, part.shape), out=part)
         a.value = y
-    elif getattr(index, "dtype", None) == bool and index.shape == a.shape and not source.shape:
+    elif getattr(index, "dtype", None) == np.bool_ and index.shape == a.shape and not source.shape:
         a.value = elementwise.where(graph, recorder.value(index), source, x)
     else:
         refuse("assigning through an array of indices", "use np.where")

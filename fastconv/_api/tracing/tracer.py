@@ -200,9 +200,10 @@ class Tracer(Traced, NDArrayOperatorsMixin):
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         refuse(
-            "turning a traced array into a NumPy array, as np.asarray, indexing a NumPy array with it and other "
-            "libraries do",
-            "use the array as it is, pass the table that it indexes as an argument, or do that outside the function",
+            "turning a traced array into a NumPy array, as np.asarray, indexing a NumPy array with it "
+            "and other libraries do",
+            "use the array as it is, pass the table that it indexes as an argument, "
+            "or do that outside the function",
         )
 
     def __bool__(self) -> NoReturn:

@@ -12,7 +12,7 @@ from fastconv._core import checks
 from fastconv._core.quantized import Quantized
 from fastconv._core.traced import Traced
 
-#: A form is None for an array, and else a tuple that starts with a type. It holds only what a program's key can.
+#: A form is None for an array, else a tuple that starts with a type. It holds only what a program's key can.
 Form = Any
 
 

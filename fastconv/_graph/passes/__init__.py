@@ -27,7 +27,7 @@ PASSES = (
 
 
 def optimize(graph: Graph) -> None:
-    """Rewrite `graph.nodes` and `graph.results`, which must be set. Each result is then a new C-ordered array."""
+    """Rewrite `graph.nodes` and `graph.results`. Each result is then a new C-ordered array."""
     flow = Flow(graph)
     for rewrite in PASSES:
         rewrite(flow)

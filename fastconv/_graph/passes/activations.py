@@ -123,7 +123,7 @@ def _after(form: Form, step: Instruction[Value], other: Form) -> Form | None:
 
 
 def _forms(flow: Flow, x: Value | None, node: Node, start: int = 0, depth: int = 0) -> list[Form]:
-    """After each instruction from `start` on, for as long as they have this form. Without `x`, only numbers."""
+    """After each instruction from `start` on, while they have this form. Without `x`, only numbers."""
     forms = [Form(_X)]
     for step in node.post[start:]:
         if (number := operand_number(step)) is not None:

@@ -68,7 +68,7 @@ def line_of(terms: Iterable[Term]) -> tuple[Array, Array]:
 
 
 def made_once(source: Value, key: Hashable, make: Callable[[], Iterable[Array]]) -> tuple[Value, ...]:
-    """Constants that all size classes share. `make` gives none to refuse, and none are kept unless all are finite."""
+    """Constants that all size classes share. There are none if `make` gives none, or one is not finite."""
     kept, key = source.memory.folded, (key, source.identity)
     values = kept.get(key)
     if values is None:
@@ -89,7 +89,7 @@ def content(value: Value | None) -> Hashable:
 def _normalizing(node: Node, eps: float) -> list[Array]:
     defaults = (0, 1, 1, 0)
     mean, var, weight, bias = (
-        default if value is None else value.array.astype(float)
+        np.asarray(default if value is None else value.array, float)
         for value, default in zip(node.inputs[1:], defaults, strict=True)
     )
     scale = weight / np.sqrt(var + eps)
@@ -152,7 +152,7 @@ def has_constant_weights(node: Node) -> bool:
 
 
 def fold_into_weights(flow: Flow) -> None:
-    """The first post-ops, as far as they are affine. The weights are copied, so nodes that share them keep theirs."""
+    """The first post-ops, as far as they are affine. Nodes that share the weights keep theirs."""
     for at, node in flow:
         if not node.post or not has_constant_weights(node):
             continue

@@ -69,10 +69,11 @@ def fold_pads(flow: Flow) -> None:
     """A pad of the spatial axes becomes the convolution's own, if that has none or the two add up."""
     for at, node in flow:
         found = flow.producer(node.input(0)) if is_conv(node) else None
-        if found and type(found[1].op) is Pad and is_same(node.input(0), found[1].outputs[0]):
-            if padded := _with_padding(node, found[1]):
-                flow.put(at, padded)
-                flow.release(node.input(0))
+        if not (found and type(found[1].op) is Pad and is_same(node.input(0), found[1].outputs[0])):
+            continue
+        if padded := _with_padding(node, found[1]):
+            flow.put(at, padded)
+            flow.release(node.input(0))
 
 
 def _folded(node: Node, terms: list[Term], is_padded: bool) -> list[Array]:

@@ -31,7 +31,7 @@ def _mirrored(node: Node) -> Node | None:
         return None
     code, alpha = _MIRRORS.get(first.code), first.alpha
     if first.code == _ADD:
-        code = {1: _ADD, -1: _SUB_FROM}.get(number_in(alpha))  # type: ignore[arg-type]
+        code = {1.0: _ADD, -1.0: _SUB_FROM}.get(number_in(alpha) or 0.0)
     elif first.code == _SUB_FROM:
         code, alpha = _ADD, Value.number(-1)
     if code is None:

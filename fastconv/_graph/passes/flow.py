@@ -79,14 +79,16 @@ def operand_number(step: Instruction[Value]) -> float | None:
 def remade(node: Node, **changes: Any) -> Node:
     """With another op, other inputs or other outputs, and the problem that follows from them."""
     node = node._replace(**changes)
-    inferred = node.op.infer([value and value.spec for value in node.inputs], node.outputs[0].spec)
+    inferred = node.op.infer(
+        [None if value is None else value.spec for value in node.inputs], node.outputs[0].spec
+    )
     return node._replace(problem=inferred.problem, axes=inferred.axes)
 
 
 class Flow:
     """Nodes are known by their place in the graph's order. A removed one leaves None.
 
-    All writers of a memory come before its readers, so a node may always be moved to just before its first reader.
+    All writers of a memory come before its readers, so a node may move to just before its first reader.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -118,7 +120,7 @@ class Flow:
 
     def producer(self, value: Value) -> tuple[int, Node] | None:
         """The one node that writes the value's memory, if that is its only output."""
-        writers = self.writers.get(value.memory, ())
+        writers = self.writers.get(value.memory, [])
         node = self.nodes[writers[0]] if len(writers) == 1 else None
         return (writers[0], node) if isinstance(node, Node) and len(node.outputs) == 1 else None
 

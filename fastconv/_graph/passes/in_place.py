@@ -38,7 +38,7 @@ def _moved(node: Node, old: Value, new: Value, is_shifted: bool) -> Node | None:
 
 
 def write_in_place(flow: Flow) -> None:
-    """For parts with other uses, which then read them from the whole. Those with none were fused as epilogues."""
+    """For parts with other uses, which then read them from the whole. The others were fused as epilogues."""
     for at, node in flow:
         if not is_elementwise(node) or node.post:
             continue

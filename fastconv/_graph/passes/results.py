@@ -16,7 +16,7 @@ def _is_whole(value: Value) -> bool:
 
 
 def own_results(flow: Flow) -> None:
-    """An input, a constant, a view or a repeated result is copied. Later passes remove what copies they can."""
+    """An input, a constant, a view or a repeated result is copied. Later passes may remove the copy."""
     graph, results = flow.graph, list[Value]()
     for value in graph.results:
         if _is_whole(value) and all(value.memory is not other.memory for other in results):

@@ -27,7 +27,7 @@ def _can_group(old: Sequence[int], new: Sequence[int]) -> bool:
 
 
 def seen_as(values: Sequence[Value], old: Value, new: Value) -> list[Value] | None:
-    """`values` broadcast against `old`. Give views that match `new` element for element, if strides can say it."""
+    """`values` broadcast against `old`. Give views that match `new` in the same way, if strides can."""
     if is_same(old, new):
         return list(values)
     if old.dtype != new.dtype or not (_can_group(old.shape, new.shape) and covers(old) and covers(new)):

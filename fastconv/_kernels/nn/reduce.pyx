@@ -261,8 +261,8 @@ cdef void read_statistic(Tile* tile, int arg, real* values) noexcept nogil:
 
 
 cdef void find_scales(Tile* tile) noexcept nogil:
-    cdef vec excess, near
     """The mean is the center and a small rest, so a large one costs no digits."""
+    cdef vec excess, near
     cdef Lines* totals = tile.totals
     cdef int kind = tile.job.kind
     cdef double rest, variance, share = 1 / tile.count

@@ -1,4 +1,4 @@
-"""Runs ONNX models. `InferenceSession` stands in for ONNX Runtime's, and ``OPS`` speeds up ONNX's own evaluator."""
+"""Runs ONNX models. `InferenceSession` stands in for ONNX Runtime's; ``OPS`` serves ONNX's evaluator."""
 
 from typing import Any
 

@@ -135,9 +135,12 @@ def _translated(*names: str) -> list[type[OpRun]]:
 
 #: The operators, each under its class's name.
 OPS: list[type[OpRun]] = [
-    *(Conv, ConvTranspose, ConvInteger, QLinearConv, *_translated("RNN", "GRU", "LSTM"), BatchNormalization),
-    *_translated(
-        "MaxPool", "AveragePool", "LpPool", "GlobalAveragePool", "GlobalMaxPool", "Resize", "Upsample"
-    ),
-    *_translated("Softmax", "LogSoftmax", "Hardmax", "LRN", "Erf", "Gelu"),
+    Conv,
+    ConvTranspose,
+    ConvInteger,
+    QLinearConv,
+    *_translated("RNN", "GRU", "LSTM"),
+    BatchNormalization,
+    *_translated("MaxPool", "AveragePool", "LpPool", "GlobalAveragePool", "GlobalMaxPool"),
+    *_translated("Resize", "Upsample", "Softmax", "LogSoftmax", "Hardmax", "LRN", "Erf", "Gelu"),
 ]

@@ -15,7 +15,7 @@ from fastconv.interop.onnx._nodes import Body, Node, needed_for
 from fastconv.interop.onnx._operators import OPERATORS, translate
 from fastconv.interop.onnx._tensors import Context, NeedsArrays, Tensor
 
-#: Folding may work on this many bytes in all, and on `FOLDED_PER_BYTE` more for each byte of the model's tensors.
+#: Folding may work on so many bytes in all, and on so many more for each byte of the model's tensors.
 FOLDED_BYTES, FOLDED_PER_BYTE = 1 << 26, 16
 
 
@@ -42,7 +42,7 @@ def evaluate(
 
 
 class Folder:
-    """Adds to `constants` what nodes make of them. A node that would pass the budget is left to run with the rest."""
+    """Adds to `constants` what nodes make of them. A node over the budget is left to run with the rest."""
 
     def __init__(self, constants: dict[int, Array], workers: object) -> None:
         self._constants, self._same = constants, dict[int | None, int | None]()

@@ -49,7 +49,7 @@ def handover(source: int, target: int, name: str) -> Node:
 
 
 class Body:
-    """The main graph, a branch or a loop's body. Its nodes are in order, and a `handover` makes each output."""
+    """The main graph, a branch or a loop's body. Its nodes are in order; a `handover` makes each output."""
 
     def __init__(
         self,

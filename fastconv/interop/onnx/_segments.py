@@ -1,13 +1,13 @@
-"""Runs a body as programs. Most are one; a size or a branch that depends on data ends a program and starts another.
+"""Runs a body as programs. Most are one; a size or a branch that depends on data starts another.
 
-A `Segment` has the nodes that are still to run. For each size class it translates all that it can into one program,
-and its `Exit` says what comes then: the nodes that need arrays, and the segment of the rest.
+A `Segment` has the nodes that are still to run. For each size class it translates all that it can into one
+program, and its `Exit` says what comes then: the nodes that need arrays, and the segment of the rest.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import count
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -44,7 +44,7 @@ _OPAQUE = "opaque"
 
 
 class Exit(NamedTuple):
-    """A program gives the `arrays`, and then the number of its exit and the `integers`, as `_carriers` holds them."""
+    """A program gives the `arrays`, then `_carriers` of the `integers` and of its exit's number."""
 
     arrays: tuple[int, ...]
     integers: tuple[tuple[int, tuple[int, ...], DType], ...]  #: each tensor with its shape and type
@@ -53,7 +53,7 @@ class Exit(NamedTuple):
 
 
 def _carriers(integers: Sequence[int]) -> list[Value]:
-    """Empty results whose strides are these ints. A program works them out with its other sizes, in no step."""
+    """Empty results whose strides are these ints. A program works them out with its sizes, in no step."""
     parts = [tuple(integers[i : i + _MOST_DIMENSIONS]) for i in range(0, len(integers), _MOST_DIMENSIONS)]
     return [Value(TensorSpec((0,) * len(part), part, BYTE), Memory()) for part in parts]
 
@@ -69,7 +69,7 @@ def _entered(argument: Any) -> Tensor:
 
 
 def _steering(nodes: Sequence[Node]) -> set[int]:
-    """The tensors whose elements may decide a shape or a branch, directly or by arithmetic that can be symbolic."""
+    """The tensors whose elements may decide a shape or a branch, directly or by symbolic arithmetic."""
     found: set[int | None] = set()
     for node in reversed(nodes):
         operator = OPERATORS[node.op]
@@ -134,7 +134,7 @@ class Plan:
 
 
 class Segment:
-    """The elements of the `known` inputs are part of a call's description. The `checked` ones are the model's."""
+    """The elements of the `known` inputs are part of a call's key. The `checked` ones are the model's."""
 
     def __init__(
         self, plan: Plan, nodes: tuple[Node, ...], known: frozenset[int], checked: Iterable[int] = ()
@@ -182,14 +182,16 @@ class Segment:
     def _build(self, graph: Graph, *arguments: Any) -> list[Value]:
         plan = self._plan
         graph.is_network, graph.workers = True, plan.workers
-        tensors = plan.tensors | dict(zip(self.inputs, map(_entered, arguments), strict=True))
+        tensors: dict[int, Tensor] = plan.tensors | dict(
+            zip(self.inputs, map(_entered, arguments), strict=True)
+        )
         for tensor in self._checked:
             if tensors[tensor] is not _OPAQUE:
                 plan.check(tensor, tensors[tensor])
         context = Context(graph, plan.workers, 0, plan.shared)
         done, between, rest, known = _translated(context, self._nodes, tensors)
         wanted = {tensor for node in (*between, *rest) for tensor in node.reads}
-        wanted.update(node.outputs[0] for node in done if node.op == "Handover")
+        wanted.update(cast(int, node.outputs[0]) for node in done if node.op == "Handover")
         arrays, integers = dict[int, Value](), dict[int, Tensor]()
         for tensor in (tensor for node in done for tensor in node.outputs if tensor in wanted):
             own = tensors[tensor]
@@ -214,7 +216,7 @@ def _translated(
 ) -> tuple[list[Node], list[Node], list[Node], set[int]]:
     """Add all that can be in this program, and put its outputs among the `tensors`.
 
-    Returns those nodes; those to run on arrays right after; the rest; and the tensors that the rest must know.
+    Returns those nodes, those to run on arrays right after, the rest, and the tensors that it must know.
     """
     done, between, rest, known = list[Node](), list[Node](), list[Node](), set[int]()
     pending, after_between = list(reversed(nodes)), set[int | None]()

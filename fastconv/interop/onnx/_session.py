@@ -31,7 +31,7 @@ class ExecutionMode(IntEnum):
 
 @dataclass
 class SessionOptions:
-    """As ONNX Runtime's, which a session also takes. Any attribute may be set, but only the first has an effect.
+    """As ONNX Runtime's, which a session also takes. Only the first attribute has an effect.
 
     Attributes
     ----------
@@ -103,7 +103,7 @@ class InferenceSession:
     sess_options : SessionOptions, optional
         This module's or ONNX Runtime's. Its ``intra_op_num_threads`` is obeyed.
     providers : sequence, optional
-        Names, or pairs of a name and options. If any are given, ``"CPUExecutionProvider"`` must be among them.
+        Names, or pairs of a name and options. ``"CPUExecutionProvider"`` must be among them.
     provider_options, **kwargs
         Accepted, and of no effect.
 
@@ -183,7 +183,8 @@ class InferenceSession:
         """The model's names, descriptions and metadata."""
         own = self._model.metadata
         fields = ("producer_name", "graph_name", "domain", "doc_string", "graph_doc_string", "model_version")
-        return ModelMetadata(*(own[name] for name in fields), dict(own["metadata_props"]))  # type: ignore[call-arg]
+        values: list[Any] = [*(own[name] for name in fields), dict(own["metadata_props"])]
+        return ModelMetadata(*values)
 
     def get_providers(self) -> list[str]:
         """The CPU's."""

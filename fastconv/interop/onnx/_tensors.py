@@ -1,12 +1,12 @@
 """The three forms of a tensor while a program is built, and what operators do with them.
 
-An array is a constant. A `Symbolic` holds a few integers that follow the sizes of the inputs. Neither costs a step.
-A `Value` is computed by the program, or is a large constant.
+An array is a constant. A `Symbolic` holds a few integers that follow the sizes of the inputs. Neither costs a
+step. A `Value` is computed by the program, or is a large constant.
 """
 
 from collections.abc import Callable, Hashable, Sequence
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -56,10 +56,8 @@ class NeedsArrays(Exception):
 def symbolic(items: Sequence[int], sizes: Sequence[int], dtype: DType = INT64) -> Tensor:
     """A tensor of ints and sizes. It is an array if none of them can vary."""
     if any(type(item) is Size for item in items):
-        items, limit = (
-            [item + 0 for item in items],
-            SYMBOLIC_RANGES.get(dtype, 0),
-        )  # a pinned size becomes an int
+        items = [item + 0 for item in items]  # a pinned size becomes an int
+        limit = SYMBOLIC_RANGES.get(dtype, 0)
         varying = [item for item in items if type(item) is Size]
         if varying and all(-limit <= item < limit for item in (varying if dtype == INT64 else items)):
             cells = np.empty(len(items), object)
@@ -103,8 +101,8 @@ def transposed(x: Tensor, axes: Sequence[int]) -> Tensor:
 class Context:
     """What a translator gets besides its node's inputs and attributes.
 
-    NumPy may work on `budget` bytes of constants. `run_body` is given only between programs, where all is arrays.
-    `shared` keeps the values of small constants, so that they are the same in all programs.
+    NumPy may work on `budget` bytes of constants. `run_body` is given only between programs, where all is
+    arrays. `shared` keeps the values of small constants, so that they are the same in all programs.
     """
 
     node: Node
@@ -153,7 +151,7 @@ class Context:
         if type(tensor) is np.ndarray:
             return tensor
         if tensor.is_constant:
-            return tensor.array
+            return cast(Array, tensor.array)
         if tensor.spec.is_empty:
             return np.empty([int(size) for size in tensor.shape], tensor.dtype)
         raise NeedsData(tensor)
@@ -256,7 +254,7 @@ class Context:
         items = [whole_numbers(part) for part in parts]
         if count > SMALL or any(each is None for each in items):
             return shape.concat(self.graph, [*map(self.value, parts)], axis, self.workers)
-        whole = np.concatenate(items, axis)  # type: ignore[arg-type]
+        whole: Array = np.concatenate(items, axis)  # type: ignore[arg-type]
         return symbolic(whole.ravel().tolist(), whole.shape, dtype)
 
     def cast(self, x: Tensor, dtype: DType) -> Tensor:

@@ -34,13 +34,17 @@ def _truncated(a: int, b: int) -> int:
     return (abs(a) // abs(b)) * (1 if (a < 0) == (b < 0) else -1)
 
 
+def _same(size: int) -> int:
+    return size
+
+
 #: What NumPy's ufuncs do to sizes.
 _OF_SIZES: dict[str, Callable[..., Any]] = {
     **{"add": python.add, "subtract": python.sub, "multiply": python.mul, "remainder": python.mod},
     **{"less": python.lt, "less_equal": python.le, "greater": python.gt, "greater_equal": python.ge},
-    **{"equal": python.eq, "minimum": lesser, "maximum": greater, "negative": python.neg, "absolute": abs},
-    **dict.fromkeys(("floor", "ceil", "rint"), lambda size: size),
+    **{"equal": python.eq, "minimum": lesser, "maximum": greater},
 }
+_OF_SIZES.update(negative=python.neg, absolute=abs, floor=_same, ceil=_same, rint=_same)
 _COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal")
 
 

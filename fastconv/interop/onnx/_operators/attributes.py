@@ -27,7 +27,7 @@ class WindowAttributes:
         self.is_ceiled = bool(attributes.get("ceil_mode")) and not self.auto_pad.startswith("SAME")
         self.strides, self.dilations = self.per_axis("strides", 1), self.per_axis("dilations", 1)
         self.spans = [(taps - 1) * gap + 1 for taps, gap in zip(self.kernel, self.dilations, strict=True)]
-        self.options = {
+        self.options: dict[str, Any] = {
             "stride": self.strides,
             "dilation": self.dilations,
             "groups": attributes.get("group", 1),
@@ -85,7 +85,7 @@ class WindowAttributes:
         return [(before, after - extra) for (before, after), extra in zip(pairs, extras, strict=True)]
 
     def transposed(self) -> tuple[dict[str, Any], list[int]]:
-        """The options of `fastconv.conv_transpose`, and the cells after each axis of its result that no tap reaches."""
+        """`fastconv.conv_transpose`'s options, and the cells after each axis of y that no tap reaches."""
         trims = self._trims()
         lacking = [max(0, -after) for _, after in trims]
         limits = map(max, self.strides, self.dilations)

@@ -34,11 +34,11 @@ def branch(c: Context, condition: Tensor, then_branch: Body, else_branch: Body) 
 def _inlined(node: Node, body: Body) -> list[Node]:
     if len(body.outputs) != len(node.outputs) or body.inputs:
         raise ValueError(f"a branch must have no inputs and {len(node.outputs)} outputs")
-    targets = dict(zip(body.outputs, node.outputs, strict=True))
+    targets = dict[int | None, int | None](zip(body.outputs, node.outputs, strict=True))
     return [
         Node("Identity", 1, own.name, own.inputs, [targets[own.outputs[0]]], {})
         if own.op == "Handover"
-        else own  # type: ignore[index]
+        else own
         for own in body.nodes
     ]
 

@@ -30,7 +30,7 @@ def gather(c: Context, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 
 def _elements(indices: Array, axis: int) -> tuple[Array, ...]:
     """The index of the cells that `indices` name along an axis."""
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[axis] = indices
     return tuple(index)
 

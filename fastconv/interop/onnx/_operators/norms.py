@@ -82,8 +82,8 @@ def batch_norm(
             share = binary(c, "multiply", c.cast(new, old.dtype), 1 - momentum)
             running.append(binary(c, "add", binary(c, "multiply", old, momentum), share))
         mean, var = own
-    operands = map(c.value, (x, mean, var, weight, bias))
-    y = norm.batch_norm(c.graph, *operands, epsilon, workers=c.workers, dtype=x.dtype)  # type: ignore[call-arg]
+    operands = c.value(x), c.value(mean), c.value(var), c.value(weight), c.value(bias)
+    y = norm.batch_norm(c.graph, *operands, epsilon, workers=c.workers, dtype=x.dtype)
     return y if x.shape is sizes else c.reshaped(y, sizes), *running
 
 

@@ -1,4 +1,4 @@
-"""Operators that draw random numbers. With a seed, a model gives the same series of results each time it is loaded."""
+"""Operators that draw random numbers. With a seed, each load of a model gives the same series of results."""
 
 from collections.abc import Sequence
 from typing import Any

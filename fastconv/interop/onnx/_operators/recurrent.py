@@ -78,7 +78,7 @@ def recurrent(c: Context, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor, **
         weights = _kernel_weights(c, w, r, bias, peepholes, bool(given.get("input_forget")))
         stack = read_stack(kind, weights, "", given["direction"] == "reverse", "concat")
         operands = RnnOperands(c.value(x), c.optional(h), c.optional(cell), None, c.optional(lengths))
-        y, *states = recur(c.graph, stack, RnnOptions(workers=c.workers), operands)  # type: ignore[arg-type]
+        y, *states = recur(c.graph, stack, RnnOptions(workers=c.workers), operands)
         y = transposed(c.reshaped(y, (steps, batch, ways, hidden)), (0, 2, 1, 3))
     else:
         function = partial(_time_loop, op, _activations(names, given), given, c.workers)
@@ -95,7 +95,7 @@ def recurrent(c: Context, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor, **
 def _kernel_weights(
     c: Context, w: Tensor, r: Tensor, bias: Tensor, peepholes: Tensor, is_coupled: bool
 ) -> dict[str, Any]:
-    """Under PyTorch's names. A forget gate that is one less the input gate has that gate's weights, negated."""
+    """Under PyTorch's names. A forget gate coupled to the input gate has that gate's weights, negated."""
     weights, gates = {}, _GATES[c.node.op]
     for kind, tensor, order, half in (
         *(("weight_ih", w, gates, None), ("weight_hh", r, gates, None)),
@@ -140,9 +140,8 @@ def _time_loop(
 ) -> tuple[Array, ...]:
     """ONNX's equations, with time first."""
     real, lengths = arrays[0].dtype if arrays[0].itemsize > 2 else FLOAT32, arrays[4]
-    x, w, r, bias, _, first_h, first_c, peepholes = (
-        a if a is None else a.astype(real, copy=False) for a in arrays
-    )
+    reals: list[Any] = [a if a is None else a.astype(real, copy=False) for a in arrays]
+    x, w, r, bias, _, first_h, first_c, peepholes = reals
     (steps, batch, _), (ways, rows, hidden), limit = x.shape, r.shape, given.get("clip", np.inf)
     lengths = np.full(batch, steps) if lengths is None else lengths
     check_lengths(lengths, steps)

@@ -1,4 +1,4 @@
-"""The operators that ONNX's own evaluator runs. It is wrong in places, so only those that tests hold are listed."""
+"""The operators left to ONNX's evaluator. It is wrong in places, so only those that tests hold are here."""
 
 from collections.abc import Callable
 from typing import Any
@@ -40,18 +40,9 @@ def on_reference(node: Node) -> Callable[..., Any]:
 
 
 @operator(
-    *(
-        "AffineGrid",
-        "BitCast",
-        "Col2Im",
-        "DeformConv",
-        "Det",
-        "DFT",
-        "MelWeightMatrix",
-        "NegativeLogLikelihoodLoss",
-    ),
-    *("RegexFullMatch", "RotaryEmbedding", "SoftmaxCrossEntropyLoss", "STFT", "StringConcat", "StringSplit"),
-    *("TensorScatter", "TfIdfVectorizer", "Unique"),
+    *("AffineGrid", "BitCast", "Col2Im", "DeformConv", "Det", "DFT", "MelWeightMatrix"),
+    *("NegativeLogLikelihoodLoss", "RegexFullMatch", "RotaryEmbedding", "SoftmaxCrossEntropyLoss", "STFT"),
+    *("StringConcat", "StringSplit", "TensorScatter", "TfIdfVectorizer", "Unique"),
     needs_arrays=True,
 )
 def evaluated(c: Context, *arrays: Tensor, **attributes: Any) -> Tensor:

@@ -1,6 +1,6 @@
 """Resize and Upsample."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ _COORDINATES = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
     *("tf_half_pixel_for_nn", _CROP),
 )
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[..., Any]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
@@ -121,7 +121,7 @@ def cubic_weights(d: Array, a: float) -> Array:
 def _interpolated(x: Array, axis: int, at: Array, scale: float, given: dict[str, Any]) -> Any:
     size, is_cubic = x.shape[axis], given["mode"] == "cubic"
     if given["mode"] == "nearest":
-        return x.take(_ROUNDINGS[given["nearest_mode"]](at).astype(np.int64), axis, mode="clip")
+        return np.take(x, _ROUNDINGS[given["nearest_mode"]](at).astype(np.int64), axis, mode="clip")
     shrink = min(scale, 1) if given.get("antialias") else 1
     reach = int(np.ceil((1 + is_cubic) / shrink))
     cells = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]

@@ -1,4 +1,4 @@
-"""Operators of detectors and of signal processing, in NumPy. ONNX's evaluator loops over their elements, or errs."""
+"""Operators of detectors and of signal processing, in NumPy. ONNX's evaluator is slow or wrong on them."""
 
 from itertools import product
 from math import prod
@@ -87,7 +87,7 @@ def suppress(c: Context, boxes: Array, scores: Array, *limits: Array | None, cen
         own, low, high, area = scores[sample, kind], lows[sample], highs[sample], areas[sample]
         left = np.arange(len(own)) if least is None else np.flatnonzero(own > least)
         left = left[np.argsort(-own[left], kind="stable")]
-        for _ in range(min(most, len(left))):  # type: ignore[arg-type]
+        for _ in range(int(most or 0)):
             if not len(left):
                 break
             best, left = left[0], left[1:]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
+from functools import partial
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -178,8 +179,9 @@ def pad(
             tuple(slice(max(-a, 0), size + min(b, 0)) for size, (a, b) in zip(x.shape, pairs, strict=True))
         ]
         options = {"constant_values": np.ravel(value)[0]} if mode == "constant" else {}
-        return c.host(lambda a: np.pad(a, np.maximum(pairs, 0), mode, **options), [inner],  # type: ignore[call-overload]
-                      ([size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True)], x.dtype))  # fmt: skip
+        sizes = [size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True)]
+        padded = partial(np.pad, pad_width=np.maximum(pairs, 0), mode=mode, **options)
+        return c.host(padded, [inner], (sizes, x.dtype))
     cell = c.value(np.array(value, x.dtype) if isinstance(value, int | float) else value)
     return shape.pad(c.graph, c.value(x), pairs, mode, cell, c.workers)
 

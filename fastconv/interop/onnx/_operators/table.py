@@ -1,7 +1,7 @@
 """The translators, by their operators' names.
 
-A translator takes a `Context`, its node's inputs by position and its attributes by name, so what is an attribute in
-one opset and an input in the next is one parameter. It returns a tensor, or a tuple or list of them.
+A translator takes a `Context`, its node's inputs by position and its attributes by name. So what is an
+attribute in one opset and an input in the next is one parameter. It returns a tensor, or several.
 """
 
 import inspect

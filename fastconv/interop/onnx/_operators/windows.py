@@ -12,7 +12,7 @@ from fastconv._graph.ops import shape
 from fastconv._graph.ops.conv import Conv, convolve
 from fastconv._graph.ops.geometry import Options
 from fastconv._graph.ops.pool import Pool, pool, with_overhang
-from fastconv._graph.ops.window import Window
+from fastconv._graph.ops.window import SlidingWindow
 from fastconv.interop.onnx._nodes import Node
 from fastconv.interop.onnx._operators.arithmetic import binary, unary
 from fastconv.interop.onnx._operators.attributes import WindowAttributes
@@ -66,13 +66,14 @@ def _sums(
     """Over each window, in at least float32. x may have the pads already, which are then `given`."""
     pads = window.pads()
     if window.is_ceiled:
-        own = Window.of(tuple(window.kernel), window.strides, window.dilations, pads)
-        pads = list(with_overhang(own, tuple(window.sizes)).padding)
+        own = SlidingWindow.of(tuple(window.kernel), window.strides, window.dilations, pads)
+        pads = list(with_overhang(own, tuple(window.sizes)).pads(tuple(window.sizes)))
     if given is not None:
         pads = [(own[0] - has[0], own[1] - has[1]) for own, has in zip(pads, given, strict=True)]
     x, channels = c.cast(x, x.dtype if x.dtype.itemsize > 2 else FLOAT32), int(x.shape[1])
     ones = c.value(np.ones((), x.dtype)).broadcast_to((channels, 1, *window.kernel))
-    options = Options.of(ones.shape, **window.options | {"groups": channels, "padding": pads})
+    given_options: dict[str, Any] = {**window.options, "groups": channels, "padding": pads}
+    options = Options.of(ones.shape, **given_options)
     return convolve(c.graph, Conv(options, None, "direct", c.workers, True), c.value(x), ones, None, ())
 
 
@@ -100,7 +101,7 @@ def max_pool(c: Context, x: Tensor, storage_order: int = 0, **attributes: Any) -
     def winners(a: Array, largest: Array) -> Array:
         """The first cell of each window that holds its maximum."""
         sizes, found = a.shape[2:], np.zeros(largest.shape, INT64)
-        outputs = np.indices(largest.shape[2:], sparse=True)
+        outputs: Sequence[Array] = np.indices(largest.shape[2:], sparse=True)
         for taps in reversed(list(product(*map(range, kernel)))):
             cells = [
                 at * step + tap * gap - before
