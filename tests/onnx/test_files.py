@@ -170,23 +170,33 @@ def test_a_tensor_cannot_claim_more_than_it_has():
         InferenceSession(model)
 
 
-@pytest.mark.plain_memory
+DOUBLINGS = " ".join(f"d{i + 1} = Concat<axis=0>(d{i}, d{i})" for i in range(30))
+
+
 @pytest.mark.parametrize(
     "nodes",
     [
-        "c = ConstantOfShape<value = float[1] {1}>(s) v = Exp(c)",
+        "v = ConstantOfShape<value = float[1] {1}>(s)",
         "c = Expand(one, s) v = Add(c, c)",
         "v = Tile(one, s)",
+        "n = ReduceProd<keepdims=0>(s) z = Sub(n, n) o = Div(n, n) r = Range(z, n, o) v = Cast<to=1>(r)",
+        f"d0 = Neg(one) {DOUBLINGS} v = Neg(d30)",
     ],
+    ids=range(5),
 )
-def test_a_vast_constant_is_not_folded_and_fails_at_once(nodes):
-    constants = "<int64[2] s = {4000000, 4000000}, float[1,1] one = {1}>"
+def test_a_constant_of_gigabytes_is_refused_at_load(nodes):
+    constants = "<int64[2] s = {30000, 30000}, float[1,1] one = {1}>"
     tracemalloc.start()
     try:
-        with pytest.raises((ValueError, MemoryError)):
-            session_of(f"(float[1] x) => (float y) {constants} {{{nodes} y = Add(v, x)}}").run(
-                None, {"x": X[:1]}
-            )
+        with pytest.raises(ValueError, match="computed constants may take at most 1,024 MiB"):
+            session_of(f"(float[1] x) => (float y) {constants} {{{nodes} y = Add(v, x)}}")
         assert tracemalloc.get_traced_memory()[1] < 1 << 27
     finally:
         tracemalloc.stop()
+
+
+def test_a_constant_too_large_to_fold_is_made_by_the_run():
+    constants = "<int64[2] s = {5000, 4000}, float[1,1] one = {1}>"
+    nodes = "t = Tile(one, s) n = Neg(t) m = ReduceMin(n) y = Add(m, x)"
+    session = session_of(f"(float[1] x) => (float y) {constants} {{{nodes}}}")
+    assert session.run(None, {"x": X[3:]})[0].tolist() == [[3]]

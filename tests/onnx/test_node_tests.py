@@ -1,5 +1,6 @@
 """Every one of ONNX's node tests gives its stated result through a session, or is refused at load."""
 
+import re
 import warnings
 
 import numpy as np
@@ -12,6 +13,23 @@ from onnx.reference import ReferenceEvaluator  # noqa: E402
 
 from fastconv.interop.onnx import OPS, InferenceSession  # noqa: E402
 from fastconv.interop.onnx._operators import OPERATORS  # noqa: E402
+
+UNFAIR = (
+    "bernoulli",  # they state one draw
+    "small_log_probability.*expanded|causal_fp16_expanded",  # beyond the precision of the spelled-out form
+    "dilations_large_count_include_pad_is_1_ceil_mode_is_True",  # ONNX Runtime counts no cells past the pads
+)
+RANDOM = {
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+    "Multinomial",
+    "Bernoulli",
+}
+CONTAINERS = {"SequenceConstruct", "SequenceErase", "SequenceAt", "ConcatFromSequence", "Optional"}
+#: Other tests hold these.
+WITHOUT_CASES = {"Handover", *RANDOM, *CONTAINERS}
 
 
 def as_array(given):
@@ -28,12 +46,14 @@ def assert_same(found, expected, case):
     elif (expected := np.asarray(expected)).dtype.kind in "OUS":
         assert found.tolist() == expected.tolist()
     else:
-        assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+        assert (found.shape, found.dtype) == (expected.shape, expected.dtype), case.name
         if expected.dtype.kind in "iub":
-            np.testing.assert_array_equal(found, expected)
+            np.testing.assert_array_equal(found, expected, case.name)
         else:
             rtol = max(case.rtol, 2**-6 if expected.dtype.name == "bfloat16" else 0)  # as in ONNX's runner
-            np.testing.assert_allclose(found.astype(float), expected.astype(float), rtol, case.atol)
+            np.testing.assert_allclose(
+                found.astype(float), expected.astype(float), rtol, case.atol, err_msg=case.name
+            )
 
 
 def assert_passes(runner, case):
@@ -44,34 +64,27 @@ def assert_passes(runner, case):
             assert_same(*pair, case)
 
 
-def outcome(case):
-    try:
-        session = InferenceSession(case.model)
-    except ValueError as error:
-        return "refused", str(error)
-    try:
-        assert_passes(session, case)
-    except Exception as error:
-        return "wrong", f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-    return "right", ""
-
-
 @pytest.fixture(scope="module")
 def cases():
     with warnings.catch_warnings(action="ignore"):
-        return collect_testcases()
+        return [case for case in collect_testcases() if not any(re.search(p, case.name) for p in UNFAIR)]
 
 
 def test_each_node_test_is_right_or_refused(cases):
-    outcomes = {case.name: outcome(case) for case in cases}
-    for name, (kind, why) in outcomes.items():
-        if kind != "right":
-            print("@@", name, kind, why)
-    held = {
-        node.op_type for case in cases if outcomes[case.name][0] == "right" for node in case.model.graph.node
-    }
-    print("@@", len(cases), OPERATORS.keys() - held)
-    assert 0
+    right = set()
+    for case in cases:
+        operators = {node.op_type for node in case.model.graph.node}
+        try:
+            session = InferenceSession(case.model)
+        except ValueError as error:
+            refusal = str(error)
+        else:
+            assert_passes(session, case)
+            right |= operators
+            continue
+        assert re.search("cannot be run|it has opset", refusal), case.name
+        assert not operators <= OPERATORS.keys() or re.search("opset [1-6],|'mean'", refusal), case.name
+    assert OPERATORS.keys() - right <= WITHOUT_CASES
 
 
 @pytest.mark.parametrize("operator", OPS, ids=lambda operator: operator.__name__)

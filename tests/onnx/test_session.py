@@ -126,3 +126,31 @@ def test_an_operator_without_a_kernel_is_marked():
     assert network(x).tolist() == [-1, -1, -3]
     assert [step.op for step in fc.explain(network, x).steps if step.is_host] == ["CumSum"]
     assert "HOST" in str(network.profile(x))
+
+
+def test_sequences_and_optionals():
+    nodes = """n = Neg(x) s = SequenceConstruct(x, n, x) t = SequenceErase(s, last)
+        a = SequenceAt(t, last) b = ConcatFromSequence<axis=0>(t) o = Optional(n) c = OptionalGetElement(o)"""
+    session = session_of(f"(float[N] x) => (float a, float b, float c) <int64 last = {{-1}}> {{{nodes}}}")
+    results = session.run(None, {"x": np.float32([1, 2])})
+    assert [y.tolist() for y in results] == [[-1, -2], [1, 2, -1, -2], [-1, -2]]
+
+
+@pytest.mark.parametrize(
+    ("node", "mean", "deviation"),
+    [
+        ("RandomNormal<shape=[1, 20000], mean=3.0, scale=2.0, seed=1.0>()", 3, 2),
+        ("RandomNormalLike<seed=1.0>(x)", 0, 1),
+        ("RandomUniform<shape=[1, 20000], low=2.0, high=8.0, seed=1.0>()", 5, 3**0.5),
+        ("RandomUniformLike<seed=1.0>(x)", 0.5, 12**-0.5),
+        ("Bernoulli<seed=1.0>(x)", 0.2, 0.4),
+        ("Multinomial<sample_size=20000, seed=1.0>(logits)", 0.5, 0.5),
+    ],
+)
+def test_random_operators_follow_their_law_and_their_seed(node, mean, deviation):
+    graph = f"(float[1,N] x) => (float y) <float[1,2] logits = {{4, 4}}> {{y = {node}}}"
+    session, feeds = session_of(graph), {"x": np.full((1, 20000), 0.2, "f")}
+    (first,), (second,) = session.run(None, feeds), session.run(None, feeds)
+    assert (first.mean(), first.std()) == pytest.approx((mean, deviation), abs=0.03 * deviation)
+    assert not np.array_equal(first, second)
+    np.testing.assert_array_equal(session_of(graph).run(None, feeds)[0], first)

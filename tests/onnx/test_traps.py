@@ -47,7 +47,7 @@ TRAPS = {
         [({"x": row(1, -1)}, [[10, -10], [20, -20]])],
     ),
     "a value before an activation is an output too": (
-        f"{ROW} => (float t, float y) <float[1,1,1,1] w = {{3}}> {{t = Conv(x, w) r = Relu(t) y = Sub(t, r)}}",
+        f"{ROW} => (float t, float y) <float[1,1,1,1] w = {{3}}>{{t = Conv(x, w) r = Relu(t) y = Sub(t, r)}}",
         13,
         [({"x": row(2, -2)}, [[6, -6], [0, -6]])],
     ),
@@ -106,7 +106,8 @@ TRAPS = {
         [({"x": row(0, 20)}, [[0, 14]])],
     ),
     "a bound is left out": (
-        f'{ROW} => (float y) <float[1,1,1,1] w = {{2}}, float h = {{1}}> {{t = Conv(x, w) y = Clip(t, "", h)}}',
+        f"{ROW} => (float y) <float[1,1,1,1] w = {{2}}, float h = {{1}}>"
+        '{t = Conv(x, w) y = Clip(t, "", h)}',
         13,
         [({"x": row(-4, 4)}, [[-8, 1]])],
     ),

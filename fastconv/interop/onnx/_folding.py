@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
+from typing import cast
 
 import numpy as np
 
@@ -9,14 +10,16 @@ from fastconv._core.dtypes import Array
 from fastconv._core.sizes import Formulas
 from fastconv._graph.graph import Graph, HostNode
 from fastconv._graph.ops import shape
-from fastconv._graph.values import Value
+from fastconv._graph.values import TensorSpec, Value
 from fastconv._planner.lower import lower
 from fastconv.interop.onnx._nodes import Body, Node, needed_for
 from fastconv.interop.onnx._operators import OPERATORS, translate
-from fastconv.interop.onnx._tensors import Context, NeedsArrays, Tensor
+from fastconv.interop.onnx._tensors import Context, NeedsArrays, NeedsData, Tensor
 
 #: Folding may work on so many bytes in all, and on so many more for each byte of the model's tensors.
 FOLDED_BYTES, FOLDED_PER_BYTE = 1 << 26, 16
+#: With that same allowance, the most that all tensors made of constants alone may take, folded or not.
+MOST_CONSTANT_BYTES = 1 << 30
 
 
 def _empty_graph() -> Graph:
@@ -41,13 +44,19 @@ def evaluate(
     return _computed(context, translate(context, node, inputs))
 
 
+def _bytes_of(tensors: Sequence[Tensor]) -> int:
+    return sum(prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
+
+
 class Folder:
     """Adds to `constants` what nodes make of them. A node over the budget is left to run with the rest."""
 
     def __init__(self, constants: dict[int, Array], workers: object) -> None:
         self._constants, self._same = constants, dict[int | None, int | None]()
-        budget = FOLDED_BYTES + FOLDED_PER_BYTE * sum(array.nbytes for array in constants.values())
-        self._context = Context(_empty_graph(), workers, budget, {})
+        self._unfolded: dict[int | None, Tensor] = {None: None}
+        allowance = FOLDED_PER_BYTE * sum(array.nbytes for array in constants.values())
+        self._context = Context(_empty_graph(), workers, FOLDED_BYTES + allowance, {})
+        self._left = self._limit = MOST_CONSTANT_BYTES + allowance
 
     def folded(self, body: Body) -> Body:
         """It has no Identity either."""
@@ -57,26 +66,42 @@ class Folder:
             if node.op == "Identity":
                 same[node.outputs[0]] = inputs[0]
                 continue
-            is_constant = all(tensor is None or tensor in constants for tensor in inputs)
+            is_constant = all(tensor in constants or tensor in self._unfolded for tensor in inputs)
             if not (is_constant and OPERATORS[node.op].folds and self._fold(node, inputs)):
                 attributes = {k: self.folded(v) if type(v) is Body else v for k, v in node.attributes.items()}
                 nodes.append(Node(node.op, node.version, node.name, inputs, node.outputs, attributes))
         return Body(body.inputs, needed_for(body.outputs, nodes), body.outputs, body.declared)
 
+    def _tensor(self, number: int | None) -> Tensor:
+        """Only the shape and the type, of one that is too large to work on. A view can be vast."""
+        if number in self._unfolded:
+            return self._unfolded[number]
+        array = self._constants[cast(int, number)]
+        is_large = array.nbytes > self._context.budget
+        return Value.new(TensorSpec.dense(array.shape, array.dtype)) if is_large else array
+
     def _fold(self, node: Node, inputs: Sequence[int | None]) -> bool:
-        context, arrays = self._context, [None if i is None else self._constants[i] for i in inputs]
-        if any(array is not None and array.nbytes > context.budget for array in arrays):  # a view can be vast
-            return False
+        context, tensors = self._context, [*map(self._tensor, inputs)]
         context.graph = _empty_graph()
         try:
-            results = translate(context, node, arrays)
-        except (NeedsArrays, ValueError, TypeError, MemoryError):  # its branch may never be taken
+            results = translate(context, node, tensors)
+        except (NeedsArrays, NeedsData, ValueError, TypeError, MemoryError):  # its branch may never be taken
             return False
+        if not all(type(result) in (Value, np.ndarray) for result in results):
+            return False
+        self._left -= _bytes_of(results)
+        if self._left < 0:
+            raise ValueError(
+                f"{node} makes a constant of shape {tuple(results[0].shape)}, "
+                f"but this model's computed constants may take at most {self._limit >> 20:,} MiB in all"
+            )
         values = [result for result in results if type(result) is Value]
         for step in context.graph.nodes:
             values += step.writes if isinstance(step, HostNode) else filter(None, step.values)
-        cost = sum(prod(value.shape) * value.dtype.itemsize for value in values)
-        if cost > context.budget or not all(type(result) in (Value, np.ndarray) for result in results):
+        if (cost := _bytes_of(values)) > context.budget or Value in map(type, tensors):
+            for number, result in zip(node.outputs, results, strict=False):
+                if number is not None:
+                    self._unfolded[number] = Value.new(TensorSpec.dense(result.shape, result.dtype))
             return False
         context.budget -= cost
         try:

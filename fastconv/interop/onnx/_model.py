@@ -61,13 +61,18 @@ class Model:
     def __init__(self, source: Any, workers: int | None) -> None:
         checks.worker_count(workers)
         self.name, self.workers = name_of(source), workers
-        weights = Weights(Path(source).parent if isinstance(source, str | os.PathLike) else None)
         try:
-            proto = parse(source)
-            reader = Reader(proto, weights)
-            infos = dict(zip(reader.body.inputs, map(declared, proto.graph.input), strict=True))
+            self._read(source)
+            self._plans: dict[frozenset[str], Plan] = {}
+            self._plan = self._plan_for(self._required)
         except (ValueError, IndexError) as error:
             raise ValueError(f"cannot load {self.name}: {error}") from None
+
+    def _read(self, source: Any) -> None:
+        weights = Weights(Path(source).parent if isinstance(source, str | os.PathLike) else None)
+        proto = parse(source)
+        reader = Reader(proto, weights)
+        infos = dict(zip(reader.body.inputs, map(declared, proto.graph.input), strict=True))
         self._body, self._constants, self._infos = reader.body, reader.constants, infos
         self.inputs = [info for tensor, info in infos.items() if tensor not in self._constants]
         self.overridable = [info for tensor, info in infos.items() if tensor in self._constants]
@@ -80,13 +85,10 @@ class Model:
             "metadata_props": {entry.key: entry.value for entry in proto.metadata_props},
         }
         self._source = proto.SerializeToString(), weights.taken
-        del proto
         fed = {*self.inputs, *self.overridable}
         self._tensors = {info.name: tensor for tensor, info in infos.items() if info in fed}
         self._required = frozenset(info.name for info in self.inputs)
         self._containers = {tensor for tensor, info in infos.items() if "seq(" in info.type}
-        self._plans: dict[frozenset[str], Plan] = {}
-        self._plan = self._plan_for(self._required)
 
     def _plan_for(self, names: frozenset[str]) -> Plan:
         """An initializer that is not overridden is a constant, so each set of names has its own plan."""
