@@ -1,7 +1,7 @@
 """Fits the polynomials behind `gelu`, and prints them for _kernels/primitives/activations.pxd. Needs mpmath.
 
-float32: for t in [0, 14], the normal distribution's tail beyond t is 2 ** P(t). P is a minimax fit,
-which may err more where the tail is tiny.
+float32: for t >= 0, the normal distribution's tail beyond t is 1 / (2 * P(t) ** 16). P is a minimax fit for
+the error of the tail times max(1, t).
 
 float64: for t >= 0, erfc(t) = exp(-t * t) * P(v) / (t + 3), with v = (t - 3) / (t + 3) in [-1, 1).
 P interpolates at Chebyshev points, in 50-digit arithmetic.
@@ -9,7 +9,7 @@ P interpolates at Chebyshev points, in 50-digit arithmetic.
 
 import mpmath
 import numpy as np
-from scipy.special import log_ndtr
+from scipy.special import ndtr
 
 mpmath.mp.dps = 50
 
@@ -34,8 +34,9 @@ def scaled_erfc(v: mpmath.mpf) -> mpmath.mpf:
     return mpmath.erfc(t) * mpmath.exp(t * t) * (t + 3)
 
 
-t = np.linspace(0, 14, 2801)
-print_minimax("float32 P", t, log_ndtr(-t) / np.log(2), 1 / (1 + (t / 3.5) ** 10), 9)
+t = np.linspace(0, 7, 2801)
+root = (2 * ndtr(-t)) ** (-1 / 16)
+print_minimax("float32 P", t, root, 16 * ndtr(-t) / root * np.maximum(1, t), 8)
 coefficients, error = mpmath.chebyfit(scaled_erfc, [-1, 0.81], 23, error=True)
 print(f"float64 P, largest error {mpmath.nstr(error, 2)}:")
 print(", ".join(mpmath.nstr(c, 17, min_fixed=0, max_fixed=0) for c in coefficients))

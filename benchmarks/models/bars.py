@@ -71,7 +71,7 @@ def models(conditions: Conditions) -> Iterator[Figure]:
 
 
 def model_sizes(conditions: Conditions) -> Iterator[Figure]:
-    """The OCR detector and recogniser at sizes that never repeat: the first half of them, and the rest."""
+    """The OCR detector and recogniser at sizes that never repeat, after one call."""
     for name in (name for name in conditions.models if name in SIZES):
         first, *inputs = [page(*size) for size in SIZES[name]]
         own, theirs = (
@@ -83,13 +83,10 @@ def model_sizes(conditions: Conditions) -> Iterator[Figure]:
         (rival,) = each_time(theirs, inputs, 1).T
         for feeds in inputs[::16]:
             check_close(own(feeds), theirs(feeds), "float32")
-        half = len(inputs) // 2
-        yield Figure(f"{name}, first {half}, over repeated", new[:half].sum() / repeated[:half].sum(), "x")
-        yield Figure(f"{name}, first {half}, ratio", rival[:half].sum() / new[:half].sum(), "x")
         yield Figure(
-            f"{name}, later, over repeated", new[half:].sum() / repeated[half:].sum(), "x", at_most=1.1
+            f"{name}, {len(inputs)} sizes over repeated", new.sum() / repeated.sum(), "x", at_most=1.1
         )
-        yield Figure(f"{name}, later, ratio", rival[half:].sum() / new[half:].sum(), "x", at_least=1)
+        yield Figure(f"{name}, ratio", rival.sum() / new.sum(), "x", at_least=1)
 
 
 def model_load(conditions: Conditions) -> Iterator[Figure]:

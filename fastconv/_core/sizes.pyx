@@ -39,6 +39,8 @@ cdef class Formulas:
     cdef Py_ssize_t count, capacity
     #: The register of each (operation, left register, left offset, right register, right offset).
     cdef readonly dict formulas
+    #: Whether plans should serve as wide a range as they can: see `_heuristics.elastic`.
+    cdef public bint is_elastic
 
     def __init__(self, inputs):
         self.formulas = {}
@@ -233,6 +235,11 @@ cdef object settled(object size):
 def term_of(size):
     size = settled(size)
     return new_tuple(Term, ((<Size>size).register, (<Size>size).offset) if type(size) is Size else (0, size))
+
+
+def is_elastic(size):
+    """Whether it can still vary, in a program that is to serve a wide range."""
+    return type(settled(size)) is Size and (<Size>size).formulas.is_elastic
 
 
 cpdef object peek(object size):

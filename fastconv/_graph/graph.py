@@ -1,7 +1,7 @@
 """A graph: the nodes of one call, in the order in which they run."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from fastconv._core.dtypes import Array
 from fastconv._core.problem import CHANNEL, Problem
@@ -41,6 +41,7 @@ class Node(NamedTuple):
     problem: Problem
     axes: bytes
     is_empty: bool
+    chosen: Any = None  #: what the planner has settled for it, if it had to do so early
 
     @property
     def channel_dimension(self) -> int:

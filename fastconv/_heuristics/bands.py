@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, WIDTH, ConvProblem
+from fastconv._core.sizes import lesser
 from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Tiling, fit_cache, partition, work_share
 from fastconv._heuristics.staging import odd_lines, stream_cycles
@@ -69,13 +70,16 @@ class BandRun:
         self.batch, self.height, self.unit = last.extent[BATCH], last.extent[self.axis], last.unit[self.axis]
         self.weight_bytes = sum(p.weight_count * p.itemsize for p in problems)
 
-    def reach(self, rows: int) -> list[int]:
-        """The most rows of each layer that `rows` of the last depend on, in whole units."""
-        counts = [min(rows, self.height)]
-        for member, consumer in zip(self.members[-2::-1], self.problems[:0:-1], strict=True):
-            tiling = member.tiling
-            span, unit = consumer.span(self.axis - DEPTH, counts[0]), tiling.unit[self.axis]
-            counts.insert(0, min(round_up(span + unit - 1, unit), tiling.extent[self.axis]))
+    def reach(self, rows: int, actual: Sequence[ConvProblem] = ()) -> list[int]:
+        """The most rows of each layer that `rows` of the last depend on, in whole units.
+
+        The `actual` problems, whose sizes may be symbolic, take the place of the planned ones.
+        """
+        problems, along, least = actual or self.problems, self.axis - DEPTH, lesser if actual else min
+        counts = [least(rows, problems[-1].output[along])]
+        for i in reversed(range(len(problems) - 1)):
+            span, unit = problems[i + 1].span(along, counts[0]), self.members[i].tiling.unit[self.axis]
+            counts.insert(0, least(round_up(span + unit - 1, unit), problems[i].output[along]))
         return counts
 
     def band_box(self, member: BandLayer, images: int, rows: int) -> list[int]:
@@ -88,10 +92,11 @@ class BandRun:
         reach = self.reach(bands.rows)
         return [self.band_box(m, bands.images, rows) for m, rows in zip(self.members, reach, strict=True)]
 
-    def windows(self, bands: Bands) -> tuple[list[RowWindow], int]:
+    def windows(self, bands: Bands, actual: Sequence[ConvProblem] = ()) -> tuple[list[RowWindow], int]:
         """Of each intermediate; and the bytes of them all."""
         windows, end = [], self.progress_bytes
-        for (problem, reader), rows in zip(pairwise(self.problems), self.reach(bands.rows), strict=False):
+        pairs = pairwise(actual or self.problems)
+        for (problem, reader), rows in zip(pairs, self.reach(bands.rows, actual), strict=False):
             sizes = [bands.images, problem.out_channels, *problem.output]
             sizes[self.axis] = rows
             inner = problem.y_order.channels_inner

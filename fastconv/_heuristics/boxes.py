@@ -1,14 +1,15 @@
 """Cuts a result into boxes that fit the cache and keep the threads busy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import accumulate
 from math import prod
 from operator import le
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from fastconv._core.machine import Machine, with_threads
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, ConvProblem
+from fastconv._core.sizes import LIMIT
 from fastconv._heuristics import costs
 from fastconv._heuristics.partition import PartitionSearch, Parts
 from fastconv._heuristics.staging import Window, reach_of
@@ -58,6 +59,13 @@ class Tiling(ABC):
         self.problem, self.machine = problem, machine
         self.itemsize = problem.itemsize
         self.lanes = machine.vector_bytes // self.itemsize
+        #: Along each spatial axis, x has no more cells.
+        self.bounds: Sequence[int] = problem.size
+
+    def unbound(self, axes: Container[int]) -> Self:
+        """Let its layouts serve any size along these axes."""
+        self.bounds = [LIMIT if DEPTH + i in axes else size for i, size in enumerate(self.bounds)]
+        return self
 
     @abstractmethod
     def layout(self, box: Box) -> ScratchLayout:

@@ -148,7 +148,7 @@ def bare_window(problem: ConvProblem) -> Window:
 def odd_lines(elements: int, itemsize: int) -> int:
     """At least `elements`, in an odd number of cache lines: rows of that pitch use every cache set."""
     line = 64 // itemsize
-    return (-(-elements // line) | 1) * line
+    return ((elements + (line - 1)) // (2 * line) * 2 + 1) * line
 
 
 def transpose_cycles(lanes: int) -> float:

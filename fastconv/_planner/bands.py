@@ -21,16 +21,21 @@ from fastconv._solvers.conv.boxed import BoxedSolver
 
 def _node(nodes: Sequence[Node], problem: ChainProblem, threads: int) -> Node:
     op, inputs = InBands(nodes, threads), nodes[0].inputs[:1]
-    return nodes[-1]._replace(op=op, inputs=inputs, post=(), problem=problem, is_empty=False)
+    return nodes[-1]._replace(op=op, inputs=inputs, post=(), problem=problem, is_empty=False, chosen=None)
+
+
+def _settled(node: Node) -> Node:
+    """With its solver. Planning a later node may narrow the sizes, which must not change that."""
+    if node.chosen is None and settings.current().tune and not settings.current().is_dry_run:
+        tune_if_new(node)
+    return node._replace(chosen=choose(node))
 
 
 def chain_node(nodes: Sequence[Node]) -> Node:
     """One node for a sequence of convolutions. Its problem says which runs of them to fuse."""
     links, threads = [], [thread_count(node.op.workers) for node in nodes]
     for i, node in enumerate(nodes):
-        if settings.current().tune and not settings.current().is_dry_run:
-            tune_if_new(node)
-        candidates, choice = choose(node)
+        candidates, choice = _settled(node).chosen
         solver, plan, before = choice.solver, candidates.planned(choice, threads[i]), nodes[i - 1]
         is_forward = node.problem.kind == "forward" and not node.is_empty
         follows = node.inputs[0] is before.outputs[0] and node.axes == before.axes
@@ -55,8 +60,9 @@ def _uses(graph: Graph) -> Counter[Memory]:
 def band(graph: Graph) -> None:
     """Fuse runs of neighbouring nodes whose intermediates have no other use. `graph.results` must be set."""
     uses, paths = _uses(graph), list[list[Node]]()
-    for before, node in zip([None, *graph.nodes], graph.nodes, strict=False):
+    for at, node in enumerate(graph.nodes):
         if isinstance(node, Node) and node.problem.kind in ("forward", "transposed"):
+            before, graph.nodes[at] = graph.nodes[at - 1], (node := _settled(node))
             x = node.input(0)
             if paths and paths[-1][-1] is before and x is paths[-1][-1].outputs[0] and uses[x.memory] == 2:
                 paths[-1].append(node)

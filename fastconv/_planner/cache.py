@@ -32,6 +32,7 @@ def _compile(build: Build, workers: int | None, *call: Any) -> Program:
         if own.is_dry_run:
             raise DryRun(graph)
         if graph.is_network:
+            graph.formulas.is_elastic = own.workspace_limit is None  # such plans take more scratch
             band(graph)
         return lower(graph, observer if own.is_observed else None)
 

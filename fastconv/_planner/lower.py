@@ -9,9 +9,10 @@ import numpy as np
 from fastconv._core import settings
 from fastconv._core.dtypes import is_float
 from fastconv._core.machine import with_threads
-from fastconv._core.sizes import peek
+from fastconv._core.sizes import is_elastic, peek
 from fastconv._graph.graph import Graph, HostNode, Node
 from fastconv._graph.values import TensorSpec, Value
+from fastconv._heuristics.elastic import hold_schedule
 from fastconv._kernels.calls.program import Program
 from fastconv._planner.plan import attempts, choose, log_plan
 from fastconv._planner.target import target_for, thread_count
@@ -34,7 +35,7 @@ def tune_if_new(node: Node) -> None:
 
 def _lower_node(node: Node, program: Builder) -> None:
     threads = thread_count(node.op.workers)
-    if settings.current().tune:
+    if settings.current().tune and node.chosen is None:
         tune_if_new(node)
     candidates, choice = choose(node)
     log_plan(node)
@@ -44,6 +45,11 @@ def _lower_node(node: Node, program: Builder) -> None:
         family.lower_empty(node, program)
         return
     (solver, plan), *redo = attempts(node, candidates, choice)
+    if program.graph.formulas.is_elastic and is_elastic(work := node.problem.flops):
+        is_idle = plan.schedule.workers < threads
+        hold_schedule(
+            work, node.problem.kind, candidates.cost(choice) / plan.schedule.workers if is_idle else None
+        )
     if not family.is_spoiled or not redo:
         solver.lower(node, plan, program)
         return

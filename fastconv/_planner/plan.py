@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 from fastconv._core.machine import with_threads
 from fastconv._core.problem import Problem
@@ -92,11 +92,19 @@ def _chosen(
     return candidates, candidates.recorded(method, records) if records else select_solver(candidates, method)
 
 
+_candidates = lru_cache(maxsize=512)(Candidates)
+
+
 def _choose(problem: Problem, target: Target, method: str) -> tuple[Candidates, Choice]:
     if records := RECORDS.of(problem, target.name, target.isa):
         candidates, choice = _chosen(fixed(problem), target, method, records)
         if choice is not None:
             return candidates, choice
+    if pair := target.family(problem).elastic(problem):
+        typical, present = pair
+        choice = _chosen(typical, target, method, ())[1]
+        if choice and choice.solver.is_elastic:
+            return _candidates(present, target), choice
     try:
         candidates, choice = _chosen(target.family(problem).nominal(problem), target, method, ())
     except ValueError:  # such as a workspace limit that only the largest of the class exceeds
@@ -120,6 +128,8 @@ def _suits(node: Node, candidates: Candidates, choice: Choice) -> bool:
 
 def choose(node: Node) -> tuple[Candidates, Choice]:
     """The winner of a search for these very sizes; or else the default of their size class."""
+    if node.chosen is not None:
+        return cast(tuple[Candidates, Choice], node.chosen)
     target, problem, method = target_of(node)
     candidates, choice = _choose(problem, target, method)
     if method == "auto" and not choice.solver.direct and not _suits(node, candidates, choice):

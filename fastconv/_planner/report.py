@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from fastconv._core import settings
-from fastconv._core.sizes import fixed, peeked
+from fastconv._core.sizes import fixed, peek, peeked
 from fastconv._graph.graph import Graph, HostNode, Node
 from fastconv._graph.passes.flow import reads_of, writes_of
 from fastconv._planner.plan import choose
@@ -134,16 +134,16 @@ def _row(node: Node | HostNode, steps: Sequence[Step]) -> NetworkStep:
         *(op, fused, method, results[0].shape if results else (), elements),
         max((step.workers for step in steps), default=1),
         sum(prod(y.shape) * y.dtype.itemsize for y in results),
-        max((step.workers * step.scratch_bytes for step in steps), default=0),
+        max((step.workers * peek(step.scratch_bytes) for step in steps), default=0),
         flops,
     )
 
 
 def observer(graph: Graph, steps: Sequence[Sequence[Step]]) -> Callable[[Sequence[float], int], None]:
     """Takes the times of a program's steps, by node. The program then serves only these sizes."""
+    rows = [(_row(node, own), len(own)) for node, own in zip(graph.nodes, steps, strict=True)]
     for value in graph.inputs:
         fixed(value.spec)
-    rows = [(_row(node, own), len(own)) for node, own in zip(graph.nodes, steps, strict=True)]
 
     def report(seconds: Sequence[float], memory_bytes: int) -> None:
         times = iter(seconds)

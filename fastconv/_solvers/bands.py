@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from math import gcd, prod
 from typing import NamedTuple, cast
 
 from fastconv._core.machine import Machine
-from fastconv._core.problem import ConvProblem, Problem
+from fastconv._core.problem import BATCH, DEPTH, ConvProblem, Problem
 from fastconv._core.sizes import lesser
 from fastconv._graph.graph import Inferred, Node
 from fastconv._graph.values import Memory, TensorSpec
 from fastconv._heuristics.bands import MOST_LAYERS, BandLayer, BandRun, Group, RowWindow, fused_groups
 from fastconv._heuristics.boxes import Tiling
+from fastconv._heuristics.elastic import Stretch, hold_schedule, stretch
 from fastconv._heuristics.threads import Schedule, ceil_div, thread_balance
 from fastconv._kernels.runtime import bands
 from fastconv._kernels.runtime.partition import args_of
@@ -134,17 +136,30 @@ class Banded(Solver[ChainProblem, Layers, Fusion]):
     def lower(self, node: Node, plan: Planned[ChainProblem, Layers, Fusion], program: Builder) -> None:
         nodes, links, ((_, _, cut),) = cast(InBands, node.op).nodes, plan.problem.links, plan.problem.fused
         run = BandRun(_members(links, program.machine), program.machine, _PROGRESS_BYTES)
-        (windows, window_bytes), layers = run.windows(cut), []
-        places = zip(run.members, run.boxes(cut), [*windows, RowWindow()], strict=True)
-        for own, link, (member, box, window) in zip(nodes, links, places, strict=True):
-            assert link.boxed is not None
-            panels = link.boxed.panels(link.problem, link.config, plan.machine)
-            packed = link.boxed.pack(program, own, link.problem, [(Phase(link.problem), panels)])
-            section = link.boxed.section(member.tiling, box, conv_of(own), program)
-            operands = operands_of(own, packed)
+        actual, count = [conv_of(own) for own in nodes], ceil_div(run.height, cut.rows)
+        solvers = [cast(BoxedSolver[object, Tiling], link.boxed) for link in links]
+        extents = [solver.elastic_extents(own) for solver, own in zip(solvers, actual, strict=True)]
+        boxes, units = run.boxes(cut), ceil_div(actual[-1].output[run.axis - DEPTH], run.unit)
+        if spatial := {axis: size for axis, size in extents[-1].items() if axis != BATCH}:
+            # Bands keep their pixels, however long the rows become.
+            pixels = prod(run.members[-1].tiling.extent[axis] for axis in spatial)
+            threads = plan.schedule.workers // gcd(plan.schedule.workers, ceil_div(run.batch, cut.images))
+            (count,), _ = stretch([count], [pixels], {0: prod(spatial.values())}, threads)
+            cut = cut._replace(rows=ceil_div(units, count) * run.unit)
+        if extents[-1]:
+            hold_schedule(actual[-1].flops, "forward", None)
+        (windows, window_bytes), layers, scratch = run.windows(cut, actual), [], 0
+        for i, (own, link, solver) in enumerate(zip(nodes, links, solvers, strict=True)):
+            panels = solver.panels(link.problem, link.config, plan.machine)
+            packed = solver.pack(program, own, link.problem, [(Phase(link.problem), panels)])
+            tiling = run.members[i].tiling.unbound(extents[i])
+            longest = {axis: boxes[i][axis] * 3 // 2 for axis in extents[i] if axis != BATCH}
+            box = Stretch([], longest).box(boxes[i], tiling.unit)
+            section, operands = solver.section(tiling, box, actual[i], program), operands_of(own, packed)
             x, y = operands.x if own is nodes[0] else None, operands.y if own is nodes[-1] else None
-            layers.append((section, operands._replace(x=x, y=y), box, window))
-        count = lesser(ceil_div(run.height, cut.rows), ceil_div(section.extent[run.axis], run.unit))
+            layers.append((section, operands._replace(x=x, y=y), box, [*windows, RowWindow()][i]))
+            scratch = max(scratch, tiling.scratch_bytes(box))
+        count = lesser(count, units)
         signatures = program.temporary(bands.SIGNATURE_BYTES)
         program.step(bands.clearing(), [signatures])
         program.step(
@@ -152,6 +167,6 @@ class Banded(Solver[ChainProblem, Layers, Fusion]):
             [signatures, *(arg for layer in layers for arg in args_of(layer[1]))],
             count * ceil_div(conv_of(nodes[-1]).batch, cut.images),
             workers=plan.schedule.workers,
-            scratch_bytes=run.scratch_bytes(cut),
+            scratch_bytes=window_bytes + scratch,
             elementwise=operands.elementwise,
         )

@@ -34,6 +34,8 @@ class Solver(ABC, Generic[P, C, B]):
     name: str
     #: Whether it sums the products themselves, with no transform.
     direct = True
+    #: Whether `lower` lets a plan serve any size along the elastic axes (`_heuristics.elastic`).
+    is_elastic = False
 
     def why_not(self, problem: P, machine: Machine) -> str | None:
         """Why this solver does not apply, in the user's words; None if it does."""

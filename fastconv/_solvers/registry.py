@@ -10,6 +10,7 @@ from fastconv._graph.graph import Node
 from fastconv._graph.ops.reduce import REDUCTIONS
 from fastconv._graph.values import Value
 from fastconv._heuristics import size_classes
+from fastconv._heuristics.elastic import elastic_conv
 from fastconv._heuristics.nn import elementwise, matmul, pool, reduce
 from fastconv._solvers.bands import Banded
 from fastconv._solvers.builder import Builder
@@ -55,6 +56,8 @@ class Family(NamedTuple):
     is_spoiled: Callable[[Node, Builder], Value] | None = None
     #: Overwrites those of a search's random inputs that cannot take just any value.
     mend_samples: Callable[[Any, Sequence[Array | None]], None] = lambda problem, inputs: None
+    #: In a network: the typical and the present problem of `_heuristics.elastic`, if any axis is elastic.
+    elastic: Callable[[Any], tuple[Any, Any] | None] = lambda problem: None
 
     @property
     def methods(self) -> list[str]:
@@ -71,19 +74,22 @@ _NORMS = ("softmax", "log_softmax", "layer_norm", "group_norm", "batch_norm")
 _POOLS: list[SomeSolver] = [PoolChannels(), PoolWidth(), PoolPieces()]
 
 FAMILIES: dict[str, Family] = {
-    "forward": Family(_FORWARD, size_classes.nominal_forward, fill_with_bias, is_tunable=True),
-    "transposed": Family(_TRANSPOSED, size_classes.nominal_transposed, fill_with_bias, is_tunable=True),
+    "forward": Family(_FORWARD, size_classes.nominal_forward, fill_with_bias, True, elastic=elastic_conv),
+    "transposed": Family(
+        _TRANSPOSED, size_classes.nominal_transposed, fill_with_bias, True, elastic=elastic_conv
+    ),
     "weights": Family(_WEIGHTS, size_classes.nominal_forward, fill_with_zeros, True, is_spoiled),
     "matmul": Family([Gemm()], matmul.nominal, fill_with_column_bias),
-    **dict.fromkeys(REDUCTIONS, Family([Lines()], reduce.nominal, fill_with_identity)),
-    **dict.fromkeys(_NORMS, Family([Lines()], reduce.nominal)),
+    **dict.fromkeys(
+        REDUCTIONS, Family([Lines()], reduce.nominal, fill_with_identity, elastic=reduce.elastic)
+    ),
+    **dict.fromkeys(_NORMS, Family([Lines()], reduce.nominal, elastic=reduce.elastic)),
     "pointwise": Family([Pointwise()], elementwise.nominal),
     **{solver.name: Family([solver], peeked) for solver in (Padder(), Gatherer(), Counter(), Resizer())},
     "integer": Family(INTEGER_SOLVERS, size_classes.nominal_integer, fill_with_real_bias, is_tunable=True),
     "rnn": _RNN,
     "rnn_backward": _RNN._replace(solvers=[ThroughTime()]),
-    "max_pool": Family(_POOLS, pool.nominal, fill_empty),
-    "avg_pool": Family(_POOLS, pool.nominal, fill_empty),
+    **dict.fromkeys(("max_pool", "avg_pool"), Family(_POOLS, pool.nominal, fill_empty, elastic=pool.elastic)),
     "pool_winners": Family([PoolChannels(), PoolPieces()], pool.nominal),
     "max_pool_gradient": Family([PoolGradient()], pool.nominal),
     "avg_pool_gradient": Family([PoolGradient()], pool.nominal),

@@ -125,7 +125,7 @@ class Options(NamedTuple):
             axes.triple([d if n > 1 else 1 for d, n in zip(window.dilation, window.kernel, strict=True)], 1),
             axes.triple(befores, 0),
             self.groups,
-            self.padding_mode if any(map(any, pads)) else "zeros",
+            self.padding_mode if self.padding_mode != "zeros" and any(map(any, pads)) else "zeros",
         )
         return Geometry(axes, x, Extent(x.batch, outputs, sizes), problem)
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from fastconv._core.sizes import peek
 from fastconv._graph.graph import Graph, HostNode, Node
 from fastconv._graph.ops.conv import Conv
 from fastconv._graph.ops.elementwise import Elementwise
@@ -56,11 +57,12 @@ def is_same(a: Value, b: Value) -> bool:
     """Whether they are the same elements in the same arrangement."""
     if a is b or a.memory is not b.memory:
         return a is b
-    if a.dtype != b.dtype or a.shape != b.shape or a.offset != b.offset:
+    if a.dtype != b.dtype or a.spec.ndim != b.spec.ndim:
         return False
-    return all(
-        size == 1 or i == j for size, i, j in zip(a.shape, a.spec.strides, b.spec.strides, strict=True)
-    )
+    # Strides come first. They are more often plain ints, whose comparison does not narrow a program's range.
+    axes = zip(a.shape, a.spec.strides, b.spec.strides, strict=True)
+    is_alike = all(size == 1 or i == j for size, i, j in sorted(axes, key=lambda axis: abs(peek(axis[1]))))
+    return is_alike and a.shape == b.shape and a.offset == b.offset
 
 
 def number_in(value: Value) -> float | None:

@@ -205,7 +205,8 @@ class PixelTiling(DenseTiling):
         by_row = ceil_div(box[WIDTH], self.lanes)
         flat = ceil_div(box[WIDTH] + (box[HEIGHT] - 1) * runs[2].cells(box[WIDTH]), self.lanes)
         whole_tiles = by_row % self.config.vectors == 0 or by_row > 3 * self.config.vectors
-        if flat < box[HEIGHT] * by_row * (0.95 if whole_tiles and runs[2].halo > 1 else 1.25):
+        is_bounded = self.bounds[2] == self.problem.size[2]  # else rows may be far shorter than their pitch
+        if is_bounded and flat < box[HEIGHT] * by_row * (0.95 if whole_tiles and runs[2].halo > 1 else 1.25):
             return 1, flat, True
         return box[HEIGHT], by_row, False
 

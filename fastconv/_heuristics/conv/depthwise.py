@@ -116,7 +116,7 @@ class VectorTiling(Tiling):
         """The most input cells that a box reads along each axis. Zero padding is not staged."""
         depth, height, width = self.spans
         spans = [depth.cells(box[DEPTH]), height.cells(box[HEIGHT]), width.cells(box[WIDTH])]
-        return list(map(min, spans, self.problem.size)) if self.problem.mode == "zeros" else spans
+        return list(map(min, spans, self.bounds)) if self.problem.mode == "zeros" else spans
 
     def pitches(self, box: Box) -> tuple[int, int]:
         """Elements to a pixel of the staged input, and of the input spread over the lanes."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fastconv._core.problem import ConvProblem, Triple, triple
 from fastconv._core.sizes import greater, lesser
 from fastconv._heuristics.conv_grad.partials import Band
+from fastconv._heuristics.elastic import steady_outputs
 from fastconv._heuristics.staging import reach_of
 from fastconv._heuristics.threads import round_up
 
@@ -48,6 +49,11 @@ def _transformed(points: int, kernel: int, stride: int, dilation: int, outputs: 
     return min(lines, key=lambda line: line.tiles(outputs) * (line.parts + 0.1))
 
 
+def _representative(outputs: int, kernel: int, dilation: int) -> int:
+    """All long axes are cut as one that every size of tile divides."""
+    return 60 * dilation if outputs >= steady_outputs(kernel, dilation) else outputs
+
+
 def _direct(kernel: int) -> TileAxis:
     return TileAxis(1, 1, 1, 1, 1, kernel)
 
@@ -56,7 +62,8 @@ class TileGrid:
     """Tiles with `points` along the height and the width, where there are taps to transform."""
 
     def __init__(self, problem: ConvProblem, points: int) -> None:
-        kernel, stride, dilation, output = problem.kernel, problem.stride, problem.dilation, problem.output
+        kernel, stride, dilation = problem.kernel, problem.stride, problem.dilation
+        output = triple(map(_representative, problem.output, kernel, dilation))
         height = _transformed(points, kernel[1], stride[1], dilation[1], output[1])
         width = _transformed(points, kernel[2], stride[2], dilation[2], output[2])
         products = height.tiles(output[1]) * height.points * height.parts
@@ -68,7 +75,8 @@ class TileGrid:
         self.unit = (height.size * height.gap, width.size * width.gap)
         self.runs = reach_of(problem).spans
         #: Of the whole layer.
-        self.tiles = problem.batch * output[0] * height.tiles(output[1]) * width.tiles(output[2])
+        planes, rows, columns = problem.output
+        self.tiles = problem.batch * planes * height.tiles(rows) * width.tiles(columns)
         #: The transformed weights over the plain ones.
         self.growth = self.points * self.parts / (kernel[1] * kernel[2])
 

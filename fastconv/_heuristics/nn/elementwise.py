@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ElementwiseProblem
-from fastconv._core.sizes import LIMIT, greater, interval_of, lesser, peeked
+from fastconv._core.sizes import LIMIT, greater, interval_of, is_elastic, lesser, peeked
 from fastconv._heuristics import costs
 from fastconv._heuristics.threads import CACHE_LINE, Schedule, ceil_div, round_up, useful_threads
 
@@ -28,6 +28,8 @@ def _workers(problem: ElementwiseProblem, machine: Machine) -> int:
     """It holds a program to the sizes with the same answer: all larger ones, once every thread has work."""
     if machine.threads == 1:
         return 1
+    if is_elastic(problem.elements):
+        return useful_threads(cycles(peeked(problem), machine), machine)
     share = int(costs.TEAM_CYCLES / cycles(problem._replace(elements=1), machine))
 
     def interval(elements: int) -> tuple[int, int]:

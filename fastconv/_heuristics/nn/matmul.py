@@ -1,11 +1,14 @@
 """Panels and parts for matrix products."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.nn import MatmulProblem
+from fastconv._core.sizes import is_elastic, peek
 from fastconv._heuristics import costs
 from fastconv._heuristics.conv.dense import best_panel, depth_for
+from fastconv._heuristics.elastic import stretch
 from fastconv._heuristics.long_sums import LONGEST_CHAIN
 from fastconv._heuristics.size_classes import next_power_of_two
 from fastconv._heuristics.threads import (
@@ -44,11 +47,28 @@ class Parts(NamedTuple):
     tasks: int
 
 
+def _sized(problem: MatmulProblem, elastic: Callable[[int, int], int]) -> MatmulProblem:
+    """`elastic` maps such a size and its typical value to the one to plan for. A constant b has one size."""
+    batch, rows, depth, columns = problem[:4]
+    sizes = [
+        elastic(batch, 8) if is_elastic(batch) and batch > 1 else next_power_of_two(batch),
+        elastic(rows, 256) if is_elastic(rows) and rows > MOST_STREAMED_ROWS else next_power_of_two(rows),
+        elastic(depth, 256) if is_elastic(depth) and depth <= SHARED_SLAB else next_power_of_two(depth),
+        elastic(columns, 256) if is_elastic(columns) else next_power_of_two(columns),
+    ]
+    if problem.prepared:
+        sizes[2:] = int(depth), int(columns)
+    return problem._replace(batch=sizes[0], rows=sizes[1], depth=sizes[2], columns=sizes[3])
+
+
+def typical(problem: MatmulProblem) -> MatmulProblem:
+    """It settles the config."""
+    return _sized(problem, lambda _, usual: usual)
+
+
 def nominal(problem: MatmulProblem) -> MatmulProblem:
-    """A constant b has one size."""
-    batch, rows = next_power_of_two(problem.batch), next_power_of_two(problem.rows)
-    depth, columns = map(int if problem.prepared else next_power_of_two, (problem.depth, problem.columns))
-    return problem._replace(batch=batch, rows=rows, depth=depth, columns=columns)
+    """It settles the schedule."""
+    return _sized(problem, lambda size, _: peek(size))
 
 
 def default_config(problem: MatmulProblem, machine: Machine) -> MatmulConfig:
@@ -75,6 +95,26 @@ def cycles(problem: MatmulProblem, machine: Machine) -> float:
     return (
         vectors * (problem.rows * costs.MATMUL_PRODUCT_CYCLES + fetch)
         + problem.batch * costs.MATMUL_START_CYCLES
+    )
+
+
+def stretched(
+    actual: MatmulProblem,
+    planned: MatmulProblem,
+    config: MatmulConfig,
+    schedule: Schedule[Parts],
+    machine: Machine,
+) -> tuple[Parts, list[int], int]:
+    """The parts as formulas, and the `scratch_layout` that serves any size along the elastic axes."""
+    sizes, parts = (actual.rows, actual.columns), schedule.blocks
+    extents = {axis: size for axis, size in enumerate(sizes) if is_elastic(size)}
+    cut = stretch(parts[:2], (planned.rows, planned.columns), extents, schedule.workers)
+    panel = config.vectors * machine.lanes(planned.itemsize)
+    rows, columns = cut.box(_box(planned, panel, *parts[:2]), (1, panel))
+    depth = config.depth_block if is_elastic(actual.depth) else planned.depth
+    box = planned._replace(rows=rows, columns=columns, depth=depth)
+    return Parts(cut.parts[0], cut.parts[1], parts.tasks), *scratch_layout(
+        box, config, Parts(1, 1, 1), machine
     )
 
 

@@ -6,8 +6,10 @@ from math import prod
 from fastconv._core.machine import Machine
 from fastconv._core.pool import PoolProblem
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, triple
+from fastconv._core.sizes import peek
 from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Box, ScratchLayout, Tiling, lay_out
+from fastconv._heuristics.elastic import Extents, elastic_extents
 from fastconv._heuristics.size_classes import largest_like
 from fastconv._heuristics.staging import bare_window, move_cycles
 from fastconv._heuristics.threads import ceil_div, round_up
@@ -16,14 +18,39 @@ from fastconv._heuristics.threads import ceil_div, round_up
 PIECE_RUNS = 4096
 
 
-def nominal(problem: PoolProblem) -> PoolProblem:
-    """The padding is the same throughout a size class."""
-    sizes, conv = list(map(largest_like, problem.size)), problem.depthwise
+def nominal(problem: PoolProblem, extents: Extents | None = None) -> PoolProblem:
+    """The padding is the same throughout a size class. The axes in `extents` get so many outputs."""
+    sizes, conv, extents = [], problem.depthwise, extents or {}
     for i in range(3):
-        if 4 * conv.span(i) > sizes[i]:  # a few more cells could then mean many times the outputs
-            read = conv.span(i, largest_like(conv.output[i]) + 1) - 1
-            sizes[i] = min(sizes[i], read - problem.before[i] - problem.after[i])
-    return problem._replace(batch=largest_like(problem.batch), size=triple(sizes))
+        padding = problem.before[i] + problem.after[i]
+        if DEPTH + i in extents:
+            sizes.append(conv.span(i, extents[DEPTH + i]) - padding)
+        elif 4 * conv.span(i) > (size := largest_like(problem.size[i])):
+            # A few more cells could mean many times the outputs.
+            sizes.append(min(size, conv.span(i, largest_like(conv.output[i]) + 1) - 1 - padding))
+        else:
+            sizes.append(size)
+    return problem._replace(batch=extents.get(BATCH) or largest_like(problem.batch), size=triple(sizes))
+
+
+def extents_of(problem: PoolProblem) -> Extents:
+    """The elastic axes, along which x holds whole windows."""
+    conv, extents = problem.depthwise, {}
+    for axis, extent in elastic_extents(conv).items():
+        i = axis - DEPTH
+        if axis == BATCH or conv.span(i, extent) - problem.before[i] - problem.after[i] >= conv.span(i):
+            extents[axis] = extent
+    return extents
+
+
+def elastic(problem: PoolProblem) -> tuple[PoolProblem, PoolProblem] | None:
+    if not (extents := extents_of(problem)):
+        return None
+    typical = {
+        axis: 2 if axis == BATCH else 56 + problem.before[axis - DEPTH] + problem.after[axis - DEPTH]
+        for axis in extents
+    }
+    return nominal(problem, typical), nominal(problem, {axis: peek(size) for axis, size in extents.items()})
 
 
 class PoolTiling(Tiling):
@@ -62,7 +89,7 @@ class ForwardTiling(PoolTiling):
         return (batch, channels if self.order[1] != CHANNEL else self.unit[CHANNEL], *image)
 
     def region(self, box: Box) -> list[int]:
-        return [min(self.problem.span(i, box[DEPTH + i]), self.problem.size[i]) for i in range(3)]
+        return [min(self.problem.span(i, box[DEPTH + i]), self.bounds[i]) for i in range(3)]
 
     def cells(self, box: Box) -> int:
         """Of the input, with whole units of channels."""

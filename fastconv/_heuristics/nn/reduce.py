@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fastconv._core.machine import Machine
 from fastconv._core.nn import ReduceProblem
-from fastconv._core.sizes import greater, lesser
+from fastconv._core.sizes import greater, is_elastic, lesser, peeked
 from fastconv._heuristics import costs
 from fastconv._heuristics.size_classes import next_power_of_two
 from fastconv._heuristics.threads import Schedule, ceil_div, round_up, useful_threads
@@ -24,6 +24,7 @@ ENOUGH_TILES = 32
 TASKS_PER_THREAD = 4
 #: A task takes no more elements, unless one block has more, so that Ctrl-C is seen in time.
 TASK_ELEMENTS = 1 << 20
+_TOTALS = ("sum", "mean", "sum_square", "max", "min")
 
 
 class ReduceConfig(NamedTuple):
@@ -43,6 +44,19 @@ class Cut(NamedTuple):
 
 def nominal(problem: ReduceProblem) -> ReduceProblem:
     return problem._replace(lines=next_power_of_two(problem.lines), length=next_power_of_two(problem.length))
+
+
+def elastic(problem: ReduceProblem) -> tuple[ReduceProblem, ReduceProblem] | None:
+    """The typical problem and the present one. Totals of long columns are always worth splitting."""
+    lines, length = problem.lines, problem.length
+    if not (is_elastic(lines) or is_elastic(length)):
+        return None
+    if is_elastic(lines) and lines > 1:
+        lines = WIDE_TILE if problem.across else ENOUGH_TILES
+    if is_elastic(length):
+        is_long = (problem.across and problem.kind in _TOTALS) or length > BLOCK_ELEMENTS // 4
+        length = 16 * BLOCK_ELEMENTS if is_long else LEAST_BLOCK_TERMS
+    return nominal(problem._replace(lines=lines, length=length)), peeked(problem)
 
 
 def cycles(problem: ReduceProblem, machine: Machine) -> float:

@@ -20,7 +20,6 @@ cdef enum:
 
 cdef struct Blocking:
     Py_ssize_t panel, depth_block
-    Py_ssize_t row_parts, column_parts
     bint packed      # b is [batch, panel, depth, column], and its last step is that of a panel
     bint far         # such a b comes from beyond L2
     bint b_in_place  # panels of whole vectors are read where they lie
@@ -32,7 +31,7 @@ cdef struct Matmul:
     Operands operands  # its own arg is b
     Blocking blocking
     Py_ssize_t extent[AXES]
-    Py_ssize_t depth
+    Py_ssize_t row_parts, column_parts, depth
     Py_ssize_t slab, slab_bytes  # each slab of the depth has a y of its own, so many bytes after the last
     Py_ssize_t items, tasks
 
@@ -169,8 +168,8 @@ cdef void run_task(const void* params, const Tensor* args, Py_ssize_t task, cons
     cdef Box box
     cdef int axis
     for item in range(share_start(task, job.tasks, job.items), share_start(task + 1, job.tasks, job.items)):
-        rest = take_part(&box, HEIGHT, item, job.blocking.row_parts, job.extent[HEIGHT], 1)
-        rest = take_part(&box, WIDTH, rest, job.blocking.column_parts, job.extent[WIDTH], job.blocking.panel)
+        rest = take_part(&box, HEIGHT, item, job.row_parts, job.extent[HEIGHT], 1)
+        rest = take_part(&box, WIDTH, rest, job.column_parts, job.extent[WIDTH], job.blocking.panel)
         for axis in range(2, -1, -1):
             rest = take_part(&box, axis, rest, job.extent[axis], job.extent[axis], 1)
         if box.count[HEIGHT] > 0 and box.count[WIDTH] > 0:
@@ -178,7 +177,7 @@ cdef void run_task(const void* params, const Tensor* args, Py_ssize_t task, cons
             multiply_box(job, call, &box, rest * job.slab, min(job.depth, (rest + 1) * job.slab), worker.scratch)
 
 
-def kernel(Blocking blocking, operands, extent, depth, slab, slab_bytes, items, tasks):
+def kernel(Blocking blocking, operands, extent, parts, depth, slab, slab_bytes, items, tasks):
     """An item is one part of one matrix of one slab."""
     cdef Kernel result = new_kernel(run_task, NULL, sizeof(Matmul))
     cdef Matmul* job = <Matmul*>result.data
@@ -188,6 +187,8 @@ def kernel(Blocking blocking, operands, extent, depth, slab, slab_bytes, items, 
     job.blocking.depth_block = min(blocking.depth_block, BLOCK_TERMS * (<int>LANES if blocking.dots else 1))
     for axis in range(AXES):
         result.put(&job.extent[axis], extent[axis])
+    result.put(&job.row_parts, parts[0])
+    result.put(&job.column_parts, parts[1])
     result.put(&job.depth, depth)
     result.put(&job.slab, slab)
     result.put(&job.slab_bytes, slab_bytes)

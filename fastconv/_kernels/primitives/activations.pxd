@@ -90,11 +90,7 @@ cdef inline vec decay(vec x, double rate) noexcept nogil:
 
 
 cdef inline vec normal_tail(vec x) noexcept nogil:
-    """The normal distribution's share beyond x >= 0. tools/fit_gelu.py gives the formulas and the fits."""
-    cdef const double* single = [
-        -3.631925753e-9, -1.393197479e-6, 5.446585724e-5, -8.837434601e-4, 8.356771705e-3, -5.371145069e-2,
-        -4.586606321e-1, -1.151189166, -1,
-    ]
+    """The normal distribution's share beyond x >= 0, in float64. tools/fit_gelu.py gives the formulas and the fits."""
     cdef const double* full = [
         -1.5977365577824216e-9, -6.3415367163092925e-9, 2.4714575140865845e-9, 4.868775597194424e-8,
         4.0041847444327497e-8, -2.3303502945222669e-7, -4.0237432479110907e-7, 9.9940274831574857e-7,
@@ -103,15 +99,26 @@ cdef inline vec normal_tail(vec x) noexcept nogil:
         -1.2124166299148505e-3, -2.6827234624960974e-2, 1.1952776128739828e-1, -3.1046726190055212e-1,
         5.9022835710410017e-1, -8.8339445316988377e-1, 1.0740069070883397,
     ]
-    if REAL_BYTES == 4:
-        return quick_power(at_least(polynomial(at_most(x, splat(14)), single, 9), splat(-127)), 1)
     cdef vec t = at_most(x * splat(0.7071067811865476), splat(28))
     cdef vec inverse = splat(1) / (t + splat(3))
     return splat(0.5) * exp_negative(-t * t) * polynomial((t - splat(3)) * inverse, full, 23) * inverse
 
 
+cdef inline vec quick_normal_tail(vec x) noexcept nogil:
+    """The same in float32, as 1 / (2 * P(x) ** 16). That needs no exponential, and is 0 once the power overflows."""
+    cdef const double* fit = [
+        6.670014254e-7, -5.080525816e-7, 6.848241564e-5, 7.218389839e-6, 3.301050568e-3,
+        2.113317679e-2, 4.986817897e-2, 1,
+    ]
+    cdef vec grown = polynomial(x, fit, 8)
+    cdef int _
+    for _ in range(4):
+        grown *= grown
+    return splat(0.5) / grown
+
+
 cdef inline vec normal_cdf(vec x) noexcept nogil:
-    cdef vec tail = normal_tail(absolute(x))
+    cdef vec tail = quick_normal_tail(absolute(x)) if REAL_BYTES == 4 else normal_tail(absolute(x))
     return select(less(x, splat(0)), tail, splat(1) - tail)
 
 

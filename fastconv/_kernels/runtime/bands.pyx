@@ -160,17 +160,23 @@ def clearing():
     return new_kernel(clear_signatures, NULL, 0)
 
 
-def banded(layers, int axis, dtype, Py_ssize_t images, bands, Py_ssize_t scratch):
+def banded(layers, int axis, dtype, Py_ssize_t images, bands, scratch):
     """Its args are the signatures, and then those of each layer, which reads the result of the one before."""
     cdef Kernel kernel = new_kernel(run_task, NULL, sizeof(Banding) + len(layers) * sizeof(BandLayer))
     cdef Banding* banding = <Banding*>kernel.data
     cdef BandLayer* layer = <BandLayer*>(banding + 1)
-    cdef Py_ssize_t first = SIGNATURES_ARG + 1
-    banding[0] = Banding(len(layers), axis, kind_of(dtype), images, 0, scratch)
+    cdef Py_ssize_t i, first = SIGNATURES_ARG + 1
+    banding[0] = Banding(len(layers), axis, kind_of(dtype), images, 0, 0)
+    kernel.put(&banding.scratch, scratch)
     kernel.put(&banding.bands, bands)
     for section, operands, box, window in layers:
         read_section(kernel, &layer.section, section)
         first = read_layer(kernel, &layer.operands, operands, first)
-        layer.box, layer.window = box, window._asdict()
+        layer.box, layer.window.lines = box, window.lines
+        kernel.put(&layer.window.offset, window.offset)
+        kernel.put(&layer.window.capacity, window.capacity)
+        kernel.put(&layer.window.line_step, window.line_step)
+        for i in range(AXES):
+            kernel.put(&layer.window.steps[i], window.steps[i])
         layer += 1
     return kernel

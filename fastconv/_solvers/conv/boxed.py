@@ -13,7 +13,8 @@ from fastconv._graph.values import Value
 from fastconv._heuristics import costs
 from fastconv._heuristics.boxes import Box, Boxes, ScratchLayout, Tiling, cycles_alone, partition, schedule_of
 from fastconv._heuristics.conv.packing import packing_cycles
-from fastconv._heuristics.threads import Schedule
+from fastconv._heuristics.elastic import Extents, elastic_extents, stretch
+from fastconv._heuristics.threads import Schedule, ceil_div
 from fastconv._kernels.runtime.partition import BoxKernel
 from fastconv._solvers.boxes import Operands, Section, box_step
 from fastconv._solvers.builder import Builder
@@ -155,6 +156,9 @@ class BoxedSolver(Solver[ConvProblem, C, Boxes], Generic[C, T]):
         """Outputs that no tap reaches are the bias alone. All of y starts as that, in one dense sweep."""
         fill_with_bias(node, program)
 
+    def elastic_extents(self, problem: ConvProblem) -> Extents:
+        return elastic_extents(problem) if self.is_elastic else {}
+
     def section(self, tiling: T, box: Box, actual: ConvProblem, program: Builder) -> Section:
         """For boxes up to `box`, of a forward problem in the tiling's size class."""
         layout = tiling.layout(box)
@@ -172,18 +176,24 @@ class BoxedSolver(Solver[ConvProblem, C, Boxes], Generic[C, T]):
             return
         configs = self._configs(nominal, config, machine)
         tilings = {own: self.tiling(own, configs[own], machine) for own in configs}
-        shared = {
-            own: self.section(tiling, tiling.box_of(parts), _member(own, nominal, actual), program)
-            for own, tiling in tilings.items()
-        }
+        extents, first = self.elastic_extents(actual), tilings[phases[0].problem]
+        planned = (nominal.batch, 0, *map(ceil_div, nominal.output, nominal.stride))
+        cut = stretch(
+            parts, first.extent if nominal.kind == "forward" else planned, extents, schedule.workers
+        )
+        shared, scratch = {}, 0 if extents else schedule.scratch_bytes
+        for own, tiling in tilings.items():
+            box = cut.box(tiling.unbound(extents).box_of(parts), tiling.unit)
+            shared[own] = self.section(tiling, box, _member(own, nominal, actual), program)
+            scratch = max(scratch, tiling.scratch_bytes(box)) if extents else scratch
         pairs = [(phase, self.panels(phase.problem, configs[phase.problem], machine)) for phase in phases]
         packed = self.pack(program, node, nominal, pairs)
         sections = [
             shared[phase.problem]._replace(y_view=phase.y_view, weights_offset=weights, bias_offset=bias)
             for phase, weights, bias in zip(phases, packed.weights_at, packed.bias_at, strict=False)
         ]
-        outer, operands = tilings[phases[0].problem].channels_outer, operands_of(node, packed)
-        box_step(program, sections, operands, parts, outer, schedule.workers, schedule.scratch_bytes)
+        operands = operands_of(node, packed)
+        box_step(program, sections, operands, cut.parts, first.channels_outer, schedule.workers, scratch)
 
 
 def _member(phase: ConvProblem, nominal: ConvProblem, actual: ConvProblem) -> ConvProblem:

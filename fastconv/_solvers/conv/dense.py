@@ -42,6 +42,7 @@ class DenseChannels(BoxedSolver[DenseConfig, ChannelTiling]):
     """Lanes along output channels: for channels-last memory, and wherever transposing repays itself."""
 
     name, tiling, entry = "dense_channels", ChannelTiling, ("conv/dense", "channel_lanes")
+    is_elastic = True
 
     def phase_configs(self, problem: ConvProblem, machine: Machine) -> Iterator[DenseConfig]:
         vectors = ceil_div(problem.group_outputs, machine.lanes(problem.itemsize))
@@ -66,6 +67,7 @@ class DensePixels(BoxedSolver[DenseConfig, PixelTiling]):
     """Lanes along pixels: for channels-first memory, and for few output channels."""
 
     name, tiling, entry = "dense_pixels", PixelTiling, ("conv/dense", "pixel_lanes")
+    is_elastic = True
 
     def phase_configs(self, problem: ConvProblem, machine: Machine) -> Iterator[DenseConfig]:
         panel = dense.pixel_panel(problem, machine)

@@ -40,6 +40,7 @@ class DepthwiseChannels(BoxedSolver[VectorConfig, VectorTiling]):
 
     name, tiling, entry = "depthwise_channels", VectorTiling, ("conv/depthwise", "channel_lanes")
     buffers = "staged", "spread", "sums", "tables"
+    is_elastic = True
 
     def why_not_phase(self, problem: ConvProblem, machine: Machine) -> str | None:
         return small_group_fault(problem, machine)
@@ -76,6 +77,7 @@ class DepthwiseWidth(BoxedSolver[DepthwiseConfig, PlaneTiling]):
     """Lanes along the width: for channels-first memory, and for few channels."""
 
     name, tiling, entry = "depthwise_width", PlaneTiling, ("conv/depthwise_planar", "width_lanes")
+    is_elastic = True
 
     def why_not_phase(self, problem: ConvProblem, machine: Machine) -> str | None:
         if problem.group_inputs > 1:

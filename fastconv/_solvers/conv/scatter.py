@@ -13,6 +13,7 @@ from fastconv._heuristics.boxes import Boxes, cycles_alone, partition, schedule_
 from fastconv._heuristics.conv import scatter
 from fastconv._heuristics.conv.packing import packing_cycles
 from fastconv._heuristics.conv.scatter import ScatterConfig, ScatterTiling
+from fastconv._heuristics.elastic import elastic_extents, stretch
 from fastconv._heuristics.long_sums import may_scatter
 from fastconv._heuristics.threads import Schedule, round_up
 from fastconv._solvers.boxes import Section, box_step
@@ -30,6 +31,7 @@ MOST_COLUMNS = 4096
 
 class DenseScatter(Solver[ConvProblem, ScatterConfig, Boxes]):
     name = "dense_scatter"
+    is_elastic = True
 
     def why_not(self, problem: ConvProblem, machine: Machine) -> str | None:
         lanes = machine.lanes(problem.itemsize)
@@ -60,7 +62,10 @@ class DenseScatter(Solver[ConvProblem, ScatterConfig, Boxes]):
     def lower(self, node: Node, plan: Planned[ConvProblem, ScatterConfig, Boxes], program: Builder) -> None:
         problem, config, schedule, machine = plan
         tiling, (parts, box) = ScatterTiling(problem, config, machine), schedule.blocks
-        layout, panel = tiling.layout(box), config.vectors * tiling.lanes
+        steps = problem.stride if problem.kind == "transposed" else (1, 1, 1)
+        extents = {axis: size * (1, 1, *steps)[axis] for axis, size in elastic_extents(conv_of(node)).items()}
+        cut = stretch(parts, tiling.extent, extents, schedule.workers)
+        layout, panel = tiling.layout(cut.box(box, tiling.unit)), config.vectors * tiling.lanes
         actual = scatter.as_transposed(conv_of(node))
         params = {"in_channels": tiling.inputs, "out_channels": tiling.outputs, "chunk": config.chunk}
         params.update(zip(("staged", "products", "sums", "tables"), layout.offsets, strict=True), panel=panel)
@@ -68,7 +73,7 @@ class DenseScatter(Solver[ConvProblem, ScatterConfig, Boxes]):
         extent = (actual.batch, problem.groups, *actual.output)
         section = Section(kernel, layout.window.over(actual.size, actual.pad), extent, tiling.unit)
         operands = operands_of(node, _packed(program, node, problem, panel))
-        box_step(program, [section], operands, parts, False, schedule.workers, schedule.scratch_bytes)
+        box_step(program, [section], operands, cut.parts, False, schedule.workers, layout.scratch_bytes)
 
 
 def _packed(program: Builder, node: Node, problem: ConvProblem, panel: int) -> Packed:

@@ -104,6 +104,7 @@ class Winograd(BoxedSolver[WinogradConfig, WinogradTiling]):
 
     direct, entry = False, ("winograd/forward", "kernel")
     buffers = "staged", "points", "products", "weights", "sums", "maps", "verdicts", "tables"
+    is_elastic = True
 
     def __init__(self, size: int) -> None:
         self.points, self.name = size + 2, f"winograd_{size}"

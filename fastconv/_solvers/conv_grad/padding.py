@@ -29,6 +29,10 @@ Lower = Callable[..., None]
 class PadGradient(Adapter[ConvProblem, C, B]):
     """A transposed solver, extended to every padding mode by giving it bands of the padded dx."""
 
+    def __init__(self, solver: Solver[ConvProblem, C, B]) -> None:
+        super().__init__(solver)
+        self.is_elastic = solver.is_elastic
+
     def adapted(self, problem: ConvProblem, machine: Machine) -> tuple[ConvProblem, Machine]:
         return problem if problem.mode == "zeros" else padded_bands(problem, machine).problem, machine
 

@@ -117,17 +117,16 @@ def _problem_of(job: Product, real: str) -> MatmulProblem:
 
 
 def _add_step(program: Builder, job: Product, config: MatmulConfig, real: str, slab_bytes: int = 0) -> None:
-    problem, machine = matmul.nominal(_problem_of(job, real)), program.machine
+    actual, machine = _problem_of(job, real), program.machine
+    problem = matmul.nominal(actual)
     schedule = matmul.schedule(problem, config, machine)
     while schedule.workers > 1 and schedule.workspace_bytes > machine.workspace_limit:
         schedule = matmul.schedule(problem, config, with_threads(machine, schedule.workers - 1))
-    parts, panel = schedule.blocks, config.vectors * machine.lanes(problem.itemsize)
-    offsets, _ = matmul.scratch_layout(problem, config, parts, machine)
+    parts, offsets, scratch = matmul.stretched(actual, problem, config, schedule, machine)
+    panel = config.vectors * machine.lanes(problem.itemsize)
     blocking = {
         "panel": panel,
         "depth_block": config.depth_block,
-        "row_parts": parts.row_parts,
-        "column_parts": parts.column_parts,
         "packed": problem.prepared,
         "far": problem.depth * problem.columns * problem.itemsize > machine.l2 // 4,
         "b_in_place": matmul.reads_b_in_place(problem),
@@ -142,11 +141,9 @@ def _add_step(program: Builder, job: Product, config: MatmulConfig, real: str, s
     items = slabs * prod(job.y.shape[:3]) * (parts.row_parts * parts.column_parts)
     tasks = lesser(items, parts.tasks)
     kernel = program.module("nn/matmul", real).kernel(
-        blocking, operands, job.y.shape, depth, config.slab or depth, slab_bytes, items, tasks
+        blocking, operands, job.y.shape, parts[:2], depth, config.slab or depth, slab_bytes, items, tasks
     )
-    program.step(
-        kernel, args_of(operands), tasks, workers=schedule.workers, scratch_bytes=schedule.scratch_bytes
-    )
+    program.step(kernel, args_of(operands), tasks, workers=schedule.workers, scratch_bytes=scratch)
 
 
 def _add_slabs(program: Builder, job: Product, config: MatmulConfig, real: str) -> None:
@@ -176,7 +173,7 @@ def _add_product(program: Builder, whole: Product, real: str) -> None:
     is_turned = not job.b.is_constant and not has_lanes(job.y.spec, real) and abs(steps[3]) < abs(steps[4])
     if (columns < FEWEST_COLUMNS or is_turned) and rows >= FEWEST_COLUMNS:
         job = job.transposed()
-    config = matmul.default_config(matmul.nominal(_problem_of(job, real)), program.machine)
+    config = matmul.default_config(matmul.typical(_problem_of(job, real)), program.machine)
     (_add_slabs if config.slab else _add_step)(program, job, config, real)
 
 
@@ -190,6 +187,7 @@ class Gemm(Solver[MatmulProblem, MatmulConfig, Parts]):
     """A task packs the panels of b that it multiplies, unless b is a constant."""
 
     name = "gemm"
+    is_elastic = True
 
     def configs(self, problem: MatmulProblem, machine: Machine) -> Iterator[MatmulConfig]:
         yield matmul.default_config(problem, machine)

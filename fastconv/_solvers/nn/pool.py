@@ -13,6 +13,7 @@ from fastconv._graph.graph import Node
 from fastconv._graph.post import on_axes
 from fastconv._graph.values import TensorSpec, Value
 from fastconv._heuristics.boxes import Boxes, cycles_alone, partition, schedule_of
+from fastconv._heuristics.elastic import stretch
 from fastconv._heuristics.nn import pool
 from fastconv._heuristics.staging import bare_window
 from fastconv._heuristics.threads import Schedule
@@ -89,15 +90,22 @@ class PoolSolver(Solver[PoolProblem, tuple[()], Boxes], Generic[T]):
 class ForwardPool(PoolSolver[pool.ForwardTiling]):
     """Its kernel has its name."""
 
+    is_elastic = True
+
     def lower(self, node: Node, plan: PoolPlan, program: Builder) -> None:
-        tiling, box = self.tiling(plan.problem, plan.machine, RUN), plan.schedule.blocks.box
+        problem, schedule = cast(PoolProblem, node.problem), plan.schedule
+        extents = pool.extents_of(problem)
+        tiling = self.tiling(plan.problem, plan.machine, RUN).unbound(extents)
+        cut = stretch(schedule.blocks.parts, tiling.extent, extents, schedule.workers)
+        box = cut.box(schedule.blocks.box, tiling.unit)
+        blocks, scratch = Boxes(tuple(cut.parts), tuple(box)), tiling.scratch_bytes(box)
+        plan = plan._replace(schedule=schedule._replace(blocks=blocks, scratch_bytes=scratch))
         params = _shared_params(plan.problem)
         params.update(in_place=tiling.in_place, piecewise=tiling.piecewise, stepping=tiling.stepping)
         params.update(zip(("rows", "pitch"), tiling.lines(box), strict=True))
         params.update(zip(("staged", "lines", "columns", "sums"), tiling.layout(box).offsets, strict=True))
         kernel = program.module(f"nn/{self.name}", plan.problem.dtype).kernel(params)
-        image = cast(PoolProblem, node.problem).output
-        self.step(node, plan, program, kernel, _operands(node, program), image)
+        self.step(node, plan, program, kernel, _operands(node, program), problem.output)
 
 
 class PoolChannels(ForwardPool):

@@ -115,6 +115,7 @@ def fill_with_identity(node: Node, program: Builder) -> None:
 
 class Lines(Solver[ReduceProblem, ReduceConfig, None]):
     name = "lines"
+    is_elastic = True
 
     def configs(self, problem: ReduceProblem, machine: Machine) -> Iterator[ReduceConfig]:
         yield ReduceConfig(reduce.should_split(problem, machine))
