@@ -28,6 +28,7 @@ from .models.bars import MODEL_BARS
 from .new_shapes import new_shapes
 from .new_sizes import SIZE_BARS
 from .options import add_measuring_options, chosen_effort, chosen_isa, names_among
+from .peak import PEAK_BARS
 from .report import peer_lines
 
 BARS = {
@@ -36,6 +37,7 @@ BARS = {
     **GUARD_BARS,
     **SIZE_BARS,
     **MODEL_BARS,
+    **PEAK_BARS,
     "new-shapes": new_shapes,
     "balance": balance,
 }

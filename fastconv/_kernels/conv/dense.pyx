@@ -3,7 +3,7 @@
 
 from fastconv._kernels.conv.grouped cimport each_group
 from fastconv._kernels.primitives.copy cimport channels_last, elements, has_lanes, real_kind, row_of, window_over
-from fastconv._kernels.primitives.epilogue cimport Epilogue, epilogue_of, writes_directly
+from fastconv._kernels.primitives.epilogue cimport Epilogue, epilogue_of, gemm_epilogue, writes_directly
 from fastconv._kernels.primitives.gemm cimport (
     START_C, START_ROWS, START_SPLAT, START_ZERO, Product, clear_product, even_block,
 )
@@ -127,7 +127,6 @@ cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t g
     cdef Py_ssize_t* b_taps = a_taps + taps
     cdef Box region = input_region(job, &window, outputs, group)
     cdef Tensor sums = moved(&call.y, outputs.start)
-    cdef Epilogue epilogue = epilogue_of(call, outputs, -1)
     cdef Prefetch ahead
     cdef Product p
     clear_product(&p)
@@ -170,7 +169,9 @@ cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t g
         multiply_real_taps(job, &window, outputs, &sums, &p)
         primitives.epilogue(call, outputs, &sums, 0)
         return
-    p.clamp, p.low, p.high = epilogue.clamp, epilogue.low, epilogue.high
+    cdef bint adds = p.columns == outputs.count[CHANNEL] and taps * job.in_channels <= LONGEST_CHAIN
+    cdef Epilogue epilogue = gemm_epilogue(call, outputs, CHANNEL if adds else -1, &sums)
+    p.addend, p.clamp, p.low, p.high = <real*>epilogue.addend.data, epilogue.clamp, epilogue.low, epilogue.high
     cdef Py_ssize_t tap_block = max(1, job.depth_block // p.depth), columns = p.columns
     # Panel by panel, the weights are read in the order in which they lie.
     for i in range(ceil_div(columns, job.panel)):
@@ -180,6 +181,8 @@ cdef void channel_lanes_group(const Call* call, const Box* outputs, Py_ssize_t g
         p.c += job.panel
         if p.start != NULL:
             p.start += job.panel
+        if p.addend != NULL:
+            p.addend += job.panel
     primitives.epilogue(call, outputs, &sums, epilogue.done)
 
 

@@ -3,7 +3,7 @@
 from libc.math cimport INFINITY, NAN, fabs, floor
 
 from fastconv._kernels.primitives.opcodes cimport FUSED_ADD, FUSED_CLIP
-from fastconv._kernels.rnn.gates cimport Power, sigmoid, tanh, two_to
+from fastconv._kernels.rnn.gates cimport Power, sigmoid, sigmoids, tanh, two_to
 from fastconv._kernels.simd cimport (
     REAL_BYTES, absolute, at_least, at_most, copy_sign, equal, is_nan, less, less_equal, nearest, select,
     splat, square_root, vec,
@@ -104,22 +104,44 @@ cdef inline vec normal_tail(vec x) noexcept nogil:
     return splat(0.5) * exp_negative(-t * t) * polynomial((t - splat(3)) * inverse, full, 23) * inverse
 
 
-cdef inline vec quick_normal_tail(vec x) noexcept nogil:
-    """The same in float32, as 1 / (2 * P(x) ** 16). That needs no exponential, and is 0 once the power overflows."""
+cdef inline void normal_cdfs(int count, const vec* x, vec* cdf) noexcept nogil:
+    """In float32 the tail is 1 / (2 * P(|x|) ** 16). That needs no exponential, and is 0 once the power overflows.
+
+    The steps of `count` vectors alternate, since one vector's chain is longer than a CPU looks ahead.
+    """
     cdef const double* fit = [
         6.670014254e-7, -5.080525816e-7, 6.848241564e-5, 7.218389839e-6, 3.301050568e-3,
         2.113317679e-2, 4.986817897e-2, 1,
     ]
-    cdef vec grown = polynomial(x, fit, 8)
-    cdef int _
-    for _ in range(4):
-        grown *= grown
-    return splat(0.5) / grown
+    cdef vec half, tail
+    cdef int i, j
+    for j in range(count):
+        cdf[j] = splat(fit[0])
+    for i in range(1, 12 if REAL_BYTES == 4 else 0):
+        for j in range(count):
+            cdf[j] = cdf[j] * absolute(x[j]) + splat(fit[i]) if i < 8 else cdf[j] * cdf[j]
+    for j in range(count):
+        half = copy_sign(splat(0.5), x[j])
+        tail = half / cdf[j] if REAL_BYTES == 4 else copy_sign(normal_tail(absolute(x[j])), x[j])
+        cdf[j] = (half + splat(0.5)) - tail
 
 
 cdef inline vec normal_cdf(vec x) noexcept nogil:
-    cdef vec tail = quick_normal_tail(absolute(x)) if REAL_BYTES == 4 else normal_tail(absolute(x))
-    return select(less(x, splat(0)), tail, splat(1) - tail)
+    cdef vec cdf
+    normal_cdfs(1, &x, &cdf)
+    return cdf
+
+
+cdef inline void values_of(int code, int count, vec* x) noexcept nogil:
+    """`value_of` for several vectors at once, of GELU or SILU."""
+    cdef vec gates[8]
+    cdef int j
+    if code == Opcode.GELU:
+        normal_cdfs(count, x, gates)
+    else:
+        sigmoids(count, x, gates)
+    for j in range(count):
+        x[j] *= gates[j]
 
 
 cdef inline vec gelu_tanh_logit(vec x) noexcept nogil:

@@ -1,9 +1,11 @@
 # The contract of epilogue_loops.pyx, and the share of the post-ops that tiles do themselves.
 
+from libc.string cimport memset
+
 from fastconv._kernels.primitives.copy cimport has_lanes
 from fastconv._kernels.primitives.opcodes cimport FUSED_ADD, FUSED_CLIP
 from fastconv._kernels.runtime.boxes cimport BoundPostOp, Call, post_op
-from fastconv._kernels.runtime.tensor cimport Box, Tensor, moved, viewed
+from fastconv._kernels.runtime.tensor cimport AXES, Box, Tensor, moved, viewed
 from fastconv._kernels.simd cimport real
 
 # Apply the post-ops from `first` on to the sums of a box of y, whose channels are y's own. `sums`
@@ -22,13 +24,20 @@ cdef inline bint writes_directly(const Call* call, int axis, Py_ssize_t count) n
     return has_lanes(&call.y, axis, count) and not call.post.reads_result
 
 
+cdef inline bint lies_alike(const Tensor* a, const Tensor* b, const Box* box) noexcept nogil:
+    cdef int axis
+    for axis in range(AXES):
+        if a.step[axis] != b.step[axis] and box.count[axis] > 1:
+            return False
+    return True
+
+
 cdef inline Epilogue epilogue_of(const Call* call, const Box* box, int add_axis) noexcept nogil:
     """A leading add, if its operand has lanes along `add_axis` (-1: the tile cannot add); then a clip."""
     cdef Epilogue epilogue
     cdef BoundPostOp op
     cdef Tensor operand
-    epilogue.done, epilogue.addend.data, epilogue.clamp = 0, NULL, False
-    epilogue.low = epilogue.high = 0
+    memset(&epilogue, 0, sizeof(Epilogue))
     if add_axis >= 0 and call.post.count:
         op = post_op(call.post, 0)
         if op.code == FUSED_ADD and op.alpha == 1 and op.operand.data != NULL:
@@ -42,3 +51,11 @@ cdef inline Epilogue epilogue_of(const Call* call, const Box* box, int add_axis)
             epilogue.clamp, epilogue.low, epilogue.high = True, op.alpha, op.beta
             epilogue.done += 1
     return epilogue
+
+
+cdef inline Epilogue gemm_epilogue(const Call* call, const Box* box, int add_axis, const Tensor* sums) noexcept nogil:
+    """The GEMM tile takes only an addend that lies as its sums do."""
+    cdef Epilogue epilogue = epilogue_of(call, box, add_axis)
+    if epilogue.addend.data == NULL or lies_alike(&epilogue.addend, sums, box):
+        return epilogue
+    return epilogue_of(call, box, -1)

@@ -3,7 +3,7 @@
 
 from libc.string cimport memmove
 
-from fastconv._kernels.primitives.activations cimport Opcode, gradient_of, value_of
+from fastconv._kernels.primitives.activations cimport Opcode, gradient_of, value_of, values_of
 from fastconv._kernels.primitives.arithmetic cimport arithmetic_of
 from fastconv._kernels.primitives.copy cimport channels_last, constant, planar, real_kind
 from fastconv._kernels.primitives.epilogue cimport writes_directly
@@ -24,6 +24,7 @@ cdef enum:
     BUFFER = 4096  # elements of an operand that are converted or transposed at a time
     ANY = -1       # any activation
     ANY_ARITHMETIC = -2
+    AT_ONCE = 4     # vectors of a long activation
     LONG_ROW = 128  # elements that make the start of a row cheap
 
 cdef struct Plane:
@@ -37,7 +38,7 @@ cdef Primitives primitives = primitives_from(siblings(__name__, ("primitives/cop
 
 
 cdef inline void sweep(int code, bint gradient, const BoundPostOp* op, const Plane* shared) noexcept nogil:
-    """Whole and partial vectors share one copy of the op, so their bits cannot differ."""
+    """Whole and partial vectors take the same steps, so their bits cannot differ."""
     cdef Plane plane = shared[0]
     cdef double alpha = op.alpha, beta = op.beta
     cdef bint has_operand = gradient or code == ANY or code == ANY_ARITHMETIC, is_arithmetic = code == ANY_ARITHMETIC
@@ -45,12 +46,22 @@ cdef inline void sweep(int code, bint gradient, const BoundPostOp* op, const Pla
     cdef real* values
     cdef const real* operand
     cdef vec value, other = splat(0)
+    cdef vec several[AT_ONCE]
+    cdef bint is_long = REAL_BYTES == 4 and not gradient and code in (Opcode.GELU, Opcode.SILU)
+    cdef int j
     if code == ANY or code == ANY_ARITHMETIC:
         code = op.code
     for row in range(plane.rows):
         values = <real*>(plane.values + row * plane.value_step)
         operand = <const real*>(plane.operand + row * plane.operand_step)
         i = 0
+        while is_long and i + AT_ONCE * LANES <= plane.columns:
+            for j in range(AT_ONCE):
+                several[j] = load(<real*>(<char*>values + plane.source) + i + j * LANES)
+            values_of(code, AT_ONCE, several)
+            for j in range(AT_ONCE):
+                store(values + i + j * LANES, several[j])
+            i += AT_ONCE * LANES
         while i < plane.columns:
             value = load_some(<real*>(<char*>values + plane.source) + i, plane.columns - i)
             if has_operand:

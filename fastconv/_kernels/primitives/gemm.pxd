@@ -45,6 +45,7 @@ cdef struct Product:
     Py_ssize_t c_row_step
 
     bint accumulate           # add the sums to c. Unlike START_C, this keeps the chains short.
+    const real* addend        # unless NULL, it is added next. Its rows lie as those of c do.
     bint clamp                # to [low, high], keeping NaN
     real low, high
 
@@ -63,7 +64,7 @@ cdef inline Py_ssize_t even_block(Py_ssize_t total, Py_ssize_t most) noexcept no
 
 cdef inline void multiply_in_passes(multiply_t multiply, const Product* whole, Py_ssize_t tap_block,
                                     Py_ssize_t depth_block) noexcept nogil:
-    """Add up a product in blocks of taps and of depth, whose panels stay in L1. Only the last pass clamps.
+    """Add up a product in blocks of taps and of depth, whose panels stay in L1. Only the last pass ends the sums.
 
     Any `b_next` stands for a single dense panel, followed by the next product's: each pass fetches what follows it.
     """
@@ -76,7 +77,7 @@ cdef inline void multiply_in_passes(multiply_t multiply, const Product* whole, P
         k += depth_block
         if k >= whole.depth:
             tap, k = tap + tap_block, 0
-        p.clamp = whole.clamp and tap >= whole.taps
+        p.clamp, p.addend = whole.clamp and tap >= whole.taps, whole.addend if tap >= whole.taps else NULL
         if whole.b_next != NULL:
             p.b_next = p.b + p.b_taps[p.taps - 1] + p.depth * p.b_step
         multiply(&p)

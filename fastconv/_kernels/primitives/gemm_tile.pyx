@@ -1,20 +1,23 @@
 # variants: float32 float64 uint8 int8 int16 bfloat16
 """The batch-reduce GEMM tile. Its contract is `Product`, in gemm.pxd."""
 
-from fastconv._kernels.primitives.gemm cimport START_ROWS, START_SPLAT, START_ZERO, Product
+from libc.math cimport INFINITY
+
+from fastconv._kernels.primitives.gemm cimport START_C, START_ROWS, START_SPLAT, START_ZERO, Product
+from fastconv._kernels.primitives.gemm_lean cimport BUNCH, LeanPanel, lean_t, lean_tiles
 from fastconv._kernels.primitives.prefetch cimport Prefetch
 from fastconv._kernels.primitives.table cimport primitives_in
 from fastconv._kernels.runtime.tensor cimport ceil_div
 from fastconv._kernels.simd cimport (
-    ADDS_IN_PLACE, LANES, REAL_BYTES, REGISTERS, add_in_place, at_least, at_most, lane_sum, load, load_part,
-    multiply_add, pinned, prefetch, real, row_at, splat, store, store_part, vec,
+    LANES, REAL_BYTES, REGISTERS, at_least, at_most, lane_sum, load, load_part, multiply_add, pinned, prefetch,
+    real, row_at, splat, store, store_part, vec,
 )
 
 cdef enum:
     MAX_ROWS = 10
     MAX_VECTORS = 8
     CACHE_LINE = 64
-    BUNCH = 4
+    MOST_LISTED = 384  # rows that get a table on the stack, for the lean tile
     AHEAD_BYTES = 16 + 24 * (REGISTERS // 32)  # per step of a tile: slow enough to leave the tile its own loads
     SUM_REGISTERS = REGISTERS * 3 // 4
 
@@ -28,6 +31,7 @@ cdef struct PanelStrip:
 ctypedef void (*strip_t)(const Product* p, const PanelStrip* strip, Py_ssize_t rows) noexcept nogil
 
 cdef Py_ssize_t NO_OFFSET = 0
+cdef vec ZEROS[4]
 
 
 cdef inline int tile_rows(Py_ssize_t vectors) noexcept nogil:
@@ -91,29 +95,16 @@ cdef inline void add_outer_product(int rows, int vectors, const real** a, Py_ssi
                 sums[i * vectors + j] = multiply_add(sums[i * vectors + j], held[i], value)
 
 
-cdef inline void add_bunch(int rows, int vectors, const real** a, Py_ssize_t at, const real* b,
-                           vec* sums) noexcept nogil:
-    """BUNCH outer products, of neighbours in each row of a and rows of a dense panel."""
-    cdef vec held[MAX_VECTORS]
-    cdef vec value
-    cdef int i, j, k
-    for k in range(BUNCH):
-        for j in range(vectors):
-            held[j] = load(b + (k * vectors + j) * LANES)
-        for i in range(rows):
-            value = splat(a[i][at + k])
-            for j in range(vectors):
-                sums[i * vectors + j] = add_in_place(sums[i * vectors + j], value, held[j])
-
-
 cdef inline void store_tile(int rows, int vectors, const Product* p, const PanelStrip* strip, Py_ssize_t row,
                             vec* sums) noexcept nogil:
-    cdef int i, j
+    cdef int i, j, term
     cdef real* c
+    cdef const real* source
     cdef vec old[MAX_VECTORS]
-    if p.accumulate:
+    for term in range(p.accumulate == 0, 1 + (p.addend != NULL)):
         for i in range(rows):
-            load_row(vectors, c_row(p, row + i) + strip.column, strip.tail, old)
+            source = (p.addend if term else <const real*>p.c) + (c_row(p, row + i) - p.c)
+            load_row(vectors, source + strip.column, strip.tail, old)
             for j in range(vectors):
                 sums[i * vectors + j] += old[j]
     if p.clamp:
@@ -140,11 +131,6 @@ cdef inline void tiles(int rows, int vectors, const Product* p, const PanelStrip
     cdef const real* b
     cdef const char* ahead = strip.ahead
     cdef Py_ssize_t ahead_step = 0 if ahead == NULL else strip.ahead_step
-    # The usual tile on a dense panel takes its steps in bunches. That leaves the decoder less to do, which counts
-    # when a core's other thread is busy.
-    cdef bint bunched = (ADDS_IN_PLACE and 2 <= vectors <= 3 and rows == tile_rows(vectors) and depth >= 4 * BUNCH
-                         and a_step == 1 and b_step == vectors * LANES and BUNCH * ahead_step <= CACHE_LINE)
-    cdef const char* bunch_ahead = <const char*>strip.b if ahead == NULL else ahead
     cdef int i
     if rows > tile_rows(vectors):
         return
@@ -156,12 +142,7 @@ cdef inline void tiles(int rows, int vectors, const Product* p, const PanelStrip
             at = a_taps[tap]
             b = strip.b + b_taps[tap]
             left = depth
-            while bunched and left >= BUNCH:
-                prefetch(bunch_ahead)
-                add_bunch(rows, vectors, a, at, b, sums)
-                at, b, left = at + BUNCH, b + BUNCH * vectors * LANES, left - BUNCH
-                bunch_ahead += BUNCH * ahead_step
-            if vectors > 1 and ahead != NULL and not bunched:
+            if vectors > 1 and ahead != NULL:
                 while left > 0:
                     prefetch(ahead)
                     add_outer_product(rows, vectors, a, at, b, sums)
@@ -234,6 +215,36 @@ cdef strip_t STRIPS[MAX_VECTORS]
 STRIPS[:] = [strip_1, strip_2, strip_3, strip_4, strip_5, strip_6, strip_7, strip_8]
 
 
+cdef void lean_2(LeanPanel* panel, Py_ssize_t tiles) noexcept nogil:
+    lean_tiles(tile_rows(2), 2, panel, tiles)
+
+
+cdef void lean_2_short(LeanPanel* panel, Py_ssize_t tiles) noexcept nogil:
+    lean_tiles(tile_rows(2) - 1, 2, panel, tiles)
+
+
+cdef void lean_3(LeanPanel* panel, Py_ssize_t tiles) noexcept nogil:
+    lean_tiles(tile_rows(3), 3, panel, tiles)
+
+
+cdef void lean_3_short(LeanPanel* panel, Py_ssize_t tiles) noexcept nogil:
+    lean_tiles(tile_rows(3) - 1, 3, panel, tiles)
+
+
+cdef void lean_4(LeanPanel* panel, Py_ssize_t tiles) noexcept nogil:
+    if REGISTERS > 16:
+        lean_tiles(tile_rows(4), 4, panel, tiles)
+
+
+cdef void lean_4_short(LeanPanel* panel, Py_ssize_t tiles) noexcept nogil:
+    if REGISTERS > 16:
+        lean_tiles(tile_rows(4) - 1, 4, panel, tiles)
+
+
+cdef lean_t LEAN[6]
+LEAN[:] = [lean_2, lean_2_short, lean_3, lean_3_short, lean_4, lean_4_short]
+
+
 cdef inline void take_ahead(Prefetch* ahead, PanelStrip* strip, Py_ssize_t steps) noexcept nogil:
     cdef int top = ahead.count - 1
     cdef Py_ssize_t left = ahead.end[top] - ahead.start[top]
@@ -254,6 +265,61 @@ cdef inline void aim(const Product* p, PanelStrip* strip, Py_ssize_t way, Py_ssi
         take_ahead(p.ahead, strip, tiles * p.taps * p.depth)
 
 
+cdef inline const Py_ssize_t* listed(const Py_ssize_t* table, Py_ssize_t step, Py_ssize_t rows,
+                                     Py_ssize_t* own) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(0 if table != NULL else rows):
+        own[i] = i * step
+    return table if table != NULL else <const Py_ssize_t*>own
+
+
+cdef inline bint open_lean(const Product* p, LeanPanel* lean, Py_ssize_t* tables) noexcept nogil:
+    """Fill in what all panels share. False if the lean tile can take none of them."""
+    cdef bint has_starts = p.start_kind == START_ROWS and p.start_step != 0
+    if p.rows < 3 or p.a_step != 1 or p.taps < 1 or p.depth < BUNCH or p.start_kind == START_SPLAT:
+        return False
+    if p.accumulate and p.addend != NULL:
+        return False
+    if p.rows > MOST_LISTED and (p.a_rows == NULL or p.c_rows == NULL or has_starts):
+        return False
+    lean.a, lean.taps, lean.depth, lean.low, lean.high = p.a, p.taps, p.depth, p.low, p.high
+    lean.has_low, lean.has_high = p.clamp and p.low != -INFINITY, p.clamp and p.high != INFINITY
+    lean.a_taps = p.a_taps if p.a_taps != NULL else &NO_OFFSET
+    lean.b_taps = p.b_taps if p.a_taps != NULL else &NO_OFFSET
+    lean.a_rows = listed(p.a_rows, p.a_row_step, p.rows, tables)
+    lean.c_rows = listed(p.c_rows, p.c_row_step, p.rows, tables + MOST_LISTED)
+    lean.start_rows = lean.c_rows if p.start_kind == START_C else NULL
+    if has_starts:
+        lean.start_rows = listed(NULL, p.start_step, p.rows, tables + 2 * MOST_LISTED)
+    return True
+
+
+cdef inline void multiply_lean(const Product* p, const LeanPanel* shared, const PanelStrip* strip, Py_ssize_t vectors,
+                               Py_ssize_t tiles) noexcept nogil:
+    """In so many tiles, each of full height or one row less."""
+    cdef LeanPanel lean = shared[0]
+    cdef Py_ssize_t short_tiles = tiles * tile_rows(vectors) - p.rows
+    lean.b, lean.c, lean.addend, lean.start = strip.b, p.c + strip.column, NULL, <const real*>ZEROS
+    if p.start_kind != START_ZERO:
+        lean.start = (<const real*>p.c if p.start_kind == START_C else p.start) + strip.column
+    if p.accumulate or p.addend != NULL:
+        lean.addend = (<const real*>p.c if p.accumulate else p.addend) + strip.column
+    lean.ahead, lean.ahead_step = <const char*>strip.b, 0
+    if strip.ahead != NULL:
+        lean.ahead, lean.ahead_step = strip.ahead, BUNCH * strip.ahead_step
+    LEAN[2 * vectors - 4](&lean, tiles - short_tiles)
+    if short_tiles:
+        LEAN[2 * vectors - 3](&lean, short_tiles)
+
+
+cdef inline bint suits_lean(const Product* p, const PanelStrip* strip, Py_ssize_t vectors,
+                            Py_ssize_t tiles) noexcept nogil:
+    if not 2 <= vectors <= (4 if REGISTERS > 16 else 3) or strip.tail != LANES or p.b_step != vectors * LANES:
+        return False
+    return tiles * (tile_rows(vectors) - 1) <= p.rows and (
+        strip.ahead == NULL or BUNCH * strip.ahead_step <= 2 * CACHE_LINE)
+
+
 cdef void multiply(const Product* p) noexcept nogil:
     """Compute a product panel by panel. Rows are shared evenly among the tiles, so that none is tiny."""
     cdef PanelStrip strip
@@ -261,6 +327,9 @@ cdef void multiply(const Product* p) noexcept nogil:
     cdef Py_ssize_t way = -1 if p.descending else 1
     if p.rows <= 0 or p.columns <= 0:
         return
+    cdef Py_ssize_t tables[3 * MOST_LISTED]
+    cdef LeanPanel lean
+    cdef bint may_be_lean = open_lean(p, &lean, tables)
     cdef Py_ssize_t first_panel = (p.columns - 1) // p.panel if p.descending else 0
     strip.b = p.b + first_panel * p.b_panel_step
     strip.column = first_panel * p.panel
@@ -274,13 +343,16 @@ cdef void multiply(const Product* p) noexcept nogil:
             rows = ceil_div(p.rows, count)
             tall_rows = (p.rows - (rows - 1) * count) * rows
         aim(p, &strip, way, count)
-        strip.first, strip.last = 0, tall_rows
-        STRIPS[vectors - 1](p, &strip, rows)
-        if tall_rows < p.rows:
-            strip.first, strip.last = tall_rows, p.rows
-            if strip.ahead != NULL:
-                strip.ahead += tall_rows // rows * p.taps * p.depth * strip.ahead_step
-            STRIPS[vectors - 1](p, &strip, rows - 1)
+        if may_be_lean and suits_lean(p, &strip, vectors, count):
+            multiply_lean(p, &lean, &strip, vectors, count)
+        else:
+            strip.first, strip.last = 0, tall_rows
+            STRIPS[vectors - 1](p, &strip, rows)
+            if tall_rows < p.rows:
+                strip.first, strip.last = tall_rows, p.rows
+                if strip.ahead != NULL:
+                    strip.ahead += tall_rows // rows * p.taps * p.depth * strip.ahead_step
+                STRIPS[vectors - 1](p, &strip, rows - 1)
         strip.column += way * p.panel
         strip.b += way * p.b_panel_step
 

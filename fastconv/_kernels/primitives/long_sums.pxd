@@ -66,6 +66,7 @@ cdef inline void multiply_in_blocks(multiply_t multiply, const Product* whole, P
     """`multiply_in_passes` on floats, with no term in more than LONGEST_CHAIN additions. It does not start from c.
 
     Each pass of a longer sum starts from zero, so the bits then depend on how the terms are split into taps.
+    Such a sum takes no addend.
     """
     cdef Product p = whole[0]
     cdef Py_ssize_t most = BLOCK_TERMS // word_terms

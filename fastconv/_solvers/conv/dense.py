@@ -8,7 +8,7 @@ from fastconv._core.problem import ConvProblem
 from fastconv._heuristics.boxes import Box, ScratchLayout
 from fastconv._heuristics.conv import dense, padding
 from fastconv._heuristics.conv.dense import ChannelTiling, DenseConfig, DenseTiling, PixelTiling
-from fastconv._heuristics.long_sums import may_skip_padding
+from fastconv._heuristics.long_sums import LONGEST_CHAIN, may_skip_padding
 from fastconv._heuristics.threads import ceil_div
 from fastconv._solvers.conv.boxed import BoxedSolver, Params
 from fastconv._solvers.conv.packing import Panels
@@ -18,7 +18,7 @@ from fastconv._solvers.neighbours import neighbours
 def _around(default: DenseConfig, problem: ConvProblem, widths: range) -> Iterator[DenseConfig]:
     """`widths` are the tile widths worth trying, in vectors."""
     terms, band, depth = problem.group_inputs * problem.taps, default.band_kb, default.depth_block
-    depths = [min(terms, other) for other in (depth * 4, terms, max(1, depth // 2))]
+    depths = [min(terms, other) for other in (depth * 4, terms, max(1, depth // 2), max(1, depth // 4))]
     bands = band // 2, band // 4, band * 2
     return neighbours(default, vectors=widths, depth_block=depths, band_kb=bands, skip_padding=())
 
@@ -47,7 +47,7 @@ class DenseChannels(BoxedSolver[DenseConfig, ChannelTiling]):
     def phase_configs(self, problem: ConvProblem, machine: Machine) -> Iterator[DenseConfig]:
         vectors = ceil_div(problem.group_outputs, machine.lanes(problem.itemsize))
         panel = dense.best_panel(min(1000, problem.batch * prod(problem.output)), vectors, machine)
-        depth = min(problem.group_inputs * problem.taps, dense.depth_for(panel, machine))
+        depth = min(problem.group_inputs * problem.taps, LONGEST_CHAIN)  # L2 feeds the tile fast enough
         # Weights that stay in L2 are cheap to read again, and small boxes leave more of x and y there.
         near = 2 * problem.weight_count * problem.itemsize <= machine.l2
         band = dense.band_kb(machine) // (2 if near else 1)
