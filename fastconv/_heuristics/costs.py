@@ -161,6 +161,8 @@ RNN_FMA_LATENCY = 4
 RNN_TILE = 30
 #: The share of a tile's other limits that its tightest does not hide.
 RNN_TILE_EXPOSED = 0.1
+#: The factor on a tile that is too wide or too narrow for the lean kernel.
+RNN_GENERAL_TILE = 1.1
 #: The factor on a panel whose width is no power of two, which threads split less evenly.
 RNN_ODD_PANEL = 1.03
 #: To set up one stage of one step.

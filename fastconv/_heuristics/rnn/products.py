@@ -37,6 +37,8 @@ def _panel_cycles(rows: int, vectors: int, depth: int, machine: Machine) -> floa
     issuing = (height * vectors + height + vectors + 4 + 2 * max(0, height - 8)) / 4
     limits = (multiplying, loading, streaming, issuing, costs.RNN_FMA_LATENCY)
     term = max(limits) + costs.RNN_TILE_EXPOSED * (sum(limits) - max(limits))
+    is_lean = 2 <= vectors <= (4 if machine.registers > 16 else 3) and height >= 3
+    term *= 1 if is_lean or rows < 3 else costs.RNN_GENERAL_TILE
     return tiles * (depth * term + height * vectors + costs.RNN_TILE)
 
 

@@ -1,10 +1,10 @@
 # variants: float32 float64 uint8 int8 int16 bfloat16
 """The batch-reduce GEMM tile. Its contract is `Product`, in gemm.pxd."""
 
-from libc.math cimport INFINITY
-
-from fastconv._kernels.primitives.gemm cimport START_C, START_ROWS, START_SPLAT, START_ZERO, Product
-from fastconv._kernels.primitives.gemm_lean cimport BUNCH, LeanPanel, lean_t, lean_tiles
+from fastconv._kernels.primitives.gemm cimport START_ROWS, START_SPLAT, START_ZERO, Product
+from fastconv._kernels.primitives.gemm_lean cimport (
+    MOST_LISTED, NO_OFFSET, SUM_REGISTERS, LeanPanel, by_height, open_lean, place_lean, suits_lean, tile_rows,
+)
 from fastconv._kernels.primitives.prefetch cimport Prefetch
 from fastconv._kernels.primitives.table cimport primitives_in
 from fastconv._kernels.runtime.tensor cimport ceil_div
@@ -17,9 +17,7 @@ cdef enum:
     MAX_ROWS = 10
     MAX_VECTORS = 8
     CACHE_LINE = 64
-    MOST_LISTED = 384  # rows that get a table on the stack, for the lean tile
     AHEAD_BYTES = 16 + 24 * (REGISTERS // 32)  # per step of a tile: slow enough to leave the tile its own loads
-    SUM_REGISTERS = REGISTERS * 3 // 4
 
 cdef struct PanelStrip:
     # The rows from `first` to `last` of one panel.
@@ -29,16 +27,7 @@ cdef struct PanelStrip:
     Py_ssize_t ahead_step  # bytes for each step of a tile's depth
 
 ctypedef void (*strip_t)(const Product* p, const PanelStrip* strip, Py_ssize_t rows) noexcept nogil
-
-cdef Py_ssize_t NO_OFFSET = 0
-cdef vec ZEROS[4]
-
-
-cdef inline int tile_rows(Py_ssize_t vectors) noexcept nogil:
-    """The most rows whose sums fit the registers. `Machine.tile_rows` mirrors this."""
-    if vectors == 1:
-        return 10
-    return min(8, SUM_REGISTERS // vectors)  # taller tiles would run out of registers for their rows' addresses
+ctypedef void (*lean_t)(LeanPanel* panel, Py_ssize_t rows, Py_ssize_t tiles) noexcept nogil
 
 
 cdef inline real* c_row(const Product* p, Py_ssize_t row) noexcept nogil:
@@ -215,34 +204,21 @@ cdef strip_t STRIPS[MAX_VECTORS]
 STRIPS[:] = [strip_1, strip_2, strip_3, strip_4, strip_5, strip_6, strip_7, strip_8]
 
 
-cdef void lean_2(LeanPanel* panel, Py_ssize_t tiles) noexcept nogil:
-    lean_tiles(tile_rows(2), 2, panel, tiles)
+cdef void lean_2(LeanPanel* panel, Py_ssize_t rows, Py_ssize_t tiles) noexcept nogil:
+    by_height(2, panel, rows, tiles)
 
 
-cdef void lean_2_short(LeanPanel* panel, Py_ssize_t tiles) noexcept nogil:
-    lean_tiles(tile_rows(2) - 1, 2, panel, tiles)
+cdef void lean_3(LeanPanel* panel, Py_ssize_t rows, Py_ssize_t tiles) noexcept nogil:
+    by_height(3, panel, rows, tiles)
 
 
-cdef void lean_3(LeanPanel* panel, Py_ssize_t tiles) noexcept nogil:
-    lean_tiles(tile_rows(3), 3, panel, tiles)
-
-
-cdef void lean_3_short(LeanPanel* panel, Py_ssize_t tiles) noexcept nogil:
-    lean_tiles(tile_rows(3) - 1, 3, panel, tiles)
-
-
-cdef void lean_4(LeanPanel* panel, Py_ssize_t tiles) noexcept nogil:
+cdef void lean_4(LeanPanel* panel, Py_ssize_t rows, Py_ssize_t tiles) noexcept nogil:
     if REGISTERS > 16:
-        lean_tiles(tile_rows(4), 4, panel, tiles)
+        by_height(4, panel, rows, tiles)
 
 
-cdef void lean_4_short(LeanPanel* panel, Py_ssize_t tiles) noexcept nogil:
-    if REGISTERS > 16:
-        lean_tiles(tile_rows(4) - 1, 4, panel, tiles)
-
-
-cdef lean_t LEAN[6]
-LEAN[:] = [lean_2, lean_2_short, lean_3, lean_3_short, lean_4, lean_4_short]
+cdef lean_t LEAN[3]
+LEAN[:] = [lean_2, lean_3, lean_4]
 
 
 cdef inline void take_ahead(Prefetch* ahead, PanelStrip* strip, Py_ssize_t steps) noexcept nogil:
@@ -256,68 +232,13 @@ cdef inline void take_ahead(Prefetch* ahead, PanelStrip* strip, Py_ssize_t steps
 
 cdef inline void aim(const Product* p, PanelStrip* strip, Py_ssize_t way, Py_ssize_t tiles) noexcept nogil:
     """Share the next panel out among the tiles, each of which fetches at most one line per step."""
-    strip.ahead = <const char*>p.b_next
+    strip.ahead, strip.ahead_step = <const char*>p.b_next, 0
     if p.b_next != NULL:
         strip.ahead_step = min(<Py_ssize_t>CACHE_LINE, ceil_div((p.next_step or p.b_step) * REAL_BYTES, tiles))
         if 0 <= strip.column + way * p.panel < p.columns:
             strip.ahead = <const char*>(strip.b + way * p.b_panel_step)
     elif p.ahead != NULL and p.ahead.count:
         take_ahead(p.ahead, strip, tiles * p.taps * p.depth)
-
-
-cdef inline const Py_ssize_t* listed(const Py_ssize_t* table, Py_ssize_t step, Py_ssize_t rows,
-                                     Py_ssize_t* own) noexcept nogil:
-    cdef Py_ssize_t i
-    for i in range(0 if table != NULL else rows):
-        own[i] = i * step
-    return table if table != NULL else <const Py_ssize_t*>own
-
-
-cdef inline bint open_lean(const Product* p, LeanPanel* lean, Py_ssize_t* tables) noexcept nogil:
-    """Fill in what all panels share. False if the lean tile can take none of them."""
-    cdef bint has_starts = p.start_kind == START_ROWS and p.start_step != 0
-    if p.rows < 3 or p.a_step != 1 or p.taps < 1 or p.depth < BUNCH or p.start_kind == START_SPLAT:
-        return False
-    if p.accumulate and p.addend != NULL:
-        return False
-    if p.rows > MOST_LISTED and (p.a_rows == NULL or p.c_rows == NULL or has_starts):
-        return False
-    lean.a, lean.taps, lean.depth, lean.low, lean.high = p.a, p.taps, p.depth, p.low, p.high
-    lean.has_low, lean.has_high = p.clamp and p.low != -INFINITY, p.clamp and p.high != INFINITY
-    lean.a_taps = p.a_taps if p.a_taps != NULL else &NO_OFFSET
-    lean.b_taps = p.b_taps if p.a_taps != NULL else &NO_OFFSET
-    lean.a_rows = listed(p.a_rows, p.a_row_step, p.rows, tables)
-    lean.c_rows = listed(p.c_rows, p.c_row_step, p.rows, tables + MOST_LISTED)
-    lean.start_rows = lean.c_rows if p.start_kind == START_C else NULL
-    if has_starts:
-        lean.start_rows = listed(NULL, p.start_step, p.rows, tables + 2 * MOST_LISTED)
-    return True
-
-
-cdef inline void multiply_lean(const Product* p, const LeanPanel* shared, const PanelStrip* strip, Py_ssize_t vectors,
-                               Py_ssize_t tiles) noexcept nogil:
-    """In so many tiles, each of full height or one row less."""
-    cdef LeanPanel lean = shared[0]
-    cdef Py_ssize_t short_tiles = tiles * tile_rows(vectors) - p.rows
-    lean.b, lean.c, lean.addend, lean.start = strip.b, p.c + strip.column, NULL, <const real*>ZEROS
-    if p.start_kind != START_ZERO:
-        lean.start = (<const real*>p.c if p.start_kind == START_C else p.start) + strip.column
-    if p.accumulate or p.addend != NULL:
-        lean.addend = (<const real*>p.c if p.accumulate else p.addend) + strip.column
-    lean.ahead, lean.ahead_step = <const char*>strip.b, 0
-    if strip.ahead != NULL:
-        lean.ahead, lean.ahead_step = strip.ahead, BUNCH * strip.ahead_step
-    LEAN[2 * vectors - 4](&lean, tiles - short_tiles)
-    if short_tiles:
-        LEAN[2 * vectors - 3](&lean, short_tiles)
-
-
-cdef inline bint suits_lean(const Product* p, const PanelStrip* strip, Py_ssize_t vectors,
-                            Py_ssize_t tiles) noexcept nogil:
-    if not 2 <= vectors <= (4 if REGISTERS > 16 else 3) or strip.tail != LANES or p.b_step != vectors * LANES:
-        return False
-    return tiles * (tile_rows(vectors) - 1) <= p.rows and (
-        strip.ahead == NULL or BUNCH * strip.ahead_step <= 2 * CACHE_LINE)
 
 
 cdef void multiply(const Product* p) noexcept nogil:
@@ -328,8 +249,8 @@ cdef void multiply(const Product* p) noexcept nogil:
     if p.rows <= 0 or p.columns <= 0:
         return
     cdef Py_ssize_t tables[3 * MOST_LISTED]
-    cdef LeanPanel lean
-    cdef bint may_be_lean = open_lean(p, &lean, tables)
+    cdef LeanPanel lean, panel
+    cdef bint is_whole, may_be_lean = open_lean(p, &lean, tables)
     cdef Py_ssize_t first_panel = (p.columns - 1) // p.panel if p.descending else 0
     strip.b = p.b + first_panel * p.b_panel_step
     strip.column = first_panel * p.panel
@@ -343,8 +264,13 @@ cdef void multiply(const Product* p) noexcept nogil:
             rows = ceil_div(p.rows, count)
             tall_rows = (p.rows - (rows - 1) * count) * rows
         aim(p, &strip, way, count)
-        if may_be_lean and suits_lean(p, &strip, vectors, count):
-            multiply_lean(p, &lean, &strip, vectors, count)
+        is_whole = may_be_lean and strip.tail == LANES
+        if is_whole and suits_lean(p, vectors, rows - (tall_rows < p.rows), strip.ahead_step):
+            panel = lean
+            place_lean(p, &panel, strip.column, strip.b, strip.ahead, strip.ahead_step)
+            LEAN[vectors - 2](&panel, rows, count - (count * rows - p.rows))
+            if tall_rows < p.rows:
+                LEAN[vectors - 2](&panel, rows - 1, count * rows - p.rows)
         else:
             strip.first, strip.last = 0, tall_rows
             STRIPS[vectors - 1](p, &strip, rows)

@@ -102,6 +102,8 @@ cdef bint bring_back(const TileRow* run, Py_ssize_t first, Py_ssize_t end) noexc
             return from_points(4, 4, 2, True, run, first, end)
         return from_points(4, 4, 0, False, run, first, end)
     if points == 6:
+        if whole_vectors and lines[1].size == 4:
+            return from_points(1, 6, 4, True, run, first, end)
         if whole_vectors:
             return from_points(1, 6, 0, True, run, first, end)
         return from_points(1, 6, 0, False, run, first, end)
@@ -266,8 +268,7 @@ cdef void keep_transformed(Product* p, const char* verdicts, Py_ssize_t* a_rows,
     for tile in range(p.rows):
         a_rows[kept], c_rows[kept] = a_rows[tile], tile * p.c_row_step
         kept += verdicts[tile] == TRANSFORM
-    if kept < p.rows:
-        p.rows, p.c_rows = kept, c_rows
+    p.rows, p.c_rows = kept, c_rows
 
 
 cdef void convolve_group(const Call* call, const Box* outputs, Py_ssize_t group, char* scratch) noexcept nogil:

@@ -1,11 +1,11 @@
 # The loops around Winograd's transforms: over a grid's tiles to the points, and back into y.
 #
-# `height_points` and `points` are literals. So is `square`: the cells along each side, or 0 if they vary.
+# `height_points` and `points` are literals. So is `square`: the cells along each transformed side, or 0 if they vary.
 # A tile that is transformed along its height alone is turned, so that it looks like a row.
 
 from fastconv._kernels.runtime.tensor cimport ceil_div
 from fastconv._kernels.simd cimport (
-    LANES, REAL_BYTES, any_lane, at_least, at_most, is_nan, load, load_some, real, splat, store_some, vec,
+    LANES, REAL_BYTES, any_lane, at_least, at_most, is_nan, load, load_some, prefetch, real, splat, store_some, vec,
 )
 from fastconv._kernels.winograd.tile_grid cimport Side, TileAxis, TileGrid, tile_start
 from fastconv._kernels.winograd.transforms cimport (
@@ -137,7 +137,9 @@ cdef inline Py_ssize_t cells_left(const TileAxis* line, Py_ssize_t outputs) noex
 cdef inline void store_output(const TileRow* run, vec value, Py_ssize_t at, Py_ssize_t addend_at,
                               Py_ssize_t lanes) noexcept nogil:
     """Add the addend to a value that has its bias, clamp, and store."""
+    prefetch(run.y + at + run.pitch)  # for the next panel
     if run.addend != NULL:
+        prefetch(run.addend + addend_at + run.pitch)
         value += load_some(run.addend + addend_at, lanes)
     if run.clamp:
         value = at_most(at_least(value, splat(run.low)), splat(run.high))
@@ -150,7 +152,7 @@ cdef inline bint from_points(int height_points, int points, int square, bint who
     cdef TileRow run = shared[0]
     cdef TileAxis along = run.lines[1]
     cdef bint is_turned = along.points < points
-    cdef int height = square if square else 1 if height_points == 1 else run.lines[0].size
+    cdef int height = 1 if height_points == 1 else square if square else run.lines[0].size
     cdef int width = square if square else run.lines[0].size if is_turned else along.size
     cdef Py_ssize_t y_step = run.y_row_step if is_turned else run.y_step * along.gap
     cdef Py_ssize_t addend_step = run.addend_row_step if is_turned else run.addend_step * along.gap
