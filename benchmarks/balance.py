@@ -6,15 +6,22 @@ import statistics
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import fastconv as fc
+from fastconv._core import settings
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem, Order
 from fastconv._core.rnn import Network, RnnProblem
+from fastconv._core.sizes import fixed
+from fastconv._graph.graph import Node
+from fastconv._heuristics import costs
 from fastconv._heuristics.partition import ENOUGH_ROUNDS
+from fastconv._planner.cache import DryRun
 from fastconv._planner.select import Candidates, select_solver
 from fastconv._solvers.target import Target
 
 from .cases import Case, ConvCase, RnnCase, load_cases
 from .figures import Conditions, Figure
+from .models import MODELS, Model
 
 CORES = (8, 32, 128)
 MACHINES = (
@@ -54,6 +61,34 @@ def balance(conditions: Conditions) -> Iterator[Figure]:
             yield Figure(f"{cores} cores, worst", min(shares), "")
         if divisible := [each.balance for each in found if each.divisible]:
             yield Figure(f"{cores} cores, worst divisible", min(divisible), "", at_least=LEAST_BALANCE)
+
+
+def network_balance(conditions: Conditions) -> Iterator[Figure]:
+    """Modelled, not measured: each model's speed-up on 8, 32 and 128 cores, with its layers in turn."""
+    for name in (name for name in conditions.models if name.startswith(("resnet", "mobilenet", "ocr"))):
+        steps = []
+        for problem in _problems_of(MODELS[name]):
+            target = Target("", MACHINES[1], None)
+            candidates = Candidates(target.family(problem).nominal(problem), target)
+            steps.append((candidates, choice := select_solver(candidates, "auto"), candidates.cost(choice)))
+        for cores in CORES:
+            elapsed = 0.0
+            for candidates, choice, cycles in steps:
+                schedule = candidates.planned(choice, cores).schedule
+                elapsed += cycles / (schedule.workers * schedule.balance)
+                elapsed += costs.TEAM_CYCLES * (schedule.workers > 1)
+            yield Figure(f"{name}, {cores} cores", sum(cycles for *_, cycles in steps) / elapsed, "x")
+
+
+def _problems_of(model: Model) -> list[Any]:
+    """Of a model that is one program."""
+    network = fc.Network.from_onnx(model.path())
+    try:
+        with settings.dry_run():
+            network(**model.feeds())
+    except DryRun as stopped:
+        return [fixed(node.problem) for node in stopped.graph.nodes if isinstance(node, Node)]
+    return []
 
 
 def planned(cases: Iterable[Case], cores: Iterable[int] = CORES) -> Iterator[Planned]:

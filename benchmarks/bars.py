@@ -17,7 +17,7 @@ import fastconv as fc
 
 from . import figures as core
 from .adapters import ADAPTER_BARS
-from .balance import balance
+from .balance import balance, network_balance
 from .cases import SUITE
 from .contest import describe
 from .entrants import Setup
@@ -40,6 +40,7 @@ BARS = {
     **PEAK_BARS,
     "new-shapes": new_shapes,
     "balance": balance,
+    "network-balance": network_balance,
 }
 
 

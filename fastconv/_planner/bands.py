@@ -1,4 +1,4 @@
-"""The pass that makes one node of neighbouring convolutions, where running them band by band pays."""
+"""The pass that makes one node of neighbouring convolutions and pools, where running them band by band pays."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,7 +6,6 @@ from typing import cast
 
 from fastconv._core import settings
 from fastconv._core.machine import with_threads
-from fastconv._core.problem import ConvProblem
 from fastconv._core.sizes import peek, peeked
 from fastconv._graph.graph import Graph, HostNode, Node
 from fastconv._graph.values import Memory, Value
@@ -16,7 +15,9 @@ from fastconv._planner.lower import tune_if_new
 from fastconv._planner.plan import choose, log_plan
 from fastconv._planner.target import this_cpu, thread_count
 from fastconv._solvers.bands import ChainProblem, InBands, Link, groups_of
-from fastconv._solvers.conv.boxed import BoxedSolver
+from fastconv._solvers.boxes import BandSolver
+
+_BANDED = ("forward", "max_pool", "avg_pool")
 
 
 def _node(nodes: Sequence[Node], problem: ChainProblem, threads: int) -> Node:
@@ -37,11 +38,11 @@ def chain_node(nodes: Sequence[Node]) -> Node:
     for i, node in enumerate(nodes):
         candidates, choice = _settled(node).chosen
         solver, plan, before = choice.solver, candidates.planned(choice, threads[i]), nodes[i - 1]
-        is_forward = node.problem.kind == "forward" and not node.is_empty
         follows = node.inputs[0] is before.outputs[0] and node.axes == before.axes
         follows = follows and threads[i - 1] == threads[i] == max(threads)
-        boxed = solver if is_forward and isinstance(solver, BoxedSolver) else None
-        problem, schedule = cast(ConvProblem, plan.problem), plan.schedule._replace(blocks=None)
+        problem, schedule, boxed = plan.problem, plan.schedule._replace(blocks=None), None
+        if node.problem.kind in _BANDED and not node.is_empty and hasattr(solver, "band_layer"):
+            boxed = cast(BandSolver, solver)
         shown = peeked(node.problem), peek(node.outputs[0].memory.size)
         links.append(Link(problem, solver.name, boxed, plan.config, schedule, follows, *shown))
     fused = tuple(groups_of(links, with_threads(this_cpu().machine, max(threads))))
@@ -61,7 +62,7 @@ def band(graph: Graph) -> None:
     """Fuse runs of neighbouring nodes whose intermediates have no other use. `graph.results` must be set."""
     uses, paths = _uses(graph), list[list[Node]]()
     for at, node in enumerate(graph.nodes):
-        if isinstance(node, Node) and node.problem.kind in ("forward", "transposed"):
+        if isinstance(node, Node) and node.problem.kind in _BANDED:
             before, graph.nodes[at] = graph.nodes[at - 1], (node := _settled(node))
             x = node.input(0)
             if paths and paths[-1][-1] is before and x is paths[-1][-1].outputs[0] and uses[x.memory] == 2:

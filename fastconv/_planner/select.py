@@ -1,5 +1,6 @@
 """What the solvers offer for one problem. Nothing here measures."""
 
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from fastconv._planner.tuning.schema import Record, Scope
 from fastconv._solvers.protocol import Planned
 from fastconv._solvers.registry import SomeSolver
 from fastconv._solvers.target import Target
+
+_MOST_FREE = 1 << 16
 
 
 def is_logging() -> bool:
@@ -88,7 +91,7 @@ class Candidates:
     def recorded(self, method: str, records: Sequence[Record]) -> Choice | None:
         """The winner of a search that had at least these candidates, if it is still one of them.
 
-        A stored config is never parsed. It only picks one of those that its solver lists today.
+        A stored config counts only if its solver takes it today.
         """
         allowed = {solver.name: solver for solver in self.allowed(method)}
         methods = list(dict.fromkeys([method, "direct" if method != "auto" else method, "auto"]))
@@ -96,12 +99,27 @@ class Candidates:
         usable = [r for r in records if r.scope.method in methods and r.scope.limit in limits]
         for record in sorted(usable, key=lambda r: (methods.index(r.scope.method), -r.scope.limit)):
             if solver := allowed.get(record.solver):
-                for config in solver.configs(self.problem, self.machine):
-                    choice = Choice(solver, config, tuned=True)
-                    if repr(config) == record.config and self._over_limit(choice) is None:
-                        return choice
+                choice = Choice(solver, self._restored(solver, record.config), tuned=True)
+                if choice.config is not None and self._over_limit(choice) is None:
+                    return choice
             debug("# passed over the tuning record %s %s", record.solver, record.config)
         return None
+
+    def _restored(self, solver: SomeSolver, text: str) -> Any:
+        """Another release may have had another default, and so have listed other neighbours of it."""
+        listed = []
+        for config in solver.configs(self.problem, self.machine):
+            if repr(config) == text:
+                return config
+            listed.append(config)
+        numbers = [int(number) for number in re.findall(r"=(\d{1,9})", text)]
+        if not solver.free_fields or len(numbers) != len(listed[0]):
+            return None
+        config = type(listed[0])(*numbers)
+        for name, number, *known in zip(config._fields, config, *listed, strict=True):
+            if number not in known and not (name in solver.free_fields and 0 < number <= _MOST_FREE):
+                return None
+        return config if repr(config) == text else None
 
     def scope(self, method: str) -> Scope:
         return Scope(self.target.name, self.target.isa, repr(self.problem), method, self._scope_limit)

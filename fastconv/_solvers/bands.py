@@ -6,20 +6,19 @@ from math import gcd, prod
 from typing import NamedTuple, cast
 
 from fastconv._core.machine import Machine
+from fastconv._core.pool import PoolProblem
 from fastconv._core.problem import BATCH, DEPTH, ConvProblem, Problem
 from fastconv._core.sizes import lesser
 from fastconv._graph.graph import Inferred, Node
 from fastconv._graph.values import Memory, TensorSpec
 from fastconv._heuristics.bands import MOST_LAYERS, BandLayer, BandRun, Group, RowWindow, fused_groups
-from fastconv._heuristics.boxes import Tiling
 from fastconv._heuristics.elastic import Stretch, hold_schedule, stretch
 from fastconv._heuristics.threads import Schedule, ceil_div, thread_balance
 from fastconv._kernels.runtime import bands
 from fastconv._kernels.runtime.partition import args_of
 from fastconv._solvers import arena
+from fastconv._solvers.boxes import BandSolver
 from fastconv._solvers.builder import Builder
-from fastconv._solvers.conv.boxed import BoxedSolver, conv_of, operands_of
-from fastconv._solvers.conv.phases import Phase
 from fastconv._solvers.protocol import Planned, Solver
 
 _PROGRESS_BYTES = bands.progress_bytes(MOST_LAYERS)
@@ -36,12 +35,16 @@ class InBands(NamedTuple):
         raise TypeError("a pass makes this op, of nodes that are inferred already")
 
 
+def geometry_of(problem: Problem) -> ConvProblem:
+    return problem.depthwise if isinstance(problem, PoolProblem) else cast(ConvProblem, problem)
+
+
 class Link(NamedTuple):
     """One layer of a chain, as planned by itself."""
 
-    problem: ConvProblem  #: the largest of its size class
+    problem: Problem  #: the one that is planned for
     method: str
-    boxed: BoxedSolver[object, Tiling] | None  #: its solver, if it may be fused
+    boxed: BandSolver | None  #: its solver, if it has a box kernel
     config: object
     schedule: Schedule[None]
     follows: bool  #: whether it sees the same axes, and asks for the same threads, as the layer before
@@ -51,10 +54,11 @@ class Link(NamedTuple):
 
     def joins(self, before: "Link") -> bool:
         """Whether the array between the two can be a window of rows. Other padding reads rows far away."""
-        source, reader = before.problem, self.problem
+        if not (self.follows and before.boxed and self.boxed):
+            return False
+        source, reader = geometry_of(before.problem), geometry_of(self.problem)
         return (
-            bool(self.follows and before.boxed and self.boxed)
-            and source.dtype == reader.dtype
+            source.dtype == reader.dtype
             and source.y_order.is_contiguous
             and reader.x_order.is_contiguous
             and (source.y_order == reader.x_order or source.out_channels == 1)
@@ -92,7 +96,8 @@ class Fusion(NamedTuple):
 
 
 def _members(links: Sequence[Link], machine: Machine) -> list[BandLayer]:
-    return [BandLayer(link.boxed.tiling(link.problem, link.config, machine)) for link in links if link.boxed]
+    tilings = (link.boxed and link.boxed.band_tiling(link.problem, link.config, machine) for link in links)
+    return [BandLayer(tiling) for tiling in tilings if tiling]
 
 
 def groups_of(links: Sequence[Link], machine: Machine) -> Iterator[Group]:
@@ -136,9 +141,9 @@ class Banded(Solver[ChainProblem, Layers, Fusion]):
     def lower(self, node: Node, plan: Planned[ChainProblem, Layers, Fusion], program: Builder) -> None:
         nodes, links, ((_, _, cut),) = cast(InBands, node.op).nodes, plan.problem.links, plan.problem.fused
         run = BandRun(_members(links, program.machine), program.machine, _PROGRESS_BYTES)
-        actual, count = [conv_of(own) for own in nodes], ceil_div(run.height, cut.rows)
-        solvers = [cast(BoxedSolver[object, Tiling], link.boxed) for link in links]
-        extents = [solver.elastic_extents(own) for solver, own in zip(solvers, actual, strict=True)]
+        actual, count = [geometry_of(own.problem) for own in nodes], ceil_div(run.height, cut.rows)
+        solvers = [cast(BandSolver, link.boxed) for link in links]
+        extents = [solver.elastic_extents(own.problem) for solver, own in zip(solvers, nodes, strict=True)]
         boxes, units = run.boxes(cut), ceil_div(actual[-1].output[run.axis - DEPTH], run.unit)
         if spatial := {axis: size for axis, size in extents[-1].items() if axis != BATCH}:
             # Bands keep their pixels, however long the rows become.
@@ -150,12 +155,10 @@ class Banded(Solver[ChainProblem, Layers, Fusion]):
             hold_schedule(actual[-1].flops, "forward", None)
         (windows, window_bytes), layers, scratch = run.windows(cut, actual), [], 0
         for i, (own, link, solver) in enumerate(zip(nodes, links, solvers, strict=True)):
-            panels = solver.panels(link.problem, link.config, plan.machine)
-            packed = solver.pack(program, own, link.problem, [(Phase(link.problem), panels)])
             tiling = run.members[i].tiling.unbound(extents[i])
             longest = {axis: boxes[i][axis] * 3 // 2 for axis in extents[i] if axis != BATCH}
             box = Stretch([], longest).box(boxes[i], tiling.unit)
-            section, operands = solver.section(tiling, box, actual[i], program), operands_of(own, packed)
+            section, operands = solver.band_layer(own, link.problem, link.config, tiling, box, program)
             x, y = operands.x if own is nodes[0] else None, operands.y if own is nodes[-1] else None
             layers.append((section, operands._replace(x=x, y=y), box, [*windows, RowWindow()][i]))
             scratch = max(scratch, tiling.scratch_bytes(box))
@@ -165,7 +168,7 @@ class Banded(Solver[ChainProblem, Layers, Fusion]):
         program.step(
             bands.banded(layers, run.axis, nodes[0].outputs[0].dtype, cut.images, count, window_bytes),
             [signatures, *(arg for layer in layers for arg in args_of(layer[1]))],
-            count * ceil_div(conv_of(nodes[-1]).batch, cut.images),
+            count * ceil_div(actual[-1].batch, cut.images),
             workers=plan.schedule.workers,
             scratch_bytes=window_bytes + scratch,
             elementwise=operands.elementwise,

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+from fastconv._core.machine import Machine
 from fastconv._core.problem import BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH
+from fastconv._graph.graph import Node
 from fastconv._graph.post import Post
 from fastconv._graph.values import Value
+from fastconv._heuristics.boxes import Box, Tiling
+from fastconv._heuristics.elastic import Extents
 from fastconv._heuristics.staging import Window
 from fastconv._kernels.runtime.partition import BoxKernel, args_of, partitioned
 from fastconv._solvers.builder import Builder
@@ -66,3 +70,16 @@ def box_step(
         scratch_bytes=scratch_bytes,
         elementwise=[*operands.elementwise, *elementwise],
     )
+
+
+class BandSolver(Protocol):
+    """A solver whose one box kernel can also run on bands of rows, between other such kernels."""
+
+    def band_tiling(self, problem: Any, config: Any, machine: Machine) -> Tiling: ...
+
+    def elastic_extents(self, problem: Any) -> Extents: ...
+
+    def band_layer(
+        self, node: Node, problem: Any, config: Any, tiling: Any, box: Box, program: Builder
+    ) -> tuple[Section, Operands]:
+        """For boxes up to `box`, of the node's own problem. `problem` is the one that was planned."""

@@ -36,6 +36,8 @@ class Solver(ABC, Generic[P, C, B]):
     direct = True
     #: Whether `lower` lets a plan serve any size along the elastic axes (`_heuristics.elastic`).
     is_elastic = False
+    #: Unless empty, any mix of the values that `configs` lists is valid, with any positive one in these fields.
+    free_fields: tuple[str, ...] = ()
 
     def why_not(self, problem: P, machine: Machine) -> str | None:
         """Why this solver does not apply, in the user's words; None if it does."""
@@ -75,6 +77,7 @@ class Adapter(Solver[P, C, B]):
 
     def __init__(self, solver: Solver[ConvProblem, C, B]) -> None:
         self.solver, self.name, self.direct = solver, solver.name, solver.direct
+        self.free_fields = solver.free_fields
 
     @abstractmethod
     def adapted(self, problem: P, machine: Machine) -> tuple[ConvProblem, Machine]: ...

@@ -62,6 +62,9 @@ class Tile:
             "START_C": c[order],
         }
         sums = sums + starts.get(start, 0) + (c[order] if more.get("accumulate") else 0)
+        if more.pop("adds", False):
+            more["addend"] = self.random(c_type, rows, pitch)[:, 2:]
+            sums = sums + more["addend"][order]
         expected[order, 2:] = np.clip(sums, more["low"], more["high"]) if more.get("clamp") else sums
 
         a_row_step = taps * depth * a_step * row_unit
@@ -86,10 +89,11 @@ class Tile:
         for vectors, rows in product(range(1, 9), (*range(1, 12), 17, 21)):
             for columns in around(vectors * lanes):
                 self.check(rows, columns, vectors)
+            self.check(rows, vectors * lanes, vectors, depth=4)
 
     def check_taps_and_depths(self):
-        """From a depth of 16 on, whole tiles take four steps at once."""
-        for vectors, rows, depth in product((1, 2, 3), (4, 6, 8, 9), (0, 1, 15, 16, 17, 19, 20)):
+        """The lean tile takes four steps at once."""
+        for vectors, rows, depth in product((1, 2, 3, 4), (3, 4, 6, 9, 14), (0, 1, 3, 4, 5, 7, 8, 17)):
             for taps, a_step in (1, 1), (3, 1), (2, 2):
                 self.check(rows, vectors * self.variant.lanes, vectors, taps, depth, a_step=a_step)
 
@@ -97,7 +101,9 @@ class Tile:
         lanes = self.variant.lanes
         for start, rows, columns in product(STARTS, (1, 8, 11), (1, *around(lanes, 2 * lanes), 5 * lanes)):
             self.check(rows, columns, 2, 2, start=start, listed=rows == 11, **more)
-        self.check(11, 2 * lanes + 1, 2, start="START_ROWS", start_step=0, **more)
+            self.check(rows + 3, columns, 2, 1, 8, start=start, listed=rows == 11, **more)
+        for rows in (11, 384, 385):  # the lean tile lists so many on its stack
+            self.check(rows, 2 * lanes + 1, 2, depth=4, start="START_ROWS", start_step=0, **more)
 
 
 @pytest.fixture
@@ -115,8 +121,9 @@ def test_taps_and_depths(tile):
 
 @pytest.mark.parametrize("accumulate", [False, True])
 @pytest.mark.parametrize("clamp", [False, True])
-def test_every_start_and_ending(tile, accumulate, clamp):
-    tile.check_starts(accumulate=accumulate, clamp=clamp, low=-4, high=5)
+@pytest.mark.parametrize("adds", [False, True])
+def test_every_start_and_ending(tile, accumulate, clamp, adds):
+    tile.check_starts(accumulate=accumulate, adds=adds, clamp=clamp, low=-4, high=5)
 
 
 @pytest.mark.parametrize("descending", [False, True])

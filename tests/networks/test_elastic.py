@@ -108,3 +108,21 @@ def test_a_sequence_model_is_compiled_once(compiled, rng):
         x = rng.standard_normal((steps, 512), "f")
         assert_like(net(x), function(x), 1e-3)
     assert len(compiled) == 1
+
+
+@pytest.mark.parametrize("pool", [fc.max_pool, fc.avg_pool])
+def test_a_pool_runs_in_the_bands_of_the_convolution_before_it(pool, rng):
+    first, last = (fc.Conv(rng.standard_normal((32, inputs, 1, 1), "f"), post="relu") for inputs in (8, 32))
+
+    def function(x):
+        return last(pool(first(x), 3, stride=2, padding=1, ceil_mode=True))
+
+    with cache_sizes((32 << 10, 512 << 10, 32 << 20)):
+        net = fc.Network(function, workers=2)
+        for size in [(256, 256), (130, 402), (301, 77)]:
+            x = rng.standard_normal((1, 8, *size), "f")
+            assert_like(net(x), function(x))
+        fused = [
+            name for step in fc.explain(net, np.ones((1, 8, 256, 256), "f")).steps for name in step.fused
+        ]
+    assert f"| {pool.__name__}" in fused

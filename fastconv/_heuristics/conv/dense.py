@@ -65,9 +65,13 @@ def best_panel(rows: int, vectors: int, machine: Machine) -> int:
     widths = (4, 3, 2) if machine.registers > 16 else (2, 3)
     if vectors <= widths[0]:
         return vectors
-    if machine.registers == 16 and vectors % 2 == 0 and rows >= 10:  # narrow panels are shared out more evenly
-        return 2
     return _quickest_width(widths, rows, vectors, machine, 1.0)
+
+
+def weights_panel(rows: int, vectors: int, machine: Machine) -> int:
+    """`best_panel`, where threads may share the panels out. Narrow ones divide more evenly."""
+    is_even = machine.registers == 16 and vectors % 2 == 0 and rows >= 10
+    return 2 if is_even else best_panel(rows, vectors, machine)
 
 
 def pixel_panel(problem: ConvProblem, machine: Machine) -> int:

@@ -7,7 +7,7 @@ from fastconv._core.machine import Machine
 from fastconv._core.nn import MatmulProblem
 from fastconv._core.sizes import is_elastic, peek
 from fastconv._heuristics import costs
-from fastconv._heuristics.conv.dense import best_panel, depth_for
+from fastconv._heuristics.conv.dense import depth_for, weights_panel
 from fastconv._heuristics.elastic import stretch
 from fastconv._heuristics.long_sums import LONGEST_CHAIN
 from fastconv._heuristics.size_classes import next_power_of_two
@@ -74,7 +74,7 @@ def nominal(problem: MatmulProblem) -> MatmulProblem:
 def default_config(problem: MatmulProblem, machine: Machine) -> MatmulConfig:
     """The panel does not depend on the rows, so that all size classes share one pack."""
     lanes = machine.lanes(problem.itemsize)
-    vectors = best_panel(1000, ceil_div(problem.columns, lanes), machine)
+    vectors = weights_panel(1000, ceil_div(problem.columns, lanes), machine)
     depth_block = min(depth_for(max(2, vectors), machine), LONGEST_CHAIN // 2)
     is_streamed = not problem.prepared and problem.rows <= MOST_STREAMED_ROWS
     dots = is_streamed and problem.has_dense_columns and problem.depth >= SHORTEST_DOT * lanes

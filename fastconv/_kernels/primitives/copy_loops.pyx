@@ -69,10 +69,20 @@ cdef inline void gather_row(Py_ssize_t spacing, real* target, const real* source
         target[i] = source[i * spacing]
 
 
+cdef inline void interleave_colours(real* target, const real* red, const real* green, const real* blue,
+                                    Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(count):
+        target[3 * i], target[3 * i + 1], target[3 * i + 2] = red[i], green[i], blue[i]
+
+
 cdef void scalar_plane(const Walk* walk) noexcept nogil:
     cdef Py_ssize_t row, i, count = walk.count[0], a_step = walk.a_step[0], b_step = walk.b_step[0]
-    cdef char* a
-    cdef char* b
+    cdef char* a = walk.a
+    cdef char* b = walk.b
+    if walk.count[1] == 3 and a_step == 3 * REAL_BYTES and b_step == walk.a_step[1] == REAL_BYTES:
+        interleave_colours(<real*>a, <real*>b, <real*>(b + walk.b_step[1]), <real*>(b + 2 * walk.b_step[1]), count)
+        return
     for row in range(walk.count[1]):
         a = walk.a + row * walk.a_step[1]
         b = walk.b + row * walk.b_step[1]

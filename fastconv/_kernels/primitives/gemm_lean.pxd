@@ -1,4 +1,4 @@
-# The GEMM tile for the usual product: dense rows of a, a dense panel of whole vectors, and many rows.
+# The GEMM tile for the usual product: a dense panel of whole vectors, and many rows.
 #
 # All that the general tile decides for each tile is settled here once for a panel. That counts where sums are short.
 # Both make the same sums in the same order.
@@ -29,7 +29,7 @@ cdef struct LeanPanel:
     const Py_ssize_t* c_rows
     const Py_ssize_t* a_taps
     const Py_ssize_t* b_taps
-    Py_ssize_t taps, depth
+    Py_ssize_t taps, depth, a_step
     const char* ahead      # what the tiles fetch between them
     Py_ssize_t ahead_step  # bytes for each bunch: at most two cache lines, or one if that is a single step
     bint has_low, has_high
@@ -54,8 +54,8 @@ cdef inline int tile_rows(Py_ssize_t vectors) noexcept nogil:
     return min(8, SUM_REGISTERS // vectors)  # taller tiles would run out of registers for their rows' addresses
 
 
-cdef inline void add_steps(int steps, int rows, int vectors, const real** a, Py_ssize_t at, const real* b,
-                           vec* sums) noexcept nogil:
+cdef inline void add_steps(int steps, int rows, int vectors, const real** a, Py_ssize_t at, Py_ssize_t a_step,
+                           const real* b, vec* sums) noexcept nogil:
     cdef vec held[4]
     cdef vec value
     cdef int i, j, k
@@ -63,26 +63,28 @@ cdef inline void add_steps(int steps, int rows, int vectors, const real** a, Py_
         for j in range(vectors):
             held[j] = load(b + (k * vectors + j) * LANES)
         for i in range(rows):
-            value = splat(a[i][at + k])
+            value = splat(a[i][at])
             for j in range(vectors):
                 sums[i * vectors + j] = add_in_place(sums[i * vectors + j], value, held[j])
+        at += a_step
 
 
 cdef inline const char* add_run(int rows, int vectors, bint is_plain, const LeanPanel* p, const real** a,
                                 Py_ssize_t at, const real* b, const char* ahead, vec* sums) noexcept nogil:
     """The terms of one tap. There are at least BUNCH."""
-    cdef Py_ssize_t last = at + p.depth - BUNCH
+    cdef Py_ssize_t a_step = 1 if is_plain else p.a_step
+    cdef const real* last = b + (p.depth - BUNCH) * vectors * LANES
     while True:
         prefetch(ahead)
         if BUNCH > 1:
             prefetch(ahead + 64)
-        add_steps(BUNCH, rows, vectors, a, at, b, sums)
-        at, b, ahead = at + BUNCH, b + BUNCH * vectors * LANES, ahead + p.ahead_step
-        if at > last:
+        add_steps(BUNCH, rows, vectors, a, at, a_step, b, sums)
+        at, b, ahead = at + BUNCH * a_step, b + BUNCH * vectors * LANES, ahead + p.ahead_step
+        if b > last:
             break
-    while BUNCH > 1 and not is_plain and at < last + BUNCH:
-        add_steps(1, rows, vectors, a, at, b, sums)
-        at, b = at + 1, b + vectors * LANES
+    while BUNCH > 1 and not is_plain and b < last + BUNCH * vectors * LANES:
+        add_steps(1, rows, vectors, a, at, a_step, b, sums)
+        at, b = at + a_step, b + vectors * LANES
     return ahead
 
 
@@ -106,7 +108,7 @@ cdef inline void end_tile(int rows, int vectors, const LeanPanel* p, vec* sums) 
 
 
 cdef inline void lean_tile(int rows, int vectors, bint is_plain, LeanPanel* p) noexcept nogil:
-    """The first three are literals. A plain tile has one tap at offset 0, of whole bunches."""
+    """The first three are literals. A plain tile has one tap at offset 0, of whole bunches and dense rows."""
     cdef vec sums[24]
     cdef const real* a[8]
     cdef const char* ahead = p.ahead
@@ -139,7 +141,8 @@ cdef inline void lean_tile(int rows, int vectors, bint is_plain, LeanPanel* p) n
 cdef inline void lean_tiles(int rows, int vectors, LeanPanel* panel, Py_ssize_t tiles) noexcept nogil:
     """It moves the tables and `ahead` past them."""
     cdef Py_ssize_t _
-    if panel.taps == 1 and panel.a_taps[0] == panel.b_taps[0] == 0 and panel.depth % BUNCH == 0:
+    cdef bint is_one_run = panel.taps == 1 and panel.a_taps[0] == panel.b_taps[0] == 0
+    if is_one_run and panel.depth % BUNCH == 0 and panel.a_step == 1:
         for _ in range(tiles):
             lean_tile(rows, vectors, True, in_memory(panel))
     else:
@@ -167,13 +170,13 @@ cdef inline const Py_ssize_t* listed(const Py_ssize_t* table, Py_ssize_t step, P
 cdef inline bint open_lean(const Product* p, LeanPanel* lean, Py_ssize_t* tables) noexcept nogil:
     """Fill in what all panels share, with up to three `tables`. False if the lean tile can take no panel."""
     cdef bint has_starts = p.start_kind == START_ROWS and p.start_step != 0
-    if p.rows < 3 or p.a_step != 1 or p.taps < 1 or p.depth < BUNCH or p.start_kind == START_SPLAT:
+    if p.rows < 3 or p.taps < 1 or p.depth < BUNCH or p.start_kind == START_SPLAT:
         return False
     if p.accumulate and p.addend != NULL:
         return False
     if p.rows > MOST_LISTED and (p.a_rows == NULL or p.c_rows == NULL or has_starts):
         return False
-    lean.a, lean.taps, lean.depth, lean.low, lean.high = p.a, p.taps, p.depth, p.low, p.high
+    lean.a, lean.taps, lean.depth, lean.a_step, lean.low, lean.high = p.a, p.taps, p.depth, p.a_step, p.low, p.high
     lean.has_low, lean.has_high = p.clamp and p.low != -INFINITY, p.clamp and p.high != INFINITY
     lean.a_taps = p.a_taps if p.a_taps != NULL else &NO_OFFSET
     lean.b_taps = p.b_taps if p.a_taps != NULL else &NO_OFFSET

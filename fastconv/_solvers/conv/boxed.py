@@ -167,6 +167,16 @@ class BoxedSolver(Solver[ConvProblem, C, Boxes], Generic[C, T]):
         params = self.params(tiling, box, layout) | dict(zip(self.buffers, layout.offsets, strict=True))
         return Section(self.kernel(tiling, params, program), window, extent, tiling.unit)
 
+    def band_tiling(self, problem: ConvProblem, config: C, machine: Machine) -> T:
+        return self.tiling(problem, config, machine)
+
+    def band_layer(
+        self, node: Node, problem: ConvProblem, config: C, tiling: T, box: Box, program: Builder
+    ) -> tuple[Section, Operands]:
+        panels = self.panels(problem, config, program.machine)
+        packed = self.pack(program, node, problem, [(Phase(problem), panels)])
+        return self.section(tiling, box, conv_of(node), program), operands_of(node, packed)
+
     def lower(self, node: Node, plan: Planned[ConvProblem, C, Boxes], program: Builder) -> None:
         nominal, config, schedule, machine = plan
         phases, parts, actual = _split(nominal).phases, schedule.blocks.parts, conv_of(node)

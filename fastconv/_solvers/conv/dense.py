@@ -42,11 +42,11 @@ class DenseChannels(BoxedSolver[DenseConfig, ChannelTiling]):
     """Lanes along output channels: for channels-last memory, and wherever transposing repays itself."""
 
     name, tiling, entry = "dense_channels", ChannelTiling, ("conv/dense", "channel_lanes")
-    is_elastic = True
+    is_elastic, free_fields = True, ("depth_block",)
 
     def phase_configs(self, problem: ConvProblem, machine: Machine) -> Iterator[DenseConfig]:
         vectors = ceil_div(problem.group_outputs, machine.lanes(problem.itemsize))
-        panel = dense.best_panel(min(1000, problem.batch * prod(problem.output)), vectors, machine)
+        panel = dense.weights_panel(min(1000, problem.batch * prod(problem.output)), vectors, machine)
         depth = min(problem.group_inputs * problem.taps, LONGEST_CHAIN)  # L2 feeds the tile fast enough
         # Weights that stay in L2 are cheap to read again, and small boxes leave more of x and y there.
         near = 2 * problem.weight_count * problem.itemsize <= machine.l2

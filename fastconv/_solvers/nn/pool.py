@@ -12,8 +12,8 @@ from fastconv._core.problem import CHANNEL, WIDTH, Triple
 from fastconv._graph.graph import Node
 from fastconv._graph.post import on_axes
 from fastconv._graph.values import TensorSpec, Value
-from fastconv._heuristics.boxes import Boxes, cycles_alone, partition, schedule_of
-from fastconv._heuristics.elastic import stretch
+from fastconv._heuristics.boxes import Box, Boxes, cycles_alone, partition, schedule_of
+from fastconv._heuristics.elastic import Extents, stretch
 from fastconv._heuristics.nn import pool
 from fastconv._heuristics.staging import bare_window
 from fastconv._heuristics.threads import Schedule
@@ -57,6 +57,13 @@ def _operands(node: Node, program: Builder) -> Operands:
     return Operands(x, y, post=on_axes(node.post, node.axes), own=[zeros])
 
 
+def _section(node: Node, tiling: pool.PoolTiling, kernel: BoxKernel, image: Triple) -> Section:
+    """Over all of the node's images and channels, and the spatial extent `image`."""
+    problem = cast(PoolProblem, node.problem)
+    window = bare_window(tiling.problem).over(problem.size, problem.before)
+    return Section(kernel, window, (problem.batch, problem.channels, *image), tiling.unit)
+
+
 class PoolSolver(Solver[PoolProblem, tuple[()], Boxes], Generic[T]):
     tiling: type[T]
 
@@ -79,10 +86,8 @@ class PoolSolver(Solver[PoolProblem, tuple[()], Boxes], Generic[T]):
         operands: Operands,
         image: Triple,
     ) -> None:
-        """Over all of the node's images and channels, and the spatial extent `image`."""
-        problem, tiling = cast(PoolProblem, node.problem), self.tiling(plan.problem, plan.machine, RUN)
-        window = bare_window(tiling.problem).over(problem.size, problem.before)
-        section = Section(kernel, window, (problem.batch, problem.channels, *image), tiling.unit)
+        tiling = self.tiling(plan.problem, plan.machine, RUN)
+        section = _section(node, tiling, kernel, image)
         (parts, _), workers, scratch, *_ = plan.schedule
         box_step(program, [section], operands, parts, tiling.channels_outer, workers, scratch)
 
@@ -92,20 +97,39 @@ class ForwardPool(PoolSolver[pool.ForwardTiling]):
 
     is_elastic = True
 
-    def lower(self, node: Node, plan: PoolPlan, program: Builder) -> None:
-        problem, schedule = cast(PoolProblem, node.problem), plan.schedule
-        extents = pool.extents_of(problem)
-        tiling = self.tiling(plan.problem, plan.machine, RUN).unbound(extents)
-        cut = stretch(schedule.blocks.parts, tiling.extent, extents, schedule.workers)
-        box = cut.box(schedule.blocks.box, tiling.unit)
-        blocks, scratch = Boxes(tuple(cut.parts), tuple(box)), tiling.scratch_bytes(box)
-        plan = plan._replace(schedule=schedule._replace(blocks=blocks, scratch_bytes=scratch))
-        params = _shared_params(plan.problem)
+    def band_tiling(self, problem: PoolProblem, config: tuple[()], machine: Machine) -> pool.ForwardTiling:
+        return self.tiling(problem, machine, RUN)
+
+    def elastic_extents(self, problem: PoolProblem) -> Extents:
+        return pool.extents_of(problem)
+
+    def band_layer(
+        self,
+        node: Node,
+        problem: PoolProblem,
+        config: tuple[()],
+        tiling: pool.ForwardTiling,
+        box: Box,
+        program: Builder,
+    ) -> tuple[Section, Operands]:
+        params = _shared_params(problem)
         params.update(in_place=tiling.in_place, piecewise=tiling.piecewise, stepping=tiling.stepping)
         params.update(zip(("rows", "pitch"), tiling.lines(box), strict=True))
         params.update(zip(("staged", "lines", "columns", "sums"), tiling.layout(box).offsets, strict=True))
-        kernel = program.module(f"nn/{self.name}", plan.problem.dtype).kernel(params)
-        self.step(node, plan, program, kernel, _operands(node, program), problem.output)
+        kernel = program.module(f"nn/{self.name}", problem.dtype).kernel(params)
+        return _section(node, tiling, kernel, cast(PoolProblem, node.problem).output), _operands(
+            node, program
+        )
+
+    def lower(self, node: Node, plan: PoolPlan, program: Builder) -> None:
+        extents = self.elastic_extents(cast(PoolProblem, node.problem))
+        tiling = self.tiling(plan.problem, plan.machine, RUN).unbound(extents)
+        (parts, box), workers, *_ = plan.schedule
+        cut = stretch(parts, tiling.extent, extents, workers)
+        largest = cut.box(box, tiling.unit)
+        section, operands = self.band_layer(node, plan.problem, (), tiling, largest, program)
+        scratch = tiling.scratch_bytes(largest)
+        box_step(program, [section], operands, cut.parts, tiling.channels_outer, workers, scratch)
 
 
 class PoolChannels(ForwardPool):

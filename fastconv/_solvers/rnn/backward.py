@@ -121,7 +121,7 @@ class _Backward(StackValues):
 class ThroughTime(Solver[RnnProblem, BackwardConfig, RnnBlocks]):
     """Backpropagation through time, from the tape of either forward solver."""
 
-    name = "rnn_through_time"
+    name, free_fields = "rnn_through_time", ("state_depth",)
 
     def configs(self, problem: RnnProblem, machine: Machine) -> Iterator[BackwardConfig]:
         return BackwardPass(problem, machine).configs()

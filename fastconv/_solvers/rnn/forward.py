@@ -19,7 +19,7 @@ class Merged(Solver[RnnProblem, RnnConfig, RnnBlocks]):
     """The input products of many steps are one GEMM, so their weights are fetched once for all."""
 
     name = "rnn_merged"
-    fused = False
+    fused, free_fields = False, ("state_depth", "input_depth")
 
     def configs(self, problem: RnnProblem, machine: Machine) -> Iterator[RnnConfig]:
         return TimeLoop(problem, self.fused, machine).configs()
