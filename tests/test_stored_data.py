@@ -132,6 +132,21 @@ def test_a_layer_of_format_1_loads_and_runs(name):
     assert_allclose(y, expected, atol=1e-5)
 
 
+def test_a_network_of_format_1_loads_and_runs():
+    stored = instance("Network", function=Opcodes(b"cfastconv\nsoftmax\n"), options={"workers": 1})
+    assert_allclose(load(stored)(X), reference.softmax(X))
+
+
+def test_an_onnx_network_of_format_1_loads_and_runs():
+    parser = pytest.importorskip("onnx.parser")
+    model = parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17]> g (double x) => (double y) {y = Neg(x)}'
+    )
+    data = model.SerializeToString()
+    held = Opcodes(pickle.SHORT_BINBYTES + bytes([len(data)]) + data)
+    assert_equal(load(instance("Network", onnx=held, options={"workers": None}))(X), -X)
+
+
 def test_a_stream_goes_on_from_a_state_of_format_1():
     y, _ = load(CAUSAL).stream(X[..., 4:], load(STREAM_STATE))
     assert_allclose(y, reference.conv(X, W, padding="causal")[..., 4:], atol=1e-12)
@@ -157,7 +172,7 @@ def test_what_is_pickled_as_format_1_is_that_format(name):
     assert_equal(*(Contents(io.BytesIO(data)).load() for data in (written, pinned)))
 
 
-@pytest.mark.parametrize("name", ["Conv", "ConvTranspose", "Chain", "RNN", "LSTM", "GRU"])
+@pytest.mark.parametrize("name", ["Conv", "ConvTranspose", "Chain", "RNN", "LSTM", "GRU", "Network"])
 def test_a_layer_of_a_later_format_is_refused(name):
     with pytest.raises(ValueError, match=f"{name} was pickled in format 999.*upgrade fastconv"):
         load(instance(name, format=999))
@@ -216,6 +231,17 @@ def test_a_tuning_database_of_format_1_is_listed_and_added_to(old_database, monk
     winner = {"solver": "dense_pixels", "seconds": 0.25, "default_seconds": 0.5, "workers": 2}
     assert old.items() >= (site | winner).items()
     assert (new["problem"], new["solver"]) == (plan.problem, plan.method)
+
+
+@pytest.mark.parametrize(("depth", "vectors", "counts"), [(5, 1, True), (0, 1, False), (5, 99, False)])
+def test_a_record_counts_although_its_config_is_no_longer_listed(cache_folder, depth, vectors, counts):
+    plan = fc.tune(fc.conv, X, W, method="dense_channels", budget=0.005)
+    config = plan.config._replace(depth_block=depth, vectors=vectors)
+    with closing(sqlite3.connect(cache_folder / "tuning-v1.sqlite")) as connection, connection:
+        connection.execute("UPDATE records SET config = ?", [repr(config)])
+    plan = fc.explain(fc.conv, X, W, method="dense_channels")
+    assert (plan.tuned, plan.config == config) == (counts, counts)
+    assert_allclose(fc.conv(X, W, method="dense_channels"), reference.conv(X, W), atol=1e-12)
 
 
 def test_a_new_tuning_database_has_format_1(old_database, cache_folder):

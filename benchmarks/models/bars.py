@@ -31,6 +31,7 @@ SIZES = {
     "ocr-detector": random.Random(0).sample(list(itertools.product(range(256, 641, 32), repeat=2)), 80),
     "ocr-recogniser": [(48, width) for width in random.Random(0).sample(range(100, 800), 160)],
 }
+LEAST_RATIOS = {"resnet18": 1.75, "mobilenet-v2": 1.25}
 MEMORY_WIDTHS = random.Random(0).sample(range(16, 1016), 1000)
 OURS, THEIRS = "fastconv.interop.onnx", "onnxruntime"
 #: Run in a new interpreter, which imports nothing of the benchmarks. Each width is one further call.
@@ -65,9 +66,9 @@ def models(conditions: Conditions) -> Iterator[Figure]:
             yield replace(figure, label=f"{name}, {figure.label}")
         if outcome.ratio:
             ratios.append(outcome.ratio)
-            yield Figure(f"{name}, ratio", outcome.ratio, "x", at_least=0.85)
+            yield Figure(f"{name}, ratio", outcome.ratio, "x", at_least=LEAST_RATIOS.get(name, 1.1))
     if ratios:
-        yield Figure(f"geometric mean of {len(ratios)}", statistics.geometric_mean(ratios), "x", at_least=1.2)
+        yield Figure(f"geometric mean of {len(ratios)}", statistics.geometric_mean(ratios), "x", at_least=1.5)
 
 
 def model_sizes(conditions: Conditions) -> Iterator[Figure]:

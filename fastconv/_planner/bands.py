@@ -1,4 +1,4 @@
-"""The pass that makes one node of neighbouring convolutions and pools, where running them band by band pays."""
+"""The pass that makes one node of neighbouring convolutions and pools, where running them in bands pays."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -36,7 +36,7 @@ class Solver(ABC, Generic[P, C, B]):
     direct = True
     #: Whether `lower` lets a plan serve any size along the elastic axes (`_heuristics.elastic`).
     is_elastic = False
-    #: Unless empty, any mix of the values that `configs` lists is valid, with any positive one in these fields.
+    #: Unless empty, any mix of the values that `configs` lists is valid, with any count in these fields.
     free_fields: tuple[str, ...] = ()
 
     def why_not(self, problem: P, machine: Machine) -> str | None:
