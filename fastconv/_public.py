@@ -9,7 +9,6 @@ from fastconv._api.explain import explain, tune
 from fastconv._api.gradients import conv_backward_data, conv_backward_weights
 from fastconv._api.info import show_config
 from fastconv._api.layers import Conv, ConvTranspose
-from fastconv._api.network import Network
 from fastconv._api.nn.linear import Linear, linear, matmul
 from fastconv._api.nn.norm import batch_norm, group_norm, layer_norm, log_softmax, softmax
 from fastconv._api.nn.resize import resize
@@ -21,6 +20,7 @@ from fastconv._core.machine import available_isas
 from fastconv._core.quantized import Quantized
 from fastconv._core.settings import config_context, get_config, set_config
 from fastconv._core.version import VERSION as __version__
+from fastconv._network import Network
 
 __all__ = [
     "GRU",

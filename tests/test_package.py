@@ -28,7 +28,8 @@ MOST_FILES = 25
 LAYERS = (
     ("__main__", "_cli", "signal", "ndimage", "interop"),
     ("__init__", "_public"),
-    ("ops",),
+    ("_network", "ops"),
+    ("_onnx",),
     ("_api",),
     ("_planner",),
     ("_cuda",),

@@ -7,7 +7,7 @@ from support.integers import assert_same, quantized
 
 import fastconv as fc
 from fastconv import Quantized, ops, reference
-from fastconv._solvers.int8 import packing
+from fastconv._kernels.int8 import pack
 
 LAYERS = {
     "dense": ("conv", (24, 12, 3, 3), {"padding": 1}),
@@ -27,8 +27,8 @@ def programs(layer):
 @pytest.fixture
 def packs(monkeypatch):
     """Grows by one for each pack step that is made."""
-    made, pack_words = [], packing.pack_words
-    monkeypatch.setattr(packing, "pack_words", lambda *args: (made.append(1), pack_words(*args)))
+    made, kernel = [], pack.kernel
+    monkeypatch.setattr(pack, "kernel", lambda *args: made.append(1) or kernel(*args))
     return made
 
 

@@ -11,8 +11,8 @@ onnx = pytest.importorskip("onnx")
 from onnx.backend.test.case.node import collect_testcases  # noqa: E402
 from onnx.reference import ReferenceEvaluator  # noqa: E402
 
+from fastconv._onnx.operators import OPERATORS  # noqa: E402
 from fastconv.interop.onnx import OPS, InferenceSession  # noqa: E402
-from fastconv.interop.onnx._operators import OPERATORS  # noqa: E402
 
 UNFAIR = (
     "bernoulli",  # they state one draw

@@ -190,7 +190,8 @@ cdef class Program:
                 continue
             kernel = given.kernel
             step.run, step.params, step.workers = kernel.run, at, given.workers
-            image.put(&step.scratch_bytes, (given.scratch_bytes + (CACHE_LINE - 1)) // <int>CACHE_LINE * <int>CACHE_LINE)
+            lines = (given.scratch_bytes + (CACHE_LINE - 1)) // <int>CACHE_LINE
+            image.put(&step.scratch_bytes, lines * <int>CACHE_LINE)
             step.flush_denormals = given.flush_denormals
             image.put(&step.tasks, given.tasks)
             image.put(&step.rounds, given.rounds)

@@ -1,6 +1,6 @@
 """Convolution and its gradients on Dask arrays: lazily, and with any chunking."""
 
-from fastconv.interop._hosts import needs_extra
+from fastconv._core.extras import needs_extra
 
 with needs_extra("dask"):
     import dask.array  # noqa: F401

@@ -2,12 +2,6 @@
 
 from typing import Any
 
-from fastconv.interop._hosts import needs_extra
-
-with needs_extra("onnx"):
-    import onnx  # noqa: F401
-
-from fastconv.interop.onnx._model import Model, load
 from fastconv.interop.onnx._session import (
     ExecutionMode,
     GraphOptimizationLevel,
@@ -24,13 +18,11 @@ __all__ = [
     "ExecutionMode",
     "GraphOptimizationLevel",
     "InferenceSession",
-    "Model",
     "ModelMetadata",
     "NodeArg",
     "SessionOptions",
     "get_available_providers",
     "get_device",
-    "load",
 ]
 
 

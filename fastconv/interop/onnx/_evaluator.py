@@ -26,10 +26,10 @@ from onnx.reference.ops import (
 
 import fastconv as fc
 from fastconv._core.dtypes import Array
-from fastconv.interop.onnx._model import Model, load
-from fastconv.interop.onnx._operators import NEWEST_OPSET, OLDEST_OPSET
-from fastconv.interop.onnx._operators.attributes import WindowAttributes
-from fastconv.interop.onnx._operators.windows import MOST_SPATIAL_AXES
+from fastconv._onnx.model import Model, load
+from fastconv._onnx.operators import NEWEST_OPSET, OLDEST_OPSET
+from fastconv._onnx.operators.attributes import WindowAttributes
+from fastconv._onnx.operators.windows import MOST_SPATIAL_AXES
 
 _MOST_AXES = 2 + MOST_SPATIAL_AXES  #: of the weights; beyond, ONNX's own operators take over
 

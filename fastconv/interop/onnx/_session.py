@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from fastconv.interop.onnx._model import load
-from fastconv.interop.onnx._nodes import Declared
+from fastconv._onnx.model import load
+from fastconv._onnx.nodes import Declared
 
 _CPU = "CPUExecutionProvider"
 

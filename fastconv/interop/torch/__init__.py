@@ -1,6 +1,6 @@
 """Runs a PyTorch model's convolutions and recurrent layers on fastconv."""
 
-from fastconv.interop._hosts import needs_extra
+from fastconv._core.extras import needs_extra
 
 with needs_extra("torch"):
     import torch  # noqa: F401

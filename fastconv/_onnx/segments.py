@@ -16,12 +16,11 @@ from fastconv._graph.graph import Graph
 from fastconv._graph.passes import optimize
 from fastconv._graph.values import Memory, TensorSpec, Value
 from fastconv._kernels.calls.frame import Shape
-from fastconv._planner.cache import compiled
-from fastconv.interop.onnx._files import PLAIN
-from fastconv.interop.onnx._folding import Folder, evaluate
-from fastconv.interop.onnx._nodes import Body, Node
-from fastconv.interop.onnx._operators import OPERATORS, translate
-from fastconv.interop.onnx._tensors import (
+from fastconv._onnx.files import PLAIN
+from fastconv._onnx.folding import Folder, evaluate
+from fastconv._onnx.nodes import Body, Node
+from fastconv._onnx.operators import OPERATORS, translate
+from fastconv._onnx.tensors import (
     BOOL,
     INT64,
     SMALL,
@@ -32,6 +31,7 @@ from fastconv.interop.onnx._tensors import (
     symbolic,
     whole_numbers,
 )
+from fastconv._planner.cache import compiled
 
 #: While a program is built, NumPy may work on so many bytes for a node.
 _BUILD_BUDGET = 1 << 15

@@ -7,9 +7,9 @@ import numpy as np
 
 from fastconv._core.dtypes import Array, is_float
 from fastconv._graph.ops import resize as kernels
-from fastconv.interop.onnx._nodes import Node
-from fastconv.interop.onnx._operators.table import operator
-from fastconv.interop.onnx._tensors import Context, Tensor
+from fastconv._onnx.nodes import Node
+from fastconv._onnx.operators.table import operator
+from fastconv._onnx.tensors import Context, Tensor
 
 _CROP = "tf_crop_and_resize"
 _COORDINATES = (

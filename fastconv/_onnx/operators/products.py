@@ -8,10 +8,10 @@ import numpy as np
 from fastconv._core.dtypes import is_float
 from fastconv._graph.ops import matmul as kernels
 from fastconv._graph.ops.elementwise import broadcast_shape
-from fastconv.interop.onnx._operators.arithmetic import binary
-from fastconv.interop.onnx._operators.reductions import reduced
-from fastconv.interop.onnx._operators.table import operator
-from fastconv.interop.onnx._tensors import Context, Tensor, same_type, transposed
+from fastconv._onnx.operators.arithmetic import binary
+from fastconv._onnx.operators.reductions import reduced
+from fastconv._onnx.operators.table import operator
+from fastconv._onnx.tensors import Context, Tensor, same_type, transposed
 
 
 @operator("MatMul", folds=False)

@@ -15,8 +15,8 @@ from fastconv._core.sizes import Size, peek
 from fastconv._graph.graph import Graph
 from fastconv._graph.ops import elementwise, shape
 from fastconv._graph.values import TensorSpec, Value
-from fastconv.interop.onnx._files import PLAIN
-from fastconv.interop.onnx._nodes import Node
+from fastconv._onnx.files import PLAIN
+from fastconv._onnx.nodes import Node
 
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 #: The most elements of a `Symbolic`, and of a constant that is an array while a program is built.

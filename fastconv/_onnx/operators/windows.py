@@ -13,12 +13,12 @@ from fastconv._graph.ops.conv import Conv, convolve
 from fastconv._graph.ops.geometry import Options
 from fastconv._graph.ops.pool import Pool, pool, with_overhang
 from fastconv._graph.ops.window import SlidingWindow
-from fastconv.interop.onnx._nodes import Node
-from fastconv.interop.onnx._operators.arithmetic import binary, unary
-from fastconv.interop.onnx._operators.attributes import WindowAttributes
-from fastconv.interop.onnx._operators.reference import on_reference
-from fastconv.interop.onnx._operators.table import operator
-from fastconv.interop.onnx._tensors import INT64, Context, Tensor, same_type
+from fastconv._onnx.nodes import Node
+from fastconv._onnx.operators.arithmetic import binary, unary
+from fastconv._onnx.operators.attributes import WindowAttributes
+from fastconv._onnx.operators.reference import on_reference
+from fastconv._onnx.operators.table import operator
+from fastconv._onnx.tensors import INT64, Context, Tensor, same_type
 
 #: Of the kernels.
 MOST_SPATIAL_AXES = 3

@@ -8,9 +8,9 @@ import numpy as np
 from fastconv._core.dtypes import FLOAT32, FLOAT64, Array, is_float
 from fastconv._graph.ops import reduce as kernels
 from fastconv._graph.ops.shape import axis_of
-from fastconv.interop.onnx._operators.arithmetic import binary, unary
-from fastconv.interop.onnx._operators.table import operator
-from fastconv.interop.onnx._tensors import BOOL, INT64, Context, Symbolic, Tensor, symbolic
+from fastconv._onnx.operators.arithmetic import binary, unary
+from fastconv._onnx.operators.table import operator
+from fastconv._onnx.tensors import BOOL, INT64, Context, Symbolic, Tensor, symbolic
 
 #: What is done to each element, the reduction, and what is done to its result.
 _STEPS = {

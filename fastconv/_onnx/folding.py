@@ -11,10 +11,10 @@ from fastconv._core.sizes import Formulas
 from fastconv._graph.graph import Graph, HostNode
 from fastconv._graph.ops import shape
 from fastconv._graph.values import TensorSpec, Value
+from fastconv._onnx.nodes import Body, Node, needed_for
+from fastconv._onnx.operators import OPERATORS, translate
+from fastconv._onnx.tensors import Context, NeedsArrays, NeedsData, Tensor
 from fastconv._planner.lower import lower
-from fastconv.interop.onnx._nodes import Body, Node, needed_for
-from fastconv.interop.onnx._operators import OPERATORS, translate
-from fastconv.interop.onnx._tensors import Context, NeedsArrays, NeedsData, Tensor
 
 #: Folding may work on so many bytes in all, and on so many more for each byte of the model's tensors.
 FOLDED_BYTES, FOLDED_PER_BYTE = 1 << 26, 16

@@ -8,10 +8,10 @@ import numpy as np
 
 from fastconv._core.dtypes import FLOAT32, Array
 from fastconv._graph.ops.shape import axis_of
-from fastconv.interop.onnx._nodes import Body, Declared, Node
-from fastconv.interop.onnx._operators.shapes import pieces
-from fastconv.interop.onnx._operators.table import operator
-from fastconv.interop.onnx._tensors import BOOL, INT64, Context, Tensor
+from fastconv._onnx.nodes import Body, Declared, Node
+from fastconv._onnx.operators.shapes import pieces
+from fastconv._onnx.operators.table import operator
+from fastconv._onnx.tensors import BOOL, INT64, Context, Tensor
 
 
 def _run(c: Context, body: Body, inputs: Sequence[Tensor]) -> list[Tensor]:

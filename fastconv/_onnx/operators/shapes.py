@@ -13,9 +13,9 @@ from fastconv._core.dtypes import FLOAT32, Array, is_float
 from fastconv._graph.ops import shape
 from fastconv._graph.ops.shape import axis_of
 from fastconv._graph.values import Value
-from fastconv.interop.onnx._files import PLAIN, dtype_of
-from fastconv.interop.onnx._operators.table import operator
-from fastconv.interop.onnx._tensors import (
+from fastconv._onnx.files import PLAIN, dtype_of
+from fastconv._onnx.operators.table import operator
+from fastconv._onnx.tensors import (
     INT64,
     SMALL,
     Context,

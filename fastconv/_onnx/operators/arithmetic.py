@@ -12,11 +12,11 @@ from fastconv._core.dtypes import Array, DType, is_float
 from fastconv._core.sizes import greater, lesser
 from fastconv._graph.ops import elementwise
 from fastconv._graph.ops.elementwise import broadcast_shape
-from fastconv.interop.onnx._files import DTYPES, PLAIN, dtype_of
-from fastconv.interop.onnx._nodes import Node
-from fastconv.interop.onnx._operators.reference import on_reference
-from fastconv.interop.onnx._operators.table import operator
-from fastconv.interop.onnx._tensors import (
+from fastconv._onnx.files import DTYPES, PLAIN, dtype_of
+from fastconv._onnx.nodes import Node
+from fastconv._onnx.operators.reference import on_reference
+from fastconv._onnx.operators.table import operator
+from fastconv._onnx.tensors import (
     BOOL,
     SMALL,
     Context,

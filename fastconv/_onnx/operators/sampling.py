@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from fastconv._core.dtypes import FLOAT32, Array
-from fastconv.interop.onnx._files import dtype_of
-from fastconv.interop.onnx._nodes import Node
-from fastconv.interop.onnx._operators.resize import cubic_weights
-from fastconv.interop.onnx._operators.table import operator
-from fastconv.interop.onnx._tensors import INT64, Context, Tensor
+from fastconv._onnx.files import dtype_of
+from fastconv._onnx.nodes import Node
+from fastconv._onnx.operators.resize import cubic_weights
+from fastconv._onnx.operators.table import operator
+from fastconv._onnx.tensors import INT64, Context, Tensor
 
 #: The cells that each mode reads, counted from the one at or below the point.
 _TAPS = {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}

@@ -10,9 +10,9 @@ import onnx
 from onnx import AttributeProto, TensorProto
 
 from fastconv._core.dtypes import Array
-from fastconv.interop.onnx._files import Weights, dtype_of
-from fastconv.interop.onnx._nodes import Body, Declared, Node, handover, in_order, needed_for
-from fastconv.interop.onnx._operators import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, why_not
+from fastconv._onnx.files import Weights, dtype_of
+from fastconv._onnx.nodes import Body, Declared, Node, handover, in_order, needed_for
+from fastconv._onnx.operators import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, why_not
 
 #: Of a model, once its functions are inlined.
 MOST_NODES = 250_000

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from fastconv._core.dtypes import Array
-from fastconv.interop.onnx._files import dtype_of
-from fastconv.interop.onnx._operators.table import operator
-from fastconv.interop.onnx._tensors import BOOL, Context, Tensor
+from fastconv._onnx.files import dtype_of
+from fastconv._onnx.operators.table import operator
+from fastconv._onnx.tensors import BOOL, Context, Tensor
 
 
 def _generator(c: Context, seed: float | None) -> np.random.Generator:

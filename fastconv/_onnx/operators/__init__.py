@@ -1,6 +1,6 @@
 """Translators from ONNX's operators to a graph's nodes. Importing a module enters its own in the table."""
 
-from fastconv.interop.onnx._operators import (  # noqa: F401
+from fastconv._onnx.operators import (  # noqa: F401
     arithmetic,
     control,
     indexing,
@@ -16,6 +16,6 @@ from fastconv.interop.onnx._operators import (  # noqa: F401
     shapes,
     windows,
 )
-from fastconv.interop.onnx._operators.table import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, translate, why_not
+from fastconv._onnx.operators.table import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, translate, why_not
 
 __all__ = ["NEWEST_OPSET", "OLDEST_OPSET", "OPERATORS", "translate", "why_not"]

@@ -9,12 +9,12 @@ from fastconv._core.dtypes import FLOAT32, Array, DType
 from fastconv._graph.ops import norm
 from fastconv._graph.ops.pool import Pool, pool
 from fastconv._graph.ops.shape import axis_of
-from fastconv.interop.onnx._files import dtype_of
-from fastconv.interop.onnx._nodes import Node
-from fastconv.interop.onnx._operators.arithmetic import binary, unary, where
-from fastconv.interop.onnx._operators.reductions import reduced
-from fastconv.interop.onnx._operators.table import operator
-from fastconv.interop.onnx._tensors import Context, Tensor
+from fastconv._onnx.files import dtype_of
+from fastconv._onnx.nodes import Node
+from fastconv._onnx.operators.arithmetic import binary, unary, where
+from fastconv._onnx.operators.reductions import reduced
+from fastconv._onnx.operators.table import operator
+from fastconv._onnx.tensors import Context, Tensor
 
 #: Before this opset, softmax and its kin take all axes from `axis` on.
 _ONE_AXIS_SINCE = 13

@@ -13,10 +13,10 @@ from fastconv._graph.ops import shape
 from fastconv._graph.ops.rnn import RnnOperands, RnnOptions, check_lengths, recur
 from fastconv._graph.ops.rnn_weights import read_stack
 from fastconv._graph.values import Value
-from fastconv.interop.onnx._nodes import Node
-from fastconv.interop.onnx._operators.arithmetic import binary, where
-from fastconv.interop.onnx._operators.table import operator
-from fastconv.interop.onnx._tensors import Context, Tensor, same_type, transposed
+from fastconv._onnx.nodes import Node
+from fastconv._onnx.operators.arithmetic import binary, where
+from fastconv._onnx.operators.table import operator
+from fastconv._onnx.tensors import Context, Tensor, same_type, transposed
 
 #: For each of the kernels' gates, its place in ONNX. An LSTM's are i, f, g, o here and i, o, f, c there.
 _GATES = {"RNN": (0,), "GRU": (1, 0, 2), "LSTM": (0, 2, 3, 1)}

@@ -10,11 +10,11 @@ import numpy as np
 from fastconv._core import checks
 from fastconv._core.masks import check_unmasked
 from fastconv._core.sizes import peeked
-from fastconv.interop.onnx._files import PLAIN, Weights, name_of, parse, restored
-from fastconv.interop.onnx._nodes import Declared
-from fastconv.interop.onnx._reader import Reader, declared
-from fastconv.interop.onnx._segments import Plan
-from fastconv.interop.onnx._tensors import Tensor
+from fastconv._onnx.files import PLAIN, Weights, name_of, parse, restored
+from fastconv._onnx.nodes import Declared
+from fastconv._onnx.reader import Reader, declared
+from fastconv._onnx.segments import Plan
+from fastconv._onnx.tensors import Tensor
 
 #: From this version of the file format on, an initializer that is also an input is only that input's default.
 _OVERRIDABLE_SINCE = 4

@@ -92,7 +92,7 @@ class Network(Whole):
         return network
 
     def _load(self, model: Any, workers: int | None) -> None:
-        from fastconv.interop.onnx import load  # it needs an extra
+        from fastconv._onnx.model import load  # it needs an extra
 
         self._workers = checks.worker_count(workers)
         self._source = loaded = load(model, self._workers)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from fastconv.interop.onnx._nodes import Node
-from fastconv.interop.onnx._operators.table import operator
-from fastconv.interop.onnx._tensors import Context, Tensor
+from fastconv._onnx.nodes import Node
+from fastconv._onnx.operators.table import operator
+from fastconv._onnx.tensors import Context, Tensor
 
 
 def on_reference(node: Node) -> Callable[..., Any]:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from fastconv.interop.onnx._nodes import Node
-from fastconv.interop.onnx._tensors import Context, Tensor
+from fastconv._onnx.nodes import Node
+from fastconv._onnx.tensors import Context, Tensor
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 Translator = TypeVar("Translator", bound=Callable[..., Any])

@@ -10,13 +10,13 @@ from fastconv._graph.ops.conv import Conv, convolve
 from fastconv._graph.ops.geometry import Options
 from fastconv._graph.ops.shape import axis_of
 from fastconv._graph.values import Value
-from fastconv.interop.onnx._files import PLAIN, dtype_of
-from fastconv.interop.onnx._operators.arithmetic import binary, clip, unary
-from fastconv.interop.onnx._operators.attributes import WindowAttributes
-from fastconv.interop.onnx._operators.products import matmul
-from fastconv.interop.onnx._operators.reference import on_reference
-from fastconv.interop.onnx._operators.table import operator
-from fastconv.interop.onnx._tensors import Context, Tensor, same_type
+from fastconv._onnx.files import PLAIN, dtype_of
+from fastconv._onnx.operators.arithmetic import binary, clip, unary
+from fastconv._onnx.operators.attributes import WindowAttributes
+from fastconv._onnx.operators.products import matmul
+from fastconv._onnx.operators.reference import on_reference
+from fastconv._onnx.operators.table import operator
+from fastconv._onnx.tensors import Context, Tensor, same_type
 
 UINT8, INT32 = np.dtype(np.uint8), np.dtype(np.int32)
 #: float32 holds every sum of so many products of bytes less their zero points.
