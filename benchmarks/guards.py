@@ -49,7 +49,7 @@ def _resnet_inputs() -> dict[Any, list[np.ndarray]]:
 
 def winograd_trained(conditions: Conditions) -> Iterator[Figure]:
     """What Winograd's guards sum directly in a trained ResNet-18, on five photos. It downloads the model."""
-    summed_directly = _kernels.load("winograd", conditions.isa, "float32").summed_directly
+    summed_directly = _kernels.load("winograd/forward", conditions.isa, "float32").summed_directly
     shares, lost = [], 0
     for layer, inputs in _resnet_inputs().items():
         conv = layer.conv
