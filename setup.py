@@ -136,7 +136,7 @@ def flavours(types: list[str], isa: str) -> list[tuple[str, str, tuple[str, ...]
     return [(dtype, c_type, (), []) for dtype, (c_type, _) in ISA["REAL_TYPES"].items() if dtype in types] + [
         (dot.name, "float", dot.flags, [("FC_DOT", "1"), (f"FC_DOT_{dot.name}", "1")])
         for dot in ISA["dots_for"](isa, sysconfig.get_platform())
-        if dot.terms in types
+        if (dot.family or dot.terms) in types
     ]
 
 

@@ -36,7 +36,14 @@ class Dot(NamedTuple):
     flags: tuple[str, ...] = ()  # a compiler that does not know them leaves the variant out
     cpuid: tuple[CpuidBits, ...] = ()
     feature: str = ""  # Linux's name, where there is no CPUID
-    steps: int = 1  # its time, counted in float multiply-adds; 0: an emulation, which no plan chooses
+    steps: float = 1  # its time, counted in float multiply-adds; 0: an emulation, which no plan chooses
+    #: "flipped" or "amx", if it has tiles of its own. Kernels then ask for it by that, and not by its terms.
+    family: str = ""
+
+    @property
+    def tile(self) -> str:
+        """The kernel with its tile for dense products."""
+        return {"flipped": "int8/tile_loops", "amx": "primitives/amx_tile"}.get(self.family, "primitives/gemm_tile")
 
 
 # FMA, MOVBE, OSXSAVE, AVX, F16C; BMI1, AVX2, BMI2; LZCNT.
@@ -53,15 +60,17 @@ _OTHER = (Isa("baseline", (), 16, 32),)
 
 _VNNI = ("-mavx512vnni",), (CpuidBits(7, 2, (11,)),)
 _AVX_VNNI = ("-mavxvnni",), (CpuidBits(7, 0, (4,), 1),)
-_ANY_DOTS = (Dot("int16", "baseline", "int16", steps=2), Dot("softbf16", "baseline", "bfloat16", steps=0))
+_ANY_DOTS = (Dot("int16", "baseline", "int16", steps=1.4), Dot("softbf16", "baseline", "bfloat16", steps=0))
 _X86_DOTS = (
     Dot("vnni8", "avx512", "uint8", *_VNNI),
     Dot("vnni16", "avx512", "int16", *_VNNI),
-    Dot("int16", "avx512", "int16", steps=2),
+    Dot("flip", "avx512", "uint8", steps=2.3, family="flipped"),
+    Dot("int16", "avx512", "int16", steps=1.4),
     Dot("bf16", "avx512", "bfloat16", ("-mavx512bf16",), (CpuidBits(7, 0, (5,), 1),)),
     Dot("softbf16", "avx512", "bfloat16", steps=0),
     Dot("vnni8", "avx2", "uint8", *_AVX_VNNI),
-    Dot("int16", "avx2", "int16", steps=2),
+    Dot("flip", "avx2", "uint8", steps=2.3, family="flipped"),
+    Dot("int16", "avx2", "int16", steps=1.4),
     *_ANY_DOTS,
 )
 _ARM_DOTS = (Dot("sdot", "baseline", "int8", ("-march=armv8.2-a+dotprod",), feature="asimddp"), *_ANY_DOTS)

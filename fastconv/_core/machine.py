@@ -40,10 +40,13 @@ class Machine(NamedTuple):
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
 
-    def integer_dot(self, is_centred: bool) -> Dot | None:
+    def integer_dot(self, is_centred: bool, *families: str) -> Dot | None:
         """The best for 8-bit weights. Less their zero points they need 9 bits, unless those are centred."""
         suited = (d for d in self.dots if d.terms == "int16" or (is_centred and d.terms.endswith("8")))
-        return next(suited, None)
+        return next((dot for dot in suited if dot.family in ("", *families)), None)
+
+    def bfloat16_dot(self) -> Dot | None:
+        return next((dot for dot in self.dots if dot.terms == "bfloat16"), None)
 
     def tile_rows(self, vectors: int) -> int:
         return tile_rows(vectors, self.registers)
@@ -72,7 +75,7 @@ def available_dots(isa: str) -> tuple[Dot, ...]:
     is_apple = sys.platform == "darwin"  # all of its Arm CPUs have the dot product
     dots = [dot for dot in dots_for(isa) if _has_bits(dot.cpuid)]
     dots = [d for d in dots if not d.feature or is_apple or d.feature in _read("/proc/cpuinfo").split()]
-    return tuple(dot for dot in dots if find_spec(variant_name("primitives/gemm_tile", isa, dot.name)))
+    return tuple(dot for dot in dots if find_spec(variant_name(dot.tile, isa, dot.name)))
 
 
 @cache

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from math import gcd, prod
 from typing import NamedTuple
 
-from fastconv._core.problem import BATCH, DEPTH, ConvProblem
+from fastconv._core.problem import BATCH, DEPTH, ConvProblem, IntegerProblem
 from fastconv._core.sizes import greater, interval_of, is_elastic, peek
 from fastconv._heuristics import costs
 from fastconv._heuristics.long_sums import LONGEST_CHAIN
@@ -86,6 +86,11 @@ def elastic_conv(problem: ConvProblem) -> tuple[ConvProblem, ConvProblem] | None
     nominal = nominal_transposed if problem.kind == "transposed" else nominal_forward
     present = nominal(problem, {axis: peek(size) for axis, size in extents.items()})
     return nominal(problem, _typical_extents(problem, extents, present)), present
+
+
+def elastic_integer(problem: IntegerProblem) -> tuple[IntegerProblem, IntegerProblem] | None:
+    pair = elastic_conv(problem.conv)
+    return pair and (problem._replace(conv=pair[0]), problem._replace(conv=pair[1]))
 
 
 class Stretch(NamedTuple):

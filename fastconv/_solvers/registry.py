@@ -10,7 +10,7 @@ from fastconv._graph.graph import Node
 from fastconv._graph.ops.reduce import REDUCTIONS
 from fastconv._graph.values import Value
 from fastconv._heuristics import size_classes
-from fastconv._heuristics.elastic import elastic_conv
+from fastconv._heuristics.elastic import elastic_conv, elastic_integer
 from fastconv._heuristics.nn import elementwise, matmul, pool, reduce
 from fastconv._solvers.bands import Banded
 from fastconv._solvers.builder import Builder
@@ -27,8 +27,9 @@ from fastconv._solvers.conv_grad.padding import PadGradient
 from fastconv._solvers.conv_grad.partials import fill_with_zeros, is_spoiled
 from fastconv._solvers.conv_grad.winograd import WinogradWeights
 from fastconv._solvers.fft.solver import Fft
-from fastconv._solvers.int8.conv import BFLOAT16_DENSE, INTEGER_SOLVERS
+from fastconv._solvers.int8.conv import Dense, Depthwise, OnDotProduct
 from fastconv._solvers.int8.tables import fill_with_real_bias
+from fastconv._solvers.int8.winograd import IntegerWinograd
 from fastconv._solvers.nn.elementwise import Pointwise
 from fastconv._solvers.nn.matmul import Gemm, fill_with_column_bias
 from fastconv._solvers.nn.moves import Counter, Gatherer, Padder
@@ -65,7 +66,10 @@ class Family(NamedTuple):
 
 
 _FORWARD: list[SomeSolver] = [DenseChannels(), DensePixels(), DenseScatter(), DepthwiseChannels()]
-_FORWARD += [DepthwiseWidth(), Winograd(4), Winograd(2), Fft(), NoWorkspace(), BFLOAT16_DENSE]
+_FORWARD += [DepthwiseWidth(), Winograd(4), Winograd(2), Fft(), NoWorkspace()]
+_FORWARD += [OnDotProduct(Dense("dense_bfloat16"))]
+_INTEGER: list[SomeSolver] = [OnDotProduct(Dense("integer_dense")), OnDotProduct(Depthwise("integer_depthwise"))]
+_INTEGER += [OnDotProduct(IntegerWinograd("integer_winograd"))]
 _TRANSPOSED = list(map(PadGradient, _FORWARD))
 _WEIGHTS: list[SomeSolver] = [Strips(), Tiles(), DepthwiseChannelsWeights(), DepthwiseWidthWeights()]
 _WEIGHTS += [Fft(), WinogradWeights(4), WinogradWeights(2), NoWorkspaceWeights()]
@@ -86,7 +90,7 @@ FAMILIES: dict[str, Family] = {
     **dict.fromkeys(_NORMS, Family([Lines()], reduce.nominal, elastic=reduce.elastic)),
     "pointwise": Family([Pointwise()], elementwise.nominal),
     **{solver.name: Family([solver], peeked) for solver in (Padder(), Gatherer(), Counter(), Resizer())},
-    "integer": Family(INTEGER_SOLVERS, size_classes.nominal_integer, fill_with_real_bias, is_tunable=True),
+    "integer": Family(_INTEGER, size_classes.nominal_integer, fill_with_real_bias, True, elastic=elastic_integer),
     "rnn": _RNN,
     "rnn_backward": _RNN._replace(solvers=[ThroughTime()]),
     **dict.fromkeys(("max_pool", "avg_pool"), Family(_POOLS, pool.nominal, fill_empty, elastic=pool.elastic)),

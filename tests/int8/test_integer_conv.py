@@ -47,7 +47,7 @@ def test_layers_of_many_boxes_give_the_same_bits_at_any_thread_count(rng, channe
         alone = case.run(method=method, workers=1)
         assert_same(alone, case.expected)
         assert_array_equal(case.run(method=method, workers=3).values, alone.values)
-        with fc.config_context(workspace_limit=30_000):
+        with fc.config_context(workspace_limit=100_000 if "winograd" in method else 30_000):
             assert_array_equal(case.run(method=method).values, alone.values)
 
 

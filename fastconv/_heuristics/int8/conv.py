@@ -18,6 +18,8 @@ from fastconv._heuristics.staging import Runs, bare_window, move_cycles, reach_o
 from fastconv._heuristics.threads import ceil_div, even_block, round_up
 
 WORD = 4
+#: Each of the integer tile's tables has so many more entries than rows.
+SPARE_ROWS = 8
 
 
 class WordConfig(NamedTuple):
@@ -34,6 +36,17 @@ class FoldConfig(NamedTuple):
 
 def term_size(machine: Machine) -> int:
     return 1 if machine.dots[0].terms.endswith("8") else 2
+
+
+def has_integer_tile(machine: Machine) -> bool:
+    """Whether dense layers use int8/tile_loops.pyx. Otherwise they use the GEMM tile."""
+    return machine.dots[0].terms != "bfloat16" and machine.dots[0].family != "amx"
+
+
+def tile_rows(vectors: int, machine: Machine) -> int:
+    """Of the integer tile."""
+    is_tight = machine.dots[0].family == "flipped" and machine.registers <= 16
+    return min(8, (10 if is_tight else machine.registers * 3 // 4) // vectors)
 
 
 def byte_cycles(order: Order, channels: int, machine: Machine) -> float:
@@ -75,8 +88,8 @@ def merges(problem: ConvProblem, machine: Machine) -> list[int]:
 
 def word_panel(problem: ConvProblem, merge: int, machine: Machine) -> int:
     vectors = ceil_div(problem.group_outputs * merge, machine.lanes(WORD))
-    if vectors > 2 and machine.registers <= 16:  # widening takes a register
-        return 2
+    if machine.dots[0].family or machine.registers <= 16:
+        return min(vectors, 2)
     return best_panel(min(1000, problem.batch * prod(problem.output)), vectors, machine)
 
 
@@ -142,7 +155,7 @@ class WordTiling(Tiling):
             window_of(self.problem, runs, steps, steps[BATCH] * box[BATCH]),
             (cells + slack) * (WORD if self.is_bfloat16 else self.size),
             rows * part[CHANNEL] * self.panel * WORD + 4 * self.machine.vector_bytes,
-            POINTER * (2 * self.problem.taps + rows),
+            POINTER * (2 * self.problem.taps + 3 * (rows + SPARE_ROWS)),
         )
 
     def footprint(self, box: Box) -> int:
@@ -157,8 +170,11 @@ class WordTiling(Tiling):
         vectors = ceil_div(problem.group_outputs * config.merge, self.lanes)
         row = self.words * term_cycles(part_rows, vectors, config.vectors, machine) / part_rows
         runs = self.words // self.depth
-        sums = ceil_div(self.words, config.depth_block) * costs.SUM_CYCLES
-        sums = sums + runs * costs.TAP_CYCLES / costs.WORD_RUN_DIVISOR + costs.DELIVERY_CYCLES
+        sums = ceil_div(self.words, config.depth_block) * costs.SUM_CYCLES + costs.DELIVERY_CYCLES
+        if has_integer_tile(machine) and config.merge == 1 and problem.y_order.channels_inner:
+            start = costs.INTEGER_TILE_CYCLES / tile_rows(config.vectors, machine) / config.vectors
+            sums = start + costs.ROUNDING_CYCLES
+        sums += runs * costs.TAP_CYCLES / costs.WORD_RUN_DIVISOR
         groups = box[CHANNEL] / self.units
         total = groups * rows * (row * machine.dots[0].steps + vectors * sums)
         total += rows / part_rows * box[CHANNEL] * costs.WORD_PART_CYCLES
@@ -181,13 +197,14 @@ def may_roll(problem: ConvProblem, machine: Machine) -> bool:
     """Whether the tile that keeps its words in registers suits a layer, if its result is bytes."""
     (depth, height, width), stride = problem.kernel, problem.stride[2]
     lanes = machine.lanes(WORD)
-    if height == 1:
+    if term_size(machine) == 2:
+        fits = height == width == 3 and stride <= 2 and problem.groups >= lanes
+    elif height == 1:
         fits = width <= 4 and stride == 1 and problem.groups % lanes == 0 and problem.groups >= 4 * lanes
     else:
         fits = width == 3 and height <= 4 and stride <= 2 and problem.groups >= lanes
     return (
         fits
-        and term_size(machine) == 1
         and problem.in_channels == problem.out_channels == problem.groups
         and (depth, problem.stride[1]) == (1, stride)
         and (problem.dilation == (1, 1, 1) or (stride == 1 and height > 1))

@@ -7,16 +7,14 @@ the height if the kernel has any: then the words of one row of outputs roll on t
 
 from fastconv._kernels.conv.groups cimport Groups, spread_groups
 from fastconv._kernels.int8.depthwise_tile cimport OutputRow, RolledPlane
-from fastconv._kernels.int8.requantize cimport (
-    BYTES, Requantization, first_part, multipliers_of, next_part, offsets_of, requantization_of,
-)
+from fastconv._kernels.int8.requantize cimport first_part, next_part, rounding_of
 from fastconv._kernels.int8.table cimport Int8, int8_from
 from fastconv._kernels.primitives.copy cimport channels_last
 from fastconv._kernels.runtime.boxes cimport Call
 from fastconv._kernels.runtime.linking cimport siblings
 from fastconv._kernels.runtime.partition cimport box_kernel
 from fastconv._kernels.runtime.tensor cimport (
-    AXES, BATCH, CHANNEL, DEPTH, HEIGHT, INT8, WIDTH, Box, Tensor, ceil_div, moved, round_up,
+    AXES, BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Tensor, ceil_div, moved, round_up,
 )
 from fastconv._kernels.runtime.window cimport Window, region_of
 from fastconv._kernels.simd cimport (
@@ -204,24 +202,22 @@ cdef bint roll_planes(const Call* call, const Box* outputs, const Window* window
     Outputs that lie a dilation apart make a plane with none.
     """
     cdef const FoldParams* job = <const FoldParams*>call.job
-    cdef const Requantization* table = requantization_of(call)
     cdef Tensor y = moved(&call.y, outputs.start)
     cdef Py_ssize_t n, d, h, w, first = outputs.start[CHANNEL]
     cdef Py_ssize_t down = window.axis[1].dilation, along = window.axis[2].dilation
     cdef RolledPlane plane
     cdef bint is_flat = window.axis[1].kernel == 1
     cdef bint is_small = outputs.count[CHANNEL] < 4 * LANES if is_flat else outputs.count[WIDTH] < 4 * along
-    if not job.may_roll or table.mode != BYTES or y.step[CHANNEL] != 1 or is_small:
+    plane.rounding = rounding_of(call, first)
+    if not job.may_roll or plane.rounding.multipliers == NULL or is_small:
         return False
     plane.channels = outputs.count[CHANNEL]
     plane.kernel_height, plane.kernel_width = window.axis[1].kernel, window.axis[2].kernel
     plane.stride = window.axis[2].stride
     plane.x_row_step, plane.x_step = down * window.axis[1].step, along * window.axis[2].step
     plane.y_row_step, plane.y_step = down * y.step[HEIGHT], along * y.step[WIDTH]
-    plane.w = <const real*>call.weights + (1 if is_flat else 3) * first
+    plane.w = <const real*>call.weights + (1 if is_flat else 3 * 4 // job.terms) * first
     plane.start = <const real*>call.bias + first
-    plane.multipliers, plane.offsets = multipliers_of(call) + first, offsets_of(call) + first
-    plane.zero, plane.low, plane.high, plane.flip = table.y_zero, table.low, table.high, 128 * (y.kind == INT8)
     for n in range(outputs.count[BATCH]):
         for d in range(outputs.count[DEPTH]):
             for h in range(min(down, outputs.count[HEIGHT])):

@@ -1,5 +1,6 @@
 # The contract of the integer tile for depthwise layers and small groups.
 
+from fastconv._kernels.int8.tile cimport Rounding
 from fastconv._kernels.simd cimport real
 
 cdef struct OutputRow:
@@ -22,7 +23,7 @@ ctypedef void (*line_t)(const OutputRow* line) noexcept nogil
 cdef struct RolledPlane:
     # A kernel three cells wide and at most a word high, from staged bytes straight to y's. Steps are in bytes.
     # There are at least four outputs to a row, and a vector of channels. Or else the kernel is one row of at
-    # most a word at stride 1, and the channels are at least four whole vectors.
+    # most a word at stride 1, and the channels are at least four whole vectors. With 16-bit terms it is 3x3.
     Py_ssize_t height, width, channels
     int kernel_height, kernel_width
     int stride                          # 1 or 2, along both axes
@@ -31,8 +32,6 @@ cdef struct RolledPlane:
     Py_ssize_t x_row_step, x_step, y_row_step, y_step
     const real* w
     const real* start
-    const real* multipliers
-    const real* offsets
-    int zero, low, high, flip  # as in `Requantization` of requantize.pxd; flip is 128 for int8
+    Rounding rounding
 
 ctypedef void (*roll_t)(const RolledPlane* plane) noexcept nogil

@@ -2,8 +2,9 @@
 
 from libc.stdint cimport int32_t
 
+from fastconv._kernels.int8.tile cimport Rounding
 from fastconv._kernels.runtime.boxes cimport Call
-from fastconv._kernels.runtime.tensor cimport AXES, CHANNEL, Box
+from fastconv._kernels.runtime.tensor cimport AXES, CHANNEL, INT8, Box
 from fastconv._kernels.runtime.window cimport Window
 from fastconv._kernels.simd cimport real
 
@@ -48,6 +49,15 @@ cdef inline const real* multipliers_of(const Call* call) noexcept nogil:
 
 cdef inline const real* offsets_of(const Call* call) noexcept nogil:
     return <const real*>(call.own[2].data + call.view.origin[CHANNEL] * call.own[2].step[0])
+
+
+cdef inline Rounding rounding_of(const Call* call, Py_ssize_t channel) noexcept nogil:
+    """From a channel on. It has no multipliers unless tiles can store y's bytes themselves."""
+    cdef const Requantization* table = requantization_of(call)
+    if table.mode != BYTES or call.y.step[CHANNEL] != 1:
+        return Rounding(NULL, NULL, 0, 0, 0, 0)
+    return Rounding(multipliers_of(call) + channel, offsets_of(call) + channel, table.y_zero, table.low, table.high,
+                    128 * (call.y.kind == INT8))
 
 
 cdef inline void first_part(const Box* box, const Py_ssize_t* most, Box* part) noexcept nogil:

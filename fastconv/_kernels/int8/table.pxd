@@ -2,12 +2,14 @@
 
 from fastconv._kernels.int8.depthwise_tile cimport line_t, roll_t
 from fastconv._kernels.int8.requantize cimport deliver_t, stage_terms_t
+from fastconv._kernels.int8.tile cimport tile_t
 from fastconv._kernels.runtime.linking cimport fill_table, table_in
 
 cdef struct Int8:
     stage_terms_t stage_terms
     deliver_t deliver
-    line_t line  # these two are of one dot product
+    tile_t tile  # these are of one dot product
+    line_t line
     roll_t roll
 
 
@@ -17,6 +19,6 @@ cdef inline Int8* int8_in(object capsule) except NULL:
 
 cdef inline Int8 int8_from(tuple modules):
     """With the entries of these kernel modules."""
-    cdef Int8 table = Int8(NULL, NULL, NULL, NULL)
+    cdef Int8 table = Int8(NULL, NULL, NULL, NULL, NULL)
     fill_table(&table, "Int8", modules)
     return table

@@ -7,7 +7,8 @@ from libc.math cimport INFINITY
 
 from fastconv._kernels.primitives.gemm cimport START_C, START_ROWS, START_SPLAT, START_ZERO, Product
 from fastconv._kernels.simd cimport (
-    ADDS_IN_PLACE, LANES, REGISTERS, add_in_place, at_least, at_most, load, prefetch, real, row_at, splat, store, vec,
+    ADDS_IN_PLACE, LANES, REGISTERS, add_in_place, at_least, at_most, in_memory, load, prefetch, real, row_at, splat,
+    store, vec,
 )
 
 cdef enum:
@@ -37,12 +38,9 @@ cdef struct LeanPanel:
 
 cdef extern from * nogil:
     """
-    /* The compiler would otherwise copy the struct to its stack, and keep the copies up to date. */
-    #define fc_in_memory(p) ({ __typeof__(p) at = (p); __asm__ volatile("" : "+r"(at) : : "memory"); at; })
     static const Py_ssize_t fc_no_offset = 0;
     static const double fc_zeros[32] = {0};
     """
-    LeanPanel* in_memory "fc_in_memory"(LeanPanel* panel)
     const Py_ssize_t NO_OFFSET "fc_no_offset"
     const double ZEROS "fc_zeros"[32]
 
@@ -144,10 +142,10 @@ cdef inline void lean_tiles(int rows, int vectors, LeanPanel* panel, Py_ssize_t 
     cdef bint is_one_run = panel.taps == 1 and panel.a_taps[0] == panel.b_taps[0] == 0
     if is_one_run and panel.depth % BUNCH == 0 and panel.a_step == 1:
         for _ in range(tiles):
-            lean_tile(rows, vectors, True, in_memory(panel))
+            lean_tile(rows, vectors, True, <LeanPanel*>in_memory(panel))
     else:
         for _ in range(tiles):
-            lean_tile(rows, vectors, False, in_memory(panel))
+            lean_tile(rows, vectors, False, <LeanPanel*>in_memory(panel))
 
 
 cdef inline void by_height(int vectors, LeanPanel* panel, Py_ssize_t rows, Py_ssize_t tiles) noexcept nogil:

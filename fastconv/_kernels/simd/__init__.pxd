@@ -24,10 +24,13 @@ cdef extern from "simd/simd.h" nogil:
     vec load_alternate "fc_load_alternate"(const real* p)
     real lane "fc_lane"(vec v, int i)
     vec pinned "fc_pinned"(vec v)
+    void* in_memory "fc_in_memory"(void* p)
+    Py_ssize_t unknown "fc_unknown"(Py_ssize_t count)
     vec multiply_add "fc_multiply_add"(vec sums, vec a, vec b)
     vec add_in_place "fc_add_in_place"(vec sums, vec a, vec b)
     const real* row_at "fc_row_at"(const real* p, Py_ssize_t offset)
     void prefetch "fc_prefetch"(const void* p)
+    void prefetch_near "__builtin_prefetch"(const void* p)  # into L1
 
     ivec less "fc_less"(vec a, vec b)
     ivec less_equal "fc_less_equal"(vec a, vec b)

@@ -13,6 +13,8 @@
     typedef name name##_loose __attribute__((aligned(1), may_alias))
 FC_VECTOR_OF(fc_bytes, uint8_t, FC_VECTOR_BYTES);
 FC_VECTOR_OF(fc_row, uint8_t, 16);
+FC_VECTOR_OF(fc_half_bytes, uint8_t, FC_VECTOR_BYTES / 2);
+FC_VECTOR_OF(fc_shorts, int16_t, FC_VECTOR_BYTES);
 FC_VECTOR_OF(fc_lane_bytes, uint8_t, FC_LANES);
 FC_VECTOR_OF(fc_lane_shorts, uint16_t, 2 * FC_LANES);
 FC_VECTOR_OF(fc_lane_words, uint32_t, 4 * FC_LANES);
@@ -55,6 +57,41 @@ FC_INLINE fc_bytes fc_clamp_bytes(fc_bytes v, fc_bytes low, fc_bytes high) {
     return v;
 #endif
 }
+
+FC_INLINE fc_shorts fc_splat_short(int value) { return (fc_shorts){0} + (int16_t)value; }
+/* From half a vector of unsigned bytes. */
+FC_INLINE fc_shorts fc_load_shorts(const void* p) {
+#if defined(FC_AVX512)
+    return (fc_shorts)_mm512_cvtepu8_epi16(_mm256_loadu_si256(p));
+#elif defined(FC_AVX2)
+    return (fc_shorts)_mm256_cvtepu8_epi16(_mm_loadu_si128(p));
+#elif defined(FC_X86)
+    return (fc_shorts)_mm_cvtepu8_epi16(_mm_loadl_epi64(p));
+#else
+    return __builtin_convertvector(*(const fc_half_bytes_loose*)p, fc_shorts);
+#endif
+}
+
+#ifdef FC_DOT_flip
+#define FC_FLIPS 1
+/* fc_multiply_add of a ^ *mask. The mask stays in memory, since the tile has no register for it. */
+FC_INLINE fc_vec fc_add_flipped(fc_vec sums, fc_vec a, const fc_real* mask, fc_vec b) {
+    fc_vec pairs;
+    __asm__("vxorps %5, %2, %1\n vpmaddubsw %3, %1, %1\n vpmaddwd %4, %1, %1\n vpaddd %1, %0, %0"
+            : "+v"(sums), "=&v"(pairs) : "v"(a), "v"(b), FC_ONES, "m"(*(const fc_loose_vec*)mask));
+    return sums;
+}
+#else
+#define FC_FLIPS 0
+#define fc_add_flipped(sums, a, mask, b) (sums)
+#endif
+
+/* Bytes of one term of a word. */
+#if defined(FC_DOT_int16) || defined(FC_DOT_vnni16)
+#define FC_TERM_BYTES 2
+#else
+#define FC_TERM_BYTES 1
+#endif
 
 /* Rows of 16 bytes, for transposing. These take any `count` up to 16. */
 FC_INLINE fc_row fc_load_row(const void* p, ptrdiff_t count) {

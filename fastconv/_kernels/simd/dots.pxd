@@ -1,13 +1,17 @@
-# The vector layer of dots.h. Cython is told that vectors of bytes are longs, so they take ^.
+# The vector layer of dots.h. Cython is told that vectors of bytes and of integers are longs, so they take operators.
 
-from fastconv._kernels.simd cimport vec
+from fastconv._kernels.simd cimport real, vec
 
 cdef extern from "simd/dots.h" nogil:
     ctypedef long byte_vec "fc_bytes"
     ctypedef long byte_row "fc_row"
+    ctypedef long short_vec "fc_shorts"
+    ctypedef unsigned long word_vec "fc_lane_words"
 
     enum:
         VECTOR_BYTES "FC_VECTOR_BYTES"
+        FLIPS "FC_FLIPS"
+        TERM_BYTES "FC_TERM_BYTES"
 
     byte_vec splat_byte "fc_splat_byte"(int value)
     byte_vec load_bytes "fc_load_bytes"(const void* p)
@@ -15,6 +19,10 @@ cdef extern from "simd/dots.h" nogil:
     void store_few_bytes "fc_store_few_bytes"(void* p, byte_vec v, Py_ssize_t count)
     void move_few_bytes "fc_move_few_bytes"(void* target, const void* source, Py_ssize_t count)
     byte_vec clamp_bytes "fc_clamp_bytes"(byte_vec v, byte_vec low, byte_vec high)
+
+    short_vec splat_short "fc_splat_short"(int value)
+    short_vec load_shorts "fc_load_shorts"(const void* p)
+    vec add_flipped "fc_add_flipped"(vec sums, vec a, const real* mask, vec b)
 
     byte_row load_row "fc_load_row"(const void* p, Py_ssize_t count)
     void store_row "fc_store_row"(void* p, byte_row row, Py_ssize_t count)

@@ -1,4 +1,4 @@
-/* A thin vector layer with the same names on every CPU. With dots.h and platform.h it is all the hand-written C,
+/* A thin vector layer with the same names on every CPU. With dots.h, amx.h and platform.h it is all the hand-written C,
  * which holds no convolution or RNN loop. */
 #ifndef FASTCONV_SIMD_H
 #define FASTCONV_SIMD_H
@@ -225,6 +225,18 @@ FC_INLINE fc_vec fc_pinned(fc_vec v) {
     return v;
 }
 
+/* The compiler would otherwise copy a struct to its stack, and keep the copies up to date. */
+FC_INLINE void* fc_in_memory(void* p) {
+    __asm__ volatile("" : "+r"(p) : : "memory");
+    return p;
+}
+
+/* Hides a literal count, so that a rare loop is not unrolled. */
+FC_INLINE ptrdiff_t fc_unknown(ptrdiff_t count) {
+    __asm__("" : "+r"(count));
+    return count;
+}
+
 /* ---- The multiply-add of the tiles ----
  * In a dot-product variant (see `Dot` in isa.py) each lane of a and b is a word of two or four narrow
  * terms, and their products are all added to the lane's sum. Integer sums are int32 bits, and wrap. */
@@ -249,6 +261,19 @@ FC_INLINE fc_vec fc_multiply_add(fc_vec sums, fc_vec a, fc_vec b) {
 #elif defined(FC_DOT_sdot)
 FC_INLINE fc_vec fc_multiply_add(fc_vec sums, fc_vec a, fc_vec b) {
     __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+    return sums;
+}
+#elif defined(FC_DOT_flip)
+/* Each pair of products saturates in 16 bits, unless b is as int8/flips.pxd has it. */
+#ifdef FC_AVX512
+#define FC_ONES "v"(_mm512_set1_epi16(1))
+#else
+#define FC_ONES "v"(_mm256_set1_epi16(1))
+#endif
+FC_INLINE fc_vec fc_multiply_add(fc_vec sums, fc_vec a, fc_vec b) {
+    fc_vec pairs;
+    __asm__("vpmaddubsw %3, %2, %1\n vpmaddwd %4, %1, %1\n vpaddd %1, %0, %0"
+            : "+v"(sums), "=&v"(pairs) : "v"(a), "v"(b), FC_ONES);
     return sums;
 }
 #elif defined(FC_DOT_int16) || defined(FC_DOT_softbf16)

@@ -1,7 +1,7 @@
 """Convolution on the CPU's dot products: of 8-bit integers, or of bfloat16."""
 
 from collections.abc import Iterator, Sequence
-from typing import cast
+from typing import Any, cast
 
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem, IntegerProblem
@@ -17,7 +17,7 @@ from fastconv._solvers.conv.boxed import BoxedSolver, Params, T, fields_of
 from fastconv._solvers.conv.depthwise import MOST_GROUP_INPUTS, groups_of
 from fastconv._solvers.conv.packing import Packed, PhasePanels
 from fastconv._solvers.conv.phases import Phase
-from fastconv._solvers.int8.packing import FoldedWords, RunWords, WordPacker, Words
+from fastconv._solvers.int8.packing import FlippedWords, FoldedWords, RunWords, WordPacker, Words
 from fastconv._solvers.int8.tables import fill_with_real_bias, pack_integers
 from fastconv._solvers.neighbours import neighbours
 from fastconv._solvers.protocol import Adapter, C, Planned
@@ -27,14 +27,19 @@ AnyConv = IntegerProblem | ConvProblem
 MOST_FOLDED_STRIDE = 8
 
 
-class _OnWords(BoxedSolver[C, T]):
+class OnWords(BoxedSolver[C, T]):
     """It uses the machine's first dot product."""
+
+    is_elastic = True
+    #: The families of dot products that it takes besides the plain ones, and whether it needs 16-bit terms.
+    families: tuple[str, ...] = ()
+    is_wide = False
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     def pack(self, program: Builder, node: Node, whole: ConvProblem, pairs: PhasePanels) -> Packed:
-        packer = WordPacker(whole, cast("Sequence[tuple[Phase, Words]]", pairs))
+        packer = WordPacker(program, whole, cast("Sequence[tuple[Phase, Words]]", pairs))
         if isinstance(node.problem, IntegerProblem):
             return pack_integers(program, node, packer)
         return packer.pack_bfloat16(program, node.input(1), node.inputs[2])
@@ -44,8 +49,8 @@ class _OnWords(BoxedSolver[C, T]):
         fill(node, program)
 
 
-class _Dense(_OnWords[WordConfig, WordTiling]):
-    tiling = WordTiling
+class Dense(OnWords[WordConfig, WordTiling]):
+    tiling, families, free_fields = WordTiling, ("flipped", "amx"), ("depth_block", "band_kb")
 
     def why_not_phase(self, problem: ConvProblem, machine: Machine) -> str | None:
         if machine.dots[0].terms == "bfloat16" and problem.group_inputs % 2:
@@ -63,13 +68,15 @@ class _Dense(_OnWords[WordConfig, WordTiling]):
         yield (default := self._config(problem, best, machine))
         band, depth = default.band_kb, default.depth_block
         yield from (self._config(problem, merge, machine) for merge in others[:2])
-        widths = range(2, 5) if default.merge == 1 and default.vectors > 1 else ()
-        depths, bands = (depth * 4, max(1, depth // 2)), (band // 2, band // 4, band * 2)
+        is_fixed = default.merge > 1 or default.vectors == 1 or machine.dots[0].family
+        depths = () if blocks.has_integer_tile(machine) else (depth * 4, max(1, depth // 2))
+        widths, bands = () if is_fixed else range(2, 5), (band // 2, band // 4, band * 2)
         yield from neighbours(default, vectors=widths, merge=(), depth_block=depths, band_kb=bands)
 
     def panels(self, problem: ConvProblem, config: WordConfig, machine: Machine) -> Words:
-        width = config.vectors * machine.lanes(WORD)
-        return RunWords(width, problem.group_outputs, terms=machine.dots[0].terms, merge=config.merge)
+        width, dot = config.vectors * machine.lanes(WORD), machine.dots[0]
+        kind = FlippedWords if dot.family == "flipped" else RunWords
+        return kind(width, problem.group_outputs, terms=dot.terms, merge=config.merge)
 
     def params(self, tiling: WordTiling, box: Box, layout: ScratchLayout) -> Params:
         return {
@@ -83,13 +90,19 @@ class _Dense(_OnWords[WordConfig, WordTiling]):
         }
 
     def kernel(self, tiling: WordTiling, params: Params, program: Builder) -> BoxKernel:
-        tile = (program.module("primitives/gemm_tile", tiling.machine.dots[0].name),)
+        problem, machine, dot = tiling.problem, tiling.machine, tiling.machine.dots[0]
+        has_tile = blocks.has_integer_tile(machine)
         keeps_denormals = tiling.is_bfloat16 and not program.flush_denormals
-        emulation = (program.module("primitives/gemm_tile", "softbf16"),) if keeps_denormals else ()
-        return cast(BoxKernel, program.module("int8/dense", "float32").channel_lanes(params, tile, emulation))
+        modules = (
+            (program.module("int8/tile_loops", dot.name),) if has_tile else (),
+            () if has_tile else (program.module(dot.tile, dot.name),),
+            (program.module("primitives/gemm_tile", "softbf16"),) if keeps_denormals else (),
+        )
+        params["panel_step"] = self.panels(problem, tiling.config, machine).panel_step(problem, program)
+        return cast(BoxKernel, program.module("int8/dense", "float32").channel_lanes(params, *modules))
 
 
-class _Depthwise(_OnWords[FoldConfig, FoldTiling]):
+class Depthwise(OnWords[FoldConfig, FoldTiling]):
     tiling, buffers = FoldTiling, ("staged", "words", "spread", "sums", "tables", "indices")
 
     def why_not_phase(self, problem: ConvProblem, machine: Machine) -> str | None:
@@ -125,11 +138,16 @@ class _Depthwise(_OnWords[FoldConfig, FoldTiling]):
 class OnDotProduct(Adapter[AnyConv, C, Boxes]):
     """A solver on words, given a machine that has only the dot product for the problem."""
 
+    def __init__(self, solver: OnWords[C, Any]) -> None:
+        super().__init__(solver)
+        self.families, self.is_wide, self.is_elastic = solver.families, solver.is_wide, solver.is_elastic
+
     def adapted(self, problem: AnyConv, machine: Machine) -> tuple[ConvProblem, Machine]:
         if isinstance(problem, ConvProblem):
-            return problem, machine._replace(dots=tuple(d for d in machine.dots if d.terms == "bfloat16")[:1])
-        dot = machine.integer_dot(problem.is_centred)
-        return problem.conv, machine._replace(dots=(dot,) if dot else ())
+            conv, dot = problem, machine.bfloat16_dot()
+        else:
+            conv, dot = problem.conv, machine.integer_dot(problem.is_centred and not self.is_wide, *self.families)
+        return conv, machine._replace(dots=(dot,) if dot else ())
 
     def why_not(self, problem: AnyConv, machine: Machine) -> str | None:
         if isinstance(problem, ConvProblem) and not problem.bfloat16:
@@ -145,7 +163,3 @@ class OnDotProduct(Adapter[AnyConv, C, Boxes]):
     def lower(self, node: Node, plan: Planned[AnyConv, C, Boxes], program: Builder) -> None:
         conv, machine = self.adapted(plan.problem, plan.machine)
         self.solver.lower(node, Planned(conv, plan.config, plan.schedule, machine), program)
-
-
-BFLOAT16_DENSE = OnDotProduct(_Dense("dense_bfloat16"))
-INTEGER_SOLVERS = (OnDotProduct(_Dense("integer_dense")), OnDotProduct(_Depthwise("integer_depthwise")))

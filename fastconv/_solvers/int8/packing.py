@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from fastconv._core.dtypes import FLOAT32
 from fastconv._core.problem import ConvProblem
 from fastconv._graph.values import Value
-from fastconv._heuristics.conv.packing import gather_tasks
+from fastconv._heuristics.conv.packing import gather_tasks, packing_threads
 from fastconv._heuristics.int8.conv import WORD, is_one_run, runs_of
-from fastconv._heuristics.threads import ceil_div, round_up
+from fastconv._heuristics.threads import CACHE_LINE, ceil_div, round_up
 from fastconv._kernels.int8 import pack
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.packing import Packed, Panels, Places, gather, phases_key
@@ -36,6 +36,8 @@ class Words(Panels, ABC):
 
     terms: str  #: the type of the input's
     merge: int  #: neighbouring pixels whose channels share a panel
+    middle: ClassVar[int] = 0  #: what the kernel takes off each term of the input
+    is_rewritten: ClassVar[bool] = False  #: `finish` makes the pack of words that lie elsewhere
 
     @property
     def capacity(self) -> int:
@@ -53,6 +55,16 @@ class Words(Panels, ABC):
 
     def elements(self, problem: ConvProblem) -> int:
         return self.lanes(problem) * self.words(problem)
+
+    def size(self, problem: ConvProblem, program: Builder) -> int:
+        return self.elements(problem) * WORD
+
+    def panel_step(self, problem: ConvProblem, program: Builder) -> int:
+        """In words."""
+        return self.words(problem) * self.width
+
+    def finish(self, program: Builder, problem: ConvProblem, words: Value, target: Value) -> None:
+        """Add any steps that follow the packing of the words."""
 
     def channels(self, problem: ConvProblem) -> Offsets:
         if self.merge == 1:
@@ -81,6 +93,26 @@ class RunWords(Words):
         return TermOrder(len(lead) - pixels * delay, all_inputs, np.concatenate([lead, taps.ravel()]))
 
 
+class FlippedWords(RunWords):
+    """Those words as int8/flips.pxd has them."""
+
+    is_rewritten = True
+
+    def panel_step(self, problem: ConvProblem, program: Builder) -> int:
+        module, vectors = program.module("int8/flip_pack", "flip"), self.width // program.machine.lanes(WORD)
+        return int(module.panel_words(vectors, self.words(problem)))
+
+    def size(self, problem: ConvProblem, program: Builder) -> int:
+        return self.lanes(problem) // self.width * self.panel_step(problem, program) * WORD
+
+    def finish(self, program: Builder, problem: ConvProblem, words: Value, target: Value) -> None:
+        depth, panels = runs_of(problem, self.merge, self.capacity)[1], self.lanes(problem) // self.width
+        job = {"vectors": self.width // program.machine.lanes(WORD), "depth": depth}
+        kernel = program.module("int8/flip_pack", "flip").kernel(job | {"taps": self.words(problem) // depth})
+        workers = packing_threads(panels, self.elements(problem), program.machine)
+        program.step(kernel, [words, target], panels, workers=workers)
+
+
 class FoldedWords(Words):
     """Words of neighbouring taps of one input, the last in the lowest bits. See int8/depthwise.pyx."""
 
@@ -103,11 +135,12 @@ class FoldedWords(Words):
 class WordPacker:
     """Packs the phases of a pass. Offsets are in bytes, and a phase's bias has a word for each lane."""
 
-    def __init__(self, whole: ConvProblem, pairs: Sequence[tuple[Phase, Words]]) -> None:
+    def __init__(self, program: Builder, whole: ConvProblem, pairs: Sequence[tuple[Phase, Words]]) -> None:
         self.whole, self.pairs = whole, pairs
         # The stride and the dilation settle the order of the terms.
         self.key = (*phases_key(whole, pairs), whole.stride, whole.dilation)
-        self.weights_at = [0, *accumulate(WORD * own.elements(phase.problem) for phase, own in self.pairs)]
+        sizes = (round_up(own.size(phase.problem, program), CACHE_LINE) for phase, own in pairs)
+        self.weights_at = [0, *accumulate(sizes)]
         self.bias_at = [0, *accumulate(WORD * own.lanes(phase.problem) for phase, own in self.pairs)]
 
     @cached_property
@@ -127,12 +160,16 @@ class WordPacker:
                 lanes = np.where(own < 0, -1, source.outputs[own])
                 terms = np.where(taps < 0, -1, inputs * source.channel_step + source.taps[taps])
                 sums = target.after(self.weights_at[-1] + self.bias_at[i])
-                args = [dense, zero_point, target.after(self.weights_at[i]), sums]
+                plain = packed = target.after(self.weights_at[i])
+                if layout.is_rewritten:
+                    plain = program.temporary(layout.elements(phase.problem) * WORD)
+                args = [dense, zero_point, plain, sums]
                 tables = lanes, shifts.reshape(lanes.shape), self.channels[i] % zeros, terms
                 words, capacity = layout.words(phase.problem), layout.capacity
                 panels, workers = gather_tasks(len(lanes), words * capacity * lanes.shape[1], program.machine)
                 kernel = pack.kernel(*tables, words, capacity, panels)
                 program.step(kernel, args, ceil_div(len(lanes), panels), workers=workers)
+                layout.finish(program, phase.problem, plain, packed)
 
         sources = [w, zero_point] if zero_point else [w]
         words = program.packed(self.key, sources, self.weights_at[-1] + self.bias_at[-1], fill)

@@ -1,5 +1,6 @@
 """The steps that make an integer convolution's tables, which take its sums to real numbers or to bytes."""
 
+from itertools import accumulate
 from typing import cast
 
 import numpy as np
@@ -63,7 +64,7 @@ def pack_integers(program: Builder, node: Node, packer: WordPacker) -> Packed:
         "may_fuse": only_clips,
         "clips": len(node.post) * only_clips,
         "x_flip": flip,
-        "x_shift": flip if is_signed else -flip,
+        "x_shift": (flip if is_signed else -flip) - layout.middle,
         "y_least": range_of(y.dtype)[0] if node.inputs[Y_SCALE] else 0,
     }
 
@@ -76,9 +77,15 @@ def pack_integers(program: Builder, node: Node, packer: WordPacker) -> Packed:
 
     sources, size = [scale, bias] if bias else [scale], module.constants_bytes(scaling)
     constants = program.packed((packer.key, *fixed.values()), sources, size, gather)
-    header, starts = program.temporary(module.HEADER_BYTES), program.temporary(packer.bias_at[-1])
-    tables = [program.temporary(rows * pitch * WORD).view([rows], [pitch * WORD]) for _ in range(2)]
     numbers = node.inputs[X_SCALE : X_ZERO + 1], node.inputs[Y_SCALE : Y_ZERO + 1]
     bounds = [bound for step in node.post if only_clips for bound in (step.alpha, step.beta)]
-    program.step(*module.tables(scaling, constants, sums, *numbers, header, starts, *tables, bounds))
-    return Packed(words, starts, packer.weights_at, packer.bias_at, [header, *tables])
+    sizes = module.HEADER_BYTES, packer.bias_at[-1], rows * pitch * WORD, rows * pitch * WORD
+    *offsets, size = accumulate((round_up(own, CACHE_LINE) for own in sizes), initial=0)
+
+    def tabulate(program: Builder, target: Value) -> None:
+        program.step(*module.tables(scaling, constants, sums, *numbers, *map(target.after, offsets), bounds))
+
+    sources += [node.input(W), node.input(W_ZERO), *filter(None, (*numbers[0], *numbers[1])), *bounds]
+    tables = program.packed((packer.key, *scaling.values()), sources, size, tabulate)
+    header, starts, *factors = (tables.view([rows], [pitch * WORD], at) for at in offsets)
+    return Packed(words, starts, packer.weights_at, packer.bias_at, [header, *factors])
