@@ -25,6 +25,7 @@ from .figures import Conditions, Figure
 from .guards import GUARD_BARS
 from .models import MODELS
 from .models.bars import MODEL_BARS
+from .models.quantized import quantized_models
 from .new_shapes import new_shapes
 from .new_sizes import SIZE_BARS
 from .options import add_measuring_options, chosen_effort, chosen_isa, names_among
@@ -37,6 +38,7 @@ BARS = {
     **GUARD_BARS,
     **SIZE_BARS,
     **MODEL_BARS,
+    "quantized-models": quantized_models,
     **PEAK_BARS,
     "new-shapes": new_shapes,
     "balance": balance,

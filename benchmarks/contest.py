@@ -58,6 +58,9 @@ def race_case(case: Case, setup: Setup, peers: Peers, effort: Effort) -> Outcome
             low_precision.check(case, arrays, results, setup.dtype, setup.gradients)
         else:
             check(case, arrays, results, setup.gradients)
+        if isinstance(arrays, low_precision.IntegerArrays):
+            entrant, _ = ours.conv(case, wide := arrays.widened(), setup)
+            low_precision.check(case, wide, entrant.results(), setup.dtype, False)
     except Exception as error:
         outcome.errors[ours.NAME] = describe(error)
         return outcome

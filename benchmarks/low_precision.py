@@ -21,7 +21,7 @@ DTYPES = ("int8", *HALVES)
 class IntegerArrays:
     """The inputs of ONNX's QLinearConv, channels first: uint8 `x` and result, int8 `w`, int32 `bias`.
 
-    `x` has 7 bits, since the peers' products of 8 bits can saturate.
+    `x` has 7 bits, since the peers' products of 8 bits can saturate. fastconv is timed on `widened`.
     """
 
     x: np.ndarray
@@ -32,6 +32,10 @@ class IntegerArrays:
     x_zero: int = 61
     y_scale: float = 0.05
     y_zero: int = 120
+
+    def widened(self) -> IntegerArrays:
+        """With an `x` that spans all 8 bits."""
+        return replace(self, x=np.random.default_rng(0).integers(0, 256, self.x.shape, np.uint8))
 
 
 def numpy_type(name: str) -> np.dtype[Any]:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Collection
 
 import fastconv as fc
+from fastconv._core.machine import isa_choices
 
 from .entrants import PEERS
 from .timing import QUICK, Effort
@@ -36,7 +37,7 @@ def names_among(known: Collection[str]) -> Callable[[str], list[str]]:
 def add_measuring_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--peers", type=names_among(PEERS), default=list(PEERS), help=f"some of {','.join(PEERS)}, or none")
-    add("--isa", choices=fc.available_isas(), help="our instruction set; avx2 also limits torch and openvino")
+    add("--isa", choices=isa_choices(), help="our instruction set; avx2 also limits torch and openvino")
     add("--workers", type=positive(int), default=2, help="threads for every library (default: 2)")
     add("--rounds", type=positive(int), help=f"turns per entrant (default: {Effort.rounds})")
     add("--time", type=positive(float), help=f"seconds per turn (default: {Effort.seconds})")

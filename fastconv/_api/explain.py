@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from fastconv._api.post import PostOp
 from fastconv._api.vjp import check_arguments, vjp
 from fastconv._core import checks, settings
-from fastconv._graph.graph import Node
+from fastconv._graph.graph import Node, main_node
 from fastconv._planner.cache import DryRun
 from fastconv._planner.plan import Plan, log_plan, plan_of
 
@@ -60,7 +60,7 @@ def node_of(caller: str, function: Callable[..., Any], /, *args: Any, **options:
         with settings.dry_run():
             function(*args, **options)
     except DryRun as run:
-        return [node for node in run.graph.nodes if isinstance(node, Node)][-1]
+        return main_node(run.graph)
     raise TypeError(f"{caller} found that {function!r} runs nothing of fastconv's")
 
 

@@ -6,11 +6,17 @@ from typing import Any, cast
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._api.explain import explainable
-from fastconv._api.inputs import as_out, as_real_operand
+from fastconv._api.inputs import as_operand, as_out, as_real_operand, as_weight
 from fastconv._core.dtypes import Array
+from fastconv._core.quantized import Quantized
 from fastconv._core.sizes import LIMIT
 from fastconv._graph.graph import Graph
-from fastconv._graph.ops.conv_grad import BackwardData, BackwardWeights, data_gradient, weight_gradients
+from fastconv._graph.ops.conv_grad import (
+    BackwardData,
+    BackwardWeights,
+    quantized_data_gradient,
+    weight_gradients,
+)
 from fastconv._graph.ops.geometry import Options
 from fastconv._graph.ops.window import Padding, PerAxis, shape_argument
 from fastconv._graph.values import Value
@@ -29,9 +35,10 @@ def _shape(name: str, value: Any) -> tuple[int, ...]:
 
 
 @compiled
-def _data(graph: Graph, dy: Value, w: Value, x_shape: tuple[int, ...], **options: Any) -> Value:
+def _data(graph: Graph, dy: Any, w: Any, x_shape: tuple[int, ...], **options: Any) -> Value:
     op = options.pop("dtype"), options.pop("method"), options.pop("workers")
-    return data_gradient(graph, BackwardData(Options.of(w.shape, **options), x_shape, *op), dy, w, graph.out)
+    backward = BackwardData(Options.of(w.shape, **options), x_shape, *op)
+    return quantized_data_gradient(graph, backward, dy, w, graph.out)
 
 
 @compiled
@@ -42,8 +49,8 @@ def _weights(graph: Graph, x: Value, dy: Value, w_shape: tuple[int, ...], **opti
 
 @explainable
 def conv_backward_data(
-    dy: ArrayLike,
-    w: ArrayLike,
+    dy: ArrayLike | Quantized,
+    w: ArrayLike | Quantized,
     x_shape: Sequence[int],
     *,
     stride: PerAxis = 1,
@@ -64,7 +71,8 @@ def conv_backward_data(
     dy : array_like
         The gradient of the result of `conv`.
     w : array_like
-        ``(K, C // groups, *kernel)``.
+        ``(K, C // groups, *kernel)``. If `dy` and `w` are both `Quantized`, `w` with one scale or with
+        ``axis=1``, and the padding is zeros, the sums are made in integers. Otherwise real values are used.
     x_shape : sequence of int
         The shape of the input. With a stride, several shapes give the same result.
     stride, padding, dilation, groups, padding_mode, channels_last
@@ -84,7 +92,7 @@ def conv_backward_data(
     array([[ 1., 12., 20.]])
     """
     values = stride, padding, dilation, groups, padding_mode, channels_last, dtype, method, workers
-    arguments = as_real_operand("dy", dy), as_real_operand("w", w), _shape("x_shape", x_shape)
+    arguments = as_operand("dy", dy), as_weight(w), _shape("x_shape", x_shape)
     return cast(Array, _data.run(arguments, as_out(out), dict(zip(_SHARED, values, strict=True))))
 
 

@@ -28,7 +28,7 @@ def facts() -> dict[str, Any]:
         "cpu": cpu_name(),
         "cache_bytes": {"l1": machine.l1, "l2": machine.l2, "l3": machine.l3},
         "available_isas": list(available_isas()),
-        "isa": machine.isa,
+        "isa": machine.setting,
         "openmp": HAS_OPENMP,
         "usable_cpus": usable_cpus(),
         "workers": thread_count(None),

@@ -101,15 +101,18 @@ def as_operand(name: str, value: Any) -> Any:
     return tuple.__new__(QuantizedOperand, fields)
 
 
+def as_weight(w: Any) -> Any:
+    """`as_operand` for any weights."""
+    operand = as_operand("w", w)
+    return operand._replace(is_centred=w._is_centred()) if isinstance(w, Quantized) else operand
+
+
 def as_weights(w: Any, keywords: dict[str, Any]) -> Any:
     """`as_operand` for the weights of a convolution with these options."""
     if type(w) is np.ndarray and w.dtype in KNOWN:
         return w
-    operand = as_operand("w", w)
-    if not isinstance(w, Quantized):
-        return operand
-    largest = None
-    if w.size > SAFE_TERMS * min(w.shape[:2], default=1):
+    operand = as_weight(w)
+    if isinstance(w, Quantized) and w.size > SAFE_TERMS * min(w.shape[:2], default=1):
         own = {name: value for name, value in keywords.items() if name not in ("dtype", "method", "workers")}
-        largest = measured_sum(w, Options.of(w.shape, **own))
-    return operand._replace(is_centred=w._is_centred(), largest_sum=largest)
+        return operand._replace(largest_sum=measured_sum(w, Options.of(w.shape, **own)))
+    return operand

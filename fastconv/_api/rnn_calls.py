@@ -1,18 +1,20 @@
 """Converts the arguments of the recurrent functions and layers, and runs their programs."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
-from fastconv._api.inputs import as_array, as_operand
+from fastconv._api.inputs import as_array, as_operand, as_weight
 from fastconv._core import checks
 from fastconv._core.cells import CELLS
 from fastconv._core.dtypes import FLOAT32, Array
-from fastconv._core.quantized import Quantized
+from fastconv._core.quantized import LEAST_SCALE, Quantized, checked_scale
+from fastconv._core.rnn import RnnProblem
 from fastconv._core.sizes import peek
-from fastconv._graph.graph import Graph
+from fastconv._graph.graph import Graph, main_node
+from fastconv._graph.ops.quantized import SAFE_TERMS
 from fastconv._graph.ops.rnn import RnnOperands, RnnOptions, check_lengths, recur
 from fastconv._graph.ops.rnn_weights import KEY, read_stack
 from fastconv._graph.values import Value
@@ -64,15 +66,11 @@ def _all_or_no_integers(arrays: dict[str, Any]) -> dict[str, Any]:
     for key, matrix in matrices.items():
         if isinstance(matrix, Quantized) and matrix.axis:
             raise ValueError(f"{key} has its scales along axis 1, but must have one, or one per row: axis=0")
-    kept = all(isinstance(m, Quantized) and 127 * 255 * m.shape[1] < 1 << 31 for m in matrices.values())
+    kept = all(isinstance(m, Quantized) and m.shape[1] <= SAFE_TERMS for m in matrices.values())
     return {
         key: array.dequantize() if isinstance(array, Quantized) and not (kept and key in matrices) else array
         for key, array in arrays.items()
     }
-
-
-def as_weight(w: Any) -> Any:
-    return as_operand("w", w)._replace(is_centred=w._is_centred()) if isinstance(w, Quantized) else w
 
 
 def as_states(name: str, state: Any, is_pair: bool) -> tuple[Array | None, Array | None]:
@@ -97,13 +95,39 @@ def as_operands(is_pair: bool, x: Any, state: Any, attention: Any, lengths: Any)
     )
 
 
+def _as_bytes(name: str, value: Quantized) -> Any:
+    if value.axis is not None:
+        raise ValueError(
+            f"{name} must have one scale and zero point, but has one per index of axis {value.axis}"
+        )
+    return as_operand(name, value._with(as_array(name, value.values)))
+
+
+def run_forward(
+    run: Callable[[tuple[Any, ...]], Any], is_pair: bool, x: Any, state: Any, attention: Any, lengths: Any
+) -> tuple[Any, Any]:
+    """`run` gets the operands. x and h may be `Quantized`; y and the last h are then as h is."""
+    h, *rest = state if is_pair and isinstance(state, (tuple, list)) and state else (state,)
+    given = {i: own for i, own in enumerate((x, h)) if isinstance(own, Quantized)}
+    if 1 in given:
+        checked_scale(h.scale, LEAST_SCALE)
+        state = h.values if state is h else (h.values, *rest)
+    operands = list(as_operands(is_pair, x.values if 0 in given else x, state, attention, lengths))
+    for i, own in given.items():
+        operands[i] = _as_bytes("state" if i else "x", own)
+    results = run(tuple(operands))
+    if 1 in given:
+        results = h._with(results[0]), h._with(results[1]), *results[2:]
+    return (results[0], results[1:]) if is_pair else results
+
+
 def run_checked(function: Compiled, arguments: tuple[Any, ...], lengths: Array | None, options: Any) -> Any:
     """A program checks the values of `lengths`. A dry run has none, so they are checked here."""
     try:
         return function.run(arguments, None, options)
     except DryRun as run:
         if lengths is not None:
-            check_lengths(lengths, peek(run.graph.nodes[-1].problem.steps))  # type: ignore[union-attr]
+            check_lengths(lengths, peek(cast(RnnProblem, main_node(run.graph).problem).steps))
         raise
 
 
@@ -118,10 +142,10 @@ def run_stack(
         and attention is lengths is None
     ):
         results = function.run((x, h, c if is_pair else None, None, None), None, _NO_OPTIONS)
-    else:
-        operands = as_operands(is_pair, x, state, attention, lengths)
-        results = run_checked(function, operands, operands[4], _NO_OPTIONS)
-    return (results[0], results[1:]) if is_pair else results
+        return (results[0], results[1:]) if is_pair else results
+    return run_forward(
+        lambda own: run_checked(function, own, own[4], _NO_OPTIONS), is_pair, x, state, attention, lengths
+    )
 
 
 def build(
@@ -140,8 +164,13 @@ def call(
 ) -> tuple[Array, Any]:
     batch_first, reverse, merge, prefix, method, workers = given
     is_pair, arrays = CELLS[cell].has_memory, selected(weights, prefix)
-    operands = as_operands(is_pair, x, state, attention, lengths)
     options = {"form": (cell, prefix, reverse, merge), "options": (batch_first, method, workers)}
-    arguments = operands, [*arrays], [*map(as_weight, arrays.values())]
-    results = run_checked(forward, arguments, operands[4], options)
-    return (results[0], results[1:]) if is_pair else results
+    named = [*arrays], [*map(as_weight, arrays.values())]
+    return run_forward(
+        lambda own: run_checked(forward, (own, *named), own[4], options),
+        is_pair,
+        x,
+        state,
+        attention,
+        lengths,
+    )

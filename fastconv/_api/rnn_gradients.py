@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._api.inputs import as_array
-from fastconv._api.rnn_calls import as_operands, as_states, as_weight, build, forward, run_checked, selected
+from fastconv._api.inputs import as_array, as_weight
+from fastconv._api.rnn_calls import as_operands, as_states, build, forward, run_checked, selected
 from fastconv._core import settings
 from fastconv._core.cells import CELLS
 from fastconv._core.dtypes import Array

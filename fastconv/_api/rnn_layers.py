@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 
 from fastconv._api import rnn_formats, stored
 from fastconv._api.explain import Prepared
+from fastconv._api.inputs import as_weight
 from fastconv._api.rnn import LstmState
-from fastconv._api.rnn_calls import as_weight, gru_cell, plain_cell, run_stack, selected
+from fastconv._api.rnn_calls import gru_cell, plain_cell, run_stack, selected
 from fastconv._api.stored import FixedWeights, check_pickle_format, frozen
 from fastconv._core import checks
 from fastconv._core.dtypes import Array

@@ -11,6 +11,7 @@ import fastconv as fc
 from fastconv._api.info import facts
 from fastconv._cli import bench, cases, model, tune
 from fastconv._cli.output import print_json
+from fastconv._core.machine import isa_choices
 
 _NOTATION = """\
 A problem is a descriptor in the notation of oneDNN's benchdnn:
@@ -56,7 +57,7 @@ def _add_problem_options(parser: argparse.ArgumentParser) -> None:
     add("--plain", action="store_true", help="call conv or conv_transpose, and not a prepared layer")
     add_word("--method", default="auto", help="auto (the default), direct, or a solver's name")
     add("--workers", type=int, help="threads (default: one for each usable core)")
-    add_word("--isa", help=f"one of {', '.join(fc.available_isas())}")
+    add_word("--isa", help=f"one of {', '.join(isa_choices())}")
     add("--progress", action=argparse.BooleanOptionalAction, help="default: on long runs in a terminal")
 
 

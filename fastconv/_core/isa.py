@@ -43,7 +43,9 @@ class Dot(NamedTuple):
     @property
     def tile(self) -> str:
         """The kernel with its tile for dense products."""
-        return {"flipped": "int8/tile_loops", "amx": "primitives/amx_tile"}.get(self.family, "primitives/gemm_tile")
+        return {"flipped": "int8/tile_loops", "amx": "primitives/amx_tile"}.get(
+            self.family, "primitives/gemm_tile"
+        )
 
 
 # FMA, MOVBE, OSXSAVE, AVX, F16C; BMI1, AVX2, BMI2; LZCNT.
@@ -60,8 +62,17 @@ _OTHER = (Isa("baseline", (), 16, 32),)
 
 _VNNI = ("-mavx512vnni",), (CpuidBits(7, 2, (11,)),)
 _AVX_VNNI = ("-mavxvnni",), (CpuidBits(7, 0, (4,), 1),)
-_ANY_DOTS = (Dot("int16", "baseline", "int16", steps=1.4), Dot("softbf16", "baseline", "bfloat16", steps=0))
+_AMX_INT8 = ("-mamx-tile", "-mamx-int8"), (CpuidBits(7, 3, (24, 25)),)
+_AMX_BF16 = ("-mamx-tile", "-mamx-bf16"), (CpuidBits(7, 3, (24, 22)),)
+_ANY_DOTS = (
+    Dot("int16", "baseline", "int16", steps=1.4),
+    Dot("softbf16", "baseline", "bfloat16", steps=0),
+    Dot("softamx8", "baseline", "uint8", steps=0, family="amx"),
+    Dot("softamxbf16", "baseline", "bfloat16", steps=0, family="amx"),
+)
 _X86_DOTS = (
+    Dot("amx8", "avx512", "uint8", *_AMX_INT8, steps=0.25, family="amx"),
+    Dot("amxbf16", "avx512", "bfloat16", *_AMX_BF16, steps=0.25, family="amx"),
     Dot("vnni8", "avx512", "uint8", *_VNNI),
     Dot("vnni16", "avx512", "int16", *_VNNI),
     Dot("flip", "avx512", "uint8", steps=2.3, family="flipped"),

@@ -1,5 +1,6 @@
 """A description of a CPU, and the description of this one."""
 
+import os
 import platform
 import re
 import struct
@@ -15,6 +16,9 @@ from fastconv._core.places import PLACES
 
 #: The workspace limit when none is set.
 NO_LIMIT = 1 << 62
+AMX = "amx"
+#: Its bits in XCR0.
+_TILE_STATE = 3 << 17
 _SYSFS = "/sys/devices/system/cpu"
 #: Virtual machines can report one small cache for all their cores.
 _LEAST_SHARES = {"1": 16 << 10, "2": 256 << 10}
@@ -33,6 +37,11 @@ class Machine(NamedTuple):
     workspace_limit: int = NO_LIMIT
     dots: tuple[Dot, ...] = ()  #: best first
     bandwidth: float = 8.0  #: bytes per cycle that one core can stream from beyond its L2
+
+    @property
+    def setting(self) -> str:
+        """The ``isa`` setting that gives it."""
+        return AMX if self.isa == "avx512" and any(dot.family == AMX for dot in self.dots) else self.isa
 
     def alone(self) -> "Machine":
         return self if self.threads == 1 else with_threads(self, 1)
@@ -126,11 +135,33 @@ def _cache_sizes(root: str = _SYSFS) -> tuple[int, int, int]:
     return sizes["1"], sizes["2"], sizes["3"]
 
 
+def _request_tiles() -> None:
+    """Linux saves AMX's registers only for a process that has asked. Until then they fault."""
+    import ctypes  # few programs need it
+
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    if ctypes.CDLL(None, use_errno=True).syscall(arch_prctl, request_permission, tile_data):
+        raise ValueError(
+            f"isa={AMX!r} was refused by the operating system: {os.strerror(ctypes.get_errno())}"
+        )
+
+
+@cache
+def isa_choices() -> tuple[str, ...]:
+    """What the ``isa`` setting takes. AMX has never run on hardware, so it must be asked for."""
+    isas = available_isas()
+    has_tiles = "avx512" in isas and any(dot.family == AMX for dot in available_dots("avx512"))
+    return isas + (AMX,) * (has_tiles and sys.platform == "linux" and os_state() & _TILE_STATE == _TILE_STATE)
+
+
 @cache
 def this_machine(isa: str) -> Machine:
-    """This CPU, limited to one instruction set and one thread."""
+    """This CPU, limited to one of the `isa_choices` and to one thread."""
+    if has_tiles := isa == AMX:
+        _request_tiles()
+        isa = "avx512"
     (found,) = (candidate for candidate in isas_for() if candidate.name == isa)
-    dots = tuple(dot for dot in available_dots(isa) if dot.steps)
+    dots = tuple(dot for dot in available_dots(isa) if dot.steps and (has_tiles or dot.family != AMX))
     # Intel's server cores are a long way round a mesh from their L3; AMD's share theirs in small clusters.
     bandwidth = 4.5 if "Xeon" in cpu_name() else 14.0 if "AMD" in cpu_name() else 8.0
     return Machine(isa, found.vector_bytes, found.registers, *_cache_sizes(), dots=dots, bandwidth=bandwidth)

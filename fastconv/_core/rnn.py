@@ -89,6 +89,12 @@ class RnnProblem(NamedTuple):
     ragged: bool = False
     attention: bool = False
     backward: bool = False
+    bfloat16: bool = False  #: its products are made on this CPU's dot product for that type
+
+    def __repr__(self) -> str:
+        """As the keys of the tuning database spell it."""
+        fields = self._fields if self.bfloat16 else self._fields[:-1]
+        return f"RnnProblem({', '.join(f'{name}={getattr(self, name)!r}' for name in fields)})"
 
     @property
     def kind(self) -> str:

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from fastconv._core import checks
-from fastconv._core.machine import available_isas
+from fastconv._core.machine import Machine, available_isas, isa_choices, this_machine
 
 
 class Settings(NamedTuple):
@@ -28,14 +28,14 @@ class Settings(NamedTuple):
     def chosen_isa(self) -> str:
         """The instruction set in force: the setting, else FASTCONV_ISA, else the best."""
         if self.isa is None and _ENVIRONMENT_ISA:
-            return checks.choice("FASTCONV_ISA", _ENVIRONMENT_ISA, available_isas())
+            return checks.choice("FASTCONV_ISA", _ENVIRONMENT_ISA, isa_choices())
         return self.isa or available_isas()[0]
 
 
 _ENVIRONMENT_ISA = os.environ.get("FASTCONV_ISA", "").strip().lower()
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     "workers": checks.worker_count,
-    "isa": lambda value: None if value is None else checks.choice("isa", value, available_isas()),
+    "isa": lambda value: None if value is None else checks.choice("isa", value, isa_choices()),
     "workspace_limit": lambda value: None if value is None else checks.integer("workspace_limit", value, 0),
     "tune": lambda value: checks.flag("tune", value),
     "flush_denormals": lambda value: checks.flag("flush_denormals", value),
@@ -49,6 +49,11 @@ _global = Settings()
 def current() -> Settings:
     """The settings in force in this thread or task."""
     return _context.get() or _global
+
+
+def current_machine() -> Machine:
+    """This CPU under the ``isa`` setting."""
+    return this_machine(current().chosen_isa())
 
 
 def _changed(changes: dict[str, Any]) -> Settings:
@@ -79,7 +84,8 @@ def set_config(**settings: Any) -> None:
         Threads for calls that name none. None: one for each core, as far as affinity, the cgroup quota,
         ``OMP_NUM_THREADS`` and ``threadpoolctl`` allow.
     isa : str or None
-        One of `available_isas`. None: ``FASTCONV_ISA``, or else the best.
+        One of `available_isas`. None: ``FASTCONV_ISA``, or else the best. On a CPU that has AMX,
+        "amx" adds its tiles to "avx512"; they have never been run on hardware.
     workspace_limit : int or None
         The most bytes of scratch that a call may use. None: no limit.
     tune : bool

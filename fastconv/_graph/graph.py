@@ -99,3 +99,9 @@ class Graph:
     ) -> None:
         at = next((i for i, node in enumerate(self.nodes) if node is before), len(self.nodes))
         self.nodes.insert(at, HostNode(function, arguments, tuple(writes)))
+
+
+def main_node(graph: Graph) -> Node:
+    """Of a single call: the last, but for any that only convert its results."""
+    nodes = [node for node in graph.nodes if isinstance(node, Node)]
+    return next((node for node in reversed(nodes) if node.problem.kind != "pointwise"), nodes[-1])

@@ -58,8 +58,8 @@ class Folder:
         self._context = Context(_empty_graph(), workers, FOLDED_BYTES + allowance, {})
         self._left = self._limit = MOST_CONSTANT_BYTES + allowance
 
-    def folded(self, body: Body) -> Body:
-        """It has no Identity either."""
+    def folded(self, body: Body, kept: str = "") -> Body:
+        """It has no Identity either. Nodes of the operator `kept` stay as they are."""
         nodes, same, constants = [], self._same, self._constants
         for node in body.nodes:
             inputs = [same.get(tensor, tensor) for tensor in node.inputs] if same else node.inputs
@@ -67,8 +67,10 @@ class Folder:
                 same[node.outputs[0]] = inputs[0]
                 continue
             is_constant = all(tensor in constants or tensor in self._unfolded for tensor in inputs)
-            if not (is_constant and OPERATORS[node.op].folds and self._fold(node, inputs)):
-                attributes = {k: self.folded(v) if type(v) is Body else v for k, v in node.attributes.items()}
+            if node.op == kept or not (is_constant and OPERATORS[node.op].folds and self._fold(node, inputs)):
+                attributes = {
+                    k: self.folded(v, kept) if type(v) is Body else v for k, v in node.attributes.items()
+                }
                 nodes.append(Node(node.op, node.version, node.name, inputs, node.outputs, attributes))
         return Body(body.inputs, needed_for(body.outputs, nodes), body.outputs, body.declared)
 

@@ -10,6 +10,7 @@ import onnx
 from onnx import AttributeProto, TensorProto
 
 from fastconv._core.dtypes import Array
+from fastconv._onnx import contrib
 from fastconv._onnx.files import Weights, dtype_of
 from fastconv._onnx.nodes import Body, Declared, Node, handover, in_order, needed_for
 from fastconv._onnx.operators import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, why_not
@@ -167,6 +168,11 @@ class Reader:
             inputs = [scope.find(each, f"{op} node {name!r}") for each in proto.input]
             if self._functions and (function := self._functions.get((domain, op, proto.overload))):
                 nodes += self._inlined(function, name, inputs, outputs, self._given(proto, scope), scope)
+                continue
+            if domain == contrib.DOMAIN and op in contrib.DEFINITIONS:
+                present = [tensor is not None for tensor in inputs]
+                function = contrib.function_of(op, name, present, self._given(proto, scope))
+                nodes += self._inlined(function, name, inputs, outputs, {}, scope)
                 continue
             signature = signature_of(op, scope.opset) if scope.opset and domain in ("", "ai.onnx") else None
             if signature is None:

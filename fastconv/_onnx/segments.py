@@ -20,6 +20,7 @@ from fastconv._onnx.files import PLAIN
 from fastconv._onnx.folding import Folder, evaluate
 from fastconv._onnx.nodes import Body, Node
 from fastconv._onnx.operators import OPERATORS, translate
+from fastconv._onnx.qdq import Rewriter, is_quantized
 from fastconv._onnx.tensors import (
     BOOL,
     INT64,
@@ -94,7 +95,10 @@ class Plan:
     ) -> None:
         """`check` gets each of the inputs that are `fed`, when a program is built for it."""
         body = Body(sorted(fed), body.nodes, body.outputs, body.declared)
-        self.body, self.workers, self.check = Folder(constants, workers).folded(body), workers, check
+        folder = Folder(constants, workers)
+        if is_quantized(body):
+            body = Rewriter(constants).rewritten(folder.folded(body, kept="DequantizeLinear"))
+        self.body, self.workers, self.check = folder.folded(body), workers, check
         self.constants = {tensor: constants[tensor] for tensor in self.body.captures}
         self.tensors = {
             tensor: _OPAQUE if array.dtype not in PLAIN else array if array.size <= SMALL else Value.of(array)

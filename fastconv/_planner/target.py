@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from fastconv._core import checks, settings
-from fastconv._core.machine import cpu_name, default_threads, this_machine, usable_cpus
+from fastconv._core.machine import cpu_name, default_threads, usable_cpus
 from fastconv._core.problem import Problem
 from fastconv._graph.graph import Node
 from fastconv._graph.values import Value
@@ -15,8 +15,7 @@ ALWAYS_GRANTED = 16
 
 
 def this_cpu() -> Target:
-    current = settings.current()
-    machine, limit = this_machine(current.chosen_isa()), current.workspace_limit
+    machine, limit = settings.current_machine(), settings.current().workspace_limit
     return Target(cpu_name(), machine if limit is None else machine._replace(workspace_limit=limit), limit)
 
 

@@ -68,7 +68,10 @@ class Family(NamedTuple):
 _FORWARD: list[SomeSolver] = [DenseChannels(), DensePixels(), DenseScatter(), DepthwiseChannels()]
 _FORWARD += [DepthwiseWidth(), Winograd(4), Winograd(2), Fft(), NoWorkspace()]
 _FORWARD += [OnDotProduct(Dense("dense_bfloat16"))]
-_INTEGER: list[SomeSolver] = [OnDotProduct(Dense("integer_dense")), OnDotProduct(Depthwise("integer_depthwise"))]
+_INTEGER: list[SomeSolver] = [
+    OnDotProduct(Dense("integer_dense")),
+    OnDotProduct(Depthwise("integer_depthwise")),
+]
 _INTEGER += [OnDotProduct(IntegerWinograd("integer_winograd"))]
 _TRANSPOSED = list(map(PadGradient, _FORWARD))
 _WEIGHTS: list[SomeSolver] = [Strips(), Tiles(), DepthwiseChannelsWeights(), DepthwiseWidthWeights()]
@@ -90,7 +93,9 @@ FAMILIES: dict[str, Family] = {
     **dict.fromkeys(_NORMS, Family([Lines()], reduce.nominal, elastic=reduce.elastic)),
     "pointwise": Family([Pointwise()], elementwise.nominal),
     **{solver.name: Family([solver], peeked) for solver in (Padder(), Gatherer(), Counter(), Resizer())},
-    "integer": Family(_INTEGER, size_classes.nominal_integer, fill_with_real_bias, True, elastic=elastic_integer),
+    "integer": Family(
+        _INTEGER, size_classes.nominal_integer, fill_with_real_bias, True, elastic=elastic_integer
+    ),
     "rnn": _RNN,
     "rnn_backward": _RNN._replace(solvers=[ThroughTime()]),
     **dict.fromkeys(("max_pool", "avg_pool"), Family(_POOLS, pool.nominal, fill_empty, elastic=pool.elastic)),

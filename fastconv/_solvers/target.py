@@ -21,7 +21,7 @@ class Target:
 
     @property
     def isa(self) -> str:
-        return self.machine.isa
+        return self.machine.setting
 
     def problem_of(self, node: Node) -> Problem:
         """As its solvers see it. Raises if the node cannot run here."""

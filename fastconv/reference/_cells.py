@@ -27,9 +27,16 @@ class Cell:
     extra_weights: tuple[str, ...] = ()
 
 
+class Rounded(np.ndarray[Any, Any]):
+    """Marks real values that are whole steps of a static scale. What is computed from them is unmarked."""
+
+    def __array_wrap__(self, array: Any, *_: Any) -> Any:
+        return np.asarray(array)
+
+
 def _operand(weights: Weights, x: Array) -> Array:
     """A product's left side. For integer weights, each row is rounded to 127 steps either side of zero."""
-    if not weights["integers"]:
+    if not weights["integers"] or type(x) is Rounded:
         return x
     step = np.abs(x).max(axis=1, keepdims=True) / 127
     rounded: Array = np.rint(x / np.where(step == 0, 1, step)) * step

@@ -221,6 +221,11 @@ def conv_backward_data(
     >>> reference.conv_backward_data([[1, 2]], [[[1, 10]]], (1, 3))
     array([[ 1., 12., 20.]])
     """
+    given: list[Any] = [dy, w]
+    if all(map(is_quantized, given)) and result_type(np.float32(0), dtype=dtype, out=out).name == "int32":
+        dy, w = map(centred, given)
+    else:
+        dy, w = (real_values(a).astype(np.float32) if is_quantized(a) else a for a in given)
     dy, w = as_real(dy, "dy"), as_real(w, "w")
     layout = Layout.of(dy, "dy", _spatial_axes(w.shape), channels_last)
     if len(x_shape) != dy.ndim:

@@ -22,6 +22,15 @@ def real_values(quantized: Any) -> Array:
     return np.asarray(centred(quantized) * _along(quantized, quantized.scale))
 
 
+def quantized_like(values: Array, like: Any) -> Any:
+    """With the class, the type, the one scale and the zero point of `like`."""
+    limits = np.iinfo(like.values.dtype)
+    whole = np.rint(np.nan_to_num(np.asarray(values, np.float64) / like.scale)) + like.zero_point
+    return type(like)(
+        np.clip(whole, limits.min, limits.max).astype(limits.dtype), like.scale, like.zero_point
+    )
+
+
 def rounded(values: Array, op: Any, like: Array, out: Array | None = None) -> Any:
     """The result of the op `quantize`, whose `template` is of the class to return."""
     scale, zero_point, dtype = op.args

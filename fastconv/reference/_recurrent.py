@@ -6,9 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._arrays import Array, as_real, narrow, widen
-from ._cells import Cell, StepBack, gru_cell, lstm_cell, rnn_cell
+from ._arrays import Array, as_real, is_quantized, narrow, widen
+from ._cells import Cell, Rounded, StepBack, gru_cell, lstm_cell, rnn_cell
+from ._integers import quantized_like, real_values
 from ._stack import Stack
+
+
+def _marked(array: Array, is_rounded: bool) -> Array:
+    return array.view(Rounded) if is_rounded else array
 
 
 class RecurrentCall:
@@ -38,7 +43,13 @@ class RecurrentCall:
         self.cell, self.stack = cell, Stack(cell, weights, prefix, merge)
         if record and self.stack.has_integers:
             raise TypeError("there are no gradients of integers; dequantize the weights")
-        x = as_real(x, "x")
+        h = state[0] if cell.states == 2 and state is not None else state
+        if record and (is_quantized(x) or is_quantized(h)):
+            raise TypeError("there are no gradients of integers; dequantize x and the state")
+        self.like, is_rounded = h if is_quantized(h) else None, is_quantized(x)
+        if self.like is not None:
+            state = real_values(h) if cell.states == 1 else (real_values(h), *state[1:])
+        x = as_real(real_values(x).astype(np.float32) if is_rounded else x, "x")
         if x.ndim not in (2, 3) or x.shape[-1] != self.stack.inputs:
             raise ValueError(f"x must have 2 or 3 axes, the last of size {self.stack.inputs}, got {x.shape}")
         if reverse and self.stack.directions == 2:
@@ -60,8 +71,13 @@ class RecurrentCall:
         states = self._state_in(state, "state")
         with np.errstate(all="ignore"):
             for layer in range(self.stack.layers):
-                sequence = self._run_layer(layer, sequence, states, record)
-        self.y = (self._sequence_out(sequence), self._state_out(states))
+                sequence = self._run_layer(layer, _marked(sequence, is_rounded), states, record)
+                is_rounded = self.like is not None and (merge == "concat" or self.stack.directions == 1)
+        y, state = self._sequence_out(sequence), self._state_out(states)
+        if self.like is not None:
+            y, h = (quantized_like(own, self.like) for own in (y, state if cell.states == 1 else state[0]))
+            state = h if cell.states == 1 else (h, state[1])
+        self.y = (y, state)
 
     def _sequence_in(self, value: ArrayLike | None, name: str, shape: tuple[int, ...]) -> Array:
         array = np.zeros(shape) if value is None else widen(value, name, shape)
@@ -102,9 +118,12 @@ class RecurrentCall:
             slot = layer * self.stack.directions + direction
             for step in range(self.steps)[:: -1 if direction or self.reverse else 1]:
                 rows = np.flatnonzero(self.lengths > step)
-                old = tuple(part[slot, rows] for part in states)
+                h, *others = (part[slot, rows] for part in states)
+                old = (_marked(h, self.like is not None), *others)
                 attention = self.attention[step, rows, None]
                 new, back = self.cell.step(self.stack.slots[slot], x[step, rows], old, attention)
+                if self.like is not None:
+                    new = (real_values(quantized_like(new[0], self.like)), *new[1:])
                 for part, value in zip(states, new, strict=True):
                     part[slot, rows] = value
                 y[step, rows, self._columns(direction)] += new[0]

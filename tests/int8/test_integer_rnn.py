@@ -87,3 +87,63 @@ def test_gradients_and_scales_per_column_are_refused(rng):
         fc.vjp(fc.gru, x, weights_of(rng, network))
     with pytest.raises(ValueError, match="weight_ih_l0 has its scales along axis 1"):
         fc.gru(x, weights_of(rng, network, axis=1))
+
+
+def static_state(rng, network, batch, dtype):
+    slots, least = network.layers * network.directions, np.iinfo(dtype).min
+    h = Quantized(
+        (least + rng.integers(90, 150, (slots, batch, network.size))).astype(dtype), 1 / 100, least + 120
+    )
+    return (h, rng.standard_normal((slots, batch, network.hidden), "f")) if network.cell == "lstm" else h
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_static_scales_match_the_reference(dot, rng, name, dtype):
+    cell, network, options = NETWORKS[name]
+    weights, state = weights_of(rng, network), static_state(rng, network, 4, dtype)
+    x = Quantized.from_float(rng.normal(0.5, 1, (5, 4, network.inputs)), dtype)
+    options = {**options, "lengths": [5, 0, 2, 4]}
+    expected, _ = getattr(reference, cell)(x, weights, **options)
+    assert np.median(np.abs(getattr(fc, cell)(x, weights, **options)[0] - expected)[expected != 0]) < 1e-6
+    expected, expected_state = getattr(reference, cell)(x, weights, state, **options)
+    for method in ("rnn_fused", "rnn_merged"):
+        y, last = getattr(fc, cell)(x, weights, state, method=method, **options)
+        pair = (last[0], expected_state[0]) if cell == "lstm" else (last, expected_state)
+        for found, wanted in ((y, expected), pair):
+            assert (found.dtype, found.scale, found.zero_point) == (dtype, wanted.scale, wanted.zero_point)
+            steps = np.abs(found.values.astype(int) - wanted.values)
+            assert steps.max() <= 1
+            assert steps.mean() < 0.02
+
+
+def test_an_input_of_bytes_is_not_rounded_again(dot, rng):
+    w = Quantized(rng.integers(-128, 128, (20, 300), np.int8), 1)
+    x = Quantized(rng.integers(0, 256, (3, 2, 300), np.uint8), 1, 37)
+    weights = {"weight_ih": w, "weight_hh": Quantized(np.zeros((20, 20), np.int8), 1)}
+    y, _ = fc.rnn(x, weights, activation="relu")
+    assert_array_equal(y, np.maximum(0, (x.values.astype(int) - 37) @ w.values.T.astype(int)))
+
+
+@pytest.mark.parametrize("has_integers", [True, False])
+def test_a_stream_of_bytes_equals_the_whole_sequence(rng, has_integers):
+    network = Network("gru", 9, 20, 2)
+    weights = weights_of(rng, network)
+    layer, state = fc.GRU(weights if has_integers else real(weights)), static_state(rng, network, 2, np.uint8)
+    x = Quantized.from_float(rng.standard_normal((6, 2, 9)), np.uint8)
+    expected, last = layer(x, state)
+    assert fc.explain(layer, x, state, [6, 2]).method.startswith("rnn")
+    for values, row in zip(x.values, expected.values, strict=True):
+        y, state = layer.step(Quantized(values, x.scale, x.zero_point), state)
+        assert_array_equal(y.values, row)
+    assert_array_equal(state.values, last.values)
+
+
+def test_static_scales_that_cannot_be_used_are_refused(rng):
+    weights, x = weights_of(rng, Network("gru", 3, 4)), np.ones((2, 3))
+    with pytest.raises(ValueError, match="x must have one scale"):
+        fc.gru(Quantized.from_float(x, axis=1), weights)
+    with pytest.raises(ValueError, match="scale must be finite and positive"):
+        fc.gru(x, weights, Quantized(np.zeros((1, 4), np.int8), 0))
+    with pytest.raises(TypeError, match="no gradients of integers"):
+        fc.vjp(fc.gru, Quantized.from_float(x), real(weights))

@@ -14,7 +14,12 @@ from fastconv import reference
 from fastconv._core.machine import available_dots
 from fastconv._heuristics.conv.depthwise import chunks_for
 
-INTEGER_DOTS = [dot for isa in fc.available_isas() for dot in available_dots(isa) if dot.terms != "bfloat16"]
+INTEGER_DOTS = [
+    dot
+    for isa in fc.available_isas()
+    for dot in available_dots(isa)
+    if dot.terms != "bfloat16" and not dot.family
+]
 
 
 def check_vectors(variant, rng, rolls, size, kernel, stride, channels, has_ending):

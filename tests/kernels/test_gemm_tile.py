@@ -6,10 +6,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from support.dots import runnable_dots
 from support.kernels import Variant, around, fenced, offsets
 
 import fastconv as fc
-from fastconv._core.machine import available_dots
 
 STARTS = ("START_ZERO", "START_ROWS", "START_SPLAT", "START_C")
 #: The types of the terms of a and of b, and of the sums.
@@ -19,7 +19,7 @@ DOT_TYPES = {
     "int16": (np.int16, np.int16, np.int32),
     "bfloat16": (ml_dtypes.bfloat16, ml_dtypes.bfloat16, np.float32),
 }
-DOTS = [dot for isa in fc.available_isas() for dot in available_dots(isa)]
+DOTS = [dot for isa in fc.available_isas() for dot in runnable_dots(isa) if dot.family != "flipped"]
 
 
 class Tile:
@@ -28,7 +28,7 @@ class Tile:
         self.types = DOT_TYPES[dot.terms] if dot else (variant.dtype,) * 3
         self.terms = variant.dtype.itemsize // np.dtype(self.types[0]).itemsize
         self.gemm = variant.table(
-            "primitives.table.Primitives", "primitives/gemm_tile", dot=dot and dot.name
+            "primitives.table.Primitives", dot.tile if dot else "primitives/gemm_tile", dot=dot and dot.name
         ).gemm
 
     def random(self, dtype, *shape):
@@ -151,5 +151,7 @@ def test_every_dot_product(dot, rng):
     tile.check_every_shape()
     tile.check_taps_and_depths()
     tile.check_starts()
+    for rows, depth in product((15, 16, 17, 31, 32, 33), (15, 16, 17, 32, 35)) if dot.family == "amx" else ():
+        tile.check(rows, 3 * tile.variant.lanes + 1, 2, 2, depth, start="START_ROWS", listed=rows % 2)
     if dot.terms == "bfloat16":  # the others' sums are no floats
         tile.check_starts(accumulate=True, clamp=True, low=-4, high=5)

@@ -3,12 +3,18 @@
 import pytest
 
 import fastconv as fc
-from fastconv._core.machine import available_dots, this_machine
-from fastconv._planner import target
+from fastconv._core import settings
+from fastconv._core.machine import available_dots, isa_choices, this_machine
+
+
+def runnable_dots(isa):
+    """AMX's own, only once the operating system has allowed them."""
+    has_tiles = "amx" in isa_choices() and this_machine("amx").setting == "amx"
+    return [dot for dot in available_dots(isa) if dot.family != "amx" or not dot.steps or has_tiles]
 
 
 def _dots(*terms):
-    found = [dot for isa in fc.available_isas() for dot in available_dots(isa) if dot.terms in terms]
+    found = [dot for isa in fc.available_isas() for dot in runnable_dots(isa) if dot.terms in terms]
     return {"params": found, "ids": [f"{dot.isa}-{dot.name}" for dot in found]}
 
 
@@ -16,7 +22,7 @@ def _only(dot, monkeypatch):
     """A workspace limit of its own, far too large to bind, keeps each dot product's plans apart."""
     known = available_dots(dot.isa)
     dots = (dot._replace(steps=dot.steps or 1), *(other for other in known if other.name == "int16"))
-    monkeypatch.setattr(target, "this_machine", lambda isa: this_machine(isa)._replace(dots=dots))
+    monkeypatch.setattr(settings, "this_machine", lambda isa: this_machine(isa)._replace(dots=dots))
     with fc.config_context(isa=dot.isa, workspace_limit=(1 << 50) + known.index(dot)):
         yield dot
 

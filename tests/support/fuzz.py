@@ -18,11 +18,10 @@ from rnn import rnn_samples
 import fastconv as fc
 from fastconv import reference
 from fastconv._cli import cases as notation
-from fastconv._core import machine
+from fastconv._core import machine, settings
 from fastconv._core.rnn import DIRECTIONS
 from fastconv._kernels.calls.cache import forget_programs
 from fastconv._kernels.runtime import team
-from fastconv._planner import target
 from support import guards, resizes
 from support import integers as bytes_cases
 from support.convolutions import (
@@ -37,6 +36,7 @@ from support.convolutions import (
     other_configs,
     random_case,
 )
+from support.dots import runnable_dots
 from support.draws import SMOOTH, TYPES, Draw
 
 
@@ -70,11 +70,11 @@ def layer_methods(draw, call):
 def only_dot(draw, *terms):
     """Leaves the machine one of its dot products of these terms, and the one that all integers can use."""
     isa = fc.get_config()["isa"]
-    known = machine.available_dots(isa)
+    known = runnable_dots(isa)
     chosen = [dot._replace(steps=1) for dot in known if dot.terms in terms]
     dots = (*([draw.pick(*chosen)] if chosen else []), *(dot for dot in known if dot.name == "int16"))
     with mock.patch.object(
-        target, "this_machine", return_value=machine.this_machine(isa)._replace(dots=dots)
+        settings, "this_machine", return_value=machine.this_machine(isa)._replace(dots=dots)
     ):
         yield
 

@@ -27,9 +27,9 @@ def check_bias(shape: tuple[int, ...], channels: int) -> None:
         raise ValueError(f"bias has shape {shape} but w has {channels} output channels; pass ({channels},)")
 
 
-def _allows_bfloat16(arithmetic: str, x_type: DType, w_type: DType) -> bool:
+def allows_bfloat16(arithmetic: str, *dtypes: DType) -> bool:
     """Whether products may be made in bfloat16."""
-    names, opted_in = {type_name(x_type), type_name(w_type)}, settings.current().float32_math == "bfloat16"
+    names, opted_in = set(map(type_name, dtypes)), settings.current().float32_math == "bfloat16"
     is_narrow = names == {"bfloat16"} or (opted_in and names <= {"bfloat16", "float32"})
     return arithmetic == "float32" and is_narrow
 
@@ -52,7 +52,7 @@ def infer_pass(
     x_order = axes.order(x, real)
     y, y_order = axes.result(geometry.y, result, real, x, out, channels_inner)
     problem = geometry.problem._replace(dtype=real, x_order=x_order, y_order=y_order, prepared=prepared)
-    problem = problem._replace(exact=not is_float(x.dtype), bfloat16=_allows_bfloat16(real, x.dtype, w_type))
+    problem = problem._replace(exact=not is_float(x.dtype), bfloat16=allows_bfloat16(real, x.dtype, w_type))
     return Inferred((y,), problem, axes.kernel_axes, geometry.is_empty)
 
 
@@ -94,7 +94,15 @@ def _convolve_integers(
     dtype = quantized.integer_result(x, bias, post, op.dtype, out)
     largest = quantized.largest_sum(w, op.options)
     integers = quantized.IntegerConv(
-        op.options, dtype, op.method, op.workers, op.prepared, w.is_centred, largest, x.has_zero_point
+        op.options,
+        dtype,
+        op.method,
+        op.workers,
+        op.prepared,
+        w.is_centred,
+        largest,
+        x.has_zero_point,
+        op.channels_inner,
     )
     if largest <= quantized.INT32_MAX and type_name(dtype) != "float64":
         post, *of_y = quantized.split_rounding(post)
@@ -117,6 +125,8 @@ def convolve(
 ) -> Value:
     """If only one of x and w is quantized, its real values are used."""
     check_together(x, {"w": w, "bias": bias, "out": out})
+    if graph.is_network:
+        op = op._replace(channels_inner=op.options.channels[1] >= FEWEST_INNER_CHANNELS)
     if not isinstance(w, Value):
         if not isinstance(x, Value):
             return _convolve_integers(graph, op, x, w, bias, post, out)
@@ -125,7 +135,5 @@ def convolve(
     if not isinstance(x, Value):
         x = quantized.converted(graph, x, op.workers)
     if graph.is_network:
-        op = op._replace(
-            prepared=w.is_constant, channels_inner=op.options.channels[1] >= FEWEST_INNER_CHANNELS
-        )
+        op = op._replace(prepared=w.is_constant)
     return add_checks(graph, graph.add(op, x, w, bias, post=post, out=out))

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastconv._core.dtypes import arithmetic_type, is_float, result_type
+from fastconv._core.dtypes import FLOAT32, arithmetic_type, is_float, result_type, type_name
 from fastconv._core.problem import ConvProblem
 from fastconv._graph.graph import Graph, Inferred
-from fastconv._graph.ops.conv import Conv, add_checks, convolve, infer_pass
+from fastconv._graph.ops.conv import Conv, Input, add_checks, convolve, infer_pass
 from fastconv._graph.ops.elementwise import Elementwise, apply
 from fastconv._graph.ops.exactness import check_weight_sums, could_round
 from fastconv._graph.ops.geometry import Geometry, Options
+from fastconv._graph.ops.quantized import converted
 from fastconv._graph.post import Post
 from fastconv._graph.values import TensorSpec, Value, check_together
 
@@ -73,6 +74,37 @@ def data_gradient(graph: Graph, op: BackwardData, dy: Value, w: Value, out: Valu
     node = graph.add(op, dy, w, None, out=out)
     is_checked = could_round(dy.dtype, node.outputs[0].dtype)
     return add_checks(graph, node, cast(ConvProblem, node.problem).repeats if is_checked else 1)
+
+
+def _as_transposed(op: BackwardData, dy: TensorSpec) -> Options:
+    """The same pass, if it pads with zeros. Its padding, which may be negative, gives the very shape of x."""
+    window, geometry = op.options.window, _geometry(op.options, "x_shape", op.x_shape, dy)
+    pads = tuple(
+        (before, (geometry.y.sizes[i] - 1) * window.stride[i] + window.span[i] - before - geometry.x.sizes[i])
+        for i, (before, _) in enumerate(window.pads(geometry.x.sizes))
+    )
+    return op.options._replace(window=window._replace(padding=pads), output_padding=(0,) * len(pads))
+
+
+def quantized_data_gradient(graph: Graph, op: BackwardData, dy: Input, w: Input, out: Value | None) -> Value:
+    """In integers if both are quantized, and the terms of each sum have one scale. Else on real values."""
+    if not isinstance(dy, Value) and not isinstance(w, Value):
+        geometry = _geometry(op.options, "x_shape", op.x_shape, dy.values.spec)
+        if (
+            w.axis in (None, 1)
+            and dy.axis is None
+            and geometry.problem.mode == "zeros"
+            and not geometry.is_empty
+        ):
+            conv = Conv(_as_transposed(op, dy.values.spec)._replace(padding_mode="zeros"), *op[2:])
+            return convolve(graph, conv, dy, w, None, (), out)
+        if type_name(result_type(op.dtype, out and out.dtype, FLOAT32)) == "int32" and not geometry.is_empty:
+            raise ValueError(
+                "dtype=int32 gives the exact integer sums, so it needs zero padding, one scale in dy, "
+                "and in w one, or one per input channel: axis=1"
+            )
+    dy, w = (own if isinstance(own, Value) else converted(graph, own, op.workers) for own in (dy, w))
+    return data_gradient(graph, op, dy, w, out)
 
 
 def weight_gradients(graph: Graph, op: BackwardWeights, x: Value, dy: Value) -> tuple[Value, Value]:

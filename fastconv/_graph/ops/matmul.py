@@ -8,12 +8,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fastconv._core import settings
 from fastconv._core.dtypes import Array, DType, arithmetic_type, result_type
 from fastconv._core.nn import MatmulProblem
+from fastconv._core.problem import AXES
 from fastconv._graph.graph import Graph, Inferred, Node
+from fastconv._graph.ops.conv import Conv, Input, allows_bfloat16, convolve
 from fastconv._graph.ops.elementwise import slowest_first
 from fastconv._graph.ops.exactness import check_sums, could_round
+from fastconv._graph.ops.geometry import Options
 from fastconv._graph.ops.reduce import add_checked, channel_at
+from fastconv._graph.ops.shape import reshape
 from fastconv._graph.post import Instruction, Post
 from fastconv._graph.values import TensorSpec, Value
 
@@ -108,6 +113,42 @@ def _check_sums(
     check_sums(result, False, 1, a, columns.reshape(prod(columns.shape[:-1]), columns.shape[-1]), bias, post)
 
 
+def as_convolution(
+    graph: Graph,
+    a: Input,
+    b: Input,
+    bias: Value | None,
+    post: Post,
+    dtype: DTypeLike | None,
+    workers: object,
+    out: Value | None = None,
+) -> Value:
+    """The product with one matrix b, as a 1x1 layer. Those have the dot products of 8 and 16 bits."""
+    left, right = (own if isinstance(own, Value) else own.values for own in (a, b))
+    Matmul().infer([left.spec, right.spec, bias and bias.spec], out and out.spec)
+    shape, (depth, columns), ndim = left.shape[:-1], right.shape, left.spec.ndim
+    if not 2 <= ndim <= AXES:
+        left = reshape(graph, left, (prod(shape), depth), workers)
+    ones = (1,) * max(1, left.spec.ndim - 2)
+    right = right.view((columns, depth, *ones), (*right.spec.strides[::-1], *[0] * len(ones)))
+    x, w = (
+        new if isinstance(own, Value) else own._replace(values=new) for own, new in ((a, left), (b, right))
+    )
+    op = Conv(Options.of(right.shape, channels_last=True), dtype, "auto", workers, right.is_constant)
+    y = convolve(graph, op, x, w, bias, post, out)
+    return y if 2 <= ndim <= AXES else reshape(graph, y, (*shape, columns), workers)
+
+
+def _suits_bfloat16(a: TensorSpec, b: TensorSpec, dtype: DTypeLike | None, out: Value | None) -> bool:
+    if b.ndim != 2 or not 2 <= a.ndim <= AXES or not settings.current_machine().bfloat16_dot():
+        return False
+    result = result_type(dtype, out and out.dtype, a.dtype, b.dtype)
+    real = arithmetic_type(result, a.dtype, b.dtype, is_chosen=dtype is not None)
+    return allows_bfloat16(real, a.dtype, b.dtype) and not (
+        b.is_empty or b.shape[0] % 2 or a.device is not None
+    )
+
+
 def matmul(
     graph: Graph,
     a: Value,
@@ -119,7 +160,11 @@ def matmul(
     dtype: DTypeLike | None = None,
 ) -> Value:
     """Integers give float64, as in a convolution, unless `dtype` or `out` says otherwise."""
-    y = add_checked(graph, Matmul(b.is_constant, dtype, workers), a, b, bias, post=post, out=out)
+    op = Matmul(b.is_constant, dtype, workers)
+    if _suits_bfloat16(a.spec, b.spec, dtype, out):
+        out = out or Value.new(op.infer([a.spec, b.spec, bias and bias.spec], None).outputs[0])
+        return as_convolution(graph, a, b, bias, post, dtype, workers, out)
+    y = add_checked(graph, op, a, b, bias, post=post, out=out)
     if could_round(a.dtype, y.dtype):
         node = graph.nodes[-1]
         assert isinstance(node, Node)

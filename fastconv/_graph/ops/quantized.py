@@ -12,7 +12,7 @@ from fastconv._core.quantized import Quantized, QuantizedOperand
 from fastconv._graph.graph import Graph, Inferred
 from fastconv._graph.ops.elementwise import Elementwise
 from fastconv._graph.ops.geometry import Options
-from fastconv._graph.post import OPCODES, Post, with_value
+from fastconv._graph.post import OPCODES, Post, with_numbers, with_value
 from fastconv._graph.values import TensorSpec, Value
 
 #: No sum of this many products of bytes passes the range of int32.
@@ -70,6 +70,7 @@ class IntegerConv(NamedTuple):
     is_centred: bool
     largest_sum: int  #: a bound on the sums, for any x
     x_has_zero_point: bool
+    channels_inner: bool = False  #: in a new result, whatever the order of x
 
     def infer(self, inputs: Sequence[TensorSpec | None], out: TensorSpec | None) -> Inferred:
         x = inputs[0]
@@ -78,7 +79,7 @@ class IntegerConv(NamedTuple):
         axes = geometry.axes
         if out is not None:
             out.check_out(axes.shape(geometry.y))
-        y, y_order = axes.result(geometry.y, self.dtype, type_name(self.dtype), x, out)
+        y, y_order = axes.result(geometry.y, self.dtype, type_name(self.dtype), x, out, self.channels_inner)
         x_order = axes.order(x, type_name(x.dtype))
         y_order = y_order if out else Order(y_order.channels_inner)
         conv = geometry.problem._replace(x_order=x_order, y_order=y_order, prepared=self.prepared, exact=True)
@@ -97,8 +98,8 @@ def split_rounding(post: Post) -> tuple[Post, Value | None, Value | None]:
 
 
 def rounding(scale: Value, zero_point: Value) -> Post:
-    """What `split_rounding` takes off."""
-    return [with_value("DIV", scale), with_value("QUANTIZE", scale)._replace(alpha=zero_point, operand=None)]
+    """What `split_rounding` takes off. Both are float64 numbers, and the scale is positive."""
+    return [with_numbers("DIV")._replace(beta=scale), with_numbers("QUANTIZE")._replace(alpha=zero_point)]
 
 
 def integer_result(x: Operand, bias: Value | None, post: Post, dtype: object, out: Value | None) -> DType:

@@ -5,12 +5,16 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from fastconv._core import checks
-from fastconv._core.dtypes import FLOAT32, Array, arithmetic_type, common_type
+from fastconv._core import checks, settings
+from fastconv._core.dtypes import FLOAT32, FLOAT64, Array, arithmetic_type, common_type
 from fastconv._core.quantized import QuantizedOperand
 from fastconv._core.rnn import Network, RnnProblem
 from fastconv._graph.graph import Graph, Inferred
+from fastconv._graph.ops import quantized
+from fastconv._graph.ops.conv import allows_bfloat16
+from fastconv._graph.ops.elementwise import Elementwise
 from fastconv._graph.ops.rnn_weights import Stack
+from fastconv._graph.post import with_numbers
 from fastconv._graph.values import TensorSpec, Value
 
 T = TypeVar("T")
@@ -31,6 +35,11 @@ class RnnOperands(NamedTuple, Generic[T]):
     dy: T | None = None
     dh: T | None = None
     dc: T | None = None
+    #: Of a quantized x or h, which is given by its real values. Zero points count from the type's middle.
+    x_scale: T | None = None
+    x_zero: T | None = None
+    h_scale: T | None = None
+    h_zero: T | None = None
 
 
 class RnnOptions(NamedTuple):
@@ -88,7 +97,8 @@ class Recurrence(NamedTuple):
                 "the weights are Quantized, and there are no gradients of integers; dequantize them"
             )
         arrays = [weight[0] for weight in weights.values()]
-        result = FLOAT32 if net.integers else common_type(x.dtype, *{w.dtype for w in arrays if w.ndim == 2})
+        dtypes = x.dtype, *{w.dtype for w in arrays if w.ndim == 2}
+        result = FLOAT32 if net.integers else common_type(*dtypes)
         shapes = [y, *states]
         if backward:
             shapes = [x.shape, *states, *(a.shape for a in (*arrays, attention) if a)]
@@ -96,7 +106,8 @@ class Recurrence(NamedTuple):
             assert not backward
             out.check_out(y)
         real = arithmetic_type(result)
-        problem = RnnProblem(net, steps, batch, real, bool(lengths), bool(attention), backward)
+        is_narrow = allows_bfloat16(real, *dtypes) and bool(settings.current_machine().bfloat16_dot())
+        problem = RnnProblem(net, steps, batch, real, bool(lengths), bool(attention), backward, is_narrow)
         return Inferred(tuple(TensorSpec.dense(shape, result) for shape in shapes), problem, axes)
 
     def _axes(self, shape: tuple[int, ...]) -> bytes:
@@ -140,12 +151,29 @@ def check_lengths(lengths: Array, steps: int) -> None:
         )
 
 
+def _static_scale(graph: Graph, given: Any, workers: object) -> tuple[Value | None, Value | None]:
+    if not isinstance(given, QuantizedOperand):
+        return None, None
+    post = [with_numbers("ADD", 1, -128 * (given.values.dtype.kind == "u"))]
+    return given.scale, graph.add(Elementwise(FLOAT64, workers), given.zero_point, post=post).outputs[0]
+
+
 def recur(
-    graph: Graph, stack: Stack, options: RnnOptions, operands: RnnOperands[Value], out: Value | None = None
+    graph: Graph, stack: Stack, options: RnnOptions, operands: RnnOperands[Any], out: Value | None = None
 ) -> tuple[Value, ...]:
-    """Add a `Recurrence`, and give its outputs. `out` is any view for y. Constant weights are packed once."""
+    """Add a `Recurrence`, and give its outputs. `out` is any view for y. Constant weights are packed once.
+
+    x and h may be quantized, with one scale each. Such an h is rounded at every step, and so is y.
+    """
     weights: list[Value | None] = []
     for w in stack.weights.values():
         weights += (w.values, w.scale, w.zero_point) if isinstance(w, QuantizedOperand) else (w, None, None)
+    (x, h, *_), workers = operands, options.workers
+    reals = [quantized.converted(graph, a, workers) if isinstance(a, QuantizedOperand) else a for a in (x, h)]
+    scales = (*_static_scale(graph, x, workers), *_static_scale(graph, h, workers))
     op = Recurrence(stack.network, tuple(stack.weights), options)
-    return graph.add(op, *operands, *weights, out=out).outputs
+    outputs = graph.add(op, *reals, *operands[2 : -len(scales)], *scales, *weights, out=out).outputs
+    if not isinstance(h, QuantizedOperand):
+        return outputs
+    to_bytes, post = Elementwise(h.values.dtype, workers), quantized.rounding(h.scale, h.zero_point)
+    return *(graph.add(to_bytes, own, post=post).outputs[0] for own in outputs[:2]), *outputs[2:]

@@ -17,7 +17,7 @@ CALLER = -1
 #: The kinds of problem whose nodes take any post-ops, and values with any strides.
 FLEXIBLE_KINDS = frozenset(
     {
-        *("forward", "transposed", "pointwise", "matmul", "max_pool", "avg_pool", "resize"),
+        *("forward", "transposed", "integer", "pointwise", "matmul", "max_pool", "avg_pool", "resize"),
         *("softmax", "log_softmax", "layer_norm", "group_norm", "batch_norm"),
         *("sum", "mean", "max", "min", "sum_square"),
     }
@@ -26,7 +26,8 @@ FLEXIBLE_KINDS = frozenset(
 
 def reads_of(node: Node | HostNode) -> list[Value]:
     if isinstance(node, Node):
-        return [value for value in (*node.inputs, *[step.operand for step in node.post]) if value is not None]
+        of_post = [own for step in node.post for own in (step.operand, step.alpha, step.beta)]
+        return [value for value in (*node.inputs, *of_post) if value is not None]
     values: list[Value] = []
     map_leaves(values.append, node.arguments)
     return [value for value in values if value not in node.writes]

@@ -60,7 +60,7 @@ class BackwardPass:
         parts = weight_gradients_of(self.problem)
         sizes = [(part.rows, widths[part.operand], tokens, True) for part in parts]
         return [
-            matmul_of(rows, columns, depth, config.product_depth, transposed, self.loop.itemsize, machine)
+            matmul_of((rows, columns, depth), config.product_depth, transposed, self.problem, machine)
             for rows, columns, depth, transposed in [*sizes, (tokens, widths["x"], sizes[0][0], False)]
         ]
 

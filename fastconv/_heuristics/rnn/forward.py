@@ -55,7 +55,7 @@ class Scratch(NamedTuple):
     staged_step: int
     scores_at: int
     staged_at: int
-    scales_at: list[int]  #: of the quantized state and input, if the weights are integers
+    scales_at: list[int]  #: of the state and the input, if the weights are narrow
     terms_at: list[int]
     terms_step: list[int]
     thread_bytes: int
@@ -72,7 +72,9 @@ class TimeLoop:
         self.steps, self.batch = max(problem.steps, 1), max(problem.batch, 1)
         self.inputs = 0 if problem.backward else max(net.inputs, net.inputs_of(net.layers - 1))
         self.input_columns = sum(stage.columns(self.lanes) for stage in self.stages if stage.has_input)
-        self.dot = machine.integer_dot(net.integers == "centred") if net.integers else None
+        self.dot = machine.bfloat16_dot() if problem.bfloat16 else None
+        if net.integers:
+            self.dot = machine.integer_dot(net.integers == "centred", "amx")
         #: The weights in each element of a pack.
         self.terms = 1 if self.dot is None else 4 if self.dot.terms.endswith("8") else 2
         #: What is added to each quantized input to suit the dot product.

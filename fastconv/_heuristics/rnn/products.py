@@ -4,6 +4,7 @@ from math import inf
 from typing import NamedTuple
 
 from fastconv._core.machine import Machine
+from fastconv._core.rnn import RnnProblem
 from fastconv._heuristics import costs
 from fastconv._heuristics.rnn.layout import ALIGNMENT
 from fastconv._heuristics.threads import (
@@ -65,7 +66,7 @@ class MatmulBlocks(NamedTuple):
     depth: int
     panel: int
     panel_step: int
-    turned_step: int  #: between the rows of a transposed left side
+    turned_step: int  #: between the rows of a left side that is copied
     depth_slice: int  #: depth in one task
     slices: int
 
@@ -83,9 +84,10 @@ class Matmul(NamedTuple):
 
 
 def matmul_of(
-    rows: int, columns: int, depth: int, block: int, transposed: bool, itemsize: int, machine: Machine
+    sizes: tuple[int, int, int], block: int, transposed: bool, problem: RnnProblem, machine: Machine
 ) -> Matmul:
-    """Cut a product of `depth`, taken `block` at a time, into tasks that each pack their own operands."""
+    """Cut a product into tasks that each pack their own operands. Its depth is taken `block` at a time."""
+    (rows, columns, depth), itemsize, copies_rows = sizes, problem.itemsize, transposed or problem.bfloat16
     lanes = machine.lanes(itemsize)
     vectors, block = ceil_div(columns, lanes), min(block, depth)
     panel_vectors = min(vectors, ranked_panels(min(rows, 96), vectors, block, machine)[0])
@@ -93,7 +95,7 @@ def matmul_of(
     cycles = product_cycles(rows, vectors, depth, panel_vectors, machine)
     cycles += (rows * columns + rows * depth + depth * columns) * itemsize / costs.RNN_L2_RATE
     workers = useful_threads(cycles, machine)
-    panel_step, turned_step = panel * block + ALIGNMENT, round_up(block, 32) + ALIGNMENT if transposed else 0
+    panel_step, turned_step = panel * block + ALIGNMENT, round_up(block, 32) + ALIGNMENT if copies_rows else 0
 
     def scratch_bytes(height: int, width: int) -> int:
         return round_up((height * turned_step + width // panel * panel_step) * itemsize, CACHE_LINE)

@@ -62,6 +62,8 @@ cpdef enum Opcode:
     XOR
     WHERE              # x where a is not 0, and else alpha
     XOR_BITS           # with WHERE between two of these, it chooses between two arrays
+    ADD_DEQUANTIZED    # x + (a - alpha) * beta, with each step rounded
+    MUL_DEQUANTIZED
 
 
 cdef inline vec clip(vec x, double low, double high) noexcept nogil:

@@ -5,7 +5,7 @@ from libc.math cimport INFINITY, cos, pow, sin
 from fastconv._kernels.primitives.activations cimport Opcode, normal_tail, polynomial, quick_power
 from fastconv._kernels.simd cimport (
     LANES, REAL_BYTES, absolute, any_lane, at_least, at_most, copy_sign, equal, exponent, ivec, less, less_equal, load,
-    mantissa, nearest, power_of_two, real, select, splat, store, vec,
+    mantissa, nearest, power_of_two, real, select, settled, splat, store, vec,
 )
 from fastconv._kernels.simd.vmath cimport expm1_near_zero, log1p_unit
 
@@ -110,10 +110,14 @@ cdef inline vec error_function(vec x) noexcept nogil:
     return select(less(splat(0.75), square), copy_sign(splat(1) - tail, x), x * total)
 
 
-cdef inline vec arithmetic_of(int code, vec x, vec operand, double alpha) noexcept nogil:
+cdef inline vec arithmetic_of(int code, vec x, vec operand, double alpha, double beta) noexcept nogil:
     cdef vec zero = splat(0)
     if code == Opcode.SUB_FROM:
         return operand - x
+    if code == Opcode.ADD_DEQUANTIZED:
+        return x + settled((operand - splat(alpha)) * splat(beta))
+    if code == Opcode.MUL_DEQUANTIZED:
+        return x * ((operand - splat(alpha)) * splat(beta))
     if code == Opcode.DIV_INTO:
         return operand / x
     if code == Opcode.WHERE:

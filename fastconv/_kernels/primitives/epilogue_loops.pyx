@@ -69,7 +69,7 @@ cdef inline void sweep(int code, bint gradient, const BoundPostOp* op, const Pla
             if gradient:
                 value = gradient_of(code, other, value, alpha, beta)
             elif is_arithmetic:
-                value = arithmetic_of(code, value, other, alpha)
+                value = arithmetic_of(code, value, other, alpha, beta)
             else:
                 value = value_of(code, value, other, alpha, beta)
             store_some(values + i, value, plane.columns - i)

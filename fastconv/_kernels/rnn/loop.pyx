@@ -3,7 +3,7 @@
 
 from libc.string cimport memset
 
-from fastconv._kernels.int8.rnn cimport PackedMatrix
+from fastconv._kernels.int8.rnn cimport PackedMatrix, StaticScale
 from fastconv._kernels.primitives.gemm cimport START_C, START_ROWS, START_ZERO, Product, clear_product
 from fastconv._kernels.primitives.table cimport Primitives, primitives_of
 from fastconv._kernels.rnn.cells cimport Span
@@ -17,7 +17,9 @@ from fastconv._kernels.rnn.walk cimport (
     step_in,
 )
 from fastconv._kernels.runtime.tensor cimport ceil_div, round_up
-from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, load_some, real, splat, store, vec
+from fastconv._kernels.simd cimport (
+    LANES, REAL_BYTES, at_least, at_most, is_nan, load, load_some, nearest, real, select, splat, store, vec,
+)
 
 cdef Primitives primitives = primitives_of(__name__)
 
@@ -56,8 +58,8 @@ cdef void multiply_panel(StreamCursor* walk, Product* p, const PackedMatrix* wei
 cdef void multiply_columns(StreamCursor* walk, Product* p, const PackedMatrix* weights, Py_ssize_t first,
                            Py_ssize_t last) noexcept nogil:
     """Multiply by the columns from `first` to `last`, which may lie inside panels."""
-    if walk.job.integers.tile != NULL:
-        walk.job.integer_product(&walk.job.integers, &walk.operands[p == &walk.of_input], p, weights, first, last)
+    if walk.job.dot.tile != NULL:
+        walk.job.narrow_product(&walk.job.dot, &walk.operands[p == &walk.of_input], p, weights, first, last)
         return
     cdef real* c = p.c
     cdef Py_ssize_t panel = weights.panel, way = -panel if p.descending else panel
@@ -136,6 +138,17 @@ cdef inline real* prepare_inputs(StreamCursor* walk, Units units, Units owned, P
     return merged + walk.merged_row * (last - first)
 
 
+cdef void round_state(const Span* span, const StaticScale* given) noexcept nogil:
+    cdef vec steps, scale = splat(given.scale), low = splat(-128 - given.zero), high = splat(127 - given.zero)
+    cdef real* h
+    cdef Py_ssize_t row, i
+    for row in range(span.rows):
+        h = span.new + row * span.record_step + span.first
+        for i in range(ceil_div(span.last - span.first, LANES)):
+            steps = nearest(at_most(at_least(load(h + i * LANES) / scale, low), high))
+            store(h + i * LANES, select(is_nan(steps), splat(0), steps) * scale)
+
+
 cdef void run_stage(void* context, Py_ssize_t piece) noexcept nogil:
     """One piece of one stage of one step: its products, block by block, each followed by its cell."""
     cdef StreamCursor* walk = <StreamCursor*>context
@@ -180,6 +193,8 @@ cdef void run_stage(void* context, Py_ssize_t piece) noexcept nogil:
             join_gradients(walk)
         if not walk.is_closing:
             stage.cell(span)
+        if job.h_scale.is_given and stage == job.stages + job.stage_count - 1:
+            round_state(span, &job.h_scale)
         edge += way
 
 
@@ -249,6 +264,7 @@ cdef void take_step(StreamCursor* walk, Py_ssize_t step) noexcept nogil:
         walk.stage = job.stages + i
         walk.product_rows = rows_at(walk, step + 1) if job.backward and i == 0 else span.rows
         walk.operands[0].is_ready = False
+        walk.operands[0].given = StaticScale(False, 0, 0) if i else job.h_scale
         run_phase(&walk.sync, run_stage, walk, (step + job.parity) & 1)
     walk.merged_row += span.rows
 
@@ -276,7 +292,7 @@ cdef void place(StreamCursor* walk, const LayerLoop* job, Py_ssize_t stream, Py_
     for i in range(2):
         walk.operands[i].scales = <real*>(scratch + job.scratch.scales_at[i])
         walk.operands[i].terms, walk.operands[i].pitch = scratch + job.scratch.terms_at[i], job.scratch.terms_step[i]
-    span.layout = job.layout
+    walk.operands[1].given, span.layout = job.x_scale, job.layout
     span.saving = job.tape.data != NULL
     span.record_step = job.record * walk.rank_step if span.saving else job.ring_record
     span.gradient_step = job.gradient_record * walk.rank_step

@@ -3,9 +3,9 @@
 
 from libc.string cimport memset
 
-from fastconv._kernels.primitives.gemm cimport START_C, START_ZERO, Product, clear_product
-from fastconv._kernels.primitives.table cimport Primitives, primitives_of
-from fastconv._kernels.rnn.panels cimport RowMatrix, copy_panels, matrix_of, row_of, turn_band
+from fastconv._kernels.primitives.gemm cimport START_C, START_ZERO, Product, clear_product, multiply_t
+from fastconv._kernels.primitives.table cimport Primitives, primitives_from, primitives_of
+from fastconv._kernels.rnn.panels cimport RowMatrix, copy_panels, matrix_of, narrow_row, pair_rows, row_of, turn_band
 from fastconv._kernels.runtime.kernel cimport new_kernel
 from fastconv._kernels.runtime.step cimport Worker
 from fastconv._kernels.runtime.tensor cimport Tensor, ceil_div
@@ -34,6 +34,7 @@ cdef struct Multiplication:
     MatmulBlocks blocks
     Py_ssize_t rows, columns, depth
     bint transposed, accumulate
+    multiply_t bfloat16_tile  # or NULL
 
     # Each task sets the rest.
     RowMatrix a, b, c
@@ -59,6 +60,18 @@ cdef void add_rows(const real* rows, Py_ssize_t step, Py_ssize_t count, Py_ssize
         sums[row] = lane_sum(total) + (sums[row] if accumulate else 0)
 
 
+cdef void multiply_narrowed(multiply_t tile, const Product* given, real* rows, Py_ssize_t row_step) noexcept nogil:
+    """With a rounded to bfloat16 in `rows`, and b in place."""
+    cdef Product p = given[0]
+    cdef Py_ssize_t i
+    for i in range(p.rows):
+        narrow_row(p.a + i * p.a_row_step, p.depth, <char*>(rows + i * row_step))
+    for i in range(ceil_div(p.columns, p.panel)):
+        pair_rows(<real*>p.b + i * p.b_panel_step, p.depth, p.panel, min(p.panel, p.columns - i * p.panel))
+    p.a, p.a_row_step, p.depth = rows, row_step * REAL_BYTES, ceil_div(p.depth, 2)
+    tile(&p)
+
+
 cdef void multiply_block(const Multiplication* job, Py_ssize_t row, Py_ssize_t column, char* scratch) noexcept nogil:
     """One block of c, over the depth from `first` to `last`. Both operands are packed as they are needed."""
     cdef Py_ssize_t turned_step = job.blocks.turned_step
@@ -75,7 +88,7 @@ cdef void multiply_block(const Multiplication* job, Py_ssize_t row, Py_ssize_t c
         p.c, p.c_row_step = row_of(&job.c, row) + column, job.c.row_step
     else:
         p.c, p.c_rows = job.c.data + column, job.c.places + row
-    cdef bint in_place = job.b.places == NULL and p.rows <= FEW_ROWS and p.columns % LANES == 0
+    cdef bint in_place = job.b.places == NULL and p.rows <= FEW_ROWS and p.columns % LANES == 0 and not job.bfloat16_tile
     while done < job.last:
         p.depth = min(job.blocks.depth, job.last - done)
         if job.transposed:
@@ -92,7 +105,10 @@ cdef void multiply_block(const Multiplication* job, Py_ssize_t row, Py_ssize_t c
         else:
             copy_panels(&job.b, done, p.depth, column, p.columns, panels, job.blocks.panel, p.b_panel_step)
         p.start_kind = START_C if done > 0 or job.accumulate else START_ZERO
-        primitives.gemm(&p)
+        if job.bfloat16_tile != NULL:
+            multiply_narrowed(job.bfloat16_tile, &p, turned, turned_step)
+        else:
+            primitives.gemm(&p)
         done += p.depth
 
 
@@ -126,15 +142,17 @@ cdef void multiply(const void* params, const Tensor* args, Py_ssize_t task, cons
         multiply_block(&job, row, column, worker.scratch)
 
 
-def product(given, bint accumulate):
+def product(given, bint accumulate, tuple tile):
     """`given` is a `_heuristics.rnn.products.Matmul`. Each span takes its blocks' `slices` rounds.
 
     If it is transposed, the spans add up to ``result = gradients.T @ operand`` and ``sums = gradients.sum(0)``.
     Otherwise each sets, or with `accumulate` adds to, its own rows of ``result = gradients @ operand``.
+    `tile` has the module of a bfloat16 GEMM, or none.
     """
     cdef Multiplication job
     job.rows, job.columns, job.depth, job.transposed = given.rows, given.columns, given.depth, given.transposed
     job.blocks, job.accumulate, job.sums = given.blocks._asdict(), accumulate, NULL
+    job.bfloat16_tile = primitives_from(tile).gemm
     return new_kernel(multiply, &job, sizeof(job))
 
 

@@ -3,7 +3,7 @@
 
 from libc.stdint cimport int8_t, int16_t, int32_t, uint8_t
 
-from fastconv._kernels.rnn.panels cimport RowMatrix, copy_panels, matrix_of, row_of, turn_band
+from fastconv._kernels.rnn.panels cimport RowMatrix, copy_panels, matrix_of, pair_rows, row_of, turn_band
 from fastconv._kernels.runtime.kernel cimport Kernel, new_kernel
 from fastconv._kernels.runtime.step cimport Worker
 from fastconv._kernels.runtime.tensor cimport INT8, Tensor, ceil_div, round_up
@@ -11,11 +11,12 @@ from fastconv._kernels.simd cimport LANES, real
 
 cdef struct PackedRows:
     # See `_solvers.rnn.packs.PackedRows`.
-    Py_ssize_t first_arg, rows, columns, gates, panel, terms, scales_at, starts_at, at
+    Py_ssize_t first_arg, rows, columns, gates, panel, terms, scales_at, sums_at, at
+    bint is_bfloat16
 
 cdef struct RnnPackParams:
     # It is followed by `count` of the above.
-    Py_ssize_t count, shares, shift
+    Py_ssize_t count, shares
 
 
 cdef void pack_turned(const PackedRows* block, const RowMatrix* source, Py_ssize_t first, Py_ssize_t last,
@@ -50,7 +51,7 @@ cdef inline int32_t pack_lane(int terms, const PackedRows* block, const Tensor* 
 
 
 cdef void pack_integers(const PackedRows* block, const Tensor* w, Py_ssize_t first, Py_ssize_t last,
-                        Py_ssize_t shift, real* pack) noexcept nogil:
+                        real* pack) noexcept nogil:
     """As `pack_turned`, for `PackedMatrix` of int8/rnn.pxd. After `w` come its rows' scales and zero points."""
     cdef Py_ssize_t width = block.rows // block.gates, words = ceil_div(block.columns, block.terms)
     cdef Py_ssize_t lane, unit, row, word
@@ -62,7 +63,7 @@ cdef void pack_integers(const PackedRows* block, const Tensor* w, Py_ssize_t fir
         row = lane // LANES % block.gates * width + unit
         target = pack + block.at + lane // block.panel * block.panel * words + lane % block.panel
         if unit >= width:
-            pack[block.scales_at + lane] = pack[block.starts_at + lane] = 0
+            pack[block.scales_at + lane] = pack[block.sums_at + lane] = 0
             for word in range(words):
                 target[word * block.panel] = 0
             continue
@@ -72,7 +73,7 @@ cdef void pack_integers(const PackedRows* block, const Tensor* w, Py_ssize_t fir
         else:
             total = pack_lane(2, block, w, row, zero, target)
         pack[block.scales_at + lane] = (<const real*>(w[1].data + row * w[1].step[0]))[0]
-        (<int32_t*>(pack + block.starts_at + lane))[0] = <int32_t>(-shift * total)
+        (<int32_t*>(pack + block.sums_at + lane))[0] = total
 
 
 cdef void pack_share(const void* params, const Tensor* args, Py_ssize_t share, const Worker* worker) noexcept nogil:
@@ -80,7 +81,7 @@ cdef void pack_share(const void* params, const Tensor* args, Py_ssize_t share, c
     cdef const RnnPackParams* packing = <const RnnPackParams*>params
     cdef const PackedRows* block
     cdef real* pack = <real*>args[0].data
-    cdef Py_ssize_t i, columns, panels, first, last
+    cdef Py_ssize_t i, columns, panels, first, last, depth, panel
     cdef RowMatrix source
     for i in range(packing.count):
         block = <const PackedRows*>(packing + 1) + i
@@ -89,21 +90,25 @@ cdef void pack_share(const void* params, const Tensor* args, Py_ssize_t share, c
         panels = ceil_div(columns, block.panel)
         first, last = panels * share // packing.shares, panels * (share + 1) // packing.shares
         if block.terms > 1:
-            pack_integers(block, args + block.first_arg, first, last, packing.shift, pack)
+            pack_integers(block, args + block.first_arg, first, last, pack)
         elif block.gates:
             pack_turned(block, &source, first, last, pack + block.at)
         elif first < last:
-            first, last = first * block.panel, min(last * block.panel, columns)
-            copy_panels(&source, 0, block.rows, first, last - first, pack + block.at + first * block.rows,
-                        block.panel, block.panel * block.rows)
+            copy_panels(&source, 0, block.rows, first * block.panel,
+                        min(last * block.panel, columns) - first * block.panel,
+                        pack + block.at + first * block.panel * block.rows, block.panel, block.panel * block.rows)
+        depth = block.columns if block.gates else block.rows
+        for panel in range(first, last if block.is_bfloat16 else 0):
+            pair_rows(pack + block.at + panel * block.panel * depth, depth, block.panel,
+                      min(block.panel, columns - panel * block.panel))
 
 
-def pack(list blocks, Py_ssize_t shares, Py_ssize_t shift):
+def pack(list blocks, Py_ssize_t shares):
     """A task for each share. The first arg is the pack. Rows are `real` and dense, or integers; None is zeros."""
     cdef Kernel kernel = new_kernel(pack_share, NULL, sizeof(RnnPackParams) + len(blocks) * sizeof(PackedRows))
     cdef RnnPackParams* packing = <RnnPackParams*>kernel.data
     cdef PackedRows* block = <PackedRows*>(packing + 1)
-    packing[0] = RnnPackParams(len(blocks), shares, shift)
+    packing[0] = RnnPackParams(len(blocks), shares)
     for given in blocks:
         block[0] = given._asdict()
         block += 1

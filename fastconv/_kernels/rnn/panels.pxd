@@ -2,6 +2,7 @@
 
 from fastconv._kernels.runtime.tensor cimport Tensor
 from fastconv._kernels.simd cimport LANES, REAL_BYTES, load, load_some, real, splat, store, transpose, vec
+from fastconv._kernels.simd.dots cimport paired_bfloat16, store_bfloat16
 
 cdef struct RowMatrix:
     # Its columns lie side by side. Row i is at places[i], or if that is NULL, at i * row_step.
@@ -59,3 +60,21 @@ cdef inline void copy_panels(const RowMatrix* matrix, Py_ssize_t first_row, Py_s
             if inside == panel:
                 place += panel_step
                 inside = 0
+
+
+cdef inline void pair_rows(real* panel, Py_ssize_t rows, Py_ssize_t width, Py_ssize_t columns) noexcept nogil:
+    """Make each two rows of a panel one row of bfloat16 words, in place. Only whole vectors of `columns` are set."""
+    cdef Py_ssize_t row, i
+    cdef const real* source
+    for row in range((rows + 1) // 2):
+        for i in range((columns + LANES - 1) // LANES):
+            source = panel + 2 * row * width + i * LANES
+            store(panel + row * width + i * LANES,
+                  paired_bfloat16(load(source), load(source + width) if 2 * row + 1 < rows else splat(0)))
+
+
+cdef inline void narrow_row(const real* row, Py_ssize_t depth, char* terms) noexcept nogil:
+    """To bfloat16, filled up with zeros to whole vectors of reals. It may be done in place."""
+    cdef Py_ssize_t i
+    for i in range((depth + LANES - 1) // LANES):
+        store_bfloat16(terms + 2 * i * LANES, load_some(row + i * LANES, depth - i * LANES))

@@ -7,6 +7,7 @@ Within a slice, only the threads of one stream wait for each other.
 
 from libc.string cimport memset
 
+from fastconv._kernels.int8.rnn cimport StaticScale
 from fastconv._kernels.primitives.table cimport Primitives, primitives_from, primitives_of
 from fastconv._kernels.rnn.cells cimport Cell
 from fastconv._kernels.rnn.rank cimport Rank
@@ -23,16 +24,23 @@ cdef Recurrent recurrent = recurrent_of(__name__, ("rnn/loop", "rnn/cell_loops")
 cdef struct LoopArgs:
     # Sequences and states have the axes of a `Sequence`. All but x are aligned and `real`, and y's units are adjacent.
     Tensor x, y, attention, h, c, new_h, new_c, input_pack, state_pack, buffers, ranks, starts, spans, tape, gradients
+    Tensor x_scale, x_zero, h_scale, h_zero  # float64, or none
 
 ARGS = (
     "x", "y", "attention", "h", "c", "new_h", "new_c", "input_pack", "state_pack", "buffers", "ranks", "starts",
-    "spans", "tape", "gradients",
+    "spans", "tape", "gradients", "x_scale", "x_zero", "h_scale", "h_zero",
 )
 
 
 cdef inline Sequence grid_of(const Tensor* tensor) noexcept nogil:
     cdef Py_ssize_t size = REAL_BYTES
     return Sequence(<real*>tensor.data, tensor.step[0] // size, tensor.step[1] // size, tensor.step[2] // size)
+
+
+cdef inline StaticScale static_scale(const Tensor* scale, const Tensor* zero) noexcept nogil:
+    if scale.data == NULL:
+        return StaticScale(False, 0, 0)
+    return StaticScale(True, (<const double*>scale.data)[0], <int>(<const double*>zero.data)[0])
 
 
 cdef inline void read_operands(LayerLoop* job, const LoopArgs* given) noexcept nogil:
@@ -42,6 +50,7 @@ cdef inline void read_operands(LayerLoop* job, const LoopArgs* given) noexcept n
     job.input_pack, job.state_pack = <const real*>given.input_pack.data, <const real*>given.state_pack.data
     job.ranks, job.starts = <const Rank*>given.ranks.data, <const Py_ssize_t*>given.starts.data
     job.tape, job.gradients = grid_of(&given.tape), grid_of(&given.gradients)
+    job.x_scale, job.h_scale = static_scale(&given.x_scale, &given.x_zero), static_scale(&given.h_scale, &given.h_zero)
     job.last_step = job.steps if job.ranks == NULL else job.ranks[0].length
 
 
@@ -96,10 +105,11 @@ def layer(loop, config, blocks, problem, span, Py_ssize_t index, input_pack, sta
     """The kernel, which has a task for each thread, and its rounds for each `span` of steps.
 
     `loop` is the `_heuristics.rnn.forward.TimeLoop` of the size class of `problem`. `tile` is the module of the
-    GEMM tile for integer weights, or None.
+    GEMM tile for narrow weights, or None.
     """
     cdef Kernel kernel = new_kernel(run_slice, NULL, sizeof(LayerLoop))
     cdef LayerLoop* job = <LayerLoop*>kernel.data
+    cdef Recurrent products
     network, layout = problem.network, loop.layout
     job.layout, job.scratch = {"hidden": network.hidden, **layout._asdict()}, loop.scratch(blocks)._asdict()
     job.record, job.ring_record, job.gradient_record = layout.record, layout.ring_record, layout.gradient_record
@@ -116,9 +126,9 @@ def layer(loop, config, blocks, problem, span, Py_ssize_t index, input_pack, sta
     job.stream_batches, job.copy = ceil_div(job.groups * job.directions, job.stream_batch), primitives.copy
     read_stages(job, loop, config, blocks, input_pack, state_pack)
     if tile is not None:
-        job.integer_product = recurrent_of(__name__, ("int8/rnn_product",)).integer_product
-        job.integers.tile = primitives_from((tile,)).gemm
-        job.integers.size, job.integers.shift = 4 // loop.terms, loop.shift
+        products = recurrent_of(__name__, ("int8/rnn_product",))
+        job.narrow_product = products.integer_product if network.integers else products.bfloat16_product
+        job.dot.tile, job.dot.size, job.dot.shift = primitives_from((tile,)).gemm, 4 // loop.terms, loop.shift
     slices = span // blocks.slice_steps + 1
     kernel.put(&job.steps, problem.steps)
     kernel.put(&job.batch, problem.batch)

@@ -7,7 +7,7 @@
 # Step s of a row is its time s, or its time length - 1 - s in reverse. Each step of a row writes a *record*,
 # which starts with the new state; the record of step -1 holds the initial state.
 
-from fastconv._kernels.int8.rnn cimport Integers, Operand, integer_product_t
+from fastconv._kernels.int8.rnn cimport DotProduct, Operand, StaticScale, narrow_product_t
 from fastconv._kernels.primitives.copy cimport copy_t
 from fastconv._kernels.primitives.gemm cimport Product
 from fastconv._kernels.rnn.cells cimport RecordLayout, Span, cell_t
@@ -56,8 +56,8 @@ cdef struct LayerLoop:
     Py_ssize_t parts, share, groups, rows, chunk
     Py_ssize_t stream_batch, stream_batches, slices, slice_steps
     Py_ssize_t record, gradient_record, ring_record, y_direction_step
-    Integers integers
-    integer_product_t integer_product
+    DotProduct dot
+    narrow_product_t narrow_product
 
     # What each task finds from its args and its round.
     const real* input_pack
@@ -68,6 +68,7 @@ cdef struct LayerLoop:
     Sequence result[2]
     Sequence tape                 # (direction, record). NULL: the state buffer keeps the last two steps' records.
     Sequence gradients            # (direction, token of the span): a gradient record for each
+    StaticScale x_scale, h_scale  # h is rounded to its own at every step
     const Rank* ranks         # NULL if all rows take every step
     const Py_ssize_t* starts  # the first record of each step from -1 on, in a direction's tape
     Py_ssize_t parity
@@ -93,7 +94,7 @@ cdef struct StreamCursor:
     real* scores
     Span span
     Product of_state, of_input
-    Operand operands[2]  # of these two, if the weights are integers
+    Operand operands[2]  # of these two, if the weights are narrow
 
 
 cdef inline Py_ssize_t length_of(const StreamCursor* walk, Py_ssize_t row) noexcept nogil:

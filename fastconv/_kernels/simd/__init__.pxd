@@ -24,6 +24,7 @@ cdef extern from "simd/simd.h" nogil:
     vec load_alternate "fc_load_alternate"(const real* p)
     real lane "fc_lane"(vec v, int i)
     vec pinned "fc_pinned"(vec v)
+    vec settled "fc_settled"(vec v)
     void* in_memory "fc_in_memory"(void* p)
     Py_ssize_t unknown "fc_unknown"(Py_ssize_t count)
     vec multiply_add "fc_multiply_add"(vec sums, vec a, vec b)

@@ -182,6 +182,10 @@ cdef inline void convert_row(int kind, bint reading, char* foreign, Py_ssize_t f
     cdef Py_ssize_t i
     if dense and kind == t.UINT8:
         convert_dense(t.UINT8, reading, foreign, <real*>native, count)
+    elif dense and kind == t.INT8:
+        convert_dense(t.INT8, reading, foreign, <real*>native, count)
+    elif dense and kind == t.INT32 and reading:
+        convert_dense(t.INT32, True, foreign, <real*>native, count)
     elif dense and kind == t.UINT16:
         convert_dense(t.UINT16, reading, foreign, <real*>native, count)
     elif dense and kind == t.INT16:

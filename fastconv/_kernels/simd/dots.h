@@ -190,9 +190,14 @@ FC_INLINE void fc_store_low_halves(void* p, fc_lane_words v) {
 #endif
 }
 FC_INLINE fc_vec fc_load_bfloat16(const void* p) { return (fc_vec)(fc_widened(p, 2) << 16); }
-FC_INLINE void fc_store_bfloat16(void* p, fc_vec v) {
+FC_INLINE fc_lane_words fc_to_bfloat16(fc_vec v) {
     fc_lane_words bits = (fc_lane_words)v, rounded = bits + 0x7FFF + (bits >> 16 & 1);
-    fc_store_low_halves(p, (fc_lane_words)fc_select(fc_is_nan(v), (fc_vec)(bits | 0x400000), (fc_vec)rounded) >> 16);
+    return (fc_lane_words)fc_select(fc_is_nan(v), (fc_vec)(bits | 0x400000), (fc_vec)rounded) >> 16;
+}
+FC_INLINE void fc_store_bfloat16(void* p, fc_vec v) { fc_store_low_halves(p, fc_to_bfloat16(v)); }
+/* Words of two bfloat16 terms. */
+FC_INLINE fc_vec fc_paired_bfloat16(fc_vec first, fc_vec second) {
+    return (fc_vec)(fc_to_bfloat16(first) | fc_to_bfloat16(second) << 16);
 }
 
 #if defined(FC_AVX512)
@@ -229,6 +234,7 @@ FC_INLINE void fc_store_float16(void* p, fc_vec v) {
 #else /* Modules in float64 convert cell by cell, and never call these. */
 #define fc_load_bfloat16(p) fc_splat(0)
 #define fc_load_float16(p) fc_splat(0)
+#define fc_paired_bfloat16(first, second) ((first) + (second))
 #define fc_store_bfloat16(p, v) ((void)(v))
 #define fc_store_float16(p, v) ((void)(v))
 #endif

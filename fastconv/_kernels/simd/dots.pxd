@@ -30,10 +30,12 @@ cdef extern from "simd/dots.h" nogil:
     byte_row zip_rows_high "fc_zip_rows_high"(byte_row a, byte_row b)
 
     vec sums_to_reals "fc_sums_to_reals"(vec sums)
+    word_vec widened "fc_widened"(const void* p, int size)
     vec push_term "fc_push_term"(vec words, int bits, const void* p)
     byte_vec to_bytes "fc_to_bytes"(vec a, vec b, vec c, vec d, int zero)
 
     vec load_bfloat16 "fc_load_bfloat16"(const void* p)
     vec load_float16 "fc_load_float16"(const void* p)
+    vec paired_bfloat16 "fc_paired_bfloat16"(vec first, vec second)
     void store_bfloat16 "fc_store_bfloat16"(void* p, vec v)
     void store_float16 "fc_store_float16"(void* p, vec v)

@@ -225,6 +225,18 @@ FC_INLINE fc_vec fc_pinned(fc_vec v) {
     return v;
 }
 
+/* A product that is rounded before it is added to anything. */
+FC_INLINE fc_vec fc_settled(fc_vec v) {
+#if defined(FC_X86)
+    return fc_pinned(v);
+#elif defined(__aarch64__) && FC_VECTOR_BYTES == 16
+    __asm__("" : "+w"(v));
+#else
+    __asm__("" : "+m"(v));
+#endif
+    return v;
+}
+
 /* The compiler would otherwise copy a struct to its stack, and keep the copies up to date. */
 FC_INLINE void* fc_in_memory(void* p) {
     __asm__ volatile("" : "+r"(p) : : "memory");

@@ -6,6 +6,7 @@ from fastconv._onnx.operators import (  # noqa: F401
     indexing,
     norms,
     products,
+    qdq,
     quantized,
     random,
     recurrent,

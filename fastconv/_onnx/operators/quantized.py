@@ -4,21 +4,26 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._core.dtypes import FLOAT32, FLOAT64, Array, DType
-from fastconv._core.quantized import QuantizedOperand
+from fastconv._core.dtypes import FLOAT32, FLOAT64, DType
 from fastconv._graph.ops.conv import Conv, convolve
+from fastconv._graph.ops.elementwise import Elementwise
 from fastconv._graph.ops.geometry import Options
+from fastconv._graph.ops.matmul import as_convolution
+from fastconv._graph.ops.quantized import Operand, rounding
 from fastconv._graph.ops.shape import axis_of
+from fastconv._graph.post import Post
 from fastconv._graph.values import Value
 from fastconv._onnx.files import PLAIN, dtype_of
-from fastconv._onnx.operators.arithmetic import binary, clip, unary
+from fastconv._onnx.operators.arithmetic import binary, clip, unary, where
 from fastconv._onnx.operators.attributes import WindowAttributes
 from fastconv._onnx.operators.products import matmul
+from fastconv._onnx.operators.reductions import reduced
 from fastconv._onnx.operators.reference import on_reference
 from fastconv._onnx.operators.table import operator
-from fastconv._onnx.tensors import Context, Tensor, same_type
+from fastconv._onnx.tensors import Context, Tensor, is_constant, same_type
 
 UINT8, INT32 = np.dtype(np.uint8), np.dtype(np.int32)
+_ONE = np.ones(())
 #: float32 holds every sum of so many products of bytes less their zero points.
 _MOST_SINGLE_TERMS = (1 << 24) // (255 * 255)
 
@@ -94,13 +99,16 @@ def quantize(c: Context, x: Tensor, scale: Tensor, zero: Tensor = None, **given:
 
 @operator("DynamicQuantizeLinear")
 def quantize_dynamically(c: Context, x: Tensor) -> Tensor:
-    def fitted(a: Array) -> tuple[Any, Any]:
-        low, high = a.min(initial=0), a.max(initial=0)
-        scale = (high - low) / np.float32(255) if high != low else np.float32(1)
-        return scale, np.rint(np.clip(-low / scale, 0, 255))
-
-    scale, zero = c.host(fitted, [x], ((), FLOAT32), ((), UINT8))
-    return _rounded(c, binary(c, "divide", x, scale), zero, UINT8), scale, zero
+    low, high = (
+        binary(c, f"{kind}imum", reduced(c, kind, x, range(len(x.shape)), False), 0)
+        for kind in ("min", "max")
+    )
+    span = binary(c, "subtract", high, low)
+    scale = where(c, binary(c, "equal", span, 0), np.ones((), FLOAT32), binary(c, "divide", span, 255))
+    zero = _rounded(c, binary(c, "divide", unary(c, "negative", low), scale), None, UINT8)
+    post = rounding(*(c.value(c.cast(own, FLOAT64)) for own in (scale, zero)))
+    y = c.graph.add(Elementwise(UINT8, c.workers, real="float32"), c.value(x), post=post).outputs[0]
+    return y, scale, zero
 
 
 def _by_rows(c: Context, given: Tensor) -> Tensor:
@@ -116,18 +124,67 @@ def _scalar_or(c: Context, given: Tensor) -> Tensor:
     return c.reshaped(given, ()) if given is not None and _is_single(given) else given
 
 
+def _converted(c: Context, tensor: Tensor, sizes: tuple[int, ...], dtype: DType) -> Value:
+    """A constant stays one, and is converted once."""
+    if not is_constant(tensor):
+        return c.value(
+            c.cast(c.expanded(c.reshaped(tensor, () if _is_single(tensor) else sizes), sizes), dtype)
+        )
+    value = c.value(tensor)
+    kept, key = value.memory.converted, (value.identity, sizes, dtype)
+    return kept.get(key) or kept.setdefault(key, Value.of(np.full(sizes, value.array.squeeze(), dtype)))
+
+
+def operand_of(c: Context, values: Tensor, scale: Tensor, zero: Tensor, axis: int = 0) -> Operand:
+    """`scale` and `zero` have one number, or one for each index of `axis`."""
+    if same_type(values, zero).itemsize != 1:
+        raise TypeError(f"it takes only int8 and uint8, got {values.dtype}")
+    zero, middle = np.zeros((), values.dtype) if zero is None else zero, 128 * (values.dtype == UINT8)
+    is_centred = is_constant(zero) and bool((c.value(zero).array == middle).all())
+    sizes = () if _is_single(scale) and _is_single(zero) else (int(values.shape[axis]),)
+    numbers = _converted(c, scale, sizes, FLOAT64), _converted(c, zero, sizes, INT32 if sizes else FLOAT64)
+    return Operand(c.value(values), *numbers, axis if sizes else None, is_centred)
+
+
+def _takes_tiles(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor) -> bool:
+    """Whether the product is that of a 1x1 layer."""
+    has_columns = b_zero is None or len(b_zero.shape) < 2
+    return len(b.shape) == 2 and 0 not in b.shape and has_columns and (a_zero is None or _is_single(a_zero))
+
+
 @operator("MatMulInteger", folds=False)
-def integer_matmul(c: Context, a: Tensor, b: Tensor, a_zero: Tensor = None, b_zero: Tensor = None) -> Tensor:
+def integer_matmul(
+    c: Context, a: Tensor, b: Tensor, a_zero: Tensor = None, b_zero: Tensor = None, dtype: DType = INT32
+) -> Tensor:
+    if _takes_tiles(a, b, a_zero, b_zero):
+        x, w = operand_of(c, a, _ONE, a_zero), operand_of(c, b, _ONE, b_zero, 1)
+        return as_convolution(c.graph, x, w._replace(axis=w.axis and 0), None, (), dtype, c.workers)
     real = FLOAT32 if a.shape[-1] <= _MOST_SINGLE_TERMS else FLOAT64
     a_zero, b_zero = _by_rows(c, _scalar_or(c, a_zero)), _scalar_or(c, b_zero)
-    return c.cast(matmul(c, _centred(c, a, a_zero, real), _centred(c, b, b_zero, real)), INT32)
+    return c.cast(matmul(c, _centred(c, a, a_zero, real), _centred(c, b, b_zero, real)), dtype)
 
 
-def _requantized(c: Context, sums: Tensor, scales: tuple[Tensor, Tensor, Tensor], zero: Tensor) -> Tensor:
-    """In float32, as ONNX Runtime does."""
-    first, second, last = (c.cast(_scalar_or(c, scale), FLOAT32) for scale in scales)
-    factor = binary(c, "divide", binary(c, "multiply", first, second), last)
-    return _rounded(c, binary(c, "multiply", c.cast(sums, FLOAT32), factor), _scalar_or(c, zero), zero.dtype)
+def _factor(c: Context, first: Tensor, second: Tensor, last: Tensor) -> Tensor:
+    """Takes sums to the steps of the result. It is made in float32, as in ONNX Runtime."""
+    if not all(map(is_constant, (first, second, last))):
+        first, second, last = (c.cast(scale, FLOAT32) for scale in (first, second, last))
+        return binary(c, "divide", binary(c, "multiply", first, second), last)
+    values = [c.value(scale) for scale in (first, second, last)]
+    kept, key = values[1].memory.converted, ("factor", *(own.identity for own in values))
+    if key not in kept:
+        first, second, last = (own.array.astype(FLOAT32) for own in values)
+        with np.errstate(all="ignore"):
+            kept[key] = Value.of(np.asarray(first * second / last))
+    return kept[key]
+
+
+def _ending(c: Context, factor: Tensor, zero: Tensor) -> Post | None:
+    """The rounding of a layer whose weights have the scale `factor`, if the integer kernels can do it."""
+    if not (is_constant(factor) and _is_single(zero) and (factor.array >= 0).all()):
+        return None
+    return (
+        rounding(c.value(_ONE), _converted(c, zero, (), FLOAT64)) if np.isfinite(factor.array).all() else None
+    )
 
 
 @operator("QLinearMatMul", folds=False)
@@ -135,22 +192,21 @@ def quantized_matmul(c: Context, *inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = inputs
     if not PLAIN.issuperset(each.dtype for each in inputs):
         raise TypeError("it takes only int8 and uint8")
-    sums = integer_matmul(c, a, b, a_zero, b_zero)
-    return _requantized(c, sums, (_by_rows(c, a_scale), b_scale, _by_rows(c, y_scale)), _by_rows(c, y_zero))
+    a_scale, b_scale, y_scale, y_zero = (_scalar_or(c, own) for own in (a_scale, b_scale, y_scale, y_zero))
+    factor = _factor(c, _by_rows(c, a_scale), b_scale, _by_rows(c, y_scale))
+    if len(factor.shape) < 2 and _takes_tiles(a, b, a_zero, b_zero) and (post := _ending(c, factor, y_zero)):
+        x, w = operand_of(c, a, _ONE, a_zero), operand_of(c, b, factor, b_zero, 1)
+        return as_convolution(c.graph, x, w._replace(axis=w.axis and 0), None, post, y_zero.dtype, c.workers)
+    sums = integer_matmul(c, a, b, a_zero, b_zero, FLOAT32)
+    return _rounded(c, binary(c, "multiply", sums, factor), _by_rows(c, y_zero), y_zero.dtype)
 
 
-def _operand(c: Context, values: Tensor, zero: Tensor) -> QuantizedOperand[Value]:
-    """With a scale of 1."""
-    if same_type(values, zero).itemsize != 1:
-        raise TypeError(f"it takes only int8 and uint8, got {values.dtype}")
-    zero = np.zeros((), values.dtype) if zero is None else zero
-    middle = 128 * (values.dtype == UINT8)
-    is_centred = type(zero) is np.ndarray and bool((zero == middle).all())
-    if _is_single(zero):
-        parts = np.ones(()), c.cast(c.reshaped(zero, ()), FLOAT64)
-        return QuantizedOperand(c.value(values), c.value(parts[0]), c.value(parts[1]), None, is_centred)
-    zeros = c.value(c.cast(c.reshaped(zero, (values.shape[0],)), INT32))
-    return QuantizedOperand(c.value(values), c.value(np.ones(int(values.shape[0]))), zeros, 0, is_centred)
+def _convolved(
+    c: Context, x: Operand, w: Operand, bias: Tensor, post: Post, dtype: DType, given: dict[str, Any]
+) -> Tensor:
+    options = Options.of(w.shape, **WindowAttributes(x.shape, w.shape, given).forward())
+    op = Conv(options, dtype, "auto", c.workers, all(part.is_constant for part in w[:3]))
+    return convolve(c.graph, op, x, w, c.optional(bias), post)
 
 
 @operator("ConvInteger", folds=False)
@@ -160,18 +216,26 @@ def integer_conv(
     w: Tensor,
     x_zero: Tensor = None,
     w_zero: Tensor = None,
-    bias: Tensor = None,
+    dtype: DType = INT32,
     **given: Any,
 ) -> Tensor:
-    weights = _operand(c, w, w_zero)
-    options = Options.of(w.shape, **WindowAttributes(x.shape, w.shape, given).forward())
-    is_prepared = all(part.is_constant for part in weights[:3])
-    op = Conv(options, INT32, "auto", c.workers, is_prepared)
-    return convolve(c.graph, op, _operand(c, x, x_zero), weights, c.optional(bias), ())
+    return _convolved(
+        c, operand_of(c, x, _ONE, x_zero), operand_of(c, w, _ONE, w_zero), None, (), dtype, given
+    )
 
 
 @operator("QLinearConv", folds=False)
 def quantized_conv(c: Context, *inputs: Tensor, **given: Any) -> Tensor:
-    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = inputs
-    sums = integer_conv(c, x, w, x_zero, w_zero, *bias, **given)
-    return _requantized(c, sums, (x_scale, _along(c, w_scale, sums, 1), y_scale), y_zero)
+    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = (*inputs, None)[:9]
+    if bias is not None and bias.dtype != INT32:
+        raise TypeError(f"its bias must be int32, got {bias.dtype}")
+    values, factor = (
+        operand_of(c, x, _ONE, x_zero),
+        _factor(c, c.reshaped(x_scale, ()), w_scale, c.reshaped(y_scale, ())),
+    )
+    if post := _ending(c, factor, y_zero):
+        return _convolved(c, values, operand_of(c, w, factor, w_zero), bias, post, y_zero.dtype, given)
+    sums = _convolved(c, values, operand_of(c, w, _ONE, w_zero), bias, (), FLOAT32, given)
+    return _rounded(
+        c, binary(c, "multiply", sums, _along(c, factor, sums, 1)), c.reshaped(y_zero, ()), y_zero.dtype
+    )

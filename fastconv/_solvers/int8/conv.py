@@ -146,7 +146,10 @@ class OnDotProduct(Adapter[AnyConv, C, Boxes]):
         if isinstance(problem, ConvProblem):
             conv, dot = problem, machine.bfloat16_dot()
         else:
-            conv, dot = problem.conv, machine.integer_dot(problem.is_centred and not self.is_wide, *self.families)
+            conv, dot = (
+                problem.conv,
+                machine.integer_dot(problem.is_centred and not self.is_wide, *self.families),
+            )
         return conv, machine._replace(dots=(dot,) if dot else ())
 
     def why_not(self, problem: AnyConv, machine: Machine) -> str | None:

@@ -55,7 +55,10 @@ class _PairWords(Words):
     def finish(self, program: Builder, problem: ConvProblem, words: Value, target: Value) -> None:
         job = {"depth": problem.kernel[0], "pairs": ceil_div(problem.group_inputs, 2)}
         job |= {"axes": 1 + (problem.kernel[1] > 1), "marks": self.elements(problem)}
-        kernel, panels = program.module("int8/winograd", "int16").marking(job), self.lanes(problem) // self.width
+        kernel, panels = (
+            program.module("int8/winograd", "int16").marking(job),
+            self.lanes(problem) // self.width,
+        )
         workers = packing_threads(panels, self.elements(problem), program.machine)
         program.step(kernel, [target], panels, workers=workers)
 
@@ -68,7 +71,9 @@ class IntegerWinograd(OnWords[IntegerWinogradConfig, IntegerWinogradTiling]):
         _, height, width = problem.kernel
         if not (height <= 3 and 2 <= width <= 3 and problem.stride == (1, 1, 1)):
             geometry = f"kernel {problem.spatial(problem.kernel)} at stride {problem.spatial(problem.stride)}"
-            return f"needs stride 1, 2 or 3 taps along the width and at most 3 along the height, got {geometry}"
+            return (
+                f"needs stride 1, 2 or 3 taps along the width and at most 3 along the height, got {geometry}"
+            )
         if min(problem.group_inputs, problem.group_outputs) < LEAST_CHANNELS:
             return f"needs at least {LEAST_CHANNELS} input and output channels per group"
         lines = line_of(problem, 1), line_of(problem, 2)

@@ -18,6 +18,7 @@ from fastconv._heuristics.threads import Schedule
 from fastconv._kernels.runtime.partition import STACK_BOX
 from fastconv._solvers.boxes import Operands, Section, box_step
 from fastconv._solvers.builder import Builder
+from fastconv._solvers.int8.elementwise import byte_kernel
 from fastconv._solvers.protocol import Planned, Solver
 
 _CARRIERS: dict[int, DType] = {1: BYTE, 2: np.dtype(np.uint16), 4: FLOAT32, 8: FLOAT64}
@@ -86,14 +87,11 @@ def sweep(program: Builder, x: Value, y: Value, dtype: str, post: Post = ()) -> 
         return
     problem = ElementwiseProblem(prod(y.shape), dtype)
     box, workers, scratch, *_ = elementwise.schedule(problem, program.machine, STACK_BOX)
-    section = Section(
-        program.module("primitives/epilogue_loops", dtype).elementwise(),
-        None,
-        y.shape,
-        (1, 1, 1, 1, STACK_BOX),
-    )
+    found = byte_kernel(program, x, y, post, sweep) if dtype == "float32" else None
+    kernel, table = found or (program.module("primitives/epilogue_loops", dtype).elementwise(), None)
+    section = Section(kernel, None, y.shape, (1, 1, 1, 1, STACK_BOX))
     parts = elementwise.parts_of(y.shape, box, _crossing([x, *Operands(x, y, post=post).elementwise]))
-    box_step(program, [section], Operands(x, y, post=post), parts, True, workers, scratch, [x])
+    box_step(program, [section], Operands(x, y, table, post=post), parts, True, workers, scratch, [x])
 
 
 def _crossing(inputs: Sequence[Value]) -> int | None:

@@ -35,6 +35,8 @@ class _Backward(StackValues):
         problem, net, span = self.problem, plan.problem.network, plan.config.span
         self.plan, self.planner = plan, BackwardPass(plan.problem, plan.machine)
         self.layout, self.matrix = self.planner.loop.layout, program.module("rnn/matrix", self.dtype)
+        dot = self.planner.loop.dot
+        self.tile = dot and program.module(dot.tile, dot.name)
         self.spans = greater(1, ceil_div(problem.steps, span))
         self.args = self.loop_args(self.given.dh, self.given.dc) | self.count(span, self.spans)
         self.dweights = dict(zip(self.weights, self.outputs[1 + len(net.state_sizes) :], strict=False))
@@ -74,7 +76,7 @@ class _Backward(StackValues):
         args = self.args | {"y": dy, "state_pack": pack.value, "buffers": buffers}
         args |= {"tape": records, "gradients": gradients}
         planned = loop, config.of_loop, blocks
-        kernel, rounds = module.layer(*planned, problem, config.span, layer, None, pack, None)
+        kernel, rounds = module.layer(*planned, problem, config.span, layer, None, pack, self.tile)
         steps = [Step(kernel, None, args_of(module, args), (), threads, rounds, threads)]
         for direction in range(directions):
             own = [
@@ -92,7 +94,7 @@ class _Backward(StackValues):
     ) -> Iterator[Step]:
         """What turns one direction's gradient records and its tape into the gradients of its arguments."""
         net, size, layout = self.problem.network, self.problem.itemsize, self.layout
-        gradients, tape = records
+        (gradients, tape), tile = records, (self.tile,) if self.tile else ()
         reverse, slot = direction == 1 or net.direction == "reverse", layer * net.directions + direction
 
         def step(kernel: Kernel, field: int, product: Matmul | None = None, **given: Value | None) -> Step:
@@ -106,9 +108,9 @@ class _Backward(StackValues):
             both = self.dweights[slot, part.matrix], self.dweights.get((slot, bias_of(part.matrix)))
             dw, dbias = (each and each.sliced(0, part.first_row, part.rows) for each in both)
             given = {"operand": operands[part.operand], "places": places[part.operand], "sums": dbias}
-            yield step(self.matrix.product(product, False), part.field, product, result=dw, **given)
+            yield step(self.matrix.product(product, False, tile), part.field, product, result=dw, **given)
         w = readable(self.program, self.weights[slot, "weight_ih"][0], self.dtype)
-        kernel = self.matrix.product(products[-1], self.adds_dx or direction == 1)
+        kernel = self.matrix.product(products[-1], self.adds_dx or direction == 1, tile)
         yield step(kernel, 0, products[-1], operand=w, result=dx, places=self._places(dx, reverse))
         if dpeephole := self.dweights.get((slot, "weight_peephole")):
             yield step(self.matrix.column_sums(3 * net.hidden), layout.extra, result=dpeephole)

@@ -38,8 +38,9 @@ class Merged(Solver[RnnProblem, RnnConfig, RnnBlocks]):
             return
         blocks, workers, scratch, shared, *_ = plan.schedule
         module = program.module("rnn/time_loop", problem.dtype)
-        tile = loop.dot and program.module("primitives/gemm_tile", loop.dot.name)
+        tile = loop.dot and program.module(loop.dot.tile, loop.dot.name)
         args = values.loop_args(given.h, given.c) | (values.count() if given.tape else {})
+        args |= {name: getattr(given, name) for name in ("x_scale", "x_zero", "h_scale", "h_zero")}
         x = values.sequence(given.x)
         for layer in range(net.layers):
             records, y = values.taped(layer) if given.tape else (None, values.new(*x.shape[:2], net.outputs))
@@ -57,6 +58,8 @@ class Merged(Solver[RnnProblem, RnnConfig, RnnBlocks]):
                 other = with_value("ADD", both.sliced(2, net.size, net.size))
                 sweep(program, both.sliced(2, 0, net.size), y, problem.dtype, [other])
             x = y
+            is_rounded = both is y  # as h is
+            args |= {"x_scale": given.h_scale if is_rounded else None, "x_zero": given.h_zero}
         values.finish()
 
 

@@ -20,10 +20,11 @@ class PackedRows(NamedTuple):
     columns: int
     gates: int  #: transposes the rows and interleaves so many gates; 0 packs them as they are
     panel: int
-    terms: int  #: in each element. With several they are integers, which have scales and starts.
+    terms: int  #: in each element. With several they are integers, which have scales and sums.
     scales_at: int
-    starts_at: int
+    sums_at: int
     at: int
+    is_bfloat16: bool
 
 
 class Pack:
@@ -48,7 +49,7 @@ class Pack:
             if net.peephole and not of_inputs:
                 self.starts[direction, "peephole"] = self._size
                 self._add(slot, "weight_peephole", 0, 3 * net.hidden, 3, loop.lanes)
-        key, sources = (loop.problem.dtype, loop.shift, *self._blocks), [*filter(None, self._sources)]
+        key, sources = (loop.problem.dtype, *self._blocks), [*filter(None, self._sources)]
         self.value = values.program.packed(key, sources, self._size * loop.itemsize, self._fill)
 
     def _add(self, slot: int, kind: str, first: int, rows: int, gates: int, panel: int) -> None:
@@ -56,9 +57,10 @@ class Pack:
         columns = int(w.shape[1]) if w and w.spec.ndim == 2 else 1
         terms, lanes = self._loop.terms if numbers[0] else 1, self._loop.lanes
         depth, width = (columns, gates * round_up(rows // gates, lanes)) if gates else (rows, columns)
-        scales_at, starts_at, at = (self._size + i * (terms > 1) * padded(width) for i in range(3))
+        scales_at, sums_at, at = (self._size + i * (terms > 1) * padded(width) for i in range(3))
         sizes = rows, columns, gates, panel, terms
-        self._blocks.append(PackedRows(1 + len(self._sources), *sizes, scales_at, starts_at, at))
+        is_bfloat16 = self._loop.problem.bfloat16 and w is not None and w.spec.ndim == 2
+        self._blocks.append(PackedRows(1 + len(self._sources), *sizes, scales_at, sums_at, at, is_bfloat16))
         parts = [w, *(each.broadcast_to(w.shape[:1]) for each in numbers if w and each)]
         self._sources += [part and part.sliced(0, first, rows) for part in parts]
         self._size = at + padded(ceil_div(depth, terms) * round_up(width, panel))
@@ -66,13 +68,15 @@ class Pack:
     def _fill(self, program: Builder, pack: Value) -> None:
         loop, dtype = self._loop, self._loop.problem.dtype
         args = [
-            w if not w or (loop.dot and w.spec.ndim == 2) else readable(program, w, dtype, w.spec.ndim == 2)
+            w
+            if not w or (loop.problem.network.integers and w.spec.ndim == 2)
+            else readable(program, w, dtype, w.spec.ndim == 2)
             for w in self._sources
         ]
         cycles = self._size * loop.itemsize * loop.terms / costs.RNN_FAR_RATE
         workers = useful_threads(cycles, program.machine)
         shares = workers * ceil_div(int(cycles), workers * SLICE_CYCLES)
-        kernel = program.module("rnn/pack", dtype).pack(self._blocks, shares, loop.shift)
+        kernel = program.module("rnn/pack", dtype).pack(self._blocks, shares)
         program.step(kernel, [pack, *args], shares, workers=workers)
 
 
