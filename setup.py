@@ -282,6 +282,7 @@ class BuildKernels(build_ext):
             if is_gcc:
                 self.precompile_prelude(stale, folder)
             list(pool.map(self.compile_variant, stale))
+        self.compiler.force = True  # or it would not link a library whose objects are all older than it
         super().build_extensions()
 
 

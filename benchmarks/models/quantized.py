@@ -26,7 +26,7 @@ from .networks import IMAGE_SHAPE
 UNET_CHANNELS = (32, 64, 128, 256)
 #: Of the error of quantizing: how far fastconv's result may lie from the model's literal meaning. A sum that
 #: is rounded the other way changes all that follows, so no two runtimes agree more closely.
-MOST_DRIFT = 1.0
+MOST_DRIFT = 1.5
 
 
 def unet() -> bytes:

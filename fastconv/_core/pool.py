@@ -23,6 +23,7 @@ class PoolProblem(NamedTuple):
     x_order: Order
     y_order: Order
     exact: bool  #: x and the result have 64-bit integers, which no float holds
+    has_bytes: bool = False  #: x and the result have one type of 8 bits, and their channels are adjacent
 
     @property
     def output(self) -> Triple:

@@ -33,7 +33,7 @@ from fastconv._solvers.int8.winograd import IntegerWinograd
 from fastconv._solvers.nn.elementwise import Pointwise
 from fastconv._solvers.nn.matmul import Gemm, fill_with_column_bias
 from fastconv._solvers.nn.moves import Counter, Gatherer, Padder
-from fastconv._solvers.nn.pool import PoolChannels, PoolGradient, PoolPieces, PoolWidth, fill_empty
+from fastconv._solvers.nn.pool import PoolBytes, PoolChannels, PoolGradient, PoolPieces, PoolWidth, fill_empty
 from fastconv._solvers.nn.reduce import Lines, fill_with_identity
 from fastconv._solvers.nn.resize import Resizer
 from fastconv._solvers.protocol import Solver
@@ -78,7 +78,7 @@ _WEIGHTS: list[SomeSolver] = [Strips(), Tiles(), DepthwiseChannelsWeights(), Dep
 _WEIGHTS += [Fft(), WinogradWeights(4), WinogradWeights(2), NoWorkspaceWeights()]
 _RNN = Family([Merged(), Fused()], size_classes.nominal_rnn, is_tunable=True, mend_samples=spread_lengths)
 _NORMS = ("softmax", "log_softmax", "layer_norm", "group_norm", "batch_norm")
-_POOLS: list[SomeSolver] = [PoolChannels(), PoolWidth(), PoolPieces()]
+_POOLS: list[SomeSolver] = [PoolChannels(), PoolWidth(), PoolPieces(), PoolBytes()]
 
 FAMILIES: dict[str, Family] = {
     "forward": Family(_FORWARD, size_classes.nominal_forward, fill_with_bias, True, elastic=elastic_conv),

@@ -119,3 +119,27 @@ def test_the_tile_at_below_and_above_its_size(dot, rng, outputs):
 def test_winograd_says_why_it_declines(rng):
     x, w = quantized(rng, (1, 8, 9, 9)), quantized(rng, (8, 8, 3, 3), np.int8)
     assert "needs stride 1" in fc.explain(fc.conv, x, w, stride=2).declined["integer_winograd"]
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize("channels", [64, 65, 127, 130])
+def test_max_pools_of_bytes(isa, rng, dtype, channels):
+    for shape, size, options in [
+        ((2, 9, 11), 3, {"stride": 2, "padding": 1}),
+        ((1, 30), 2, {"dilation": 3, "ceil_mode": True}),
+        ((1, 4, 5, 6), (2, 1, 3), {"stride": 1}),
+    ]:
+        x, options = quantized(rng, (*shape, channels), dtype), {**options, "channels_last": True}
+        assert fc.explain(fc.max_pool, x, size, **options).method == "pool_bytes"
+        assert_array_equal(fc.max_pool(x, size, **options).values, reference.max_pool(x, size, **options).values)
+
+
+@pytest.mark.parametrize("channels", [8, 15, 16, 17, 24, 31, 33, 72, 131])
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (1, 3)])
+def test_the_rolling_depthwise_tiles_at_any_channels_and_width(dot, rng, channels, stride, dilation):
+    w = quantized(rng, (channels, 1, 3, 3), np.int8, 0, centred=channels % 3)
+    options = {"stride": stride, "dilation": dilation, "padding": dilation, "groups": channels}
+    options |= {"channels_last": True, "post": ops.quantize(0.1, 100, BYTES[channels % 2])}
+    for width in (1, 2, 5, 8, 17):
+        x = quantized(rng, (2, 5, width, channels))
+        assert_same(fc.conv(x, w, method="integer_depthwise", **options), reference.conv(x, w, **options))

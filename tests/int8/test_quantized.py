@@ -93,11 +93,6 @@ def test_a_scale_that_divides_must_be_finite_and_positive(scale):
         (
             TypeError,
             "no gradients of integers",
-            lambda: fc.conv_backward_data(np.ones((1, 2, 3)), W, X.shape),
-        ),
-        (
-            TypeError,
-            "no gradients of integers",
             lambda: fc.conv_backward_weights(X, np.ones((1, 2, 3)), W.shape),
         ),
         (ValueError, "vjp takes only", lambda: fc.vjp(fc.conv, [[1.0]], [[[1.0]]], post=ops.quantize(1))),

@@ -84,7 +84,7 @@ def test_each_node_test_is_right_or_refused(cases):
             continue
         assert re.search("cannot be run|it has opset", refusal), case.name
         assert not operators <= OPERATORS.keys() or re.search("opset [1-6],|'mean'", refusal), case.name
-    assert OPERATORS.keys() - right <= WITHOUT_CASES
+    assert set(filter(onnx.defs.has, OPERATORS)) - right <= WITHOUT_CASES
 
 
 @pytest.mark.parametrize("operator", OPS, ids=lambda operator: operator.__name__)

@@ -214,7 +214,7 @@ def test_a_dynamically_quantized_lstm_runs_on_its_real_weights(rng, tmp_path):
         ("QLinearSigmoid(x, s, z, s)", "needs the scale and the zero point"),
         ("QLinearGlobalAveragePool<channels_last = 1>(x, s, z, s, z)", "channels_last"),
         ("QLinearLeakyRelu<slope = 1.0>(x, s, z, s, z)", "attribute 'slope'"),
-        ("QLinearAdd(x, s, z)", "cannot have 0 inputs"),
+        ("QLinearConcat<axis = 0>(s, z)", "cannot have 0 inputs"),
         ("QAttention(x)", "cannot be run: com.microsoft.QAttention"),
     ],
 )

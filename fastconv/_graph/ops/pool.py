@@ -103,7 +103,9 @@ class Pool(NamedTuple):
         before, after, counted_before, counted_after = (fixed(axes.triple(side, 0)) for side in sides)
         windows = size, taps, steps, dilation, before, after, (counted_before, counted_after)
         is_exact = all(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in (x.dtype, result))
-        data = real, axes.order(x, real), y_order, is_exact
+        has_bytes = x.dtype == result and result.kind in "iu" and result.itemsize == 1
+        has_bytes = has_bytes and all(own.strides[axes.channel_dimension] == 1 for own in (x, y))
+        data = real, axes.order(x, real), y_order, is_exact, has_bytes
         return axes, y, PoolProblem(self.kind, batch or 1, int(channels) or 1, *windows, *data)
 
     def infer(self, inputs: Sequence[TensorSpec | None], out: TensorSpec | None) -> Inferred:

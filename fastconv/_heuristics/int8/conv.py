@@ -198,7 +198,7 @@ def may_roll(problem: ConvProblem, machine: Machine) -> bool:
     (depth, height, width), stride = problem.kernel, problem.stride[2]
     lanes = machine.lanes(WORD)
     if term_size(machine) == 2:
-        fits = height == width == 3 and stride <= 2 and problem.groups >= lanes
+        fits = height == width == 3 and stride <= 2 and problem.groups >= 2 * lanes
     elif height == 1:
         fits = width <= 4 and stride == 1 and problem.groups % lanes == 0 and problem.groups >= 4 * lanes
     else:

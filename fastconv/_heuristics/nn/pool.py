@@ -119,6 +119,24 @@ class ForwardTiling(PoolTiling):
         return total
 
 
+class ByteTiling(ForwardTiling):
+    """It needs no scratch, and takes all channels at once."""
+
+    in_place = True
+
+    def set_up(self) -> None:
+        super().set_up()
+        self.itemsize, self.unit = 1, (1, self.pool.channels, 1, 1, 1)
+
+    def layout(self, box: Box) -> ScratchLayout:
+        return lay_out(bare_window(self.problem))
+
+    def cycles(self, box: Box) -> float:
+        vector = self.window_cells * self.join_cycles + self.window_rows * costs.POOL_PIXEL_ROW_CYCLES
+        pixel = costs.POOL_PIXEL_CYCLES + ceil_div(box[CHANNEL], self.machine.vector_bytes) * vector
+        return prod(box) // box[CHANNEL] * pixel
+
+
 class ChannelPooling(ForwardTiling):
     def set_up(self) -> None:
         super().set_up()

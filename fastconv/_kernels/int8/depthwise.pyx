@@ -208,6 +208,8 @@ cdef bint roll_planes(const Call* call, const Box* outputs, const Window* window
     cdef RolledPlane plane
     cdef bint is_flat = window.axis[1].kernel == 1
     cdef bint is_small = outputs.count[CHANNEL] < 4 * LANES if is_flat else outputs.count[WIDTH] < 4 * along
+    if job.terms == 2:
+        is_small = outputs.count[CHANNEL] < 2 * LANES
     plane.rounding = rounding_of(call, first)
     if not job.may_roll or plane.rounding.multipliers == NULL or is_small:
         return False
@@ -221,7 +223,7 @@ cdef bint roll_planes(const Call* call, const Box* outputs, const Window* window
     for n in range(outputs.count[BATCH]):
         for d in range(outputs.count[DEPTH]):
             for h in range(min(down, outputs.count[HEIGHT])):
-                for w in range(along):
+                for w in range(min(along, outputs.count[WIDTH])):
                     plane.height = ceil_div(outputs.count[HEIGHT] - h, down)
                     plane.width = ceil_div(outputs.count[WIDTH] - w, along)
                     plane.x = (staged + n * window.batch_step + d * window.axis[0].stride * window.axis[0].step

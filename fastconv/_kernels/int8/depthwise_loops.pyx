@@ -3,11 +3,12 @@
 
 from libc.string cimport memcpy
 
+from fastconv._kernels.int8.depthwise_pairs cimport roll_pairs
 from fastconv._kernels.int8.depthwise_tile cimport OutputRow, RolledPlane
 from fastconv._kernels.int8.table cimport int8_in
 from fastconv._kernels.int8.tile cimport rounded
 from fastconv._kernels.runtime.tensor cimport ceil_div
-from fastconv._kernels.simd cimport LANES, add_in_place, load, multiply_add, real, splat, store, vec
+from fastconv._kernels.simd cimport LANES, load, multiply_add, real, splat, store, vec
 from fastconv._kernels.simd.dots cimport TERM_BYTES, VECTOR_BYTES, byte_vec, push_term, store_bytes, sums_to_reals
 
 cdef enum:
@@ -68,55 +69,41 @@ cdef void run_line(const OutputRow* line) noexcept nogil:
 cdef inline void push_row(int cells, vec* words, const char* x, Py_ssize_t x_step) noexcept nogil:
     cdef int i
     for i in range(cells):
-        words[i] = push_term(words[i], 8 * TERM_BYTES, x)
+        words[i] = push_term(words[i], 8, x)
         x += x_step
-
-
-cdef inline void add_words(int stride, const vec* words, const real* w, vec* sums) noexcept nogil:
-    cdef int i, tap
-    for tap in range(3):
-        for i in range(4):
-            sums[i] = add_in_place(sums[i], words[i * stride + tap], load(w + tap * LANES))
 
 
 cdef inline void roll_tile(int stride, const RolledPlane* plane, const char* x, char* y, Py_ssize_t rows,
                            Py_ssize_t packed, Py_ssize_t channel) noexcept nogil:
-    """One vector of four columns. Their words stay in registers, and take in `stride` terms for each row.
-
-    Words of two terms serve twice: for the first two kernel rows, and then for the last.
-    """
+    """One vector of four columns. Their words stay in registers, and take in `stride` terms for each row."""
     cdef vec words[9]
+    cdef vec weights[3]
     cdef vec sums[4]
-    cdef real w[6 * LANES]
     cdef vec start = load(plane.start + packed)
     cdef vec multipliers = load(plane.rounding.multipliers + channel), offsets = load(plane.rounding.offsets + channel)
     cdef byte_vec result
-    cdef int i, _, cells = 3 * stride + 3
-    for i in range(3 * TERM_BYTES):
-        store(w + i * LANES, load(plane.w + 3 * TERM_BYTES * packed + i * LANES))
+    cdef int i, _, tap, cells = 3 * stride + 3
+    for tap in range(3):
+        weights[tap] = load(plane.w + 3 * packed + tap * LANES)
     for i in range(cells):
         words[i] = splat(0)
-    for _ in range((3 if TERM_BYTES == 2 else plane.kernel_height) - stride):
+    for _ in range(plane.kernel_height - stride):
         push_row(cells, words, x, plane.x_step)
         x += plane.x_row_step
     while rows > 0:
-        for i in range(4):
-            sums[i] = start
-        if stride == 2:
+        for _ in range(stride):
             push_row(cells, words, x, plane.x_step)
             x += plane.x_row_step
-        if TERM_BYTES == 2:
-            add_words(stride, words, w, sums)
-            for i in range(cells if stride == 2 else 0):
-                words[i] = splat(0)
-        push_row(cells, words, x, plane.x_step)
-        add_words(stride, words, w + 3 * (TERM_BYTES - 1) * LANES, sums)
         for i in range(4):
+            sums[i] = start
+            for tap in range(3):
+                sums[i] = multiply_add(sums[i], words[i * stride + tap], weights[tap])
             sums[i] = sums_to_reals(sums[i]) * multipliers + offsets
         result = rounded(&plane.rounding, sums)
         for i in range(4):
             memcpy(y + i * plane.y_step, <char*>&result + i * LANES, LANES)
-        x, y, rows = x + plane.x_row_step, y + plane.y_row_step, rows - 1
+        y += plane.y_row_step
+        rows -= 1
 
 
 cdef inline void roll_tiles(int stride, const RolledPlane* shared) noexcept nogil:
@@ -172,7 +159,11 @@ cdef void roll_rows(const RolledPlane* shared) noexcept nogil:
 
 
 cdef void roll(const RolledPlane* plane) noexcept nogil:
-    if TERM_BYTES == 1 and plane.kernel_height == 1:
+    if TERM_BYTES == 2 and plane.stride == 1:
+        roll_pairs(1, plane)
+    elif TERM_BYTES == 2:
+        roll_pairs(2, plane)
+    elif plane.kernel_height == 1:
         roll_rows(plane)
     elif plane.stride == 1:
         roll_tiles(1, plane)

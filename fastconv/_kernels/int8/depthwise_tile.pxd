@@ -23,7 +23,8 @@ ctypedef void (*line_t)(const OutputRow* line) noexcept nogil
 cdef struct RolledPlane:
     # A kernel three cells wide and at most a word high, from staged bytes straight to y's. Steps are in bytes.
     # There are at least four outputs to a row, and a vector of channels. Or else the kernel is one row of at
-    # most a word at stride 1, and the channels are at least four whole vectors. With 16-bit terms it is 3x3.
+    # most a word at stride 1, and the channels are at least four whole vectors.
+    # With 16-bit terms it is 3x3, there are at least two vectors of channels, and any outputs.
     Py_ssize_t height, width, channels
     int kernel_height, kernel_width
     int stride                          # 1 or 2, along both axes

@@ -41,10 +41,18 @@ cdef inline void repeat_last(Py_ssize_t* table, Py_ssize_t rows) noexcept nogil:
         table[rows + i] = table[rows - 1]
 
 
+cdef inline bint is_bounded(const Rounding* rounding) noexcept nogil:
+    """Whether `bounded` can change anything."""
+    return rounding.low | rounding.high ^ 255 | rounding.flip
+
+
+cdef inline byte_vec bounded(const Rounding* rounding, byte_vec steps) noexcept nogil:
+    return clamp_bytes(steps, splat_byte(rounding.low), splat_byte(rounding.high)) ^ splat_byte(rounding.flip)
+
+
 cdef inline byte_vec rounded(const Rounding* rounding, const vec* reals) noexcept nogil:
     """Of four vectors that have been scaled."""
-    cdef byte_vec result = to_bytes(reals[0], reals[1], reals[2], reals[3], rounding.zero)
-    return clamp_bytes(result, splat_byte(rounding.low), splat_byte(rounding.high)) ^ splat_byte(rounding.flip)
+    return bounded(rounding, to_bytes(reals[0], reals[1], reals[2], reals[3], rounding.zero))
 
 
 cdef inline void round_rows(int rows, int vectors, const vec* sums, const Rounding* shared, Py_ssize_t columns, char* c,
@@ -62,7 +70,10 @@ cdef inline void round_rows(int rows, int vectors, const vec* sums, const Roundi
             if i < together * vectors and group * together + i // vectors < rows:
                 reals[i] = (sums_to_reals(sums[group * together * vectors + i]) * load(rounding.multipliers + j * LANES)
                             + load(rounding.offsets + j * LANES))
-        results[group] = rounded(&rounding, reals)
+        results[group] = to_bytes(reals[0], reals[1], reals[2], reals[3], rounding.zero)
+    if is_bounded(shared):
+        for group in range((rows + together - 1) // together):
+            results[group] = bounded(shared, results[group])
     if columns >= size:
         for i in range(rows):
             memcpy(c + c_rows[i], <char*>&results[i // together] + i % together * size, size)

@@ -12,7 +12,6 @@ from fastconv._kernels.simd.dots cimport FLIPS, add_flipped, word_vec
 
 cdef enum:
     WIDEST = 2 + 2 * (1 - FLIPS) * (REGISTERS // 32)
-    SHORT = 2  # rows of the tiles that finish a panel
 
 cdef struct Strip:
     # At most WIDEST vectors of a product's columns. Its tables and `ahead` move on from tile to tile.
@@ -56,7 +55,10 @@ cdef inline void tile(int rows, int vectors, int masks, Strip* strip) noexcept n
     cdef const real* a[8]
     cdef const real* b = p.b
     cdef const char* ahead = strip.ahead
-    cdef Py_ssize_t tap = 0, at, end, extra = 0
+    cdef Py_ssize_t tap = 0, at, last, extra = 0
+    cdef bint is_known = FLIPS and vectors == 2
+    cdef Py_ssize_t step = (2 + masks) * LANES if is_known else strip.b_step
+    cdef Py_ssize_t masks_at = 2 * LANES if is_known else strip.masks_at
     cdef int i
     for i in range(rows):
         a[i] = <const real*>(p.a + p.a_rows[i])
@@ -64,13 +66,15 @@ cdef inline void tile(int rows, int vectors, int masks, Strip* strip) noexcept n
         sums[i] = load(p.start + i * LANES) if i < vectors else sums[i - vectors]
     while True:
         at = p.a_taps[tap]
-        end = at + p.depth
-        while True:
+        last = at + p.depth - 1
+        while at < last:
             prefetch(ahead)
-            add_step(rows, vectors, masks, a, at, b, b + (2 * LANES if vectors == 2 else strip.masks_at), sums)
-            at, b, ahead = at + 1, b + strip.b_step, ahead + strip.ahead_step
-            if at == end:
-                break
+            add_step(rows, vectors, masks, a, at, b, b + masks_at, sums)
+            add_step(rows, vectors, masks, a, at + 1, b + step, b + step + masks_at, sums)
+            at, b, ahead = at + 2, b + 2 * step, ahead + strip.ahead_step
+        if at == last:
+            add_step(rows, vectors, masks, a, at, b, b + masks_at, sums)
+            b += step
         tap += 1
         if tap == p.taps:
             break
@@ -86,8 +90,10 @@ cdef inline void tiles(int vectors, int masks, Strip* strip) noexcept nogil:
     """A last tile may repeat the last row."""
     while strip.p.rows >= tallest(vectors) - 1:
         tile(tallest(vectors), vectors, masks, <Strip*>in_memory(strip))
-    while strip.p.rows > 0:
-        tile(SHORT, vectors, masks, <Strip*>in_memory(strip))
+    while strip.p.rows > 1:
+        tile(2, vectors, masks, <Strip*>in_memory(strip))
+    if strip.p.rows > 0:
+        tile(1, vectors, masks, <Strip*>in_memory(strip))
 
 
 cdef void tiles_1(Strip* strip) noexcept nogil:
@@ -148,7 +154,7 @@ cdef void multiply(const IntegerProduct* whole) noexcept nogil:
             strip.p.rounding.offsets += column
         strip.ahead, strip.ahead_step = <const char*>whole.b + whole.b_next, 0
         if whole.b_next and not column:
-            strip.ahead_step = min(64, ceil_div(4 * strip.b_step, ceil_div(whole.rows, tallest(vectors))))
+            strip.ahead_step = min(64, ceil_div(8 * strip.b_step, ceil_div(whole.rows, tallest(vectors))))
         TILES[2 if masks == vectors == 2 else vectors - 1](&strip)
         column += WIDEST * LANES
 

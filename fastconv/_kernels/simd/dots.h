@@ -179,6 +179,40 @@ FC_INLINE fc_bytes fc_to_bytes(fc_vec a, fc_vec b, fc_vec c, fc_vec d, int zero)
 #endif
 }
 
+/* Words of the 16-bit cells of a and b, from the low or the high half of each 128-bit block. */
+FC_INLINE fc_vec fc_zip_shorts(fc_shorts a, fc_shorts b, int high) {
+#define FC_UNPACK(mm, type) (high ? mm##unpackhi_epi16((type)a, (type)b) : mm##unpacklo_epi16((type)a, (type)b))
+#if defined(FC_AVX512)
+    return (fc_vec)FC_UNPACK(_mm512_, __m512i);
+#elif defined(FC_AVX2)
+    return (fc_vec)FC_UNPACK(_mm256_, __m256i);
+#elif defined(FC_X86)
+    return (fc_vec)FC_UNPACK(_mm_, __m128i);
+#elif defined(FC_NEON)
+    return (fc_vec)(high ? vzip2q_s16((int16x8_t)a, (int16x8_t)b) : vzip1q_s16((int16x8_t)a, (int16x8_t)b));
+#else
+    fc_shorts words;
+    for (int i = 0; i < 2 * FC_LANES; i++) words[i] = (i % 2 ? b : a)[i / 8 * 8 + 4 * high + i % 8 / 2];
+    return (fc_vec)words;
+#endif
+}
+#define fc_zip_shorts_low(a, b) fc_zip_shorts(a, b, 0)
+#define fc_zip_shorts_high(a, b) fc_zip_shorts(a, b, 1)
+
+/* fc_to_bytes, where the blocks of a and b, and those of c and d, lie as fc_zip_shorts leaves them. */
+FC_INLINE fc_bytes fc_zipped_to_bytes(fc_vec a, fc_vec b, fc_vec c, fc_vec d, int zero) {
+#if defined(FC_AVX512)
+    return (fc_bytes)_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), FC_PACK(_mm512_));
+#elif defined(FC_AVX2)
+    return (fc_bytes)_mm256_permute4x64_epi64(FC_PACK(_mm256_), 0xD8);
+#else
+#define FC_FIRST_BLOCKS(i) ((i) / 4 % 2 * FC_LANES + (i) / 8 * 4 + (i) % 4)
+#define FC_LAST_BLOCKS(i) FC_FIRST_BLOCKS((i) + FC_LANES)
+    return fc_to_bytes(FC_SHUFFLE(a, b, FC_FIRST_BLOCKS), FC_SHUFFLE(a, b, FC_LAST_BLOCKS),
+                       FC_SHUFFLE(c, d, FC_FIRST_BLOCKS), FC_SHUFFLE(c, d, FC_LAST_BLOCKS), zero);
+#endif
+}
+
 /* FC_LANES 16-bit floats. Stores round half to even, and keep a NaN. */
 FC_INLINE void fc_store_low_halves(void* p, fc_lane_words v) {
 #if defined(FC_AVX512)

@@ -33,6 +33,9 @@ cdef extern from "simd/dots.h" nogil:
     word_vec widened "fc_widened"(const void* p, int size)
     vec push_term "fc_push_term"(vec words, int bits, const void* p)
     byte_vec to_bytes "fc_to_bytes"(vec a, vec b, vec c, vec d, int zero)
+    vec zip_shorts_low "fc_zip_shorts_low"(short_vec a, short_vec b)
+    vec zip_shorts_high "fc_zip_shorts_high"(short_vec a, short_vec b)
+    byte_vec zipped_to_bytes "fc_zipped_to_bytes"(vec a, vec b, vec c, vec d, int zero)
 
     vec load_bfloat16 "fc_load_bfloat16"(const void* p)
     vec load_float16 "fc_load_float16"(const void* p)

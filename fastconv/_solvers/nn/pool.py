@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from math import inf, prod
-from typing import Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
@@ -103,6 +103,13 @@ class ForwardPool(PoolSolver[pool.ForwardTiling]):
     def elastic_extents(self, problem: PoolProblem) -> Extents:
         return pool.extents_of(problem)
 
+    def kernel(self, problem: PoolProblem, tiling: pool.ForwardTiling, box: Box, program: Builder) -> Any:
+        params = _shared_params(problem)
+        params.update(in_place=tiling.in_place, piecewise=tiling.piecewise, stepping=tiling.stepping)
+        params.update(zip(("rows", "pitch"), tiling.lines(box), strict=True))
+        params.update(zip(("staged", "lines", "columns", "sums"), tiling.layout(box).offsets, strict=True))
+        return program.module(f"nn/{self.name}", problem.dtype).kernel(params)
+
     def band_layer(
         self,
         node: Node,
@@ -112,14 +119,8 @@ class ForwardPool(PoolSolver[pool.ForwardTiling]):
         box: Box,
         program: Builder,
     ) -> tuple[Section, Operands]:
-        params = _shared_params(problem)
-        params.update(in_place=tiling.in_place, piecewise=tiling.piecewise, stepping=tiling.stepping)
-        params.update(zip(("rows", "pitch"), tiling.lines(box), strict=True))
-        params.update(zip(("staged", "lines", "columns", "sums"), tiling.layout(box).offsets, strict=True))
-        kernel = program.module(f"nn/{self.name}", problem.dtype).kernel(params)
-        return _section(node, tiling, kernel, cast(PoolProblem, node.problem).output), _operands(
-            node, program
-        )
+        kernel, image = self.kernel(problem, tiling, box, program), cast(PoolProblem, node.problem).output
+        return _section(node, tiling, kernel, image), _operands(node, program)
 
     def lower(self, node: Node, plan: PoolPlan, program: Builder) -> None:
         extents = self.elastic_extents(cast(PoolProblem, node.problem))
@@ -130,6 +131,18 @@ class ForwardPool(PoolSolver[pool.ForwardTiling]):
         section, operands = self.band_layer(node, plan.problem, (), tiling, largest, program)
         scratch = tiling.scratch_bytes(largest)
         box_step(program, [section], operands, cut.parts, tiling.channels_outer, workers, scratch)
+
+
+class PoolBytes(ForwardPool):
+    name, tiling = "pool_bytes", pool.ByteTiling
+
+    def why_not(self, problem: PoolProblem, machine: Machine) -> str | None:
+        if not (problem.kind == "max_pool" and problem.has_bytes and problem.channels >= machine.vector_bytes):
+            return f"takes only maxima of bytes, with at least {machine.vector_bytes} adjacent channels"
+        return "takes no window that is several tasks" if problem.window_cells > MOST_CELLS else None
+
+    def kernel(self, problem: PoolProblem, tiling: pool.ForwardTiling, box: Box, program: Builder) -> Any:
+        return program.module("int8/max_pool", "float32").kernel()
 
 
 class PoolChannels(ForwardPool):
