@@ -78,7 +78,7 @@ def lstm(
     Parameters
     ----------
     x : array_like
-        ``(T, N, inputs)``; ``(N, T, inputs)`` with `batch_first`; or ``(T, inputs)``.
+        ``(T, N, inputs)``; ``(N, T, inputs)`` with `batch_first`; or ``(T, inputs)``. It may be `Quantized`.
     weights : mapping
         Arrays under PyTorch's names, with the gates in the order i, f, g, o: ``weight_ih_l0`` and
         ``weight_hh_l0``, and optionally ``bias_ih_l0``, ``bias_hh_l0``, ``weight_hr_l0`` (a projection
@@ -86,7 +86,7 @@ def lstm(
         end in ``_reverse`` make the network bidirectional. A single layer may drop ``_l0``.
     state : pair of array_like, optional
         The initial ``(h, c)``, each ``(layers * directions, N, size)``, less ``N`` where `x` has none.
-        The default is zeros.
+        The default is zeros. If `h` is `Quantized`, every later `h` is rounded as it is, and so is `y`.
     lengths : array_like of int, optional
         The steps of each sample, from 0 to ``T``. Later steps are not read, and are zero in `y`.
     batch_first : bool

@@ -222,7 +222,10 @@ def conv_backward_data(
     array([[ 1., 12., 20.]])
     """
     given: list[Any] = [dy, w]
-    if all(map(is_quantized, given)) and result_type(np.float32(0), dtype=dtype, out=out).name == "int32":
+    if (
+        all(map(is_quantized, given))
+        and result_type(np.zeros((), np.float32), dtype=dtype, out=out).name == "int32"
+    ):
         dy, w = map(centred, given)
     else:
         dy, w = (real_values(a).astype(np.float32) if is_quantized(a) else a for a in given)

@@ -131,7 +131,9 @@ def test_max_pools_of_bytes(isa, rng, dtype, channels):
     ]:
         x, options = quantized(rng, (*shape, channels), dtype), {**options, "channels_last": True}
         assert fc.explain(fc.max_pool, x, size, **options).method == "pool_bytes"
-        assert_array_equal(fc.max_pool(x, size, **options).values, reference.max_pool(x, size, **options).values)
+        assert_array_equal(
+            fc.max_pool(x, size, **options).values, reference.max_pool(x, size, **options).values
+        )
 
 
 @pytest.mark.parametrize("channels", [8, 15, 16, 17, 24, 31, 33, 72, 131])

@@ -126,8 +126,10 @@ def test_a_residual_block_has_one_step_for_each_layer(rng):
 def test_every_pair_of_bytes_is_rounded_as_the_operators_say(op, dtype):
     model = model_of(
         f"""({dtype}[N] a, {dtype}[N] b) => ({dtype}[N] y)
-        <float p = {{0.0371}}, float q = {{0.0113}}, float r = {{0.0742}}, {dtype} z = {{3}}, {dtype} u = {{99}}> {{
-            x = DequantizeLinear(a, p, z)  w = DequantizeLinear(b, q, u)  s = {op}(x, w)  y = QuantizeLinear(s, r, u)
+        <float p = {{0.0371}}, float q = {{0.0113}}, float r = {{0.0742}},
+         {dtype} z = {{3}}, {dtype} u = {{99}}> {{
+            x = DequantizeLinear(a, p, z)  w = DequantizeLinear(b, q, u)
+            s = {op}(x, w)  y = QuantizeLinear(s, r, u)
         }}""",
         21,
     )

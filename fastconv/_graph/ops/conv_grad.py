@@ -98,7 +98,10 @@ def quantized_data_gradient(graph: Graph, op: BackwardData, dy: Input, w: Input,
         ):
             conv = Conv(_as_transposed(op, dy.values.spec)._replace(padding_mode="zeros"), *op[2:])
             return convolve(graph, conv, dy, w, None, (), out)
-        if type_name(result_type(op.dtype, out and out.dtype, FLOAT32)) == "int32" and not geometry.is_empty:
+        if (
+            type_name(result_type(op.dtype, out.dtype if out else None, FLOAT32)) == "int32"
+            and not geometry.is_empty
+        ):
             raise ValueError(
                 "dtype=int32 gives the exact integer sums, so it needs zero padding, one scale in dy, "
                 "and in w one, or one per input channel: axis=1"

@@ -113,6 +113,10 @@ def _check_sums(
     check_sums(result, False, 1, a, columns.reshape(prod(columns.shape[:-1]), columns.shape[-1]), bias, post)
 
 
+def _specs(*values: Value | None) -> list[TensorSpec | None]:
+    return [value.spec if value else None for value in values]
+
+
 def as_convolution(
     graph: Graph,
     a: Input,
@@ -125,7 +129,7 @@ def as_convolution(
 ) -> Value:
     """The product with one matrix b, as a 1x1 layer. Those have the dot products of 8 and 16 bits."""
     left, right = (own if isinstance(own, Value) else own.values for own in (a, b))
-    Matmul().infer([left.spec, right.spec, bias and bias.spec], out and out.spec)
+    Matmul().infer(_specs(left, right, bias), *_specs(out))
     shape, (depth, columns), ndim = left.shape[:-1], right.shape, left.spec.ndim
     if not 2 <= ndim <= AXES:
         left = reshape(graph, left, (prod(shape), depth), workers)
@@ -142,7 +146,7 @@ def as_convolution(
 def _suits_bfloat16(a: TensorSpec, b: TensorSpec, dtype: DTypeLike | None, out: Value | None) -> bool:
     if b.ndim != 2 or not 2 <= a.ndim <= AXES or not settings.current_machine().bfloat16_dot():
         return False
-    result = result_type(dtype, out and out.dtype, a.dtype, b.dtype)
+    result = result_type(dtype, out.dtype if out else None, a.dtype, b.dtype)
     real = arithmetic_type(result, a.dtype, b.dtype, is_chosen=dtype is not None)
     return allows_bfloat16(real, a.dtype, b.dtype) and not (
         b.is_empty or b.shape[0] % 2 or a.device is not None
@@ -162,7 +166,7 @@ def matmul(
     """Integers give float64, as in a convolution, unless `dtype` or `out` says otherwise."""
     op = Matmul(b.is_constant, dtype, workers)
     if _suits_bfloat16(a.spec, b.spec, dtype, out):
-        out = out or Value.new(op.infer([a.spec, b.spec, bias and bias.spec], None).outputs[0])
+        out = out or Value.new(op.infer(_specs(a, b, bias), None).outputs[0])
         return as_convolution(graph, a, b, bias, post, dtype, workers, out)
     y = add_checked(graph, op, a, b, bias, post=post, out=out)
     if could_round(a.dtype, y.dtype):

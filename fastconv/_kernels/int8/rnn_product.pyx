@@ -50,7 +50,8 @@ cdef real quantize_row(const DotProduct* dot, const StaticScale* given, const re
         for i in range(4):
             values[i] = load_from(row, first + i * LANES, depth) * factor
         store_bytes(terms + first if dot.size == 1 else <char*>block,
-                    to_bytes(values[0], values[1], values[2], values[3], 128 + given.zero) ^ splat_byte(128 - dot.shift))
+                    to_bytes(values[0], values[1], values[2], values[3], 128 + given.zero)
+                    ^ splat_byte(128 - dot.shift))
         for i in range(VECTOR_BYTES if dot.size == 2 else 0):
             (<short*>terms)[first + i] = block[i]
         first += VECTOR_BYTES
@@ -103,7 +104,8 @@ cdef void integer_product(const DotProduct* dot, Operand* operand, const Product
         p.columns, p.c, p.start_kind = min(last, edge + panel) - column, given.c + column - first, START_ROWS
         for i in range(p.columns // LANES):
             store(starts + i * LANES, <vec>(<word_vec>load(weights.panels + columns + column + i * LANES) * zero))
-        multiply_panel(dot, operand, &p, weights, weights.panels + 2 * columns + edge * words, column - edge, way * words)
+        multiply_panel(dot, operand, &p, weights, weights.panels + 2 * columns + edge * words, column - edge,
+                       way * words)
         rescale(&p, operand.scales, weights.panels + column, weights.bias + column)
         edge += way
 

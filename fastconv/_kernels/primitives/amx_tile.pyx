@@ -149,7 +149,8 @@ cdef void run_pass(const Product* p, const Pass* own) noexcept nogil:
             count = rows[0].count + rows[1].count
             for i in range(count):
                 for j in range(vectors):
-                    store(sums + i * SUMS_STEP + j * LANES, start_of(p, first + i, column + j * LANES, width - j * LANES))
+                    store(sums + i * SUMS_STEP + j * LANES,
+                          start_of(p, first + i, column + j * LANES, width - j * LANES))
             add_runs(p, own, rows, p.b + column // p.panel * p.b_panel_step + column % p.panel, vectors > 1, sums,
                      gathered)
             for i in range(count):

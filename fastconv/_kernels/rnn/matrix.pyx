@@ -88,7 +88,8 @@ cdef void multiply_block(const Multiplication* job, Py_ssize_t row, Py_ssize_t c
         p.c, p.c_row_step = row_of(&job.c, row) + column, job.c.row_step
     else:
         p.c, p.c_rows = job.c.data + column, job.c.places + row
-    cdef bint in_place = job.b.places == NULL and p.rows <= FEW_ROWS and p.columns % LANES == 0 and not job.bfloat16_tile
+    cdef bint in_place = job.b.places == NULL and p.rows <= FEW_ROWS and p.columns % LANES == 0
+    in_place &= job.bfloat16_tile == NULL
     while done < job.last:
         p.depth = min(job.blocks.depth, job.last - done)
         if job.transposed:

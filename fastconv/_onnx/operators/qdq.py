@@ -91,11 +91,14 @@ class _Product(NamedTuple):
     dtype: DType
 
 
-def _product(c: Context, x: Tensor, weights: tuple[Tensor, ...], axis: int, **own: Any) -> _Product:
+def _product(
+    c: Context, x: Tensor, weights: tuple[Tensor, Tensor, Tensor], axis: int, **own: Any
+) -> _Product:
     steps, bounds, ending = own["steps"], own["bounds"], own["rounding"]
     post = [with_numbers("CLIP", *bounds)] if bounds else []
     post += rounding(*ending.numbers(c)) if ending else []
-    values = Operand(checked(c, x, steps), *steps.numbers(c), None)
+    scale, zero = steps.numbers(c)
+    values = Operand(checked(c, x, steps), scale, zero, None)
     return _Product(values, operand_of(c, *weights, axis), post, ending.dtype if ending else FLOAT32)
 
 

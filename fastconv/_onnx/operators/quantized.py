@@ -226,7 +226,8 @@ def integer_conv(
 
 @operator("QLinearConv", folds=False)
 def quantized_conv(c: Context, *inputs: Tensor, **given: Any) -> Tensor:
-    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = (*inputs, None)[:9]
+    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero = inputs[:8]
+    bias = (*inputs, None)[8]
     if bias is not None and bias.dtype != INT32:
         raise TypeError(f"its bias must be int32, got {bias.dtype}")
     values, factor = (

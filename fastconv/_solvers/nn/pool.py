@@ -137,7 +137,9 @@ class PoolBytes(ForwardPool):
     name, tiling = "pool_bytes", pool.ByteTiling
 
     def why_not(self, problem: PoolProblem, machine: Machine) -> str | None:
-        if not (problem.kind == "max_pool" and problem.has_bytes and problem.channels >= machine.vector_bytes):
+        if not (
+            problem.kind == "max_pool" and problem.has_bytes and problem.channels >= machine.vector_bytes
+        ):
             return f"takes only maxima of bytes, with at least {machine.vector_bytes} adjacent channels"
         return "takes no window that is several tasks" if problem.window_cells > MOST_CELLS else None
 
