@@ -79,9 +79,9 @@ def test_recurrent_layers_round_their_float32_results(rng, dtype, network):
     x, dy = (rng.standard_normal((9, 2, size)).astype(dtype) for size in (network.inputs, network.outputs))
     function = getattr(fc, network.cell)
     (y, _), backward = fc.vjp(function, x, weights)
-    (wide_y, _), wide_backward = fc.vjp(
-        function, x.astype("f"), {k: w.astype("f") for k, w in weights.items()}
-    )
+    with fc.config_context(float32_math="bfloat16" if dtype == BFLOAT16 else "float32"):
+        wide_weights = {k: w.astype("f") for k, w in weights.items()}
+        (wide_y, _), wide_backward = fc.vjp(function, x.astype("f"), wide_weights)
     (dx, dweights, _), (wide_dx, wide_dweights, _) = backward(dy), wide_backward(dy.astype("f"))
     results = (y, function(x, weights)[0], dx, *dweights.values())
     for result, wide in zip(results, (wide_y, wide_y, wide_dx, *wide_dweights.values()), strict=True):

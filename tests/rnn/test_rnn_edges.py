@@ -183,7 +183,8 @@ def test_half_precision_is_computed_in_float32_and_rounded_once(isa, dtype):
     for name in ("x", "weights", "state", "dy", "dstate"):
         setattr(half, name, mapped(lambda a: a.astype(dtype), getattr(half, name)))
         setattr(single, name, mapped(lambda a: a.astype(np.float32), getattr(half, name)))
-    expected = {path: array.astype(dtype) for path, array in leaves(single.both_passes()).items()}
+    with fc.config_context(float32_math="float32" if dtype == np.float16 else "bfloat16"):
+        expected = {path: array.astype(dtype) for path, array in leaves(single.both_passes()).items()}
     assert_same(leaves(half.both_passes()), expected)
     layer = half.layer()
     for _ in range(3):
