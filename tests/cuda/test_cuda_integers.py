@@ -69,8 +69,15 @@ def test_the_plan_counts_the_sums_of_ones_as_workspace(rng):
     assert fc.explain(fc.conv, fc.Quantized(x.values, 1.0), w, groups=4).workspace_bytes == 0
     with pytest.raises(ValueError, match="takes no post"):
         fc.conv(x, w, groups=4, dtype=np.int32, post="relu")
-    with pytest.raises(TypeError, match="no gradients of integers"):
-        fc.conv_backward_data(to_device(sums), w, x.shape, groups=4)
+
+
+@pytest.mark.parametrize("size", [9, 10])
+def test_the_input_gradient_has_exact_sums(rng, size):
+    dy, w = rng.integers(0, 256, (2, 4, 4), np.uint8), rng.integers(-128, 128, (4, 2, 4), np.int8)
+    options = {"x_shape": (2, 4, size), "groups": 2, "stride": 2, "padding": [(1, 0)], "dtype": np.int32}
+    expected = reference.conv_backward_data(fc.Quantized(dy, 1, 7), fc.Quantized(w, 1), **options)
+    dx = fc.conv_backward_data(fc.Quantized(to_device(dy), 1, 7), fc.Quantized(to_device(w), 1), **options)
+    assert_equal(to_host(dx), expected)
 
 
 def test_integers_can_be_tuned(rng, cache_folder, monkeypatch):

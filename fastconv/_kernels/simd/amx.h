@@ -75,22 +75,21 @@ static void fc_add_row(uint8_t* sum, const uint8_t* a, const uint8_t* b, int wor
     memcpy(sum, &total, 4);
 }
 #else
-static float fc_flushed(float value) { return __builtin_fabsf(value) < 0x1p-126f ? value * 0 : value; }
-
 static float fc_term(const uint8_t* p) {
     uint32_t bits = (uint32_t)p[0] << 16 | (uint32_t)p[1] << 24;
     float value;
     memcpy(&value, &bits, 4);
-    return fc_flushed(value);
+    return value;
 }
 
-/* The even and the odd terms are summed apart. Denormals count as zero. */
+/* The even and the odd terms are summed apart. Unlike the hardware it keeps denormals, so it stands in for that
+ * where they could count. */
 static void fc_add_row(uint8_t* sum, const uint8_t* a, const uint8_t* b, int words) {
     float total, halves[2] = {0, 0};
     memcpy(&total, sum, 4);
     for (int i = 0; i < 2 * words; i++)
-        halves[i % 2] = fc_flushed(halves[i % 2] + fc_term(a + 2 * i) * fc_term(b + i / 2 * 64 + i % 2 * 2));
-    total = fc_flushed(fc_flushed(total) + fc_flushed(halves[0] + halves[1]));
+        halves[i % 2] += fc_term(a + 2 * i) * fc_term(b + i / 2 * 64 + i % 2 * 2);
+    total += halves[0] + halves[1];
     memcpy(sum, &total, 4);
 }
 #endif

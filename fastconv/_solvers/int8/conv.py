@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
+from fastconv import _kernels
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ConvProblem, IntegerProblem
 from fastconv._graph.graph import Node
@@ -93,10 +94,12 @@ class Dense(OnWords[WordConfig, WordTiling]):
         problem, machine, dot = tiling.problem, tiling.machine, tiling.machine.dots[0]
         has_tile = blocks.has_integer_tile(machine)
         keeps_denormals = tiling.is_bfloat16 and not program.flush_denormals
+        # It must add in the order of the instruction, since the threads bear on which blocks it gets.
+        emulation = ("baseline", "softamxbf16") if dot.family == "amx" else (machine.isa, "softbf16")
         modules = (
             (program.module("int8/tile_loops", dot.name),) if has_tile else (),
             () if has_tile else (program.module(dot.tile, dot.name),),
-            (program.module("primitives/gemm_tile", "softbf16"),) if keeps_denormals else (),
+            (_kernels.load(dot.tile, *emulation),) if keeps_denormals else (),
         )
         params["panel_step"] = self.panels(problem, tiling.config, machine).panel_step(problem, program)
         return cast(BoxKernel, program.module("int8/dense", "float32").channel_lanes(params, *modules))
