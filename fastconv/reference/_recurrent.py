@@ -60,6 +60,8 @@ class RecurrentCall:
             state,
             attention is not None,
         )
+        if self.like is not None and self.dtype.itemsize < 4:
+            self.dtype = np.dtype(np.float32)
 
         sequence = self._sequence_in(x, "x", x.shape)
         self.steps, self.batch = sequence.shape[:2]

@@ -147,3 +147,13 @@ def test_static_scales_that_cannot_be_used_are_refused(rng):
         fc.gru(x, weights, Quantized(np.zeros((1, 4), np.int8), 0))
     with pytest.raises(TypeError, match="no gradients of integers"):
         fc.vjp(fc.gru, Quantized.from_float(x), real(weights))
+
+
+@pytest.mark.parametrize("module", [fc, reference])
+def test_a_layer_of_bfloat16_keeps_every_byte_of_its_state(rng, module):
+    dtype = pytest.importorskip("ml_dtypes").bfloat16
+    weights = {key: rng.random(s).astype(dtype) for key, s in Network("lstm", 4, 16).weight_shapes().items()}
+    h = Quantized(np.arange(256, dtype=np.uint8).reshape(1, 16, 16), 0.0137)
+    _, (last, c) = module.lstm(np.ones((2, 16, 4), dtype), weights, (h, None), lengths=[0] * 16)
+    assert_array_equal(last.values, h.values)
+    assert c.dtype == np.float32

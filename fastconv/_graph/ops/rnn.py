@@ -99,6 +99,8 @@ class Recurrence(NamedTuple):
         arrays = [weight[0] for weight in weights.values()]
         dtypes = x.dtype, *{w.dtype for w in arrays if w.ndim == 2}
         result = FLOAT32 if net.integers else common_type(*dtypes)
+        if given.h_scale is not None and result.itemsize < 4:
+            result = FLOAT32  # or rounding it again could change its bytes
         shapes = [y, *states]
         if backward:
             shapes = [x.shape, *states, *(a.shape for a in (*arrays, attention) if a)]
