@@ -3,6 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+#: The operators that `_onnx.qdq` makes, with those of the model that they stand for. Errors name the latter.
+_WRITTEN_AS = {
+    **{f"Bytes{op}": op for op in ("Add", "Mul", "Conv", "ConvTranspose", "MatMul", "Gemm")},
+    "BytesMean": "GlobalAveragePool",
+    "BytesToReals": "DequantizeLinear",
+    "RealsToBytes": "QuantizeLinear",
+    "SameBytes": "QuantizeLinear",
+}
+
 
 class Declared(NamedTuple):
     """What a model says of an input or an output."""
@@ -40,7 +49,7 @@ class Node:
         return (value for value in self.attributes.values() if type(value) is Body)
 
     def __str__(self) -> str:
-        return f"{self.op} node {self.name!r}"
+        return f"{_WRITTEN_AS.get(self.op, self.op)} node {self.name!r}"
 
 
 def handover(source: int, target: int, name: str) -> Node:

@@ -16,7 +16,9 @@ from fastconv._core import settings
 from fastconv._core.dtypes import FLOAT32, Array
 from fastconv._core.quantized import LEAST_SCALE, MOST_SCALE
 from fastconv._onnx.nodes import Body, Node, needed_for
-from fastconv._onnx.operators.qdq import BYTES, Steps
+from fastconv._onnx.operators.qdq import Steps
+from fastconv._onnx.operators.quantized import BYTES
+from fastconv._onnx.operators.windows import MOST_SPATIAL_AXES
 
 #: These only move or pick the elements of their first input.
 _MOVES = frozenset(
@@ -199,8 +201,9 @@ class _Pass:
         maker, given = self._makers.get(node.inputs[1]), node.attributes
         is_turned = node.op == "MatMul" or (node.op == "Gemm" and not given["transB"])
         if maker and maker.op == "Transpose" and node.op in ("MatMul", "Gemm"):
-            is_turned ^= maker.attributes.get("perm") != [0, 1]
-            maker = self._makers.get(maker.inputs[0])
+            is_turned = not is_turned
+            is_swap = maker.attributes.get("perm") in (None, [1, 0])
+            maker = self._makers.get(maker.inputs[0]) if is_swap else None
         if maker is None or maker.op != "DequantizeLinear" or maker.attributes.get("block_size"):
             return None
         if any(i is not None and i not in self._constants for i in maker.inputs):
@@ -215,12 +218,11 @@ class _Pass:
         )
         if not (is_valid and w.dtype in BYTES and w.size) or (w.ndim < 3) != (node.op in ("MatMul", "Gemm")):
             return None
-        if w.ndim < 2 or maker.attributes.get("output_dtype") or zero.size not in (1, scale.size):
+        if not 2 <= w.ndim <= 2 + MOST_SPATIAL_AXES or maker.attributes.get("output_dtype"):
             return None
-        if scale.size != 1 and (scale.shape, maker.attributes.get("axis", 1) % w.ndim) != (
-            (w.shape[axis],),
-            axis,
-        ):
+        named = maker.attributes.get("axis", 1)
+        is_along = named in (axis, axis - w.ndim) and scale.shape == (w.shape[axis],)
+        if (scale.size != 1 and not is_along) or (zero.size != 1 and zero.shape != scale.shape):
             return None
         shape = (scale.size,) * (scale.size != 1)
         parts = w.T if is_turned else w, scale.reshape(shape), np.broadcast_to(zero.squeeze(), shape).copy()

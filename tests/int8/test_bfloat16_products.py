@@ -81,3 +81,8 @@ def test_the_setting_reaches_matrix_products(bfloat16_dot, rng, shape):
         assert_allclose(fc.matmul(x, w.T), x @ w.T, rtol=0.01)
         with pytest.raises(ValueError, match="columns must match"):
             fc.matmul(x, w[:44])
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (2, 0, 4)])
+def test_a_matrix_product_of_no_rows(bfloat16_dot, shape):
+    assert fc.matmul(np.ones(shape, BFLOAT16), np.ones((4, 5), BFLOAT16)).shape == (*shape[:-1], 5)

@@ -226,3 +226,47 @@ def test_what_cannot_be_run_is_refused_at_load(node, message):
     )
     with pytest.raises(ValueError, match=message):
         fc.Network.from_onnx(model)
+
+
+@pytest.mark.parametrize("shape", [(0, 8), (2, 0, 8), (0, 3, 8), (8,)])
+def test_a_product_of_no_rows_or_of_a_vector(rng, tmp_path, shape):
+    g = Qdq(rng, np.uint8)
+    x = g.input(*shape)
+    sums = g.node("MatMulInteger", g.node("QuantizeLinear", x, *g.numbers(1, 9)), np.ones((8, 5), np.int8))
+    graph = g.finish([g.rounded(g.node("MatMul", x, g.weights(8, 5, axis=1))), g.node("Cast", sums, to=1)])
+    (path := tmp_path / "model.onnx").write_bytes(graph.model)
+    expected = literal_results(path, graph.feeds)
+    for found, wanted in zip(fc.Network.from_onnx(graph.model)(**graph.feeds), expected, strict=True):
+        assert_array_equal(found, wanted, strict=True)
+
+
+def test_a_convolution_over_four_axes_runs_on_the_real_values(rng, tmp_path):
+    g = Qdq(rng, np.uint8)
+    graph = g.finish([g.rounded(g.node("Conv", g.input(1, 2, 3, 3, 3, 3), g.weights(3, 2, 1, 2, 1, 2)))])
+    (path := tmp_path / "model.onnx").write_bytes(graph.model)
+    (expected,) = literal_results(path, graph.feeds)
+    assert_array_equal(fc.Network.from_onnx(graph.model)(**graph.feeds), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ("y = ConvInteger(x, w, three)", "x must have one zero point"),
+        ("y = ConvInteger(x, w, z, three)", r"shape \(3,\) does not fit 2 channels"),
+        ("y = QLinearConv(x, s, z, w, s, z, s, s)", "only int8 and uint8, got float32"),
+        ("a = DequantizeLinear(x, s, z)  b = DequantizeLinear(m, s, z)  y = MatMul(a, b)", "^MatMul node"),
+        (
+            "a = DequantizeLinear(x, s, z)  b = DequantizeLinear(w, t, two)  y = Conv(a, b)",
+            "DequantizeLinear",
+        ),
+        ("a = DequantizeLinear(x, s, z)  b = DequantizeLinear<axis = 3>(w, t)  y = Conv(a, b)", "axis"),
+    ],
+)
+def test_errors_name_the_models_own_operator_and_its_fault(nodes, message):
+    model = model_of(
+        f"""(uint8[1, 1, 3] x) => (float[] y)
+        <float s = {{1}}, float[2] t = {{1, 2}}, uint8 z = {{0}}, uint8[2] two = {{0, 1}},
+         uint8[3] three = {{0, 1, 2}}, uint8[2, 1, 1] w = {{1, 2}}, uint8[2, 1] m = {{1, 2}}> {{{nodes}}}"""
+    )
+    with pytest.raises((TypeError, ValueError), match=message):
+        fc.Network.from_onnx(model)(np.zeros((1, 1, 3), np.uint8))

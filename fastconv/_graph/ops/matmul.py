@@ -131,8 +131,9 @@ def as_convolution(
     left, right = (own if isinstance(own, Value) else own.values for own in (a, b))
     Matmul().infer(_specs(left, right, bias), *_specs(out))
     shape, (depth, columns), ndim = left.shape[:-1], right.shape, left.spec.ndim
-    if not 2 <= ndim <= AXES:
-        left = reshape(graph, left, (prod(shape), depth), workers)
+    is_image = 2 <= ndim <= AXES and not left.spec.is_empty
+    if not is_image:  # of an image's axes, only the batch may be empty
+        left = reshape(graph, left, (prod(shape), 1, depth), workers)
     ones = (1,) * max(1, left.spec.ndim - 2)
     right = right.view((columns, depth, *ones), (*right.spec.strides[::-1], *[0] * len(ones)))
     x, w = (
@@ -140,7 +141,7 @@ def as_convolution(
     )
     op = Conv(Options.of(right.shape, channels_last=True), dtype, "auto", workers, right.is_constant)
     y = convolve(graph, op, x, w, bias, post, out)
-    return y if 2 <= ndim <= AXES else reshape(graph, y, (*shape, columns), workers)
+    return y if is_image else reshape(graph, y, (*shape, columns), workers)
 
 
 def _suits_bfloat16(a: TensorSpec, b: TensorSpec, dtype: DTypeLike | None, out: Value | None) -> bool:
@@ -149,7 +150,7 @@ def _suits_bfloat16(a: TensorSpec, b: TensorSpec, dtype: DTypeLike | None, out: 
     result = result_type(dtype, out.dtype if out else None, a.dtype, b.dtype)
     real = arithmetic_type(result, a.dtype, b.dtype, is_chosen=dtype is not None)
     return allows_bfloat16(real, a.dtype, b.dtype) and not (
-        b.is_empty or b.shape[0] % 2 or a.device is not None
+        a.is_empty or b.is_empty or b.shape[0] % 2 or a.device is not None
     )
 
 

@@ -17,10 +17,9 @@ from fastconv._onnx.operators.arithmetic import binary, unary
 from fastconv._onnx.operators.attributes import WindowAttributes
 from fastconv._onnx.operators.quantized import dequantize, operand_of
 from fastconv._onnx.operators.table import operator
-from fastconv._onnx.operators.windows import MOST_SPATIAL_AXES, conv, conv_transpose
+from fastconv._onnx.operators.windows import conv_transpose
 from fastconv._onnx.tensors import Context, Tensor, transposed
 
-BYTES = np.dtype(np.int8), np.dtype(np.uint8)
 Bounds = tuple[float, float] | None
 
 
@@ -115,13 +114,13 @@ def _checked_bias(c: Context, bias: Tensor) -> Value | None:
 
 @operator("BytesConv", "BytesConvTranspose", folds=False)
 def convolution(c: Context, x: Tensor, *inputs: Tensor, given: dict[str, Any], **own: Any) -> Tensor:
-    """What the integer kernels cannot do is done on the real values."""
+    """Outputs beyond the reach of a transposed kernel are added on the real values."""
     (w, scale, zero, bias), is_transposed = inputs, c.node.op == "BytesConvTranspose"
     window = WindowAttributes(x.shape, w.shape, given)
     options, beyond = window.transposed() if is_transposed else (window.forward(), ())
-    if any(beyond) or len(window.sizes) > MOST_SPATIAL_AXES:
-        reals = to_reals(c, x, own["steps"]), dequantize(c, w, scale, zero, int(is_transposed))
-        return _ended(c, (conv_transpose if is_transposed else conv)(c, *reals, bias, **given), **own)
+    if any(beyond):
+        reals = to_reals(c, x, own["steps"]), dequantize(c, w, scale, zero, 1)
+        return _ended(c, conv_transpose(c, *reals, bias, **given), **own)
     job = _product(c, x, (w, scale, zero), int(is_transposed), **own)
     op = Conv(Options.of(w.shape, transposed=is_transposed, **options), job.dtype, "auto", c.workers, True)
     return convolve(c.graph, op, job.x, job.w, _checked_bias(c, bias), job.post)

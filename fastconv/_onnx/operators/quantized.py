@@ -1,5 +1,6 @@
 """Quantized operators. Sums are exact, and ties round to even."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from fastconv._onnx.operators.table import operator
 from fastconv._onnx.tensors import Context, Tensor, is_constant, same_type
 
 UINT8, INT32 = np.dtype(np.uint8), np.dtype(np.int32)
+BYTES = np.dtype(np.int8), UINT8
 _ONE = np.ones(())
 #: float32 holds every sum of so many products of bytes less their zero points.
 _MOST_SINGLE_TERMS = (1 << 24) // (255 * 255)
@@ -137,13 +139,30 @@ def _converted(c: Context, tensor: Tensor, sizes: tuple[int, ...], dtype: DType)
 
 def operand_of(c: Context, values: Tensor, scale: Tensor, zero: Tensor, axis: int = 0) -> Operand:
     """`scale` and `zero` have one number, or one for each index of `axis`."""
-    if same_type(values, zero).itemsize != 1:
-        raise TypeError(f"it takes only int8 and uint8, got {values.dtype}")
+    same_type(values, zero)
+    _check_bytes(values)
     zero, middle = np.zeros((), values.dtype) if zero is None else zero, 128 * (values.dtype == UINT8)
     is_centred = is_constant(zero) and bool((c.value(zero).array == middle).all())
     sizes = () if _is_single(scale) and _is_single(zero) else (int(values.shape[axis]),)
+    for own in (scale, zero):
+        if not _is_single(own) and prod(own.shape) != prod(sizes):
+            raise ValueError(
+                f"a scale or zero point of shape {own.shape} does not fit {prod(sizes)} channels"
+            )
     numbers = _converted(c, scale, sizes, FLOAT64), _converted(c, zero, sizes, INT32 if sizes else FLOAT64)
     return Operand(c.value(values), *numbers, axis if sizes else None, is_centred)
+
+
+def _input_of(c: Context, x: Tensor, zero: Tensor) -> Operand:
+    if zero is not None and not _is_single(zero):
+        raise ValueError(f"x must have one zero point, got shape {zero.shape}")
+    return operand_of(c, x, _ONE, zero)
+
+
+def _check_bytes(*tensors: Tensor) -> None:
+    for own in tensors:
+        if own.dtype not in BYTES:
+            raise TypeError(f"it takes only int8 and uint8, got {own.dtype}")
 
 
 def _takes_tiles(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor) -> bool:
@@ -192,6 +211,7 @@ def quantized_matmul(c: Context, *inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = inputs
     if not PLAIN.issuperset(each.dtype for each in inputs):
         raise TypeError("it takes only int8 and uint8")
+    _check_bytes(y_zero)
     a_scale, b_scale, y_scale, y_zero = (_scalar_or(c, own) for own in (a_scale, b_scale, y_scale, y_zero))
     factor = _factor(c, _by_rows(c, a_scale), b_scale, _by_rows(c, y_scale))
     if len(factor.shape) < 2 and _takes_tiles(a, b, a_zero, b_zero) and (post := _ending(c, factor, y_zero)):
@@ -219,19 +239,18 @@ def integer_conv(
     dtype: DType = INT32,
     **given: Any,
 ) -> Tensor:
-    return _convolved(
-        c, operand_of(c, x, _ONE, x_zero), operand_of(c, w, _ONE, w_zero), None, (), dtype, given
-    )
+    return _convolved(c, _input_of(c, x, x_zero), operand_of(c, w, _ONE, w_zero), None, (), dtype, given)
 
 
 @operator("QLinearConv", folds=False)
 def quantized_conv(c: Context, *inputs: Tensor, **given: Any) -> Tensor:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero = inputs[:8]
     bias = (*inputs, None)[8]
+    _check_bytes(y_zero)
     if bias is not None and bias.dtype != INT32:
         raise TypeError(f"its bias must be int32, got {bias.dtype}")
     values, factor = (
-        operand_of(c, x, _ONE, x_zero),
+        _input_of(c, x, x_zero),
         _factor(c, c.reshaped(x_scale, ()), w_scale, c.reshaped(y_scale, ())),
     )
     if post := _ending(c, factor, y_zero):
