@@ -22,6 +22,7 @@ from .cases import SUITE
 from .contest import describe
 from .entrants import Setup
 from .figures import Conditions, Figure
+from .filters import FILTER_BARS
 from .guards import GUARD_BARS
 from .models import MODELS
 from .models.bars import MODEL_BARS
@@ -34,6 +35,7 @@ from .report import peer_lines
 
 BARS = {
     **core.BARS,
+    **FILTER_BARS,
     **ADAPTER_BARS,
     **GUARD_BARS,
     **SIZE_BARS,

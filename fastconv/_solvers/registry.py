@@ -11,6 +11,7 @@ from fastconv._graph.ops.reduce import REDUCTIONS
 from fastconv._graph.values import Value
 from fastconv._heuristics import size_classes
 from fastconv._heuristics.elastic import elastic_conv, elastic_integer
+from fastconv._heuristics.filters import polyphase, rows
 from fastconv._heuristics.nn import elementwise, matmul, pool, reduce
 from fastconv._solvers.bands import Banded
 from fastconv._solvers.builder import Builder
@@ -27,6 +28,9 @@ from fastconv._solvers.conv_grad.padding import PadGradient
 from fastconv._solvers.conv_grad.partials import fill_with_zeros, is_spoiled
 from fastconv._solvers.conv_grad.winograd import WinogradWeights
 from fastconv._solvers.fft.solver import Fft
+from fastconv._solvers.filters.order import BoxExtrema, RankHistogram, RankNetwork, WindowExtrema
+from fastconv._solvers.filters.polyphase import Polyphase
+from fastconv._solvers.filters.sums import RunningMeans, SeparableSums, WindowSums
 from fastconv._solvers.int8.conv import Dense, Depthwise, OnDotProduct
 from fastconv._solvers.int8.tables import fill_with_real_bias
 from fastconv._solvers.int8.winograd import IntegerWinograd
@@ -79,6 +83,7 @@ _WEIGHTS += [Fft(), WinogradWeights(4), WinogradWeights(2), NoWorkspaceWeights()
 _RNN = Family([Merged(), Fused()], size_classes.nominal_rnn, is_tunable=True, mend_samples=spread_lengths)
 _NORMS = ("softmax", "log_softmax", "layer_norm", "group_norm", "batch_norm")
 _POOLS: list[SomeSolver] = [PoolChannels(), PoolWidth(), PoolPieces(), PoolBytes()]
+_FILTERS: list[SomeSolver] = [SeparableSums(), WindowSums(), RunningMeans(), BoxExtrema(), WindowExtrema()]
 
 FAMILIES: dict[str, Family] = {
     "forward": Family(_FORWARD, size_classes.nominal_forward, fill_with_bias, True, elastic=elastic_conv),
@@ -102,6 +107,9 @@ FAMILIES: dict[str, Family] = {
     "pool_winners": Family([PoolChannels(), PoolPieces()], pool.nominal),
     "max_pool_gradient": Family([PoolGradient()], pool.nominal),
     "avg_pool_gradient": Family([PoolGradient()], pool.nominal),
+    **{solver.name: Family([solver], rows.nominal) for solver in _FILTERS},
+    "window_ranks": Family([RankNetwork(), RankHistogram()], rows.nominal),
+    "polyphase": Family([Polyphase()], polyphase.nominal),
     "chain": Family([Banded()]),
 }
 

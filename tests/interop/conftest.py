@@ -1,8 +1,16 @@
 import pytest
-from support.adapters import never_too_small
+from support.adapters import never_too_small, spy_on, spy_on_filters
 
 
 @pytest.fixture
 def conv_calls(monkeypatch):
     """The calls that reach `fc.conv`. The SciPy adapters hand none to SciPy for its size alone."""
-    return never_too_small(monkeypatch)
+    never_too_small(monkeypatch)
+    return spy_on(monkeypatch, "conv")
+
+
+@pytest.fixture
+def filter_calls(monkeypatch):
+    """The same for the filters' own kernels."""
+    never_too_small(monkeypatch)
+    return spy_on_filters(monkeypatch)

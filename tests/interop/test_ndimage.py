@@ -1,226 +1,261 @@
-"""`fastconv.ndimage` against `scipy.ndimage`."""
+"""`fastconv.ndimage` gives the bits of `scipy.ndimage`."""
 
 import inspect
 import platform
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
 import scipy.ndimage
-from support.adapters import spy_on
-from support.closeness import assert_strictly_close
+from support.adapters import spy_on_filters
+from support.convolutions import pick
+from support.guards import SIDES, guarded, guarded_allocations
 
+import fastconv as fc
 from fastconv import ndimage
+from fastconv._kernels.calls import frame
 
-MODES = ("reflect", "constant", "nearest", "mirror", "wrap", "grid-mirror")
-TYPES = ("float32", "float64", "uint8", "int8", "uint16", "int32", "int64", np.dtype(">f8"), np.dtype(">i2"))
+pytestmark = [
+    pytest.mark.skipif(
+        platform.machine() not in ("x86_64", "AMD64"), reason="SciPy fuses multiply-adds there"
+    ),
+    pytest.mark.skipif(
+        "axes" not in inspect.signature(scipy.ndimage.laplace).parameters, reason="SciPy lacks axes"
+    ),
+    pytest.mark.filterwarnings("ignore:invalid value encountered in sqrt"),
+]
 
-unfused = pytest.mark.skipif(
-    platform.machine() not in ("x86_64", "AMD64"), reason="elsewhere SciPy is built with fused multiply-adds"
+OURS = [name for name in scipy.ndimage.__all__ if name in vars(ndimage)]
+MODES = ("reflect", "constant", "nearest", "mirror", "wrap") * 3 + (
+    "grid-mirror",
+    "grid-wrap",
+    "grid-constant",
 )
+TYPES = (*"BHfd" * 3, *"bhiIlL?", ">f4", ">i2")
 
 
-def assert_same(name, *args, tolerance=0, **options):
-    """The same array, or the same error."""
+def assert_same(name, *args, **options):
+    """The same bits, or the same error."""
     try:
         expected = getattr(scipy.ndimage, name)(*args, **options)
-    except (ValueError, TypeError, RuntimeError) as error:
+    except (ValueError, TypeError, RuntimeError, ZeroDivisionError) as error:
         with pytest.raises(type(error), match=re.escape(str(error))):
             getattr(ndimage, name)(*args, **options)
+        return
+    result = getattr(ndimage, name)(*args, **options)
+    call = f"{name} {args[0].shape} {args[0].strides} {args[0].dtype} {args[1:]} {options}"
+    assert (result.shape, result.dtype, result.flags.c_contiguous) == (
+        expected.shape,
+        expected.dtype,
+        True,
+    ), call
+    result, expected = (np.where(y == y, y, np.nan) if y.dtype.kind == "f" else y for y in (result, expected))
+    is_same = result.tobytes() == expected.tobytes()
+    assert is_same, call
+
+
+def some_image(rng, side=None):
+    """It has flat regions, whose sums are whole but for rounding, and perhaps zeros of both signs."""
+    shape = pick(rng, (9000,), (40, 70), (40, 70), (9, 4500), (300, 40), (20, 50, 3), (4, 1500, 3), (12, 14, 40),
+                 (6, 5), (5, 6, 20, 3), (4, 5, 3, 18), (3, 4, 5, 4, 6), (3, 2, 40, 2, 3, 2))  # fmt: skip
+    shape, dtype = [rng.integers(size // 2, size) + 1 for size in shape], np.dtype(pick(rng, *TYPES))
+    x = rng.standard_normal(shape) * pick(rng, 1, 100, 30_000)
+    x.flat[: x.size // 4] = x.flat[0]
+    if dtype.kind == "f":
+        x = pick(rng, x, x, x, x.round(), -abs(x.round()), abs(x.round()) * np.sign(x)).astype(dtype)
     else:
-        result = getattr(ndimage, name)(*args, **options)
-        assert_strictly_close(result, expected, 0, tolerance, err_msg=f"{args} {options}")
-        assert result.flags.c_contiguous
+        x = (
+            x > 0
+            if dtype.kind == "b"
+            else (abs(x) if dtype.kind == "u" else x).astype(np.int64).astype(dtype)
+        )
+    x = pick(rng, x, x, x, x, np.asfortranarray(x), x[..., ::-1], np.repeat(x, 2, 0)[::2])
+    return guarded(x, side) if side else x
 
 
-def some_options(rng):
-    output = rng.choice(TYPES) if rng.random() < 0.5 else None
-    return {"mode": str(rng.choice(MODES)), "cval": (0, 3, -1.5)[rng.integers(3)], "output": output}
+def some_call(rng, name, x):
+    parameters = inspect.signature(getattr(ndimage, name)).parameters
+    is_order = "footprint" in parameters or "imum" in name
+    options = {"mode": pick(rng, *MODES), "cval": pick(rng, 0, 1, 1, 3 if is_order else -1.5)}
+    options["output"] = pick(rng, None, None, None if is_order else np.dtype(pick(rng, *TYPES)))
+    axes = [int(rng.integers(x.ndim))]
+    if "axis" in parameters:
+        options["axis"] = axes[0] - pick(rng, 0, x.ndim)
+    else:
+        axes = pick(rng, range(x.ndim), range(x.ndim), rng.permutation(x.ndim)[: rng.integers(1, 4)].tolist())
+        options["axes"] = tuple(axes)
+    most = (70, 14, 5, 3, 3, 3)[len(axes) - 1] if x.ndim < 4 else 4
+    has_footprint = name in ("convolve", "correlate") or "footprint" in parameters
+    # SciPy reads outside an array that a footprint is several times as large as.
+    shape = tuple(
+        int(rng.integers(1, min(most, 3 * min(x.shape)) if has_footprint else most) + 1) for _ in axes
+    )
+    if "origin" in parameters:
+        origin = [int(rng.integers(-(taps // 2), (taps + 1) // 2)) for taps in shape]
+        options["origin"] = origin[0] if "axis" in parameters else pick(rng, 0, origin)
+    if "weights" in parameters:
+        w = rng.standard_normal(shape) * (rng.random(shape) < 0.9)
+        options["weights"] = pick(rng, w, w + np.flip(w), w - np.flip(w), np.ones(shape) / w.size)
+    elif "sigma" in parameters:
+        sigma = rng.choice([0, 0.1, 0.3, 0.8, 2.5, 6], len(axes)).tolist()
+        options["sigma"] = sigma[0] if "axis" in parameters else pick(rng, sigma, 1.2)
+        options |= {"order": pick(rng, 0, 0, 1, 2)} if "order" in parameters else {}
+    elif "footprint" in parameters and rng.random() < 0.5:
+        options["footprint"] = rng.random(shape) < pick(rng, 0.5, 0.9)
+    elif "size" in parameters:
+        options["size"] = shape[0] if "axis" in parameters else pick(rng, shape, shape, 3)
+    if "axis" not in parameters and not has_footprint and rng.random() < 0.3:
+        options["mode"] = [pick(rng, *MODES) for _ in axes]
+    extras = {"rank": int(rng.integers(-3, 6)), "percentile": float(rng.random() * 100)}
+    return options | {key: value for key, value in extras.items() if key in parameters}
 
 
-def some_image(rng, ndim):
-    shape = rng.integers(1, 21 if ndim < 3 else 6, ndim)
-    return np.asarray(rng.integers(0, 100, shape).astype(rng.choice(TYPES)), order=rng.choice(["C", "F"]))
-
-
-@pytest.mark.parametrize("name", ndimage.__all__)
+@pytest.mark.parametrize("name", OURS)
 def test_signatures_are_scipys(name):
     ours, theirs = (
         inspect.signature(getattr(module, name)).parameters for module in (ndimage, scipy.ndimage)
     )
-    assert [(p.name, p.kind, p.default) for p in ours.values() if p.name in theirs or p.name != "axes"] == [
+    assert [(p.name, p.kind, p.default) for p in ours.values()] == [
         (p.name, p.kind, p.default) for p in theirs.values()
     ]
 
 
-@pytest.mark.parametrize("name", ["convolve", "correlate"])
-@pytest.mark.skipif(
-    "axes" not in inspect.signature(scipy.ndimage.convolve).parameters, reason="this SciPy has no axes"
-)
-def test_any_mode_origin_axes_and_type_gives_scipys_result(name, rng, conv_calls):
-    for _ in range(400):
-        x = some_image(rng, ndim := rng.integers(1, 6))
-        axes = tuple(rng.permutation(ndim)[: rng.integers(1, 4)] - ndim * rng.integers(2))
-        w = rng.integers(-8, 9, rng.integers(1, 8, len(axes))) / 4
-        origin = [rng.integers(-(taps // 2), (taps + 1) // 2) for taps in w.shape]
-        assert_same(name, x, w, origin=origin, axes=axes, **some_options(rng))
-    assert len(conv_calls) > 250
+@pytest.mark.parametrize("name", OURS)
+def test_any_type_layout_mode_origin_and_axes_gives_scipys_bits(name, isa, filter_calls):
+    rng = np.random.default_rng([*name.encode(), *isa.encode()])
+    for _ in range(40):
+        x = some_image(rng, side := pick(rng, *SIDES))
+        with fc.config_context(workers=pick(rng, 1, 2, 5)):
+            if rng.random() < 0.5:
+                assert_same(name, x, **some_call(rng, name, x))
+            else:
+                with guarded_allocations(side):
+                    assert_same(name, x, **some_call(rng, name, x))
+    assert len(filter_calls) >= 12
 
 
-@pytest.mark.parametrize("name", ["convolve1d", "correlate1d"])
-def test_any_axis_gives_scipys_result(name, rng, conv_calls):
-    for _ in range(200):
-        x = some_image(rng, ndim := rng.integers(1, 6))
-        w = rng.integers(-8, 9, taps := rng.integers(1, 16)) / 4
-        origin = rng.integers(-(taps // 2), (taps + 1) // 2 + 1)
-        assert_same(name, x, w, rng.integers(-ndim, ndim), origin=origin, **some_options(rng))
-    assert len(conv_calls) > 140
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "float32", "float64"])
+def test_medians_and_wide_extrema_agree(dtype, isa, rng, filter_calls):
+    x = rng.integers(-100, 100, (50, 150)).astype(dtype)
+    for size in (3, 5, (4, 7), 23 if x.itemsize == 1 else 9):
+        assert_same("median_filter", x, size)
+    for size in (9, 17, (70, 65), 201):
+        assert_same("minimum_filter", x, size, mode="constant", cval=50)
+    assert len(filter_calls) == 8
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float64", 1e-12)])
-def test_gaussians_and_their_derivatives_agree(dtype, tolerance, rng, conv_calls):
-    for _ in range(30):
-        x = some_image(rng, ndim := rng.integers(1, 5)).astype(dtype)
-        count = rng.integers(1, ndim + 1)
-        options = {
-            "order": rng.integers(0, 3, count),
-            "mode": [str(mode) for mode in rng.choice(MODES, count)],
-            "radius": [None, 3][rng.integers(2)],
-            "axes": tuple(rng.permutation(ndim)[:count]),
-        }
-        sigma = rng.choice([0, 0.8, 2.5], count)
-        assert_same("gaussian_filter", x, sigma, cval=7, truncate=3.1, tolerance=tolerance, **options)
-    assert len(conv_calls) > 20
+@pytest.mark.parametrize("special", [np.nan, np.inf, -0.0, 1e-42])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_special_values_spread_as_in_scipy(special, dtype, rng, filter_calls):
+    x, cross = rng.integers(0, 2, (9, 10, 40)).astype(dtype), scipy.ndimage.generate_binary_structure(3, 1)
+    x[3, 3, 3:30] = x[8, 9, 39] = special
+    with fc.config_context(flush_denormals=True):
+        for options in ({}, {"mode": "constant", "cval": special}):
+            for name in (
+                "gaussian_filter",
+                "uniform_filter",
+                "maximum_filter",
+                "median_filter",
+                "grey_opening",
+            ):
+                assert_same(name, x, 3, **options)
+            assert_same("convolve", x, cross, **options)
+            assert_same("minimum_filter", x, footprint=cross, **options)
+    assert len(filter_calls) >= 10
 
 
-@unfused
-@pytest.mark.parametrize("dtype", ["uint8", "int16", "int64"])
-@pytest.mark.parametrize("mode", ["reflect", "constant", "wrap"])
-def test_integer_images_truncate_as_in_scipy(dtype, mode, rng, conv_calls):
-    """Flat areas and ramps give sums that are whole but for rounding, so the last bit decides."""
-    x = np.kron(rng.integers(0, 200, (3, 3)), np.ones((10, 10))).astype(dtype)
-    x[:10] += np.arange(30, dtype=dtype)
-    skewed = rng.random(6)
-    for w in (np.ones(7) / 7, np.ones(6) / 6, skewed / skewed.sum(), np.arange(-2, 3) / 10):
-        assert_same("convolve1d", x, w, mode=mode, cval=9)
-        assert_same("correlate", x, np.outer(np.ones(3) / 3, w), mode=mode, cval=9)
-        assert_same("convolve1d", x.astype("f"), w, 0, dtype, mode)
-    for sigma in (0.5, 1, np.float32(1.3)):
-        assert_same("gaussian_filter", x, sigma, mode=mode)
-        assert_same("gaussian_filter", x, sigma, order=(0, 1), mode=mode)
-    assert len(conv_calls) == 24
-
-
-@unfused
-@pytest.mark.parametrize("flat_rows", [30, 300])
-def test_large_integer_images_agree_however_much_is_flat(flat_rows, rng):
-    x = rng.integers(0, 256, (300, 310), np.uint8)
-    x[-flat_rows:] = 255
-    assert_same("gaussian_filter", x, 1.5)
-
-
-@pytest.mark.parametrize("special", [np.nan, np.inf])
-def test_a_zero_weight_hides_what_is_not_finite(special, conv_calls):
-    x, cross = np.ones((6, 7)), np.array([[0, 1, 0], [1, 1, 1], [0, 1, 0]])
-    assert_same("convolve", x, cross, mode="constant", cval=special)
-    x[3, 3] = special
-    for w in (cross, cross + 1, np.where(cross, special, 1)):
-        assert_same("convolve", x, w)
-        assert_same("convolve1d", x, w[0], mode="constant", cval=special)
-    assert conv_calls
-
-
-def test_weights_beyond_float32_and_denormals_count_as_in_scipy(conv_calls):
-    ones = np.ones((4, 20), np.float32)
-    assert_same("correlate", ones * 2.0**-140, np.ones((2, 2)))
-    assert_same("correlate", ones, np.full((2, 2), 1e-17))
-    assert_same("correlate1d", ones * 2.0**100, np.full(2, 2.0**-200))
-    assert_same("correlate1d", ones * 2.0**-100, np.full(2, 2.0**200))
-    assert len(conv_calls) == 4
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_integers_that_a_double_rounds_agree(dtype, rng, filter_calls):
+    x = rng.integers(0, 2**62, (20, 40)).astype(dtype)
+    for name in ("gaussian_filter", "uniform_filter", "maximum_filter", "median_filter"):
+        assert_same(name, x, 3)
+    assert len(filter_calls) == 4
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int16"])
-@pytest.mark.parametrize(("name", "argument"), [("convolve", np.ones((3, 3))), ("gaussian_filter", 0.7)])
-def test_the_output_may_be_strided_or_the_input(name, argument, dtype, rng, conv_calls):
-    x = rng.integers(0, 100, (20, 30)).astype(dtype)
-    expected, wide = getattr(scipy.ndimage, name)(x, argument), np.zeros((20, 60), dtype)
-    for output in (wide[:, ::2], x):
-        assert getattr(ndimage, name)(x, argument, output=output) is output
-        np.testing.assert_allclose(output, expected, rtol=1e-5)
-    assert conv_calls
+@pytest.mark.parametrize(
+    "name", ["gaussian_filter", "uniform_filter", "median_filter", "white_tophat", "gaussian_laplace"]
+)
+def test_the_output_may_be_strided_or_the_input(name, dtype, rng, filter_calls):
+    x, wide = rng.integers(0, 100, (20, 30)).astype(dtype), np.zeros((20, 60), dtype)
+    assert getattr(ndimage, name)(x, 3, output=(output := wide[:, ::2])) is output
+    assert np.array_equal(output, getattr(scipy.ndimage, name)(x, 3))
+    assert filter_calls
     assert not wide[:, 1::2].any()
+    copy = x.copy()
+    assert getattr(ndimage, name)(x, 3, output=x) is x
+    assert np.array_equal(x, getattr(scipy.ndimage, name)(copy, 3, output=copy))
+
+
+def test_scipy_finds_the_input_intact_after_a_doubt(rng, filter_calls):
+    x = rng.random((20, 30))
+    x[5, 5] = np.nan
+    expected = scipy.ndimage.maximum_filter(x, 3)
+    np.testing.assert_array_equal(ndimage.maximum_filter(x, 3, output=x), expected)
+    assert filter_calls
 
 
 @pytest.mark.parametrize(
     ("x", "options"),
     [
         (np.full((4, 4), 1j), {}),
-        (np.full((4, 4), 2**60), {}),
-        (np.eye(4, dtype=bool), {}),
         (np.ones((4, 4), np.float16), {}),
         (np.ones((0, 4)), {}),
         (np.ones(4), {}),
         (np.ones((4, 4)), {"mode": "edge"}),
-        (np.ones((4, 4)), {"mode": "grid-wrap"}),
         (np.ones((4, 4)), {"origin": 2}),
         (np.ones((4, 4)), {"origin": (0, 0, 0)}),
         (np.ones((4, 4)), {"axes": (0, 0)}),
         (np.ones((4, 4)), {"output": np.ones((4, 5))}),
     ],
 )
-def test_what_no_kernel_takes_goes_to_scipy(x, options, conv_calls):
+def test_what_no_kernel_takes_goes_to_scipy(x, options, filter_calls):
     assert_same("convolve", x, np.ones((3, 3)), **options)
-    assert not conv_calls
+    assert not filter_calls
 
 
-def test_a_gaussian_leaves_earlier_results_alone(rng, conv_calls):
-    images = [rng.random((6,) * ndim) for ndim in (4, 3, 2, 1, 2)]
-    results = [ndimage.gaussian_filter(image, 1) for image in images]
-    for result, image in zip(results, images, strict=True):
-        np.testing.assert_allclose(result, scipy.ndimage.gaussian_filter(image, 1), rtol=1e-12)
-    assert len(conv_calls) == 12
-
-
-def test_only_small_arrays_go_to_scipy(monkeypatch):
-    calls = spy_on(monkeypatch, "conv")
+def test_only_small_calls_go_to_scipy(monkeypatch):
+    calls = spy_on_filters(monkeypatch)
     ndimage.convolve(np.ones((8, 8)), np.ones((3, 3)))
     assert not calls
     ndimage.convolve(np.ones((256, 256)), np.ones((3, 3)))
-    assert [options["method"] for _, options in calls] == ["direct"]
+    assert calls == ["window"]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_a_flat_image_gives_scipys_level(dtype, rng, conv_calls):
-    for level in (1, 0.1, 255):
-        x = np.full((174, 174), level, dtype)
-        for sigma in (0.7, 1, 2, 3.3, 5):
-            assert np.array_equal(ndimage.gaussian_filter(x, sigma), scipy.ndimage.gaussian_filter(x, sigma))
-        w = rng.random((5, 6))
-        for name, kernel in (("convolve", w / w.sum()), ("correlate1d", w[0] / w[0].sum())):
-            assert np.array_equal(getattr(ndimage, name)(x, kernel), getattr(scipy.ndimage, name)(x, kernel))
-    assert len(conv_calls) == 36
+def peak_bytes(call):
+    frame.release_scratch()
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
-def test_a_saturated_region_stays_within_scipys_range(rng, conv_calls):
-    x = rng.random((90, 90)).clip(0, 0.9)
-    x[:60], x[-1, -1] = 1, np.nan
-    for sigma in np.arange(0.6, 4, 0.2):
-        most = np.nanmax(scipy.ndimage.gaussian_filter(x, sigma))
-        assert np.nanmax(ndimage.gaussian_filter(x, sigma)) <= most
+def test_memory_follows_the_image_and_not_the_kernel():
+    x, w = np.full((300, 300), 200, np.uint8), np.full((151, 151), 1 / 151**2)
+    with fc.config_context(workers=2):
+        assert peak_bytes(lambda: ndimage.convolve(x, w, x.copy())) < 8e6
+    assert (ndimage.convolve(x, w) == int(np.cumsum(200 * w)[-1])).all()
 
 
-def test_float32_is_summed_in_float64(rng, conv_calls):
-    x, w = (1e5 + 0.1 * rng.standard_normal((90, 90))).astype("f"), np.full((31, 31), 1 / 961)
-    np.testing.assert_allclose(ndimage.convolve(x, w), scipy.ndimage.convolve(x.astype("d"), w), 0, 0.004)
-    options = {"order": 1, "axes": 1, "mode": "constant", "cval": 1e5 + 0.001}
-    slopes = ndimage.gaussian_filter(x, 2, **options)
-    np.testing.assert_allclose(slopes, scipy.ndimage.gaussian_filter(x, 2, **options), 1e-6, 1e-10)
-    assert len(conv_calls) == 2
+@pytest.mark.parametrize(
+    "name", ["gaussian_filter", "gaussian_laplace", "uniform_filter", "maximum_filter", "median_filter"]
+)
+def test_a_mapped_volume_is_not_copied(name, tmp_path, rng):
+    x, y = (np.memmap(tmp_path / each, np.float32, "w+", shape=(100, 128, 128)) for each in "xy")
+    x[:] = rng.random(x.shape)
+    with fc.config_context(workers=2):
+        assert peak_bytes(lambda: getattr(ndimage, name)(x, 3, output=y)) < x.nbytes / 4
+    assert np.array_equal(y[:2], getattr(scipy.ndimage, name)(x[:14], 3)[:2])
 
 
-def test_a_no_data_value_does_not_overflow(conv_calls):
-    x = np.ones((90, 90), "f")
-    x[20:70, 20:70] = np.finfo("f").min
-    result = ndimage.gaussian_filter(x, 2)
-    assert np.isfinite(result).all()
-    np.testing.assert_allclose(result, scipy.ndimage.gaussian_filter(x, 2), rtol=1e-6)
+def test_dask_chunks_give_the_bits_of_the_whole(rng):
+    da = pytest.importorskip("dask.array")
+    x = rng.random((300, 400), np.float32)
+    for name, size in (("gaussian_filter", 2), ("median_filter", 5), ("maximum_filter", 9)):
+        lazy = da.from_array(x, (100, 150)).map_overlap(
+            lambda chunk, name=name, size=size: getattr(ndimage, name)(chunk, size), 8, "none", dtype=x.dtype
+        )
+        assert np.array_equal(lazy.compute(), getattr(scipy.ndimage, name)(x, size))

@@ -1,12 +1,13 @@
 """Shows what reaches fastconv through an adapter. As a pytest plugin, puts ours into SciPy's own tests."""
 
+from types import SimpleNamespace
+
 import pytest
-import scipy.ndimage
-import scipy.signal
 
 import fastconv as fc
-from fastconv import ndimage, signal
-from fastconv.interop import _filter
+from fastconv._api import filters
+from fastconv.interop import scipy as patching
+from fastconv.interop._scipy import convolutions, fir, handover
 
 
 def spy_on(monkeypatch, name):
@@ -21,27 +22,33 @@ def spy_on(monkeypatch, name):
     return calls
 
 
+def spy_on_filters(monkeypatch):
+    """A list that gets the name of each compiled filter that runs."""
+    calls = []
+    for name in ("separable", "window", "resampled"):
+
+        def run(*args, name=name, compiled=getattr(filters, name)):  # noqa: B008
+            calls.append(name)
+            return compiled.run(*args)
+
+        monkeypatch.setattr(filters, name, SimpleNamespace(run=run))
+    return calls
+
+
 def never_too_small(monkeypatch):
-    monkeypatch.setattr(_filter, "LEAST_NANOSECONDS", 0)
-    monkeypatch.setattr(signal, "_beats_direct_sums", lambda *_: True)
-    monkeypatch.setattr(ndimage, "_repays_integers", lambda *_: True)
-    return spy_on(monkeypatch, "conv")
-
-
-class _Frozen:
-    def __init__(self, module):
-        vars(self).update(vars(module))
+    monkeypatch.setattr(handover, "LEAST_NANOSECONDS", 0)
+    monkeypatch.setattr(convolutions, "_beats_direct_sums", lambda *_: True)
+    monkeypatch.setattr(fir, "_LEAST_PERIODS", 0)
 
 
 def pytest_configure(config):
     patch = pytest.MonkeyPatch()
-    config.conv_calls = never_too_small(patch)
-    for ours, theirs in ((signal, scipy.signal), (ndimage, scipy.ndimage)):
-        patch.setattr(ours, "_scipy", _Frozen(theirs))
-        for name in ours.__all__:
-            patch.setattr(theirs, name, getattr(ours, name))
-            # SciPy's tests look up which array libraries each function supports.
-            _capabilities()[getattr(ours, name)] = _capabilities().get(getattr(ours._scipy, name))
+    never_too_small(patch)
+    config.our_calls = spy_on(patch, "conv"), spy_on_filters(patch)
+    patching.patch()
+    # SciPy's tests look up which array libraries each function supports.
+    for original, stand_in in patching._PAIRS:
+        _capabilities()[stand_in] = _capabilities().get(original)
 
 
 def _capabilities():
@@ -51,4 +58,4 @@ def _capabilities():
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    terminalreporter.write_line(f"calls of fastconv: {len(config.conv_calls)}")
+    terminalreporter.write_line(f"calls of fastconv: {sum(map(len, config.our_calls))}")

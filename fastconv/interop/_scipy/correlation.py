@@ -1,6 +1,6 @@
-"""What the SciPy adapters share: one kernel over one array, which has neither batch nor channels."""
+"""What the convolutions of `fastconv.signal` share: one kernel over one array, which has neither batch nor channels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -16,29 +16,11 @@ DType = np.dtype[Any]
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 #: Whole numbers below this are exact in float64.
 EXACT = 2**53
-#: SciPy keeps a call that it would finish within this many nanoseconds, since ours would gain nothing.
-LEAST_NANOSECONDS = 120_000
 #: Longer sums in float32 would be less accurate than SciPy's dot products and its FFT.
 FEW_TAPS = 128
 #: An unfiltered last axis that is shorter than this would leave most of a vector empty.
 _SHORT_AXIS = 16
 _NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap", "symmetric": "symmetric"}
-
-
-def is_worthwhile(scipy_nanoseconds: float) -> bool:
-    return scipy_nanoseconds >= LEAST_NANOSECONDS
-
-
-def is_real(dtype: DType) -> bool:
-    """Whether it is an integer, float32 or float64."""
-    return dtype.kind in "iu" or dtype.char in "fd"
-
-
-def is_number(value: Any) -> bool:
-    """Whether it is a real scalar that float64 holds."""
-    if isinstance(value, int | np.integer):
-        return abs(int(value)) < EXACT
-    return isinstance(value, float | np.float32)
 
 
 def magnitude(array: Array) -> float:
@@ -78,9 +60,7 @@ def cut_to(x: Array, kernel: tuple[int, ...], kept: list[range]) -> tuple[Array,
     return x, [(max(0, before), max(0, after)) for before, after in pads]
 
 
-def correlated(
-    x: Array, w: Array, border: Border, dtype: DType, method: str = "direct", out: Array | None = None
-) -> Array:
+def correlated(x: Array, w: Array, border: Border, dtype: DType, method: str = "direct") -> Array:
     """The correlation of `w` with the extended `x`, as `dtype`. `fits(w.shape)` must hold.
 
     If `w` is float64, so are the sums.
@@ -100,12 +80,7 @@ def correlated(
         batch, *_ = sizes.pop(0), kernel.pop(0), padding.pop(0), outputs.pop(0)
     last = channels > 1
     w = w.reshape(1, 1, *kernel)
-    is_usable = out is not None and out.dtype == dtype and out.flags.c_contiguous
-    y = (
-        out
-        if is_usable and out is not None
-        else np.ndarray(shape, dtype, aligned_bytes(prod(shape) * dtype.itemsize))
-    )
+    y = np.ndarray(shape, dtype, aligned_bytes(prod(shape) * dtype.itemsize))
     with fc.config_context(flush_denormals=False, float32_math="float32"):
         fc.conv(
             x.reshape((batch, *sizes, channels) if last else (batch, 1, *sizes)),
@@ -117,10 +92,19 @@ def correlated(
             out=y.reshape((batch, *outputs, channels) if last else (batch, 1, *outputs)),
             method=method,
         )
-    if out is None or is_usable:
-        return y
-    out[...] = y
-    return out
+    return y
+
+
+def by_parts(real: Callable[[Array, Array, bool], Array], x: Array, w: Array, dtype: DType) -> Array:
+    """A complex convolution from real ones. ``real`` is also told whether it has the imaginary part of x."""
+    parts: list[Array | None] = [None, None]
+    for i, of_x in enumerate((x.real, x.imag) if x.dtype.kind == "c" else (x,)):
+        for j, of_w in enumerate((w.real, w.imag) if w.dtype.kind == "c" else (w,)):
+            term, earlier = real(of_x, of_w, i > 0), parts[i ^ j]
+            parts[i ^ j] = (
+                term if earlier is None else (np.subtract if i and j else np.add)(earlier, term, earlier)
+            )
+    return np.stack(parts, -1, dtype=np.finfo(dtype).dtype).view(dtype)[..., 0]  # type: ignore[arg-type, no-any-return]
 
 
 def fits(kernel: tuple[int, ...]) -> bool:

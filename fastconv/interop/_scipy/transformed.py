@@ -5,7 +5,7 @@ from math import isqrt, prod
 import numpy as np
 
 import fastconv as fc
-from fastconv.interop._filter import (
+from fastconv.interop._scipy.correlation import (
     EXACT,
     FEW_TAPS,
     FLOAT32,
@@ -13,11 +13,13 @@ from fastconv.interop._filter import (
     Array,
     Border,
     DType,
+    by_parts,
     correlated,
     cut_to,
     fits,
     magnitude,
 )
+from fastconv.interop._scipy.handover import require
 
 #: While the product of two integer arrays' norms is below this, the FFT's error bound is below one half.
 _MOST_NORMS = 2.0**45
@@ -27,30 +29,21 @@ _MOST_DIRECT_TAPS = 400
 _MANY_TAPS = 2048
 
 
-def transformed(x: Array, w: Array, kept: list[range]) -> Array | None:
-    """The `kept` part of the full convolution, in the common type; None if float64 cannot hold that."""
-    dtype = np.result_type(x.dtype, w.dtype)
-    if dtype.char in "gG":
-        return None
+def transformed(x: Array, w: Array, kept: list[range], dtype: DType, few_taps: int = FEW_TAPS) -> Array:
+    """The `kept` part of the full convolution. Sums of over `few_taps` terms are made in float64."""
+    require(dtype.kind in "biufc" and dtype.char not in "gG")
     with np.errstate(all="ignore"):
         if dtype.kind == "c":
-            return _of_complex(x, w, kept, dtype)
+            return by_parts(
+                lambda x, w, _: _of_floats(x, w, kept, np.finfo(dtype).dtype, few_taps), x, w, dtype
+            )
         if dtype.kind == "f":
-            return _of_floats(x, w, kept, np.promote_types(dtype, FLOAT32)).astype(dtype, copy=False)
+            return _of_floats(x, w, kept, np.promote_types(dtype, FLOAT32), few_taps).astype(
+                dtype, copy=False
+            )
         w = w.astype(FLOAT64)
-        if magnitude(x) * float(np.abs(w).sum()) >= EXACT:
-            return None
+        require(magnitude(x) * float(np.abs(w).sum()) < EXACT)
         return _of_integers(x, w, kept).astype(dtype, copy=False)  # the cast wraps, as SciPy's sums do
-
-
-def _of_complex(x: Array, w: Array, kept: list[range], dtype: DType) -> Array:
-    result = np.zeros(tuple(map(len, kept)), dtype)
-    parts = result.real, result.imag
-    for i, of_x in enumerate((x.real, x.imag) if x.dtype.kind == "c" else (x,)):
-        for j, of_w in enumerate((w.real, w.imag) if w.dtype.kind == "c" else (w,)):
-            add = np.subtract if i and j else np.add
-            add(parts[i ^ j], _of_floats(of_x, of_w, kept, parts[0].dtype), out=parts[i ^ j])
-    return result
 
 
 def _of_integers(x: Array, w: Array, kept: list[range]) -> Array:
@@ -73,7 +66,7 @@ def _of_integers(x: Array, w: Array, kept: list[range]) -> Array:
     return result
 
 
-def _of_floats(x: Array, w: Array, kept: list[range], dtype: DType) -> Array:
+def _of_floats(x: Array, w: Array, kept: list[range], dtype: DType, few_taps: int = FEW_TAPS) -> Array:
     if not fits(w.shape):
         return _by_slices(x, w, kept).astype(dtype, copy=False)
     if (nans := np.isnan(w)).any():  # it would be in every block, and in the padding's products
@@ -84,7 +77,7 @@ def _of_floats(x: Array, w: Array, kept: list[range], dtype: DType) -> Array:
     # The FFT needs no float64 arrays to be accurate, and it is faster at the tolerance of float32.
     is_long = dtype == FLOAT32 and min(w.size, prod(map(len, kept))) > _MANY_TAPS
     method = "fft" if is_long and fc.get_config()["workspace_limit"] is None else "auto"
-    w = np.flip(w).astype(FLOAT64 if w.size > FEW_TAPS and method == "auto" else dtype)
+    w = np.flip(w).astype(FLOAT64 if w.size > few_taps and method == "auto" else dtype)
     return correlated(x.astype(dtype, copy=False), w, Border(pads), dtype, method)
 
 

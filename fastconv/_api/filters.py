@@ -1,0 +1,47 @@
+"""The compiled functions under the SciPy drop-ins, which check the arguments."""
+
+from collections.abc import Sequence
+
+from fastconv._core.dtypes import DType
+from fastconv._core.filters import Footprint, Pass
+from fastconv._graph.graph import Graph
+from fastconv._graph.ops.filters import Blend, Resample, add_passes, add_window, result_like
+from fastconv._graph.values import Value
+from fastconv._planner.cache import compiled
+
+#: The passes of a separable filter, and the weights of each or the cell for doubts.
+Term = tuple[Sequence[Pass], Sequence[Value]]
+
+
+def _separable(
+    graph: Graph,
+    kind: str,
+    x: Value,
+    fill: Value,
+    terms: Sequence[Term],
+    rank: int,
+    is_norm: bool,
+    dtype: DType,
+) -> Value:
+    """The sum of the terms, or the root of the sum of their squares."""
+    y = result_like(graph, x, dtype)
+    for i, (passes, own) in enumerate(terms):
+        add_passes(
+            graph, kind, x, y, fill, passes, own, rank, Blend(is_norm, i > 0, is_norm and i == len(terms) - 1)
+        )
+    return y
+
+
+def _window(
+    graph: Graph, kind: str, x: Value, fill: Value, footprint: Footprint, own: Value, rank: int, dtype: DType
+) -> Value:
+    y = result_like(graph, x, dtype)
+    add_window(graph, kind, x, y, fill, footprint, own, rank)
+    return y
+
+
+def _resampled(graph: Graph, x: Value, h: Value, up: int, down: int, shift: int) -> Value:
+    return graph.add(Resample(up, down, shift), x, h, out=graph.out).outputs[0]
+
+
+separable, window, resampled = compiled(_separable), compiled(_window), compiled(_resampled)

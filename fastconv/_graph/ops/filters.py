@@ -1,0 +1,169 @@
+"""The filters of `scipy.ndimage`, and resampling. Their callers have checked the arguments.
+
+A node's x and y are views with the kernels' axes. Its inputs are x, the fill value, and then its own.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from fastconv._core.dtypes import Array, DType
+from fastconv._core.filters import (
+    COLUMN,
+    ELEMENT,
+    PLANE,
+    ROW,
+    FilterProblem,
+    Footprint,
+    Pass,
+    PolyphaseProblem,
+    Reach,
+)
+from fastconv._graph.graph import Graph, Inferred
+from fastconv._graph.values import TensorSpec, Value
+from fastconv._heuristics.filters.layout import (
+    FEW_PLANES,
+    Layout,
+    can_share_walk,
+    layout_of,
+    merged_axes,
+    place_of,
+)
+
+_AXES = bytes(range(5))
+
+
+class Blend(NamedTuple):
+    """What is done with a filter's result, in this order and in the type of y."""
+
+    squares: bool = False
+    adds: bool = False  #: what y held
+    roots: bool = False
+
+
+class RowFilter(NamedTuple):
+    kind: str
+    reaches: tuple[Reach, ...]  #: along the first four axes
+    passes: tuple[Pass, ...] = ()  #: in their order, on the kernels' axes
+    #: Of a footprint, in SciPy's order: the plane, row and first column of each run, and its length.
+    runs: Array | None = None
+    rank: int = 0  #: for extrema, 0 or -1
+    blend: Blend = Blend()
+    workers: object = None
+    method: object = "auto"
+
+    def infer(self, inputs: Sequence[TensorSpec | None], out: TensorSpec | None) -> Inferred:
+        x, fill = cast(Sequence[TensorSpec], inputs[:2])
+        terms, runs, levels = sum(each.reach.taps for each in self.passes), 0, 1
+        if self.runs is not None:
+            terms, runs = int(self.runs[:, 3].sum()), len(self.runs)
+            levels = int(self.runs[:, 3].max()).bit_length() if self.kind == "window_extrema" else 1
+        taps = tuple(reach.taps for reach in self.reaches)
+        problem = FilterProblem(self.kind, x.shape, taps, fill.dtype.itemsize, terms, runs, levels)
+        return Inferred((cast(TensorSpec, out),), problem, _AXES)
+
+
+def _on(layout: Layout, value: Value) -> Value:
+    shape = [axis.size if axis else 1 for axis in layout]
+    return value.view(shape, [value.spec.strides[axis.last] if axis else 0 for axis in layout])
+
+
+def result_like(graph: Graph, x: Value, dtype: DType) -> Value:
+    return graph.out or Value.new(TensorSpec.dense(x.shape, dtype))
+
+
+def add_passes(
+    graph: Graph,
+    kind: str,
+    x: Value,
+    y: Value,
+    fill: Value,
+    passes: Sequence[Pass],
+    own: Sequence[Value],
+    rank: int = 0,
+    blend: Blend = Blend(),  # noqa: B008 (it is frozen)
+) -> None:
+    """Filter along one axis after another. `own` has the weights of each pass, or else the cell for doubts."""
+    strides, done = [x.spec.strides, y.spec.strides], 0
+    while done < len(passes):
+        stop = done + 1
+        while stop < len(passes):
+            longer = passes[done : stop + 1]
+            if not can_share_walk(
+                kind, longer, merged_axes(x.shape, [each.axis for each in longer], strides)
+            ):
+                break
+            stop += 1
+        group, is_last = passes[done:stop], stop == len(passes)
+        filtered = [each.axis for each in group]
+        is_few = (
+            kind == "separable_sums" and group[0].reach.taps <= FEW_PLANES and filtered == sorted(filtered)
+        )
+        axes = merged_axes(x.shape, filtered, strides)
+        layout = cast(Layout, layout_of(axes, filtered))
+        if is_few and layout[COLUMN] is axes[-2 if layout[ELEMENT] else -1]:
+            layout = cast(Layout, layout_of(axes, filtered, prefers_planes=True))
+        placed = {place_of(layout, each.axis): i for i, each in enumerate(group, done)}
+        reaches = tuple(
+            passes[placed[place]].reach if place in placed else Reach() for place in range(ELEMENT)
+        )
+        moved = tuple(passes[i]._replace(axis=place) for place, i in placed.items())
+        op = RowFilter(kind, reaches, moved, None, rank, blend if is_last else Blend())
+        inputs: list[Value | None] = [None, *own]
+        if kind == "separable_sums":
+            inputs = [own[placed[place]] if place in placed else None for place in (PLANE, ROW, COLUMN)]
+        target = y if is_last or kind == "running_means" else Value.new(TensorSpec.dense(x.shape, y.dtype))
+        graph.add(op, _on(layout, x), fill, *inputs, out=_on(layout, target))
+        x, done = target, stop
+
+
+def _runs(footprint: Footprint, layout: Layout) -> Array:
+    """Neighbours in SciPy's order make a run, if they are also neighbours along the columns."""
+    shape = [reach.taps for reach in footprint.reaches]
+    bits = np.unpackbits(np.frombuffer(bytes.fromhex(footprint.mask), np.uint8), count=int(np.prod(shape)))
+    indices = np.nonzero(bits.reshape(shape))
+    zeros = np.zeros_like(indices[0])
+    cells = np.stack(
+        [indices[axis.last] if axis and axis.is_filtered else zeros for axis in layout[PLANE:ELEMENT]], 1
+    )
+    starts = np.flatnonzero(np.concatenate([[True], (np.diff(cells, axis=0) != (0, 0, 1)).any(1)]))
+    return np.column_stack([cells[starts], np.diff(starts, append=len(cells))])
+
+
+def add_window(
+    graph: Graph, kind: str, x: Value, y: Value, fill: Value, footprint: Footprint, own: Value, rank: int = 0
+) -> None:
+    """`own` is the weights of the footprint's cells, or else the cell for doubts."""
+    filtered = [i for i, reach in enumerate(footprint.reaches) if reach.taps > 1]
+    axes = merged_axes(x.shape, filtered, [x.spec.strides, y.spec.strides])
+    if axes[-1].is_filtered and layout_of(axes, filtered)[COLUMN] is not axes[-1]:  # type: ignore[index]
+        filtered.insert(0, filtered.pop())  # a short axis makes poor rings, so it takes the planes
+    layout = cast(Layout, layout_of(axes, filtered))
+    reaches = tuple(
+        footprint.reaches[axis.last] if axis and axis.is_filtered else Reach() for axis in layout[:ELEMENT]
+    )
+    graph.add(
+        RowFilter(kind, reaches, (), _runs(footprint, layout), rank),
+        _on(layout, x),
+        fill,
+        own,
+        out=_on(layout, y),
+    )
+
+
+class Resample(NamedTuple):
+    """``y[m]`` is the sum of ``h[m * down + shift - n * up] * x[n]``, along the middle one of three axes."""
+
+    up: int
+    down: int
+    shift: int
+    workers: object = None
+    method: object = "auto"
+
+    def infer(self, inputs: Sequence[TensorSpec | None], out: TensorSpec | None) -> Inferred:
+        y, h = cast(TensorSpec, out), cast(TensorSpec, inputs[1])
+        signals, outputs, channels = y.shape
+        return Inferred(
+            (y,), PolyphaseProblem(signals, outputs, channels, self.up, self.down, int(h.shape[0])), _AXES
+        )

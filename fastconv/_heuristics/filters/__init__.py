@@ -1,0 +1,1 @@
+"""How filters lie on the kernels' axes, and how their work is cut."""

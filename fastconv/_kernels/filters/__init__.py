@@ -1,0 +1,1 @@
+"""Image and signal filters that walk an array row by row."""

@@ -1,0 +1,1 @@
+"""Solvers of image and signal filters."""

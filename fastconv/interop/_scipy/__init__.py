@@ -1,0 +1,1 @@
+"""The drop-ins of `fastconv.ndimage` and `fastconv.signal`."""

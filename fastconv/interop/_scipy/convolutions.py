@@ -1,0 +1,282 @@
+"""The convolutions of `scipy.signal`, with its signatures, conventions and results."""
+
+from contextlib import suppress
+from math import isfinite, prod
+from typing import Any
+
+import numpy as np
+import scipy.fft
+import scipy.signal
+from numpy.typing import ArrayLike
+
+import fastconv as fc
+from fastconv._planner.target import thread_count
+from fastconv.interop._scipy.correlation import (
+    EXACT,
+    FEW_TAPS,
+    FLOAT64,
+    Array,
+    Border,
+    by_parts,
+    correlated,
+    cut_to,
+    fits,
+    magnitude,
+)
+from fastconv.interop._scipy.handover import (
+    ORIGINALS,
+    Declined,
+    as_array,
+    axis_of,
+    drop_in,
+    is_number,
+    is_real,
+    is_worthwhile,
+    require,
+)
+from fastconv.interop._scipy.transformed import transformed
+
+_PADDING_MODES = {
+    "fill": "zeros",
+    "pad": "zeros",
+    "wrap": "circular",
+    "circular": "circular",
+    "symm": "symmetric",
+    "symmetric": "symmetric",
+}
+#: SciPy's 2-D functions sum float32 in float32, term by term. Longer sums than this could be off by 1e-4.
+_MOST_2D_TAPS = 4096
+#: Longer sums in float32 would be less accurate than SciPy's FFT.
+_FEW_SINGLE_TAPS = 32
+#: With more taps, blocks beat one transform of the whole only if there are several along each axis.
+_MOST_QUICKER_TAPS, _LEAST_BLOCKS = 1024, 8
+
+
+@drop_in(scipy.signal)
+def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> Array:
+    """Convolve two arrays with the same number of axes. See `scipy.signal.convolve`.
+
+    Parameters
+    ----------
+    in1, in2 : array_like
+        The arrays.
+    mode : {"full", "same", "valid"}
+        Every overlap, the size of `in1`, or only whole overlaps.
+    method : {"auto", "direct", "fft"}
+        ``"auto"`` may use the FFT where SciPy would, but each output's error follows its own window.
+        ``"fft"`` always goes to SciPy.
+
+    Returns
+    -------
+    ndarray
+        In the common type of the arrays.
+
+    Examples
+    --------
+    >>> from fastconv import signal
+    >>> signal.convolve([1, 2, 3], [1, 10])
+    array([ 1, 12, 23, 30])
+    """
+    return _of_any_rank(as_array(in1), as_array(in2), mode, method, reverse=False)
+
+
+@drop_in(scipy.signal)
+def correlate(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> Array:
+    """Cross-correlate two arrays with the same number of axes. See `scipy.signal.correlate`.
+
+    Parameters
+    ----------
+    in1, in2, mode, method
+        As for `convolve`.
+
+    Examples
+    --------
+    >>> from fastconv import signal
+    >>> signal.correlate([1, 2, 3], [1, 10])
+    array([10, 21, 32,  3])
+    """
+    return _of_any_rank(as_array(in1), as_array(in2), mode, method, reverse=True)
+
+
+@drop_in(scipy.signal)
+def convolve2d(
+    in1: ArrayLike, in2: ArrayLike, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
+) -> Array:
+    """Convolve two matrices, with a direct solver. See `scipy.signal.convolve2d`.
+
+    Parameters
+    ----------
+    in1, in2 : array_like
+        The matrices.
+    mode : {"full", "same", "valid"}
+        As for `convolve`.
+    boundary : {"fill", "wrap", "symm"}
+        What lies beyond the edges of `in1`.
+    fillvalue : scalar
+        What ``"fill"`` puts there.
+
+    Returns
+    -------
+    ndarray
+        In the common type of the matrices.
+
+    Examples
+    --------
+    >>> from fastconv import signal
+    >>> signal.convolve2d([[1, 2, 3]], [[1, 10]], mode="same", boundary="wrap")
+    array([[31, 12, 23]])
+    """
+    return _of_matrices(as_array(in1), as_array(in2), mode, boundary, fillvalue, reverse=False)
+
+
+@drop_in(scipy.signal)
+def correlate2d(
+    in1: ArrayLike, in2: ArrayLike, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
+) -> Array:
+    """Cross-correlate two matrices, with a direct solver. See `scipy.signal.correlate2d`.
+
+    Parameters
+    ----------
+    in1, in2, mode, boundary, fillvalue
+        As for `convolve2d`.
+
+    Examples
+    --------
+    >>> from fastconv import signal
+    >>> signal.correlate2d([[1, 2, 3]], [[1, 10]], mode="valid")
+    array([[21, 32]])
+    """
+    return _of_matrices(as_array(in1), as_array(in2), mode, boundary, fillvalue, reverse=True)
+
+
+@drop_in(scipy.signal)
+def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = None) -> Array:
+    """Convolve two arrays along `axes`, by whichever method is quickest. See `scipy.signal.fftconvolve`.
+
+    Examples
+    --------
+    >>> from fastconv import signal
+    >>> signal.fftconvolve([1, 2, 3], [1, 10]).round()
+    array([ 1., 12., 23., 30.])
+    """
+    return _in_floats(as_array(in1), as_array(in2), mode, axes, fftconvolve)
+
+
+@drop_in(scipy.signal)
+def oaconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = None) -> Array:
+    """The same as `fftconvolve`. See `scipy.signal.oaconvolve`."""
+    return _in_floats(as_array(in1), as_array(in2), mode, axes, oaconvolve)
+
+
+def _in_floats(in1: Array, in2: Array, mode: Any, axes: Any, function: Any) -> Array:
+    if not is_worthwhile(5 * max(in1.size, in2.size)):
+        raise Declined
+    kept, types = _kept_part(in1, in2, mode), (in1.dtype, in2.dtype)
+    require(all(is_real(each) or each.char in "FD" for each in types))
+    shared = {axis for axis, pair in enumerate(zip(in1.shape, in2.shape, strict=False)) if min(pair) > 1}
+    if axes is not None:
+        listed = [axis_of(axis, in1.ndim) for axis in (axes if isinstance(axes, tuple | list) else [axes])]
+        require(len(set(listed)) == len(listed) and shared <= set(listed))
+    if kept is None or not shared:
+        raise Declined
+    x, w = (in1, in2) if in1.size >= in2.size else (in2, in1)
+    dtype = np.result_type(*(each if each.kind in "fc" else FLOAT64 for each in types))
+    if w.size > _MOST_QUICKER_TAPS and w.size * _LEAST_BLOCKS ** len(shared) > x.size:
+        with scipy.fft.set_workers(thread_count(None)):
+            result: Array = ORIGINALS[function](in1, in2, mode, axes)
+        return result
+    return transformed(x, w, kept, dtype, _FEW_SINGLE_TAPS)
+
+
+def _of_any_rank(in1: Array, in2: Array, mode: Any, method: Any, reverse: bool) -> Array:
+    """The convolution of `in1` with `in2`, or their correlation."""
+    if not is_worthwhile(in1.size * in2.size * (1 if in1.ndim == 1 else 20)):
+        raise Declined
+    require(_are_comparable(in1, in2, mode) and isinstance(method, str) and method in ("auto", "direct"))
+    may_transform = (
+        method == "auto"
+        and scipy.signal.choose_conv_method(in1, in2, mode) == "fft"
+        and fc.get_config()["method"] == "auto"
+    )
+    kept = _kept_part(in1, in2, mode) if may_transform or _takes_scipy_long(in1, in2) else None
+    if kept and (may_transform or _beats_direct_sums(in1, in2, prod(map(len, kept)))):
+        other = np.flip(in2.conj() if in2.dtype.kind == "c" else in2) if reverse else in2
+        x, w = (in1, other) if in1.size >= in2.size else (other, in1)
+        with suppress(Declined):
+            if may_transform:
+                return transformed(x, w, kept, np.result_type(x.dtype, w.dtype))
+            return _summed(x, w, kept, "zeros", 0, FEW_TAPS)
+    # SciPy's FFT would spread each error, and each NaN, over the whole result.
+    result: Array = ORIGINALS[correlate if reverse else convolve](in1, in2, mode, "direct")
+    return result
+
+
+def _are_comparable(in1: Array, in2: Array, mode: Any) -> bool:
+    is_mode = isinstance(mode, str) and mode in ("full", "same", "valid")
+    return is_mode and in1.ndim == in2.ndim and in1.size > 0 and in2.size > 0
+
+
+def _takes_scipy_long(in1: Array, in2: Array) -> bool:
+    """By a low estimate of its direct sums."""
+    larger, taps = max(in1.size, in2.size), min(in1.size, in2.size)
+    return is_worthwhile(larger * (0.15 + 0.05 * min(taps, 100) if in1.ndim == 1 else 5 + 2 * taps))
+
+
+def _beats_direct_sums(in1: Array, in2: Array, outputs: int) -> bool:
+    """A vector nearly as long as the input leaves nothing to gain over dot products."""
+    return outputs >= 64 and (in1.ndim > 1 or outputs <= 1.25 * max(in1.size, in2.size))
+
+
+def _of_matrices(in1: Array, in2: Array, mode: Any, boundary: Any, fill: Any, reverse: bool) -> Array:
+    if in1.ndim != 2 or not is_worthwhile(in1.size * (4 + 0.75 * in2.size)):
+        raise Declined
+    kept = _kept_part(in1, in2, mode, late=reverse)
+    if kept is None or not (isinstance(boundary, str) and boundary in _PADDING_MODES and is_number(fill)):
+        raise Declined
+    in2 = np.flip(in2.conj() if in2.dtype.kind == "c" else in2) if reverse else in2
+    x, w = (in2, in1) if mode == "valid" and in2.size > in1.size else (in1, in2)
+    require(is_worthwhile(prod(map(len, kept)) * (8 + 0.5 * w.size + min(w.size, x.size)) / 2))
+    return _summed(x, w, kept, _PADDING_MODES[boundary], fill, _MOST_2D_TAPS)
+
+
+def _kept_part(in1: Array, in2: Array, mode: Any, late: bool = False) -> list[range] | None:
+    """The part of the full convolution that `mode` keeps. `late` shifts "same" for even kernels."""
+    if not _are_comparable(in1, in2, mode):
+        return None
+    pairs = list(zip(in1.shape, in2.shape, strict=True))
+    if mode == "full":
+        return [range(size + taps - 1) for size, taps in pairs]
+    if mode == "same":
+        return [range((taps - 1 + late) // 2, (taps - 1 + late) // 2 + size) for size, taps in pairs]
+    if tuple(map(max, pairs)) in (in1.shape, in2.shape):
+        return [range(min(pair) - 1, max(pair)) for pair in pairs]
+    return None
+
+
+def _summed(x: Array, w: Array, kept: list[range], mode: str, fill: Any, most_taps: int) -> Array:
+    """A part of the full convolution, in the common type of the arrays.
+
+    Sums of over `most_taps` terms are made in float64.
+    """
+    dtype = np.result_type(x.dtype, w.dtype)
+    if dtype.char in "FD":
+        real = np.finfo(dtype).dtype
+        require(isfinite(fill) and np.isfinite(x).all())  # a complex product mixes the parts' NaNs
+
+        def of_parts(x: Array, w: Array, is_imaginary: bool) -> Array:
+            return _summed(x, w.astype(real), kept, mode, 0 if is_imaginary else fill, most_taps)
+
+        return by_parts(of_parts, x, w, dtype)
+    require(is_real(x.dtype) and is_real(w.dtype) and fits(w.shape) and w.size > 1)
+    # Whether padding meets a weight that is not finite, and gives NaN, differs between SciPy's methods.
+    require(isfinite(magnitude(w)))
+    x, pads = cut_to(x, w.shape, kept)
+    border = Border(pads, mode, float(fill))
+    if dtype.kind == "f":
+        return correlated(x, np.flip(w).astype(FLOAT64 if w.size > most_taps else dtype), border, dtype)
+    require(border.fill.is_integer() and np.iinfo(dtype).min <= int(fill) <= np.iinfo(dtype).max)
+    w = np.flip(w).astype(FLOAT64)
+    bound = max(magnitude(x), abs(border.fill)) * float(np.abs(w).sum())
+    require(bound < EXACT)
+    whole = np.dtype(np.int32 if bound < 2**31 and dtype.itemsize < 8 else np.int64)
+    return correlated(x, w, border, whole).astype(dtype, copy=False)  # the cast wraps, as SciPy's sums do

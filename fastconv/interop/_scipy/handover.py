@@ -1,0 +1,80 @@
+"""How a call that no kernel takes reaches SciPy's own function."""
+
+from collections.abc import Callable
+from functools import wraps
+from types import ModuleType
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from fastconv._core.dtypes import Array
+
+_P, _R = ParamSpec("_P"), TypeVar("_R")
+
+#: SciPy keeps a call that it would finish within this many nanoseconds, since ours would gain nothing.
+LEAST_NANOSECONDS = 60_000
+#: SciPy's function for each drop-in, as it was before any patch.
+ORIGINALS: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+class Declined(Exception):
+    """The call is SciPy's. Nothing has been written."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Declined
+
+
+def is_worthwhile(scipy_nanoseconds: float) -> bool:
+    return scipy_nanoseconds >= LEAST_NANOSECONDS
+
+
+def drop_in(module: ModuleType) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """The module's function of the same name gets the very arguments of each call that is declined."""
+
+    def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
+        original: Callable[_P, _R] = getattr(module, function.__name__)
+
+        @wraps(function)
+        def ours(*args: _P.args, **options: _P.kwargs) -> _R:
+            try:
+                return function(*args, **options)
+            except Declined:
+                pass
+            return original(*args, **options)
+
+        ORIGINALS[ours] = original
+        return ours
+
+    return decorate
+
+
+def as_array(value: Any) -> Array:
+    """The arrays of other libraries are left to SciPy, which may hand them to those."""
+    if type(value) is np.ndarray:
+        return value
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        raise Declined
+    return np.asarray(value)
+
+
+def is_real(dtype: np.dtype[Any]) -> bool:
+    """Whether it is an integer, float32 or float64."""
+    return dtype.kind in "iu" or dtype.char in "fd"
+
+
+def is_whole(value: Any) -> bool:
+    return type(value) is int or isinstance(value, np.integer)
+
+
+def is_number(value: Any) -> bool:
+    """Whether it is a real scalar that float64 holds."""
+    if isinstance(value, int | np.integer):
+        return abs(int(value)) < 2**53
+    return isinstance(value, float | np.float32 | np.bool_)
+
+
+def axis_of(axis: Any, ndim: int) -> int:
+    require(is_whole(axis) and -ndim <= axis < ndim)
+    return int(axis) % ndim
