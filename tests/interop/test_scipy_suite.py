@@ -9,15 +9,16 @@ from support.processes import run_python
 pytest.importorskip("hypothesis", reason="SciPy's tests import it")
 
 SUITES = {
-    "signal": ("test_signaltools", "TestConvolve or TestCorrelate", 300),
-    "ndimage": (
-        "test_filters",
-        "(correlate or convolve or gauss or extend or origins or multiple_modes or filter_axes"
-        " or invalid_axes or axes_length or gh_5430) and not Vectorized"
-        # These ask for the last bit of float sums, or compare ours with those of SciPy's other filters.
-        " and not (gauss03 or modes_sequentially or (gaussian_laplace0 and float32))",
-        2000,
+    "convolutions": (
+        "signal/tests/test_signaltools",
+        # That one asks for the last bit of SciPy's own resampler.
+        "(Convolve or TestCorrelate or LinearFilter or Decimate or Resample) and not complex_fir_dlti",
+        300,
     ),
+    "upfirdn": ("signal/tests/test_upfirdn", "", 100),
+    "savgol": ("signal/tests/test_savitzky_golay", "", 3),
+    "filters": ("ndimage/tests/test_filters", "not Vectorized", 2000),
+    "morphology": ("ndimage/tests/test_morphology", "grey or tophat or gradient", 30),
 }
 
 
@@ -30,7 +31,7 @@ def run_suite(package, folder):
         import os, pathlib, sys, pytest, scipy
         os.chdir({str(folder)!r})
         root = pathlib.Path(scipy.__file__).parent
-        path = root / "{package}" / "tests" / "{module}.py"
+        path = root / "{module}.py"
         sys.exit(pytest.main([*{arguments!r}, f"--confcutdir={{root}}", str(path)]))
     """
     return run_python(program, timeout=300, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
@@ -39,7 +40,7 @@ def run_suite(package, folder):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     """Side by side, since each keeps only one core busy."""
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(2) as pool:
         return {name: pool.submit(run_suite, name, tmp_path_factory.mktemp(name)) for name in SUITES}
 
 

@@ -35,7 +35,7 @@ def assert_same(name, *args, **options):
         assert (result.shape, result.dtype.name) == (expected.shape, expected.dtype.name)
 
 
-@pytest.mark.parametrize("name", signal.__all__)
+@pytest.mark.parametrize("name", [name for name in signal.__all__ if name in vars(signal)])
 def test_signatures_are_scipys(name):
     ours, theirs = (inspect.signature(getattr(module, name)).parameters for module in (signal, scipy.signal))
     assert [(p.name, p.kind, p.default) for p in ours.values()] == [
@@ -96,7 +96,6 @@ def test_denormals_are_kept(conv_calls):
 @pytest.mark.parametrize(
     ("in1", "in2"),
     [
-        (np.full((3, 3), 1 + 2j), np.full((2, 2), 1j)),
         (np.full((3, 3), 2**55 + 1), np.ones((2, 2), int)),
         (np.eye(3, dtype=bool), np.eye(2, dtype=bool)),
         (np.ones((3, 3), np.longdouble), np.ones((2, 2))),
@@ -143,7 +142,7 @@ def test_the_setting_rules_out_every_transform(monkeypatch):
     monkeypatch.delattr(scipy.signal._signaltools, "fftconvolve")
     with fc.config_context(method="direct"):
         assert signal.convolve(x, x)[39, 39] == signal.convolve(x + 0j, x)[39, 39] == 1600
-    assert [options["method"] for _, options in calls] == ["direct"]
+    assert {options["method"] for _, options in calls} == {"direct"}
 
 
 @pytest.mark.parametrize(
@@ -200,3 +199,37 @@ def test_a_nan_in_the_smaller_array_reaches_only_its_own_products(rng):
 def test_a_long_float32_mean_has_no_bias(rng):
     x, w = (1e5 + 0.1 * rng.standard_normal((100, 100))).astype("f"), np.full((31, 31), 1 / 961, "f")
     assert_follows_its_windows("convolve", x, w, "valid", 1e-7)
+
+
+@pytest.mark.parametrize("name", ["convolve2d", "correlate2d", "correlate"])
+def test_complex_arrays_give_scipys_direct_sums(name, rng, conv_calls):
+    for _ in range(40):
+        in1, in2 = (
+            whole_numbers(rng, shape, "d") * pick(rng, 1, 1 + 2j) + whole_numbers(rng, shape, "d") * unit
+            for shape, unit in zip(
+                rng.integers(2, 9, (2, 2)), pick(rng, (1j, 1), (1, 1j), (1j, 1j)), strict=True
+            )
+        )
+        options = ("direct",) if name == "correlate" else (pick(rng, "fill", "wrap", "symm"), pick(rng, 0, 3))
+        assert_same(name, in1, in2, pick(rng, *MODES), *options)
+    assert len(conv_calls) > 60
+
+
+@pytest.mark.parametrize("name", ["fftconvolve", "oaconvolve"])
+@pytest.mark.parametrize("types", ["ff", "dd", "FF", "Dd", "fD", "hf"])
+def test_fft_convolutions_have_scipys_shapes_types_and_accuracy(name, types, rng, conv_calls):
+    def draw(shape, code):
+        values = rng.standard_normal(shape) + (1j * rng.standard_normal(shape) if code in "FD" else 0)
+        return (100 * values).astype(code)
+
+    for shape, kernel, axes in [
+        ((30_000,), (31,), None), ((40_000,), (120,), None), ((700,), (50_000,), 0), ((3000,), (2900,), None),
+        ((300, 200), (5, 6), None), ((300, 290), (21, 14), (0, 1)), ((5000, 7), (200, 1), 0),
+        ((9, 2000), (1, 150), -1), ((70, 40, 3), (15, 12, 1), (0, 1)), ((40, 30, 50), (6, 7, 5), None),
+    ]:  # fmt: skip
+        in1, in2, mode = draw(shape, types[0]), draw(kernel, types[1]), pick(rng, *MODES)
+        result, theirs = (getattr(module, name)(in1, in2, mode, axes) for module in (signal, scipy.signal))
+        exact = scipy.signal.fftconvolve(in1.astype("G"), in2.astype("G"), mode, axes)
+        assert (result.shape, result.dtype) == (theirs.shape, theirs.dtype)
+        assert np.linalg.norm(result - exact) <= 1.25 * np.linalg.norm(theirs - exact), (shape, kernel)
+    assert conv_calls

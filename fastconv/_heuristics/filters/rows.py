@@ -23,6 +23,8 @@ LONGEST_LINE_BYTES = 16 << 10
 SHORTEST_LINE_BYTES = 2 << 10
 #: A box has at least this many windows along an axis that is cut, so that little is read twice.
 LEAST_WINDOWS = 4
+#: And this many, if it is cut only to fit the cache.
+CACHED_WINDOWS = 16
 MOST_ROWS = 4096
 TASKS_PER_WORKER = 4
 #: Kernels write whole tiles to their lines.
@@ -85,7 +87,8 @@ def _parts(problem: FilterProblem, machine: Machine, lines: int, tasks: int, wor
     most_bands = 1 if is_whole[ROW] else max(1, size[ROW] // (LEAST_WINDOWS * taps[ROW]))
     rows = MOST_ROWS
     if taps[PLANE] > 1:  # the next plane reads these rows again
-        rows = max(1, min(rows, machine.l2 * parts[COLUMN] // (taps[PLANE] * size[COLUMN] * cell)))
+        fitting = machine.l2 * parts[COLUMN] // (taps[PLANE] * size[COLUMN] * cell)
+        rows = min(rows, max(fitting, CACHED_WINDOWS * taps[ROW]))
     parts[ROW] = min(most_bands, ceil_div(size[ROW], rows))
     long_strips = min(most_strips, size[COLUMN] * cell // SHORTEST_LINE_BYTES)
     cuts = [(OUTER, size[OUTER], tasks), (PLANE, size[PLANE], tasks), (ROW, most_bands, tasks)]

@@ -4,7 +4,9 @@
 Between passes the sums are rounded to the type of y, since SciPy keeps them there.
 """
 
-from fastconv._kernels.filters.cells cimport Strided, load_doubles, store_doubles, type_of
+from libc.string cimport memcpy
+
+from fastconv._kernels.filters.cells cimport Strided, bytes_of, load_doubles, store_doubles, type_of
 from fastconv._kernels.filters.doubles cimport (
     Wrap, is_wide, read_doubles, rounded, stored_as, wide_bits, wide_value, wrap_of, write_doubles,
 )
@@ -71,7 +73,7 @@ cdef void into_lines(Job* job, int axis, int kind, const char** rows, Py_ssize_t
     cdef double* line
     cdef Py_ssize_t r, i
     sink.data, sink.step, sink.rounds, sink.wrap = lines, job.walk.grid.lines.pitch, True, wrap_of(result)
-    sink.kind = FLOAT64 if is_wide(result) else result
+    sink.kind, sink.addend = FLOAT64 if is_wide(result) else result, NULL
     weigh(kind, &job.weights[axis], rows, group, count, &sink)
     for r in range(group if is_wide(result) else 0):
         line = <double*>(lines + r * sink.step)
@@ -106,9 +108,11 @@ cdef void into_y(Job* job, int axis, int kind, const char** rows, Py_ssize_t gro
     cdef const Tensor* y = &walk.args[<int>Y]
     cdef Sink sink
     cdef Py_ssize_t r
-    sink.rounds = False
+    sink.rounds, sink.addend = False, NULL
     if job.writes_plainly:
         sink.data, sink.step, sink.kind = target.data, y.step[<int>ROW], stored_as(type_of(y.kind))
+        if job.blends:  # a copy, since the last tile overlaps its neighbour
+            sink.addend = <char*>memcpy(job.earlier, target.data, walk.outputs * bytes_of(y.kind))
     else:
         sink.data, sink.step, sink.kind = job.results, walk.grid.lines.pitch, FLOAT64
     weigh(kind, &job.weights[axis], rows, group, walk.outputs, &sink)
@@ -121,9 +125,8 @@ cdef void into_y(Job* job, int axis, int kind, const char** rows, Py_ssize_t gro
 
 
 cdef const char** shifts_of(Job* job, char* line) noexcept nogil:
-    """The inputs of the pass along a line."""
+    """The inputs of the pass along a line, which must have been extended."""
     cdef Py_ssize_t tap
-    extend(&job.walk, 8, line)
     for tap in range(job.weights[<int>COLUMN].taps):
         job.shifted[tap] = line - job.walk.lead + tap * job.walk.cell
     return job.shifted
@@ -147,6 +150,7 @@ cdef int list_planes(Job* job, Py_ssize_t plane, Py_ssize_t row) noexcept nogil:
         job.planes[tap] = walk.filled if source < 0 else line
         if source >= 0 and job.params.turn == BEFORE_PLANES:
             fetch(job, source, row, job.spare)
+            extend(walk, 8, job.spare)
             into_lines(job, COLUMN, FLOAT64, shifts_of(job, job.spare), 1, walk.outputs, line)
         elif source >= 0:
             fetch(job, source, row, line)
@@ -164,6 +168,7 @@ cdef const char* stage_passes(Walk* walk, Py_ssize_t plane, Py_ssize_t row, char
     else:
         fetch(job, plane, row, first)
     if turn == BEFORE_ROWS:
+        extend(walk, 8, first)
         into_lines(job, COLUMN, FLOAT64, shifts_of(job, first), 1, walk.outputs, line)
     return line
 
@@ -188,6 +193,8 @@ cdef void filter_plane(Job* job, Ring* ring, char* between, Py_ssize_t plane) no
         else:
             kind = list_planes(job, plane, top + done)
             into_y(job, PLANE, kind, job.planes, 1, target_of(walk, plane, top + done))
+        for r in range(group if ends_along else 0):  # early, since a vector cannot be forwarded from single stores
+            extend(walk, 8, between + r * walk.grid.lines.pitch)
         for r in range(group if ends_along else 0):
             into_y(job, COLUMN, FLOAT64, shifts_of(job, between + r * walk.grid.lines.pitch), 1,
                    target_of(walk, plane, top + done + r))
@@ -202,9 +209,12 @@ cdef bint start_job(Job* job, const Params* params, const Tensor* args, Py_ssize
     job.params = params
     for axis in range(ELEMENT):
         job.weights[axis] = params.weights[axis]
-    job.blends = params.blend.squares or params.blend.adds or params.blend.roots
-    job.writes_plainly = (is_plain(walk, Y) and walk.outputs >= TAIL * LANES and not job.blends
+    job.blends = params.blend.squares or params.blend.adds
+    job.writes_plainly = (is_plain(walk, Y) and walk.outputs >= TAIL * LANES and not params.blend.squares
                           and not is_wide(type_of(args[<int>Y].kind)))
+    if params.blend.adds:  # the tile can add one row of y
+        job.writes_plainly &= is_weighable(stored_as(type_of(args[<int>Y].kind))) and (
+            params.grid.lines.group == 1 or params.weights[<int>COLUMN].taps > 0 and params.turn == LAST)
     job.results = take_lines(walk, params.grid.lines.group)
     job.earlier = take_lines(walk, 1)
     return True

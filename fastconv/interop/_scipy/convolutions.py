@@ -5,12 +5,10 @@ from math import isfinite, prod
 from typing import Any
 
 import numpy as np
-import scipy.fft
 import scipy.signal
 from numpy.typing import ArrayLike
 
 import fastconv as fc
-from fastconv._planner.target import thread_count
 from fastconv.interop._scipy.correlation import (
     EXACT,
     FEW_TAPS,
@@ -34,6 +32,7 @@ from fastconv.interop._scipy.handover import (
     is_worthwhile,
     require,
 )
+from fastconv.interop._scipy.overlap_save import overlap_save
 from fastconv.interop._scipy.transformed import transformed
 
 _PADDING_MODES = {
@@ -48,8 +47,8 @@ _PADDING_MODES = {
 _MOST_2D_TAPS = 4096
 #: Longer sums in float32 would be less accurate than SciPy's FFT.
 _FEW_SINGLE_TAPS = 32
-#: With more taps, blocks beat one transform of the whole only if there are several along each axis.
-_MOST_QUICKER_TAPS, _LEAST_BLOCKS = 1024, 8
+#: With more real products for each output, a transform is quicker.
+_MOST_DIRECT_PRODUCTS = 128
 
 
 @drop_in(scipy.signal)
@@ -159,17 +158,17 @@ def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = 
     >>> signal.fftconvolve([1, 2, 3], [1, 10]).round()
     array([ 1., 12., 23., 30.])
     """
-    return _in_floats(as_array(in1), as_array(in2), mode, axes, fftconvolve)
+    return _in_floats(as_array(in1), as_array(in2), mode, axes)
 
 
 @drop_in(scipy.signal)
 def oaconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = None) -> Array:
     """The same as `fftconvolve`. See `scipy.signal.oaconvolve`."""
-    return _in_floats(as_array(in1), as_array(in2), mode, axes, oaconvolve)
+    return _in_floats(as_array(in1), as_array(in2), mode, axes)
 
 
-def _in_floats(in1: Array, in2: Array, mode: Any, axes: Any, function: Any) -> Array:
-    if not is_worthwhile(5 * max(in1.size, in2.size)):
+def _in_floats(in1: Array, in2: Array, mode: Any, axes: Any) -> Array:
+    if not is_worthwhile(3 * (in1.size + in2.size)):
         raise Declined
     kept, types = _kept_part(in1, in2, mode), (in1.dtype, in2.dtype)
     require(all(is_real(each) or each.char in "FD" for each in types))
@@ -181,10 +180,9 @@ def _in_floats(in1: Array, in2: Array, mode: Any, axes: Any, function: Any) -> A
         raise Declined
     x, w = (in1, in2) if in1.size >= in2.size else (in2, in1)
     dtype = np.result_type(*(each if each.kind in "fc" else FLOAT64 for each in types))
-    if w.size > _MOST_QUICKER_TAPS and w.size * _LEAST_BLOCKS ** len(shared) > x.size:
-        with scipy.fft.set_workers(thread_count(None)):
-            result: Array = ORIGINALS[function](in1, in2, mode, axes)
-        return result
+    if w.size * (4 if dtype.kind == "c" else 1) > _MOST_DIRECT_PRODUCTS or not fits(w.shape):
+        require(is_worthwhile(x.size))  # its set-up takes longer
+        return overlap_save(x, w, kept, dtype)
     return transformed(x, w, kept, dtype, _FEW_SINGLE_TAPS)
 
 
@@ -234,7 +232,11 @@ def _of_matrices(in1: Array, in2: Array, mode: Any, boundary: Any, fill: Any, re
     if kept is None or not (isinstance(boundary, str) and boundary in _PADDING_MODES and is_number(fill)):
         raise Declined
     in2 = np.flip(in2.conj() if in2.dtype.kind == "c" else in2) if reverse else in2
-    x, w = (in2, in1) if mode == "valid" and in2.size > in1.size else (in1, in2)
+    is_swapped = mode == "valid" and in2.size > in1.size
+    require(
+        not (is_swapped and reverse and "c" in (in1.dtype.kind, in2.dtype.kind))
+    )  # SciPy conjugates in1 then
+    x, w = (in2, in1) if is_swapped else (in1, in2)
     require(is_worthwhile(prod(map(len, kept)) * (8 + 0.5 * w.size + min(w.size, x.size)) / 2))
     return _summed(x, w, kept, _PADDING_MODES[boundary], fill, _MOST_2D_TAPS)
 

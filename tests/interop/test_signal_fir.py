@@ -1,0 +1,100 @@
+"""The FIR filters and resamplers of `fastconv.signal` against those of `scipy.signal`."""
+
+import numpy as np
+import pytest
+import scipy.signal
+from support.convolutions import pick
+from support.guards import SIDES, guarded, guarded_allocations
+
+import fastconv as fc
+from fastconv import signal
+
+
+def some_signals(rng):
+    shape, axis = pick(
+        rng, ((9000,), 0), ((700, 2), 0), ((3, 500), -1), ((90, 130), 0), ((2, 60, 3), 1), ((9,), 0)
+    )
+    code = pick(rng, *"fdfdFDhB")
+    x = rng.random([rng.integers(size // 2, size) + 1 for size in shape]) * 100
+    x = (x + 1j * x[::-1] if code in "FD" else x).astype(code)
+    return pick(rng, x, x, np.asfortranarray(x), x[::-1]), axis
+
+
+def some_call(rng, name, x, axis):
+    h = rng.standard_normal(pick(rng, 1, 2, 7, 64, 301, 900)).astype(pick(rng, "f", "d"))
+    h = pick(rng, h, h, h, h * (1 + 2j))
+    up, down = pick(rng, (1, 1), (1, 3), (4, 1), (3, 2), (4, 6), (2, 17), (16, 15))
+    if name == "upfirdn":
+        return h, x, up, down, axis
+    if name == "resample_poly":
+        return x, up, down, axis, pick(rng, ("kaiser", 5.0), "hann", h)
+    if name == "decimate":
+        return x, down + 1, pick(rng, None, 7, 30), "fir", axis, pick(rng, True, False)
+    state = list(x.shape)
+    state[axis] = len(h) - 1
+    return h, pick(rng, 1, [np.float32(2)]), x, axis, pick(rng, None, rng.random(state))
+
+
+@pytest.mark.parametrize("name", ["upfirdn", "resample_poly", "decimate", "lfilter"])
+def test_any_ratio_axis_and_type_gives_scipys_result(name, isa, rng, filter_calls):
+    for _ in range(60):
+        x, axis = some_signals(rng)
+        args = some_call(rng, name, guarded(x, side := pick(rng, *SIDES)), axis)
+        with guarded_allocations(side):
+            results = getattr(signal, name)(*args)
+        pair = results, getattr(scipy.signal, name)(*args)
+        for result, expected in zip(*pair, strict=True) if isinstance(results, tuple) else [pair]:
+            assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+            tolerance = 100 * np.finfo(np.result_type(expected, "f")).eps * np.abs(expected).max(initial=0)
+            np.testing.assert_allclose(result, expected, 0, tolerance)
+    assert len(filter_calls) > 30
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("taps", [9, 65, 255])
+def test_the_error_is_no_larger_than_scipys(taps, dtype, rng):
+    h, x = rng.standard_normal(taps).astype(dtype), rng.standard_normal(40_000).astype(dtype)
+    exact = np.convolve(h.astype(np.longdouble), x.astype(np.longdouble))
+    # SciPy's lfilter calls BLAS, whose error depends on the number of its accumulators.
+    for name, args, part, margin in [
+        ("upfirdn", (h, x, 1, 2), exact[::2], 1),
+        ("lfilter", (h, h[:1] ** 0, x), exact[: len(x)], 1.3),
+    ]:
+        ours, theirs = (
+            np.linalg.norm(getattr(module, name)(*args) - part) for module in (signal, scipy.signal)
+        )
+        assert ours <= margin * theirs
+
+
+def test_threads_change_no_bit(rng):
+    x, results = rng.standard_normal(200_000), []
+    for workers in (1, 3):
+        with fc.config_context(workers=workers):
+            results.append([signal.resample_poly(x, 3, 7), signal.fftconvolve(x, x[:500])])
+    assert all(map(np.array_equal, *results))
+
+
+@pytest.mark.parametrize("mode", ["interp", "mirror", "constant", "nearest", "wrap"])
+def test_savitzky_golay_agrees(mode, rng, filter_calls):
+    for _ in range(20):
+        x, axis = some_signals(rng)
+        args = x.real, pick(rng, 3, 6, 11), 2, pick(rng, 0, 1), 0.5, axis, mode, 3.0
+        if args[1] <= x.shape[axis]:
+            result, expected = signal.savgol_filter(*args), scipy.signal.savgol_filter(*args)
+            np.testing.assert_allclose(result, expected, 0, 1000 * np.finfo(expected.dtype).eps, strict=True)
+    assert len(filter_calls) > 10
+
+
+def test_what_no_kernel_takes_goes_to_scipy(rng, filter_calls):
+    x = rng.random(500)
+    for name, args in [
+        ("lfilter", ([1, 2], [1, 0.5], x)),
+        ("decimate", (x, 3)),
+        ("upfirdn", ([1, 2], x, 2, 1, 0, "wrap")),
+        ("upfirdn", ([1, np.inf], x)),
+        ("resample_poly", (x, 2, 3, 0, "hann", "mean")),
+    ]:
+        np.testing.assert_array_equal(getattr(signal, name)(*args), getattr(scipy.signal, name)(*args))
+    with pytest.raises(ValueError, match="up and down must be"):
+        signal.resample_poly(x, 0, 1)
+    assert not filter_calls
