@@ -10,7 +10,16 @@ from sphinx.util.logging import getLogger
 
 import fastconv
 
-SUBMODULES = ("ops", "reference", "signal", "ndimage", "interop.torch", "interop.onnx", "interop.dask")
+SUBMODULES = (
+    "ops",
+    "reference",
+    "signal",
+    "ndimage",
+    "interop.scipy",
+    "interop.torch",
+    "interop.onnx",
+    "interop.dask",
+)
 PUBLIC_MODULES = ("fastconv", *(f"fastconv.{name}" for name in SUBMODULES))
 
 project = "fastconv"
@@ -50,8 +59,11 @@ def check_coverage(app: Sphinx, env: BuildEnvironment) -> None:
     """Warn of a public name that the reference lacks. autodoc silently skips one with no docstring."""
     described = env.get_domain("py").data["objects"]
     for module in PUBLIC_MODULES:
+        is_drop_in = module in ("fastconv.signal", "fastconv.ndimage")  # their other names are SciPy's own
         for name in import_module(module).__all__:
-            if f"{module}.{name}" not in described:
+            if f"{module}.{name}" not in described and (
+                not is_drop_in or name in vars(import_module(module))
+            ):
                 getLogger(__name__).warning("%s.%s is missing from docs/api", module, name)
 
 

@@ -1,1 +1,1 @@
-"""Adapters for other libraries: `scipy`, `torch`, `onnx` and `dask`. Each imports its host only when imported."""
+"""Adapters for other libraries: `scipy`, `torch`, `onnx` and `dask`. Each imports its host when imported."""

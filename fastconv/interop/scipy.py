@@ -37,7 +37,7 @@ _patches: list["_Patch"] = []
 
 
 def _replace(replacements: dict[int, _Function], spares_scipy: bool) -> None:
-    """In the globals of all loaded modules. If SciPy's own are spared, what is handed to it stays there."""
+    """In the globals of all loaded modules. With SciPy's spared, a call handed to it stays there."""
     for name, module in list(sys.modules.items()):
         is_internal = name.startswith("scipy.") and name not in ("scipy.ndimage", "scipy.signal")
         if not issubclass(type(module), ModuleType) or (spares_scipy and is_internal):

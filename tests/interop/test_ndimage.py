@@ -14,6 +14,7 @@ from support.guards import SIDES, guarded, guarded_allocations
 
 import fastconv as fc
 from fastconv import ndimage
+from fastconv._api import filters
 from fastconv._kernels.calls import frame
 
 pytestmark = [
@@ -33,6 +34,8 @@ MODES = ("reflect", "constant", "nearest", "mirror", "wrap") * 3 + (
     "grid-constant",
 )
 TYPES = (*"BHfd" * 3, *"bhiIlL?", ">f4", ">i2")
+SHAPES = [(9000,), (40, 70), (40, 70), (9, 4500), (300, 40), (6, 5), (20, 50, 3), (4, 1500, 3), (12, 14, 40)]
+SHAPES += [(5, 6, 20, 3), (4, 5, 3, 18), (3, 4, 5, 4, 6), (3, 2, 40, 2, 3, 2)]
 
 
 def assert_same(name, *args, **options):
@@ -57,8 +60,7 @@ def assert_same(name, *args, **options):
 
 def some_image(rng, side=None):
     """It has flat regions, whose sums are whole but for rounding, and perhaps zeros of both signs."""
-    shape = pick(rng, (9000,), (40, 70), (40, 70), (9, 4500), (300, 40), (20, 50, 3), (4, 1500, 3), (12, 14, 40),
-                 (6, 5), (5, 6, 20, 3), (4, 5, 3, 18), (3, 4, 5, 4, 6), (3, 2, 40, 2, 3, 2))  # fmt: skip
+    shape = pick(rng, *SHAPES)
     shape, dtype = [rng.integers(size // 2, size) + 1 for size in shape], np.dtype(pick(rng, *TYPES))
     x = rng.standard_normal(shape) * pick(rng, 1, 100, 30_000)
     x.flat[: x.size // 4] = x.flat[0]
@@ -221,6 +223,18 @@ def test_only_small_calls_go_to_scipy(monkeypatch):
     assert not calls
     ndimage.convolve(np.ones((256, 256)), np.ones((3, 3)))
     assert calls == ["window"]
+
+
+def test_a_tight_workspace_limit_leaves_the_call_to_scipy(rng):
+    with fc.config_context(workspace_limit=0):
+        assert_same("gaussian_filter", rng.random((200, 200)), 2)
+
+
+def test_one_program_serves_a_class_of_sizes(rng):
+    before = filters.separable.count
+    for side in range(130, 256, 9):
+        assert_same("gaussian_filter", rng.random((side, 385 - side)), 1.7, mode="wrap")
+    assert filters.separable.count <= before + 1
 
 
 def peak_bytes(call):

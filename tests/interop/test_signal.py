@@ -226,6 +226,7 @@ def test_fft_convolutions_have_scipys_shapes_types_and_accuracy(name, types, rng
         ((30_000,), (31,), None), ((40_000,), (120,), None), ((700,), (50_000,), 0), ((3000,), (2900,), None),
         ((300, 200), (5, 6), None), ((300, 290), (21, 14), (0, 1)), ((5000, 7), (200, 1), 0),
         ((9, 2000), (1, 150), -1), ((70, 40, 3), (15, 12, 1), (0, 1)), ((40, 30, 50), (6, 7, 5), None),
+        ((560, 530), (13, 12), None),
     ]:  # fmt: skip
         in1, in2, mode = draw(shape, types[0]), draw(kernel, types[1]), pick(rng, *MODES)
         result, theirs = (getattr(module, name)(in1, in2, mode, axes) for module in (signal, scipy.signal))

@@ -84,7 +84,7 @@ def add_passes(
     rank: int = 0,
     blend: Blend = Blend(),  # noqa: B008 (it is frozen)
 ) -> None:
-    """Filter along one axis after another. `own` has the weights of each pass, or else the cell for doubts."""
+    """Filter along one axis after another. `own` has each pass's weights, or else the cell for doubts."""
     strides, done = [x.spec.strides, y.spec.strides], 0
     while done < len(passes):
         stop = done + 1

@@ -1,4 +1,4 @@
-"""Networks of comparisons that bring one rank of their inputs to its wire: Batcher's odd-even merge sort, pruned."""
+"""Networks of comparisons that bring one rank to its wire: Batcher's odd-even merge sort, pruned."""
 
 from collections.abc import Iterator
 from functools import lru_cache

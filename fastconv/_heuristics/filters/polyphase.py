@@ -23,7 +23,8 @@ class Blocks(NamedTuple):
 
 
 def nominal(problem: PolyphaseProblem) -> PolyphaseProblem:
-    return PolyphaseProblem(*map(next_power_of_two, problem[:3]), *problem[3:])
+    signals, outputs, channels = map(next_power_of_two, problem[:3])
+    return problem._replace(signals=signals, outputs=outputs, channels=channels)
 
 
 def cycles(problem: PolyphaseProblem, machine: Machine) -> float:

@@ -122,10 +122,10 @@ cdef inline void copy_cells(Py_ssize_t item, Strided source, Strided target, Py_
 
 cdef inline void gather(int kind, Strided source, char* target, Py_ssize_t columns, Py_ssize_t channels) noexcept nogil:
     """Copy cells side by side, in this machine's byte order."""
-    cdef Py_ssize_t i, j, item = bytes_of(kind)
+    cdef Py_ssize_t _, j, item = bytes_of(kind)
     copy_cells(item, source, packed(target, item, channels), columns, channels)
     if kind & t.SWAPPED:
-        for i in range(columns * channels):
+        for _ in range(columns * channels):
             for j in range(item // 2):
                 target[j], target[item - 1 - j] = target[item - 1 - j], target[j]
             target += item

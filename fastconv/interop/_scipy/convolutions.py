@@ -5,10 +5,12 @@ from math import isfinite, prod
 from typing import Any
 
 import numpy as np
+import scipy.fft
 import scipy.signal
 from numpy.typing import ArrayLike
 
 import fastconv as fc
+from fastconv._planner.target import thread_count
 from fastconv.interop._scipy.correlation import (
     EXACT,
     FEW_TAPS,
@@ -32,7 +34,7 @@ from fastconv.interop._scipy.handover import (
     is_worthwhile,
     require,
 )
-from fastconv.interop._scipy.overlap_save import overlap_save
+from fastconv.interop._scipy.overlap_save import has_few_blocks, overlap_save
 from fastconv.interop._scipy.transformed import transformed
 
 _PADDING_MODES = {
@@ -164,10 +166,10 @@ def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = 
 @drop_in(scipy.signal)
 def oaconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = None) -> Array:
     """The same as `fftconvolve`. See `scipy.signal.oaconvolve`."""
-    return _in_floats(as_array(in1), as_array(in2), mode, axes)
+    return _in_floats(as_array(in1), as_array(in2), mode, axes, is_overlap_add=True)
 
 
-def _in_floats(in1: Array, in2: Array, mode: Any, axes: Any) -> Array:
+def _in_floats(in1: Array, in2: Array, mode: Any, axes: Any, is_overlap_add: bool = False) -> Array:
     if not is_worthwhile(3 * (in1.size + in2.size)):
         raise Declined
     kept, types = _kept_part(in1, in2, mode), (in1.dtype, in2.dtype)
@@ -182,6 +184,10 @@ def _in_floats(in1: Array, in2: Array, mode: Any, axes: Any) -> Array:
     dtype = np.result_type(*(each if each.kind in "fc" else FLOAT64 for each in types))
     if w.size * (4 if dtype.kind == "c" else 1) > _MOST_DIRECT_PRODUCTS or not fits(w.shape):
         require(is_worthwhile(x.size))  # its set-up takes longer
+        if is_overlap_add and x.ndim > 1 and has_few_blocks(x, w, kept):
+            with scipy.fft.set_workers(thread_count(None)):  # its small blocks are the more accurate
+                result: Array = ORIGINALS[oaconvolve](in1, in2, mode, axes)
+            return result
         return overlap_save(x, w, kept, dtype)
     return transformed(x, w, kept, dtype, _FEW_SINGLE_TAPS)
 
@@ -193,7 +199,7 @@ def _of_any_rank(in1: Array, in2: Array, mode: Any, method: Any, reverse: bool) 
     require(_are_comparable(in1, in2, mode) and isinstance(method, str) and method in ("auto", "direct"))
     may_transform = (
         method == "auto"
-        and scipy.signal.choose_conv_method(in1, in2, mode) == "fft"
+        and str(scipy.signal.choose_conv_method(in1, in2, mode)) == "fft"
         and fc.get_config()["method"] == "auto"
     )
     kept = _kept_part(in1, in2, mode) if may_transform or _takes_scipy_long(in1, in2) else None

@@ -1,4 +1,4 @@
-"""What the convolutions of `fastconv.signal` share: one kernel over one array, which has neither batch nor channels."""
+"""What the convolutions of `fastconv.signal` share: one kernel over one array, without batch or channels."""
 
 from collections.abc import Callable, Sequence
 from math import prod
@@ -104,7 +104,7 @@ def by_parts(real: Callable[[Array, Array, bool], Array], x: Array, w: Array, dt
             parts[i ^ j] = (
                 term if earlier is None else (np.subtract if i and j else np.add)(earlier, term, earlier)
             )
-    return np.stack(parts, -1, dtype=np.finfo(dtype).dtype).view(dtype)[..., 0]  # type: ignore[arg-type, no-any-return]
+    return np.stack(parts, -1, dtype=np.finfo(dtype).dtype).view(dtype)[..., 0]  # type: ignore[arg-type]
 
 
 def fits(kernel: tuple[int, ...]) -> bool:

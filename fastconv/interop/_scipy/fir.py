@@ -123,7 +123,7 @@ def resample_poly(
     padtype: str = "constant",
     cval: Any = None,
 ) -> Array:
-    """Change the sample rate by ``up / down``, through a low-pass filter. See `scipy.signal.resample_poly`."""
+    """Change the sample rate by ``up / down``, with a low-pass filter. See `scipy.signal.resample_poly`."""
     x = _signals(x, 60)
     require(is_whole(up) and is_whole(down) and min(up, down) >= 1 and up != down)
     require(
@@ -161,7 +161,7 @@ def decimate(
 
 @drop_in(scipy.signal)
 def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayLike | None = None) -> Any:
-    """Filter along one axis. Only an FIR filter, whose `a` is one number, is faster. See `scipy.signal.lfilter`.
+    """Filter along one axis. It is faster only if `a` is one number. See `scipy.signal.lfilter`.
 
     Examples
     --------

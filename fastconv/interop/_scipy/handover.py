@@ -7,9 +7,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from fastconv._core import settings
 from fastconv._core.dtypes import Array
 
-_P, _R = ParamSpec("_P"), TypeVar("_R")
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 #: SciPy keeps a call that it would finish within this many nanoseconds, since ours would gain nothing.
 LEAST_NANOSECONDS = 60_000
@@ -40,8 +42,11 @@ def drop_in(module: ModuleType) -> Callable[[Callable[_P, _R]], Callable[_P, _R]
         def ours(*args: _P.args, **options: _P.kwargs) -> _R:
             try:
                 return function(*args, **options)
-            except Declined:
+            except (Declined, TypeError):  # such as for an argument that a later SciPy has added
                 pass
+            except ValueError:
+                if settings.current().workspace_limit is None:  # which a kernel's scratch may exceed
+                    raise
             return original(*args, **options)
 
         ORIGINALS[ours] = original

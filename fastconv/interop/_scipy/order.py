@@ -31,7 +31,7 @@ _MOST_CELLS = 1 << 22
 
 
 def _fill(x: Array, cval: Any, reaches: Sequence[Reach], minds_signs: bool) -> Array:
-    """`cval` in the type of x. SciPy's filters differ in how they cast it, so an integer type must hold it."""
+    """`cval` in the type of x. SciPy's filters differ in how they cast it, so that type must hold it."""
     dtype, value = x.dtype.newbyteorder("="), fill_of(cval)
     if all(reach.mode != "constant" for reach in reaches):
         return np.zeros((), dtype)
@@ -45,7 +45,7 @@ def _fill(x: Array, cval: Any, reaches: Sequence[Reach], minds_signs: bool) -> A
 
 
 def _selected(x: Array, window: Footprint | list[Pass], rank: int, output: Any, cval: Any) -> Array:
-    """The kernels raise a doubt if x has values that SciPy orders in its own way. It must then find x intact."""
+    """The kernels raise a doubt at values that SciPy orders in its own way. It must then find x intact."""
     out, dtype = destination(x, output)
     require(dtype == x.dtype.newbyteorder("="))
     doubt, options = np.zeros((), np.int32), {"dtype": dtype}
