@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fastconv._core.dtypes import DType
 from fastconv._core.filters import Footprint, Pass
 from fastconv._graph.graph import Graph
-from fastconv._graph.ops.filters import Blend, Resample, add_passes, add_window, result_like
+from fastconv._graph.ops.filters import Blend, Resample, add_passes, add_window, can_add_at_once, result_like
 from fastconv._graph.values import Value
 from fastconv._planner.cache import compiled
 
@@ -25,6 +25,11 @@ def _separable(
 ) -> Value:
     """The sum of the terms, or the root of the sum of their squares."""
     y = result_like(graph, x, dtype)
+    firsts = [passes[0] for passes, _ in terms]
+    if not is_norm and all(len(passes) == 1 for passes, _ in terms) and can_add_at_once(x, y, firsts):
+        weights = [own[0] for _, own in terms]
+        add_passes(graph, kind, x, y, fill, firsts, weights, blend=Blend(adds=True), is_sum=True)
+        return y
     for i, (passes, own) in enumerate(terms):
         add_passes(
             graph, kind, x, y, fill, passes, own, rank, Blend(is_norm, i > 0, is_norm and i == len(terms) - 1)

@@ -67,8 +67,8 @@ class _Patch:
 def patch() -> _Patch:
     """Put fastconv's functions in place of SciPy's, in the whole process.
 
-    That includes the names that modules have already imported from SciPy. As a context manager it lasts for the
-    block, and blocks may nest. Otherwise it lasts until `unpatch`.
+    That includes the names that modules have already imported from SciPy. As a context manager it lasts for
+    the block, and blocks may nest. Otherwise it lasts until `unpatch`.
 
     Examples
     --------

@@ -50,6 +50,7 @@ class RowFilter(NamedTuple):
     runs: Array | None = None
     rank: int = 0  #: for extrema, 0 or -1
     blend: Blend = Blend()
+    is_sum: bool = False  #: each pass starts from x, and their results are added
     workers: object = None
     method: object = "auto"
 
@@ -73,6 +74,22 @@ def result_like(graph: Graph, x: Value, dtype: DType) -> Value:
     return graph.out or Value.new(TensorSpec.dense(x.shape, dtype))
 
 
+def _one_walk(kind: str, x: Value, y: Value, passes: Sequence[Pass]) -> int:
+    """How many of the first passes share a walk."""
+    for count in range(2, len(passes) + 1):
+        axes = merged_axes(x.shape, [each.axis for each in passes[:count]], [x.spec.strides, y.spec.strides])
+        if not can_share_walk(kind, passes[:count], axes):
+            return count - 1
+    return len(passes)
+
+
+def can_add_at_once(x: Value, y: Value, passes: Sequence[Pass]) -> bool:
+    """Whether `add_passes` takes them with `is_sum`."""
+    is_short = all(each.reach.taps <= FEW_PLANES for each in passes)
+    is_apart = len({each.axis for each in passes}) == len(passes)
+    return is_short and is_apart and 1 < len(passes) == _one_walk("separable_sums", x, y, passes)
+
+
 def add_passes(
     graph: Graph,
     kind: str,
@@ -83,24 +100,18 @@ def add_passes(
     own: Sequence[Value],
     rank: int = 0,
     blend: Blend = Blend(),  # noqa: B008 (it is frozen)
+    is_sum: bool = False,
 ) -> None:
     """Filter along one axis after another. `own` has each pass's weights, or else the cell for doubts."""
-    strides, done = [x.spec.strides, y.spec.strides], 0
+    done = 0
     while done < len(passes):
-        stop = done + 1
-        while stop < len(passes):
-            longer = passes[done : stop + 1]
-            if not can_share_walk(
-                kind, longer, merged_axes(x.shape, [each.axis for each in longer], strides)
-            ):
-                break
-            stop += 1
+        stop = done + _one_walk(kind, x, y, passes[done:])
         group, is_last = passes[done:stop], stop == len(passes)
         filtered = [each.axis for each in group]
         is_few = (
             kind == "separable_sums" and group[0].reach.taps <= FEW_PLANES and filtered == sorted(filtered)
         )
-        axes = merged_axes(x.shape, filtered, strides)
+        axes = merged_axes(x.shape, filtered, [x.spec.strides, y.spec.strides])
         layout = cast(Layout, layout_of(axes, filtered))
         if is_few and layout[COLUMN] is axes[-2 if layout[ELEMENT] else -1]:
             layout = cast(Layout, layout_of(axes, filtered, prefers_planes=True))
@@ -109,7 +120,7 @@ def add_passes(
             passes[placed[place]].reach if place in placed else Reach() for place in range(ELEMENT)
         )
         moved = tuple(passes[i]._replace(axis=place) for place, i in placed.items())
-        op = RowFilter(kind, reaches, moved, None, rank, blend if is_last else Blend())
+        op = RowFilter(kind, reaches, moved, None, rank, blend if is_last else Blend(), is_sum)
         inputs: list[Value | None] = [None, *own]
         if kind == "separable_sums":
             inputs = [own[placed[place]] if place in placed else None for place in (PLANE, ROW, COLUMN)]

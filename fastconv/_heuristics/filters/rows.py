@@ -71,7 +71,7 @@ def _working_lines(problem: FilterProblem, machine: Machine, slots: int, group: 
     if problem.kind == "running_means":
         return 2 * rows + 2 if rows > 1 else 2 * machine.lanes(8)
     ringed = _rings(problem) * slots * problem.levels
-    own = {"separable_sums": 2 * group + planes + 2, "box_extrema": planes + rows + 3, "window_sums": 2}
+    own = {"separable_sums": 2 * group + planes + 4, "box_extrema": planes + rows + 3, "window_sums": 2}
     return ringed + own.get(problem.kind, 0)
 
 

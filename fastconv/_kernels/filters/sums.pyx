@@ -25,6 +25,9 @@ cdef enum:
     # When the pass along the columns comes.
     BEFORE_PLANES, BEFORE_ROWS, LAST
 
+cdef enum:
+    ADDED_TAPS = 3  # the most, in a pass that is added to others
+
 cdef struct Blend:
     # What is done with the last pass's result, in the arithmetic of y's type: a float, or at most 16 bits.
     bint squares, adds, roots
@@ -34,6 +37,7 @@ cdef struct Params:
     Weights weights[4]  # by axis; no taps if there is no pass. Those of a whole window are first
     int turn
     Blend blend
+    int added[4]        # unless the first is 0: the axes whose passes each start from x, and are added in this order
 
 cdef struct Job:
     Walk walk
@@ -132,28 +136,28 @@ cdef const char** shifts_of(Job* job, char* line) noexcept nogil:
     return job.shifted
 
 
-cdef int list_planes(Job* job, Py_ssize_t plane, Py_ssize_t row) noexcept nogil:
-    """Set `planes` to the inputs of the pass along them, and return their type."""
+cdef int list_inputs(Job* job, int axis, Py_ssize_t plane, Py_ssize_t row) noexcept nogil:
+    """Set `planes` to the inputs of a pass along the planes or the rows that needs no ring, and return their type."""
     cdef Walk* walk = &job.walk
-    cdef Py_ssize_t tap, source, taps = job.weights[<int>PLANE].taps
-    cdef Py_ssize_t first = plane - walk.grid.reach[<int>PLANE].before
-    cdef bint in_place = (job.reads_plainly and source_index(walk.grid, PLANE, first) >= 0
-                          and source_index(walk.grid, PLANE, first + taps - 1) >= 0)
-    cdef const char* corner = cells_at(walk, X, 0, row, walk.first[0]).data
+    cdef Py_ssize_t tap, source, taps = job.weights[axis].taps
+    cdef Py_ssize_t first = (plane if axis == PLANE else row) - walk.grid.reach[axis].before
+    cdef bint in_place = (job.reads_plainly and source_index(walk.grid, axis, first) >= 0
+                          and source_index(walk.grid, axis, first + taps - 1) >= 0)
+    cdef const char* corner = cells_at(walk, X, plane * (axis != PLANE), row * (axis != ROW), walk.first[0]).data
     cdef char* line
     if in_place:
         for tap in range(taps):
-            job.planes[tap] = corner + source_index(walk.grid, PLANE, first + tap) * walk.args[<int>X].step[<int>PLANE]
+            job.planes[tap] = corner + source_index(walk.grid, axis, first + tap) * walk.args[<int>X].step[axis]
         return type_of(walk.args[<int>X].kind)
     for tap in range(taps):
-        source, line = source_index(walk.grid, PLANE, first + tap), job.staged + tap * walk.grid.lines.pitch
+        source, line = source_index(walk.grid, axis, first + tap), job.staged + tap * walk.grid.lines.pitch
         job.planes[tap] = walk.filled if source < 0 else line
         if source >= 0 and job.params.turn == BEFORE_PLANES:
             fetch(job, source, row, job.spare)
             extend(walk, 8, job.spare)
             into_lines(job, COLUMN, FLOAT64, shifts_of(job, job.spare), 1, walk.outputs, line)
         elif source >= 0:
-            fetch(job, source, row, line)
+            fetch(job, source if axis == PLANE else plane, source if axis == ROW else row, line)
     return FLOAT64
 
 
@@ -163,7 +167,7 @@ cdef const char* stage_passes(Walk* walk, Py_ssize_t plane, Py_ssize_t row, char
     cdef int kind, turn = job.params.turn
     cdef char* first = job.spare if turn == BEFORE_ROWS else line
     if job.weights[<int>PLANE].taps:
-        kind = list_planes(job, plane, row)
+        kind = list_inputs(job, PLANE, plane, row)
         into_lines(job, PLANE, kind, job.planes, 1, walk.outputs if turn == BEFORE_PLANES else walk.span, first)
     else:
         fetch(job, plane, row, first)
@@ -173,15 +177,36 @@ cdef const char* stage_passes(Walk* walk, Py_ssize_t plane, Py_ssize_t row, char
     return line
 
 
+cdef void add_passes(Job* job, Py_ssize_t plane, Py_ssize_t row) noexcept nogil:
+    cdef Walk* walk = &job.walk
+    cdef Strided target = target_of(walk, plane, row)
+    cdef Py_ssize_t tap, skipped = (walk.grid.reach[<int>COLUMN].before * walk.cell - walk.lead) // 8
+    cdef int kind, axis, i = 0
+    while job.params.added[i]:
+        axis, job.blends = job.params.added[i], i > 0
+        if axis == COLUMN:
+            fetch(job, plane, row, job.spare)
+            extend(walk, 8, job.spare)
+            into_y(job, COLUMN, FLOAT64, shifts_of(job, job.spare), 1, target)
+        else:
+            kind = list_inputs(job, axis, plane, row)
+            for tap in range(job.weights[axis].taps):
+                job.planes[tap] += skipped * bytes_of(kind)
+            into_y(job, axis, kind, job.planes, 1, target)
+        i += 1
+
+
 cdef void filter_plane(Job* job, Ring* ring, char* between, Py_ssize_t plane) noexcept nogil:
     cdef Walk* walk = &job.walk
     cdef Py_ssize_t r, group, done = 0, top = walk.start[<int>ROW], rows = walk.count[<int>ROW]
-    cdef bint ends_along = job.weights[<int>COLUMN].taps and job.params.turn == LAST
+    cdef bint ends_along = job.weights[<int>COLUMN].taps and job.params.turn == LAST and not job.params.added[0]
     cdef int kind
     enter_plane(walk, ring, plane)
     while done < rows:
         group = 1
-        if job.weights[<int>ROW].taps:
+        if job.params.added[0]:
+            add_passes(job, plane, top + done)
+        elif job.weights[<int>ROW].taps:
             group = min(walk.grid.lines.group, rows - done)
             advance(walk, ring, stage_passes, done + group)
             if ends_along:
@@ -191,7 +216,7 @@ cdef void filter_plane(Job* job, Ring* ring, char* between, Py_ssize_t plane) no
         elif ends_along:
             stage_passes(walk, plane, top + done, between)
         else:
-            kind = list_planes(job, plane, top + done)
+            kind = list_inputs(job, PLANE, plane, top + done)
             into_y(job, PLANE, kind, job.planes, 1, target_of(walk, plane, top + done))
         for r in range(group if ends_along else 0):  # early, since a vector cannot be forwarded from single stores
             extend(walk, 8, between + r * walk.grid.lines.pitch)
@@ -226,17 +251,17 @@ cdef void separable_task(const void* given, const Tensor* args, Py_ssize_t task,
     cdef Job job
     cdef Walk* walk = &job.walk
     cdef Ring ring
-    cdef Py_ssize_t plane
+    cdef Py_ssize_t plane, inputs = max(params.grid.reach[<int>PLANE].taps, <Py_ssize_t>ADDED_TAPS)
     cdef int axis
     if not start_job(&job, params, args, task, worker.scratch):
         return
     for axis in range(PLANE, ELEMENT):
         job.weights[axis].w = <const double*>args[OWN_ARGS + axis - PLANE].data
     job.reads_plainly = (is_plain(walk, X) and is_weighable(type_of(args[<int>X].kind)) and walk.segments == 1
-                         and walk.span >= TAIL * LANES and params.turn != BEFORE_PLANES)
-    job.planes = <const char**>take_table(walk, params.grid.reach[<int>PLANE].taps)
+                         and walk.outputs >= TAIL * LANES and params.turn != BEFORE_PLANES)
+    job.planes = <const char**>take_table(walk, inputs)
     job.shifted = <const char**>take_table(walk, params.grid.reach[<int>COLUMN].taps)
-    job.staged = take_lines(walk, params.grid.reach[<int>PLANE].taps)
+    job.staged = take_lines(walk, inputs)
     job.spare = take_lines(walk, 1)
     cdef char* between = take_lines(walk, params.grid.lines.group)
     take_ring(walk, &ring)
@@ -263,13 +288,14 @@ cdef void window_task(const void* given, const Tensor* args, Py_ssize_t task, co
         walk_windows(&job.walk, job.weights[0].taps, stage_row, sum_windows)
 
 
-def separable(dict grid, dict passes, int turn, blend):
-    """`passes` has the form and the divisor for each axis that is filtered."""
+def separable(dict grid, dict passes, int turn, blend, bint is_sum):
+    """`passes` has the form and the divisor for each axis that is filtered, in their order."""
     cdef Kernel kernel = new_kernel(separable_task, NULL, sizeof(Params))
     cdef Params* params = <Params*>kernel.data
-    cdef int axis
+    cdef int i, axis
     set_grid(kernel, &params.grid, grid)
-    for axis in passes:
+    for i, axis in enumerate(passes):
+        params.added[i] = axis if is_sum else 0
         params.weights[axis].taps = params.grid.reach[axis].taps
         params.weights[axis].form, params.weights[axis].divisor = passes[axis]
     params.turn = turn

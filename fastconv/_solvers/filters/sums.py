@@ -17,9 +17,9 @@ class SeparableSums(RowWalker):
         self, module: Any, grid: dict[str, Any], op: RowFilter, own: Operands
     ) -> tuple[Kernel, Operands]:
         passes = {each.axis: (FORMS.index(each.form), each.divisor) for each in op.passes}
-        later = list(passes)[list(passes).index(COLUMN) :] if COLUMN in passes else []
+        later = list(passes)[list(passes).index(COLUMN) :] if COLUMN in passes and not op.is_sum else []
         turn = _BEFORE_PLANES if PLANE in later else _BEFORE_ROWS if ROW in later else _LAST
-        return module.separable(grid, passes, turn, op.blend), own
+        return module.separable(grid, passes, turn, op.blend, op.is_sum), own
 
 
 class WindowSums(RowWalker):
