@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from fastconv._core.dtypes import DType
-from fastconv._core.filters import Footprint, Pass
 from fastconv._graph.graph import Graph
 from fastconv._graph.ops.filters import Blend, Resample, add_passes, add_window, can_add_at_once, result_like
 from fastconv._graph.values import Value
+from fastconv._heuristics.filters.problem import Footprint, Pass
 from fastconv._planner.cache import compiled
 
 #: The passes of a separable filter, and the weights of each or the cell for doubts.

@@ -9,17 +9,6 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from fastconv._core.dtypes import Array, DType
-from fastconv._core.filters import (
-    COLUMN,
-    ELEMENT,
-    PLANE,
-    ROW,
-    FilterProblem,
-    Footprint,
-    Pass,
-    PolyphaseProblem,
-    Reach,
-)
 from fastconv._graph.graph import Graph, Inferred
 from fastconv._graph.values import TensorSpec, Value
 from fastconv._heuristics.filters.layout import (
@@ -29,6 +18,17 @@ from fastconv._heuristics.filters.layout import (
     layout_of,
     merged_axes,
     place_of,
+)
+from fastconv._heuristics.filters.problem import (
+    COLUMN,
+    ELEMENT,
+    PLANE,
+    ROW,
+    FilterProblem,
+    Footprint,
+    Pass,
+    PolyphaseProblem,
+    Reach,
 )
 
 _AXES = bytes(range(5))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastconv._core.filters import COLUMN, PLANE, ROW, Pass
+from fastconv._heuristics.filters.problem import COLUMN, PLANE, ROW, Pass
 
 #: Rows of at most this many elements would be mostly overhead. The kernels take cells of up to so many.
 SHORT_AXIS = 32

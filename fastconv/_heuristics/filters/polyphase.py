@@ -3,8 +3,8 @@
 from math import isqrt
 from typing import NamedTuple
 
-from fastconv._core.filters import PolyphaseProblem
 from fastconv._core.machine import Machine
+from fastconv._heuristics.filters.problem import PolyphaseProblem
 from fastconv._heuristics.size_classes import next_power_of_two
 from fastconv._heuristics.threads import CACHE_LINE, Schedule, ceil_div, even_block, round_up, useful_threads
 

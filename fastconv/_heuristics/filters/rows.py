@@ -3,9 +3,9 @@
 from math import prod
 from typing import NamedTuple
 
-from fastconv._core.filters import COLUMN, ELEMENT, OUTER, PLANE, ROW, FilterProblem
 from fastconv._core.machine import Machine
 from fastconv._core.sizes import fixed
+from fastconv._heuristics.filters.problem import COLUMN, ELEMENT, OUTER, PLANE, ROW, FilterProblem
 from fastconv._heuristics.size_classes import next_power_of_two
 from fastconv._heuristics.threads import (
     CACHE_LINE,

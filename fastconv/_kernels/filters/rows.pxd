@@ -13,7 +13,7 @@ cdef enum:
     OUTER, PLANE, ROW, COLUMN, ELEMENT
 
 cdef enum:
-    # As `_core.filters.MODES` lists them.
+    # As `_heuristics.filters.problem.MODES` lists them.
     NEAREST, WRAP, REFLECT, MIRROR, CONSTANT
 
 cdef enum:

@@ -9,7 +9,7 @@ from fastconv._kernels.runtime.tensor cimport FLOAT32, FLOAT64, INT32, UINT8, UI
 from fastconv._kernels.simd cimport LANES, settled, splat, unknown, vec
 
 cdef enum:
-    # As `_core.filters.FORMS` lists them.
+    # As `_heuristics.filters.problem.FORMS` lists them.
     EVEN        # the centre, and then the sums of pairs from the outside in
     ODD         # the same with differences
     LAST_FIRST  # the last tap, and then the others in order

@@ -5,11 +5,11 @@ from typing import Any, cast
 import numpy as np
 
 from fastconv._core.dtypes import Array
-from fastconv._core.filters import PLANE, ROW, FilterProblem
 from fastconv._core.machine import Machine
 from fastconv._graph.ops.filters import RowFilter
 from fastconv._graph.values import Value
 from fastconv._heuristics.filters import networks
+from fastconv._heuristics.filters.problem import PLANE, ROW, FilterProblem
 from fastconv._kernels.runtime.kernel import Kernel
 from fastconv._solvers.filters.rows import Operands, RowWalker, every_tap, tap_table
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import cast
 
-from fastconv._core.filters import PolyphaseProblem
 from fastconv._core.machine import Machine
 from fastconv._graph.graph import Node
 from fastconv._graph.ops.filters import Resample
 from fastconv._heuristics.filters import polyphase
 from fastconv._heuristics.filters.polyphase import Blocks
+from fastconv._heuristics.filters.problem import PolyphaseProblem
 from fastconv._heuristics.threads import Schedule, ceil_div
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.protocol import Planned, Solver

@@ -8,12 +8,12 @@ from typing import Any, cast
 import numpy as np
 
 from fastconv._core.dtypes import Array
-from fastconv._core.filters import MODES, FilterProblem
 from fastconv._core.machine import Machine
 from fastconv._graph.graph import Node
 from fastconv._graph.ops.filters import RowFilter
 from fastconv._graph.values import Value
 from fastconv._heuristics.filters import rows
+from fastconv._heuristics.filters.problem import MODES, FilterProblem
 from fastconv._heuristics.threads import Schedule
 from fastconv._kernels.runtime.kernel import Kernel
 from fastconv._solvers.builder import Builder

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fastconv._core.filters import COLUMN, FORMS, PLANE, ROW
 from fastconv._graph.ops.filters import RowFilter
+from fastconv._heuristics.filters.problem import COLUMN, FORMS, PLANE, ROW
 from fastconv._kernels.runtime.kernel import Kernel
 from fastconv._solvers.filters.rows import Operands, RowWalker, every_tap
 

@@ -9,7 +9,7 @@ import scipy.ndimage
 from numpy.typing import ArrayLike
 
 from fastconv._core.dtypes import Array
-from fastconv._core.filters import Pass
+from fastconv._heuristics.filters.problem import Pass
 from fastconv.interop._scipy.handover import ORIGINALS, axis_of, drop_in, is_number, is_whole, require
 from fastconv.interop._scipy.images import PASS_NANOSECONDS, axes_of, destination, image, per_axis, reach_of
 from fastconv.interop._scipy.linear import Term, form_of, summed

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fastconv._core.dtypes import Array, DType
-from fastconv._core.filters import MODES, Footprint, Reach
 from fastconv._graph.values import TensorSpec
+from fastconv._heuristics.filters.problem import MODES, Footprint, Reach
 from fastconv.interop._scipy import handover
 from fastconv.interop._scipy.handover import (
     Declined,

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from fastconv._api import filters
 from fastconv._core.dtypes import Array, DType
-from fastconv._core.filters import Pass
+from fastconv._heuristics.filters.problem import Pass
 from fastconv.interop._scipy.handover import as_array, axis_of, drop_in, is_whole, require
 from fastconv.interop._scipy.images import (
     CELL_NANOSECONDS,

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from fastconv._api import filters
 from fastconv._core.dtypes import Array
-from fastconv._core.filters import Footprint, Pass, Reach
 from fastconv._heuristics.filters.networks import MOST_WIRES
+from fastconv._heuristics.filters.problem import Footprint, Pass, Reach
 from fastconv.interop._scipy.handover import as_array, axis_of, drop_in, is_whole, require
 from fastconv.interop._scipy.images import (
     CELL_NANOSECONDS,
