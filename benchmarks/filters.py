@@ -50,6 +50,17 @@ def _race(conditions: Conditions, *calls: Call) -> tuple[list[Any], list[float]]
     return results, times
 
 
+def _least_in_turns(conditions: Conditions, *calls: Call) -> list[float]:
+    """For differences of microseconds, which the host's drift between two turns would hide."""
+    least, end = [float("inf")] * len(calls), time.perf_counter() + 3 * conditions.effort.seconds
+    while time.perf_counter() < end:
+        for i, call in enumerate(calls):
+            start = time.perf_counter()
+            call()
+            least[i] = min(least[i], time.perf_counter() - start)
+    return least
+
+
 def _summary(
     ratios: dict[tuple[str, ...], float], mean: float, least: float | None = None
 ) -> Iterator[Figure]:
@@ -193,7 +204,7 @@ def scipy_small(conditions: Conditions) -> Iterator[Figure]:
         for side in (3, 24, 64, 104, 160):
             theirs, ours = _pair(name, _image((side, side), "float64"), argument)
             check_close([ours()], [theirs()], "float64")
-            their_time, our_time = _race(conditions, theirs, ours)[1]
+            their_time, our_time = _least_in_turns(conditions, theirs, ours)
             added.append(our_time - their_time)
         yield Figure(name, 1e6 * max(added), "us", at_most=5)
 

@@ -51,6 +51,8 @@ _MOST_2D_TAPS = 4096
 _FEW_SINGLE_TAPS = 32
 #: With more real products for each output, a transform is quicker.
 _MOST_DIRECT_PRODUCTS = 128
+#: The least that SciPy's transforms take for each element.
+_FFT_NANOSECONDS = 3
 
 
 @drop_in(scipy.signal)
@@ -150,7 +152,7 @@ def correlate2d(
     return _of_matrices(as_array(in1), as_array(in2), mode, boundary, fillvalue, reverse=True)
 
 
-@drop_in(scipy.signal)
+@drop_in(scipy.signal, _FFT_NANOSECONDS)
 def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = None) -> Array:
     """Convolve two arrays along `axes`, by whichever method is quickest. See `scipy.signal.fftconvolve`.
 
@@ -163,14 +165,14 @@ def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = 
     return _in_floats(as_array(in1), as_array(in2), mode, axes)
 
 
-@drop_in(scipy.signal)
+@drop_in(scipy.signal, _FFT_NANOSECONDS)
 def oaconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = None) -> Array:
     """The same as `fftconvolve`. See `scipy.signal.oaconvolve`."""
     return _in_floats(as_array(in1), as_array(in2), mode, axes, is_overlap_add=True)
 
 
 def _in_floats(in1: Array, in2: Array, mode: Any, axes: Any, is_overlap_add: bool = False) -> Array:
-    if not is_worthwhile(3 * (in1.size + in2.size)):
+    if not is_worthwhile(_FFT_NANOSECONDS * (in1.size + in2.size)):
         raise Declined
     kept, types = _kept_part(in1, in2, mode), (in1.dtype, in2.dtype)
     require(all(is_real(each) or each.char in "FD" for each in types))

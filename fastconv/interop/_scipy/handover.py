@@ -32,14 +32,26 @@ def is_worthwhile(scipy_nanoseconds: float) -> bool:
     return scipy_nanoseconds >= LEAST_NANOSECONDS
 
 
-def drop_in(module: ModuleType) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
-    """The module's function of the same name gets the very arguments of each call that is declined."""
+def drop_in(module: ModuleType, nanoseconds: float = 0) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """The module's function of the same name gets the very arguments of each call that is declined.
+
+    `nanoseconds` is SciPy's least time for each element of the first two arguments. With it, a small call is
+    handed over without the cost of an exception.
+    """
 
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
         original: Callable[_P, _R] = getattr(module, function.__name__)
 
         @wraps(function)
         def ours(*args: _P.args, **options: _P.kwargs) -> _R:
+            if nanoseconds and len(args) > 1:
+                a, b = args[0], args[1]
+                if (
+                    type(a) is np.ndarray
+                    and type(b) is np.ndarray
+                    and (a.size + b.size) * nanoseconds < LEAST_NANOSECONDS
+                ):
+                    return original(*args, **options)
             try:
                 return function(*args, **options)
             except (Declined, TypeError):  # such as for an argument that a later SciPy has added
