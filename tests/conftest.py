@@ -1,5 +1,6 @@
 import os
 import signal
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +18,13 @@ def _private_cache_folder(tmp_path_factory):
     """No test, nor any process that it starts, reads or writes the user's tuning database."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FASTCONV_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _own_environment():
+    """A Dask cluster sets `OMP_NUM_THREADS` in the process that starts it. Later tests inherit it."""
+    with mock.patch.dict(os.environ):
         yield
 
 
