@@ -26,6 +26,7 @@ from .filters import FILTER_BARS
 from .guards import GUARD_BARS
 from .models import MODELS
 from .models.bars import MODEL_BARS
+from .models.pytorch import TORCH_BARS
 from .models.quantized import quantized_models
 from .new_shapes import new_shapes
 from .new_sizes import SIZE_BARS
@@ -40,6 +41,7 @@ BARS = {
     **GUARD_BARS,
     **SIZE_BARS,
     **MODEL_BARS,
+    **TORCH_BARS,
     "quantized-models": quantized_models,
     **PEAK_BARS,
     "new-shapes": new_shapes,

@@ -41,7 +41,7 @@ def calls(monkeypatch):
     """Gets an entry for each forward pass on fastconv."""
     torch.manual_seed(0)
     seen = []
-    for owner, name in ((_conv, "_forward"), (_recurrent.Stack, "arguments")):
+    for owner, name in ((_conv, "forward"), (_recurrent.Stack, "arguments")):
         function = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, function=function: seen.append(1) or function(*args))
     return seen
@@ -250,13 +250,11 @@ def test_the_tape_is_kept_until_backward_and_no_longer(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "way", ["meta", "bfloat16", "autocast", "func", "trace", "script", "export", "empty"]
-)
+@pytest.mark.parametrize("way", ["meta", "float16", "autocast", "func", "trace", "script", "export", "empty"])
 def test_what_fastconv_cannot_take_runs_on_pytorch(small, way, calls):
     def run(model):
-        if way in ("meta", "bfloat16"):
-            to = "meta" if way == "meta" else torch.bfloat16
+        if way in ("meta", "float16"):
+            to = "meta" if way == "meta" else torch.float16
             return model.to(to)(x.to(to))
         if way == "autocast":
             with torch.autocast("cpu"):

@@ -13,15 +13,16 @@ from fastconv._solvers.builder import Builder
 
 
 @pytest.mark.parametrize("taps_outer", [False, True])
-@pytest.mark.parametrize("form", ["plain", "flipped", "transposed", "outputs last", "shuffled"])
+@pytest.mark.parametrize(
+    "form", ["plain", "flipped", "transposed", "outputs last", "channels last", "shuffled"]
+)
 def test_each_weight_reaches_its_lane_and_filler_is_zero(variant, rng, form, taps_outer):
     vector = variant.lanes
     sizes = (1, 1), (3, 1), (2, 9), *((1, n) for n in around(vector)), *((n, 1) for n in around(vector))
+    sizes += tuple((n, 3) for n in around(vector))
+    orders = {"transposed": (1, 0, 2), "outputs last": (1, 2, 0), "channels last": (0, 2, 1)}
     for width, more, (channels, taps) in product((3, vector, 2 * vector), (-1, 0, 1), sizes):
-        outputs, order = (
-            2 * width + more,
-            {"transposed": (1, 0, 2), "outputs last": (1, 2, 0)}.get(form, (0, 1, 2)),
-        )
+        outputs, order = 2 * width + more, orders.get(form, (0, 1, 2))
         memory = fenced(rng.random(np.take((outputs, channels, taps), order)).astype(variant.dtype))
         w = memory.transpose(np.argsort(order))
         output_step, channel_step, tap_step = (step // w.itemsize for step in w.strides)

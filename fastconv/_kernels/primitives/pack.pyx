@@ -85,6 +85,24 @@ cdef void transposed_lanes(const PackParams* p, const Py_ssize_t* lanes, real* p
         first += LANES
 
 
+cdef void channel_runs(const PackParams* p, const Py_ssize_t* lanes, real* packed) noexcept nogil:
+    """One vector of lanes, each with a run of at least LANES channels for every tap."""
+    cdef vec block[16]
+    cdef Py_ssize_t first, tap, j, step = p.packed_channel_step
+    cdef const real* source
+    cdef real* target
+    cdef int i
+    for tap in range(p.tap_count):
+        for j in range((p.channels + LANES - 1) // LANES):
+            first = min(j * LANES, p.channels - LANES)
+            source, target = p.w + p.taps[tap] + first, packed + tap * p.packed_tap_step + first * step
+            for i in range(LANES):
+                block[i] = load(source + lanes[i])
+            transpose(block)
+            for i in range(LANES):
+                store(target + i * step, block[i])
+
+
 cdef void pack_panel(const PackParams* p, const Py_ssize_t* lanes, real* packed) noexcept nogil:
     cdef bint whole = p.width % LANES == 0, even = True
     cdef Py_ssize_t i
@@ -94,6 +112,9 @@ cdef void pack_panel(const PackParams* p, const Py_ssize_t* lanes, real* packed)
     if whole and p.dense_rows:
         for i in range(p.width // LANES):
             transposed_lanes(p, lanes + i * LANES, packed + i * LANES)
+    elif whole and p.channel_step == 1 and p.channels >= LANES:
+        for i in range(p.width // LANES):
+            channel_runs(p, lanes + i * LANES, packed + i * LANES)
     elif whole and even and p.tap_span <= LANES and 4 * p.tap_count >= LANES:
         for i in range(p.width // LANES):
             short_runs(p, p.w + lanes[i * LANES], lanes[1] - lanes[0], packed + i * LANES)

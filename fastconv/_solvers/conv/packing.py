@@ -9,6 +9,7 @@ import numpy as np
 
 from fastconv._core.problem import ConvProblem
 from fastconv._graph.graph import Node
+from fastconv._graph.ops.shape import transpose
 from fastconv._graph.values import Value
 from fastconv._heuristics.conv.packing import gather_tasks
 from fastconv._heuristics.threads import CACHE_LINE, ceil_div, round_up
@@ -117,9 +118,11 @@ def pack_panels(program: Builder, node: Node, whole: ConvProblem, pairs: PhasePa
     key = phases_key(whole, pairs)
 
     def fill_weights(program: Builder, target: Value) -> None:
-        dense = dense_as(program, w, real)
+        turned = transpose(w, (0, *range(2, w.spec.ndim), 1))
+        is_last = not w.spec.is_c_contiguous and turned.spec.is_c_contiguous
+        dense = dense_as(program, turned if is_last else w, real)
         for (phase, layout), at in zip(pairs, weights_at, strict=False):
-            layout.fill(program, phase.problem, dense, weight_map(whole, phase), target.after(at))
+            layout.fill(program, phase.problem, dense, weight_map(whole, phase, is_last), target.after(at))
 
     def fill_bias(program: Builder, target: Value) -> None:
         sources = np.zeros(bias_at[-1] // real.itemsize, np.intp)

@@ -36,18 +36,22 @@ class WeightMap(NamedTuple):
     biases: Offsets
 
 
-def weight_map(whole: ConvProblem, phase: Phase) -> WeightMap:
+def weight_map(whole: ConvProblem, phase: Phase, channels_last: bool = False) -> WeightMap:
+    """The weights are dense: in C order, or else with their second axis innermost."""
     taps, inputs, outputs = whole.taps, whole.group_inputs, whole.group_outputs
-    channels = np.arange(whole.out_channels)
+    channels, second = np.arange(whole.out_channels), inputs if phase.taps is None else outputs
+    second_step, tap_step = (1, second) if channels_last else (taps, 1)
     if phase.taps is None:
-        return WeightMap(channels * (inputs * taps), taps, np.arange(taps), channels)
+        return WeightMap(channels * (inputs * taps), second_step, np.arange(taps) * tap_step, channels)
     _, height, width = whole.kernel
-    offsets = np.array([(d * height + h) * width + w for d, h, w in product(*phase.taps)], np.intp)
+    offsets = np.array(
+        [((d * height + h) * width + w) * tap_step for d, h, w in product(*phase.taps)], np.intp
+    )
     if phase.first_taps is None:
-        starts = (channels // outputs * (inputs * outputs) + channels % outputs) * taps
+        starts = channels // outputs * (inputs * outputs * taps) + channels % outputs * second_step
         return WeightMap(starts, outputs * taps, offsets, channels)
     channel = phase.y_view.origin[CHANNEL]
-    starts = np.array(phase.first_taps, np.intp) + (channel * taps - phase.first_taps[0])
+    starts = (np.array(phase.first_taps, np.intp) - phase.first_taps[0]) * tap_step + channel * second_step
     return WeightMap(starts, outputs * taps, offsets, np.full(len(starts), channel))
 
 

@@ -5,6 +5,7 @@ from fastconv._core.extras import needs_extra
 with needs_extra("torch"):
     import torch  # noqa: F401
 
-from fastconv.interop.torch._modules import accelerate
+from fastconv.interop.torch._modules import accelerate, restore
+from fastconv.interop.torch._report import report
 
-__all__ = ["accelerate"]
+__all__ = ["accelerate", "report", "restore"]

@@ -3,16 +3,12 @@
 Each step of PyTorch's call reads a memory format from strides, so the steps are followed here, without data.
 """
 
-from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from fastconv.interop.torch._layer import Layer
-
-Sizes = tuple[int, ...]
+from fastconv.interop.torch._layer import Layer, Sizes
 
 
 def _inner_first(ndim: int, is_last: bool) -> Sizes:
@@ -88,8 +84,8 @@ def _are_last(x: Layout, w: Layout, y: Sizes, groups: int, takes_groups: bool) -
     return [Layout.dense(part.shape, parts[1].is_last or parts[2].is_last).is_last for part in parts]
 
 
-@lru_cache(1024)
-def _results(layer: Layer, x: Layout, w: Layout, y: Sizes, dtype: Any, *_circumstances: Any) -> Results:
+def layouts_of(layer: Layer, x: Layout, w: Layout, y: Sizes, dtype: Any) -> Results:
+    """Those of the result, whose shape is `y`, and of the gradients. They follow the `circumstances` too."""
     rank, mode, (pads, _) = len(layer.stride), layer.padding_mode, layer.split_padding()
     if is_single := len(x.shape) == rank + 1:
         x, y = x.with_axis(0), (1, *y)
@@ -109,9 +105,5 @@ def _results(layer: Layer, x: Layout, w: Layout, y: Sizes, dtype: Any, *_circums
     return Results(found.y.without_axis(0), found.dx.without_axis(0), found.dw) if is_single else found
 
 
-def layouts_of(layer: Layer, x: Tensor, w: Tensor, y: Sizes) -> Results:
-    """Those of the result, whose shape is `y`, and of the gradients."""
-    circumstances = (torch.get_num_threads(), torch._C._get_mkldnn_enabled(), torch._C._get_nnpack_enabled())
-    return _results(
-        layer, Layout(x.shape, x.stride()), Layout(w.shape, w.stride()), y, x.dtype, *circumstances
-    )
+def circumstances() -> tuple[int, bool, bool]:
+    return torch.get_num_threads(), torch._C._get_mkldnn_enabled(), torch._C._get_nnpack_enabled()

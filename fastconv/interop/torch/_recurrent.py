@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 import fastconv as fc
 from fastconv.interop.torch._tensors import (
     Array,
     array_of,
+    event,
     is_plain_backward,
     needs_gradient,
     pytorchs_gradients,
@@ -47,8 +49,9 @@ class Stack(NamedTuple):
         if needs_gradient(*tensors):
             results: Sequence[Tensor] = _Recurrence.apply(self, *tensors)
             return results
-        arguments, options = self.arguments(tensors)
-        return self.tensors(*_MODES[self.mode][0](*arguments, **options))
+        with event(self.mode.lower()):
+            arguments, options = self.arguments(tensors)
+            return self.tensors(*_MODES[self.mode][0](*arguments, **options))
 
     def in_pytorch(self, x: Tensor, *rest: Tensor) -> Sequence[Tensor]:
         state, weights = self.joined(rest[: self.parts]), rest[self.parts :]
@@ -64,7 +67,7 @@ class Stack(NamedTuple):
         """For packed data, whether each sample has each step, (T, N). The data lists those that do."""
         if self.batch_sizes is None:
             return None
-        counts = array_of(self.batch_sizes)
+        counts = self.batch_sizes.numpy()
         mask: Array = np.arange(counts[0]) < counts[:, None]
         return mask
 
@@ -93,8 +96,9 @@ class Stack(NamedTuple):
         return tuple(map(tensor_of, arrays))
 
     def vjp(self, tensors: Sequence[Tensor]) -> tuple[Any, Callable[..., Any]]:
-        arguments, options = self.arguments(tensors)
-        return fc.vjp(_MODES[self.mode][0], *arguments, **options)
+        with event(self.mode.lower()):
+            arguments, options = self.arguments(tensors)
+            return fc.vjp(_MODES[self.mode][0], *arguments, **options)
 
 
 class _Recurrence(torch.autograd.Function):
@@ -119,7 +123,8 @@ class _Recurrence(torch.autograd.Function):
         # Checkpointing and other hooks on saved tensors drop the tape.
         backward = getattr(carrier, "fastconv_backward", None) or stack.vjp(tensors)[1]
         dresult = stack.joined([array_of(gradient) for gradient in gradients[1:]])
-        dx, dweights, dstate = backward(stack.padded(gradients[0]), dresult)
+        with event(f"{stack.mode.lower()}_backward"):
+            dx, dweights, dstate = backward(stack.padded(gradients[0]), dresult)
         found = (*stack.tensors(dx, dstate), *(tensor_of(dweights[name]) for name in stack.names))
         return (None, *(gradient if needed else None for gradient, needed in zip(found, needs, strict=True)))
 
@@ -143,35 +148,115 @@ def _shapes(
     return shapes
 
 
-def stack_of(module: Any, batch_sizes: Tensor | None) -> Stack | None:
-    """None if the module was changed so that its class, its options and its weights disagree."""
-    mode, flags = module.mode, (module.bidirectional, module.bias, module.batch_first)
-    if (
-        mode not in _MODES
-        or mode.partition("_")[0] != module._pytorch_class.__name__
-        or (module.proj_size and mode != "LSTM")
-        or any(type(flag) is not bool for flag in flags)
-    ):
-        return None
-    shapes = _shapes(
-        mode, module.input_size, module.hidden_size, module.proj_size, module.num_layers, *flags[:2]
-    )
-    if [getattr(weight, "shape", None) for weight in module._flat_weights] != list(shapes.values()):
-        return None
-    return Stack(mode, list(shapes), module.num_layers, module.bidirectional, batch_sizes)
+class Form(NamedTuple):
+    """A module's attributes as they are, valid or not."""
+
+    kind: str  #: the name of PyTorch's class
+    mode: Any
+    inputs: Any
+    hidden: Any
+    projection: Any
+    layers: Any
+    bidirectional: Any
+    bias: Any
+    batch_first: Any
+    dropout: Any  #: 0 unless it is training
+
+    def stack(self, weights: Sequence[Any], batch_sizes: Tensor | None) -> Stack | None:
+        """None if the module was changed so that its class, its options and its weights disagree."""
+        mode = self.mode
+        if (
+            mode not in _MODES
+            or mode.partition("_")[0] != self.kind
+            or (self.projection and mode != "LSTM")
+            or any(type(flag) is not bool for flag in (self.bidirectional, self.bias, self.batch_first))
+        ):
+            return None
+        shapes = _shapes(*self[1:8])
+        if [getattr(weight, "shape", None) for weight in weights] != list(shapes.values()):
+            return None
+        return Stack(mode, list(shapes), self.layers, self.bidirectional, batch_sizes)
+
+    def state(self, x: Tensor, batch: int, given: Sequence[Any], is_single: bool) -> list[Tensor] | None:
+        """Each part with its batch axis; None if PyTorch would refuse what is given."""
+        slots, hidden = self.layers * (1 + self.bidirectional), self.hidden
+        sizes = (self.projection or hidden, hidden) if self.mode == "LSTM" else (hidden,)
+        if not given:
+            return [x.new_zeros(slots, batch, size) for size in sizes]
+        shapes = [(slots, size) if is_single else (slots, batch, size) for size in sizes]
+        if [getattr(part, "shape", None) for part in given] != shapes:
+            return None
+        return [part[:, None] for part in given] if is_single else list(given)
 
 
-def run_module(
-    stack: Stack, dropout: float, x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor]
+def form_of(module: Any) -> tuple[Any, ...]:
+    """The fields of its `Form`."""
+    kind = "LSTM" if isinstance(module, nn.LSTM) else "GRU" if isinstance(module, nn.GRU) else "RNN"
+    sizes = module.input_size, module.hidden_size, module.proj_size, module.num_layers
+    flags = module.bidirectional, module.bias, module.batch_first
+    return kind, module.mode, *sizes, *flags, module.dropout if module.training else 0
+
+
+def split_arguments(module: Any, input: Any, hx: Any) -> tuple[Any, tuple[Any, ...], list[Any]]:
+    """The data, the other three fields of a `PackedSequence` or else None for each, and the state's parts."""
+    x, *packing = input if isinstance(input, PackedSequence) else (input, None, None, None)
+    is_pair = isinstance(module, nn.LSTM) and isinstance(hx, (tuple, list))
+    return x, tuple(packing), [] if hx is None else list(hx) if is_pair else [hx]
+
+
+def join_results(results: Sequence[Tensor], packing: tuple[Any, ...]) -> Any:
+    """What the module returns."""
+    y = results[0] if packing[0] is None else PackedSequence(results[0], *packing)
+    return y, tuple(results[1:]) if len(results) == 3 else results[1]
+
+
+def recur(
+    form: Form,
+    x: Tensor,
+    packing: tuple[Any, ...],
+    given: Sequence[Any],
+    weights: Sequence[Tensor],
+    run: Callable[..., Sequence[Tensor]] = Stack.__call__,
+) -> list[Tensor] | None:
+    """y and each part of the state; None for a call that PyTorch refuses. `run` computes a `Stack`."""
+    batch_sizes, order, undo = packing
+    is_packed, stack = batch_sizes is not None, form.stack(weights, batch_sizes)
+    if stack is None or x.ndim not in ((2,) if is_packed else (2, 3)) or x.shape[-1] != form.inputs:
+        return None
+    is_single = x.ndim == 2 and not is_packed
+    if is_packed:
+        batch = int(batch_sizes[0]) if order is None else order.shape[0]
+    else:
+        x = x[:, None] if is_single else x.transpose(0, 1) if form.batch_first else x
+        batch = x.shape[1]
+    if (state := form.state(x, batch, given, is_single)) is None:
+        return None
+    if order is not None and given:
+        state = [part.index_select(1, order) for part in state]
+    y, *state = _with_dropout(run, stack, form.dropout, x, state, weights)
+    if is_packed:
+        return [y, *(part if undo is None else part.index_select(1, undo) for part in state)]
+    if is_single:
+        return [part[:, 0] for part in (y, *state)]
+    return [y.transpose(0, 1) if form.batch_first else y, *state]
+
+
+def _with_dropout(
+    run: Callable[..., Sequence[Tensor]],
+    stack: Stack,
+    dropout: float,
+    x: Tensor,
+    state: Sequence[Tensor],
+    weights: Sequence[Tensor],
 ) -> Sequence[Tensor]:
     """All of a module's layers, with its dropout between them."""
     layers, names = stack.layers, stack.names
     if not dropout or layers == 1:
-        return stack(x, *state, *weights)
+        return run(stack, x, *state, *weights)
     count, finals = len(names) // layers, []
     single = stack._replace(names=names[:count], layers=1)
     for layer, own_state in enumerate(zip(*(part.chunk(layers) for part in state), strict=True)):
         x = torch.nn.functional.dropout(x, dropout) if layer else x
-        x, *final = single(x, *own_state, *weights[layer * count : (layer + 1) * count])
+        x, *final = run(single, x, *own_state, *weights[layer * count : (layer + 1) * count])
         finals.append(final)
     return (x, *map(torch.cat, zip(*finals, strict=True)))

@@ -1,43 +1,87 @@
 """Which calls fastconv can take, and how tensors pass to it and back."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
+
+from fastconv._core.dtypes import FLOAT32, FLOAT64, DType
 
 Array = NDArray[Any]
+_ORDINARY = (Tensor, torch.nn.Parameter)
+_TYPES = {torch.float32: FLOAT32, torch.float64: FLOAT64}
+_NO_EVENT = nullcontext()
 
 
-def can_take(first: Any, *others: Any) -> bool:
-    """Whether these are None or ordinary CPU tensors of one float type, and PyTorch is simply computing."""
-    if (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch.is_autocast_enabled("cpu")
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or forward_ad._current_level >= 0
-    ):
-        return False
-    return (
-        _is_ordinary(first)
-        and first.dtype in (torch.float32, torch.float64)
-        and all(other is None or (_is_ordinary(other) and other.dtype == first.dtype) for other in others)
-    )
+@cache
+def _bfloat16() -> DType | None:
+    try:
+        import ml_dtypes
+    except ImportError:
+        return None
+    return np.dtype(ml_dtypes.bfloat16)
 
 
-def _is_ordinary(tensor: Any) -> bool:
-    return bool(
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.is_cpu
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-        and torch._C._has_storage(tensor)
-        and tensor.numel()
-    )
+def type_of(dtype: Any) -> DType | None:
+    """NumPy's for one of PyTorch's types; None unless fastconv takes it."""
+    return _bfloat16() if dtype is torch.bfloat16 else _TYPES.get(dtype)
+
+
+def why_not_now() -> str | None:
+    """What PyTorch is doing, if that is not simply computing."""
+    if torch._C._is_tracing():
+        return "torch.jit.trace is recording"
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is on"
+    if torch._C._are_functorch_transforms_active():
+        return "a transform of torch.func is active"
+    if forward_ad._current_level >= 0:
+        return "forward-mode derivatives are on"
+    return None
+
+
+def why_not_kind(tensor: Tensor) -> str | None:
+    """What also holds for the stand-in of a tensor that is being compiled."""
+    if not tensor.is_cpu:
+        return f"a tensor is on {tensor.device}"
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return "a tensor is not dense"
+    if type_of(tensor.dtype) is None:
+        is_missing = tensor.dtype is torch.bfloat16
+        return "bfloat16 needs the package ml_dtypes" if is_missing else f"a tensor has type {tensor.dtype}"
+    return None
+
+
+def why_not(*tensors: Any) -> str | None:
+    """None if these are None or ordinary tensors of one float type, and PyTorch is simply computing."""
+    if reason := why_not_now():
+        return reason
+    if torch._C._len_torch_dispatch_stack():
+        return "a dispatch mode is active"
+    first = tensors[0]
+    for tensor in tensors:
+        if tensor is None and first is not None:
+            continue
+        if type(tensor) not in _ORDINARY or not torch._C._has_storage(tensor):
+            return f"a {type(tensor).__name__} is not an ordinary tensor"
+        if reason := why_not_kind(tensor):
+            return reason
+        if tensor.dtype is not first.dtype:
+            return f"the tensors have types {first.dtype} and {tensor.dtype}"
+        if not tensor.numel():
+            return "a tensor is empty"
+    return None
+
+
+def event(name: str) -> AbstractContextManager[Any]:
+    """A named range for PyTorch's profiler, if that is recording."""
+    return profiler.record_function(f"fastconv::{name}") if profiler._is_profiler_enabled else _NO_EVENT
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
@@ -46,11 +90,19 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 
 def array_of(tensor: Tensor | None) -> Any:
     """A view of the tensor's memory."""
-    return None if tensor is None else tensor.numpy(force=True)
+    if tensor is None:
+        return None
+    if tensor.dtype is torch.bfloat16:
+        return tensor.resolve_neg().view(torch.int16).numpy().view(_bfloat16())
+    return tensor.numpy(force=True)
 
 
 def tensor_of(array: Array | None) -> Any:
-    return None if array is None else torch.from_numpy(array)
+    if array is None:
+        return None
+    if array.itemsize == 2:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def workers() -> int:
@@ -60,7 +112,7 @@ def workers() -> int:
 
 def is_plain_backward(*gradients: Tensor | None) -> bool:
     """False if these gradients will be differentiated in turn, or are batched."""
-    return not torch.is_grad_enabled() and can_take(*(g for g in gradients if g is not None))
+    return not torch.is_grad_enabled() and not why_not(*(g for g in gradients if g is not None))
 
 
 def pytorchs_gradients(
