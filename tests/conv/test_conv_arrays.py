@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 from support.convolutions import (
     DISGUISES,
     FORWARD,
@@ -269,3 +270,24 @@ def test_the_arguments_are_left_as_they_were(name):
     call.check()
     for now, then in zip(call.args, before.args, strict=True):
         np.testing.assert_array_equal(now, then)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "stride", "groups"),
+    [
+        ((40, 19, 3, 3), 1, 1),
+        ((32, 16, 3, 2), 2, 2),
+        ((20, 2, 1, 8), 4, 1),
+        ((18, 17, 5, 1), 1, 1),
+        ((16, 24, 2, 1, 3), 2, 1),
+        ((16, 4, 3), 1, 4),
+    ],
+)
+def test_channels_last_weights_give_the_bits_of_c_ordered_ones(rng, shape, stride, groups, transposed):
+    w, function = rng.standard_normal(shape, "f"), fc.conv_transpose if transposed else fc.conv
+    turned = np.moveaxis(np.moveaxis(w, 1, -1).copy(), -1, 1)
+    x = rng.standard_normal((2, shape[0] if transposed else shape[1] * groups, *[12] * (w.ndim - 2)), "f")
+    for method in fc.explain(function, x, w, stride=stride, groups=groups).candidates:
+        options = {"stride": stride, "groups": groups, "method": method}
+        assert_array_equal(function(x, turned, **options), function(x, w, **options), method)

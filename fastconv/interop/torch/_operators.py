@@ -80,7 +80,7 @@ def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad[:3]
     found = iter(_backward(*ctx.saved_tensors, dy, ctx.is_last, needs, *ctx.layer))
     # PyTorch takes an empty list for a list of tensors, and wants one back.
-    rest = [[] if given == [] else None for given in ctx.needs_input_grad[3:]]
+    rest: list[Any] = [[] if given == [] else None for given in ctx.needs_input_grad[3:]]
     return *(next(found) if needed else None for needed in needs), *rest
 
 

@@ -36,10 +36,10 @@ class Report(tuple[Entry, ...]):
         )
 
 
-def _why_not_module(module: nn.Module) -> str | None:
-    if not isinstance(module, tuple(OVERRIDES)):
+def _why_not_module(module: Any) -> str | None:
+    if not OVERRIDES.keys() & set(type(module).__mro__):
         return "accelerate takes only convolutions, RNN, LSTM and GRU"
-    if not isinstance(module, Accelerated):
+    if Accelerated not in type(module).__mro__:
         return "it is not accelerated" + (
             ", since it has a qconfig" if getattr(module, "qconfig", None) else ""
         )

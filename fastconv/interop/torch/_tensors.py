@@ -15,7 +15,7 @@ from fastconv._core.dtypes import FLOAT32, FLOAT64, DType
 
 Array = NDArray[Any]
 _ORDINARY = (Tensor, torch.nn.Parameter)
-_TYPES = {torch.float32: FLOAT32, torch.float64: FLOAT64}
+_TYPES: dict[Any, DType] = {torch.float32: FLOAT32, torch.float64: FLOAT64}
 _NO_EVENT = nullcontext()
 
 
@@ -25,7 +25,8 @@ def _bfloat16() -> DType | None:
         import ml_dtypes
     except ImportError:
         return None
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def type_of(dtype: Any) -> DType | None:
