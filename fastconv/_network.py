@@ -8,7 +8,9 @@ from typing import Any
 
 from fastconv._api.explain import Whole
 from fastconv._api.stored import check_pickle_format, restore_attributes, state_of
+from fastconv._api.tracing.constants import Constants
 from fastconv._api.tracing.function import TracedFunction
+from fastconv._api.tracing.gradients import Differentiated
 from fastconv._core import checks
 from fastconv._planner.report import NetworkPlan, plan_of_call
 
@@ -21,6 +23,10 @@ def _run_model(model: Any, names: list[str], args: tuple[Any, ...], keywords: di
         raise TypeError(f"the inputs {twice} were given both by position and by name")
     outputs = model(feeds | keywords)
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _called(run: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    return run(args, keywords)
 
 
 class Network(Whole):
@@ -59,7 +65,7 @@ class Network(Whole):
     """
 
     __module__ = "fastconv"  # pickles name the public class
-    __slots__ = ("_run", "_source", "_workers")
+    __slots__ = ("_gradients", "_run", "_source", "_workers")
 
     def __init__(self, function: Callable[..., Any], *, workers: int | None = None) -> None:
         if not callable(function):
@@ -69,7 +75,9 @@ class Network(Whole):
             )
         self._source: Any = function
         self._workers = checks.worker_count(workers)
-        self._run: Callable[..., Any] = TracedFunction(function, self._workers).run
+        traced = TracedFunction(function, self._workers)
+        self._run: Callable[..., Any] = traced.run
+        self._gradients = Differentiated(function, traced.constants, self._workers)
 
     @classmethod
     def from_onnx(cls, model: Any, *, workers: int | None = None) -> "Network":
@@ -97,6 +105,7 @@ class Network(Whole):
         self._workers = checks.worker_count(workers)
         self._source = loaded = load(model, self._workers)
         self._run = partial(_run_model, loaded, [info.name for info in loaded.inputs])
+        self._gradients = Differentiated(partial(_called, self._run), Constants(), self._workers)
 
     @property
     def _is_model(self) -> bool:
@@ -124,6 +133,9 @@ class Network(Whole):
 
     def _explain(self, /, *args: Any, **keywords: Any) -> NetworkPlan:
         return plan_of_call(partial(self._run, args, keywords), False)
+
+    def _vjp(self, /, *args: Any, **keywords: Any) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
+        return self._gradients.vjp(args, keywords)
 
     def __getstate__(self) -> dict[str, Any]:
         source = {"onnx": self._source.to_bytes()} if self._is_model else {"function": self._source}

@@ -9,8 +9,9 @@ from fastconv._api.explain import explain, tune
 from fastconv._api.gradients import conv_backward_data, conv_backward_weights
 from fastconv._api.info import show_config
 from fastconv._api.layers import Conv, ConvTranspose
+from fastconv._api.nn.batch_norm import batch_norm
 from fastconv._api.nn.linear import Linear, linear, matmul
-from fastconv._api.nn.norm import batch_norm, group_norm, layer_norm, log_softmax, softmax
+from fastconv._api.nn.norm import group_norm, layer_norm, log_softmax, softmax
 from fastconv._api.nn.resize import resize
 from fastconv._api.pool import avg_pool, max_pool
 from fastconv._api.rnn import gru, lstm, rnn

@@ -17,6 +17,7 @@ RESULT = "post=None, dtype=None, out=None, workers=None"
 NORM = f"weight=None, bias=None, *, eps=1e-05, channels_last=False, {RESULT}"
 POOL = f"x, size, *, stride=None, padding=0, {{}}, channels_last=False, out=None, {RUN}"
 STACK = f"batch_first=False, reverse=False, merge='concat', prefix='', {RUN}"
+CALL = STACK.replace(RUN, f"dropout=0.0, rng=None, {RUN}")
 PLAIN_OPS = (
     "relu relu6 sigmoid tanh silu gelu gelu_tanh hardswish mish softplus exp log sqrt square abs round"
 )
@@ -47,7 +48,7 @@ SIGNATURES = {
     **dict.fromkeys(("softmax", "log_softmax"), f"x, axis=-1, *, {RESULT}"),
     "layer_norm": f"x, weight=None, bias=None, *, axis=-1, eps=1e-05, {RESULT}",
     "group_norm": f"x, groups, {NORM}",
-    "batch_norm": f"x, mean, var, {NORM}",
+    "batch_norm": f"x, mean, var, {NORM.replace('*', '*, training=False, momentum=0.1')}",
     "fold_batch_norm": (
         "w, bias, mean, var, gamma=None, beta=None, *, eps=1e-05, transposed=False, groups=None"
     ),
@@ -62,9 +63,9 @@ SIGNATURES = {
     "ops.prelu": "slope",
     "ops.add": "a, scale=1.0",
     "ops.quantize": f"scale, zero_point=0, dtype={np.int8}",
-    "rnn": f"x, weights, state=None, *, activation='tanh', lengths=None, {STACK}",
-    "lstm": f"x, weights, state=None, *, lengths=None, {STACK}",
-    "gru": f"x, weights, state=None, attention=None, *, linear_before_reset=True, lengths=None, {STACK}",
+    "rnn": f"x, weights, state=None, *, activation='tanh', lengths=None, {CALL}",
+    "lstm": f"x, weights, state=None, *, lengths=None, {CALL}",
+    "gru": f"x, weights, state=None, attention=None, *, linear_before_reset=True, lengths=None, {CALL}",
     "RNN": f"weights, *, activation='tanh', {STACK}",
     "LSTM": f"weights, *, {STACK}",
     "GRU": f"weights, *, linear_before_reset=True, {STACK}",

@@ -1,6 +1,6 @@
 """`vjp` of `conv` and `conv_transpose`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 from fastconv._api.conv import conv, conv_transpose
 from fastconv._api.elementwise import checked_gradient, record
 from fastconv._api.inputs import as_array, as_out
-from fastconv._api.post import Instructions, as_ops, check_differentiable, joined
+from fastconv._api.post import Instructions, as_ops, joined
+from fastconv._api.traced_vjp import vjp_of_call
 from fastconv._api.vjp import vjp_of
 from fastconv._core import checks, settings
 from fastconv._core.dtypes import FLOAT64, Array, arithmetic_type, common_type, result_type
@@ -36,8 +37,11 @@ _DEFAULTS |= {"output_padding": 0, "channels_last": False, "method": "auto", "wo
 def _conv_vjp(
     function: Callable[..., Array], x: Any, w: Any, bias: Any = None, **options: Any
 ) -> tuple[Array, Callable[..., Gradients]]:
-    post, dtype, out = options.pop("post", None), options.pop("dtype", None), options.pop("out", None)
-    check_differentiable(ops := as_ops(post))
+    """Unless `post` has operands with gradients, it needs no tape, and so no trace."""
+    ops, traced = as_ops(options.pop("post", None)), partial(vjp_of_call, function, ["x", "w", "bias"])
+    if not all(op.is_activation for op in ops):
+        return traced(x, w, bias, post=ops, **options)
+    dtype, out = options.pop("dtype", None), options.pop("out", None)
     x, w, out, transposed = as_array("x", x), as_array("w", w), as_out(out), function is conv_transpose
     borrowed = (x, w) if out is None else (unaliased(x, out), unaliased(w, out))
     result = result_type(dtype, None if out is None else out.dtype, x.dtype, w.dtype)
@@ -56,8 +60,10 @@ def _conv_vjp(
         y, slopes = record(ops, y, 0 if own["channels_last"] else w.ndim - 2, own["workers"], out, result)
     shape, has_bias = np.shape(y), bias is not None
 
-    def backward(dy: ArrayLike, needs: Sequence[bool] = (True, True, True)) -> Gradients:
+    def backward(dy: ArrayLike, needs: Any = (True, True, True)) -> Gradients:
         """The gradients of x, w and the bias. Where `needs` has False, one is skipped and None."""
+        if needs is True:
+            return traced(*borrowed, bias, post=ops, dtype=dtype, **options)[1](dy, True)
         dy = checked_gradient(dy, shape)
         if not is_sequence(needs) or len(needs) != 3:
             raise ValueError(f"needs must have True or False for each of x, w and bias, got {needs!r}")

@@ -1,19 +1,22 @@
 """Runs post-ops alone, on arrays of any rank, and carries gradients back through them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._api.inputs import as_array, as_out
-from fastconv._api.post import Instructions, PostOp, check_differentiable, instruction, quantized_type
+from fastconv._api.post import Instructions, PostOp, instruction, quantized_type
+from fastconv._api.traced_vjp import vjp_of_call
 from fastconv._core import checks
 from fastconv._core.dtypes import FLOAT64, Array, DType, arithmetic_type, common_type
 from fastconv._core.quantized import LEAST_SCALE, Quantized, byte_type, checked_scale
+from fastconv._graph.gradients.elementwise import slope_at
 from fastconv._graph.graph import Graph
 from fastconv._graph.ops import elementwise
-from fastconv._graph.post import OPCODES, Instruction, Post
+from fastconv._graph.post import Instruction, Post
 from fastconv._graph.values import Value
 from fastconv._kernels.calls.aliasing import unaliased
 from fastconv._planner.cache import compiled
@@ -43,9 +46,7 @@ def _gradient_of(op: PostOp, x: Array) -> Instruction[Any]:
     """What multiplies a gradient by the slope of an activation, or of `linear`, at `x`."""
     if op.name == "linear":
         return op.instructions[0]
-    (step,) = op.instructions
-    code = OPCODES["OPEN_CLIP"] if op.name in ("relu", "relu6") else step.code
-    return step._replace(code=code, operand=x, gradient=True)
+    return slope_at(op.instructions[0], x)
 
 
 def record(
@@ -67,6 +68,12 @@ def _later_axes(x: Array, channels_last: bool) -> int:
     if channels_last is not False and checks.flag("channels_last", channels_last):
         return 0
     return max(0, x.ndim - 2)
+
+
+def _applied(
+    x: Array, post: Sequence[PostOp], channels_last: bool, workers: object, dtype: Any = None
+) -> Array:
+    return sweep(post[0].instructions, x, _later_axes(x, channels_last), workers, None, dtype)
 
 
 class Elementwise(PostOp):
@@ -105,16 +112,22 @@ class Elementwise(PostOp):
 
     def _vjp(
         self, x: ArrayLike, *, channels_last: bool = False, out: Array | None = None, workers: object = None
-    ) -> tuple[Array, Callable[..., tuple[Array]]]:
-        check_differentiable((self,))
+    ) -> tuple[Array, Callable[..., tuple[Any, ...]]]:
+        traced = partial(
+            vjp_of_call, _applied, ["x"], post=self, channels_last=channels_last, workers=workers
+        )
+        if not self.is_activation:
+            return traced(x, out=out)
         x, out = as_array("x", x), as_out(out)
         x, later_axes = x if out is None else unaliased(x, out), _later_axes(x, channels_last)
         dtype = common_type(x.dtype if out is None else out.dtype)
         y, slopes = record((self,), x, later_axes, workers, out, common_type(x.dtype))
         shape, real = y.shape, FLOAT64 if arithmetic_type(dtype, x.dtype) == "float64" else dtype
 
-        def backward(dy: ArrayLike) -> tuple[Array]:
-            """The gradient of `x`, alone in a tuple."""
+        def backward(dy: ArrayLike, needs: Any = None) -> tuple[Any, ...]:
+            """The gradient of `x` in a tuple; and with ``needs=True``, those of the arrays of `linear`."""
+            if needs is not None:
+                return traced(x)[1](dy, needs)
             dx = sweep(slopes, checked_gradient(dy, shape), later_axes, workers, None, real)
             return (dx if real == dtype else sweep((), dx, 0, workers, None, dtype),)
 
@@ -122,10 +135,10 @@ class Elementwise(PostOp):
 
 
 class Differentiable(Elementwise):
-    """An op that `vjp` takes: an activation, or `linear`."""
+    """An activation, or `linear`."""
 
     __slots__ = ()
-    has_gradient = True
+    is_activation = True
 
 
 class Quantize(Elementwise):

@@ -1,6 +1,7 @@
 """`explain` and `tune`, which find out from a dry run what a call would compute."""
 
 from collections.abc import Callable
+from functools import partial
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from fastconv._core import checks, settings
 from fastconv._graph.graph import Node, main_node
 from fastconv._planner.cache import DryRun
 from fastconv._planner.plan import Plan, log_plan, plan_of
+from fastconv._planner.report import plan_of_call
 
 F = TypeVar("F", bound=Callable[..., Any])
 _FUNCTIONS: list[Callable[..., Any]] = []
@@ -64,6 +66,12 @@ def node_of(caller: str, function: Callable[..., Any], /, *args: Any, **options:
     raise TypeError(f"{caller} found that {function!r} runs nothing of fastconv's")
 
 
+def _both_passes(network: Any, /, *args: Any, **keywords: Any) -> None:
+    """The result stands in for its gradient."""
+    result, backward = vjp(network, *args, **keywords)
+    backward(result)
+
+
 def explain(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """Tell how ``function(*args, **options)`` would run, without running it.
 
@@ -71,7 +79,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     ----------
     function : callable
         A convolution, pooling or recurrent function of fastconv, a prepared layer or a `Network`. For
-        the backward pass of a recurrent function, pass `vjp` and then that function.
+        the backward pass of a recurrent function, or both passes of a network, pass `vjp` and then that.
     *args, **options
         Its arguments. They are checked as the call would check them.
 
@@ -91,6 +99,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """
     if isinstance(function, Whole):
         return function._explain(*args, **options)
+    if function is vjp and args and isinstance(args[0], Whole):
+        return plan_of_call(partial(_both_passes, *args, **options), False)
     node = node_of("explain", function, *args, **options)
     log_plan(node)
     return plan_of(node)

@@ -23,7 +23,8 @@ class PostOp:
     __slots__ = ("args", "instructions", "name")
     #: The function that makes each op, by name. `fastconv.ops` fills it.
     makers: ClassVar[dict[str, Callable[..., "PostOp"]]] = {}
-    has_gradient: ClassVar[bool] = False
+    #: Whether `vjp` gives no gradient for any argument of it, by default.
+    is_activation: ClassVar[bool] = False
     #: Of an op that quantizes: the scale, the zero point and the type of its result.
     template: Quantized | None = None
 
@@ -113,7 +114,7 @@ def instruction(
 
 def check_differentiable(ops: Sequence[PostOp]) -> None:
     for op in ops:
-        if not op.has_gradient:
+        if op.template is not None or any(isinstance(arg, Quantized) for arg in op.args):
             raise ValueError(
-                f"vjp takes only activations and linear as ops, got {op!r}; apply it to the result yourself"
+                f"vjp takes only ops on real numbers, got {op!r}; there are no gradients of integers"
             )

@@ -4,15 +4,23 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._api.explain import explainable_with_backward
 from fastconv._api.rnn_calls import call, gru_cell, plain_cell
+from fastconv._api.rnn_dropout import checked_dropout, layer_by_layer
 from fastconv._api.rnn_gradients import record
 from fastconv._api.vjp import vjp_of
 from fastconv._core.dtypes import Array
 
 LstmState = tuple[ArrayLike | None, ArrayLike | None]
+
+
+def _run(dropout: object, rng: object, *arguments: Any) -> tuple[Any, Any]:
+    if chance := checked_dropout(dropout):
+        return layer_by_layer(chance, rng, *arguments)
+    return call(*arguments)
 
 
 @explainable_with_backward
@@ -27,6 +35,8 @@ def rnn(
     reverse: bool = False,
     merge: str = "concat",
     prefix: str = "",
+    dropout: float = 0.0,
+    rng: np.random.Generator | int | None = None,
     method: str = "auto",
     workers: int | None = None,
 ) -> tuple[Array, Array]:
@@ -34,7 +44,7 @@ def rnn(
 
     Parameters
     ----------
-    x, weights, lengths, batch_first, reverse, merge, prefix, method, workers
+    x, weights, lengths, batch_first, reverse, merge, prefix, dropout, rng, method, workers
         As in `lstm`. The weights have one gate, and neither projection nor peepholes.
     state : array_like, optional
         The initial `h`, ``(layers * directions, N, hidden)``. The default is zeros.
@@ -56,7 +66,7 @@ def rnn(
     array([1., 3., 7.])
     """
     options = batch_first, reverse, merge, prefix, method, workers
-    return call(plain_cell(activation), x, weights, state, None, lengths, *options)
+    return _run(dropout, rng, plain_cell(activation), x, weights, state, None, lengths, *options)
 
 
 @explainable_with_backward
@@ -70,6 +80,8 @@ def lstm(
     reverse: bool = False,
     merge: str = "concat",
     prefix: str = "",
+    dropout: float = 0.0,
+    rng: np.random.Generator | int | None = None,
     method: str = "auto",
     workers: int | None = None,
 ) -> tuple[Array, tuple[Array, Array]]:
@@ -97,6 +109,11 @@ def lstm(
         How two directions are joined after every layer.
     prefix : str
         Only keys that start with it are read.
+    dropout : float
+        For training: the chance that an output of any layer but the last is zeroed. The others are
+        divided by ``1 - dropout``.
+    rng : numpy.random.Generator or int, optional
+        Draws the masks of `dropout`. The default is a fresh generator.
     method : {"auto", "direct", "rnn_merged", "rnn_fused"}
         The solver.
     workers : int, optional
@@ -122,7 +139,7 @@ def lstm(
     ((5, 2, 8), (1, 2, 8))
     """
     options = batch_first, reverse, merge, prefix, method, workers
-    return call("lstm", x, weights, state, None, lengths, *options)
+    return _run(dropout, rng, "lstm", x, weights, state, None, lengths, *options)
 
 
 @explainable_with_backward
@@ -138,6 +155,8 @@ def gru(
     reverse: bool = False,
     merge: str = "concat",
     prefix: str = "",
+    dropout: float = 0.0,
+    rng: np.random.Generator | int | None = None,
     method: str = "auto",
     workers: int | None = None,
 ) -> tuple[Array, Array]:
@@ -145,7 +164,7 @@ def gru(
 
     Parameters
     ----------
-    x, weights, lengths, batch_first, reverse, merge, prefix, method, workers
+    x, weights, lengths, batch_first, reverse, merge, prefix, dropout, rng, method, workers
         As in `lstm`. The gates are in the order r, z, n, and there are neither projection nor peepholes.
     state : array_like, optional
         The initial `h`, ``(layers * directions, N, hidden)``. The default is zeros.
@@ -171,7 +190,7 @@ def gru(
     array([4., 2.])
     """
     options = batch_first, reverse, merge, prefix, method, workers
-    return call(gru_cell(linear_before_reset), x, weights, state, attention, lengths, *options)
+    return _run(dropout, rng, gru_cell(linear_before_reset), x, weights, state, attention, lengths, *options)
 
 
 @vjp_of(rnn)

@@ -7,6 +7,8 @@ import numpy as np
 
 from fastconv._api.inputs import as_array, as_weight
 from fastconv._api.rnn_calls import as_operands, as_states, build, forward, run_checked, selected
+from fastconv._api.rnn_dropout import check_rng, checked_dropout, layer_by_layer
+from fastconv._api.traced_vjp import as_floats, differentiated, plain
 from fastconv._core import settings
 from fastconv._core.cells import CELLS
 from fastconv._core.dtypes import Array
@@ -20,6 +22,8 @@ from fastconv._planner.cache import compiled
 KEPT_BYTES = 64 << 20
 
 _kept: list[Array] = []
+_DEFAULTS = {"lengths": None, "batch_first": False, "reverse": False, "merge": "concat", "prefix": ""}
+_DEFAULTS |= {"method": "auto", "workers": None}
 
 
 class Tape:
@@ -64,8 +68,40 @@ def _describe_tape(graph: Graph, operands: Any, *weights: Any, **options: Any) -
 _tape_like, _backward = compiled(_describe_tape), compiled(build)
 
 
+def _with_dropout(cell: str, x: Any, weights: Any, state: Any, attention: Any, given: dict[str, Any]) -> Any:
+    options = [given.get(name, default) for name, default in _DEFAULTS.items()]
+    return layer_by_layer(given["dropout"], given["rng"], cell, x, weights, state, attention, *options)
+
+
+def _record_with_dropout(
+    cell: str, x: Any, weights: Any, state: Any, attention: Any, given: dict[str, Any]
+) -> Any:
+    """As a network of the layers and the masks between them."""
+    is_pair, arrays = CELLS[cell].has_memory, selected(weights, given.get("prefix", ""))
+    *operands, lengths = as_operands(is_pair, x, state, attention, given.get("lengths"))
+    check_rng(given.get("rng"))
+    named = {key: as_array(key, own) for key, own in arrays.items()}
+    floats = iter(as_floats([own for own in (*operands, *named.values()) if own is not None]))
+    x, h, c, attention = (None if own is None else next(floats) for own in operands)
+    state, named = (h, c) if is_pair and state is not None else h, {key: next(floats) for key in named}
+    options = {name: plain(own) for name, own in given.items() if name not in ("lengths", "rng")}
+    options |= {
+        "lengths": None if lengths is None else lengths.copy(),
+        "rng": np.random.default_rng(given.get("rng")),
+    }
+    result, whole = differentiated(_with_dropout, cell).vjp((x, named, state, attention, options), {})
+
+    def backward(dy: Any, dstate: Any = None) -> tuple[Any, ...]:
+        """The gradients of `x`, the weights, the state and any attention. None stands for zeros."""
+        return whole((dy, dstate), (True, True, True, True, False))[: 3 + (attention is not None)]
+
+    return result, backward
+
+
 def record(cell: str, x: Any, weights: Any, state: Any = None, attention: Any = None, **given: Any) -> Any:
     """Run forward with a tape, and return what `vjp` does."""
+    if checked_dropout(given.get("dropout", 0.0)):
+        return _record_with_dropout(cell, x, weights, state, attention, given)
     prefix, workers, is_pair = given.get("prefix", ""), given.get("workers"), CELLS[cell].has_memory
     arrays, then, batch_first = selected(weights, prefix), settings.current(), given.get("batch_first", False)
     lengths = None if given.get("lengths") is None else as_array("lengths", given["lengths"]).copy()

@@ -42,7 +42,8 @@ def vjp(function: Callable[..., Any], /, *args: Any, **options: Any) -> tuple[An
     Parameters
     ----------
     function : callable
-        `conv`, `conv_transpose`, `max_pool`, `avg_pool`, `rnn`, `lstm`, `gru`, or an activation.
+        A `Network`, an op of `fastconv.ops`, or a convolution, pool, product, norm, softmax, resize or
+        recurrent function.
     *args, **options
         Its arguments. `backward` borrows the arrays, which must not change before it runs.
 
@@ -54,11 +55,17 @@ def vjp(function: Callable[..., Any], /, *args: Any, **options: Any) -> tuple[An
         Takes the gradient of the result, and returns a tuple with the gradient of each array
         argument. It can be called any number of times.
 
-        - Convolutions: ``backward(dy, needs=(True, True, True))`` gives ``(dx, dw, dbias)``, with None where
-          `needs` has False or there was no bias. Their `post` may hold only activations and `ops.linear`.
+        - A network: ``backward(dy, needs=True)`` takes `dy` in the structure of the result, with None for
+          zeros. Each gradient has the structure of its argument. `needs` is a flag, or has one, or a
+          structure of them, for each argument.
+        - Convolutions and `linear`: ``backward(dy, needs=(True, True, True))`` gives ``(dx, dw, dbias)``,
+          with None where `needs` has False or there was no bias. Norms give ``(dx, dweight, dbias)``.
         - Recurrent functions: ``backward(dy, dstate=None)`` gives ``(dx, dweights, dstate)``, and then
           the gradient of any attention. None stands for zeros in either argument.
-        - Pools and activations: ``backward(dy)`` gives ``(dx,)``.
+        - Pools, ops, softmax and `resize` give ``(dx,)``, and `matmul` gives ``(da, db)``.
+
+        The gradients of arrays in `post`, or in the op, follow these. Those of `ops.linear` do so only
+        with ``needs=True``.
 
     Examples
     --------
@@ -72,7 +79,7 @@ def vjp(function: Callable[..., Any], /, *args: Any, **options: Any) -> tuple[An
     if rule is None:
         if not callable(function) or function not in _RULES:
             names = ", ".join(f"fc.{known.__name__}" for known in _RULES)
-            raise TypeError(f"vjp takes one of {names}, or an activation; got {checks.shown(function)}")
+            raise TypeError(f"vjp takes one of {names}, an op or a Network; got {checks.shown(function)}")
         check_arguments(function, len(args), tuple(options))
         rule = _RULES[function]
     result: tuple[Any, Callable[..., Any]] = rule(*args, **options)

@@ -10,6 +10,9 @@ _OPERATIONS = {
     "layer_norm": 8,
     "group_norm": 8,
     "batch_norm": 4,
+    "batch_moments": 3,
+    "normalize": 4,
+    "normalize_gradient": 8,
 }
 
 

@@ -67,6 +67,17 @@ cdef class Formulas:
         """The least and the greatest value that each register may have."""
         return [(self.registers[i].low, self.registers[i].high) for i in range(self.count)]
 
+    def restart(self, inputs, ranges):
+        """Go back to when it had these `ranges`, at other inputs within them. Later sizes become void."""
+        self.count = len(ranges)
+        self.formulas = {formula: register for formula, register in self.formulas.items() if register < self.count}
+        values = [0, *inputs]
+        for operation, left, left_offset, right, right_offset in self.formulas:
+            values.append(operation(values[left] + left_offset, values[right] + right_offset))
+        cdef Register* own = self.registers
+        for own.value, (own.low, own.high) in zip(values, ranges, strict=True):
+            own += 1
+
     def size(self, Py_ssize_t register):
         """A plain int once the register can have only one value."""
         if not 0 <= register < self.count:

@@ -14,6 +14,14 @@ class Traced:
     ) -> Any:
         raise NotImplementedError
 
+    def record_change(self, function: Callable[..., None], source: Any, *targets: Any) -> None:
+        """Have ``function(source, *targets)`` change the targets after each call. Any may be traced."""
+        raise NotImplementedError
+
+    def record_draw(self, rng: Any, count: int) -> Any:
+        """So many float32 arrays of its shape, stacked, which each call draws anew from [0, 1)."""
+        raise NotImplementedError
+
 
 class TracedCall(Exception):
     """Ends the reading of a call's arguments at the first that is `Traced`, and holds that."""

@@ -64,6 +64,12 @@ class HostNode(NamedTuple):
     function: Callable[..., object]
     arguments: tuple[object, ...]
     writes: tuple[Value, ...] = ()
+    ufunc: object = None  #: what it computes, if its arguments are the result and the inputs of that
+
+    @property
+    def name(self) -> str:
+        name: str = getattr(getattr(self.function, "func", self.function), "__name__", "python")
+        return name.lstrip("_")
 
 
 class Graph:
@@ -73,6 +79,7 @@ class Graph:
         self.formulas, self.inputs, self.out = formulas, inputs, out
         self.nodes: list[Node | HostNode] = []
         self.results: tuple[Value, ...] = ()
+        self.kept: Sequence[Value] = ()  #: what must be computed too, where it is, for a backward graph
         #: Whether layouts may be chosen for the nodes that follow, and not for the caller.
         self.is_network = False
         self.workers: object = None  #: of the nodes that passes add
@@ -96,9 +103,10 @@ class Graph:
         *arguments: object,
         before: Node | None = None,
         writes: Sequence[Value] = (),
+        ufunc: object = None,
     ) -> None:
         at = next((i for i, node in enumerate(self.nodes) if node is before), len(self.nodes))
-        self.nodes.insert(at, HostNode(function, arguments, tuple(writes)))
+        self.nodes.insert(at, HostNode(function, arguments, tuple(writes), ufunc))
 
 
 def main_node(graph: Graph) -> Node:

@@ -80,6 +80,9 @@ class TensorSpec(NamedTuple):
 class Memory:
     """What values are views of: the input in a `slot`, a `constant`, or else `size` bytes that steps fill."""
 
+    #: Where it lies in its slot, if that is a tape.
+    start = 0
+
     def __init__(self, size: int = 0, slot: int | None = None, constant: Array | None = None) -> None:
         self.size, self.slot, self.constant = size, slot, constant
 

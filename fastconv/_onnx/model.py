@@ -10,6 +10,7 @@ import numpy as np
 from fastconv._core import checks
 from fastconv._core.masks import check_unmasked
 from fastconv._core.sizes import peeked
+from fastconv._core.traced import Traced
 from fastconv._onnx.files import PLAIN, Weights, name_of, parse, restored
 from fastconv._onnx.nodes import Declared
 from fastconv._onnx.reader import Reader, declared
@@ -112,12 +113,19 @@ class Model:
             absent = {info.name: None for info in self.inputs if info.type.startswith("optional")}
             feeds = {**absent, **feeds}
             plan = self._plan_for(frozenset(feeds))
-        arrays = {}
+        arrays, traced = dict[int, Tensor](), None
         for name, given in feeds.items():
             tensor = self._tensors[name]
-            is_plain = type(given) is np.ndarray and given.dtype in PLAIN and tensor not in self._containers
-            arrays[tensor] = given if is_plain else _converted(self._infos[tensor], given)
-        return plan.run(plan.body, arrays)
+            if type(given) is np.ndarray and given.dtype in PLAIN and tensor not in self._containers:
+                arrays[tensor] = given
+            elif isinstance(given, Traced):
+                arrays[tensor] = traced = given
+            else:
+                arrays[tensor] = _converted(self._infos[tensor], given)
+        if traced is None:
+            return plan.run(plan.body, arrays)
+        outputs = traced.record_call(plan.add_to, tuple(map(arrays.get, plan.body.inputs)), None, {})
+        return list(outputs) if type(outputs) is tuple else [outputs]
 
     def to_bytes(self) -> bytes:
         """The model as one file, with any external data in it."""

@@ -127,6 +127,20 @@ class Plan:
             for tensor in arrays.keys() - {*segment.inputs, *body.outputs}:
                 del arrays[tensor]
 
+    def add_to(self, graph: Graph, *inputs: Value) -> list[Value]:
+        """Make the whole body part of another network."""
+        tensors: dict[int, Tensor] = self.tensors | dict(zip(self.body.inputs, inputs, strict=True))
+        for tensor in self.body.inputs:
+            self.check(tensor, tensors[tensor])
+        context = Context(graph, self.workers, 0, self.shared)
+        _, between, rest, _ = _translated(context, self.body.nodes, tensors)
+        if between or rest:
+            raise TypeError(
+                "the model cannot be traced, as vjp and other networks need, "
+                f"since its {[*between, *rest][0].op} depends on the values of arrays"
+            )
+        return [context.value(tensors[tensor]) for tensor in self.body.outputs]
+
     def _run_node(self, node: Node, arrays: dict[int, Tensor]) -> None:
         def run_body(body: Body, inputs: Sequence[Tensor]) -> list[Tensor]:
             captures = {tensor: arrays[tensor] for tensor in body.captures if tensor in arrays}

@@ -51,7 +51,7 @@ def chain_node(nodes: Sequence[Node]) -> Node:
 
 def _uses(graph: Graph) -> Counter[Memory]:
     """How often each memory is read, written or returned."""
-    values: list[Value] = [*graph.inputs, *graph.results]
+    values: list[Value] = [*graph.inputs, *graph.results, *graph.kept]
     for node in graph.nodes:
         own = node.arguments if isinstance(node, HostNode) else (node.inputs, node.post, node.outputs)
         map_leaves(values.append, own)

@@ -121,8 +121,7 @@ def _row(node: Node | HostNode, steps: Sequence[Step]) -> NetworkStep:
     results = [peeked(y.spec) for y in writes_of(node)]
     elements = max((prod(peeked(value.shape)) for value in (*reads_of(node), *writes_of(node))), default=0)
     if isinstance(node, HostNode):
-        op = getattr(getattr(node.function, "func", node.function), "__name__", "python").lstrip("_")
-        fused, method, flops = tuple[str, ...](), "host", 0
+        op, fused, method, flops = node.name, tuple[str, ...](), "host", 0
     else:
         first, *others = nodes = node.op.nodes if isinstance(node.op, InBands) else [node]
         op, flops = _name(first), sum(peeked(own.problem).flops for own in nodes if not own.is_empty)

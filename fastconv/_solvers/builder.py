@@ -214,7 +214,7 @@ class Builder:
         temporaries, arena_bytes = arena.place(lifetimes)
 
         def bound(value: Value) -> Binding:
-            memory, spec, offset = value.memory, value.spec, value.offset
+            memory, spec, offset = value.memory, value.spec, value.offset + value.memory.start
             source = slots.get(memory, Source.CONSTANT if memory.slot is None else memory.slot)
             if memory in temporaries:
                 source, offset = Source.ARENA, offset + temporaries[memory].offset

@@ -34,12 +34,14 @@ from fastconv._solvers.filters.sums import RunningMeans, SeparableSums, WindowSu
 from fastconv._solvers.int8.conv import Dense, Depthwise, OnDotProduct
 from fastconv._solvers.int8.tables import fill_with_real_bias
 from fastconv._solvers.int8.winograd import IntegerWinograd
+from fastconv._solvers.nn.batch_norm import BatchStatistics
 from fastconv._solvers.nn.elementwise import Pointwise
 from fastconv._solvers.nn.matmul import Gemm, fill_with_column_bias
 from fastconv._solvers.nn.moves import Counter, Gatherer, Padder
 from fastconv._solvers.nn.pool import PoolBytes, PoolChannels, PoolGradient, PoolPieces, PoolWidth, fill_empty
 from fastconv._solvers.nn.reduce import Lines, fill_with_identity
 from fastconv._solvers.nn.resize import Resizer
+from fastconv._solvers.nn.scatter import Scatterer
 from fastconv._solvers.protocol import Solver
 from fastconv._solvers.rnn.backward import ThroughTime
 from fastconv._solvers.rnn.forward import Fused, Merged
@@ -82,6 +84,8 @@ _WEIGHTS: list[SomeSolver] = [Strips(), Tiles(), DepthwiseChannelsWeights(), Dep
 _WEIGHTS += [Fft(), WinogradWeights(4), WinogradWeights(2), NoWorkspaceWeights()]
 _RNN = Family([Merged(), Fused()], size_classes.nominal_rnn, is_tunable=True, mend_samples=spread_lengths)
 _NORMS = ("softmax", "log_softmax", "layer_norm", "group_norm", "batch_norm")
+_TRAINING_NORMS = ("batch_moments", "normalize", "normalize_gradient")
+_MOVERS = (Padder(), Gatherer(), Counter(), Resizer(), Scatterer())
 _POOLS: list[SomeSolver] = [PoolChannels(), PoolWidth(), PoolPieces(), PoolBytes()]
 _FILTERS: list[SomeSolver] = [SeparableSums(), WindowSums(), RunningMeans(), BoxExtrema(), WindowExtrema()]
 
@@ -96,8 +100,9 @@ FAMILIES: dict[str, Family] = {
         REDUCTIONS, Family([Lines()], reduce.nominal, fill_with_identity, elastic=reduce.elastic)
     ),
     **dict.fromkeys(_NORMS, Family([Lines()], reduce.nominal, elastic=reduce.elastic)),
+    **dict.fromkeys(_TRAINING_NORMS, Family([BatchStatistics()], reduce.nominal, elastic=reduce.elastic)),
     "pointwise": Family([Pointwise()], elementwise.nominal),
-    **{solver.name: Family([solver], peeked) for solver in (Padder(), Gatherer(), Counter(), Resizer())},
+    **{solver.name: Family([solver], peeked) for solver in _MOVERS},
     "integer": Family(
         _INTEGER, size_classes.nominal_integer, fill_with_real_bias, True, elastic=elastic_integer
     ),

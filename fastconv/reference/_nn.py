@@ -1,6 +1,7 @@
 """Matrix products, softmax and the norms."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -174,11 +175,13 @@ def group_norm(
 
 def batch_norm(
     x: ArrayLike,
-    mean: ArrayLike,
-    var: ArrayLike,
+    mean: ArrayLike | None,
+    var: ArrayLike | None,
     weight: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     *,
+    training: bool = False,
+    momentum: float = 0.1,
     eps: float = 1e-5,
     channels_last: bool = False,
     post: Post = None,
@@ -190,6 +193,14 @@ def batch_norm(
     x = as_real(x, "x")
     axes = [x.ndim - 1 if channels_last else 1]
     with np.errstate(all="ignore"):
-        y = (widen(x, "x") - _along(mean, "mean", 0, x, axes)) / np.sqrt(_along(var, "var", 1, x, axes) + eps)
+        if training:
+            y, others = widen(x, "x"), tuple(i for i in range(x.ndim) if i not in axes)
+            for running, statistic in (mean, y.mean), (var, partial(y.var, ddof=1)):
+                if isinstance(running, np.ndarray) and y.size:
+                    running[...] = (1 - momentum) * widen(running, "mean") + momentum * statistic(others)
+            y = _standardized(y, others, eps)
+        else:
+            y = widen(x, "x") - _along(mean, "mean", 0, x, axes)
+            y = y / np.sqrt(_along(var, "var", 1, x, axes) + eps)
         y = y * _along(weight, "weight", 1, x, axes) + _along(bias, "bias", 0, x, axes)
         return _finish(y, [x], axes[0], post, dtype, out)

@@ -37,6 +37,8 @@ class RecurrentCall:
         reverse: bool = False,
         merge: str = "concat",
         prefix: str = "",
+        dropout: float = 0.0,
+        rng: np.random.Generator | int | None = None,
         method: str = "auto",
         workers: int | None = None,
     ) -> None:
@@ -71,8 +73,16 @@ class RecurrentCall:
         self.attention = self._sequence_in(attention, "attention", x.shape[:-1])
         self.tape: list[list[tuple[int, Array, StepBack]]] = [[] for _ in self.stack.slots]
         states = self._state_in(state, "state")
+        self.masks: list[Any] = [1.0] * self.stack.layers  # of each layer's input
+        if dropout and self.stack.layers > 1:
+            shape = (*x.shape[:-1], self.stack.outputs)
+            draws = np.random.default_rng(rng).random((self.stack.layers - 1, *shape), np.float32)
+            self.masks[1:] = [
+                self._sequence_in(own >= dropout, "", shape) / (1 - dropout or 1) for own in draws
+            ]
         with np.errstate(all="ignore"):
             for layer in range(self.stack.layers):
+                sequence = sequence * self.masks[layer]
                 sequence = self._run_layer(layer, _marked(sequence, is_rounded), states, record)
                 is_rounded = self.like is not None and (merge == "concat" or self.stack.directions == 1)
         y, state = self._sequence_out(sequence), self._state_out(states)
@@ -151,7 +161,7 @@ class RecurrentCall:
                         dattention[step, rows] += dscores
                     for part, value in zip(dstates, dold, strict=True):
                         part[slot, rows] = value
-            dsequence = dx
+            dsequence = dx * self.masks[layer]
 
         dinitial = None if self.given_state is None else self._state_out(dstates)
         if isinstance(dinitial, tuple):
@@ -176,6 +186,8 @@ def rnn(
     reverse: bool = False,
     merge: str = "concat",
     prefix: str = "",
+    dropout: float = 0.0,
+    rng: np.random.Generator | int | None = None,
     method: str = "auto",
     workers: int | None = None,
 ) -> tuple[Array, Array]:
@@ -199,6 +211,8 @@ def rnn(
         reverse=reverse,
         merge=merge,
         prefix=prefix,
+        dropout=dropout,
+        rng=rng,
     ).y
 
 
@@ -212,6 +226,8 @@ def lstm(
     reverse: bool = False,
     merge: str = "concat",
     prefix: str = "",
+    dropout: float = 0.0,
+    rng: np.random.Generator | int | None = None,
     method: str = "auto",
     workers: int | None = None,
 ) -> tuple[Array, tuple[Array, Array]]:
@@ -235,6 +251,8 @@ def lstm(
         reverse=reverse,
         merge=merge,
         prefix=prefix,
+        dropout=dropout,
+        rng=rng,
     ).y
 
 
@@ -250,6 +268,8 @@ def gru(
     reverse: bool = False,
     merge: str = "concat",
     prefix: str = "",
+    dropout: float = 0.0,
+    rng: np.random.Generator | int | None = None,
     method: str = "auto",
     workers: int | None = None,
 ) -> tuple[Array, Array]:
@@ -274,4 +294,6 @@ def gru(
         reverse=reverse,
         merge=merge,
         prefix=prefix,
+        dropout=dropout,
+        rng=rng,
     ).y

@@ -56,8 +56,8 @@ _CALLS: dict[str, Callable[..., Any]] = {
 def vjp(function: Any, /, *args: Any, **options: Any) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
     """Call `function`, and return its result with a function for its gradients; see `fastconv.vjp`.
 
-    `function` is known by its name, so `fastconv.conv` serves as well as `fastconv.reference.conv`.
-    Either way only the reference runs.
+    It takes the convolutions, the pools, the recurrent functions and the activations. `function` is known
+    by its name, so `fastconv.conv` serves as well as `fastconv.reference.conv`.
 
     Examples
     --------

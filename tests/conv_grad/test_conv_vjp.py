@@ -101,8 +101,8 @@ def test_a_result_that_no_tap_reaches_has_only_a_bias_gradient():
 
 def test_bad_arguments_are_named():
     x, w = np.ones((1, 1, 4)), np.ones((1, 1, 2))
-    with pytest.raises(ValueError, match="only activations and linear"):
-        fc.vjp(fc.conv, x, w, post=ops.add(1))
+    with pytest.raises(ValueError, match="no gradients of integers"):
+        fc.vjp(fc.conv, x, w, post=ops.quantize(1))
     with pytest.raises(TypeError, match="conv takes no argument 'strides'"):
         fc.vjp(fc.conv, x, w, strides=2)
     y, backward = fc.vjp(fc.conv, x, w)

@@ -96,9 +96,9 @@ def test_backward_survives_changes_to_the_result_and_an_out_that_is_x():
         backward(np.ones(3))
 
 
-def test_vjp_refuses_ops_with_operands_and_factories_that_need_arguments():
-    with pytest.raises(ValueError, match="only activations and linear"):
-        fc.vjp(ops.mul(2), np.ones(2))
+def test_vjp_refuses_quantizing_and_factories_that_need_arguments():
+    with pytest.raises(ValueError, match="no gradients of integers"):
+        fc.vjp(ops.quantize(2), np.ones(2))
     with pytest.raises(ValueError, match="needs an argument"):
         fc.vjp(ops.clip, np.ones(2))
 

@@ -11,6 +11,7 @@ from fastconv._api.layers import owned
 from fastconv._api.nn.calls import optional, run
 from fastconv._api.post import Post, PostOp, as_ops, joined, quantized_type
 from fastconv._api.stored import check_pickle_format, frozen, restore_attributes, state_of
+from fastconv._api.traced_vjp import differentiable
 from fastconv._core import checks
 from fastconv._core.dtypes import Array, as_dtype
 from fastconv._graph.graph import Graph
@@ -209,3 +210,7 @@ class Linear(Prepared):
     def __repr__(self) -> str:
         post = f", post={self._ops}" if self._ops else ""
         return f"{type(self).__name__}(<{self._w.dtype} {self._w.shape}>{post})"
+
+
+differentiable(matmul, "a", "b")
+differentiable(linear, "x", "w", "bias")

@@ -1,4 +1,4 @@
-"""`softmax`, `log_softmax`, `layer_norm`, `group_norm` and `batch_norm`."""
+"""`softmax`, `log_softmax`, `layer_norm` and `group_norm`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from fastconv._api.explain import explainable
 from fastconv._api.inputs import as_array
 from fastconv._api.nn.calls import optional, run
 from fastconv._api.post import Post
+from fastconv._api.traced_vjp import differentiable
 from fastconv._core import checks
 from fastconv._core.dtypes import Array
 from fastconv._graph.graph import Graph
@@ -35,7 +36,7 @@ def _build_layer_norm(
     return norm.layer_norm(graph, x, *factors, axes, post=post, out=graph.out, **options)
 
 
-def _channel_axis(x: Value, channels_last: object) -> int:
+def channel_axis(x: Value, channels_last: object) -> int:
     if x.spec.ndim < 2:
         raise ValueError(f"x must have a batch axis and a channel axis, got shape {x.shape}; pass x[None]")
     return -1 if checks.flag("channels_last", channels_last) else 1
@@ -51,23 +52,15 @@ def _build_group_norm(
     channels_last: bool,
     **options: Any,
 ) -> Value:
-    axis = _channel_axis(x, channels_last)
+    axis = channel_axis(x, channels_last)
     return norm.group_norm(
         graph, x, groups, weight, bias, channel_axis=axis, post=post, out=graph.out, **options
-    )
-
-
-def _build_batch_norm(graph: Graph, x: Value, *arguments: Any, channels_last: bool, **options: Any) -> Value:
-    (mean, var, weight, bias, post), axis = arguments, _channel_axis(x, channels_last)
-    return norm.batch_norm(
-        graph, x, mean, var, weight, bias, channel_axis=axis, post=post, out=graph.out, **options
     )
 
 
 _softmax = compiled(lambda graph, x, post, **own: norm.softmax(graph, x, post=post, out=graph.out, **own))
 _layer_norm = compiled(_build_layer_norm)
 _group_norm = compiled(_build_group_norm)
-_batch_norm = compiled(_build_batch_norm)
 
 
 @explainable
@@ -235,48 +228,7 @@ def group_norm(
     return run(_group_norm, arrays, post, out, options)
 
 
-@explainable
-def batch_norm(
-    x: ArrayLike,
-    mean: ArrayLike,
-    var: ArrayLike,
-    weight: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
-    *,
-    eps: float = 1e-5,
-    channels_last: bool = False,
-    post: Post = None,
-    dtype: DTypeLike | None = None,
-    out: Array | None = None,
-    workers: int | None = None,
-) -> Array | Any:
-    """``(x - mean) / sqrt(var + eps) * weight + bias``, with given statistics for each channel.
-
-    Parameters
-    ----------
-    x : array_like
-        As for `group_norm`.
-    mean, var : array_like
-        ``(C,)``.
-    weight, bias, eps, channels_last, post, dtype, out, workers
-        As for `group_norm`.
-
-    Returns
-    -------
-    ndarray
-        As for `layer_norm`.
-
-    See Also
-    --------
-    fold_batch_norm : Puts it into the weights of the convolution before it, where it costs nothing.
-
-    Examples
-    --------
-    >>> import fastconv as fc
-    >>> fc.batch_norm([[3.0, 3]], [1.0, 0], [4.0, 1], eps=0)
-    array([[1., 3.]])
-    """
-    statistics = as_array("mean", mean), as_array("var", var)
-    arrays = as_array("x", x), *statistics, optional("weight", weight), optional("bias", bias)
-    options = {"eps": eps, "channels_last": channels_last, "dtype": dtype, "workers": workers}
-    return run(_batch_norm, arrays, post, out, options)
+differentiable(softmax, "x")
+differentiable(log_softmax, "x")
+differentiable(layer_norm, "x", "weight", "bias")
+differentiable(group_norm, "x", "weight", "bias")

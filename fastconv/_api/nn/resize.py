@@ -10,6 +10,7 @@ from fastconv._api.explain import explainable
 from fastconv._api.inputs import as_array
 from fastconv._api.nn.calls import run
 from fastconv._api.post import Post
+from fastconv._api.traced_vjp import differentiable
 from fastconv._api.tracing.sizes import TracedSize
 from fastconv._core import checks
 from fastconv._core.dtypes import Array, result_type
@@ -156,3 +157,6 @@ def resize(
         "workers": workers,
     }
     return run(_resize, (as_array("x", x), sizes), post, out, options)
+
+
+differentiable(resize, "x")

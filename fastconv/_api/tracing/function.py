@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._api.tracing import shapes  # noqa: F401  (it registers its rules)
 from fastconv._api.tracing.constants import Constants
-from fastconv._api.tracing.tracer import Recorder, Tracer
-from fastconv._api.tracing.trees import Form, flatten, unflatten
-from fastconv._core.dtypes import KNOWN, Array
+from fastconv._api.tracing.effects import GENERATORS
+from fastconv._api.tracing.recording import record
+from fastconv._api.tracing.trees import Form, flatten
+from fastconv._core.dtypes import KNOWN
 from fastconv._core.traced import Traced
 from fastconv._graph.graph import Graph
 from fastconv._graph.passes import optimize
@@ -20,36 +20,36 @@ from fastconv._planner.cache import compiled
 _PLAIN: dict[str, Any] = {}
 
 
-def _assemble(form: Form, scalars: Sequence[int], arrays: list[Array]) -> Any:
-    for i in scalars:
-        arrays[i] = arrays[i][()]
-    return unflatten(form, iter(arrays))
-
-
 def _build(
     function: Callable[..., Any], constants: Constants, graph: Graph, *inputs: Value, form: Form = None
 ) -> Sequence[Value]:
-    """Without a form, the arguments are just arrays."""
+    """A program with changes returns a `partial`, which takes the arguments."""
     graph.is_network = True
-    recorder, leaves = Recorder(graph, constants), list[Any]()
-    tracers = [Tracer(recorder, value).frozen() for value in inputs]
-    try:
-        args, keywords = (tracers, {}) if form is None else unflatten(form, iter(tracers))
-        returned = flatten(function(*args, **keywords), leaves, "the results")
-        graph.results = tuple(map(recorder.value, leaves))
-    finally:
-        recorder.is_over = True
-    recorder.constants.finish()
-    scalars = [i for i, value in enumerate(graph.results) if not value.shape]
-    if returned is not None or scalars:
-        graph.assemble = partial(_assemble, returned, scalars)
+    recording = record(function, constants, graph, inputs, form)
+    if recording.changes:
+        graph.assemble = partial(partial, recording.returned)
+    elif recording.form is not None or recording.scalars:
+        graph.assemble = recording.returned
     optimize(graph)
     return graph.results
 
 
+def with_generators(
+    generators: Sequence[np.random.Generator], call: Callable[..., Any], *arguments: Any
+) -> Any:
+    if not generators:
+        return call(*arguments)
+    token = GENERATORS.set(generators)
+    try:
+        return call(*arguments)
+    finally:
+        GENERATORS.reset(token)
+
+
 class TracedFunction:
     def __init__(self, function: Callable[..., Any], workers: int | None) -> None:
-        self.function, self.compiled = function, compiled(partial(_build, function, Constants()), workers)
+        self.function, self.constants = function, Constants()
+        self.compiled = compiled(partial(_build, function, self.constants), workers)
 
     def run(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Within the trace of another network, the function becomes part of that."""
@@ -58,9 +58,11 @@ class TracedFunction:
                 if type(x) is not np.ndarray or x.dtype not in KNOWN:
                     break
             else:
-                return self.compiled.run(args, None, _PLAIN)
-        leaves: list[Any] = []
-        form = flatten((args, keywords), leaves, "the arguments")
+                result = self.compiled.run(args, None, _PLAIN)
+                return result(args) if type(result) is partial else result
+        leaves, generators = list[Any](), list[np.random.Generator]()
+        form = flatten((args, keywords), leaves, "the arguments", generators)
         if any(isinstance(leaf, Traced) for leaf in leaves):
             return self.function(*args, **keywords)
-        return self.compiled.run(tuple(leaves), None, {"form": form})
+        result = with_generators(generators, self.compiled.run, tuple(leaves), None, {"form": form})
+        return result(leaves) if type(result) is partial else result

@@ -68,7 +68,7 @@ def on_host(recorder: Recorder, function: Callable[..., Any], spec: TensorSpec, 
             y[...] = function(*arrays)
 
     y, run.__name__ = Value.new(spec), getattr(function, "func", function).__name__
-    recorder.graph.add_host(run, y, *inputs, writes=(y,))
+    recorder.graph.add_host(run, y, *inputs, writes=(y,), ufunc=function)
     return y
 
 

@@ -1,6 +1,7 @@
 """The stand-in for an array, and the recorder that adds what is done with it to a graph."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from math import prod
 from typing import Any, ClassVar, NoReturn
 from weakref import WeakValueDictionary
@@ -10,9 +11,10 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from fastconv._api.inputs import as_array
 from fastconv._api.tracing.constants import Constants, ConstantsOfTrace
+from fastconv._api.tracing.effects import draw_uniform
 from fastconv._api.tracing.sizes import Lifetime, TracedSize, pinned, symbolic, traced_size
 from fastconv._core import settings
-from fastconv._core.dtypes import DType
+from fastconv._core.dtypes import FLOAT32, Array, DType
 from fastconv._core.sizes import peeked
 from fastconv._core.traced import Traced
 from fastconv._graph.graph import Graph
@@ -31,6 +33,8 @@ class Recorder(Lifetime):
 
     def __init__(self, graph: Graph, constants: Constants) -> None:
         self.graph, self.constants, self._settings = graph, ConstantsOfTrace(constants), settings.current()
+        self.changes: list[tuple[Callable[..., None], Value, list[Value | Array]]] = []
+        self.draws = False
 
     def check(self) -> None:
         if self.is_over:
@@ -125,6 +129,17 @@ class Tracer(Traced, NDArrayOperatorsMixin):
         self, build: Callable[..., Any], arguments: tuple[Any, ...], out: Any, options: dict[str, Any]
     ) -> Any:
         return self.recorder.call(build, arguments, out, options)
+
+    def record_change(self, function: Callable[..., None], source: Any, *targets: Any) -> None:
+        value = self.recorder.value
+        self.recorder.changes.append(
+            (function, value(source), [value(own) if type(own) is Tracer else own for own in targets])
+        )
+
+    def record_draw(self, rng: Any, count: int) -> Any:
+        self.recorder.draws, y = True, Value.new(TensorSpec.dense((count, *self.value.shape), FLOAT32))
+        self.recorder.graph.add_host(partial(draw_uniform, rng), y, writes=(y,))
+        return Tracer(self.recorder, y)
 
     @property
     def shape(self) -> tuple[int, ...]:

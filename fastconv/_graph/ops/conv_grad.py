@@ -145,6 +145,24 @@ def _as_forward(options: Options, x: Value) -> Options:
     return options._replace(window=window._replace(padding=pads), output_padding=None)
 
 
+def conv_gradients(
+    graph: Graph, op: BackwardWeights, x: Value, w: Value, dy: Value, needs: Sequence[bool]
+) -> tuple[Value | None, ...]:
+    """dx, dw and dbias of a forward or transposed pass. Those that `needs` does not ask for may be None."""
+    dx = dw = dbias = None
+    if not op.options.transposed:
+        dx = data_gradient(graph, BackwardData(op.options, x.shape, *op[1:]), dy, w) if needs[0] else None
+        dw, dbias = weight_gradients(graph, op, x, dy) if needs[1] else (None, None)
+    elif x.spec.is_empty:
+        zeros = (Value.number(0).broadcast_to(value.shape) for value in (x, w))
+        dx, dw = (apply(graph, Elementwise(np.dtype(op.dtype), op.workers), own, (), 0) for own in zeros)
+    else:
+        forward = _as_forward(op.options, x)
+        dx = convolve(graph, Conv(forward, *op[1:]), dy, w, None, ()) if needs[0] else None
+        dw = weight_gradients(graph, op._replace(options=forward), dy, x)[0] if needs[1] else None
+    return dx, dw, bias_gradient(graph, op, dy) if needs[2] and dbias is None else dbias
+
+
 def backward_pass(
     graph: Graph, x: Value, w: Value, dy: Value, slopes: Post, needs: Sequence[bool], **options: Any
 ) -> list[Value]:
@@ -157,20 +175,11 @@ def backward_pass(
     if slopes and any(needs):
         later_axes = 0 if checked.channels_last else len(w.shape) - 2
         dy = apply(graph, Elementwise(np.dtype(arithmetic_type(dtype)), workers), dy, slopes, later_axes)
-    dx = dw = dbias = None
-    if not checked.transposed:
-        dx = data_gradient(graph, BackwardData(checked, x.shape, *op[1:]), dy, w) if needs[0] else None
-        dw, dbias = weight_gradients(graph, op, x, dy) if needs[1] else (None, None)
-    elif x.spec.is_empty:
-        zeros = (Value.number(0).broadcast_to(value.shape) for value in (x, w))
-        dx, dw = (apply(graph, Elementwise(dtype, workers), own, (), 0) for own in zeros)
-    else:
-        forward = _as_forward(checked, x)
-        dx = convolve(graph, Conv(forward, *op[1:]), dy, w, None, ()) if needs[0] else None
-        dw = weight_gradients(graph, op._replace(options=forward), dy, x)[0] if needs[1] else None
-    if needs[2] and dbias is None:
-        dbias = bias_gradient(graph, op, dy)
-    found = [value for value, need in zip((dx, dw, dbias), needs, strict=True) if value and need]
+    found = [
+        value
+        for value, need in zip(conv_gradients(graph, op, x, w, dy, needs), needs, strict=True)
+        if value and need
+    ]
     if result == dtype:
         return found
     return [apply(graph, Elementwise(result, workers), own, (), 0) for own in found]

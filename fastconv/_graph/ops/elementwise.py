@@ -154,7 +154,7 @@ def _on_host(graph: Graph, function: Callable[..., Any], like: Value, dtype: DTy
             function(*arrays, out=out)
 
     run.__name__ = getattr(function, "func", function).__name__.lstrip("_")
-    graph.add_host(run, y, *inputs, writes=(y,))
+    graph.add_host(run, y, *inputs, writes=(y,), ufunc=np.positive if function is _astype else function)
     return y
 
 

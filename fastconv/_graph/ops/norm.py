@@ -26,7 +26,7 @@ from fastconv._graph.values import TensorSpec, Value
 WIDEST_SHARED_GROUP = 128
 
 
-def _checked_eps(eps: object) -> float:
+def checked_eps(eps: object) -> float:
     if isinstance(eps, bool) or not isinstance(eps, Real):
         raise TypeError(f"eps must be a number, got {checks.shown(eps)}")
     if not 0 <= float(eps) < inf:
@@ -34,7 +34,7 @@ def _checked_eps(eps: object) -> float:
     return float(eps)
 
 
-def _infer(
+def infer_norm(
     kind: str,
     x: TensorSpec,
     axes: Sequence[int],
@@ -46,7 +46,7 @@ def _infer(
     return Inferred((y,), problem_over(kind, x, axes, real), channel_at(channel, x.ndim), x.is_empty)
 
 
-def _check_per_channel(x: TensorSpec, channel: int, **vectors: TensorSpec | None) -> None:
+def check_per_channel(x: TensorSpec, channel: int, **vectors: TensorSpec | None) -> None:
     channels = x.shape[channel]
     for name, vector in vectors.items():
         if vector is not None and vector.shape != (channels,):
@@ -68,7 +68,7 @@ class Softmax(NamedTuple):
         (x,) = inputs
         assert x is not None
         kind = "log_softmax" if self.log else "softmax"
-        return _infer(kind, x, self.axes, max(self.axes, default=-1), self.dtype, out)
+        return infer_norm(kind, x, self.axes, max(self.axes, default=-1), self.dtype, out)
 
 
 class LayerNorm(NamedTuple):
@@ -88,7 +88,7 @@ class LayerNorm(NamedTuple):
             sizes = zip(shape[::-1], x.shape[::-1], strict=False)
             if len(shape) > x.ndim or any(own not in (1, size) for own, size in sizes):
                 raise ValueError(f"{name} has shape {shape}, which does not broadcast to x's shape {x.shape}")
-        return _infer("layer_norm", x, self.axes, max(self.axes, default=-1), self.dtype, out)
+        return infer_norm("layer_norm", x, self.axes, max(self.axes, default=-1), self.dtype, out)
 
 
 class GroupNorm(NamedTuple):
@@ -124,8 +124,8 @@ class GroupNorm(NamedTuple):
             raise ValueError(
                 f"groups must divide the {x.shape[self.channel_axis]} channels of x, got {self.groups}"
             )
-        _check_per_channel(x, self.channel_axis, weight=weight, bias=bias)
-        inferred = _infer("group_norm", x, self.spatial(x.ndim), self.channel_axis, self.dtype, out)
+        check_per_channel(x, self.channel_axis, weight=weight, bias=bias)
+        inferred = infer_norm("group_norm", x, self.spatial(x.ndim), self.channel_axis, self.dtype, out)
         if self.shares_lanes(x):
             return inferred
         return inferred._replace(problem=problem_over("group_norm", *self.split(x), inferred.problem.dtype))
@@ -143,9 +143,9 @@ class BatchNorm(NamedTuple):
     def infer(self, inputs: Sequence[TensorSpec | None], out: TensorSpec | None) -> Inferred:
         x, mean, var, weight, bias = inputs
         assert x is not None
-        _check_per_channel(x, self.channel_axis, mean=mean, var=var, weight=weight, bias=bias)
+        check_per_channel(x, self.channel_axis, mean=mean, var=var, weight=weight, bias=bias)
         others = [i for i in range(x.ndim) if i != self.channel_axis]
-        return _infer("batch_norm", x, others, self.channel_axis, self.dtype, out)
+        return infer_norm("batch_norm", x, others, self.channel_axis, self.dtype, out)
 
 
 def softmax(
@@ -174,7 +174,7 @@ def layer_norm(
     workers: object = None,
     dtype: DTypeLike | None = None,
 ) -> Value:
-    op = LayerNorm(checked_axes(axes, x.spec.ndim), _checked_eps(eps), dtype, workers)
+    op = LayerNorm(checked_axes(axes, x.spec.ndim), checked_eps(eps), dtype, workers)
     return add_checked(graph, op, x, weight, bias, post=post, out=out)
 
 
@@ -192,7 +192,7 @@ def group_norm(
     dtype: DTypeLike | None = None,
 ) -> Value:
     (channel,) = checked_axes(channel_axis, x.spec.ndim)
-    op = GroupNorm(checks.integer("groups", groups, 1), channel, _checked_eps(eps), dtype, workers)
+    op = GroupNorm(checks.integer("groups", groups, 1), channel, checked_eps(eps), dtype, workers)
     return add_checked(graph, op, x, weight, bias, post=post, out=out)
 
 
@@ -211,5 +211,5 @@ def batch_norm(
     dtype: DTypeLike | None = None,
 ) -> Value:
     (channel,) = checked_axes(channel_axis, x.spec.ndim)
-    op = BatchNorm(channel, _checked_eps(eps), dtype, workers)
+    op = BatchNorm(channel, checked_eps(eps), dtype, workers)
     return add_checked(graph, op, x, mean, var, weight, bias, post=post, out=out)

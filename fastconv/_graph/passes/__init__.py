@@ -1,5 +1,7 @@
 """The passes that make a network's graph quicker to run. None changes what it computes, but for rounding."""
 
+from collections.abc import Callable, Sequence
+
 from fastconv._graph.graph import Graph
 from fastconv._graph.passes.activations import recognize_activations
 from fastconv._graph.passes.affine import expand_batch_norms, fold_into_weights
@@ -24,11 +26,13 @@ PASSES = (
     fold_input_affines,
     write_in_place,
 )
+#: A backward graph has nodes that add to their own result, which the other passes do not expect.
+BACKWARD_PASSES = (own_results, remove_dead_nodes, fuse_epilogues)
 
 
-def optimize(graph: Graph) -> None:
+def optimize(graph: Graph, passes: Sequence[Callable[[Flow], None]] = PASSES) -> None:
     """Rewrite `graph.nodes` and `graph.results`. Each result is then a new C-ordered array."""
     flow = Flow(graph)
-    for rewrite in PASSES:
+    for rewrite in passes:
         rewrite(flow)
     flow.finish()

@@ -189,7 +189,7 @@ def _shortened(flow: Flow, x: Value | None, node: Node, start: int) -> Node | No
     return best
 
 
-def _as_clip(step: Instruction[Value]) -> Instruction[Value]:
+def as_clip(step: Instruction[Value]) -> Instruction[Value]:
     """A convolution's tiles clip in their registers."""
     if step.code not in (_MAXIMUM, _MINIMUM) or (bound := operand_number(step)) is None or isnan(bound):
         return step
@@ -213,7 +213,7 @@ def recognize_activations(flow: Flow) -> None:
             if any(step.code in _GATES for step in node.post[start + 1 : start + 3]):
                 node = _shortened(flow, None, node, start) or node
         if any(step.code in (_MAXIMUM, _MINIMUM) for step in node.post):
-            node = node._replace(post=tuple(map(_as_clip, node.post)))
+            node = node._replace(post=tuple(map(as_clip, node.post)))
         if node is not old:
             flow.put(at, node)
             for value in reads_of(old):

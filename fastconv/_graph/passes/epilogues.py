@@ -83,5 +83,7 @@ def _fuse(flow: Flow, at: int, node: Node) -> bool:
 def fuse_epilogues(flow: Flow) -> None:
     """The value between them must have no other use. The fused node runs when the later one would have."""
     for at, node in flow:
-        if is_elementwise(node) and not _fuse(flow, at, node) and (other := _mirrored(node)):
+        if not is_elementwise(node) or node.input(0).memory is node.outputs[0].memory:
+            continue
+        if not _fuse(flow, at, node) and (other := _mirrored(node)):
             _fuse(flow, at, other)

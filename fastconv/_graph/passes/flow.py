@@ -18,7 +18,7 @@ CALLER = -1
 FLEXIBLE_KINDS = frozenset(
     {
         *("forward", "transposed", "integer", "pointwise", "matmul", "max_pool", "avg_pool", "resize"),
-        *("softmax", "log_softmax", "layer_norm", "group_norm", "batch_norm"),
+        *("softmax", "log_softmax", "layer_norm", "group_norm", "batch_norm", "normalize"),
         *("sum", "mean", "max", "min", "sum_square"),
     }
 )
@@ -38,7 +38,8 @@ def writes_of(node: Node | HostNode) -> tuple[Value, ...]:
 
 
 def is_flexible(node: Node) -> bool:
-    return node.problem.kind in FLEXIBLE_KINDS and not node.is_empty
+    folds_borders = node.problem.kind == "transposed" and getattr(node.problem, "mode", "zeros") != "zeros"
+    return node.problem.kind in FLEXIBLE_KINDS and not node.is_empty and not folds_borders
 
 
 def is_conv(node: Node) -> bool:
@@ -100,7 +101,7 @@ class Flow:
         self.writers: defaultdict[Memory, list[int]] = defaultdict(list)
         for node in graph.nodes:
             self.append(node)
-        for result in graph.results:
+        for result in (*graph.results, *graph.kept):
             self.readers[result.memory].append(CALLER)
 
     def append(self, node: Node | HostNode) -> None:

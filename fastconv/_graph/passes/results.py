@@ -16,10 +16,10 @@ def _is_whole(value: Value) -> bool:
 
 
 def own_results(flow: Flow) -> None:
-    """An input, a constant, a view or a repeated result is copied. Later passes may remove the copy."""
+    """An input, a constant, a view or what has another owner is copied. Later passes may remove the copy."""
     graph, results = flow.graph, list[Value]()
     for value in graph.results:
-        if _is_whole(value) and all(value.memory is not other.memory for other in results):
+        if _is_whole(value) and all(value.memory is not other.memory for other in (*results, *graph.kept)):
             results.append(Value(TensorSpec.dense(value.shape, value.dtype), value.memory))
             continue
         found, own = flow.producer(value), Graph(graph.formulas, (), None)

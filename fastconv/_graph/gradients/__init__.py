@@ -1,0 +1,1 @@
+"""Builds the backward graph of a forward one, from a rule for each op."""
