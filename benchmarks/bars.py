@@ -28,6 +28,7 @@ from .models import MODELS
 from .models.bars import MODEL_BARS
 from .models.pytorch import TORCH_BARS
 from .models.quantized import quantized_models
+from .models.training import training
 from .new_shapes import new_shapes
 from .new_sizes import SIZE_BARS
 from .options import add_measuring_options, chosen_effort, chosen_isa, names_among
@@ -42,6 +43,7 @@ BARS = {
     **SIZE_BARS,
     **MODEL_BARS,
     **TORCH_BARS,
+    "training": training,
     "quantized-models": quantized_models,
     **PEAK_BARS,
     "new-shapes": new_shapes,
