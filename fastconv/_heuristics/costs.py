@@ -91,6 +91,8 @@ WINOGRAD_RESIDENT_FACTOR = 0.6  #: the share of the weights that counts against 
 WINOGRAD_EXPOSED_FACTOR = 0.3  #: the share of the lesser of arithmetic and fetching that is not hidden
 WINOGRAD_STRIDED_FACTOR = 1.2  #: tiles over stride phases fall this much further short of their counts
 WINOGRAD_BAND_CYCLES = 2000.0  #: each band of a weight gradient
+WINOGRAD_DELIVER_CYCLES = 1.5  #: bringing one of its sums from the points
+WINOGRAD_CHECK_CYCLES = 4.0  #: checking one of its taps
 WINOGRAD_GRADIENT_FACTOR = 1.25  #: its terms, which all come from L2
 
 # The FFT

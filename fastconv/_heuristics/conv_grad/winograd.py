@@ -14,6 +14,9 @@ from fastconv._heuristics.conv_grad.partials import Band, ShareTiling, fit_band,
 from fastconv._heuristics.staging import interleaved_window, move_cycles, odd_lines
 from fastconv._heuristics.threads import LONGEST_TASK_CYCLES, ceil_div, even_block, round_up
 
+#: Of a task's sums, unless half of L2 is more: those of 64 inputs and 128 outputs at 36 points.
+MOST_BYTES = 64 * 128 * 36 * 4
+
 
 class GradientConfig(NamedTuple):
     inputs: int  #: input channels of a task
@@ -23,11 +26,15 @@ class GradientConfig(NamedTuple):
 
 
 def gradient_config(problem: ConvProblem, points: int, machine: Machine) -> GradientConfig:
-    """The sums fill up to half of L2, and a band's points most of the rest."""
+    """The sums and a band's points each fill half of L2, or more where L3 is large.
+
+    Each share transforms its inputs and outputs anew, and each band loads and stores all the sums. Both cost
+    more than fetching the points from L3 does.
+    """
     lanes, grid = machine.lanes(problem.itemsize), grid_of(problem, points)
-    budget = min(machine.l2, machine.workspace_limit) // 2
+    budget = min(max(machine.l2 // 2, min(machine.l3 // 16, MOST_BYTES)), machine.workspace_limit // 2)
     pairs = max(lanes * lanes, budget // (grid.points * grid.parts * problem.kernel[0] * problem.itemsize))
-    most = max(isqrt(pairs), pairs // problem.group_inputs)
+    most = max(isqrt(2 * pairs), pairs // problem.group_inputs)
     outputs = even_block(problem.group_outputs, most, lanes)
     inputs = even_block(problem.group_inputs, pairs // outputs, lanes)
     partials = partials_for(problem, 1 / lanes / (grid.height.size * grid.width.size), machine, grid.growth)
@@ -101,6 +108,11 @@ class WinogradShares(ShareTiling):
             max(self.grid.points * dy_step, self.sample * outputs, 2 * planes) * self.itemsize,
             POINTER * tables,
         )
+
+    def cycles(self, box: Box) -> float:
+        checking = prod(box[1:4]) * self.taps * costs.WINOGRAD_CHECK_CYCLES
+        delivering = self.elements(box) * costs.WINOGRAD_DELIVER_CYCLES
+        return super().cycles(box) + (checking + delivering) / self.partials
 
     def band_cycles(self, box: Box) -> float:
         _, groups, inputs, outputs, _ = box

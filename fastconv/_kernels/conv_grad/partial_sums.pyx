@@ -35,6 +35,9 @@ cdef struct Blocks:
     Py_ssize_t own_sums           # if one task makes all of a share: where in its scratch. Else -1.
     Py_ssize_t in_channels, out_channels
 
+cdef struct Search:
+    Py_ssize_t count, tasks
+
 cdef struct Summation:
     Blocks blocks
     ShareKernel kernel
@@ -160,11 +163,16 @@ cdef void reduce_task(const void* params, const Tensor* args, Py_ssize_t task, c
 cdef void check_task(const void* params, const Tensor* args, Py_ssize_t task, const Worker* worker) noexcept nogil:
     cdef real values[CHECKED_AT_ONCE]
     cdef Py_ssize_t[AXES] count = [1, 1, 1, 1, 1]
-    cdef Py_ssize_t left = (<const Py_ssize_t*>params)[0], i
+    cdef const Search* search = <const Search*>params
+    cdef Py_ssize_t share = ceil_div(search.count, search.tasks), left = min(share, search.count - task * share), i
     cdef Tensor source = constant(NULL), target = constant(values)
     cdef const real* checked = values
     cdef vec value, zeros = splat(0)  # or NaN
-    source.data, source.kind = args[0].data, args[0].kind
+    if worker.round == 0:
+        if task == 0:
+            (<int32_t*>args[1].data)[0] = False
+        return
+    source.data, source.kind = args[0].data + task * share * args[0].step[0], args[0].kind
     source.step[WIDTH], target.step[WIDTH] = args[0].step[0], REAL_BYTES
     while left > 0:
         count[WIDTH] = min(left, <Py_ssize_t>CHECKED_AT_ONCE)
@@ -177,12 +185,14 @@ cdef void check_task(const void* params, const Tensor* args, Py_ssize_t task, co
             zeros += value - value
         source.data += count[WIDTH] * source.step[WIDTH]
         left -= count[WIDTH]
-    (<int32_t*>args[1].data)[0] = any_lane(is_nan(zeros))
+    if any_lane(is_nan(zeros)):
+        (<int32_t*>args[1].data)[0] = True
 
 
-def finding_non_finite(Py_ssize_t count):
-    """One task. Its args are a vector of `count` elements, and an int32 that says if any is infinite or NaN."""
-    return new_kernel(check_task, &count, sizeof(count))
+def finding_non_finite(Py_ssize_t count, Py_ssize_t tasks):
+    """Two rounds. Its args are a vector of `count` elements, and an int32 that says if any is infinite or NaN."""
+    cdef Search search = Search(count, tasks)
+    return new_kernel(check_task, &search, sizeof(search))
 
 
 def kernels(module, bytes job, Blocks blocks, window, pixels, band, bands):

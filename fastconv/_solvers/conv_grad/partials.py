@@ -12,7 +12,7 @@ from fastconv._graph.graph import Node
 from fastconv._graph.values import TensorSpec, Value
 from fastconv._heuristics.boxes import Box, partition, work_share
 from fastconv._heuristics.conv_grad.partials import Band, ShareTiling
-from fastconv._heuristics.threads import LONGEST_TASK_CYCLES, Schedule, ceil_div, round_up
+from fastconv._heuristics.threads import LONGEST_TASK_CYCLES, Schedule, ceil_div, round_up, useful_threads
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.boxed import Params, conv_of
 from fastconv._solvers.nn.elementwise import sweep
@@ -45,8 +45,10 @@ def fill_with_zeros(node: Node, program: Builder) -> None:
 def is_spoiled(node: Node, program: Builder) -> Value:
     """A transform spreads a NaN or an infinity over taps that never met it."""
     dw, flag = node.outputs[0], Value.new(TensorSpec.dense((), np.dtype(np.int32)))
-    kernel = program.module("conv_grad/partial_sums", node.problem.dtype).finding_non_finite(prod(dw.shape))
-    program.step(kernel, [dw.view([prod(dw.shape)], [dw.dtype.itemsize]), flag])
+    count = prod(dw.shape)
+    tasks = useful_threads(count / program.machine.lanes(dw.dtype.itemsize), program.machine)
+    kernel = program.module("conv_grad/partial_sums", node.problem.dtype).finding_non_finite(count, tasks)
+    program.step(kernel, [dw.view([count], [dw.dtype.itemsize]), flag], tasks, workers=tasks, rounds=2)
     return flag
 
 

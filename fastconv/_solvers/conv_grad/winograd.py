@@ -29,7 +29,12 @@ class WinogradWeights(PartialSolver[GradientConfig, WinogradShares]):
 
     def configs(self, problem: ConvProblem, machine: Machine) -> Iterator[GradientConfig]:
         yield (default := gradient_config(problem, self.points, machine))
-        most = (2 * problem.group_inputs - 1, 2 * problem.group_outputs - 1, machine.l2 >> 9, MOST_PARTIALS)
+        most = (
+            2 * problem.group_inputs - 1,
+            2 * problem.group_outputs - 1,
+            2 * default.band_kb,
+            MOST_PARTIALS,
+        )
         yield from (config for config in neighbours(default) if all(map(int.__le__, config, most)))
 
     def params(self, tiling: WinogradShares, box: Box) -> Params:
