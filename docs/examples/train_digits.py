@@ -13,46 +13,32 @@ from _training import Backward, Parameters, fit, parse_options, report
 
 import fastconv as fc
 
-# Each layer's name, function, weight shape (a pool has none) and options.
-LAYERS: list[tuple[str, Any, tuple[int, ...], dict[str, Any]]] = [
-    ("stem", fc.conv, (32, 1, 3, 3), {"padding": "same", "post": "relu"}),
-    ("depthwise", fc.conv, (32, 1, 3, 3), {"padding": "same", "groups": 32, "post": "relu"}),
-    ("pointwise", fc.conv, (64, 32, 1, 1), {"post": "relu"}),
-    ("pool", fc.max_pool, (), {"size": 2}),
-    ("head", fc.conv, (10, 64, 4, 4), {}),
-]
+SHAPES = {"stem": (32, 1, 3, 3), "depthwise": (32, 1, 3, 3), "pointwise": (64, 32, 1, 1), "head": (10, 1024)}
 
 
 def initial_parameters(rng: np.random.Generator) -> Parameters:
     parameters = {}
-    for name, _, shape, _ in LAYERS:
-        if shape:
-            scale = math.sqrt(1 / math.prod(shape[1:]))
-            parameters[f"{name}.w"] = scale * rng.standard_normal(shape, np.float32)
-            parameters[f"{name}.bias"] = np.zeros(shape[0], np.float32)
+    for name, shape in SHAPES.items():
+        scale = math.sqrt(1 / math.prod(shape[1:]))
+        parameters[f"{name}.w"] = scale * rng.standard_normal(shape, np.float32)
+        parameters[f"{name}.bias"] = np.zeros(shape[0], np.float32)
     return parameters
 
 
+@fc.Network
+def classify(parameters: Parameters, x: Floats) -> Any:
+    """The logits of ``(N, 8, 8, 1)`` images."""
+    for name, groups in ("stem", 1), ("depthwise", 32), ("pointwise", 1):
+        w, bias = parameters[f"{name}.w"], parameters[f"{name}.bias"]
+        x = fc.conv(x, w, bias, padding="same", groups=groups, channels_last=True, post="relu")
+    x = fc.max_pool(x, 2, channels_last=True).reshape(x.shape[0], -1)
+    return fc.linear(x, parameters["head.w"], parameters["head.bias"])
+
+
 def forward(parameters: Parameters, images: Floats) -> tuple[Floats, Backward]:
-    """The logits of ``(N, 8, 8, 1)`` images, and the way back from their gradient."""
-    x, tape = images, []
-    for name, function, shape, options in LAYERS:
-        keys = [f"{name}.w", f"{name}.bias"] if shape else []
-        x, layer_backward = fc.vjp(function, x, *map(parameters.get, keys), channels_last=True, **options)
-        tape.append((keys, layer_backward))
-
-    def backward(dlogits: Floats) -> Parameters:
-        dy = dlogits[:, None, None]
-        gradients: Parameters = {}
-        for keys, layer_backward in reversed(tape[1:]):
-            dy, *own = layer_backward(dy)
-            gradients.update(zip(keys, own, strict=True))
-        keys, stem_backward = tape[0]
-        _, *own = stem_backward(dy, needs=(False, True, True))  # The images need no gradient.
-        gradients.update(zip(keys, own, strict=True))
-        return gradients
-
-    return x[:, 0, 0], backward
+    """The logits, and the way back from their gradient. The images need none."""
+    logits, backward = fc.vjp(classify, parameters, images)
+    return logits, lambda dlogits: backward(dlogits, needs=(True, False))[0]
 
 
 def load_data() -> tuple[tuple[Floats, Integers], tuple[Floats, Integers]]:
@@ -78,7 +64,7 @@ def main(arguments: list[str] | None = None) -> None:
         epochs=options.epochs,
         rate=0.01,
     )
-    report(forward(parameters, held_out_images)[0], held_out_labels)
+    report(classify(parameters, held_out_images), held_out_labels)
 
 
 if __name__ == "__main__":

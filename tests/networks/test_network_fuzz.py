@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.gradients import check_gradients
 from support.graphs import shuffled
 from support.networks import RandomFunction, assert_like
 
@@ -32,3 +33,19 @@ def check(seed):
 def test_random_functions_give_their_eager_results_whatever_ran_before(seeds):
     for seed in range(seeds * 15, seeds * 15 + 15):
         check(seed)
+
+
+def check_gradient(seed):
+    rng = np.random.default_rng([seed, 2])
+    channels = rng.choice([1, 3, 8, 17])
+    function, size = RandomFunction(seed, np.float64, channels), rng.choice([2, 4, 9, 17], 2)
+    net = fc.Network(function)
+    for _ in range(2):
+        x = rng.standard_normal((rng.choice([1, 2, 2]), channels, *size + rng.integers(2, size=2)))
+        check_gradients(function, shuffled(rng, x) if rng.random() < 0.3 else x, network=net, step=1e-7)
+
+
+@pytest.mark.parametrize("seeds", range(4))
+def test_random_functions_have_the_gradients_of_their_differences(seeds):
+    for seed in range(seeds * 15, seeds * 15 + 15):
+        check_gradient(seed)

@@ -114,8 +114,10 @@ def _foreign_ufunc(recorder: Recorder, ufunc: np.ufunc, inputs: tuple[Any, ...])
         own if isinstance(own, Value) else Value.of(np.array(own, kind))
         for own, kind in zip(given, types, strict=True)
     ]
-    if name in kernels and values[0].dtype == dtype:
-        return elementwise.unary(recorder.graph, kernels[name], values[0])
+    if name in kernels:
+        return elementwise.unary(
+            recorder.graph, kernels[name], elementwise.cast(recorder.graph, values[0], dtype)
+        )
     sizes = elementwise.broadcast_shape(*(value.shape for value in values))
     return on_host(recorder, ufunc, TensorSpec.dense(sizes, dtype), *values)
 
