@@ -30,7 +30,7 @@ from fastconv._solvers.conv_grad.winograd import WinogradWeights
 from fastconv._solvers.fft.solver import Fft
 from fastconv._solvers.filters.order import BoxExtrema, RankHistogram, RankNetwork, WindowExtrema
 from fastconv._solvers.filters.polyphase import Polyphase
-from fastconv._solvers.filters.sums import RunningMeans, SeparableSums, WindowSums
+from fastconv._solvers.filters.sums import RunningMeans, SeparableSums, WindowConvolution, WindowSums
 from fastconv._solvers.int8.conv import Dense, Depthwise, OnDotProduct
 from fastconv._solvers.int8.tables import fill_with_real_bias
 from fastconv._solvers.int8.winograd import IntegerWinograd
@@ -88,6 +88,7 @@ _TRAINING_NORMS = ("batch_moments", "normalize", "normalize_gradient")
 _MOVERS = (Padder(), Gatherer(), Counter(), Resizer(), Scatterer())
 _POOLS: list[SomeSolver] = [PoolChannels(), PoolWidth(), PoolPieces(), PoolBytes()]
 _FILTERS: list[SomeSolver] = [SeparableSums(), WindowSums(), RunningMeans(), BoxExtrema(), WindowExtrema()]
+_FILTERS += [WindowConvolution()]
 
 FAMILIES: dict[str, Family] = {
     "forward": Family(_FORWARD, size_classes.nominal_forward, fill_with_bias, True, elastic=elastic_conv),

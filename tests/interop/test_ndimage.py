@@ -4,6 +4,7 @@ import inspect
 import platform
 import re
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ import fastconv as fc
 from fastconv import ndimage
 from fastconv._api import filters
 from fastconv._kernels.calls import frame
+from fastconv.interop._scipy import slabs
 
 pytestmark = [
     pytest.mark.skipif(
@@ -255,14 +257,61 @@ def test_memory_follows_the_image_and_not_the_kernel():
 
 
 @pytest.mark.parametrize(
-    "name", ["gaussian_filter", "gaussian_laplace", "uniform_filter", "maximum_filter", "median_filter"]
+    ("name", "size", "shape", "dtype", "order"),
+    [
+        ("gaussian_filter", 1, (200, 100, 100), "f", "C"),
+        ("gaussian_filter", 0.5, (400, 250, 20), "f", "C"),
+        ("gaussian_filter", 0.5, (150, 14, 15, 64), "f", "C"),
+        ("gaussian_filter", 0.5, (100, 100, 200), "f", "F"),
+        ("uniform_filter", 3, (200, 100, 100), "f", "C"),
+        ("maximum_filter", (19, 3, 3), (100, 500, 40), "f", "C"),
+        ("grey_opening", 3, (200, 100, 100), "f", "C"),
+        ("morphological_gradient", 3, (200, 100, 100), "f", "C"),
+        ("median_filter", (3, 1, 3), (200, 100, 100), "f", "C"),
+        ("gaussian_laplace", 0.5, (200, 100, 100), "f", "C"),
+        ("gaussian_laplace", 0.5, (200, 100, 100), "i", "C"),
+    ],
 )
-def test_a_mapped_volume_is_not_copied(name, tmp_path, rng):
-    x, y = (np.memmap(tmp_path / each, np.float32, "w+", shape=(100, 128, 128)) for each in "xy")
-    x[:] = rng.random(x.shape)
-    with fc.config_context(workers=2):
-        assert peak_bytes(lambda: getattr(ndimage, name)(x, 3, output=y)) < x.nbytes / 4
-    assert np.array_equal(y[:2], getattr(scipy.ndimage, name)(x[:14], 3)[:2])
+def test_a_mapped_volume_is_not_copied(name, size, shape, dtype, order, tmp_path, rng):
+    x, y = (np.memmap(tmp_path / each, dtype, "w+", shape=shape, order=order) for each in "xy")
+    x[:] = rng.random(shape, "f") * 100
+    function = getattr(ndimage, name)
+    expected = function(np.array(x), size)
+    for output in (y,) if name == "gaussian_laplace" else (y, x):  # its second term reads x again
+        with fc.config_context(workers=2):
+            assert peak_bytes(partial(function, x, size, output=output)) < x.nbytes / 2
+        assert np.array_equal(output, expected)
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_slabs_give_the_bits_of_the_whole(name, monkeypatch, tmp_path, rng, filter_calls):
+    monkeypatch.setattr(slabs, "_LEAST_BYTES", 0)
+    for i in range(6):
+        x = some_image(rng)
+        options = some_call(rng, name, x) | {"output": None}
+        try:
+            expected = getattr(scipy.ndimage, name)(x, **options)
+        except (ValueError, TypeError, RuntimeError):
+            continue
+        mapped = np.memmap(tmp_path / str(i), x.dtype, "w+", shape=x.shape, order=pick(rng, "C", "F"))
+        mapped[...] = x
+        if x.dtype.isnative and not re.search("laplace|magnitude|tophat", name):  # they read x once more
+            options["output"] = pick(rng, None, mapped, mapped)
+        np.testing.assert_array_equal(getattr(ndimage, name)(mapped, **options), expected)
+    assert filter_calls
+
+
+def test_scipy_finds_a_mapped_input_intact_after_a_late_doubt(tmp_path, rng):
+    x = np.memmap(tmp_path / "x", "d", "w+", shape=(400, 300))
+    x[:], x[390, 5] = rng.random(x.shape), np.nan
+    expected = scipy.ndimage.maximum_filter(x, 3)
+    np.testing.assert_array_equal(ndimage.maximum_filter(x, 3, output=x), expected)
+
+
+def test_the_output_may_be_another_map_of_the_input(tmp_path, rng):
+    np.save(path := tmp_path / "x.npy", x := rng.random((400, 300)))
+    ndimage.gaussian_filter(np.load(path, "r"), 2, output=(y := np.load(path, "r+")))
+    assert np.array_equal(y, scipy.ndimage.gaussian_filter(x, 2))
 
 
 def test_dask_chunks_give_the_bits_of_the_whole(rng):

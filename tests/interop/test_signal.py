@@ -6,9 +6,10 @@ import re
 import numpy as np
 import pytest
 import scipy.signal
-from support.adapters import spy_on
+from support.adapters import assert_no_less_accurate, some_pair, spy_on
 from support.closeness import assert_strictly_close
 from support.convolutions import pick
+from support.guards import SIDES, guarded, guarded_allocations
 
 import fastconv as fc
 from fastconv import signal
@@ -134,7 +135,7 @@ def test_nothing_is_transformed_where_scipy_sums_directly(conv_calls):
     x[::5000] = 1
     assert scipy.signal.choose_conv_method(x, w) == "direct"
     assert_same("convolve", x, w)
-    assert [options["method"] for _, options in conv_calls] == ["direct"]
+    assert conv_calls == ["convolved"]
 
 
 def test_the_setting_rules_out_every_transform(monkeypatch):
@@ -142,7 +143,7 @@ def test_the_setting_rules_out_every_transform(monkeypatch):
     monkeypatch.delattr(scipy.signal._signaltools, "fftconvolve")
     with fc.config_context(method="direct"):
         assert signal.convolve(x, x)[39, 39] == signal.convolve(x + 0j, x)[39, 39] == 1600
-    assert {options["method"] for _, options in calls} == {"direct"}
+    assert not calls
 
 
 @pytest.mark.parametrize(
@@ -163,6 +164,14 @@ def test_where_scipy_would_transform_each_error_follows_its_window(shape, kernel
     assert scipy.signal.choose_conv_method(in1, in2) == "fft"
     for mode in MODES:
         assert_follows_its_windows(pick(rng, "convolve", "correlate"), in1, in2, mode, tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["float32", ">f4", "float16", "bool", "uint8"])
+@pytest.mark.parametrize("kernel", [(3, 1, 2, 3), (1, 3, 2, 1), (2, 1, 1, 3)])
+def test_large_float32_sums_take_any_axes_and_input_type(kernel, dtype, rng):
+    x, w = whole_numbers(rng, (16, 17, 18, 19), dtype), whole_numbers(rng, kernel, "f")
+    expected = scipy.signal.fftconvolve(x.astype("d"), w.astype("d")).round().astype("f")
+    assert_strictly_close(signal.convolve(x, w), expected, rtol=0, atol=0)
 
 
 def test_halves_keep_their_type_and_their_zeros():
@@ -212,25 +221,44 @@ def test_complex_arrays_give_scipys_direct_sums(name, rng, conv_calls):
         )
         options = ("direct",) if name == "correlate" else (pick(rng, "fill", "wrap", "symm"), pick(rng, 0, 3))
         assert_same(name, in1, in2, pick(rng, *MODES), *options)
-    assert len(conv_calls) > 60
+    assert len(conv_calls) > 15
 
 
 @pytest.mark.parametrize("name", ["fftconvolve", "oaconvolve"])
-@pytest.mark.parametrize("types", ["ff", "dd", "FF", "Dd", "fD", "hf"])
-def test_fft_convolutions_have_scipys_shapes_types_and_accuracy(name, types, rng, conv_calls):
-    def draw(shape, code):
-        values = rng.standard_normal(shape) + (1j * rng.standard_normal(shape) if code in "FD" else 0)
-        return (100 * values).astype(code)
-
+@pytest.mark.parametrize("types", ["ff", "dd", "FF", "Dd", "fD", "hf", "fF"])
+def test_fft_convolutions_have_scipys_shapes_and_types_and_no_more_error(name, types, rng, conv_calls):
     for shape, kernel, axes in [
-        ((30_000,), (31,), None), ((40_000,), (120,), None), ((700,), (50_000,), 0), ((3000,), (2900,), None),
-        ((300, 200), (5, 6), None), ((300, 290), (21, 14), (0, 1)), ((5000, 7), (200, 1), 0),
-        ((9, 2000), (1, 150), -1), ((70, 40, 3), (15, 12, 1), (0, 1)), ((40, 30, 50), (6, 7, 5), None),
-        ((560, 530), (13, 12), None),
+        ((10_000,), (31,), None), ((20_000,), (120,), None), ((700,), (50_000,), 0), ((3000,), (2900,), None),
+        ((150_000,), (300,), None), ((100, 200), (5, 6), None), ((100, 90), (21, 14), (1, 0)),
+        ((3000, 7), (300, 1), 0), ((9, 2000), (1, 100), -1), ((70, 40, 3), (15, 12, 1), (0, 1)),
+        ((20, 30, 25), (6, 7, 7), None), ((19, 18, 3), (300, 350, 1), None),
+        ((40, 9000), (1, 300), None),
     ]:  # fmt: skip
-        in1, in2, mode = draw(shape, types[0]), draw(kernel, types[1]), pick(rng, *MODES)
-        result, theirs = (getattr(module, name)(in1, in2, mode, axes) for module in (signal, scipy.signal))
-        exact = scipy.signal.fftconvolve(in1.astype("G"), in2.astype("G"), mode, axes)
-        assert (result.shape, result.dtype) == (theirs.shape, theirs.dtype)
-        assert np.linalg.norm(result - exact) <= 1.25 * np.linalg.norm(theirs - exact), (shape, kernel)
+        assert_no_less_accurate(name, *some_pair(rng, shape, kernel, types), pick(rng, *MODES), axes)
     assert conv_calls
+
+
+@pytest.mark.parametrize("types", ["ff", "FF"])
+def test_blocks_of_an_image_are_more_accurate_than_scipys_transform(types, rng):
+    assert_no_less_accurate("oaconvolve", *some_pair(rng, (560, 530), (17, 18), types), "same", margin=0.5)
+
+
+@pytest.mark.parametrize("types", ["ff", "dd", "FF", "DD"])
+def test_direct_sums_have_no_more_error_than_scipys(types, isa, rng, conv_calls):
+    for name, shape, kernel in [
+        ("convolve", (4000,), (24,)), ("convolve", (4000,), (128,)), ("convolve", (90, 70), (11, 11)),
+        ("convolve2d", (60, 70), (3, 3)), ("convolve2d", (60, 70), (7, 7)),
+        ("convolve2d", (260, 260), (5, 5)),
+    ]:  # fmt: skip
+        assert_no_less_accurate(name, *some_pair(rng, shape, kernel, types), pick(rng, *MODES))
+    assert len(conv_calls) == 6
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128", "int16"])
+def test_direct_sums_stay_inside_their_arrays_however_they_are_cut(dtype, isa, rng, conv_calls):
+    for shape, kernel in [((30, 5000), (4, 9)), ((3, 4), (30, 50)), ((900, 20), (5, 3)), ((60, 90), (40, 1))]:
+        x, w = whole_numbers(rng, shape, dtype), whole_numbers(rng, kernel, dtype)
+        for boundary in ("fill", "wrap", "symm"):
+            with fc.config_context(workers=pick(rng, 1, 5)), guarded_allocations(side := pick(rng, *SIDES)):
+                assert_same("convolve2d", guarded(x, side), w, pick(rng, *MODES), boundary)
+    assert len(conv_calls) == 12

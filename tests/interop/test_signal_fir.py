@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import scipy.signal
+from support.adapters import assert_no_less_accurate, exact_convolution, some_pair
 from support.convolutions import pick
 from support.guards import SIDES, guarded, guarded_allocations
 
@@ -50,20 +51,22 @@ def test_any_ratio_axis_and_type_gives_scipys_result(name, isa, rng, filter_call
     assert len(filter_calls) > 30
 
 
+@pytest.mark.parametrize("types", ["ff", "dd", "Ff", "Dd", "FF", "DD"])
+@pytest.mark.parametrize("taps", [3, 9, 32, 65, 255, 2000])
+def test_the_error_is_no_larger_than_scipys(taps, types, isa, rng, filter_calls):
+    x, h = some_pair(rng, 5000, taps, types)
+    exact = exact_convolution(x, h)
+    assert_no_less_accurate("upfirdn", h, x, 1, 2, exact=exact[::2])
+    assert_no_less_accurate("lfilter", h, h[:1] ** 0, x, exact=exact[: len(x)])
+    assert filter_calls or (taps, types) == (3, "DD")
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("taps", [9, 65, 255])
-def test_the_error_is_no_larger_than_scipys(taps, dtype, rng):
-    h, x = rng.standard_normal(taps).astype(dtype), rng.standard_normal(40_000).astype(dtype)
-    exact = np.convolve(h.astype(np.longdouble), x.astype(np.longdouble))
-    # SciPy's lfilter calls BLAS, whose error depends on the number of its accumulators.
-    for name, args, part, margin in [
-        ("upfirdn", (h, x, 1, 2), exact[::2], 1),
-        ("lfilter", (h, h[:1] ** 0, x), exact[: len(x)], 1.3),
-    ]:
-        ours, theirs = (
-            np.linalg.norm(getattr(module, name)(*args) - part) for module in (signal, scipy.signal)
-        )
-        assert ours <= margin * theirs
+def test_an_infinity_stays_one(dtype, filter_calls):
+    x, h = np.ones(500, dtype), np.ones(40, dtype)
+    x[100], x[300], x[320] = np.inf, -np.inf, np.inf
+    np.testing.assert_array_equal(signal.lfilter(h, h[:1], x), scipy.signal.lfilter(h, h[:1], x))
+    assert filter_calls
 
 
 def test_threads_change_no_bit(rng):
@@ -71,6 +74,7 @@ def test_threads_change_no_bit(rng):
     for workers in (1, 3):
         with fc.config_context(workers=workers):
             results.append([signal.resample_poly(x, 3, 7), signal.fftconvolve(x, x[:500])])
+            results[-1] += [signal.oaconvolve(x, x[:500]), signal.convolve(x, x[:50])]
     assert all(map(np.array_equal, *results))
 
 

@@ -4,6 +4,7 @@ A node's x and y are views with the kernels' axes. Its inputs are x, the fill va
 """
 
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -13,12 +14,14 @@ from fastconv._graph.graph import Graph, Inferred
 from fastconv._graph.values import TensorSpec, Value
 from fastconv._heuristics.filters.layout import (
     FEW_PLANES,
+    Axis,
     Layout,
-    can_share_walk,
+    first_walk,
     layout_of,
     merged_axes,
     place_of,
 )
+from fastconv._heuristics.filters.polyphase import chain
 from fastconv._heuristics.filters.problem import (
     COLUMN,
     ELEMENT,
@@ -51,22 +54,24 @@ class RowFilter(NamedTuple):
     rank: int = 0  #: for extrema, 0 or -1
     blend: Blend = Blend()
     is_sum: bool = False  #: each pass starts from x, and their results are added
+    chain: int = 0  #: of a convolution's compensated sums
+    is_complex: bool = False  #: whether its weights are
     workers: object = None
     method: object = "auto"
 
     def infer(self, inputs: Sequence[TensorSpec | None], out: TensorSpec | None) -> Inferred:
-        x, fill = cast(Sequence[TensorSpec], inputs[:2])
+        y, fill = cast(TensorSpec, out), cast(TensorSpec, inputs[1])
         terms, runs, levels = sum(each.reach.taps for each in self.passes), 0, 1
         if self.runs is not None:
             terms, runs = int(self.runs[:, 3].sum()), len(self.runs)
             levels = int(self.runs[:, 3].max()).bit_length() if self.kind == "window_extrema" else 1
         taps = tuple(reach.taps for reach in self.reaches)
-        problem = FilterProblem(self.kind, x.shape, taps, fill.dtype.itemsize, terms, runs, levels)
-        return Inferred((cast(TensorSpec, out),), problem, _AXES)
+        problem = FilterProblem(self.kind, y.shape, taps, fill.dtype.itemsize, terms, runs, levels)
+        return Inferred((y,), problem, _AXES)
 
 
 def _on(layout: Layout, value: Value) -> Value:
-    shape = [axis.size if axis else 1 for axis in layout]
+    shape = [1 if not axis else value.shape[axis.last] if axis.is_filtered else axis.size for axis in layout]
     return value.view(shape, [value.spec.strides[axis.last] if axis else 0 for axis in layout])
 
 
@@ -75,12 +80,7 @@ def result_like(graph: Graph, x: Value, dtype: DType) -> Value:
 
 
 def _one_walk(kind: str, x: Value, y: Value, passes: Sequence[Pass]) -> int:
-    """How many of the first passes share a walk."""
-    for count in range(2, len(passes) + 1):
-        axes = merged_axes(x.shape, [each.axis for each in passes[:count]], [x.spec.strides, y.spec.strides])
-        if not can_share_walk(kind, passes[:count], axes):
-            return count - 1
-    return len(passes)
+    return first_walk(kind, x.shape, [x.spec.strides, y.spec.strides], passes)
 
 
 def can_add_at_once(x: Value, y: Value, passes: Sequence[Pass]) -> bool:
@@ -132,7 +132,9 @@ def add_passes(
 def _runs(footprint: Footprint, layout: Layout) -> Array:
     """Neighbours in SciPy's order make a run, if they are also neighbours along the columns."""
     shape = [reach.taps for reach in footprint.reaches]
-    bits = np.unpackbits(np.frombuffer(bytes.fromhex(footprint.mask), np.uint8), count=int(np.prod(shape)))
+    bits = np.ones(prod(shape), np.uint8)
+    if footprint.mask:
+        bits = np.unpackbits(np.frombuffer(bytes.fromhex(footprint.mask), np.uint8), count=len(bits))
     indices = np.nonzero(bits.reshape(shape))
     zeros = np.zeros_like(indices[0])
     cells = np.stack(
@@ -142,25 +144,41 @@ def _runs(footprint: Footprint, layout: Layout) -> Array:
     return np.column_stack([cells[starts], np.diff(starts, append=len(cells))])
 
 
-def add_window(
-    graph: Graph, kind: str, x: Value, y: Value, fill: Value, footprint: Footprint, own: Value, rank: int = 0
-) -> None:
-    """`own` is the weights of the footprint's cells, or else the cell for doubts."""
+def _window_on(kind: str, footprint: Footprint, x: Value, y: Value) -> tuple[RowFilter, Layout]:
+    """Of the axes that the footprint has."""
     filtered = [i for i, reach in enumerate(footprint.reaches) if reach.taps > 1]
-    axes = merged_axes(x.shape, filtered, [x.spec.strides, y.spec.strides])
+    axes = merged_axes(y.shape[: len(footprint.reaches)], filtered, [x.spec.strides, y.spec.strides])
     if axes[-1].is_filtered and layout_of(axes, filtered)[COLUMN] is not axes[-1]:  # type: ignore[index]
         filtered.insert(0, filtered.pop())  # a short axis makes poor rings, so it takes the planes
     layout = cast(Layout, layout_of(axes, filtered))
     reaches = tuple(
         footprint.reaches[axis.last] if axis and axis.is_filtered else Reach() for axis in layout[:ELEMENT]
     )
-    graph.add(
-        RowFilter(kind, reaches, (), _runs(footprint, layout), rank),
-        _on(layout, x),
-        fill,
-        own,
-        out=_on(layout, y),
-    )
+    return RowFilter(kind, reaches, (), _runs(footprint, layout)), layout
+
+
+def add_window(
+    graph: Graph, kind: str, x: Value, y: Value, fill: Value, footprint: Footprint, own: Value, rank: int = 0
+) -> None:
+    """`own` is the weights of the footprint's cells, or else the cell for doubts."""
+    op, layout = _window_on(kind, footprint, x, y)
+    graph.add(op._replace(rank=rank), _on(layout, x), fill, own, out=_on(layout, y))
+
+
+def add_convolution(
+    graph: Graph, x: Value, y: Value, fill: Value, footprint: Footprint, w: Value, is_complex: bool
+) -> None:
+    """x and y may differ in size where the footprint extends.
+
+    If they have one axis more than it, they are dense, and that axis has the parts of complex numbers.
+    """
+    op, layout = _window_on("window_convolution", footprint, x, y)
+    if (last := len(footprint.reaches)) < len(x.shape):
+        element = layout[ELEMENT]
+        layout = (*layout[:ELEMENT], Axis(last, 2 * (element.size if element else 1), False))
+    terms = prod(reach.taps for reach in footprint.reaches)
+    op = op._replace(chain=chain(terms, y.dtype.char == "d"), is_complex=is_complex)
+    graph.add(op, _on(layout, x), fill, w, out=_on(layout, y))
 
 
 class Resample(NamedTuple):

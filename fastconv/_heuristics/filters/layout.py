@@ -1,14 +1,13 @@
 """Which of an array's axes a filter's vectors run along, and which passes share one walk."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from fastconv._heuristics.filters.problem import COLUMN, PLANE, ROW, Pass
 
 #: Rows of at most this many elements would be mostly overhead. The kernels take cells of up to so many.
 SHORT_AXIS = 32
-#: The same for an axis that is filtered, since the vectors then have to gather along another.
-SHORT_FILTERED_AXIS = 16
 #: A pass along the planes reads all its taps from x. A sum of so few is quicker that way than through a ring.
 FEW_PLANES = 3
 #: With more, a maximum along the planes is quicker in a walk of its own.
@@ -27,6 +26,12 @@ class Axis(NamedTuple):
 
 #: An array's axis for each of the kernels' five, or None where that has size 1.
 Layout = tuple[Axis | None, ...]
+
+
+def has_layout(window: Sequence[int]) -> bool:
+    """Whether the kernels have enough axes for such a window. An array of over four must be dense."""
+    spans = [taps > 1 for taps in window]
+    return 1 <= sum(spans) <= 3 and (len(spans) <= 4 or 1 + sum(a or b for a, b in pairwise(spans)) <= 4)
 
 
 def merged_axes(
@@ -51,11 +56,11 @@ def merged_axes(
 def _row_axes(axes: Sequence[Axis]) -> tuple[Axis, Axis | None]:
     """The columns, and the elements of a cell."""
     last = axes[-1]
-    if len(axes) == 1 or last.size > (SHORT_FILTERED_AXIS if last.is_filtered else SHORT_AXIS):
+    if len(axes) == 1 or last.size > SHORT_AXIS:
         return last, None
-    if not last.is_filtered and (len(axes) > 4 or axes[-2].size * last.size > SHORT_FILTERED_AXIS):
+    if not last.is_filtered and (len(axes) > 4 or axes[-2].size * last.size > SHORT_AXIS):
         return axes[-2], last
-    return next((axis for axis in reversed(axes) if axis.size > SHORT_FILTERED_AXIS), last), None
+    return next((axis for axis in reversed(axes) if axis.size > SHORT_AXIS), last), None
 
 
 def layout_of(axes: Sequence[Axis], filtered: Sequence[int], prefers_planes: bool = False) -> Layout | None:
@@ -95,3 +100,14 @@ def can_share_walk(kind: str, passes: Sequence[Pass], axes: Sequence[Axis]) -> b
     if kind == "box_extrema":
         return places == sorted(places) and taps[PLANE] <= MOST_EXTREME_PLANES
     return places[0] != COLUMN or taps[PLANE] <= FEW_PLANES  # that pass is made again for each plane
+
+
+def first_walk(
+    kind: str, shape: Sequence[int], strides: Sequence[Sequence[int]], passes: Sequence[Pass]
+) -> int:
+    """How many of the first passes share a walk."""
+    for count in range(2, len(passes) + 1):
+        axes = merged_axes(shape, [each.axis for each in passes[:count]], strides)
+        if not can_share_walk(kind, passes[:count], axes):
+            return count - 1
+    return len(passes)

@@ -32,14 +32,19 @@ class Footprint(NamedTuple):
     """A window that need not be a box."""
 
     reaches: tuple[Reach, ...]  #: along each of the array's axes
-    mask: str  #: its packed bits in C order, in hexadecimal
+    mask: str  #: its packed bits in C order, in hexadecimal; empty if all are set
+
+    @property
+    def passes(self) -> list[Pass]:
+        """Those of its box."""
+        return [Pass(axis, reach) for axis, reach in enumerate(self.reaches) if reach.taps > 1]
 
 
 class FilterProblem(NamedTuple):
     """One walk over an array's rows."""
 
     kind: str
-    size: tuple[int, ...]  #: along the kernels' five axes
+    size: tuple[int, ...]  #: of the output, along the kernels' five axes
     taps: tuple[int, ...]  #: along the first four
     itemsize: int  #: of a line's elements
     terms: int  #: that each output reads

@@ -19,6 +19,8 @@ from fastconv._heuristics.threads import (
 
 #: Output rows that take turns on a tile of their inputs.
 GROUP = 4
+#: Alone, a row of so few elements would wait for its own stores.
+SHORT_ROW = 128
 LONGEST_LINE_BYTES = 16 << 10
 SHORTEST_LINE_BYTES = 2 << 10
 #: A box has at least this many windows along an axis that is cut, so that little is read twice.
@@ -28,7 +30,7 @@ CACHED_WINDOWS = 16
 MOST_ROWS = 4096
 TASKS_PER_WORKER = 4
 #: Kernels write whole tiles to their lines.
-SLACK_BYTES = 320
+SLACK_BYTES = 512
 #: Vectors on each wire of a selection network.
 WIRE_VECTORS = 4
 #: To read and write one vector of outputs, besides its terms.
@@ -71,7 +73,8 @@ def _working_lines(problem: FilterProblem, machine: Machine, slots: int, group: 
     if problem.kind == "running_means":
         return 2 * rows + 2 if rows > 1 else 2 * machine.lanes(8)
     ringed = _rings(problem) * slots * problem.levels
-    own = {"separable_sums": 2 * group + planes + 4, "box_extrema": planes + rows + 3, "window_sums": 2}
+    own = {"separable_sums": 2 * group + planes + 4, "box_extrema": planes + rows + 3}
+    own |= dict.fromkeys(("window_sums", "window_convolution"), 2)
     return ringed + own.get(problem.kind, 0)
 
 
@@ -104,8 +107,11 @@ def _parts(problem: FilterProblem, machine: Machine, lines: int, tasks: int, wor
 def schedule(problem: FilterProblem, machine: Machine, work: float, has_wires: bool) -> Schedule[Blocks]:
     """`work` is in cycles."""
     size, taps = problem.size, problem.taps
-    group = GROUP if problem.kind == "separable_sums" and taps[ROW] > 3 else 1
-    slots = min(size[ROW], taps[ROW] + group - 1)
+    is_short = size[COLUMN] * size[ELEMENT] <= SHORT_ROW and taps[COLUMN] > 1
+    group = GROUP if problem.kind == "separable_sums" and (taps[ROW] > 3 or is_short) else 1
+    slots = taps[ROW] + group - 1
+    if problem.kind != "window_convolution":  # whose input may have more rows than its output
+        slots = min(size[ROW], slots)
     count = problem.levels + 1 + _working_lines(problem, machine, slots, group)
     workers = max(1, useful_threads(work / 2, machine))
     tasks = max(TASKS_PER_WORKER * workers if workers > 1 else 1, int(work // LONGEST_TASK_CYCLES))
@@ -116,7 +122,7 @@ def schedule(problem: FilterProblem, machine: Machine, work: float, has_wires: b
     pitch = margin + ceil_div(size[COLUMN], parts[COLUMN]) * cell + window + SLACK_BYTES
     pitch = round_up(pitch, CACHE_LINE) | CACHE_LINE  # odd, so that the lines use all the cache's sets
     ring = 8 + 2 * slots + ceil_div(size[ROW], parts[ROW]) + taps[ROW]
-    entries = _rings(problem) * ring + 2 * (sum(taps) + problem.terms + taps[COLUMN] * size[ELEMENT])
+    entries = _rings(problem) * ring + 2 * (sum(taps) + problem.terms + 2 * taps[COLUMN] * size[ELEMENT])
     lines = Lines(
         problem.itemsize, margin, pitch, round_up(8 * entries, CACHE_LINE), slots, problem.levels, group
     )

@@ -5,7 +5,7 @@ element, so a box is never cut along the filtered axis. x may be y.
 
 from libc.string cimport memset
 
-from fastconv._kernels.filters.cells cimport load_doubles, store_doubles
+from fastconv._kernels.filters.cells cimport bytes_of, load_doubles, store_doubles
 from fastconv._kernels.filters.doubles cimport read_doubles, write_doubles
 from fastconv._kernels.filters.rows cimport (
     COLUMN, ELEMENT, OUTER, PLANE, ROW, X, Y, Grid, Walk, cells_at, extend, set_grid, source_index, start_walk,
@@ -14,7 +14,7 @@ from fastconv._kernels.filters.rows cimport (
 from fastconv._kernels.runtime.kernel cimport Kernel, new_kernel
 from fastconv._kernels.runtime.step cimport Worker
 from fastconv._kernels.runtime.tensor cimport Tensor, ceil_div
-from fastconv._kernels.simd cimport LANES, splat, transpose, vec
+from fastconv._kernels.simd cimport LANES, prefetch, splat, transpose, vec
 
 cdef enum:
     HISTORY = 64  # a power of two above the elements of a cell
@@ -44,6 +44,9 @@ cdef void run_down(Walk* walk, Py_ssize_t plane, char* lines, const char** held)
     cdef char* means = sums + pitch
     cdef const char* entering
     cdef const char* leaving
+    cdef const char* next_x
+    cdef const char* next_y
+    cdef Py_ssize_t x_step = LANES * bytes_of(walk.args[<int>X].kind), y_step = LANES * bytes_of(walk.args[<int>Y].kind)
     cdef vec total, divisor = splat(taps)
     for i in range(taps - 1 - before):
         beyond[i] = fetch(walk, plane, rows + i, lines + (taps + 1 + i) * pitch)
@@ -59,7 +62,12 @@ cdef void run_down(Walk* walk, Py_ssize_t plane, char* lines, const char** held)
         leaving = means  # zeros, until the first window is whole
         if i >= taps:
             leaving = held[slot]
+        # A strip's rows lie too far apart for the processor to foresee them.
+        next_x = cells_at(walk, X, plane, i - before + 1, walk.first[0]).data
+        next_y = target_of(walk, plane, i - taps + 2).data
         for j in range(vectors):
+            prefetch(next_x + j * x_step)
+            prefetch(next_y + j * y_step)
             at = 8 * LANES * j
             total = load_doubles(sums + at) + (load_doubles(entering + at) - load_doubles(leaving + at))
             store_doubles(sums + at, total)

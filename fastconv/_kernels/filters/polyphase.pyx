@@ -9,53 +9,23 @@ from libc.string cimport memset
 
 from fastconv._kernels.filters.cells cimport Strided
 from fastconv._kernels.filters.doubles cimport read_doubles, write_doubles
+from fastconv._kernels.filters.products cimport SUM_TILE, weigh_compensated, weigh_plainly
 from fastconv._kernels.runtime.kernel cimport Kernel, new_kernel
 from fastconv._kernels.runtime.step cimport Worker
 from fastconv._kernels.runtime.tensor cimport Tensor, ceil_div
-from fastconv._kernels.simd cimport LANES, load, splat, store, vec
-
-cdef enum:
-    TILE = 6  # vectors
+from fastconv._kernels.simd cimport LANES
 
 cdef enum:
     X, Y, H
 
 cdef struct Blocks:
     # `_heuristics.filters.polyphase.Blocks`
-    Py_ssize_t periods, channels, chain, pitch, table_bytes
+    Py_ssize_t periods, channels, pitch, table_bytes
 
 cdef struct Params:
     Py_ssize_t inputs, outputs, channels
-    Py_ssize_t up, down, shift, taps
+    Py_ssize_t up, down, shift, taps, chain
     Blocks blocks
-
-
-cdef void weigh(const double** rows, const double* w, Py_ssize_t taps, Py_ssize_t chain, Py_ssize_t count,
-                double* out) noexcept nogil:
-    """Whole tiles. Short chains of terms, whose sums are then added, lose less to rounding than one long chain."""
-    cdef vec totals[TILE]
-    cdef vec sums[TILE]
-    cdef vec weight
-    cdef Py_ssize_t tap, first, at = 0
-    cdef int i
-    while at < count:
-        for i in range(TILE):
-            totals[i] = splat(0)
-        first = 0
-        while first < taps:
-            weight = splat(w[first])
-            for i in range(TILE):
-                sums[i] = load(rows[first] + at + i * LANES) * weight
-            for tap in range(first + 1, min(first + chain, taps)):
-                weight = splat(w[tap])
-                for i in range(TILE):
-                    sums[i] += load(rows[tap] + at + i * LANES) * weight
-            for i in range(TILE):
-                totals[i] += sums[i]
-            first += chain
-        for i in range(TILE):
-            store(out + at + i * LANES, totals[i])
-        at += TILE * LANES
 
 
 cdef inline Strided cells_of(const Tensor* tensor, Py_ssize_t signal, Py_ssize_t sample, Py_ssize_t channel,
@@ -92,26 +62,30 @@ cdef void task(const void* given, const Tensor* args, Py_ssize_t index, const Wo
         if low < high:
             read_doubles(args[<int>X].kind, cells_of(&args[<int>X], signal, origin + i + low * down, channel, down),
                          high - low, channels, raw, lines + i * pitch + low * cell)
-        memset(lines + i * pitch + high * cell, 0, (columns - high) * cell + 8 * TILE * LANES)
+        memset(lines + i * pitch + high * cell, 0, (columns - high) * cell + 8 * SUM_TILE * LANES)
     for i in range(min(up, outputs)):
         time = i * down + params.shift % up
         taps = ceil_div(max(0, params.taps - time % up), up)
         line, column = (time // up + longest - 1) % down, (time // up + longest - 1) // down
-        for tap in range(taps):
-            rows[tap] = <const double*>(lines + line * pitch + column * cell)
-            w[tap] = (<const double*>args[<int>H].data)[time % up + tap * up]
+        for tap in range(taps):  # the oldest sample comes first, as in SciPy
+            rows[taps - 1 - tap] = <const double*>(lines + line * pitch + column * cell)
+            w[taps - 1 - tap] = (<const double*>args[<int>H].data)[time % up + tap * up]
             line, column = (line - 1, column) if line else (down - 1, column - 1)
         high = ceil_div(outputs - i, up)
-        weigh(rows, w, taps, params.blocks.chain, high * channels, <double*>result)
+        if taps > params.chain or taps == 0:
+            weigh_compensated(rows, w, taps, params.chain, high * channels, <double*>result)
+        else:
+            weigh_plainly(1, rows, w, taps, high * channels, <double*>result, 0)
         write_doubles(args[<int>Y].kind, result, high, channels, raw,
                       cells_of(&args[<int>Y], signal, period * up + i, channel, up))
 
 
-def polyphase(inputs, outputs, channels, up, down, shift, taps, Blocks blocks):
+def polyphase(inputs, outputs, channels, up, down, shift, taps, chain, Blocks blocks):
     cdef Kernel kernel = new_kernel(task, NULL, sizeof(Params))
     cdef Params* params = <Params*>kernel.data
     kernel.put(&params.inputs, inputs)
     kernel.put(&params.outputs, outputs)
     kernel.put(&params.channels, channels)
     params.up, params.down, params.shift, params.taps, params.blocks = up, down, shift, taps, blocks
+    params.chain = chain
     return kernel

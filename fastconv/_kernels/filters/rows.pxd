@@ -29,7 +29,8 @@ cdef struct Lines:
     Py_ssize_t item, margin, pitch, table_bytes, slots, levels, group
 
 cdef struct Grid:
-    Py_ssize_t size[5]
+    Py_ssize_t size[5]   # of x
+    Py_ssize_t outputs[4]
     Py_ssize_t parts[4]  # if the columns are cut, each part has at least as many as the window
     Reach reach[4]
     Lines lines
@@ -71,6 +72,7 @@ cdef inline int set_grid(Kernel kernel, Grid* grid, dict given) except -1:
     for axis in range(5):
         kernel.put(&grid.size[axis], given["size"][axis])
     for axis in range(4):
+        kernel.put(&grid.outputs[axis], given["outputs"][axis])
         grid.parts[axis] = given["parts"][axis]
         grid.reach[axis].taps, grid.reach[axis].before, grid.reach[axis].mode = given["reaches"][axis]
     grid.lines = given["lines"]
@@ -126,7 +128,7 @@ cdef inline void find_columns(Walk* walk) noexcept nogil:
         return
     add_segment(walk, low, high)
     walk.lead = (low - column) * walk.cell
-    walk.copied = <Py_ssize_t*>take_table(walk, 2 * (reach.taps - 1) * grid.size[<int>ELEMENT])
+    walk.copied = <Py_ssize_t*>take_table(walk, 2 * (stop - column - high + low) * grid.size[<int>ELEMENT])
     while column < stop:
         if column == low:
             column = high
@@ -149,8 +151,8 @@ cdef inline bint start_walk(Walk* walk, const Grid* grid, const Tensor* args, Py
     cdef int axis
     for axis in range(COLUMN, -1, -1):
         part, task = task % grid.parts[axis], task // grid.parts[axis]
-        walk.start[axis] = grid.size[axis] * part // grid.parts[axis]
-        walk.count[axis] = grid.size[axis] * (part + 1) // grid.parts[axis] - walk.start[axis]
+        walk.start[axis] = grid.outputs[axis] * part // grid.parts[axis]
+        walk.count[axis] = grid.outputs[axis] * (part + 1) // grid.parts[axis] - walk.start[axis]
         if walk.count[axis] == 0:
             return False
         is_filled |= grid.reach[axis].mode == CONSTANT

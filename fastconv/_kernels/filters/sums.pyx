@@ -2,6 +2,7 @@
 """Correlations with the bits of `scipy.ndimage`: up to three separable passes at once, or one of any window.
 
 Between passes the sums are rounded to the type of y, since SciPy keeps them there.
+The convolutions of `scipy.signal` share the walk of a window, but have sums of their own.
 """
 
 from libc.string cimport memcpy
@@ -10,6 +11,7 @@ from fastconv._kernels.filters.cells cimport Strided, bytes_of, load_doubles, st
 from fastconv._kernels.filters.doubles cimport (
     Wrap, is_wide, read_doubles, rounded, stored_as, wide_bits, wide_value, wrap_of, write_doubles,
 )
+from fastconv._kernels.filters.products cimport weigh_compensated, weigh_plainly
 from fastconv._kernels.filters.rows cimport (
     COLUMN, ELEMENT, OUTER, OWN_ARGS, PLANE, ROW, X, Y, Grid, Ring, Walk, advance, cells_at, enter_plane, extend,
     is_plain, set_grid, source_index, start_walk, take_lines, take_ring, take_table, target_of,
@@ -38,6 +40,8 @@ cdef struct Params:
     int turn
     Blend blend
     int added[4]        # unless the first is 0: the axes whose passes each start from x, and are added in this order
+    Py_ssize_t chain    # of a convolution's sums; 0 for those of ndimage
+    bint is_complex     # if so, elements are pairs, and the weights' imaginary parts follow their real ones
 
 cdef struct Job:
     Walk walk
@@ -54,6 +58,11 @@ cdef struct Job:
 
 cdef void read(Job* job, int arg, Strided source, Py_ssize_t columns, char* line) noexcept nogil:
     read_doubles(job.walk.args[arg].kind, source, columns, job.walk.grid.size[<int>ELEMENT], job.walk.raw, line)
+
+
+cdef void deliver(Job* job, char* line, Strided target) noexcept nogil:
+    cdef Walk* walk = &job.walk
+    write_doubles(walk.args[<int>Y].kind, line, walk.count[<int>COLUMN], walk.grid.size[<int>ELEMENT], walk.raw, target)
 
 
 cdef void fetch(Job* job, Py_ssize_t plane, Py_ssize_t row, char* line) noexcept nogil:
@@ -123,8 +132,7 @@ cdef void into_y(Job* job, int axis, int kind, const char** rows, Py_ssize_t gro
     for r in range(0 if job.writes_plainly else group):
         if job.blends:
             blend_line(job, sink.data + r * sink.step, target)
-        write_doubles(y.kind, sink.data + r * sink.step, walk.count[<int>COLUMN], walk.grid.size[<int>ELEMENT],
-                      walk.raw, target)
+        deliver(job, sink.data + r * sink.step, target)
         target.data += y.step[<int>ROW]
 
 
@@ -214,7 +222,9 @@ cdef void filter_plane(Job* job, Ring* ring, char* between, Py_ssize_t plane) no
             else:
                 into_y(job, ROW, FLOAT64, ring.rows + done, group, target_of(walk, plane, top + done))
         elif ends_along:
-            stage_passes(walk, plane, top + done, between)
+            group = min(walk.grid.lines.group, rows - done)
+            for r in range(group):
+                stage_passes(walk, plane, top + done + r, between + r * walk.grid.lines.pitch)
         else:
             kind = list_inputs(job, PLANE, plane, top + done)
             into_y(job, PLANE, kind, job.planes, 1, target_of(walk, plane, top + done))
@@ -280,12 +290,31 @@ cdef void sum_windows(Walk* walk, const char** taps, Strided target) noexcept no
     into_y(<Job*>walk, 0, FLOAT64, taps, 1, target)
 
 
+cdef void convolve_windows(Walk* walk, const char** taps, Strided target) noexcept nogil:
+    cdef Job* job = <Job*>walk
+    cdef const double** rows = <const double**>taps
+    cdef const double* w = job.weights[0].w
+    cdef double* sums = <double*>job.results
+    cdef double* turned = <double*>job.earlier  # the sums with the weights' imaginary parts
+    cdef Py_ssize_t i, count = job.weights[0].taps
+    if count > job.params.chain:
+        for i in range(1 + job.params.is_complex):
+            weigh_compensated(rows, w + i * count, count, job.params.chain, walk.outputs, turned if i else sums)
+    elif job.params.is_complex:
+        weigh_plainly(2, rows, w, count, walk.outputs, sums, turned - sums)
+    else:
+        weigh_plainly(1, rows, w, count, walk.outputs, sums, 0)
+    for i in range(walk.outputs // 2 if job.params.is_complex else 0):
+        sums[2 * i], sums[2 * i + 1] = sums[2 * i] - turned[2 * i + 1], sums[2 * i + 1] + turned[2 * i]
+    deliver(job, job.results, target)
+
+
 cdef void window_task(const void* given, const Tensor* args, Py_ssize_t task, const Worker* worker) noexcept nogil:
     """The weights follow the taps."""
     cdef Job job
     if start_job(&job, <const Params*>given, args, task, worker.scratch):
         job.weights[0].w = <const double*>args[TAPS + 1].data
-        walk_windows(&job.walk, job.weights[0].taps, stage_row, sum_windows)
+        walk_windows(&job.walk, job.weights[0].taps, stage_row, convolve_windows if job.params.chain else sum_windows)
 
 
 def separable(dict grid, dict passes, int turn, blend, bint is_sum):
@@ -303,9 +332,10 @@ def separable(dict grid, dict passes, int turn, blend, bint is_sum):
     return kernel
 
 
-def window(dict grid, Py_ssize_t taps):
+def window(dict grid, Py_ssize_t taps, Py_ssize_t chain=0, bint is_complex=False):
     cdef Kernel kernel = new_kernel(window_task, NULL, sizeof(Params))
     cdef Params* params = <Params*>kernel.data
     set_grid(kernel, &params.grid, grid)
     params.weights[0].taps, params.weights[0].form = taps, FROM_ZERO
+    params.chain, params.is_complex = chain, is_complex
     return kernel

@@ -35,7 +35,10 @@ class Polyphase(Solver[PolyphaseProblem, tuple[()], Blocks]):
         )
         signals, outputs, channels, up, down, taps = cast(PolyphaseProblem, node.problem)
         module = program.module("filters/polyphase", "float64")
-        kernel = module.polyphase(x.shape[1], outputs, channels, up, down, shift, taps, blocks._asdict())
+        chain = polyphase.chain(ceil_div(taps, up), node.outputs[0].dtype.char == "d")
+        kernel = module.polyphase(
+            x.shape[1], outputs, channels, up, down, shift, taps, chain, blocks._asdict()
+        )
         tasks = signals * ceil_div(outputs, blocks.periods * up) * ceil_div(channels, blocks.channels)
         program.flush_denormals = False  # SciPy keeps them
         workers, scratch = plan.schedule.workers, plan.schedule.scratch_bytes

@@ -50,7 +50,8 @@ class RowWalker(Solver[FilterProblem, tuple[()], rows.Blocks]):
     ) -> None:
         op, (x, fill, *own), (parts, lines) = cast(RowFilter, node.op), node.inputs, plan.schedule.blocks
         reaches = [(taps, before, MODES.index(mode)) for taps, before, mode in op.reaches]
-        grid = {"size": node.input(0).shape, "parts": parts, "reaches": reaches, "lines": lines._asdict()}
+        grid: dict[str, Any] = {"size": node.input(0).shape, "outputs": node.outputs[0].shape, "parts": parts}
+        grid |= {"reaches": reaches, "lines": lines._asdict()}
         kernel, args = self.kernel(program.module(f"filters/{self.module}", "float64"), grid, op, own)
         program.flush_denormals = False  # SciPy keeps them
         workers, scratch = plan.schedule.workers, plan.schedule.scratch_bytes

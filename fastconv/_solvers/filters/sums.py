@@ -1,4 +1,4 @@
-"""Correlations and means, in SciPy's order of summation."""
+"""Correlations and means in SciPy's order of summation, and convolutions with compensated sums."""
 
 from typing import Any
 
@@ -30,6 +30,16 @@ class WindowSums(RowWalker):
     ) -> tuple[Kernel, Operands]:
         taps = every_tap(op)
         return module.window(grid, taps.shape[0]), [taps, *own]
+
+
+class WindowConvolution(RowWalker):
+    name, module = "window_convolution", "sums"
+
+    def kernel(
+        self, module: Any, grid: dict[str, Any], op: RowFilter, own: Operands
+    ) -> tuple[Kernel, Operands]:
+        taps = every_tap(op)
+        return module.window(grid, taps.shape[0], op.chain, op.is_complex), [taps, *own]
 
 
 class RunningMeans(RowWalker):

@@ -1,28 +1,18 @@
 """The convolutions of `scipy.signal`, with its signatures, conventions and results."""
 
 from contextlib import suppress
-from math import isfinite, prod
+from math import prod
 from typing import Any
 
 import numpy as np
-import scipy.fft
 import scipy.signal
 from numpy.typing import ArrayLike
 
 import fastconv as fc
-from fastconv._planner.target import thread_count
-from fastconv.interop._scipy.correlation import (
-    EXACT,
-    FEW_TAPS,
-    FLOAT64,
-    Array,
-    Border,
-    by_parts,
-    correlated,
-    cut_to,
-    fits,
-    magnitude,
-)
+from fastconv._core.dtypes import Array
+from fastconv.interop._scipy import whole_fft
+from fastconv.interop._scipy.correlation import EXACT, FLOAT64, magnitude
+from fastconv.interop._scipy.direct import beats_plain_sums, can_sum, direct
 from fastconv.interop._scipy.handover import (
     ORIGINALS,
     Declined,
@@ -37,20 +27,18 @@ from fastconv.interop._scipy.handover import (
 from fastconv.interop._scipy.overlap_save import has_few_blocks, overlap_save
 from fastconv.interop._scipy.transformed import transformed
 
-_PADDING_MODES = {
-    "fill": "zeros",
-    "pad": "zeros",
-    "wrap": "circular",
-    "circular": "circular",
-    "symm": "symmetric",
-    "symmetric": "symmetric",
+_BOUNDARIES = {
+    "fill": "constant",
+    "pad": "constant",
+    "wrap": "wrap",
+    "circular": "wrap",
+    "symm": "reflect",
+    "symmetric": "reflect",
 }
-#: SciPy's 2-D functions sum float32 in float32, term by term. Longer sums than this could be off by 1e-4.
-_MOST_2D_TAPS = 4096
-#: Longer sums in float32 would be less accurate than SciPy's FFT.
-_FEW_SINGLE_TAPS = 32
-#: With more real products for each output, a transform is quicker.
-_MOST_DIRECT_PRODUCTS = 128
+#: With more real products for each output, a transform is quicker: of blocks, or of the whole.
+_FEW_PRODUCTS, _MOST_PRODUCTS = 128, 256
+#: In fewer elements, threads gain nothing on transforms.
+_LEAST_TRANSFORMED = 1 << 16
 #: The least that SciPy's transforms take for each element.
 _FFT_NANOSECONDS = 3
 
@@ -152,7 +140,7 @@ def correlate2d(
     return _of_matrices(as_array(in1), as_array(in2), mode, boundary, fillvalue, reverse=True)
 
 
-@drop_in(scipy.signal, _FFT_NANOSECONDS)
+@drop_in(scipy.signal, _FFT_NANOSECONDS, arrays=2)
 def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = None) -> Array:
     """Convolve two arrays along `axes`, by whichever method is quickest. See `scipy.signal.fftconvolve`.
 
@@ -165,18 +153,23 @@ def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = 
     return _in_floats(as_array(in1), as_array(in2), mode, axes)
 
 
-@drop_in(scipy.signal, _FFT_NANOSECONDS)
+@drop_in(scipy.signal, _FFT_NANOSECONDS, arrays=2)
 def oaconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = None) -> Array:
     """The same as `fftconvolve`. See `scipy.signal.oaconvolve`."""
     return _in_floats(as_array(in1), as_array(in2), mode, axes, is_overlap_add=True)
 
 
 def _in_floats(in1: Array, in2: Array, mode: Any, axes: Any, is_overlap_add: bool = False) -> Array:
-    if not is_worthwhile(_FFT_NANOSECONDS * (in1.size + in2.size)):
+    smaller, larger = sorted((in1.size, in2.size))
+    if (
+        not is_worthwhile(_FFT_NANOSECONDS * larger)
+        or _MOST_PRODUCTS < smaller <= larger < _LEAST_TRANSFORMED
+    ):
         raise Declined
     kept, types = _kept_part(in1, in2, mode), (in1.dtype, in2.dtype)
     require(all(is_real(each) or each.char in "FD" for each in types))
     shared = {axis for axis, pair in enumerate(zip(in1.shape, in2.shape, strict=False)) if min(pair) > 1}
+    listed = sorted(shared)
     if axes is not None:
         listed = [axis_of(axis, in1.ndim) for axis in (axes if isinstance(axes, tuple | list) else [axes])]
         require(len(set(listed)) == len(listed) and shared <= set(listed))
@@ -184,14 +177,27 @@ def _in_floats(in1: Array, in2: Array, mode: Any, axes: Any, is_overlap_add: boo
         raise Declined
     x, w = (in1, in2) if in1.size >= in2.size else (in2, in1)
     dtype = np.result_type(*(each if each.kind in "fc" else FLOAT64 for each in types))
-    if w.size * (4 if dtype.kind == "c" else 1) > _MOST_DIRECT_PRODUCTS or not fits(w.shape):
-        require(is_worthwhile(x.size))  # its set-up takes longer
-        if is_overlap_add and x.ndim > 1 and has_few_blocks(x, w, kept):
-            with scipy.fft.set_workers(thread_count(None)):  # its small blocks are the more accurate
-                result: Array = ORIGINALS[oaconvolve](in1, in2, mode, axes)
-            return result
+    products = w.size * (1 + (dtype.kind == "c")) * (1 + (w.dtype.kind == "c"))
+    most = _FEW_PRODUCTS if is_overlap_add and len(shared) == 1 else _MOST_PRODUCTS
+    if products * prod(map(len, kept)) <= most * x.size and can_sum(w):
+        return direct(x, w, kept, dtype)
+    require(x.size >= _LEAST_TRANSFORMED)
+    if mode == "valid" and x is in2:
+        in1, in2 = in2, in1  # as SciPy does, and the order of a product's factors shows in its bits
+    singles = sum(each.char in "fF" for each in types)
+    is_vector, listed = x.ndim == 1 and singles != 1, [axis for axis in listed if axis in shared]
+    if is_overlap_add:
+        if is_vector and (length := whole_fft.overlap_add_length(len(w))) < len(x):
+            return whole_fft.overlap_add(in1, in2, kept[0], length)
+    elif dtype.kind == "f" and singles != 1 and len(listed) > 1 and listed == sorted(listed):
+        return whole_fft.fft_of_images(in1, in2, kept, listed, dtype)
+    if singles and not has_few_blocks(x, w, kept):
         return overlap_save(x, w, kept, dtype)
-    return transformed(x, w, kept, dtype, _FEW_SINGLE_TAPS)
+    if is_vector:
+        return whole_fft.fft_of_vectors(in1, in2, kept[0])
+    return whole_fft.on_threads(
+        ORIGINALS[oaconvolve if is_overlap_add else fftconvolve], in1, in2, mode, axes
+    )
 
 
 def _of_any_rank(in1: Array, in2: Array, mode: Any, method: Any, reverse: bool) -> Array:
@@ -211,7 +217,7 @@ def _of_any_rank(in1: Array, in2: Array, mode: Any, method: Any, reverse: bool) 
         with suppress(Declined):
             if may_transform:
                 return transformed(x, w, kept, np.result_type(x.dtype, w.dtype))
-            return _summed(x, w, kept, "zeros", 0, FEW_TAPS)
+            return _summed(x, w, kept)
     # SciPy's FFT would spread each error, and each NaN, over the whole result.
     result: Array = ORIGINALS[correlate if reverse else convolve](in1, in2, mode, "direct")
     return result
@@ -237,7 +243,7 @@ def _of_matrices(in1: Array, in2: Array, mode: Any, boundary: Any, fill: Any, re
     if in1.ndim != 2 or not is_worthwhile(in1.size * (4 + 0.75 * in2.size)):
         raise Declined
     kept = _kept_part(in1, in2, mode, late=reverse)
-    if kept is None or not (isinstance(boundary, str) and boundary in _PADDING_MODES and is_number(fill)):
+    if kept is None or not (isinstance(boundary, str) and boundary in _BOUNDARIES and is_number(fill)):
         raise Declined
     in2 = np.flip(in2.conj() if in2.dtype.kind == "c" else in2) if reverse else in2
     is_swapped = mode == "valid" and in2.size > in1.size
@@ -246,7 +252,7 @@ def _of_matrices(in1: Array, in2: Array, mode: Any, boundary: Any, fill: Any, re
     )  # SciPy conjugates in1 then
     x, w = (in2, in1) if is_swapped else (in1, in2)
     require(is_worthwhile(prod(map(len, kept)) * (8 + 0.5 * w.size + min(w.size, x.size)) / 2))
-    return _summed(x, w, kept, _PADDING_MODES[boundary], fill, _MOST_2D_TAPS)
+    return _summed(x, w, kept, _BOUNDARIES[boundary], fill)
 
 
 def _kept_part(in1: Array, in2: Array, mode: Any, late: bool = False) -> list[range] | None:
@@ -263,30 +269,20 @@ def _kept_part(in1: Array, in2: Array, mode: Any, late: bool = False) -> list[ra
     return None
 
 
-def _summed(x: Array, w: Array, kept: list[range], mode: str, fill: Any, most_taps: int) -> Array:
-    """A part of the full convolution, in the common type of the arrays.
-
-    Sums of over `most_taps` terms are made in float64.
-    """
-    dtype = np.result_type(x.dtype, w.dtype)
-    if dtype.char in "FD":
-        real = np.finfo(dtype).dtype
-        require(isfinite(fill) and np.isfinite(x).all())  # a complex product mixes the parts' NaNs
-
-        def of_parts(x: Array, w: Array, is_imaginary: bool) -> Array:
-            return _summed(x, w.astype(real), kept, mode, 0 if is_imaginary else fill, most_taps)
-
-        return by_parts(of_parts, x, w, dtype)
-    require(is_real(x.dtype) and is_real(w.dtype) and fits(w.shape) and w.size > 1)
-    # Whether padding meets a weight that is not finite, and gives NaN, differs between SciPy's methods.
-    require(isfinite(magnitude(w)))
-    x, pads = cut_to(x, w.shape, kept)
-    border = Border(pads, mode, float(fill))
-    if dtype.kind == "f":
-        return correlated(x, np.flip(w).astype(FLOAT64 if w.size > most_taps else dtype), border, dtype)
-    require(border.fill.is_integer() and np.iinfo(dtype).min <= int(fill) <= np.iinfo(dtype).max)
-    w = np.flip(w).astype(FLOAT64)
-    bound = max(magnitude(x), abs(border.fill)) * float(np.abs(w).sum())
+def _summed(x: Array, w: Array, kept: list[range], mode: str = "constant", fill: Any = 0) -> Array:
+    """A part of the full convolution, in the common type of the arrays."""
+    require(all(is_real(each.dtype) or each.dtype.char in "FD" for each in (x, w)) and can_sum(w))
+    dtype, fill = np.result_type(x.dtype, w.dtype), float(fill)
+    if dtype.kind == "c":
+        require(beats_plain_sums(w, w.size, dtype))
+        # SciPy gives a real weight an imaginary 0, which makes a NaN of an infinity.
+        require((fill == 0 or mode != "constant") and (w.dtype.kind == "c" or np.isfinite(x).all()))
+    if dtype.kind in "fc":
+        return direct(x, w, kept, dtype, mode, fill)
+    require(fill.is_integer() and np.iinfo(dtype).min <= int(fill) <= np.iinfo(dtype).max)
+    bound = max(magnitude(x), abs(fill)) * float(np.abs(w, dtype=FLOAT64).sum())
     require(bound < EXACT)
-    whole = np.dtype(np.int32 if bound < 2**31 and dtype.itemsize < 8 else np.int64)
-    return correlated(x, w, border, whole).astype(dtype, copy=False)  # the cast wraps, as SciPy's sums do
+    whole = dtype if bound < 2**31 or dtype.itemsize == 8 else np.dtype(np.int64)
+    return direct(x, w, kept, whole, mode, fill).astype(
+        dtype, copy=False
+    )  # the casts wrap, as SciPy's sums do

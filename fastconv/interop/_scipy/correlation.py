@@ -1,53 +1,24 @@
-"""What the convolutions of `fastconv.signal` share: one kernel over one array, without batch or channels."""
+"""One kernel over one array, without batch or channels, by `fc.conv`."""
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 import fastconv as fc
+from fastconv._core.dtypes import Array, DType
 from fastconv._kernels.runtime.arrays import aligned_bytes
-
-Array = NDArray[Any]
-DType = np.dtype[Any]
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 #: Whole numbers below this are exact in float64.
 EXACT = 2**53
-#: Longer sums in float32 would be less accurate than SciPy's dot products and its FFT.
-FEW_TAPS = 128
 #: An unfiltered last axis that is shorter than this would leave most of a vector empty.
 _SHORT_AXIS = 16
-_NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap", "symmetric": "symmetric"}
 
 
 def magnitude(array: Array) -> float:
     """The largest absolute value; NaN if there is one."""
     return max(float(array.max()), -float(array.min()))
-
-
-class Border(NamedTuple):
-    """How an array is extended."""
-
-    pads: Sequence[tuple[int, int]]
-    mode: str = "zeros"  #: a `padding_mode`
-    fill: float = 0.0  #: stands in for the zeros
-
-    def around(self, x: Array, dtype: DType) -> Array:
-        """An extended copy of `x`, in C order. It has `x`'s type, unless there is a fill value to hold."""
-        if self.mode != "zeros":
-            return np.ascontiguousarray(np.pad(x, self.pads, _NUMPY_MODES[self.mode]))  # type: ignore[call-overload]
-        shape = [before + size + after for size, (before, after) in zip(x.shape, self.pads, strict=True)]
-        padded = np.empty(shape, dtype if self.fill else x.dtype)
-        inside = padded
-        for axis, (before, _) in enumerate(self.pads):
-            outer, end = (slice(None),) * axis, before + x.shape[axis]
-            inside[(*outer, slice(before))] = inside[(*outer, slice(end, None))] = self.fill
-            inside = inside[(*outer, slice(before, end))]
-        inside[...] = x
-        return padded
 
 
 def cut_to(x: Array, kernel: tuple[int, ...], kept: list[range]) -> tuple[Array, list[tuple[int, int]]]:
@@ -60,14 +31,11 @@ def cut_to(x: Array, kernel: tuple[int, ...], kept: list[range]) -> tuple[Array,
     return x, [(max(0, before), max(0, after)) for before, after in pads]
 
 
-def correlated(x: Array, w: Array, border: Border, dtype: DType, method: str = "direct") -> Array:
-    """The correlation of `w` with the extended `x`, as `dtype`. `fits(w.shape)` must hold.
+def correlated(x: Array, w: Array, pads: Sequence[tuple[int, int]], dtype: DType, method: str) -> Array:
+    """The correlation of `w` with `x` amid zeros, as `dtype`. `fits(w.shape)` must hold.
 
     If `w` is float64, so are the sums.
     """
-    pads = border.pads
-    if border.fill and border.mode == "zeros":
-        x, pads = border.around(x, FLOAT32 if dtype == w.dtype == FLOAT32 else FLOAT64), [(0, 0)] * x.ndim
     shape = tuple(size + sum(pad) - taps + 1 for size, pad, taps in zip(x.shape, pads, w.shape, strict=True))
     runs = _runs(w.shape)
     sizes = [prod(x.shape[run]) for run in runs]
@@ -86,7 +54,6 @@ def correlated(x: Array, w: Array, border: Border, dtype: DType, method: str = "
             x.reshape((batch, *sizes, channels) if last else (batch, 1, *sizes)),
             w.repeat(channels, 0) if last else w,
             padding=padding,
-            padding_mode=border.mode,
             groups=channels,
             channels_last=last,
             out=y.reshape((batch, *outputs, channels) if last else (batch, 1, *outputs)),
@@ -95,12 +62,12 @@ def correlated(x: Array, w: Array, border: Border, dtype: DType, method: str = "
     return y
 
 
-def by_parts(real: Callable[[Array, Array, bool], Array], x: Array, w: Array, dtype: DType) -> Array:
-    """A complex convolution from real ones. ``real`` is also told whether it has the imaginary part of x."""
+def by_parts(real: Callable[[Array, Array], Array], x: Array, w: Array, dtype: DType) -> Array:
+    """A complex convolution from real ones."""
     parts: list[Array | None] = [None, None]
     for i, of_x in enumerate((x.real, x.imag) if x.dtype.kind == "c" else (x,)):
         for j, of_w in enumerate((w.real, w.imag) if w.dtype.kind == "c" else (w,)):
-            term, earlier = real(of_x, of_w, i > 0), parts[i ^ j]
+            term, earlier = real(of_x, of_w), parts[i ^ j]
             parts[i ^ j] = (
                 term if earlier is None else (np.subtract if i and j else np.add)(earlier, term, earlier)
             )

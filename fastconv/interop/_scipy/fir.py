@@ -1,4 +1,4 @@
-"""The FIR filters and resamplers of `scipy.signal`. They sum in float64."""
+"""The FIR filters and resamplers of `scipy.signal`. They make compensated sums in float64."""
 
 from functools import lru_cache
 from math import gcd, prod
@@ -12,6 +12,7 @@ from fastconv._api import filters
 from fastconv._core.dtypes import Array, DType
 from fastconv._heuristics.threads import ceil_div
 from fastconv.interop._scipy.correlation import FLOAT32, FLOAT64
+from fastconv.interop._scipy.direct import beats_plain_sums
 from fastconv.interop._scipy.handover import (
     ORIGINALS,
     Declined,
@@ -29,10 +30,10 @@ from fastconv.interop._scipy.transformed import transformed
 
 #: Each step of a larger ratio would be a line of scratch.
 _MOST_RATIO = 4096
-#: With fewer outputs of each phase, most lanes would be empty.
-_LEAST_PERIODS = 8
 #: Without resampling, a longer filter is quicker by the FFT.
 _MOST_DIRECT_TAPS = 768
+#: The least that is saved for each sample. SciPy fits the ends of a Savitzky-Golay filter either way.
+_RESAMPLE_NANOSECONDS, _SAVGOL_NANOSECONDS = 60, 0.75
 
 
 def _signals(given: Any, nanoseconds: float) -> Array:
@@ -50,15 +51,30 @@ def _taps(given: Any) -> Array:
     return h
 
 
+def _beats_upfirdn(x: Array, taps: int, axis: int, up: int, down: int, outputs: int) -> bool:
+    """By the nanoseconds for one signal, on one thread. Short signals leave the tiles mostly empty."""
+    channels, terms = prod(x.shape[axis + 1 :]) * (1 + (x.dtype.kind == "c")), ceil_div(taps, up)
+    tiles = ceil_div(ceil_div(outputs, up) * channels, 32)
+    set_up = 100 + 30 * down + min(up, outputs) * (40 + terms * (2 + 3 * tiles))
+    ours = set_up / channels + 1.5 * x.shape[axis] + outputs
+    return bool(ours < (4 if x.dtype.kind == "c" else 1) * (25 + outputs * (2.5 + 0.6 * terms)))
+
+
+def _upfirdn(x: Array, h: Array, axis: int, up: int, down: int, shift: int, outputs: int) -> Array:
+    require(max(up, down) <= _MOST_RATIO and _beats_upfirdn(x, len(h), axis, up, down, outputs))
+    return _resampled(x, h, axis, up, down, shift, outputs, np.result_type(h.dtype, x.dtype, FLOAT32))
+
+
 def _resampled(
     x: Array, h: Array, axis: int, up: int, down: int, shift: int, outputs: int, dtype: DType
 ) -> Array:
     """``y[m]`` is the sum of ``h[m * down + shift - n * up] * x[n]``."""
-    require(max(up, down) <= _MOST_RATIO and (up == 1 or outputs >= _LEAST_PERIODS * up))
-    if up == down == 1 and min(len(h), outputs) > _MOST_DIRECT_TAPS:
+    # The FFT works in float64, so it is more accurate than SciPy's sums only in single precision.
+    if up == down == 1 and min(len(h), outputs) > _MOST_DIRECT_TAPS and dtype.char in "fF":
         kept = [range(shift, shift + outputs) if i == axis else range(size) for i, size in enumerate(x.shape)]
         return transformed(x, h.reshape(-1, *[1] * (x.ndim - 1 - axis))[(None,) * axis], kept, dtype)
     if h.dtype.kind == "c" and h.imag.any():
+        require(beats_plain_sums(h, len(h) // up, dtype))
         wide = np.dtype(np.complex128 if x.dtype.kind == "c" else np.float64)
         real, imaginary = (
             _resampled(x, part, axis, up, down, shift, outputs, wide) for part in (h.real, h.imag)
@@ -83,8 +99,7 @@ def _low_pass(taps: int, cutoff: float, window: Any) -> Array:
 
 def _centred(x: Array, h: Array, axis: Any, up: int, down: int) -> Array:
     axis = axis_of(axis, x.ndim)
-    dtype = np.result_type(h.dtype, x.dtype, FLOAT32)
-    return _resampled(x, h, axis, up, down, (len(h) - 1) // 2, ceil_div(x.shape[axis] * up, down), dtype)
+    return _upfirdn(x, h, axis, up, down, (len(h) - 1) // 2, ceil_div(x.shape[axis] * up, down))
 
 
 @drop_in(scipy.signal)
@@ -105,15 +120,18 @@ def upfirdn(
     >>> signal.upfirdn([1, 1], [1, 2, 3], up=2)
     array([1., 1., 2., 2., 3., 3.])
     """
+    h = as_array(h)
+    if type(down) is int and h.size <= down:
+        raise Declined  # at once: with no more taps than that, SciPy reads no sample twice
     x, h = _signals(x, 8), _taps(h)
     require(is_whole(up) and is_whole(down) and min(up, down) >= 1)
     require(isinstance(mode, str) and mode == "constant" and is_number(cval) and cval == 0)
     axis, up, down = axis_of(axis, x.ndim), int(up), int(down)
     outputs = ((x.shape[axis] - 1) * up + len(h) - 1) // down + 1
-    return _resampled(x, h, axis, up, down, 0, outputs, np.result_type(h.dtype, x.dtype, FLOAT32))
+    return _upfirdn(x, h, axis, up, down, 0, outputs)
 
 
-@drop_in(scipy.signal)
+@drop_in(scipy.signal, _RESAMPLE_NANOSECONDS)
 def resample_poly(
     x: ArrayLike,
     up: int,
@@ -124,7 +142,7 @@ def resample_poly(
     cval: Any = None,
 ) -> Array:
     """Change the sample rate by ``up / down``, with a low-pass filter. See `scipy.signal.resample_poly`."""
-    x = _signals(x, 60)
+    x = _signals(x, _RESAMPLE_NANOSECONDS)
     require(is_whole(up) and is_whole(down) and min(up, down) >= 1 and up != down)
     require(
         isinstance(padtype, str)
@@ -143,20 +161,20 @@ def resample_poly(
     return _centred(x, h * up, axis, up, down)
 
 
-@drop_in(scipy.signal)
+@drop_in(scipy.signal, _RESAMPLE_NANOSECONDS)
 def decimate(
     x: ArrayLike, q: int, n: int | None = None, ftype: Any = "iir", axis: int = -1, zero_phase: bool = True
 ) -> Array:
     """Filter, and keep every `q`-th sample. Only ``ftype="fir"`` is faster. See `scipy.signal.decimate`."""
     require(isinstance(ftype, str) and ftype == "fir")
-    x = _signals(x, 60)
+    x = _signals(x, _RESAMPLE_NANOSECONDS)
     require(is_whole(q) and 1 < q <= _MOST_RATIO and (n is None or (is_whole(n) and 0 < n < 1 << 20)))
     q, axis = int(q), axis_of(axis, x.ndim)
     h = _low_pass((20 * q if n is None else int(n)) + 1, 1 / q, "hamming")
     h = h.astype(x.real.dtype) if x.dtype.kind in "fc" else h
     if zero_phase:
         return _centred(x, h, axis, 1, q)
-    return _resampled(x, h, axis, 1, q, 0, ceil_div(x.shape[axis], q), np.result_type(h.dtype, x.dtype))
+    return _upfirdn(x, h, axis, 1, q, 0, ceil_div(x.shape[axis], q))
 
 
 @drop_in(scipy.signal)
@@ -190,7 +208,7 @@ def _savgol_weights(length: int, order: int, derivative: int, delta: float) -> A
     return w
 
 
-@drop_in(scipy.signal)
+@drop_in(scipy.signal, _SAVGOL_NANOSECONDS)
 def savgol_filter(
     x: ArrayLike,
     window_length: int,
@@ -202,7 +220,7 @@ def savgol_filter(
     cval: Any = 0.0,
 ) -> Array:
     """Smooth or differentiate by fitting a polynomial to each window. See `scipy.signal.savgol_filter`."""
-    x = _signals(x, 3)
+    x = _signals(x, _SAVGOL_NANOSECONDS)
     require(
         all(map(is_whole, (window_length, polyorder, deriv))) and is_number(delta) and x.dtype.kind != "c"
     )

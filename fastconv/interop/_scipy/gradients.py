@@ -13,6 +13,7 @@ from fastconv._heuristics.filters.problem import Pass
 from fastconv.interop._scipy.handover import ORIGINALS, axis_of, drop_in, is_number, is_whole, require
 from fastconv.interop._scipy.images import PASS_NANOSECONDS, axes_of, destination, image, per_axis, reach_of
 from fastconv.interop._scipy.linear import Term, form_of, summed
+from fastconv.interop._scipy.slabs import in_slabs, is_mapped, overlap
 
 #: Of a Gaussian. Finding its weights takes time as the square of this.
 _MOST_RADIUS = 4096
@@ -59,16 +60,20 @@ def _edges(input: Any, axis: Any, output: Any, mode: Any, cval: Any, smoothing: 
 def _combined(x: Array, terms: Sequence[Term], output: Any, cval: Any, is_norm: bool = False) -> Array:
     """The kernels combine the terms where doubles can follow the type's arithmetic, and else NumPy does."""
     out, dtype = destination(x, output)
-    require(dtype.kind != "b" and (out is None or not np.may_share_memory(x, out)))
+    require(dtype.kind != "b" and not overlap(x, out))
     if dtype.kind == "f" or (dtype.itemsize <= 2 and not (is_norm and dtype.kind == "i")):
         return summed(x, terms, cval, out, dtype, is_norm)
-    total = summed(x, terms[:1], cval, out, dtype)
-    if is_norm:
-        total *= total
-    for term in terms[1:]:
-        part = summed(x, [term], cval, None, dtype)
-        total += np.square(part, part) if is_norm else part
-    return np.sqrt(total, total, casting="unsafe") if is_norm else total
+
+    def run(x: Array, out: Array | None) -> Array:
+        total = summed(x, terms[:1], cval, out, dtype)
+        if is_norm:
+            total *= total
+        for term in terms[1:]:
+            part = summed(x, [term], cval, None, dtype)
+            total += np.square(part, part) if is_norm else part
+        return np.sqrt(total, total, casting="unsafe") if is_norm else total
+
+    return in_slabs(run, x, out, dtype, [term[0] for term in terms]) if is_mapped(x, out) else run(x, out)
 
 
 def _derivatives(
@@ -82,7 +87,7 @@ def _derivatives(
     ]
 
 
-@drop_in(scipy.ndimage)
+@drop_in(scipy.ndimage, _GAUSSIAN_NANOSECONDS)
 def gaussian_filter(
     input: ArrayLike,
     sigma: Any,
@@ -121,7 +126,7 @@ def gaussian_filter(
     return summed(x, [term], cval, *destination(x, output))
 
 
-@drop_in(scipy.ndimage)
+@drop_in(scipy.ndimage, _GAUSSIAN_NANOSECONDS)
 def gaussian_filter1d(
     input: ArrayLike,
     sigma: float,
@@ -140,7 +145,7 @@ def gaussian_filter1d(
     return summed(x, [term], cval, *destination(x, output))
 
 
-@drop_in(scipy.ndimage)
+@drop_in(scipy.ndimage, 2 * PASS_NANOSECONDS)
 def sobel(
     input: ArrayLike, axis: int = -1, output: Any = None, mode: Any = "reflect", cval: Any = 0.0
 ) -> Array:
@@ -156,7 +161,7 @@ def sobel(
     return _edges(input, axis, output, mode, cval, _TRIANGLE)
 
 
-@drop_in(scipy.ndimage)
+@drop_in(scipy.ndimage, 2 * PASS_NANOSECONDS)
 def prewitt(
     input: ArrayLike, axis: int = -1, output: Any = None, mode: Any = "reflect", cval: Any = 0.0
 ) -> Array:
@@ -164,7 +169,7 @@ def prewitt(
     return _edges(input, axis, output, mode, cval, _BOX)
 
 
-@drop_in(scipy.ndimage)
+@drop_in(scipy.ndimage, 2 * PASS_NANOSECONDS)
 def laplace(
     input: ArrayLike, output: Any = None, mode: Any = "reflect", cval: Any = 0.0, *, axes: Any = None
 ) -> Array:
@@ -177,7 +182,7 @@ def laplace(
     )
 
 
-@drop_in(scipy.ndimage)
+@drop_in(scipy.ndimage, 2 * _GAUSSIAN_NANOSECONDS)
 def gaussian_laplace(
     input: ArrayLike,
     sigma: Any,
@@ -197,7 +202,7 @@ def gaussian_laplace(
     return _combined(x, _derivatives(x.ndim, axes, sigma, 2, mode, kwargs), output, cval)
 
 
-@drop_in(scipy.ndimage)
+@drop_in(scipy.ndimage, 2 * _GAUSSIAN_NANOSECONDS)
 def gaussian_gradient_magnitude(
     input: ArrayLike,
     sigma: Any,

@@ -32,11 +32,13 @@ def is_worthwhile(scipy_nanoseconds: float) -> bool:
     return scipy_nanoseconds >= LEAST_NANOSECONDS
 
 
-def drop_in(module: ModuleType, nanoseconds: float = 0) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+def drop_in(
+    module: ModuleType, nanoseconds: float = 0, arrays: int = 1
+) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
     """The module's function of the same name gets the very arguments of each call that is declined.
 
-    `nanoseconds` is SciPy's least time for each element of the first two arguments. With it, a small call is
-    handed over without the cost of an exception.
+    `nanoseconds` is SciPy's least time for each element of the first one or two `arrays`. With it, a small
+    call is handed over without the cost of an exception.
     """
 
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -44,12 +46,12 @@ def drop_in(module: ModuleType, nanoseconds: float = 0) -> Callable[[Callable[_P
 
         @wraps(function)
         def ours(*args: _P.args, **options: _P.kwargs) -> _R:
-            if nanoseconds and len(args) > 1:
-                a, b = args[0], args[1]
+            if nanoseconds and len(args) >= arrays:
+                a, b = args[0], args[arrays - 1]
                 if (
                     type(a) is np.ndarray
                     and type(b) is np.ndarray
-                    and (a.size + b.size) * nanoseconds < LEAST_NANOSECONDS
+                    and max(a.size, b.size) * nanoseconds < LEAST_NANOSECONDS
                 ):
                     return original(*args, **options)
             try:
@@ -82,7 +84,8 @@ def is_real(dtype: np.dtype[Any]) -> bool:
 
 
 def is_whole(value: Any) -> bool:
-    return type(value) is int or isinstance(value, np.integer)
+    """Narrow and unsigned scalars are left out: they overflow in SciPy's own arithmetic on its arguments."""
+    return type(value) is int or (isinstance(value, np.signedinteger) and value.itemsize >= 4)
 
 
 def is_number(value: Any) -> bool:

@@ -1,13 +1,13 @@
 """The arguments that the filters of `scipy.ndimage` share. Whatever is unusual or wrong is declined."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from fastconv._core.dtypes import Array, DType
 from fastconv._graph.values import TensorSpec
+from fastconv._heuristics.filters.layout import has_layout
 from fastconv._heuristics.filters.problem import MODES, Footprint, Reach
 from fastconv.interop._scipy import handover
 from fastconv.interop._scipy.handover import (
@@ -19,6 +19,7 @@ from fastconv.interop._scipy.handover import (
     is_whole,
     require,
 )
+from fastconv.interop._scipy.slabs import mapping_of
 
 _MODES = {mode: mode for mode in MODES} | {
     "grid-mirror": "reflect",
@@ -49,6 +50,10 @@ def destination(x: Array, output: Any) -> tuple[Array | None, DType]:
     if isinstance(output, np.ndarray):
         out, dtype = np.asarray(output), output.dtype
         require(out.shape == x.shape and out.flags.writeable and out.flags.aligned)
+        if path := getattr(
+            mapping_of(out), "filename", None
+        ):  # two maps of a file may hold the same elements
+            require(mapping_of(x) is mapping_of(out) or getattr(mapping_of(x), "filename", None) != path)
         if not out.flags.c_contiguous:
             require(x.ndim <= 4 and not TensorSpec(out.shape, out.strides, dtype).overlaps_itself)
     else:
@@ -94,7 +99,6 @@ def footprint_of(
     taps = dict(zip(sorted(axes), mask.shape, strict=True))
     origins = dict(zip(axes if len(axes) < ndim else range(ndim), per_axis(origin, len(axes)), strict=True))
     reaches = tuple(reach_of(taps.get(i, 1), origins.get(i, 0), mode, flips) for i in range(ndim))
-    spans = [reach.taps > 1 for reach in reaches]
-    require(1 <= sum(spans) <= 3 and (ndim <= 4 or 1 + sum(a or b for a, b in pairwise(spans)) <= 4))
+    require(has_layout([reach.taps for reach in reaches]))
     require(not str(mode).startswith("grid-") or mode == "grid-mirror")
     return Footprint(reaches, np.packbits(np.flip(mask) if flips else mask).tobytes().hex())

@@ -23,6 +23,7 @@ from fastconv.interop._scipy.images import (
     per_axis,
     reach_of,
 )
+from fastconv.interop._scipy.slabs import in_slabs, is_in_place, is_transposed, needs_slabs
 
 #: The passes of a separable correlation, and the weights of each.
 Term = tuple[Sequence[Pass], Sequence[Array]]
@@ -33,6 +34,10 @@ _EPSILON = sys.float_info.epsilon
 _FEW_TAPS = 17
 #: A running sum along a longer line would need too much scratch.
 _LONGEST_RUN = 1 << 16
+#: Running sums along fewer lines would leave most lanes empty.
+_LEAST_LINES = 4
+#: What SciPy takes at the least for each element of a lone pass, besides its taps.
+_LINE_NANOSECONDS = PASS_NANOSECONDS / 2
 
 
 def form_of(w: Array) -> str:
@@ -50,10 +55,14 @@ def summed(
     x: Array, terms: Sequence[Term], cval: Any, out: Array | None, dtype: DType, is_norm: bool = False
 ) -> Array:
     """The sum of separable correlations, or the root of the sum of their squares."""
-    result: Array = filters.separable.run(
-        ("separable_sums", x, fill_of(cval), terms, 0, is_norm), out, {"dtype": dtype}
-    )
-    return result
+    kind, fill, passes = "separable_sums", fill_of(cval), [term[0] for term in terms]
+
+    def run(x: Array, out: Array | None) -> Array:
+        arguments = kind, x, is_transposed(x), fill, terms, 0, is_norm
+        result: Array = filters.separable.run(arguments, out, {"dtype": dtype})
+        return result
+
+    return in_slabs(run, x, out, dtype, passes) if needs_slabs(x, out, kind, passes) else run(x, out)
 
 
 def _weights(given: Any) -> Array:
@@ -65,7 +74,8 @@ def _weights(given: Any) -> Array:
 def _along(
     input: Any, weights: Any, axis: Any, output: Any, mode: Any, cval: Any, origin: Any, flips: bool
 ) -> Array:
-    x, w = image(input), _weights(weights)
+    w = _weights(weights)
+    x = image(input, _LINE_NANOSECONDS + CELL_NANOSECONDS / 4 * w.size)
     require(w.ndim == 1)
     w = np.ascontiguousarray(w[::-1] if flips else w, np.float64)
     own = Pass(axis_of(axis, x.ndim), reach_of(len(w), origin, mode, flips), form_of(w))
@@ -83,15 +93,19 @@ def _across(
     mask = np.abs(w) > _EPSILON
     footprint = footprint_of(mask, x.ndim, axes_of(axes, x.ndim), origin, mode, flips)
     kept = w[mask][::-1].copy() if flips else w[mask]
-    result: Array = filters.window.run(
-        ("window_sums", x, fill_of(cval), footprint, kept, 0), out, {"dtype": dtype}
-    )
-    return result
+
+    def run(x: Array, out: Array | None) -> Array:
+        arguments = "window_sums", x, is_transposed(x), fill_of(cval), footprint, kept, 0
+        result: Array = filters.window.run(arguments, out, {"dtype": dtype})
+        return result
+
+    return in_slabs(run, x, out, dtype, [footprint.passes]) if needs_slabs(x, out) else run(x, out)
 
 
 def _means(
     x: Array, sizes: Any, axes: Sequence[int], output: Any, mode: Any, cval: Any, origin: Any
 ) -> Array:
+    require(x.ndim > 1 or x.dtype.kind != "f" or _LEAST_LINES <= 1)  # at once, for a lone line
     out, dtype = destination(x, output)
     columns = [per_axis(value, len(axes)) for value in (sizes, origin, mode)]
     require(all(map(is_whole, columns[0])))
@@ -106,10 +120,10 @@ def _means(
             for axis, reach, *_ in passes
         ]
         return summed(x, [(passes, [np.ones(_FEW_TAPS)] * len(passes))], fill, out, dtype)
-    require(all(x.shape[each.axis] <= _LONGEST_RUN or x.size > 32 * x.shape[each.axis] for each in passes))
-    result: Array = filters.separable.run(
-        ("running_means", x, fill, [(passes, ())], 0, False), out, {"dtype": dtype}
-    )
+    longest = max(x.shape[each.axis] for each in passes)
+    require(x.size >= longest * (_LEAST_LINES if longest <= _LONGEST_RUN else 32))
+    arguments = "running_means", None if is_in_place(x, out) else x, False, fill, [(passes, ())], 0, False
+    result: Array = filters.separable.run(arguments, out, {"dtype": dtype})
     return result
 
 
@@ -237,7 +251,7 @@ def convolve1d(
     return _along(input, weights, axis, output, mode, cval, origin, flips=True)
 
 
-@drop_in(scipy.ndimage)
+@drop_in(scipy.ndimage, PASS_NANOSECONDS)
 def uniform_filter(
     input: ArrayLike,
     size: Any = 3,
@@ -260,7 +274,7 @@ def uniform_filter(
     return _means(x, size, axes_of(axes, x.ndim), output, mode, cval, origin)
 
 
-@drop_in(scipy.ndimage)
+@drop_in(scipy.ndimage, _LINE_NANOSECONDS)
 def uniform_filter1d(
     input: ArrayLike,
     size: int,
@@ -271,5 +285,5 @@ def uniform_filter1d(
     origin: int = 0,
 ) -> Array:
     """The same along one axis. See `scipy.ndimage.uniform_filter1d`."""
-    x = image(input)
+    x = image(input, _LINE_NANOSECONDS)
     return _means(x, [size], [axis_of(axis, x.ndim)], output, [mode], cval, [origin])

@@ -8,20 +8,45 @@ from numpy.typing import ArrayLike
 
 from fastconv._core.dtypes import Array
 from fastconv.interop._scipy.handover import drop_in, require
-from fastconv.interop._scipy.order import MAXIMUM, MINIMUM, extreme, window_image
+from fastconv.interop._scipy.order import (
+    MAXIMUM,
+    MINIMUM,
+    own_destination,
+    passes_of,
+    selected,
+    window_image,
+    window_of,
+)
+from fastconv.interop._scipy.slabs import in_slabs, is_mapped
 
 
 def _in_turn(
-    ranks: tuple[int, ...], input: Any, size: Any, footprint: Any, structure: Any, output: Any, *options: Any
+    ranks: tuple[int, ...],
+    x: Array,
+    size: Any,
+    footprint: Any,
+    structure: Any,
+    output: Any,
+    *options: Any,
+    is_gradient: bool = False,
 ) -> Array:
-    """Erosions and dilations. `options` are the mode, the fill value, the origin and the axes."""
+    """Erosions and dilations, or their difference. `options` are `mode`, `cval`, `origin` and `axes`."""
     require(structure is None)
     mode, cval, origin, axes = options
-    for done, rank in enumerate(ranks, 1):
-        target = output if done == len(ranks) else None
-        input = extreme(input, size, footprint, target, mode, cval, origin, axes, rank, flips=rank == MAXIMUM)
-    result: Array = input
-    return result
+    windows = [window_of(x, size, footprint, mode, origin, axes, flips=rank == MAXIMUM) for rank in ranks]
+    if len(ranks) == 1:
+        return selected(x, windows[0], ranks[0], output, cval)
+    out, dtype = own_destination(x, output)
+
+    def run(x: Array, out: Array | None) -> Array:
+        first = selected(x, windows[0], ranks[0], None, cval)
+        second = selected(x if is_gradient else first, windows[1], ranks[1], out, cval)
+        return _difference(first, second, second) if is_gradient else second
+
+    if not is_mapped(x, out):
+        return run(x, out)
+    terms = [passes_of(window) for window in windows]
+    return in_slabs(run, x, out, dtype, terms if is_gradient else [terms[0] + terms[1]], may_decline=True)
 
 
 def _difference(larger: Array, smaller: Array, out: Array) -> Array:
@@ -43,7 +68,8 @@ def grey_erosion(
     axes: Any = None,
 ) -> Array:
     """The smallest element under the footprint. See `scipy.ndimage.grey_erosion`."""
-    return _in_turn((MINIMUM,), input, size, footprint, structure, output, mode, cval, origin, axes)
+    x = window_image(input, size, footprint)
+    return _in_turn((MINIMUM,), x, size, footprint, structure, output, mode, cval, origin, axes)
 
 
 @drop_in(scipy.ndimage)
@@ -60,7 +86,8 @@ def grey_dilation(
     axes: Any = None,
 ) -> Array:
     """The largest element under the mirrored footprint. See `scipy.ndimage.grey_dilation`."""
-    return _in_turn((MAXIMUM,), input, size, footprint, structure, output, mode, cval, origin, axes)
+    x = window_image(input, size, footprint)
+    return _in_turn((MAXIMUM,), x, size, footprint, structure, output, mode, cval, origin, axes)
 
 
 @drop_in(scipy.ndimage)
@@ -84,7 +111,8 @@ def grey_opening(
     >>> ndimage.grey_opening([1, 9, 1, 5, 5, 5], 3)
     array([1, 1, 1, 5, 5, 5])
     """
-    return _in_turn((MINIMUM, MAXIMUM), input, size, footprint, structure, output, mode, cval, origin, axes)
+    x = window_image(input, size, footprint)
+    return _in_turn((MINIMUM, MAXIMUM), x, size, footprint, structure, output, mode, cval, origin, axes)
 
 
 @drop_in(scipy.ndimage)
@@ -101,7 +129,8 @@ def grey_closing(
     axes: Any = None,
 ) -> Array:
     """A dilation, and then an erosion. See `scipy.ndimage.grey_closing`."""
-    return _in_turn((MAXIMUM, MINIMUM), input, size, footprint, structure, output, mode, cval, origin, axes)
+    x = window_image(input, size, footprint)
+    return _in_turn((MAXIMUM, MINIMUM), x, size, footprint, structure, output, mode, cval, origin, axes)
 
 
 @drop_in(scipy.ndimage)
@@ -157,7 +186,7 @@ def morphological_gradient(
 ) -> Array:
     """The dilation less the erosion. See `scipy.ndimage.morphological_gradient`."""
     x = window_image(input, size, footprint)
-    require(x.dtype.kind != "b" and (output is None or type(output) is np.ndarray))
-    dilated = _in_turn((MAXIMUM,), x, size, footprint, structure, None, mode, cval, origin, axes)
-    eroded = _in_turn((MINIMUM,), x, size, footprint, structure, output, mode, cval, origin, axes)
-    return _difference(dilated, eroded, eroded)
+    require(x.dtype.kind != "b" and (output is None or isinstance(output, np.ndarray)))
+    options = mode, cval, origin, axes
+    y = _in_turn((MAXIMUM, MINIMUM), x, size, footprint, structure, output, *options, is_gradient=True)
+    return y if output is None else output

@@ -9,7 +9,7 @@ import scipy.ndimage
 from numpy.typing import ArrayLike
 
 from fastconv._api import filters
-from fastconv._core.dtypes import Array
+from fastconv._core.dtypes import Array, DType
 from fastconv._heuristics.filters.networks import MOST_WIRES
 from fastconv._heuristics.filters.problem import Footprint, Pass, Reach
 from fastconv.interop._scipy.handover import as_array, axis_of, drop_in, is_whole, require
@@ -24,10 +24,15 @@ from fastconv.interop._scipy.images import (
     per_axis,
     reach_of,
 )
+from fastconv.interop._scipy.slabs import in_slabs, is_transposed, needs_slabs, overlap
+
+#: A box is the passes along its axes.
+Window = Footprint | list[Pass]
 
 #: The ranks of the extremes.
 MINIMUM, MAXIMUM = 0, -1
 _MOST_CELLS = 1 << 22
+_RANK_NANOSECONDS = 10 * PASS_NANOSECONDS
 
 
 def _fill(x: Array, cval: Any, reaches: Sequence[Reach], minds_signs: bool) -> Array:
@@ -44,39 +49,41 @@ def _fill(x: Array, cval: Any, reaches: Sequence[Reach], minds_signs: bool) -> A
     return np.array(value).astype(dtype)
 
 
-def _selected(x: Array, window: Footprint | list[Pass], rank: int, output: Any, cval: Any) -> Array:
-    """The kernels raise a doubt at values that SciPy orders in its own way. It must then find x intact."""
+def passes_of(window: Window) -> list[Pass]:
+    return window.passes if isinstance(window, Footprint) else window
+
+
+def own_destination(x: Array, output: Any) -> tuple[Array | None, DType]:
     out, dtype = destination(x, output)
     require(dtype == x.dtype.newbyteorder("="))
-    doubt, options = np.zeros((), np.int32), {"dtype": dtype}
-    target = None if out is None or np.may_share_memory(x, out) else out
-    if isinstance(window, Footprint):
-        kind = "window_extrema" if rank in (MINIMUM, MAXIMUM) else "window_ranks"
-        fill = _fill(x, cval, window.reaches, kind == "window_ranks")
-        result: Array = filters.window.run((kind, x, fill, window, doubt, rank), target, options)
-    else:
-        fill = _fill(x, cval, [each.reach for each in window], False)
-        result = filters.separable.run(
-            ("box_extrema", x, fill, [(window, [doubt])], rank, False), target, options
-        )
-    require(not doubt)
-    if out is None or target is out:
-        return result
-    out[...] = result
-    return out
+    return out, dtype
 
 
-def _box(
-    x: Array,
-    size: Any,
-    axes: Sequence[int],
-    output: Any,
-    mode: Any,
-    cval: Any,
-    origin: Any,
-    rank: int,
-    flips: bool = False,
-) -> Array:
+def selected(x: Array, window: Window, rank: int, output: Any, cval: Any) -> Array:
+    """The kernels raise a doubt at values that SciPy orders in its own way. It must then find x intact."""
+    out, dtype = own_destination(x, output)
+    passes, is_box, is_extreme = passes_of(window), isinstance(window, list), rank in (MINIMUM, MAXIMUM)
+    reaches = window.reaches if isinstance(window, Footprint) else [each.reach for each in window]
+    fill, options = _fill(x, cval, reaches, not is_extreme), {"dtype": dtype}
+    kind = "box_extrema" if is_box else "window_extrema" if is_extreme else "window_ranks"
+
+    def run(x: Array, out: Array | None) -> Array:
+        doubt, target = np.zeros((), np.int32), None if overlap(x, out) else out
+        own = ([(window, [doubt])], rank, False) if is_box else (window, doubt, rank)
+        compiled = filters.separable if is_box else filters.window
+        result: Array = compiled.run((kind, x, is_transposed(x), fill, *own), target, options)
+        require(not doubt)
+        if out is None or target is out:
+            return result
+        out[...] = result
+        return out
+
+    if needs_slabs(x, out, kind, [passes] if is_box else ()):
+        return in_slabs(run, x, out, dtype, [passes], may_decline=True)
+    return run(x, out)
+
+
+def _box(size: Any, axes: Sequence[int], mode: Any, origin: Any, flips: bool = False) -> list[Pass]:
     columns = [per_axis(value, len(axes)) for value in (size, origin, mode)]
     require(all(map(is_whole, columns[0])))
     passes = [
@@ -85,7 +92,7 @@ def _box(
         if taps > 1
     ]
     require(passes)
-    return _selected(x, passes, rank, output, cval)
+    return passes
 
 
 def window_image(input: Any, size: Any, footprint: Any) -> Array:
@@ -95,28 +102,19 @@ def window_image(input: Any, size: Any, footprint: Any) -> Array:
     return x
 
 
-def extreme(
-    input: Any,
-    size: Any,
-    footprint: Any,
-    output: Any,
-    mode: Any,
-    cval: Any,
-    origin: Any,
-    axes: Any,
-    rank: int,
-    flips: bool = False,
-) -> Array:
-    x = window_image(input, size, footprint)
+def window_of(
+    x: Array, size: Any, footprint: Any, mode: Any, origin: Any, axes: Any, flips: bool = False
+) -> Window:
+    """That of a maximum or minimum."""
     axes = axes_of(axes, x.ndim)
     if footprint is not None:
         mask = as_array(footprint).astype(bool, copy=False)
         if not mask.all():
             require(not flips or list(axes) == sorted(axes))
-            return _selected(x, footprint_of(mask, x.ndim, axes, origin, mode, flips), rank, output, cval)
+            return footprint_of(mask, x.ndim, axes, origin, mode, flips)
         require(mask.size)
         size = mask.shape
-    return _box(x, size, axes, output, mode, cval, origin, rank, flips)
+    return _box(size, axes, mode, origin, flips)
 
 
 def _ranked(
@@ -131,7 +129,7 @@ def _ranked(
     axes: Any,
 ) -> Array:
     """`rank` is a function of the number of cells."""
-    x = image(input, 10 * PASS_NANOSECONDS)
+    x = image(input, _RANK_NANOSECONDS)
     require(x.ndim > 1 and (size is None) != (footprint is None))  # SciPy has a way of its own for vectors
     axes = axes_of(axes, x.ndim)
     if footprint is None:
@@ -145,9 +143,11 @@ def _ranked(
     place %= cells
     if place in (0, cells - 1):
         require(list(axes) == sorted(axes) and isinstance(mode, str))
-        return extreme(x, None, mask, output, mode, cval, origin, axes, MAXIMUM if place else MINIMUM)
+        return selected(
+            x, window_of(x, None, mask, mode, origin, axes), MAXIMUM if place else MINIMUM, output, cval
+        )
     require(x.itemsize == 1 or cells <= MOST_WIRES)
-    return _selected(x, footprint_of(mask, x.ndim, axes, origin, mode), place, output, cval)
+    return selected(x, footprint_of(mask, x.ndim, axes, origin, mode), place, output, cval)
 
 
 @drop_in(scipy.ndimage)
@@ -170,10 +170,11 @@ def maximum_filter(
     >>> ndimage.maximum_filter([1, 4, 2, 1, 5], 3)
     array([4, 4, 4, 5, 5])
     """
-    return extreme(input, size, footprint, output, mode, cval, origin, axes, MAXIMUM)
+    x = window_image(input, size, footprint)
+    return selected(x, window_of(x, size, footprint, mode, origin, axes), MAXIMUM, output, cval)
 
 
-@drop_in(scipy.ndimage)
+@drop_in(scipy.ndimage, PASS_NANOSECONDS)
 def maximum_filter1d(
     input: ArrayLike,
     size: int,
@@ -185,7 +186,7 @@ def maximum_filter1d(
 ) -> Array:
     """The same along one axis. See `scipy.ndimage.maximum_filter1d`."""
     x = image(input)
-    return _box(x, [size], [axis_of(axis, x.ndim)], output, [mode], cval, [origin], MAXIMUM)
+    return selected(x, _box([size], [axis_of(axis, x.ndim)], [mode], [origin]), MAXIMUM, output, cval)
 
 
 @drop_in(scipy.ndimage)
@@ -208,10 +209,11 @@ def minimum_filter(
     >>> ndimage.minimum_filter([1, 4, 2, 1, 5], 3)
     array([1, 1, 1, 1, 1])
     """
-    return extreme(input, size, footprint, output, mode, cval, origin, axes, MINIMUM)
+    x = window_image(input, size, footprint)
+    return selected(x, window_of(x, size, footprint, mode, origin, axes), MINIMUM, output, cval)
 
 
-@drop_in(scipy.ndimage)
+@drop_in(scipy.ndimage, PASS_NANOSECONDS)
 def minimum_filter1d(
     input: ArrayLike,
     size: int,
@@ -223,10 +225,10 @@ def minimum_filter1d(
 ) -> Array:
     """The same along one axis. See `scipy.ndimage.minimum_filter1d`."""
     x = image(input)
-    return _box(x, [size], [axis_of(axis, x.ndim)], output, [mode], cval, [origin], MINIMUM)
+    return selected(x, _box([size], [axis_of(axis, x.ndim)], [mode], [origin]), MINIMUM, output, cval)
 
 
-@drop_in(scipy.ndimage)
+@drop_in(scipy.ndimage, _RANK_NANOSECONDS)
 def median_filter(
     input: ArrayLike,
     size: Any = None,
@@ -249,7 +251,7 @@ def median_filter(
     return _ranked(input, lambda cells: cells // 2, size, footprint, output, mode, cval, origin, axes)
 
 
-@drop_in(scipy.ndimage)
+@drop_in(scipy.ndimage, _RANK_NANOSECONDS)
 def rank_filter(
     input: ArrayLike,
     rank: int,
@@ -267,7 +269,7 @@ def rank_filter(
     return _ranked(input, lambda cells: rank, size, footprint, output, mode, cval, origin, axes)
 
 
-@drop_in(scipy.ndimage)
+@drop_in(scipy.ndimage, _RANK_NANOSECONDS)
 def percentile_filter(
     input: ArrayLike,
     percentile: float,

@@ -1,11 +1,10 @@
-"""Long convolutions in the precision of their result, as `scipy.signal.fftconvolve` makes them.
+"""Long convolutions of which `scipy.signal` would transform an array in single precision. These take double.
 
 SciPy makes the transforms, of blocks that stay in cache, on fastconv's threads.
 """
 
 from itertools import product
 from math import prod
-from typing import Any
 
 import numpy as np
 import scipy.fft
@@ -22,8 +21,6 @@ _LENGTHS = {1: (2048, 8), 2: (256, 8), 3: (64, 6)}
 _TASK_ELEMENTS = 1 << 17
 #: With fewer blocks than this, their overlap costs more than the cache saves.
 _LEAST_BLOCKS = 4
-#: With more, one transform in long double is not felt.
-_EXTENDED_BLOCKS = 32
 
 
 def _length(outputs: int, taps: int, rank: int) -> int:
@@ -51,26 +48,6 @@ def _window(x: Array, starts: list[int], shape: list[int], dtype: DType) -> Arra
     return padded
 
 
-def _transforms(dtype: DType) -> tuple[Any, Any]:
-    return (scipy.fft.fftn, scipy.fft.ifftn) if dtype.kind == "c" else (scipy.fft.rfftn, scipy.fft.irfftn)
-
-
-def _at_once(x: Array, w: Array, kept: list[range], axes: list[int], dtype: DType) -> Array:
-    """One transform of the whole, with SciPy's lengths and so with its accuracy."""
-    (forward, backward), threads, spectra = _transforms(dtype), thread_count(None), [x, w]
-    lengths = [scipy.fft.next_fast_len(x.shape[i] + w.shape[i] - 1, dtype.kind != "c") for i in axes]
-    is_one_line = x.size == x.shape[axes[0]]  # SciPy has no threads within a line
-
-    def transform(i: int) -> None:
-        spectra[i] = forward(spectra[i].astype(dtype, copy=False), lengths, axes, workers=threads)
-
-    parallel_for(transform, 2, threads if is_one_line else 1, threads if is_one_line else 1, False)
-    with np.errstate(all="ignore"):
-        spectra[0] *= spectra[1]
-    full: Array = backward(spectra[0], lengths, axes, overwrite_x=True, workers=threads)
-    return full[tuple(slice(part.start, part.stop) for part in kept)].copy()
-
-
 def _blocks(w: Array, kept: list[range]) -> tuple[list[int], list[int]]:
     """The axes that are convolved, and a block's length along each."""
     axes = [axis for axis, taps in enumerate(w.shape) if taps > 1]
@@ -84,9 +61,10 @@ def has_few_blocks(x: Array, w: Array, kept: list[range]) -> bool:
 def overlap_save(x: Array, w: Array, kept: list[range], dtype: DType) -> Array:
     """The `kept` part of the full convolution."""
     axes, lengths = _blocks(w, kept)
-    if has_few_blocks(x, w, kept):
-        return _at_once(x, w, kept, axes, dtype)
-    forward, backward = _transforms(dtype)
+    wide = np.promote_types(dtype, np.float64)
+    forward, backward = (
+        (scipy.fft.fftn, scipy.fft.ifftn) if dtype.kind == "c" else (scipy.fft.rfftn, scipy.fft.irfftn)
+    )
     tile, lines = [1] * x.ndim, max(1, _TASK_ELEMENTS // prod(lengths))
     for axis, length in zip(axes, lengths, strict=True):
         tile[axis] = length - w.shape[axis] + 1
@@ -97,24 +75,14 @@ def overlap_save(x: Array, w: Array, kept: list[range], dtype: DType) -> Array:
     last, step = axes[-1], tile[axes[-1]]
     tile[last] *= min(lines, ceil_div(len(kept[last]), step))
     corners = list(product(*(range(0, len(part), size) for part, size in zip(kept, tile, strict=True))))
-    y, threads, shifted = (
-        np.empty(tuple(map(len, kept)), dtype),
-        thread_count(None),
-        [axis + 1 for axis in axes],
-    )
-    # A wider type for the kernel's transform spares one of the three errors.
-    is_extended = dtype.char in "dD" and prod(lengths) * _EXTENDED_BLOCKS < x.size
-    wide = np.promote_types(dtype, np.longdouble if is_extended else np.float64)
-    spectrum = forward(w.astype(wide), lengths, axes, workers=threads)
-    spectrum = spectrum.astype(np.promote_types(dtype, np.complex64), copy=False)
+    y, threads = np.empty(tuple(map(len, kept)), dtype), thread_count(None)
+    spectrum, shifted = forward(w.astype(wide), lengths, axes, workers=threads), [axis + 1 for axis in axes]
     valid = (slice(None), *(slice(taps - 1, None) for taps in w.shape))
 
     def convolve_tile(index: int) -> None:
         corner = corners[index]
         starts = [part.start + at - taps + 1 for part, at, taps in zip(kept, corner, w.shape, strict=True)]
-        window = _window(
-            x, starts, [size + taps - 1 for size, taps in zip(tile, w.shape, strict=True)], dtype
-        )
+        window = _window(x, starts, [size + taps - 1 for size, taps in zip(tile, w.shape, strict=True)], wide)
         blocks = sliding_window_view(window, lengths[-1], last).swapaxes(last, -1)[..., ::step]
         spectra = forward(np.moveaxis(blocks, -1, 0), None, shifted)
         with np.errstate(all="ignore"):
@@ -123,7 +91,8 @@ def overlap_save(x: Array, w: Array, kept: list[range], dtype: DType) -> Array:
         target = y[tuple(slice(at, at + size) for at, size in zip(corner, tile, strict=True))]
         for first, result in zip(range(0, target.shape[last], step), results, strict=False):
             part = target[(*[slice(None)] * last, slice(first, first + step))]
-            part[...] = result[tuple(map(slice, part.shape))]
+            with np.errstate(over="ignore"):
+                part[...] = result[tuple(map(slice, part.shape))]
 
     parallel_for(convolve_tile, len(corners), threads, threads, False)
     return y

@@ -5,42 +5,40 @@ from math import isqrt, prod
 import numpy as np
 
 import fastconv as fc
+from fastconv._core.dtypes import Array, DType
 from fastconv.interop._scipy.correlation import (
     EXACT,
-    FEW_TAPS,
     FLOAT32,
     FLOAT64,
-    Array,
-    Border,
-    DType,
     by_parts,
     correlated,
     cut_to,
     fits,
     magnitude,
 )
+from fastconv.interop._scipy.direct import can_sum, direct
 from fastconv.interop._scipy.handover import require
 
 #: While the product of two integer arrays' norms is below this, the FFT's error bound is below one half.
 _MOST_NORMS = 2.0**45
-#: Up to this many taps, no transform would repay converting integers first.
-_MOST_DIRECT_TAPS = 400
-#: With more taps and outputs than this, the FFT beats direct sums in float64.
-_MANY_TAPS = 2048
+#: With more taps and outputs than this, the FFT beats direct sums.
+_MOST_DIRECT_TAPS = 512
 
 
-def transformed(x: Array, w: Array, kept: list[range], dtype: DType, few_taps: int = FEW_TAPS) -> Array:
-    """The `kept` part of the full convolution. Sums of over `few_taps` terms are made in float64."""
+def _is_short(w: Array, kept: list[range]) -> bool:
+    return min(w.size, prod(map(len, kept))) <= _MOST_DIRECT_TAPS
+
+
+def transformed(x: Array, w: Array, kept: list[range], dtype: DType) -> Array:
+    """The `kept` part of the full convolution."""
     require(dtype.kind in "biufc" and dtype.char not in "gG")
     with np.errstate(all="ignore"):
+        if dtype.kind == "c" and _is_short(w, kept) and can_sum(w):
+            return direct(x, w, kept, dtype)
         if dtype.kind == "c":
-            return by_parts(
-                lambda x, w, _: _of_floats(x, w, kept, np.finfo(dtype).dtype, few_taps), x, w, dtype
-            )
+            return by_parts(lambda x, w: _of_floats(x, w, kept, np.finfo(dtype).dtype), x, w, dtype)
         if dtype.kind == "f":
-            return _of_floats(x, w, kept, np.promote_types(dtype, FLOAT32), few_taps).astype(
-                dtype, copy=False
-            )
+            return _of_floats(x, w, kept, np.promote_types(dtype, FLOAT32)).astype(dtype, copy=False)
         w = w.astype(FLOAT64)
         require(magnitude(x) * float(np.abs(w).sum()) < EXACT)
         return _of_integers(x, w, kept).astype(dtype, copy=False)  # the cast wraps, as SciPy's sums do
@@ -48,9 +46,8 @@ def transformed(x: Array, w: Array, kept: list[range], dtype: DType, few_taps: i
 
 def _of_integers(x: Array, w: Array, kept: list[range]) -> Array:
     """Exact sums, in int64. Large numbers are split into their high and low digits."""
-    if w.size <= _MOST_DIRECT_TAPS and fits(w.shape):
-        x, pads = cut_to(x, w.shape, kept)
-        return correlated(x, np.flip(w), Border(pads), np.dtype(np.int64))
+    if _is_short(w, kept) and can_sum(w):
+        return direct(x, w, kept, np.dtype(np.int64))
     x = x.astype(FLOAT64, copy=False)
     if np.linalg.norm(x) * np.linalg.norm(w) < _MOST_NORMS:
         return _of_floats(x, w, kept, FLOAT64).astype(np.int64)
@@ -66,7 +63,9 @@ def _of_integers(x: Array, w: Array, kept: list[range]) -> Array:
     return result
 
 
-def _of_floats(x: Array, w: Array, kept: list[range], dtype: DType, few_taps: int = FEW_TAPS) -> Array:
+def _of_floats(x: Array, w: Array, kept: list[range], dtype: DType) -> Array:
+    if _is_short(w, kept) and can_sum(w):
+        return direct(x, w, kept, dtype)
     if not fits(w.shape):
         return _by_slices(x, w, kept).astype(dtype, copy=False)
     if (nans := np.isnan(w)).any():  # it would be in every block, and in the padding's products
@@ -75,10 +74,9 @@ def _of_floats(x: Array, w: Array, kept: list[range], dtype: DType, few_taps: in
         return result
     x, pads = cut_to(x, w.shape, kept)
     # The FFT needs no float64 arrays to be accurate, and it is faster at the tolerance of float32.
-    is_long = dtype == FLOAT32 and min(w.size, prod(map(len, kept))) > _MANY_TAPS
-    method = "fft" if is_long and fc.get_config()["workspace_limit"] is None else "auto"
-    w = np.flip(w).astype(FLOAT64 if w.size > few_taps and method == "auto" else dtype)
-    return correlated(x.astype(dtype, copy=False), w, Border(pads), dtype, method)
+    method = "auto" if _is_short(w, kept) or fc.get_config()["workspace_limit"] is not None else "fft"
+    w = np.flip(w).astype(FLOAT64 if method == "auto" else dtype)
+    return correlated(x.astype(dtype, copy=False), w, pads, dtype, method)
 
 
 def _by_slices(x: Array, w: Array, kept: list[range]) -> Array:
