@@ -23,7 +23,7 @@ from fastconv.interop.torch._tensors import (
 )
 
 #: For each of PyTorch's modes: our function, its options, and PyTorch's operator.
-_MODES: dict[str, tuple[Callable[..., Any], dict[str, Any], Callable[..., Any]]] = {
+MODES: dict[str, tuple[Callable[..., Any], dict[str, Any], Callable[..., Any]]] = {
     "LSTM": (fc.lstm, {}, torch.lstm),
     "GRU": (fc.gru, {}, torch.gru),
     "RNN_TANH": (fc.rnn, {"activation": "tanh"}, torch.rnn_tanh),
@@ -51,13 +51,13 @@ class Stack(NamedTuple):
             return results
         with event(self.mode.lower()):
             arguments, options = self.arguments(tensors)
-            return self.tensors(*_MODES[self.mode][0](*arguments, **options))
+            return self.tensors(*MODES[self.mode][0](*arguments, **options))
 
     def in_pytorch(self, x: Tensor, *rest: Tensor) -> Sequence[Tensor]:
         state, weights = self.joined(rest[: self.parts]), rest[self.parts :]
         shared = (state, weights, "bias_ih_l0" in self.names, self.layers, 0.0, True, self.bidirectional)
         arguments = (x, *shared, False) if self.batch_sizes is None else (x, self.batch_sizes, *shared)
-        results: Sequence[Tensor] = _MODES[self.mode][2](*arguments)
+        results: Sequence[Tensor] = MODES[self.mode][2](*arguments)
         return results
 
     def joined(self, parts: Sequence[Any]) -> Any:
@@ -84,7 +84,7 @@ class Stack(NamedTuple):
         arrays, present = [array_of(tensor) for tensor in tensors[1:]], self.present()
         weights = dict(zip(self.names, arrays[self.parts :], strict=True))
         lengths = None if present is None else present.sum(0)
-        options = {**_MODES[self.mode][1], "lengths": lengths, "workers": workers()}
+        options = {**MODES[self.mode][1], "lengths": lengths, "workers": workers()}
         return (self.padded(tensors[0]), weights, self.joined(arrays[: self.parts])), options
 
     def tensors(self, sequence: Array, state: Any) -> tuple[Tensor, ...]:
@@ -98,7 +98,7 @@ class Stack(NamedTuple):
     def vjp(self, tensors: Sequence[Tensor]) -> tuple[Any, Callable[..., Any]]:
         with event(self.mode.lower()):
             arguments, options = self.arguments(tensors)
-            return fc.vjp(_MODES[self.mode][0], *arguments, **options)
+            return fc.vjp(MODES[self.mode][0], *arguments, **options)
 
 
 class _Recurrence(torch.autograd.Function):
@@ -162,17 +162,20 @@ class Form(NamedTuple):
     batch_first: Any
     dropout: Any  #: 0 unless it is training
 
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return _shapes(self.mode, *map(int, self[2:6]), self.bidirectional, self.bias)
+
     def stack(self, weights: Sequence[Any], batch_sizes: Tensor | None) -> Stack | None:
         """None if the module was changed so that its class, its options and its weights disagree."""
         mode = self.mode
         if (
-            mode not in _MODES
+            mode not in MODES
             or mode.partition("_")[0] != self.kind
             or (self.projection and mode != "LSTM")
             or any(type(flag) is not bool for flag in (self.bidirectional, self.bias, self.batch_first))
         ):
             return None
-        shapes = _shapes(*self[1:8])
+        shapes = self.shapes()
         if [getattr(weight, "shape", None) for weight in weights] != list(shapes.values()):
             return None
         return Stack(mode, list(shapes), self.layers, self.bidirectional, batch_sizes)

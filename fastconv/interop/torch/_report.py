@@ -1,13 +1,18 @@
 """`report`: what of a model runs on fastconv."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import nn
 from torch.nn.utils import parametrize
 
 from fastconv.interop.torch._modules import FALLBACKS, OVERRIDES, Accelerated, modules_of
 from fastconv.interop.torch._tensors import why_not_kind
+
+#: The back end's compiled graphs, for as long as Dynamo keeps them.
+GRAPHS = WeakKeyDictionary[Any, None]()
 
 
 class Entry(NamedTuple):
@@ -46,8 +51,8 @@ def _why_not_module(module: Any) -> str | None:
     return next(filter(None, map(why_not_kind, module.parameters())), None) or FALLBACKS.get(module)
 
 
-def _of_modules(model: nn.Module) -> Iterator[Entry]:
-    """Those that compute, and do not only hold others."""
+def _computing(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The modules that do not only hold others."""
     held = {
         id(own)
         for m in modules_of(model)
@@ -57,7 +62,41 @@ def _of_modules(model: nn.Module) -> Iterator[Entry]:
     for name, module in model.named_modules():
         is_leaf = all(id(child) in held for child in module.children())
         if id(module) not in held and (is_leaf or isinstance(module, tuple(OVERRIDES))):
-            yield Entry(name or "(model)", type(module).__name__, _why_not_module(module))
+            yield name or "(model)", module
+
+
+def _graphs_of(model: Any) -> list[Any]:
+    """Those that ran with its parameters; and those of its code that have none."""
+    if not isinstance(model, nn.Module):
+        code = getattr(inspect.unwrap(model), "__code__", None)
+        if code is None:
+            raise TypeError(f"model must be a torch.nn.Module or a function, got {type(model).__name__}")
+        return [graph for graph in list(GRAPHS) if graph.code is code]
+    codes, parameters = (
+        [getattr(own.forward, "__code__", 0) for own in model.modules()],
+        [*model.parameters()],
+    )
+    return [
+        graph
+        for graph in list(GRAPHS)
+        if (
+            any(own in graph.parameters for own in parameters)
+            if graph.has_parameters
+            else graph.code in codes
+        )
+    ]
+
+
+def _of_modules(model: nn.Module, graphs: list[Any]) -> Iterator[Entry]:
+    """Of a compiled model, only those whose parameters no graph has."""
+    is_compiled = bool(graphs) or hasattr(model, "_orig_mod")
+    for name, module in _computing(getattr(model, "_orig_mod", model)):
+        reason = _why_not_module(module)
+        if is_compiled and not isinstance(module, Accelerated):
+            reason = "it has run in no graph of the back end fastconv"
+        is_seen = (any(own in graph.parameters for graph in graphs) for own in module.parameters())
+        if not graphs or not all(is_seen):
+            yield Entry(name, type(module).__name__, reason)
 
 
 def report(model: Any) -> Report:
@@ -65,8 +104,9 @@ def report(model: Any) -> Report:
 
     Parameters
     ----------
-    model : torch.nn.Module
-        A module that has been called is judged by its latest call too.
+    model : torch.nn.Module or function
+        An accelerated model, whose modules are listed; or what ``torch.compile(..., backend="fastconv")``
+        returned, after a call, for the pieces of its graphs. Each is judged by its latest call too.
 
     Returns
     -------
@@ -82,4 +122,6 @@ def report(model: Any) -> Report:
     0  fastconv  Conv2d
     1  PyTorch   Conv2d: a tensor has type torch.float16
     """
-    return Report(_of_modules(model))
+    graphs = _graphs_of(model)
+    modules = _of_modules(model, graphs) if isinstance(model, nn.Module) else ()
+    return Report([*(entry for graph in graphs for entry in graph.entries()), *modules])

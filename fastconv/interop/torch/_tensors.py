@@ -118,7 +118,7 @@ def is_plain_backward(*gradients: Tensor | None) -> bool:
 
 def pytorchs_gradients(
     function: Callable[..., Sequence[Tensor]],
-    inputs: Sequence[Tensor | None],
+    inputs: Sequence[Any],
     needs: Sequence[bool],
     gradients: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
@@ -126,7 +126,7 @@ def pytorchs_gradients(
     keeps_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # One input may be another, or be computed from it. Views tell the direct paths apart.
-        views = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        views = [own.view_as(own) if isinstance(own, Tensor) else own for own in inputs]
         pairs = [pair for pair in zip(function(*views), gradients, strict=True) if pair[1] is not None]
     wanted: list[Any] = [view for view, needed in zip(views, needs, strict=True) if needed]
     outputs, given = zip(*pairs, strict=True)
