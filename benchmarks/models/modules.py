@@ -129,12 +129,11 @@ class Recipe(NamedTuple):
     def build(self, is_training: bool, memory_format: torch.memory_format) -> tuple[nn.Module, Tensor]:
         """The model and an input. Its batch norms have that input's statistics, so no signal dies out."""
         torch.manual_seed(0)
-        model, shape = self.make().to(memory_format=memory_format), self.shapes[is_training]
+        model, shape = self.make(), self.shapes[is_training]
         if len(shape) == 2:
             return model.train(is_training), torch.randint(WORDS, shape)
-        x = torch.randn(shape).to(memory_format=memory_format)
-        torch.optim.swa_utils.update_bn([x], model)
-        return model.train(is_training), x
+        torch.optim.swa_utils.update_bn([x := torch.randn(shape)], model)
+        return model.train(is_training).to(memory_format=memory_format), x.to(memory_format=memory_format)
 
 
 RECIPES = {

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import copy
+import statistics
+import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..checks import WrongResultError, check_close
+from ..entrants import Entrant
 from ..figures import Conditions, Figure
+from ..timing import best_times
 
 INFERRED = ("resnet18", "mobilenet-v2", "unet", "crnn")
 TRAINED = ("resnet18", "mobilenet-v2", "unet", "tagger")
@@ -77,6 +83,87 @@ def _training_steps(model: Any, x: Any, speed_up: Callable[[Any], Any]) -> list[
     return steps
 
 
+def _compiled(model: Any) -> Any:
+    import torch
+
+    torch.compiler.reset()  # models of one class would share Dynamo's few entries
+    return torch.compile(model, backend="fastconv")
+
+
+def _inductor(model: Any, x: Any) -> list[Entrant]:
+    """In its fastest form: channels-last, with frozen weights, whose changes it then misses."""
+    import torch
+    from torch._inductor import config
+
+    model, x = (own.to(memory_format=torch.channels_last) for own in (copy.deepcopy(model), x))
+    with config.patch(freezing=True):
+        (call := _inference(torch.compile(model), x))()
+    return [Entrant("inductor", call)]
+
+
+def _rivals(model: Any, x: Any, conditions: Conditions) -> list[Entrant]:
+    """Of those peers that were asked for; Inductor is PyTorch's."""
+    import torch
+
+    rivals = []
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(model, (x,), path := Path(folder) / "model.onnx", input_names=["x"], dynamo=False)
+        for name, peer in conditions.peers.modules.items():
+            rivals += (
+                _inductor(model, x)
+                if name == "torch"
+                else peer.model(path, {"x": x.numpy()}, conditions.setup)
+            )
+    return rivals
+
+
+def _mean(label: str, ratios: Sequence[float], at_least: float) -> Iterator[Figure]:
+    if ratios:
+        yield Figure(
+            f"geometric mean over {label}", statistics.geometric_mean(ratios), "x", at_least=at_least
+        )
+
+
+def torch_compile(conditions: Conditions) -> Iterator[Figure]:
+    """Inference through the back end, against eager PyTorch, ONNX Runtime, OpenVINO and Inductor."""
+    over_eager, over_peers = [], []
+    for name in INFERRED:
+        (model, x), last = (_built(name, False, order, conditions) for order in FORMATS)
+        ours, eager = (
+            Entrant("fastconv", _inference(_compiled(model), x)),
+            Entrant("eager", _inference(model, x)),
+        )
+        entrants = [
+            ours,
+            eager,
+            Entrant("eager, channels-last", _inference(*last)),
+            *_rivals(model, x, conditions),
+        ]
+        for entrant in entrants:
+            check_close(entrant.results(), eager.results(), "float32")
+        own, plain, _, *others = times = best_times(entrants, conditions.effort)
+        for entrant, seconds in zip(entrants, times, strict=True):
+            yield Figure(f"{name}, {entrant.name}", 1e3 * seconds, "ms")
+        over_eager.append(plain / own)
+        if others:
+            over_peers.append(min(others) / own)
+            yield Figure(f"{name}, over the fastest peer", over_peers[-1], "x", at_least=0.85)
+    yield from _mean("eager", over_eager, 2)
+    yield from _mean("the fastest peer", over_peers, 1.15)
+
+
+def torch_compile_training(conditions: Conditions) -> Iterator[Figure]:
+    """A training step through the back end, against eager PyTorch."""
+    ratios = []
+    for name in TRAINED:
+        steps = _training_steps(*_built(name, True, "NCHW", conditions), _compiled)
+        plain, own = conditions.times(*steps)
+        ratios.append(plain / own)
+        yield Figure(f"{name}, fastconv", 1e3 * own, "ms")
+        yield Figure(f"{name}, over eager", ratios[-1], "x", at_least=1.4)
+    yield from _mean("eager", ratios, 2)
+
+
 def torch_accelerate(conditions: Conditions) -> Iterator[Figure]:
     """`accelerate` against plain PyTorch, in inference and in training, in both memory formats."""
     for is_training, name in (*product([False], INFERRED), *product([True], TRAINED)):
@@ -94,4 +181,6 @@ def torch_accelerate(conditions: Conditions) -> Iterator[Figure]:
             yield Figure(label, theirs / own, "x", at_least=1)
 
 
-TORCH_BARS = {bar.__name__.replace("_", "-"): bar for bar in (torch_accelerate,)}
+TORCH_BARS = {
+    bar.__name__.replace("_", "-"): bar for bar in (torch_compile, torch_compile_training, torch_accelerate)
+}
