@@ -280,6 +280,24 @@ def test_training_with_changing_sizes(kind, dropout):
     assert set(left_to_pytorch(fast)) == set()
 
 
+@pytest.mark.parametrize("backend", ["fastconv", "eager"])
+def test_a_compiled_step_that_calls_backward_compiles_none_of_fastconv(backend, monkeypatch):
+    def step(model, x):
+        model(x)[0].sum().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    model, x, traced = Reader().double(), torch.randn(3, 8, 4, 5).double(), []
+    fast, compile_frame = accelerate(copy.deepcopy(model)), torch._dynamo.convert_frame._compile
+    monkeypatch.setattr(
+        torch._dynamo.convert_frame,
+        "_compile",
+        lambda code, *args, **options: traced.append(code.co_name) or compile_frame(code, *args, **options),
+    )
+    assert_same(torch.compile(step, backend=backend)(fast, x), step(model, x))
+    assert "step" in traced
+    assert not {"backward", "_recur", "why_not"} & set(traced)
+
+
 def test_checkpointing():
     def call(model, x):
         return checkpoint(model, x, use_reentrant=False)

@@ -124,7 +124,7 @@ def test_values_strides_and_gradients(function):
     assert (len(pieces(fast)), left_to_pytorch(fast)) == (1, {})
     slopes = [torch.randn_like(y) for y in expected]
     gradients = (torch.autograd.grad(own, given, slopes, allow_unused=True) for own in (found, expected))
-    torch.testing.assert_close(*gradients, rtol=1e-9, atol=1e-9)
+    torch.testing.assert_close(*gradients, rtol=1e-9, atol=1e-7)  # PyTorch's hardsigmoid has a float32 slope
 
 
 def ties(x, w, v):

@@ -20,6 +20,7 @@ from fastconv.interop.torch._tensors import (
     needs_gradient,
     pytorchs_gradients,
     tensor_of,
+    untraced,
     why_not,
     workers,
 )
@@ -120,6 +121,7 @@ class _Convolution(torch.autograd.Function):
         return forward(x, w, bias, call)
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, w, bias), call, needs = ctx.saved_tensors, ctx.call, ctx.needs_input_grad[:3]
         if is_plain_backward(dy):

@@ -1,7 +1,6 @@
 """Subclasses of PyTorch's modules that run on fastconv, which `accelerate` applies and `restore` removes."""
 
 import copy
-import sys
 from collections.abc import Iterator
 from functools import cache
 from typing import Any, TypeVar
@@ -14,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fastconv.interop.torch._conv import convolve
 from fastconv.interop.torch._layer import Options
 from fastconv.interop.torch._recurrent import Form, form_of, join_results, recur, split_arguments
-from fastconv.interop.torch._tensors import why_not
+from fastconv.interop.torch._tensors import untraced, why_not
 
 M = TypeVar("M", bound=nn.Module)
 #: Why PyTorch ran the latest call, for each accelerated module of which that is so.
@@ -89,6 +88,7 @@ class _ConvTranspose(Accelerated):
         return self._convolve(input, self.weight, self.bias, tuple(extra))
 
 
+@untraced
 def _recur(module: Any, input: Any, hx: Any) -> Any:
     """What the module returns, or None if the call is left to PyTorch."""
     x, packing, given = split_arguments(module, input, hx)
@@ -101,15 +101,12 @@ def _recur(module: Any, input: Any, hx: Any) -> Any:
     return join_results(results, packing) if is_taken else None
 
 
-_recur_between_graphs = torch._disable_dynamo(_recur)
-
-
 class _Recurrent(Accelerated):
     def forward(self, input: Any, hx: Any = None) -> Any:
         """Dynamo ends its graph before a recurrent module, unless it is told to trace PyTorch's operator."""
         results = None
         if not (torch.compiler.is_dynamo_compiling() and torch._dynamo.config.allow_rnn):
-            results = (_recur_between_graphs if "torch._dynamo" in sys.modules else _recur)(self, input, hx)
+            results = _recur(self, input, hx)
         return results or super().forward(input, hx)  # type: ignore[misc]
 
 

@@ -19,6 +19,7 @@ from fastconv.interop.torch._tensors import (
     needs_gradient,
     pytorchs_gradients,
     tensor_of,
+    untraced,
     workers,
 )
 
@@ -114,6 +115,7 @@ class _Recurrence(torch.autograd.Function):
         return stack.tensors(*result)
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         (carrier, *tensors), stack, needs = ctx.saved_tensors, ctx.stack, ctx.needs_input_grad[1:]
         if all(gradient is None for gradient in gradients):

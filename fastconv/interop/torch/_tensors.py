@@ -1,8 +1,9 @@
 """Which calls fastconv can take, and how tensors pass to it and back."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,12 @@ def why_not(*tensors: Any) -> str | None:
         if not tensor.numel():
             return "a tensor is empty"
     return None
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps Dynamo out of what runs between its graphs, without loading it where nothing is compiled."""
+    disabled = torch._disable_dynamo(function)
+    return wraps(function)(lambda *args: (disabled if "torch._dynamo" in sys.modules else function)(*args))
 
 
 def event(name: str) -> AbstractContextManager[Any]:

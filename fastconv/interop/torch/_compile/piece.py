@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
-from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 
 import fastconv as fc
 from fastconv.interop.torch._compile.nodes import example, hint, operand_of, statistics_of, tensors_of
@@ -27,7 +26,11 @@ def _order(tensor: Tensor) -> list[int]:
 
 def _is_weight(node: fx.Node, run: Run, real: Any) -> bool:
     """Whether it is a module's tensor that layers could pack or fold. Products read theirs in place."""
-    if type(real) not in (Tensor, nn.Parameter) or real.is_neg() or not is_dense(real):
+    if (
+        type(real) not in (Tensor, nn.Parameter)
+        or real.is_neg()
+        or not real.permute(_order(real)).is_contiguous()
+    ):
         return False
     is_owned = type(real) is nn.Parameter or node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     users = [user for user in node.users if user in run.rules]

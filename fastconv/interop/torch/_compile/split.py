@@ -36,6 +36,9 @@ class Run:
         """It raises `Declined`."""
         rule, first = checked_rule(node), operand_of(node)
         maker = self.makers.get(first)
+        earlier = [source for source in node.all_input_nodes if source not in self.rules]
+        if any(tensors_of(own) and not isinstance(example(own), Tensor) for own in earlier):
+            raise Declined("it takes all results of one of PyTorch's operators")
         if node.target is operator.getitem and maker and not isinstance(example(maker), Tensor):
             rule = rule._replace(kind=Kind.PLAIN)  # one of a layer's several results
         if rule.kind is Kind.IN_PLACE:
@@ -71,10 +74,12 @@ class Run:
 def _is_independent(node: fx.Node, run: Run) -> bool:
     """Whether it may run before a run that it lies in, since nothing there can tell.
 
-    These are arithmetic on the graph's own numbers, a float that Dynamo passes in a tensor, a batch norm's
-    count of batches, and the mark that a module was made.
+    These are an item of an earlier node's results, arithmetic on the graph's own numbers, a float that Dynamo
+    passes in a tensor, a batch norm's count of batches, and the mark that a module was made.
     """
     sources = node.all_input_nodes
+    if node.target is operator.getitem and isinstance(example(sources[0]), tuple | list):
+        return not any(source in run.rules for source in sources)
     if node.op != "call_method":
         is_number = all(
             isinstance(example(own), NUMBERS) and own not in run.rules for own in (node, *sources)

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 import fastconv as fc
-from fastconv.interop.torch._tensors import array_of, event, is_plain_backward, pytorchs_gradients, tensor_of
+from fastconv.interop.torch._tensors import (
+    array_of,
+    event,
+    is_plain_backward,
+    pytorchs_gradients,
+    tensor_of,
+    untraced,
+)
 
 
 class Role(Enum):
@@ -60,6 +67,7 @@ class _Network(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         (carrier, *saved), piece = ctx.saved_tensors, ctx.piece
         # What no gradient reaches gets None and not zeros, which an optimizer would take a step on.
