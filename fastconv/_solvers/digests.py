@@ -32,7 +32,9 @@ def digester(addresses: Sequence[int], sizes: Sequence[int], threads: int) -> Pr
     program = Builder.alone(with_threads(settings.current_machine(), threads), False)
     module = program.module("nn/digest", "float32")
     most = module.BLOCK_BYTES
-    starts = [np.arange(at, at + size, most, np.intp) for at, size in zip(addresses, sizes, strict=True)]
+    starts = [
+        np.arange(at, at + size, most, dtype=np.intp) for at, size in zip(addresses, sizes, strict=True)
+    ]
     firsts, ends = np.concatenate(starts), np.repeat(np.add(addresses, sizes), list(map(len, starts)))
     blocks = np.stack([firsts, np.minimum(ends - firsts, most)], 1).astype(np.intp)
     cuts = np.searchsorted(blocks[:, 1].cumsum(), np.arange(0, sum(sizes), _TASK_BYTES))

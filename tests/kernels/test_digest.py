@@ -15,7 +15,8 @@ def test_a_change_of_any_bit_changes_the_digest_and_the_threads_do_not(rng):
     for array in arrays:
         for at in {0, array.size - 1, *rng.integers(0, array.size, 100).tolist()}:
             array[at] ^= (bit := 1 << at % 8)
-            assert (found := digest().tobytes()) not in seen
+            found = digest().tobytes()
+            assert found not in seen
             seen.add(found)
             array[at] ^= bit
     assert digest().tobytes() == first

@@ -1,4 +1,4 @@
-"""Runs a PyTorch model's convolutions and recurrent layers on fastconv."""
+"""Runs PyTorch models on fastconv: module by module, or whole as a back end of ``torch.compile``."""
 
 from fastconv._core.extras import needs_extra
 

@@ -41,20 +41,28 @@ def _described(stack: Stack, x: Tensor, *rest: Tensor) -> list[Tensor]:
     return [x.new_empty(shape, requires_grad=needs_gradient(x, *rest)).clone() for shape in shapes]
 
 
+def _with_order(x: Tensor, given: Sequence[Tensor], packing: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Sorted sequences have no order whose length is the batch. Without a state, that depends on data."""
+    batch_sizes, order, undo = packing
+    if batch_sizes is None or order is not None:
+        return packing
+    batch = given[0].shape[-2] if given else x.fake_mode.shape_env.create_unbacked_symint()
+    torch._check(batch > 0)
+    return batch_sizes, batch_sizes.new_empty(batch), undo
+
+
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def recurrence(
     x: Tensor, given: Sequence[Tensor], weights: Sequence[Tensor], packing: tuple[Any, ...], form: Any
 ) -> list[Tensor]:
     """y and each part of the state. `form` has the fields of `Form`."""
     tensors, results = (x, *given, *weights), None
+    is_alike = all(is_stand_in(own) and own.dtype == x.dtype and own.is_cpu for own in tensors)
     if all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors):
         run = Stack.in_pytorch if why_not(*tensors) else Stack.__call__
         results = recur(Form(*form), x, packing, given, weights, run)
-    elif all(is_stand_in(own) and own.dtype == x.dtype and own.is_cpu for own in tensors):
-        # The batch of sorted, packed sequences is known only from the elements of `batch_sizes`.
-        is_known = packing[0] is None or packing[1] is not None
-        if is_known and x.numel() and not (why_not_now() or why_not_kind(x)):
-            results = recur(Form(*form), x, packing, given, weights, _described)
+    elif is_alike and x.numel() and not (why_not_now() or why_not_kind(x)):
+        results = recur(Form(*form), x, _with_order(x, given, packing), given, weights, _described)
     if results is None:
         raise exc.Unsupported("fastconv leaves this call of a recurrent module to PyTorch")
     return results

@@ -26,16 +26,13 @@ def _order(tensor: Tensor) -> list[int]:
 
 def _is_weight(node: fx.Node, run: Run, real: Any) -> bool:
     """Whether it is a module's tensor that layers could pack or fold. Products read theirs in place."""
-    if (
-        type(real) not in (Tensor, nn.Parameter)
-        or real.is_neg()
-        or not real.permute(_order(real)).is_contiguous()
-    ):
+    if type(real) not in (Tensor, nn.Parameter) or real.is_neg():
         return False
     is_owned = type(real) is nn.Parameter or node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     users = [user for user in node.users if user in run.rules]
     return bool(
         is_owned
+        and real.permute(_order(real)).is_contiguous()
         and all(type(size) is int for size in (*example(node).shape, *example(node).stride()))
         and all(run.rules[user].has_weights and node is not operand_of(user) for user in users)
         and not any(map(statistics_of, users))

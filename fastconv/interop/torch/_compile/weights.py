@@ -27,7 +27,8 @@ MOST_WASTED = 3
 def _constant(tensor: Tensor) -> Value:
     """It owns nothing. It is read only in calls whose own tensor has this address and these bytes."""
     strides = tuple(step * tensor.itemsize for step in tensor.stride())
-    return Value.of(view_at(tensor.data_ptr(), tuple(tensor.shape), strides, type_of(tensor.dtype), None))
+    dtype: Any = type_of(tensor.dtype)
+    return Value.of(view_at(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, None))
 
 
 def _with_constants(function: Callable[..., Any], constants: Sequence[Value], *inputs: Any) -> Any:
