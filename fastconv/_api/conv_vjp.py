@@ -38,7 +38,7 @@ def _conv_vjp(
     function: Callable[..., Array], x: Any, w: Any, bias: Any = None, **options: Any
 ) -> tuple[Array, Callable[..., Gradients]]:
     """Unless `post` has operands with gradients, it needs no tape, and so no trace."""
-    ops, traced = as_ops(options.pop("post", None)), partial(vjp_of_call, function, ["x", "w", "bias"])
+    ops, traced = as_ops(options.pop("post", None)), partial(vjp_of_call, function, ("x", "w", "bias"))
     if not all(op.is_activation for op in ops):
         return traced(x, w, bias, post=ops, **options)
     dtype, out = options.pop("dtype", None), options.pop("out", None)

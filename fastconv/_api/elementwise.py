@@ -71,9 +71,9 @@ def _later_axes(x: Array, channels_last: bool) -> int:
 
 
 def _applied(
-    x: Array, post: Sequence[PostOp], channels_last: bool, workers: object, dtype: Any = None
+    x: Array, post: Sequence[PostOp], channels_last: bool, workers: object, out: Array | None
 ) -> Array:
-    return sweep(post[0].instructions, x, _later_axes(x, channels_last), workers, None, dtype)
+    return sweep(post[0].instructions, x, _later_axes(x, channels_last), workers, out, None)
 
 
 class Elementwise(PostOp):
@@ -114,7 +114,7 @@ class Elementwise(PostOp):
         self, x: ArrayLike, *, channels_last: bool = False, out: Array | None = None, workers: object = None
     ) -> tuple[Array, Callable[..., tuple[Any, ...]]]:
         traced = partial(
-            vjp_of_call, _applied, ["x"], post=self, channels_last=channels_last, workers=workers
+            vjp_of_call, _applied, ("x",), post=self, channels_last=channels_last, workers=workers
         )
         if not self.is_activation:
             return traced(x, out=out)

@@ -51,7 +51,8 @@ def node_of(caller: str, function: Callable[..., Any], /, *args: Any, **options:
         if not args or not any(args[0] is known for known in _WITH_BACKWARD):
             raise TypeError(
                 f"{caller} takes fc.vjp only before fc.rnn, fc.lstm or fc.gru; for a convolution's "
-                "gradients, pass fc.conv_backward_data or fc.conv_backward_weights"
+                "gradients, pass fc.conv_backward_data or fc.conv_backward_weights; for others, explain "
+                "the vjp of a Network"
             )
     elif any(function is known for known in _FUNCTIONS):
         check_arguments(function, len(args), tuple(options))

@@ -77,13 +77,15 @@ def _record_with_dropout(
     cell: str, x: Any, weights: Any, state: Any, attention: Any, given: dict[str, Any]
 ) -> Any:
     """As a network of the layers and the masks between them."""
+    if settings.current().is_dry_run:
+        raise TypeError(
+            "with dropout each layer has a plan of its own; explain the vjp of a Network that calls it"
+        )
     is_pair, arrays = CELLS[cell].has_memory, selected(weights, given.get("prefix", ""))
     *operands, lengths = as_operands(is_pair, x, state, attention, given.get("lengths"))
     check_rng(given.get("rng"))
-    named = {key: as_array(key, own) for key, own in arrays.items()}
-    floats = iter(as_floats([own for own in (*operands, *named.values()) if own is not None]))
-    x, h, c, attention = (None if own is None else next(floats) for own in operands)
-    state, named = (h, c) if is_pair and state is not None else h, {key: next(floats) for key in named}
+    x, h, c, attention, *floats = as_floats([*operands, *map(as_array, arrays, arrays.values())])
+    state, named = (h, c) if is_pair and state is not None else h, dict(zip(arrays, floats, strict=True))
     options = {name: plain(own) for name, own in given.items() if name not in ("lengths", "rng")}
     options |= {
         "lengths": None if lengths is None else lengths.copy(),

@@ -82,6 +82,7 @@ class Graph:
         self.kept: Sequence[Value] = ()  #: what must be computed too, where it is, for a backward graph
         #: Whether layouts may be chosen for the nodes that follow, and not for the caller.
         self.is_network = False
+        self.is_repeatable = True  #: not so if it draws random numbers, or reads what other calls change
         self.workers: object = None  #: of the nodes that passes add
         #: Makes what a call returns of the results' arrays. By default that is the one, or a tuple.
         self.assemble: Callable[[list[Array]], object] | None = None

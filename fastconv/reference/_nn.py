@@ -30,7 +30,7 @@ def _finish(
     return deliver(values, result, inputs[0], out)
 
 
-def _axes(axis: Axes, x: Array) -> tuple[int, ...]:
+def axes_of(axis: Axes, x: Array) -> tuple[int, ...]:
     """In ascending order."""
     if axis is None:
         return tuple(range(x.ndim))
@@ -102,7 +102,7 @@ def softmax(
 ) -> Any:
     """The twin of `fastconv.softmax`."""
     x = as_real(x, "x")
-    axes = _axes(axis, x)
+    axes = axes_of(axis, x)
     with np.errstate(all="ignore"):
         return _finish(
             np.asarray(np.exp(_log_softmax(x, axes))), [x], max(axes, default=-1), post, dtype, out
@@ -120,7 +120,7 @@ def log_softmax(
 ) -> Any:
     """The twin of `fastconv.log_softmax`."""
     x = as_real(x, "x")
-    axes = _axes(axis, x)
+    axes = axes_of(axis, x)
     with np.errstate(all="ignore"):
         return _finish(_log_softmax(x, axes), [x], max(axes, default=-1), post, dtype, out)
 
@@ -139,7 +139,7 @@ def layer_norm(
 ) -> Any:
     """The twin of `fastconv.layer_norm`."""
     x = as_real(x, "x")
-    axes = _axes(axis, x)
+    axes = axes_of(axis, x)
     with np.errstate(all="ignore"):
         y = _standardized(widen(x, "x"), axes, eps) * _along(weight, "weight", 1, x, axes)
         return _finish(

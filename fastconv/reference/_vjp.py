@@ -11,6 +11,7 @@ from ._arrays import Array, as_real, deliver, result_type, widen
 from ._cells import gru_cell, lstm_cell, rnn_cell
 from ._conv import ConvCall
 from ._layers import Convolution, Transposed
+from ._nn_gradients import RULES, LayerCall
 from ._pool import AvgPoolCall, MaxPoolCall
 from ._post import Post, PostOps
 from ._recurrent import RecurrentCall
@@ -50,14 +51,15 @@ _CALLS: dict[str, Callable[..., Any]] = {
     "rnn": _rnn_call,
     "lstm": partial(RecurrentCall, lstm_cell(), record=True),
     "gru": _gru_call,
+    **{name: partial(LayerCall, name) for name in RULES},
 }
 
 
 def vjp(function: Any, /, *args: Any, **options: Any) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
     """Call `function`, and return its result with a function for its gradients; see `fastconv.vjp`.
 
-    It takes the convolutions, the pools, the recurrent functions and the activations. `function` is known
-    by its name, so `fastconv.conv` serves as well as `fastconv.reference.conv`.
+    It takes the same functions, with activations as their post-ops, and the activations alone. `function` is
+    known by its name, so `fastconv.conv` serves as well as `fastconv.reference.conv`.
 
     Examples
     --------

@@ -260,3 +260,53 @@ def test_an_onnx_model_has_gradients_and_can_be_part_of_a_network(rng):
     unknown = model_of("(float[N] x) => (int64[1, M] y) { y = NonZero(x) }")
     with pytest.raises(TypeError, match="its NonZero depends on the values"):
         fc.vjp(fc.Network.from_onnx(unknown), np.ones(3, "f"))
+
+
+def test_a_backward_keeps_the_draws_of_an_onnx_model():
+    from support.onnx_text import model_of
+
+    net = fc.Network.from_onnx(
+        model_of("(double[N] x) => (double[N] y) { noise = RandomNormalLike(x) y = Mul(x, noise) }")
+    )
+    ones = np.ones(5)
+    noise, backward = fc.vjp(net, ones)
+    backward(ones)
+    fc.vjp(net, ones)
+    assert_array_equal(backward(ones)[0], noise)
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_a_network_evaluates_with_the_statistics_that_it_trains(first, rng):
+    def function(module, stacked, x, training):
+        return module.batch_norm(x, stacked[0], stacked[1], training=training, momentum=0.5) * stacked[2]
+
+    ours, theirs = np.ones((2, 3, 3))
+    net = fc.Network(lambda *args: function(fc, ours, *args))
+    for training in [first, not first] * 3:
+        x = rng.standard_normal((4, 3))
+        expected = function(reference, theirs, x, training)
+        assert_allclose(net(x, training) if training else fc.vjp(net, x, False)[0], expected)
+    with pytest.raises(TypeError, match="running statistics"):
+        fc.Network(lambda x: fc.batch_norm(x, ours[0], None, training=True) + ours[0])(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: np.clip(x, np.float32(0), np.float64(1)).sum(keepdims=True), [1, 1, 1, 0]),
+        (lambda x: x[:2].std() + np.linalg.norm(x[:2]) + np.hypot(x[0], x[1]), [0, 0, 0, 0]),
+        (lambda x: x[1:].prod(), [0, 2, 0, 0]),
+        (lambda x: np.logaddexp.reduce(np.where(x < 1, x + 900, -np.inf)), [0.5, 0.5, 0, 0]),
+    ],
+)
+def test_slopes_at_zeros_and_bounds(function, expected):
+    assert_allclose(fc.vjp(fc.Network(function), np.array([0.0, 0, 1, 2]))[1]()[0], expected)
+
+
+def test_each_backward_keeps_its_own_sizes(rng):
+    net = fc.Network(classifier)
+    calls = [classifier_call(rng, shape=(2, 3, size, 17)) for size in (17, 18, 6, 17)]
+    expected = [fc.vjp(net, *call)[1]()[0] for call in calls]
+    backwards = [fc.vjp(net, *call)[1] for call in calls]
+    for i in 2, 0, 3, 1, 0, 2:
+        assert_same(backwards[i]()[0], expected[i])

@@ -129,6 +129,10 @@ def test_a_refused_call_changes_nothing(caller, change, error, message):
         (fc.layer_norm, [(2, 3, 4), (3, 4), (3, 4)], (), {"axis": (1, 2), "eps": np.float32(0.5)}),
         (fc.group_norm, [(2, 4, 3), (4,), (4,)], (2,), {}),
         (fc.batch_norm, [(2, 3, 4), (3,), (3,)], ([0, 1, 2], [1.0, 2, 3]), {}),
+        (fc.matmul, [(4,), (2, 1, 4, 3)], (), {"post": "tanh"}),
+        (fc.group_norm, [(2, 3, 4), (4,), (4,)], (2,), {"channels_last": True}),
+        (fc.batch_norm, [(2, 3, 4), (3,), (3,)], (None, None), {"training": True, "post": "silu"}),
+        (fc.resize, [(4, 5, 2)], (), {"scale": (1.5, 0.7), "channels_last": True}),
         (fc.resize, [(2, 3, 4, 5)], (np.array([7, 3]),), {"mode": "linear"}),
     ],
 )
@@ -140,6 +144,9 @@ def test_a_single_call_gives_what_its_network_does(function, shapes, fixed, opti
     dy = np.random.default_rng(1).standard_normal(y.shape)
     for found, own in zip(backward(dy), expected, strict=True):
         assert_allclose(found, own, atol=1e-12)
+    twin = reference.vjp(function, arrays[0], *fixed, *arrays[1:], **options)
+    for found, own in zip([twin[0], *twin[1](dy)], [y, *expected], strict=True):
+        assert_allclose(found, own, atol=1e-12, strict=True)
     assert backward(dy, [False] * len(arrays)) == (None,) * len(arrays)
 
 
@@ -162,3 +169,24 @@ def test_the_arrays_of_linear_are_constants_unless_all_is_asked_for():
         _, backward = fc.vjp(*call, **{"post": op} if count == 3 else {})
         assert len(backward(np.ones_like(x))) == count
         assert_array_equal(backward(np.ones_like(x), needs=True)[count:], [[3, 7], [2, 2]])
+
+
+@pytest.mark.parametrize(
+    ("out", "message"),
+    [
+        (np.empty(3), "out has shape"),
+        (np.broadcast_to(0.0, (3, 3)), "read-only"),
+        (np.empty((3, 3), int), "no gradients of integers"),
+    ],
+)
+def test_a_bad_out_leaves_the_running_statistics_alone(out, message):
+    mean = np.zeros(3)
+    with pytest.raises(ValueError, match=message):
+        fc.vjp(fc.batch_norm, np.eye(3), mean, None, training=True, out=out)
+    assert not mean.any()
+
+
+def test_the_type_of_out_does_not_narrow_the_arithmetic():
+    out = np.empty((1, 1), "f")
+    fc.vjp(fc.linear, np.array([[1e9 + 1, 1e9]]), np.array([[1.0, -1]]), out=out)
+    assert out == 1

@@ -9,6 +9,7 @@ import numpy as np
 
 from fastconv._core.dtypes import Array
 from fastconv._graph.values import Value
+from fastconv._kernels.calls.cache import forget_programs
 from fastconv._kernels.calls.program import view_at
 
 
@@ -25,6 +26,10 @@ class _Place(NamedTuple):
     strides: tuple[int, ...]
     dtype: Any
 
+    @classmethod
+    def of(cls, array: Array) -> "_Place":
+        return cls(array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
+
 
 class Constants:
     """Shared by all the traces of a network, so that what is packed or folded is made once."""
@@ -34,6 +39,8 @@ class Constants:
         self.by_place: dict[_Place, tuple[weakref.ref[Array], Value]] = {}
         #: Those of the latest trace. A function may compute the same weights anew each time that it runs.
         self.by_content: dict[Hashable, Value] = {}
+        #: The running statistics that some trace updates. They are no constants to the others.
+        self.changed: dict[_Place, weakref.ref[Array]] = {}
 
 
 class ConstantsOfTrace:
@@ -44,6 +51,13 @@ class ConstantsOfTrace:
 
     def __init__(self, shared: Constants) -> None:
         self._shared, self._used = shared, dict[Hashable, Value]()
+        self._read: dict[_Place, weakref.ref[Array]] = {}
+        self._changed = []
+        for place, owner in list(shared.changed.items()):
+            if (base := owner()) is None:
+                shared.changed.pop(place, None)
+            elif _is_within(place, base):
+                self._changed.append((base, view_at(*place, base)))
         self._found: dict[_Place, tuple[weakref.ref[Array], Array, Value]] = {}
         for place, (owner, value) in list(shared.by_place.items()):
             if (base := owner()) is None:
@@ -52,9 +66,12 @@ class ConstantsOfTrace:
                 now = view_at(*place, base)
                 self._found[place] = owner, value.array if _is_equal(now, value.array) else now.copy(), value
 
-    def value(self, array: Array) -> Value:
-        base = array.base if isinstance(array.base, np.ndarray) else array
-        place = _Place(array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
+    def value(self, array: Array) -> Value | None:
+        """None if the network itself changes it."""
+        base, place = _base(array), _Place.of(array)
+        self._read[place] = weakref.ref(base)
+        if any(owner is base and np.shares_memory(array, changed) for owner, changed in self._changed):
+            return None
         if found := self._found.get(place):
             owner, elements, value = found
             if owner() is base and _is_equal(array, elements):
@@ -68,8 +85,29 @@ class ConstantsOfTrace:
         self._found[place] = weakref.ref(base), value.array, value
         return value
 
+    def has_read(self, array: Array) -> bool:
+        return any(_overlaps(place, owner(), array) for place, owner in self._read.items())
+
+    def add_changed(self, array: Array) -> None:
+        """Programs that took it for a constant are dropped."""
+        self._shared.changed[_Place.of(array)] = weakref.ref(_base(array))
+        for place, (owner, _) in list(self._shared.by_place.items()):
+            if _overlaps(place, owner(), array):
+                self._shared.by_place.pop(place, None)
+                forget_programs()
+
     def finish(self) -> None:
         self._shared.by_content = self._used
+
+
+def _base(array: Array) -> Array:
+    return array.base if isinstance(array.base, np.ndarray) else array
+
+
+def _overlaps(place: _Place, base: Array | None, array: Array) -> bool:
+    if base is None or base is not _base(array) or not _is_within(place, base):
+        return False
+    return np.shares_memory(view_at(*place, base), array)
 
 
 def _is_within(place: _Place, base: Array) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from inspect import signature
 from math import inf, prod
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -151,6 +151,10 @@ def _clip(
 ) -> Any:
     graph, y = recorder.graph, recorder.value(a)
     low, high = pinned((min if a_min is None else a_min, max if a_max is None else a_max))
+    if is_float(y.dtype):  # as numbers, these bounds have the slope of a clip, and not that of a maximum
+        numbers = [own for own in (low, high) if isinstance(own, np.generic)]
+        y = elementwise.cast(graph, y, np.result_type(y.dtype, *numbers))
+        low, high = (own.item() if isinstance(own, np.generic) else own for own in (low, high))
     kept = (int, float) if is_float(y.dtype) else (int,) if y.dtype.kind in "iu" else ()
     if kept and all(bound is None or type(bound) in kept for bound in (low, high)):
         y = elementwise.unary(graph, "clip", y, -inf if low is None else low, inf if high is None else high)
@@ -187,9 +191,34 @@ def _axes(a: Tracer, axis: Any) -> tuple[int, ...]:
     return checked_axes(pinned(axis), a.ndim)
 
 
+def _masked_total(kind: str, a: Any, where: Any, axis: Any, dtype: Any, keepdims: bool) -> Value:
+    if where.dtype != bool:
+        raise TypeError(f"where must hold bools, got {where.dtype}")
+    where = np.broadcast_to(where, a.shape)
+    terms = np.where(where, a, np.zeros((), a.dtype))
+    if kind == "sum":
+        y = terms.sum(axis, dtype, keepdims=keepdims)
+    else:
+        dtype = np.dtype(dtype or (a.dtype if is_float(a.dtype) else float))
+        real = np.promote_types(dtype, FLOAT32)
+        y = (terms.sum(axis, real, keepdims=keepdims) / where.sum(axis, real, keepdims=keepdims)).astype(
+            dtype
+        )
+    return cast(Value, y.value)
+
+
 def _total(
-    kind: str, recorder: Recorder, a: Tracer, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
+    kind: str,
+    recorder: Recorder,
+    a: Tracer,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    where: Any = True,
 ) -> Value:
+    if where is not True:
+        return _masked_total(kind, a, Tracer(recorder, recorder.value(where)), axis, dtype, keepdims)
     graph, x = recorder.graph, a.value
     if dtype is not None and not is_float(np.dtype(dtype)):
         return _by_numpy(getattr(np, kind), recorder, a, axis, keepdims=keepdims, dtype=dtype)
@@ -238,9 +267,14 @@ def _var(recorder: Recorder, a: Any, axis: Any = None, *, ddof: int = 0, keepdim
     return squares.sum(axis, keepdims=keepdims) / max(prod(a.shape[i] for i in _axes(a, axis)) - ddof, 0)
 
 
+def root(squares: Any) -> Any:
+    """Of a sum of squares. As in PyTorch, its slope at zero is 0, where that of `np.sqrt` would give NaN."""
+    return np.sqrt(np.maximum(squares, 0))
+
+
 @records(np.std, "std")
 def _std(recorder: Recorder, a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
-    return np.sqrt(a.var(axis, ddof=ddof, keepdims=keepdims))
+    return root(a.var(axis, ddof=ddof, keepdims=keepdims))
 
 
 @records(np.result_type)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,9 +88,9 @@ class _Backward:
     def __call__(self, dy: Any = ..., needs: Any = True) -> tuple[Any, ...]:
         """The gradient of each argument, in its structure. None stands for zeros in `dy`."""
         if dy is ...:
-            if self._recording.form is not None or self._layouts[0].shape:
+            if self._recording.form is not None or prod(self._layouts[0].shape) != 1:
                 raise TypeError("backward needs the gradient of the result, unless that is one number")
-            dy = 1
+            dy = np.ones(*self._layouts[0][:2])
         given = for_each_leaf(self._recording.form, dy, "dy", "the result", (type(None),))
         given += [None] * len(self._recording.changes)
         dys = [layout.gradient(own) for layout, own in zip(self._layouts, given, strict=True)]
@@ -103,7 +104,7 @@ class _Backward:
         return gradients
 
     def _run(self, dys: Sequence[Array | None], needs: Sequence[bool]) -> list[Array]:
-        if self._recording.draws:
+        if not self._recording.is_repeatable:
             return self._taped.backward(self._leaves, self._held[0], dys, needs)
         try:
             tape = self._held.pop()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from fastconv._api.tracing import shapes  # noqa: F401  (it registers its rules)
+from fastconv._api.tracing import composites, indexing  # noqa: F401  (they register their rules)
 from fastconv._api.tracing.constants import Constants
 from fastconv._api.tracing.effects import ArgumentView, Change, make_changes
 from fastconv._api.tracing.tracer import Recorder, Tracer, refuse
@@ -21,7 +21,7 @@ class Recording(NamedTuple):
     form: Form
     scalars: Sequence[int]  #: the results without dimensions
     changes: Sequence[Change]
-    draws: bool  #: whether the program draws random numbers, and so cannot be repeated
+    is_repeatable: bool
 
     def returned(self, results: Sequence[Array], arguments: Sequence[Array] = ()) -> Any:
         """It also makes the changes, unless the call is only being explained."""
@@ -38,14 +38,16 @@ def _changes(recorder: Recorder, inputs: Sequence[Value]) -> list[Change]:
     flow, originals = Flow(graph), dict(zip(inputs, graph.inputs, strict=False))
 
     def target(given: Value | Array) -> ArgumentView | Array:
-        if not isinstance(given, Value):
+        if isinstance(given, Value):
+            if not flow.uses(given) and originals.get(given, given).memory.slot is not None:
+                return ArgumentView.of(originals.get(given, given))
+        elif not recorder.constants.has_read(given):
+            recorder.constants.add_changed(given)
             return given
-        if flow.uses(given) or originals.get(given, given).memory.slot is None:
-            refuse(
-                "running statistics that the function computes, reads or returns",
-                "pass batch_norm arrays that it alone uses: arguments, or ones that the function closes over",
-            )
-        return ArgumentView.of(originals.get(given, given))
+        refuse(
+            "running statistics that the function computes, reads or returns",
+            "pass batch_norm arrays that it alone uses: arguments, or ones that the function closes over",
+        )
 
     for function, source, targets in recorder.changes:
         changes.append(Change(function, [target(given) for given in targets]))
@@ -68,5 +70,5 @@ def record(
     recorder.constants.finish()
     scalars = [i for i, value in enumerate(graph.results) if not value.shape]
     return Recording(
-        returned, scalars, _changes(recorder, inputs) if recorder.changes else (), recorder.draws
+        returned, scalars, _changes(recorder, inputs) if recorder.changes else (), graph.is_repeatable
     )

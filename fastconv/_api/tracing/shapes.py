@@ -1,4 +1,4 @@
-"""How NumPy's indexing, and its functions that only arrange elements, are recorded."""
+"""How NumPy's functions that only arrange elements are recorded."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,8 +9,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fastconv._api.tracing.functions import operand, records
-from fastconv._api.tracing.sizes import TracedSize, pinned
-from fastconv._api.tracing.tracer import Recorder, Tracer, is_weak, refuse
+from fastconv._api.tracing.sizes import TracedSize
+from fastconv._api.tracing.tracer import Recorder, Tracer, refuse
 from fastconv._core.sizes import Size
 from fastconv._graph.ops import elementwise, shape
 from fastconv._graph.values import Value
@@ -104,7 +104,7 @@ def _flip(recorder: Recorder, m: Tracer, axis: Any = None) -> Any:
     return m[tuple(slice(None, None, -1 if i in axes else None) for i in range(m.ndim))]
 
 
-def _broadcast(x: Value, sizes: Sequence[int]) -> Value:
+def broadcast(x: Value, sizes: Sequence[int]) -> Value:
     if any(size < 0 for size in sizes) or elementwise.broadcast_shape(sizes, x.shape) != tuple(sizes):
         raise ValueError(f"cannot broadcast an array of shape {x.shape} to shape {tuple(sizes)}")
     return x.broadcast_to(sizes)
@@ -113,66 +113,7 @@ def _broadcast(x: Value, sizes: Sequence[int]) -> Value:
 @records(np.broadcast_to)
 def _broadcast_to(recorder: Recorder, array: Tracer, shape: Any) -> Tracer:
     sizes = [size if type(size) is Size else int(size) for size in _sizes(recorder, shape)]
-    return _view(array, _broadcast(array.value, sizes))
-
-
-def _index(recorder: Recorder, index: Any) -> tuple[list[Any], list[int]]:
-    """Its items, and the places of those that are arrays."""
-    items = list(recorder.sizes(tuple(index) if isinstance(index, tuple) else (index,)))
-    if any(isinstance(item, bool | np.bool_) for item in items):
-        refuse("True or False as an index", "use None")
-    return items, [
-        i for i, item in enumerate(items) if isinstance(item, list | tuple | range | np.ndarray | Tracer)
-    ]
-
-
-@records("getitem")
-def _getitem(recorder: Recorder, a: Tracer, index: Any) -> Any:
-    items, arrays = _index(recorder, index)
-    if not arrays:
-        value = shape.sliced(a.value, tuple(items))
-        return _view(a, value) if value.shape or ... in items else value
-    at, indices = arrays[0], pinned(index if not isinstance(index, tuple) else index[arrays[0]])
-    if type(indices) is not Tracer:
-        indices = np.asarray(indices, None if np.size(indices) or hasattr(indices, "dtype") else np.intp)
-    if len(arrays) > 1 or (indices.dtype.kind == "b" and (type(indices) is Tracer or indices.ndim != 1)):
-        refuse("indexing with a mask, or with several arrays", "use np.where, or index one axis at a time")
-    items[at] = slice(None)
-    x = shape.sliced(a.value, tuple(items))
-    spans = [item is None or isinstance(item, slice) for item in items]
-    axis = len(x.shape) - sum(spans[at:]) if any(item is ... for item in items[:at]) else sum(spans[:at])
-    if indices.dtype.kind == "b":
-        if len(indices) != x.shape[axis]:
-            raise IndexError(
-                f"a mask of {len(indices)} values does not match an axis of size {x.shape[axis]}"
-            )
-        indices = np.flatnonzero(indices)
-    y = Tracer(recorder, shape.gather(recorder.graph, x, recorder.value(indices), axis))
-    places = [i for i, item in enumerate(items) if i == at or not (spans[i] or item is ...)]
-    if places[-1] - places[0] >= len(
-        places
-    ):  # NumPy puts the indexed axes first if a slice lies between them
-        return _moveaxis(recorder, y, range(axis, axis + indices.ndim), range(indices.ndim)).value
-    return y
-
-
-@records("setitem")
-def _setitem(recorder: Recorder, a: Tracer, index: Any, given: Any) -> None:
-    graph, (items, arrays) = recorder.graph, _index(recorder, index)
-    x = recorder.target(a).value
-    source = recorder.value(np.array(pinned(given), a.dtype) if is_weak(given) else given)
-    source = elementwise.cast(graph, source, a.dtype)
-    if not arrays:
-        y = shape.copy(graph, x)
-        part = shape.sliced(y, tuple(items))
-        while len(source.shape) > len(part.shape) and source.shape[0] == 1:
-            source = shape.sliced(source, 0)
-        shape.copy(graph, _broadcast(source, part.shape), out=part)
-        a.value = y
-    elif getattr(index, "dtype", None) == np.bool_ and index.shape == a.shape and not source.shape:
-        a.value = elementwise.where(graph, recorder.value(index), source, x)
-    else:
-        refuse("assigning through an array of indices", "use np.where")
+    return _view(array, broadcast(array.value, sizes))
 
 
 @records(np.take, "take")
@@ -259,7 +200,7 @@ def _repeat(recorder: Recorder, a: Tracer, repeats: Any, axis: int | None = None
     if type(repeats) is not TracedSize and np.ndim(repeats):
         return _take(recorder, a, np.repeat(np.arange(int(sizes[axis])), repeats), axis)
     times = recorder.sizes(repeats) if type(repeats) is TracedSize else int(repeats)
-    spread = _broadcast(
+    spread = broadcast(
         _expand_dims(recorder, a, axis + 1).value, [*sizes[: axis + 1], times, *sizes[axis + 1 :]]
     )
     sizes[axis] *= times

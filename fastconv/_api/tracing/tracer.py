@@ -19,6 +19,7 @@ from fastconv._core.sizes import peeked
 from fastconv._core.traced import Traced
 from fastconv._graph.graph import Graph
 from fastconv._graph.ops.elementwise import slowest_first
+from fastconv._graph.ops.shape import concat, sliced
 from fastconv._graph.passes.flow import writes_of
 from fastconv._graph.values import TensorSpec, Value
 from fastconv._kernels.calls.frame import Shape, map_leaves
@@ -34,7 +35,6 @@ class Recorder(Lifetime):
     def __init__(self, graph: Graph, constants: Constants) -> None:
         self.graph, self.constants, self._settings = graph, ConstantsOfTrace(constants), settings.current()
         self.changes: list[tuple[Callable[..., None], Value, list[Value | Array]]] = []
-        self.draws = False
 
     def check(self) -> None:
         if self.is_over:
@@ -45,14 +45,21 @@ class Recorder(Lifetime):
                 "pass method= or workers= to the calls, or change them around the network",
             )
 
-    def value(self, given: Any) -> Value:
-        """Whatever is not traced becomes a constant."""
-        if type(given) is not Tracer:
-            return self.constants.value(as_array("an operand", pinned(given)))
+    def _check_own(self, given: "Tracer") -> None:
         if given.recorder is not self:
             given.recorder.check()
             refuse("a traced array of another network", "pass it as an argument")
-        return given.value
+
+    def value(self, given: Any) -> Value:
+        """Whatever is not traced becomes a constant, or else is read at each call."""
+        if type(given) is Tracer:
+            self._check_own(given)
+            return given.value
+        array = as_array("an operand", pinned(given))
+        if (value := self.constants.value(array)) is None:
+            value, self.graph.is_repeatable = Value.new(TensorSpec.dense(array.shape, array.dtype)), False
+            self.graph.add_host(partial(np.copyto, src=array), value, writes=(value,))
+        return value
 
     def sizes(self, tree: Any) -> Any:
         return symbolic(tree, self)
@@ -67,13 +74,14 @@ class Recorder(Lifetime):
     ) -> Any:
         """What `Compiled.run` would give, with tracers for the results."""
         self.check()
-        graph, first = self.graph, len(self.graph.nodes)
+        graph, values = self.graph, map_leaves(self._leaf, arguments)
         if out is not None:
             old = self.target(out).value.spec
             graph.out = Value.new(TensorSpec.dense(old.shape, old.dtype, slowest_first(old)))
+        first = len(graph.nodes)
         try:
             own = {name: pinned(option) for name, option in options.items()}
-            results = build(graph, *map_leaves(self._leaf, arguments), **own)
+            results = build(graph, *values, **own)
             if any(
                 y.is_constant or y.memory.slot is not None
                 for node in graph.nodes[first:]
@@ -95,8 +103,11 @@ class Recorder(Lifetime):
     def target(self, out: Any) -> "Tracer":
         """A tracer whose value may be replaced, since no other could see the change."""
         if type(out) is not Tracer:
-            refuse("writing traced values to a NumPy array", "use the result, as in y = y + x and not y += x")
-        self.value(out)
+            refuse(
+                "writing traced values to a NumPy array",
+                "use the result, as in y = y + x and not y += x, or fill np.zeros_like(x)",
+            )
+        self._check_own(out)
         if out.aliases is not None and 0 in out.aliases:
             refuse("a change to an argument or a constant", "use a new name, or change a copy")
         if out.aliases is not None and len(out.aliases) > 1:
@@ -107,7 +118,7 @@ class Recorder(Lifetime):
 class Tracer(Traced, NDArrayOperatorsMixin):
     """It has a shape and a type, but no elements."""
 
-    __slots__ = ("__weakref__", "aliases", "recorder", "value")
+    __slots__ = ("__weakref__", "_axis", "_value", "aliases", "recorder", "rows")
     #: By NumPy's function, or by the name of the array's method. `functions` fills it.
     rules: ClassVar[dict[object, Callable[..., Any]]] = {}
 
@@ -119,6 +130,33 @@ class Tracer(Traced, NDArrayOperatorsMixin):
         if base is not None:
             self.aliases = base.aliases = base.aliases or WeakValueDictionary({id(base): base})
             self.aliases[id(self)] = self
+
+    @property
+    def value(self) -> Value:
+        if self.rows:
+            x, axis, parts, start = self._value, self._axis, [], 0
+            for at, row in sorted(self.rows.items()):
+                parts += [x.sliced(axis, start, at - start), sliced(row, (*[slice(None)] * axis, None))]
+                start = at + 1
+            parts.append(x.sliced(axis, start, x.shape[axis] - start))
+            self.value = concat(self.recorder.graph, parts, axis)
+        return self._value
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        #: Assigned along one axis, and joined only when the whole is read. So a loop copies it just once.
+        self.rows: dict[int, Value] = {}
+        self._value, self._axis = value, 0
+
+    def row(self, axis: int, at: int) -> Value:
+        if axis != self._axis:
+            return sliced(self.value, (*[slice(None)] * axis, at))
+        return self.rows.get(at) or sliced(self._value, (*[slice(None)] * axis, at))
+
+    def set_row(self, axis: int, at: int, row: Value) -> None:
+        if axis != self._axis:
+            self._value, self._axis = self.value, axis
+        self.rows[at] = row
 
     def frozen(self) -> "Tracer":
         """The same, which must not be written to."""
@@ -137,21 +175,22 @@ class Tracer(Traced, NDArrayOperatorsMixin):
         )
 
     def record_draw(self, rng: Any, count: int) -> Any:
-        self.recorder.draws, y = True, Value.new(TensorSpec.dense((count, *self.value.shape), FLOAT32))
+        y = Value.new(TensorSpec.dense((count, *self.value.shape), FLOAT32))
+        self.recorder.graph.is_repeatable = False
         self.recorder.graph.add_host(partial(draw_uniform, rng), y, writes=(y,))
         return Tracer(self.recorder, y)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(traced_size(size + 0, self.recorder) for size in self.value.shape)
+        return tuple(traced_size(size + 0, self.recorder) for size in self._value.shape)
 
     @property
     def dtype(self) -> DType:
-        return self.value.dtype
+        return self._value.dtype
 
     @property
     def ndim(self) -> int:
-        return len(self.value.shape)
+        return len(self._value.shape)
 
     @property
     def size(self) -> int:
@@ -172,13 +211,13 @@ class Tracer(Traced, NDArrayOperatorsMixin):
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("len() of unsized object")
-        return int(self.value.shape[0])
+        return int(self._value.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"<traced {self.dtype} array of shape {peeked(self.value.shape)}>"
+        return f"<traced {self.dtype} array of shape {peeked(self._value.shape)}>"
 
     def _apply(self, key: object, name: str, *arguments: Any, **options: Any) -> Any:
         self.recorder.check()
@@ -217,7 +256,8 @@ class Tracer(Traced, NDArrayOperatorsMixin):
         refuse(
             "turning a traced array into a NumPy array, as np.asarray, indexing a NumPy array with it "
             "and other libraries do",
-            "use the array as it is, pass the table that it indexes as an argument, "
+            "use the array as it is, join a list of them with np.stack, pass the table that it indexes as an "
+            "argument, write np.eye(n)[labels] as labels[:, None] == np.arange(n), "
             "or do that outside the function",
         )
 

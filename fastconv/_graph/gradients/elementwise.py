@@ -1,14 +1,11 @@
-"""The gradients of single instructions, and of the ufuncs that run on the host. Kinks are as in PyTorch."""
+"""The gradients of single instructions. Kinks are as in PyTorch."""
 
 from collections.abc import Callable
-from math import log, pi, sqrt
+from math import pi, sqrt
 from typing import Any
 
-import numpy as np
-
-from fastconv._core.dtypes import Array
 from fastconv._graph.gradients.adjoints import Adjoints, NoGradient, Term, rule_of
-from fastconv._graph.graph import HostNode, Node
+from fastconv._graph.graph import Node
 from fastconv._graph.ops.elementwise import Elementwise
 from fastconv._graph.passes.flow import number_in
 from fastconv._graph.post import OPCODES, Instruction, T, with_numbers
@@ -117,48 +114,3 @@ def _elementwise(adjoints: Adjoints, node: Node, dy: Value) -> None:
         adjoints.add(other, through([("WHERE", adjoints.sweep(y, a, ("EQUAL", 0)), 0)]))
     elif adjoints.wants(a):
         adjoints.add(a, through(_of_operand(adjoints, step, x, a, y)))
-
-
-#: The slope with respect to each input, from the result and the inputs.
-_HOST_SLOPES: dict[object, tuple[Callable[..., Any], ...]] = {
-    np.positive: (lambda y, x: 1,),
-    np.log1p: (lambda y, x: 1 / (1 + x),),
-    np.expm1: (lambda y, x: np.exp(x),),
-    np.log2: (lambda y, x: 1 / (x * log(2)),),
-    np.log10: (lambda y, x: 1 / (x * log(10)),),
-    np.exp2: (lambda y, x: y * log(2),),
-    np.cbrt: (lambda y, x: 1 / (3 * y * y),),
-    np.tan: (lambda y, x: 1 + y * y,),
-    np.sinh: (lambda y, x: np.cosh(x),),
-    np.cosh: (lambda y, x: np.sinh(x),),
-    np.arcsin: (lambda y, x: 1 / np.sqrt(1 - x * x),),
-    np.arccos: (lambda y, x: -1 / np.sqrt(1 - x * x),),
-    np.arctan: (lambda y, x: 1 / (1 + x * x),),
-    np.arcsinh: (lambda y, x: 1 / np.hypot(x, 1),),
-    np.arccosh: (lambda y, x: 1 / np.sqrt(x * x - 1),),
-    np.arctanh: (lambda y, x: 1 / (1 - x * x),),
-    np.logaddexp: (lambda y, a, b: 1 / (1 + np.exp(b - a)), lambda y, a, b: 1 / (1 + np.exp(a - b))),
-    np.hypot: (lambda y, a, b: a / y, lambda y, a, b: b / y),
-    np.arctan2: (lambda y, a, b: b / (a * a + b * b), lambda y, a, b: -a / (a * a + b * b)),
-    np.remainder: (lambda y, a, b: 1, lambda y, a, b: -(a // b)),
-    np.floor_divide: (lambda y, a, b: 0, lambda y, a, b: 0),
-}
-
-
-def _find_slope(formula: Callable[..., Any]) -> Callable[..., None]:
-    def slope(out: Array, *arrays: Array) -> None:
-        with np.errstate(all="ignore"):
-            out[...] = formula(*(array.astype(out.dtype, copy=False) for array in arrays))
-
-    return slope
-
-
-def host_rule(adjoints: Adjoints, node: HostNode, dy: Value) -> None:
-    values: Any = node.arguments
-    if node.ufunc not in _HOST_SLOPES:
-        raise NoGradient(node.name)
-    for x, formula in zip(values[1:], _HOST_SLOPES[node.ufunc], strict=True):
-        if adjoints.wants(x):
-            slope = adjoints.new(values[0])
-            adjoints.graph.add_host(_find_slope(formula), slope, *values, writes=(slope,))
-            adjoints.add(x, adjoints.sweep(values[0], dy, ("MUL", slope)))

@@ -10,7 +10,8 @@ from fastconv._core.dtypes import is_float
 from fastconv._core.rnn import RnnProblem
 from fastconv._graph.gradients import layers, norms  # noqa: F401  (they register their rules)
 from fastconv._graph.gradients.adjoints import RULES, Adjoints, NoGradient
-from fastconv._graph.gradients.elementwise import host_rule, is_choice, is_relu
+from fastconv._graph.gradients.elementwise import is_choice, is_relu
+from fastconv._graph.gradients.host import host_rule
 from fastconv._graph.graph import Graph, HostNode, Node
 from fastconv._graph.ops.batch_norm import Normalize
 from fastconv._graph.ops.elementwise import Elementwise, exact_real, slowest_first

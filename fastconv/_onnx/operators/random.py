@@ -12,6 +12,7 @@ from fastconv._onnx.tensors import BOOL, Context, Tensor
 
 
 def _generator(c: Context, seed: float | None) -> np.random.Generator:
+    c.graph.is_repeatable = False
     if c.node.kept is None:
         c.node.kept = np.random.default_rng(None if seed is None else int(np.float64(seed).view(np.uint64)))
     generator: np.random.Generator = c.node.kept
@@ -66,7 +67,7 @@ def dropout(
         return x, c.expanded(np.ones((), mask_type), x.shape)
     if c.node.kept is None:  # ONNX's own tests draw from this generator
         c.node.kept = np.random.RandomState(None if seed is None else seed % (1 << 32))
-    generator = c.node.kept
+    generator, c.graph.is_repeatable = c.node.kept, False
 
     def dropped(a: Array, share: Array | None) -> tuple[Array, Array]:
         lost = 0.5 if share is None else float(share.item())
