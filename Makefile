@@ -24,7 +24,7 @@ run: build
 	$(BIN)/fastconv bench $(ARGS)
 
 test: $(VENV)/extras.stamp build
-	$(BIN)/python -m pytest -n $(JOBS) $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) --all-extras $(ARGS)
 
 $(FLAVOURS): $(VENV)/extras.stamp
 	$(IN_VENV) tools/test_build.sh $@ $(ARGS)

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 from unittest import mock
 
@@ -11,6 +12,31 @@ from fastconv._kernels.runtime import team
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 team.check_scratch(True)
+
+#: What `pytest.importorskip` says, and the tests that find a package missing in another way.
+MISSING_PACKAGE = re.compile(r"could not import|has __version__|needs the \w+ extra")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all-extras", action="store_true", help="fail the tests that lack a package; do not skip"
+    )
+
+
+def _fail_if_a_package_is_missing(report, config):
+    if report.skipped and config.getoption("all_extras") and MISSING_PACKAGE.search(str(report.longrepr)):
+        report.outcome, report.longrepr = "failed", f"every extra must be installed: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_if_a_package_is_missing((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _fail_if_a_package_is_missing((yield), item.config)
 
 
 @pytest.fixture(scope="session", autouse=True)

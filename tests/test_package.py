@@ -154,11 +154,19 @@ def test_an_unbuilt_checkout_says_how_to_build_it(tmp_path):
     assert "not built. In the checkout, run `make run`" in run_python(program)
 
 
-def test_importing_loads_nothing_heavy():
-    loaded = run_python(
-        "import sys, numpy; old = set(sys.modules); import fastconv; print(*set(sys.modules) - old)"
-    )
-    heavy = ("scipy", "sqlite3", "logging", "torch", "fastconv.reference", "fastconv._kernels.variants.")
+@pytest.mark.parametrize(
+    ("statement", "present", "absent"),
+    [
+        ("import fastconv", "fastconv", ("fastconv._public",)),
+        ("from fastconv import *", "fastconv._network", ("fastconv._kernels.variants.",)),
+        ("from fastconv import conv; conv([[1.0]], [[[1.0]]])", "fastconv._kernels.variants", ()),
+    ],
+)
+def test_importing_and_a_first_call_load_nothing_heavy(statement, present, absent):
+    program = f"import sys, numpy; old = set(sys.modules); {statement}; print(*set(sys.modules) - old)"
+    loaded = run_python(program)
+    heavy = (*absent, "scipy", "sqlite3", "logging", "torch", "onnx", "numpy.random", "fastconv.reference")
+    assert present in loaded.split()
     assert not [name for name in loaded.split() if name.startswith(heavy)]
 
 
@@ -198,3 +206,17 @@ def test_docstring_examples_run(name, tmp_path, monkeypatch):
             )
     assert runner.failures == 0
     assert runner.tries > 0
+
+
+@pytest.mark.parametrize("indent", ["", "def test_it():\n    "])
+def test_a_missing_extra_fails_the_full_run(tmp_path, indent):
+    shutil.copy(CHECKOUT / "tests" / "conftest.py", tmp_path)
+    (tmp_path / "test_peer.py").write_text(f"import pytest\n{indent}pytest.importorskip('absent_peer')")
+    program = f"""
+        import sys, pytest
+        sys.path.append({str(CHECKOUT / "tests")!r})
+        pytest.main([{str(tmp_path)!r}, "-q", "-p", "no:cacheprovider", "--all-extras"])
+    """
+    printed = run_python(program, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    assert "every extra must be installed" in printed
+    assert "skipped" not in printed.splitlines()[-1]

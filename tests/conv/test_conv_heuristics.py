@@ -1,6 +1,6 @@
 """The heuristics on machines that are only described."""
 
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 import pytest
@@ -123,3 +123,19 @@ def test_the_fft_skips_no_block_that_is_cheapest(machine, rng):
             assert fft_lengths.cheapest(problem, machine) == fft_lengths.candidates(problem, machine)[0], (
                 problem
             )
+
+
+@pytest.mark.parametrize("machine", MACHINES.values(), ids=MACHINES)
+def test_a_bound_that_spares_a_search_is_below_its_result_and_near_it(machine):
+    """A bound above the cost would hide the best solver, and one far below it would spare nothing."""
+    layers = [image_layer(*sizes) for sizes in product((1, 9), (1, 16), (1, 24), (12, 70, 500), (3, 15, 41))]
+    shares = [
+        bound / solver.cost(problem, next(solver.configs(problem, machine.alone())), machine.alone())
+        for layer in layers
+        for problem in (layer, layer._replace(kind="weights"))
+        for solver in FAMILIES[problem.kind].solvers
+        if not solver.why_not(problem, machine) and (bound := solver.least_cost(problem, machine.alone()))
+    ]
+    assert len(shares) >= len(layers)
+    assert max(shares) <= 1
+    assert np.median(shares) > 0.3

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.processes import run_python
 
-pytest.importorskip("hypothesis", reason="SciPy's tests import it")
+pytest.importorskip("hypothesis")
 
 SUITES = {
     "convolutions": (

@@ -101,7 +101,7 @@ def test_binding_costs_no_threads_and_leaves_the_callers_affinity_alone(name):
 
 
 @needs_binding
-@pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")
+@pytest.mark.skipif(not find_spec("torch"), reason="needs the torch extra")
 def test_pytorch_keeps_its_threads_under_binding():
     program = "import fastconv, torch; print(torch.get_num_threads())"
     assert int(run_python(program, OMP_PROC_BIND="true")) > 1
