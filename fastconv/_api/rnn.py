@@ -36,7 +36,7 @@ def rnn(
     merge: str = "concat",
     prefix: str = "",
     dropout: float = 0.0,
-    rng: np.random.Generator | int | None = None,
+    rng: "np.random.Generator | int | None" = None,
     method: str = "auto",
     workers: int | None = None,
 ) -> tuple[Array, Array]:
@@ -81,7 +81,7 @@ def lstm(
     merge: str = "concat",
     prefix: str = "",
     dropout: float = 0.0,
-    rng: np.random.Generator | int | None = None,
+    rng: "np.random.Generator | int | None" = None,
     method: str = "auto",
     workers: int | None = None,
 ) -> tuple[Array, tuple[Array, Array]]:
@@ -156,7 +156,7 @@ def gru(
     merge: str = "concat",
     prefix: str = "",
     dropout: float = 0.0,
-    rng: np.random.Generator | int | None = None,
+    rng: "np.random.Generator | int | None" = None,
     method: str = "auto",
     workers: int | None = None,
 ) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ from fastconv._graph.values import Value
 from fastconv._kernels.calls.program import view_at
 
 #: The generators among the arguments of the network that is running.
-GENERATORS: ContextVar[Sequence[np.random.Generator]] = ContextVar("generators")
+GENERATORS: ContextVar[Sequence["np.random.Generator"]] = ContextVar("generators")
 
 
 class GeneratorArgument(NamedTuple):

@@ -35,7 +35,7 @@ def _build(
 
 
 def with_generators(
-    generators: Sequence[np.random.Generator], call: Callable[..., Any], *arguments: Any
+    generators: Sequence[Any], call: Callable[..., Any], *arguments: Any
 ) -> Any:
     if not generators:
         return call(*arguments)
@@ -60,7 +60,7 @@ class TracedFunction:
             else:
                 result = self.compiled.run(args, None, _PLAIN)
                 return result(args) if type(result) is partial else result
-        leaves, generators = list[Any](), list[np.random.Generator]()
+        leaves, generators = list[Any](), list[Any]()
         form = flatten((args, keywords), leaves, "the arguments", generators)
         if any(isinstance(leaf, Traced) for leaf in leaves):
             return self.function(*args, **keywords)

@@ -152,7 +152,7 @@ class Differentiated:
     def vjp(
         self, args: tuple[Any, ...], keywords: dict[str, Any]
     ) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
-        leaves, generators = list[Any](), list[np.random.Generator]()
+        leaves, generators = list[Any](), list[Any]()
         form = flatten((args, keywords), leaves, "the arguments", generators)
         if any(isinstance(leaf, Traced) for leaf in leaves):
             raise TypeError("Network cannot record vjp; call it on the network, from outside")

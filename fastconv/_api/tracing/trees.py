@@ -23,7 +23,7 @@ def flatten(tree: Any, leaves: list[Any], name: str, generators: list[Any] | Non
     if kind is np.ndarray or isinstance(tree, Traced):
         leaves.append(as_array(name, tree))
         return None
-    if kind in (np.random.Generator, GeneratorArgument) and generators is not None:
+    if generators is not None and (kind is GeneratorArgument or hasattr(kind, "bit_generator")):
         generators.append(tree)
         return GeneratorArgument, len(generators) - 1
     if kind is TracedSize:
