@@ -34,6 +34,7 @@ from .new_sizes import SIZE_BARS
 from .options import add_measuring_options, chosen_effort, chosen_isa, names_among
 from .peak import PEAK_BARS
 from .report import peer_lines
+from .streams import STREAM_BARS
 
 BARS = {
     **core.BARS,
@@ -46,6 +47,7 @@ BARS = {
     "training": training,
     "quantized-models": quantized_models,
     **PEAK_BARS,
+    **STREAM_BARS,
     "new-shapes": new_shapes,
     "balance": balance,
     "network-balance": network_balance,

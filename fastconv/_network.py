@@ -8,6 +8,8 @@ from typing import Any
 
 from fastconv._api.explain import Whole
 from fastconv._api.stored import check_pickle_format, restore_attributes, state_of
+from fastconv._api.stream.function import FunctionStream
+from fastconv._api.stream.state import StreamState
 from fastconv._api.tracing.constants import Constants
 from fastconv._api.tracing.function import TracedFunction
 from fastconv._api.tracing.gradients import Differentiated
@@ -65,7 +67,7 @@ class Network(Whole):
     """
 
     __module__ = "fastconv"  # pickles name the public class
-    __slots__ = ("_gradients", "_run", "_source", "_workers")
+    __slots__ = ("_gradients", "_run", "_source", "_stream", "_workers")
 
     def __init__(self, function: Callable[..., Any], *, workers: int | None = None) -> None:
         if not callable(function):
@@ -78,6 +80,7 @@ class Network(Whole):
         traced = TracedFunction(function, self._workers)
         self._run: Callable[..., Any] = traced.run
         self._gradients = Differentiated(function, traced.constants, self._workers)
+        self._stream: Any = FunctionStream(traced, self._workers)
 
     @classmethod
     def from_onnx(cls, model: Any, *, workers: int | None = None) -> "Network":
@@ -101,11 +104,13 @@ class Network(Whole):
 
     def _load(self, model: Any, workers: int | None) -> None:
         from fastconv._onnx.model import load  # it needs an extra
+        from fastconv._onnx.stream import ModelStream
 
         self._workers = checks.worker_count(workers)
         self._source = loaded = load(model, self._workers)
         self._run = partial(_run_model, loaded, [info.name for info in loaded.inputs])
         self._gradients = Differentiated(partial(_called, self._run), Constants(), self._workers)
+        self._stream = ModelStream(loaded)
 
     @property
     def _is_model(self) -> bool:
@@ -120,6 +125,54 @@ class Network(Whole):
             An ONNX model with several outputs gives a tuple. No later call changes them.
         """
         return self._run(args, keywords)
+
+    def stream(
+        self,
+        chunk: Any,
+        state: StreamState | None = None,
+        *,
+        flush: bool = False,
+        axis: int | None = None,
+        **keywords: Any,
+    ) -> tuple[Any, StreamState | None]:
+        """Run it on the next piece of a signal.
+
+        A network that needs its whole signal raises `ValueError`, which names the op.
+
+        Parameters
+        ----------
+        chunk : array_like, or a tuple of them
+            Of any length, even 0. A tuple holds equally long pieces of the network's first inputs.
+        state : StreamState, optional
+            None at the start, and then what the last call returned.
+        flush : bool
+            The signal ends with this chunk, so the outputs that were held back come too.
+        axis : int, optional
+            The chunk's axis of time. By default it is the last spatial axis of the network's convolutions
+            and pools, or the steps of its recurrent layers.
+        **keywords
+            Inputs that have no axis of time, such as a speaker's embedding. Pass them with each chunk.
+
+        Returns
+        -------
+        y : ndarray, or what else the function returns
+            The outputs that no later chunk can change, and that were not given before. The pieces, joined,
+            are the result for the whole signal.
+        state : StreamState
+            For the next call. After a flush it is None.
+
+        Examples
+        --------
+        >>> import fastconv as fc
+        >>> smooth = fc.Conv([[[1.0, 1, 1]]], padding=1)
+        >>> net = fc.Network(lambda x: smooth(x) + 10 * x)
+        >>> first, state = net.stream([[[1.0, 2]]])
+        >>> last, state = net.stream([[[3.0]]], state, flush=True)
+        >>> first, last
+        (array([[[13.]]]), array([[[26., 35.]]]))
+        """
+        chunks = chunk if type(chunk) is tuple and chunk else (chunk,)
+        return self._stream.advance(chunks, state, flush, axis, keywords)  # type: ignore[no-any-return]
 
     def profile(self, /, *args: Any, **keywords: Any) -> NetworkPlan:
         """`explain` for these inputs, with each step's least time in about half a second of calls.

@@ -16,6 +16,7 @@ from fastconv._api.nn.resize import resize
 from fastconv._api.pool import avg_pool, max_pool
 from fastconv._api.rnn import gru, lstm, rnn
 from fastconv._api.rnn_layers import GRU, LSTM, RNN
+from fastconv._api.stream.state import StreamState
 from fastconv._api.vjp import vjp
 from fastconv._core.machine import available_isas
 from fastconv._core.quantized import Quantized
@@ -33,6 +34,7 @@ __all__ = [
     "Linear",
     "Network",
     "Quantized",
+    "StreamState",
     "__version__",
     "available_isas",
     "avg_pool",

@@ -33,7 +33,14 @@ SIGNATURES = {
     "Network.from_onnx": "model, *, workers=None",
     **{f"Network.{name}": "self, /, *args, **keywords" for name in ("__call__", "profile")},
     **{f"{name}.__call__": "self, x, *, post=None, out=None" for name in ("Conv", "ConvTranspose", "Chain")},
-    **{f"{name}.stream": "self, chunk, state=None, *, post=None" for name in ("Conv", "ConvTranspose")},
+    **{
+        f"{name}.stream": "self, chunk, state=None, *, post=None, flush=False"
+        for name in ("Conv", "ConvTranspose", "Chain")
+    },
+    "Network.stream": "self, chunk, state=None, *, flush=False, axis=None, **keywords",
+    "StreamState": "",
+    **{f"StreamState.{name}": "self, rows" for name in ("select", "reset")},
+    "StreamState.stack": "states",
     **{f"{name}.restored_state": "version, window, kept, skipped" for name in ("Conv", "ConvTranspose")},
     "max_pool": POOL.format("dilation=1, ceil_mode=False"),
     "avg_pool": POOL.format("ceil_mode=False, count_include_pad=True"),

@@ -152,14 +152,41 @@ def test_a_stream_goes_on_from_a_state_of_format_1():
     assert_allclose(y, reference.conv(X, W, padding="causal")[..., 4:], atol=1e-12)
 
 
+@pytest.mark.parametrize(
+    ("options", "window", "seen", "kept", "skipped"),
+    [
+        ({"stride": 2}, (3, 2, False, False), 3, slice(2, 3), 0),
+        ({"stride": 5}, (3, 5, False, False), 1, slice(0), 2),
+        ({"padding_mode": "replicate"}, (3, 1, False, True), 2, slice(0, 2), 0),
+        ({"channels_last": True, "stride": 2}, (3, 2, True, False), 4, slice(2, 4), 0),
+        ({"output_padding": 0, "stride": 2}, (2, 1, False, False), 4, slice(3, 4), 0),
+    ],
+)
+@pytest.mark.parametrize("x", [numbers(2, 2, 12), numbers(2, 12)])
+def test_each_kind_of_state_of_format_1_goes_on(options, window, seen, kept, skipped, x):
+    kind, time = fc.ConvTranspose if "output_padding" in options else fc.Conv, -1 - window[2]
+    layer, arranged = kind(numbers(2, 2, 3), padding="causal", **options), lambda a: a.swapaxes(-1, time)
+    fields = 1, (*window, 1.0, 0), arranged(x[..., kept]), skipped
+    state = load(call("fastconv._api.stream", "restored_state", *fields))
+    pieces = layer(arranged(x[..., :seen])), layer.stream(arranged(x[..., seen:]), state)[0]
+    assert_allclose(np.concatenate(pieces, time), layer(arranged(x)), atol=1e-12)
+
+
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
-def test_a_state_is_pickled_under_a_public_name(protocol):
-    state = load(STREAM_STATE)
+def test_a_state_is_pickled_in_format_2_under_a_public_name(protocol):
+    chunks = {"shape": (*X.shape[:2], 0), "time": 2, "dtype": X.dtype, "scale": 1.0, "zero_point": 0}
+    histories = [(X[..., 2:4].swapaxes(1, 2), 0, 1)]
+    fields = {"format": 2, **chunks, "has_rows": True, "position": 0, "period": 1, "settled": 0}
+    fields["histories"] = histories
+    layer = load(CAUSAL)
+    data = pickle.dumps(state := layer.stream(X[..., :4])[1], protocol)
     written = Contents(io.BytesIO(pickle.dumps(state, 4))).load()
-    assert_equal(written, {"name": "fastconv.Conv.restored_state", "args": STREAM_FIELDS})
-    data = pickle.dumps(state, protocol)
+    assert_equal(written, {"name": "fastconv.StreamState", "state": fields})
     assert b"_api" not in data
-    assert_equal(*(load(CAUSAL).stream(X, each)[0] for each in (pickle.loads(data), state)))
+    for own in pickle.loads(data), load(instance("StreamState", **fields)):
+        assert_allclose(layer.stream(X[..., 4:], own)[0], layer(X)[..., 4:], atol=1e-12)
+    with pytest.raises(ValueError, match=r"state was pickled in format 3.*upgrade fastconv"):
+        load(instance("StreamState", format=3))
 
 
 def test_an_op_of_format_1_loads_and_runs():

@@ -12,6 +12,7 @@ from fastconv._api.inputs import as_operand, as_out
 from fastconv._api.layers import Layer, Weighted
 from fastconv._api.post import Post, as_ops, joined, quantized_type
 from fastconv._api.stored import check_pickle_format, restore_attributes, state_of
+from fastconv._api.stream.layers import LayerStream
 from fastconv._core import checks, settings
 from fastconv._core.dtypes import Array, DType
 from fastconv._core.quantized import Quantized, QuantizedOperand
@@ -80,7 +81,7 @@ class Chain(Prepared):
     """
 
     __module__ = "fastconv"  # pickles name the public class
-    __slots__ = ("_compiled", "_layers", "_posts", "_template")
+    __slots__ = ("_compiled", "_layers", "_posts", "_stream", "_template")
 
     def __init__(self, layers: Iterable["Layer | Chain"]) -> None:
         if not isinstance(layers, Iterable):
@@ -101,6 +102,7 @@ class Chain(Prepared):
         self._layers, self._compiled = tuple(found), compiled(partial(_build, weighted))
         self._posts = [joined(layer.ops)[0] for layer in weighted]
         self._template = joined(weighted[-1].ops)[1]
+        self._stream: LayerStream | None = None
 
     @property
     def layers(self) -> tuple[Layer, ...]:
@@ -135,6 +137,26 @@ class Chain(Prepared):
             return self._compiled.run(arguments, out, {})
         options = {"dtype": quantized_type(template, last.op.dtype, out)}
         return template._with(self._compiled.run(arguments, out, options))
+
+    def stream(
+        self, chunk: ArrayLike | Quantized, state: Any = None, *, post: Post = None, flush: bool = False
+    ) -> tuple[Array | Any, Any]:
+        """Apply 1-D layers to the next piece of a signal.
+
+        Parameters
+        ----------
+        chunk, state, post, flush
+            As for `Conv.stream`. One state serves all the layers.
+
+        Returns
+        -------
+        y : ndarray
+            The last layer's new outputs.
+        state : StreamState
+            For the next call. After a flush it is None.
+        """
+        self._stream = self._stream or LayerStream([layer._weighted for layer in self._layers])
+        return self._stream.advance(chunk, state, post, flush)
 
     def __getstate__(self) -> dict[str, Any]:
         return state_of(self, Chain, layers=self._layers)

@@ -9,7 +9,8 @@ from fastconv._api.explain import Prepared
 from fastconv._api.inputs import as_array, as_operand, as_out, as_weights
 from fastconv._api.post import Post, PostOp, as_ops, followed_by, joined, quantized_type
 from fastconv._api.stored import as_constants, check_pickle_format, frozen, restore_attributes, state_of
-from fastconv._api.stream import Stream, restored_state
+from fastconv._api.stream.layers import LayerStream
+from fastconv._api.stream.state import restored_state
 from fastconv._core import checks
 from fastconv._core.dtypes import Array, DType, as_dtype
 from fastconv._core.quantized import Quantized
@@ -83,7 +84,7 @@ class Layer(Prepared):
         self._weighted = Weighted(op, as_constants(weights), as_constants(self._bias), ops)
         if is_quantized:
             check_weights(self._weighted.w, self._weighted.bias, options)
-        self._stream: Stream | None = None
+        self._stream: LayerStream | None = None
         self._run = compiled(partial(_build, self._weighted)).run
 
     @property
@@ -124,28 +125,29 @@ class Layer(Prepared):
         return template._with(self._run(arguments, out, options))
 
     def stream(
-        self, chunk: ArrayLike | Quantized, state: Any = None, *, post: Post = None
+        self, chunk: ArrayLike | Quantized, state: Any = None, *, post: Post = None, flush: bool = False
     ) -> tuple[Array | Any, Any]:
-        """Apply a 1-D layer with ``padding="causal"`` to the next piece of a signal.
+        """Apply a 1-D layer to the next piece of a signal.
 
         Parameters
         ----------
         chunk : array_like
             As `x`, of any length, even 0. The batch must stay the same, and so must the scale and
             zero point of `Quantized` chunks.
-        state : optional
-            None at the start, and then what the last call returned. It is never changed, so it can be
-            kept, pickled, and used again.
+        state : StreamState, optional
+            None at the start, and then what the last call returned.
         post : op, str or list of them, optional
             Runs on this piece of the result, after the layer's own.
+        flush : bool
+            The signal ends with this chunk, so the outputs that read the padding after it come too.
 
         Returns
         -------
         y : ndarray
             Every output that the signal so far determines, and that was not given before. The pieces,
             joined, are the result for the whole signal.
-        state
-            For the next call.
+        state : StreamState
+            For the next call. After a flush it is None.
 
         Examples
         --------
@@ -156,12 +158,8 @@ class Layer(Prepared):
         >>> first, second
         (array([[10., 21.]]), array([[32.]]))
         """
-        op, w, bias, ops = self._weighted
-        self._stream = self._stream or Stream(op, w, bias, ops)
-        instructions, template = self._post if post is None else joined([*ops, *as_ops(post)])
-        dtype = None if template is None else quantized_type(template, op.dtype, None)
-        y, state = self._stream.advance(chunk, state, instructions, dtype)
-        return y if template is None else template._with(y), state
+        self._stream = self._stream or LayerStream([self._weighted])
+        return self._stream.advance(chunk, state, post, flush)
 
     restored_state = staticmethod(restored_state)
 

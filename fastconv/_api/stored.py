@@ -8,14 +8,14 @@ from fastconv._core.quantized import Quantized
 from fastconv._graph.values import Value
 from fastconv._kernels.calls.frame import map_leaves
 
-#: Of layers, chains and the states of streams. tests/test_stored_data.py spells it out.
+#: Of layers, chains and networks. tests/test_stored_data.py spells it out.
 PICKLE_FORMAT = 1
 
 
-def check_pickle_format(what: str, found: object) -> None:
-    if found != PICKLE_FORMAT:
+def check_pickle_format(what: str, found: object, known: int = PICKLE_FORMAT) -> None:
+    if found != known:
         raise ValueError(
-            f"this {what} was pickled in format {found!r}, but this release reads format {PICKLE_FORMAT}; "
+            f"this {what} was pickled in format {found!r}, but this release reads format {known}; "
             "upgrade fastconv"
         )
 

@@ -41,6 +41,10 @@ cdef class Formulas:
     cdef readonly dict formulas
     #: Whether plans should serve as wide a range as they can: see `_heuristics.elastic`.
     cdef public bint is_elastic
+    #: Whether the program runs the chunks of a stream, which are often a few cells long.
+    cdef public bint is_stream
+    #: If not None, it is called with each size that is about to be pinned, and may raise.
+    cdef public object on_pin
 
     def __init__(self, inputs):
         self.formulas = {}
@@ -132,6 +136,8 @@ cdef class Size:
         return self.formulas.registers[self.register].value + self.offset
 
     def __index__(self):
+        if self.formulas.on_pin is not None:
+            self.formulas.on_pin(self)
         value = self.formulas.registers[self.register].value
         self.formulas.narrow(self.register, value, value)
         return self.value()
@@ -251,6 +257,11 @@ def term_of(size):
 def is_elastic(size):
     """Whether it can still vary, in a program that is to serve a wide range."""
     return type(settled(size)) is Size and (<Size>size).formulas.is_elastic
+
+
+def is_streamed(size):
+    """`is_elastic`, in the program of a stream."""
+    return is_elastic(size) and (<Size>size).formulas.is_stream
 
 
 cpdef object peek(object size):

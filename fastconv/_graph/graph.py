@@ -79,7 +79,7 @@ class Graph:
         self.formulas, self.inputs, self.out = formulas, inputs, out
         self.nodes: list[Node | HostNode] = []
         self.results: tuple[Value, ...] = ()
-        self.kept: Sequence[Value] = ()  #: what must be computed too, where it is, for a backward graph
+        self.kept: Sequence[Value] = ()  #: what must be computed too, where it is, for a later call
         #: Whether layouts may be chosen for the nodes that follow, and not for the caller.
         self.is_network = False
         self.is_repeatable = True  #: not so if it draws random numbers, or reads what other calls change

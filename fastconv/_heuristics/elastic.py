@@ -11,7 +11,7 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from fastconv._core.problem import BATCH, DEPTH, ConvProblem, IntegerProblem
-from fastconv._core.sizes import greater, interval_of, is_elastic, peek
+from fastconv._core.sizes import greater, interval_of, is_elastic, is_streamed, peek
 from fastconv._heuristics import costs
 from fastconv._heuristics.long_sums import LONGEST_CHAIN
 from fastconv._heuristics.size_classes import nominal_forward, nominal_transposed
@@ -29,6 +29,9 @@ TYPICAL_PIXELS = 56 * 56
 HEAVY_BYTES, HEAVY_CLASSES = 1 << 20, ((24, 16), (100, 64), (400, 256))
 #: A schedule serves so many times more or less work: a convolution's, and that of other layers.
 CONV_RANGE, OTHER_RANGE = 16, 256
+#: A layer with fewer outputs for a stream's chunk sums directly, so that it is elastic from two outputs on.
+#: A layer that streams alone compiles quickly, and so may be transformed sooner.
+SHORT_CHUNK, SHORT_CHUNK_ALONE = 512, 128
 
 
 def steady_outputs(kernel: int, dilation: int) -> int:
@@ -36,11 +39,21 @@ def steady_outputs(kernel: int, dilation: int) -> int:
     return (3 if kernel == 1 else 6 if kernel <= 3 else 24) * dilation
 
 
+def present_extent(size: int) -> int:
+    """The size that a schedule is made for. A stream's few cells get boxes that have room for more."""
+    return max(peek(size), min(32, max(8, 2 * peek(size)))) if is_streamed(size) else peek(size)
+
+
 def elastic_extents(problem: ConvProblem) -> dict[int, int]:
     """Those of a transposed pass count the cells of a stride phase, and its phases must be alike."""
     sizes, is_forward = (problem.batch, *problem.output), problem.kind != "transposed"
-    if not any(map(is_elastic, sizes)) or problem.taps > MOST_TAPS or max(problem.stride) > LONGEST_STRIDE:
+    if not any(map(is_elastic, sizes)):
         return {}
+    if problem.taps > MOST_TAPS or max(problem.stride) > LONGEST_STRIDE:
+        steps = (1, 1, 1) if is_forward else problem.stride
+        cells = map(ceil_div, problem.output, steps)
+        if not any(is_streamed(count) and count < SHORT_CHUNK for count in cells):
+            return {}
     kernels = problem.kernel
     if not is_forward:
         is_uneven = any(kernel % stride for kernel, stride in zip(kernels, problem.stride, strict=True))
@@ -50,7 +63,9 @@ def elastic_extents(problem: ConvProblem) -> dict[int, int]:
     extents = {BATCH: problem.batch} if is_elastic(problem.batch) and problem.batch > 1 else {}
     for i, (size, kernel, stride) in enumerate(zip(problem.output, kernels, problem.stride, strict=True)):
         size = size if is_forward else ceil_div(size, stride)
-        if is_elastic(size) and size >= _least_extent(problem, i, kernel, stride):
+        if is_elastic(size) and size >= (
+            2 if is_streamed(size) else _least_extent(problem, i, kernel, stride)
+        ):
             extents[DEPTH + i] = size
     return extents
 
@@ -84,7 +99,8 @@ def elastic_conv(problem: ConvProblem) -> tuple[ConvProblem, ConvProblem] | None
     if not (extents := elastic_extents(problem)):
         return None
     nominal = nominal_transposed if problem.kind == "transposed" else nominal_forward
-    present = nominal(problem, {axis: peek(size) for axis, size in extents.items()})
+    sizes = {axis: peek(size) if axis == BATCH else present_extent(size) for axis, size in extents.items()}
+    present = nominal(problem, sizes)
     return nominal(problem, _typical_extents(problem, extents, present)), present
 
 

@@ -1,13 +1,14 @@
 """A loaded model: its inputs and outputs, and the checks of a call."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fastconv._core import checks
+from fastconv._core.dtypes import Array
 from fastconv._core.masks import check_unmasked
 from fastconv._core.sizes import peeked
 from fastconv._core.traced import Traced
@@ -126,6 +127,18 @@ class Model:
             return plan.run(plan.body, arrays)
         outputs = traced.record_call(plan.add_to, tuple(map(arrays.get, plan.body.inputs)), None, {})
         return list(outputs) if type(outputs) is tuple else [outputs]
+
+    def plan_of(self, names: Sequence[str]) -> tuple[Plan, list[int]]:
+        """The plan for these inputs, and their tensors."""
+        return self._plan_for(frozenset(names)), [self._tensors[name] for name in names]
+
+    def array_for(self, name: str, given: Any) -> Array:
+        """An input as a program takes it."""
+        if type(given) is not np.ndarray or given.dtype not in PLAIN:
+            given = _converted(self._infos[self._tensors[name]], given) if name in self._tensors else given
+        if type(given) is not np.ndarray or given.dtype not in PLAIN:
+            raise TypeError(f"input {name!r} must be an array of numbers, got {checks.shown(given)}")
+        return given
 
     def to_bytes(self) -> bytes:
         """The model as one file, with any external data in it."""

@@ -133,7 +133,7 @@ class Plan:
         for tensor in self.body.inputs:
             self.check(tensor, tensors[tensor])
         context = Context(graph, self.workers, 0, self.shared)
-        _, between, rest, _ = _translated(context, self.body.nodes, tensors)
+        _, between, rest, _ = translated(context, self.body.nodes, tensors)
         if between or rest:
             raise TypeError(
                 "the model cannot be traced, as vjp and other networks need, "
@@ -207,7 +207,7 @@ class Segment:
             if tensors[tensor] is not _OPAQUE:
                 plan.check(tensor, tensors[tensor])
         context = Context(graph, plan.workers, 0, plan.shared)
-        done, between, rest, known = _translated(context, self._nodes, tensors)
+        done, between, rest, known = translated(context, self._nodes, tensors)
         wanted = {tensor for node in (*between, *rest) for tensor in node.reads}
         wanted.update(cast(int, node.outputs[0]) for node in done if node.op == "Handover")
         arrays, integers = dict[int, Value](), dict[int, Tensor]()
@@ -229,7 +229,7 @@ class Segment:
         return [*graph.results, *_carriers(items), *_carriers([number])]
 
 
-def _translated(
+def translated(
     context: Context, nodes: Sequence[Node], tensors: dict[int, Tensor]
 ) -> tuple[list[Node], list[Node], list[Node], set[int]]:
     """Add all that can be in this program, and put its outputs among the `tensors`.

@@ -33,7 +33,8 @@ def _compile(build: Build, workers: int | None, *call: Any) -> Program:
             raise DryRun(graph)
         if graph.is_network:
             graph.formulas.is_elastic = own.workspace_limit is None  # such plans take more scratch
-            band(graph)
+            if not graph.formulas.is_stream:  # whose chunks fit the cache
+                band(graph)
         return lower(graph, observer if own.is_observed else None)
 
 

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from fastconv._core.machine import with_threads
 from fastconv._core.problem import Problem
-from fastconv._core.sizes import fixed, peeked
+from fastconv._core.sizes import fixed, is_streamed, peeked, sizes_in
 from fastconv._graph.graph import Node
 from fastconv._planner.select import Candidates, Choice, debug, is_logging, select_solver
 from fastconv._planner.target import target_of, thread_count
@@ -109,6 +109,8 @@ def _choose(problem: Problem, target: Target, method: str) -> tuple[Candidates, 
         candidates, choice = _chosen(target.family(problem).nominal(problem), target, method, ())
     except ValueError:  # such as a workspace limit that only the largest of the class exceeds
         choice = None
+    if choice and any(map(is_streamed, sizes_in(problem))):  # compiling for each length would cost more
+        return candidates, choice
     if not choice or not choice.solver.serves_class(candidates.problem, choice.config, candidates.machine):
         candidates, choice = _chosen(fixed(problem), target, method, ())
     assert choice is not None

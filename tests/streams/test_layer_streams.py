@@ -4,17 +4,10 @@ import pickle
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from support.streams import chunks_of, streamed
 
 import fastconv as fc
 from fastconv import reference
-
-
-def streamed(layer, chunks, state=None, axis=-1):
-    pieces = []
-    for chunk in chunks:
-        piece, state = layer.stream(chunk, state)
-        pieces.append(piece)
-    return np.concatenate(pieces, axis), state
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -72,13 +65,51 @@ def test_a_stream_can_fork_from_any_state(keep, rng):
         assert_array_equal(np.hstack([first, *pieces]), layer(np.hstack([*start, *signal])))
 
 
-def test_the_state_owns_its_cells_and_drops_a_long_chunk():
-    layer, chunk = fc.Conv(np.ones((1, 1, 3)), padding="causal"), np.ones((1, 100_000))
-    _, state = layer.stream(chunk, None)
-    chunk[...] = np.nan
-    assert getattr(state._buffer.base, "nbytes", 0) < 256
-    assert state._buffer.size == 2
-    assert layer.stream([[1.0]], state, post=fc.ops.add([10]))[0].tolist() == [[13]]
+def test_post_runs_on_the_piece():
+    layer = fc.Conv(np.ones((1, 1, 3)), padding=1)
+    first, state = layer.stream([[1.0, 1, 1]], post=fc.ops.add([10, 20]))
+    last, _ = fc.Chain([layer]).stream([[1.0]], state, post=fc.ops.mul([2, 3]), flush=True)
+    assert (first.tolist(), last.tolist()) == ([[12, 23]], [[6, 6]])
+
+
+def random_layer(rng, last):
+    kernel, stride, dilation, before, after = rng.integers([1, 1, 1, 0, 0], [6, 4, 3, 8, 4]).tolist()
+    options = {"stride": stride, "dilation": dilation, "channels_last": last}
+    options["padding"] = ["valid", "full", (before, 0), (before, after), "same"][
+        rng.integers(4 + (stride == 1))
+    ]
+    w = rng.integers(-2, 3, (2, 2, kernel)).astype("d")
+    if rng.integers(2):
+        return fc.ConvTranspose, w, options | {"output_padding": int(rng.integers(stride))}
+    return fc.Conv, w, options | {"padding_mode": rng.choice(["zeros", "replicate"]).item()}
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_any_padding_streams_with_a_flush(count, rng):
+    for _ in range(60 // count):
+        last = bool(rng.integers(2))
+        parts = [random_layer(rng, last) for _ in range(count)]
+        x = expected = rng.integers(-3, 4, (2, 160, 2) if last else (2, 2, 160)).astype("d")
+        for kind, w, options in parts:
+            expected = (reference.conv if kind is fc.Conv else reference.conv_transpose)(
+                expected, w, **options
+            )
+        layers = [kind(w, **options) for kind, w, options in parts]
+        runner, chunks = fc.Chain(layers) if count > 1 else layers[0], chunks_of(x, rng, -1 - last)
+        y, _ = streamed(runner, chunks, axis=-1 - last, flush=True)
+        assert_array_equal(y, expected, strict=True, err_msg=f"{runner} {[own.shape for own in chunks]}")
+
+
+@pytest.mark.parametrize("method", ["auto", "winograd_4", "fft", "dense_pixels"])
+def test_short_and_long_chunks_run_on_any_solver_and_keep_their_memory_order(method, isa, rng):
+    layer, x = (
+        fc.Conv(rng.standard_normal((8, 8, 3), "f"), padding="causal", method=method),
+        rng.random((1, 1700, 8), "f"),
+    )
+    y, state = streamed(layer, np.split(x.swapaxes(1, 2), [40, 42, 45, 50, 60, 700], 2))
+    np.testing.assert_allclose(y, reference.conv(x.swapaxes(1, 2), layer.w, padding="causal"), atol=1e-4)
+    assert layer.stream(x.swapaxes(1, 2), state)[0].strides[1] == 4
+    assert layer.stream(x.swapaxes(1, 2).copy(), state)[0].flags.c_contiguous
 
 
 def test_a_layer_that_has_streamed_still_pickles_and_runs_whole():
@@ -91,12 +122,7 @@ def test_a_layer_that_has_streamed_still_pickles_and_runs_whole():
     ("layer", "text"),
     [
         (fc.Conv(np.ones((1, 1, 3, 3)), padding="causal"), "needs a 1-D layer"),
-        (fc.Conv(np.ones((1, 1, 3)), padding="same"), 'needs padding="causal"'),
-        (fc.ConvTranspose(np.ones((1, 1, 3))), 'needs padding="causal"'),
-        (
-            fc.ConvTranspose(np.ones((1, 1, 3)), stride=2, padding="causal", output_padding=1),
-            "output_padding",
-        ),
+        (fc.Conv(np.ones((1, 1, 3)), stride=2, padding="same"), "depends on the length"),
         (fc.Conv(np.ones((1, 1, 3)), padding="causal", padding_mode="reflect"), "have not come yet"),
         (fc.Conv(np.ones((1, 1, 3)), padding="causal", post=fc.ops.add(np.ones(4))), "varies in time"),
         (fc.Conv(np.ones((1, 2, 3)), padding="causal"), "chunk has 1 channels"),
@@ -128,11 +154,21 @@ def test_chunks_of_many_lengths_share_programs_and_their_bits_do_not_depend_on_t
         layer = kind(w, dilation=2, padding="causal")
         _, state = layer.stream(x[..., :9])
         results.append({n: layer.stream(x[..., 9 : 9 + n], state)[0] for n in lengths})
-        assert layer._stream.compiled.count <= 16
+        assert layer._stream.stream.compiled.count <= (3 if kind is fc.Conv else 8)
     whole = function(x, w, dilation=2, padding="causal")
     for n, y in results[0].items():
         assert_array_equal(y, results[1][n])
         np.testing.assert_allclose(y, whole[..., 9 : 9 + n], atol=1e-5)
+
+
+def test_the_fft_does_not_compile_for_each_length(rng):
+    layer, x = (
+        fc.Conv(rng.standard_normal((2, 2, 256)), padding="causal", method="fft"),
+        rng.random((2, 20_000)),
+    )
+    y, _ = streamed(layer, chunks_of(x, rng, lengths=range(700, 1000))[:-2])
+    np.testing.assert_allclose(y, reference.conv(x, layer.w, padding="causal")[:, : y.shape[1]], atol=1e-10)
+    assert layer._stream.stream.compiled.count <= 4
 
 
 def test_single_cells_append_to_a_long_memory_with_few_programs(rng):
@@ -144,10 +180,10 @@ def test_single_cells_append_to_a_long_memory_with_few_programs(rng):
     for chunk in np.split(x, 500, 1):
         piece, state = layer.stream(chunk, state)
         pieces.append(piece)
-        buffers[id(state._buffer)] = state._buffer
+        buffers[id(state._logs[0].array)] = state._logs[0].array
     assert_array_equal(np.hstack(pieces), reference.conv(x, layer.w, dilation=100, padding="causal"))
     assert len(buffers) <= 5
-    assert layer._stream.compiled.count <= 4
+    assert layer._stream.stream.compiled.count == 1
 
 
 @pytest.mark.parametrize(
