@@ -26,7 +26,7 @@ def _source(
 ) -> Rewrite:
     with unpinned(graph.formulas, length):
         recording = record(traced.function, traced.constants, graph, (*signals, *given), form)
-    if recording.changes or recording.draws:
+    if recording.changes or not recording.is_repeatable:
         raise Unstreamable("cannot stream a network that trains, with dropout or a batch_norm")
     is_plain = recording.form is None and not recording.scalars
     return Rewrite(

@@ -34,9 +34,7 @@ def _build(
     return graph.results
 
 
-def with_generators(
-    generators: Sequence[Any], call: Callable[..., Any], *arguments: Any
-) -> Any:
+def with_generators(generators: Sequence[Any], call: Callable[..., Any], *arguments: Any) -> Any:
     if not generators:
         return call(*arguments)
     token = GENERATORS.set(generators)
