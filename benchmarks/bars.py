@@ -20,8 +20,9 @@ from .adapters import ADAPTER_BARS
 from .balance import balance, network_balance
 from .cases import SUITE
 from .contest import describe
+from .cuda import cuda
 from .entrants import Setup
-from .figures import Conditions, Figure
+from .figures import Conditions, figure_line
 from .filters import FILTER_BARS
 from .guards import GUARD_BARS
 from .models import MODELS
@@ -49,6 +50,7 @@ BARS = {
     **PEAK_BARS,
     **STREAM_BARS,
     "new-shapes": new_shapes,
+    "cuda": cuda,
     "balance": balance,
     "network-balance": network_balance,
 }
@@ -68,14 +70,6 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add_measuring_options(parser)
     return parser
-
-
-def figure_line(figure: Figure) -> str:
-    line = f"  {figure.label:<48} {figure.value:>9.2f} {figure.unit:<3}"
-    if figure.met is None:
-        return line.rstrip()
-    limit = f"at least {figure.at_least:.4g}" if figure.at_most is None else f"at most {figure.at_most:.4g}"
-    return f"{line} {limit:<15} {'met' if figure.met else 'MISSED'}"
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -55,6 +55,14 @@ class Figure:
         return None if self.at_least is None else self.value >= self.at_least
 
 
+def figure_line(figure: Figure) -> str:
+    line = f"  {figure.label:<48} {figure.value:>9.2f} {figure.unit:<3}"
+    if figure.met is None:
+        return line.rstrip()
+    limit = f"at least {figure.at_least:.4g}" if figure.at_most is None else f"at most {figure.at_most:.4g}"
+    return f"{line} {limit:<15} {'met' if figure.met else 'MISSED'}"
+
+
 @dataclass
 class Conditions:
     """How to measure. The peers are imported when a bar first asks for them."""

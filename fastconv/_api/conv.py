@@ -30,11 +30,12 @@ def _run(function: Compiled, x: Any, w: Any, bias: Any, post: Post, out: Any, op
     instructions, template = ((), None) if post is None else joined(as_ops(post))
     x, w = as_operand("x", x), as_weights(w, options)
     arguments = x, w, None if bias is None else as_real_operand("bias", bias), instructions
-    out = None if out is None else as_out(out)
+    target = None if out is None else as_out(out)
     if template is None:
-        return function.run(arguments, out, options)
-    options["dtype"] = quantized_type(template, options["dtype"], out)
-    return template._with(function.run(arguments, out, options))
+        y = function.run(arguments, target, options)
+        return y if target is out else out  # another library's array, of which CuPy had a view
+    options["dtype"] = quantized_type(template, options["dtype"], target)
+    return template._with(function.run(arguments, target, options))
 
 
 @explainable

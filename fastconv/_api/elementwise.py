@@ -35,8 +35,10 @@ def sweep(
     return y
 
 
-def checked_gradient(dy: ArrayLike, shape: tuple[int, ...]) -> Array:
-    array = as_array("dy", dy)
+def checked_gradient(
+    dy: ArrayLike, shape: tuple[int, ...], convert: Callable[..., Array] = as_array
+) -> Array:
+    array = convert("dy", dy)
     if array.shape != shape:
         raise ValueError(f"dy has shape {array.shape} but the result has shape {shape}")
     return array

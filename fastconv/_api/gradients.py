@@ -93,7 +93,8 @@ def conv_backward_data(
     """
     values = stride, padding, dilation, groups, padding_mode, channels_last, dtype, method, workers
     arguments = as_operand("dy", dy), as_weight(w), _shape("x_shape", x_shape)
-    return cast(Array, _data.run(arguments, as_out(out), dict(zip(_SHARED, values, strict=True))))
+    dx = _data.run(arguments, target := as_out(out), dict(zip(_SHARED, values, strict=True)))
+    return cast(Array, dx if target is out else out)
 
 
 @explainable

@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from fastconv._core.device import misplaced, on_device
-from fastconv._core.dtypes import KNOWN, TYPE_NAMES, Array, type_name
+from fastconv._core.dtypes import KNOWN, TYPE_NAMES, Array, DType, type_name
 from fastconv._core.masks import check_unmasked
 from fastconv._core.quantized import Quantized, QuantizedOperand
 from fastconv._core.traced import Traced
@@ -37,6 +37,22 @@ def _device_arrays() -> ModuleType:
     from fastconv._cuda import arrays
 
     return arrays
+
+
+#: CuPy's array, and the types of its elements, once they have been met.
+_CUPY_ARRAYS: set[type] = set()
+_CUPY_DTYPES: set[DType] = set()
+
+
+def on_host(name: str, value: Any) -> Any:
+    """`value`, or a copy on the host if it is on a device."""
+    return _device_arrays().download(as_real_operand(name, value)) if on_device(value) else value
+
+
+def beside(x: Any, array: Array) -> Any:
+    """A copy of `array` on the device of `x`."""
+    with _device_arrays().on(x.data.device_id):
+        return _device_arrays().upload(array)
 
 
 def _converted(name: str, value: Any) -> Array:
@@ -82,14 +98,21 @@ def as_real_operand(name: str, value: Any) -> Any:
     """An argument that cannot be `Quantized`, as a program's cache takes it: an array of NumPy or of CuPy."""
     if type(value) is np.ndarray and value.dtype in KNOWN:
         return value
+    if type(value) in _CUPY_ARRAYS and value.dtype in _CUPY_DTYPES:
+        return value
     if on_device(value):
-        return _of_reals(name, _device_arrays().as_device(name, value))
+        array = _of_reals(name, _device_arrays().as_device(name, value))
+        _CUPY_ARRAYS.add(type(array))
+        _CUPY_DTYPES.add(array.dtype)
+        return array
     return as_array(name, value)
 
 
 def as_operand(name: str, value: Any) -> Any:
     """An argument as a program's cache takes it. A `Quantized` becomes a `QuantizedOperand`."""
     if type(value) is np.ndarray and value.dtype in KNOWN:
+        return value
+    if type(value) in _CUPY_ARRAYS and value.dtype in _CUPY_DTYPES:
         return value
     if not isinstance(value, Quantized):
         return as_real_operand(name, value)
@@ -111,8 +134,10 @@ def as_weights(w: Any, keywords: dict[str, Any]) -> Any:
     """`as_operand` for the weights of a convolution with these options."""
     if type(w) is np.ndarray and w.dtype in KNOWN:
         return w
+    if not isinstance(w, Quantized):
+        return as_real_operand("w", w)
     operand = as_weight(w)
-    if isinstance(w, Quantized) and w.size > SAFE_TERMS * min(w.shape[:2], default=1):
+    if w.size > SAFE_TERMS * min(w.shape[:2], default=1):
         own = {name: value for name, value in keywords.items() if name not in ("dtype", "method", "workers")}
         return operand._replace(largest_sum=measured_sum(w, Options.of(w.shape, **own)))
     return operand

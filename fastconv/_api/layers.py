@@ -1,12 +1,14 @@
 """`Conv` and `ConvTranspose`: convolutions that own their weights and pack them once."""
 
 from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike, DTypeLike
 
+from fastconv._api.conv_vjp import layer_vjp
 from fastconv._api.explain import Prepared
-from fastconv._api.inputs import as_array, as_operand, as_out, as_weights
+from fastconv._api.inputs import as_array, as_operand, as_out, as_weights, on_host
 from fastconv._api.post import Post, PostOp, as_ops, followed_by, joined, quantized_type
 from fastconv._api.stored import as_constants, check_pickle_format, frozen, restore_attributes, state_of
 from fastconv._api.stream.layers import LayerStream
@@ -39,8 +41,30 @@ class Weighted(NamedTuple):
         return conv.convolve(graph, op, x, self.w, self.bias, post, out)
 
 
-def _build(layer: Weighted, graph: Graph, x: Any, post: Any, dtype: DType | None = None) -> Value:
+def _build(
+    layer: Weighted, kept: list[Value | None], graph: Graph, x: Any, post: Any, dtype: DType | None = None
+) -> Value:
+    """`kept` has the values per channel of the layer's own instructions, which a device uploads once."""
+    if graph.inputs[0].spec.device is not None:
+        post = [step._replace(operand=own) if own else step for step, own in zip_longest(post, kept)]
     return layer.add_to(graph, x, post, dtype, graph.out)
+
+
+def _copy_of(name: str, value: Any) -> Any:
+    """It is on the host, so that it can be read-only, and its pickle needs no device."""
+    return frozen(as_array(name, on_host(name, value)))
+
+
+def _checked_method(kind: str, method: object) -> str:
+    """A layer runs where its input is, so it takes the names of a CUDA device's solvers too."""
+    try:
+        return checked_method(kind, method)
+    except ValueError:
+        from fastconv._cuda.target import FAMILIES
+
+        if isinstance(method, str) and method in FAMILIES["forward"].methods:
+            return method
+        raise
 
 
 def owned(op: PostOp, channels: int) -> PostOp:
@@ -49,7 +73,7 @@ def owned(op: PostOp, channels: int) -> PostOp:
         return op
     for step in op.instructions:
         check_operand(op.name, getattr(step.operand, "shape", ()), True, (), channels)
-    args = (frozen(as_array(op.name, arg)) if hasattr(arg, "shape") else arg for arg in op.args)
+    args = (_copy_of(op.name, arg) if hasattr(arg, "shape") else arg for arg in op.args)
     return PostOp.makers[op.name](*args)
 
 
@@ -66,10 +90,10 @@ class Layer(Prepared):
     def _set_up(self, w: Any, bias: ArrayLike | None, post: Post, **keywords: Any) -> None:
         dtype, method, workers = map(keywords.pop, ("dtype", "method", "workers"))
         is_quantized = isinstance(w, Quantized)
-        values = frozen(as_array("w", w.values if is_quantized else w))
+        values = _copy_of("w", w.values if is_quantized else w)
         self._w: Any = w._with(values) if is_quantized else values
         options = Options.of(self._w.shape, transposed=self._transposed, **keywords)
-        self._bias: Array | None = None if bias is None else frozen(as_array("bias", bias))
+        self._bias: Array | None = None if bias is None else _copy_of("bias", bias)
         if self._bias is not None:
             conv.check_bias(self._bias.shape, options.channels[1])
         ops = [owned(op, options.channels[1]) for op in as_ops(post)]
@@ -79,17 +103,18 @@ class Layer(Prepared):
             quantized_type(self._post[1], own_type, None)
         kind = "transposed" if self._transposed else "forward"
         kind = "integer" if is_quantized and str(method).startswith("integer") else kind
-        op = conv.Conv(options, own_type, checked_method(kind, method), checks.worker_count(workers), True)
+        op = conv.Conv(options, own_type, _checked_method(kind, method), checks.worker_count(workers), True)
         weights = as_weights(self._w, {**keywords, "transposed": self._transposed})
         self._weighted = Weighted(op, as_constants(weights), as_constants(self._bias), ops)
         if is_quantized:
             check_weights(self._weighted.w, self._weighted.bias, options)
         self._stream: LayerStream | None = None
-        self._run = compiled(partial(_build, self._weighted)).run
+        kept = [as_constants(step.operand) if step.per_channel else None for step in self._post[0]]
+        self._run = compiled(partial(_build, self._weighted, kept)).run
 
     @property
     def w(self) -> Array | Any:
-        """The layer's copy of its weights, read-only. It is an array or a `Quantized`."""
+        """The layer's copy of its weights, read-only and on the host. It is an array or a `Quantized`."""
         return self._w
 
     @property
@@ -118,11 +143,17 @@ class Layer(Prepared):
         """
         own = self._post
         instructions, template = own if post is None else followed_by(self._weighted.ops, own, post)
-        arguments, out = (as_operand("x", x), instructions), None if out is None else as_out(out)
+        arguments, target = (as_operand("x", x), instructions), None if out is None else as_out(out)
         if template is None:
-            return self._run(arguments, out, _NO_OPTIONS)
-        options = {"dtype": quantized_type(template, self._weighted.op.dtype, out)}
-        return template._with(self._run(arguments, out, options))
+            y = self._run(arguments, target, _NO_OPTIONS)
+            return y if target is out else out  # another library's array, of which CuPy had a view
+        options = {"dtype": quantized_type(template, self._weighted.op.dtype, target)}
+        return template._with(self._run(arguments, target, options))
+
+    def _vjp(self, x: ArrayLike, *, post: Post = None, out: Array | None = None) -> tuple[Array, Any]:
+        op, _, _, ops = self._weighted
+        options = {**op.options.keywords(), "method": op.method, "workers": op.workers, "dtype": op.dtype}
+        return layer_vjp(self._transposed, x, self._w, self._bias, ops, as_ops(post), out=out, **options)
 
     def stream(
         self, chunk: ArrayLike | Quantized, state: Any = None, *, post: Post = None, flush: bool = False
@@ -189,6 +220,7 @@ class Conv(Layer):
     """`conv` with fixed weights and options: the fast way to run a layer more than once.
 
     It copies the weights and packs them on first use. It can be pickled, and shared between threads.
+    It runs where its input is, on the CPU or a CUDA device, wherever the weights came from.
 
     Parameters
     ----------

@@ -42,8 +42,8 @@ def vjp(function: Callable[..., Any], /, *args: Any, **options: Any) -> tuple[An
     Parameters
     ----------
     function : callable
-        A `Network`, an op of `fastconv.ops`, or a convolution, pool, product, norm, softmax, resize or
-        recurrent function.
+        A `Network`, an op of `fastconv.ops`, a `Conv` or `ConvTranspose`, or a convolution, pool, product,
+        norm, softmax, resize or recurrent function.
     *args, **options
         Its arguments. `backward` borrows the arrays, which must not change before it runs.
 
@@ -62,7 +62,7 @@ def vjp(function: Callable[..., Any], /, *args: Any, **options: Any) -> tuple[An
           with None where `needs` has False or there was no bias. Norms give ``(dx, dweight, dbias)``.
         - Recurrent functions: ``backward(dy, dstate=None)`` gives ``(dx, dweights, dstate)``, and then
           the gradient of any attention. None stands for zeros in either argument.
-        - Pools, ops, softmax and `resize` give ``(dx,)``, and `matmul` gives ``(da, db)``.
+        - Pools, ops, softmax, `resize` and prepared layers give ``(dx,)``, and `matmul` gives ``(da, db)``.
 
         The gradients of arrays in `post`, or in the op, follow these. Those of `ops.linear` do so only
         with ``needs=True``.

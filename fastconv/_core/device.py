@@ -27,6 +27,6 @@ def misplaced(name: str) -> TypeError:
     """The error for a device's array in a call that runs on the CPU."""
     return TypeError(
         f"{name} is on a CUDA device, but this call runs on the CPU. Only conv, conv_transpose, "
-        "conv_backward_data, conv_backward_weights and calls of Conv and ConvTranspose have a GPU form, with "
+        "conv_backward_data, conv_backward_weights, Conv, ConvTranspose and their vjp have a GPU form, with "
         "all their arrays on one device; otherwise copy it to the host with cupy.asnumpy"
     )

@@ -111,7 +111,7 @@ class QuantizedOperand(NamedTuple, Generic[T]):
     is_centred: bool = False
     #: and, if they have too many terms for any weights to be safe in int32, a bound on their sums.
     largest_sum: int | None = None
-    #: False if it is known to be 0. That is found only on a device, where it saves a launch.
+    #: False if it is known to be 0. That is found only on a device, where it saves work.
     has_zero_point: bool = True
 
     @property

@@ -39,7 +39,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "workspace_limit": lambda value: None if value is None else checks.integer("workspace_limit", value, 0),
     "tune": lambda value: checks.flag("tune", value),
     "flush_denormals": lambda value: checks.flag("flush_denormals", value),
-    "float32_math": lambda value: checks.choice("float32_math", value, ("float32", "bfloat16")),
+    "float32_math": lambda value: checks.choice("float32_math", value, ("float32", "bfloat16", "tf32")),
     "method": lambda value: checks.choice("method", value, ("auto", "direct")),
 }
 _context: ContextVar[Settings | None] = ContextVar("fastconv.settings", default=None)
@@ -93,8 +93,8 @@ def set_config(**settings: Any) -> None:
     flush_denormals : bool
         Treat denormal numbers as zero inside kernels; some CPUs are very slow on them. Recurrent layers
         always do.
-    float32_math : {"float32", "bfloat16"}
-        Whether float32 problems may use bfloat16 products.
+    float32_math : {"float32", "bfloat16", "tf32"}
+        Whether float32 problems may round their factors: to bfloat16 on a CPU, or to TF32 on a GPU.
     method : {"auto", "direct"}
         What ``method="auto"`` means in every call, layer and adapter. "direct" rules out Winograd and
         the FFT. A call that names a solver still gets it.

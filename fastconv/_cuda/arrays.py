@@ -1,13 +1,14 @@
 """Arrays on a device, and how they get there."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from fastconv._core.dtypes import Array, DType
+from fastconv._cuda.foreign import borrowed
 from fastconv._cuda.kernels import cupy
 from fastconv._graph.values import TensorSpec
 
@@ -29,10 +30,8 @@ def check_native(name: str, dtype: DType) -> None:
 def as_device(name: str, value: Any) -> DeviceArray:
     """Any library's array on a device as CuPy's, without a copy."""
     if not isinstance(value, cupy().ndarray):
-        value = cupy().from_dlpack(value) if hasattr(value, "__dlpack__") else cupy().asarray(value)
+        value = borrowed(name, value)
     check_native(name, value.dtype)
-    if value.data.ptr % value.itemsize:
-        raise ValueError(f"{name} does not start on a multiple of its {value.itemsize}-byte elements")
     return value
 
 
@@ -40,14 +39,6 @@ def _slowest_first(strides: Sequence[int]) -> tuple[list[int], list[int]]:
     """The dimensions in the order of their strides, and the permutation that undoes that."""
     order = sorted(range(len(strides)), key=lambda i: -abs(strides[i]))
     return order, [order.index(i) for i in range(len(order))]
-
-
-def allocator(spec: TensorSpec) -> Callable[[], DeviceArray]:
-    """Makes uninitialised arrays of a dense spec, on the current device or else on the host."""
-    order, back = _slowest_first(spec.strides)
-    empty = np.empty if spec.device is None else cupy().empty
-    allocate = partial(empty, tuple(spec.shape[i] for i in order), spec.dtype)
-    return allocate if order == sorted(order) else lambda: allocate().transpose(back)
 
 
 def strided(array: DeviceArray, spec: TensorSpec) -> DeviceArray:
@@ -63,6 +54,16 @@ def upload(array: Array) -> DeviceArray:
     return cupy().asarray(dense).transpose(back)
 
 
+def download(array: DeviceArray) -> Array:
+    with on(array.data.device_id):
+        copy: Array = array.get()
+    return copy
+
+
+#: The uploads whose addresses are in a CUDA graph, which may be launched at any time.
+_captured: dict[int, DeviceArray] = {}
+
+
 @lru_cache(512)
 def _kept(ordinal: int, stream: int, dtype: DType, shape: tuple[int, ...], data: bytes) -> DeviceArray:
     return upload(np.frombuffer(data, dtype).reshape(shape).copy())
@@ -71,5 +72,6 @@ def _kept(ordinal: int, stream: int, dtype: DType, shape: tuple[int, ...], data:
 def uploaded(values: Array) -> DeviceArray:
     """A few values that seldom change, in C order. Each stream has its own copy, so none waits."""
     cuda = cupy().cuda
-    ordinal, stream = cuda.runtime.getDevice(), cuda.get_current_stream().ptr
-    return _kept(ordinal, stream, values.dtype, values.shape, values.tobytes())
+    ordinal, stream = cuda.runtime.getDevice(), cuda.get_current_stream()
+    array = _kept(ordinal, stream.ptr, values.dtype, values.shape, values.tobytes())
+    return _captured.setdefault(id(array), array) if stream.ptr and stream.is_capturing() else array

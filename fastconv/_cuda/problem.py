@@ -41,6 +41,8 @@ class DeviceProblem(NamedTuple):
     device: Device
     quantized: bool = False  #: the sums are int32, and zero points are taken off
     compensated: bool = False  #: x has a zero point
+    centred: bool = False  #: the weights' zero points are the middle of their type
+    tf32: bool = False  #: both factors are float32, and may be rounded to TF32
 
     @property
     def kind(self) -> str:
@@ -55,12 +57,12 @@ class DeviceProblem(NamedTuple):
         return self.conv.flops
 
     def __str__(self) -> str:
-        types = "/".join(dict.fromkeys((self.x_type, self.w_type, self.y_type)))
+        types = "/".join(dict.fromkeys((self.x_type, self.w_type, self.y_type))) + " as TF32" * self.tf32
         return f"{self.conv}  # {types} on {self.device.name}"
 
     def __repr__(self) -> str:
         """Its key in the tuning database, which all devices of one model share."""
-        return repr((*self[:4], *self[5:]))
+        return repr((*self[:4], *self[5:7], *["tf32"] * self.tf32))
 
 
 def size_of(type_name: str) -> int:

@@ -1,19 +1,20 @@
 """A CUDA device as the planner sees it: a `_planner.target.Target`."""
 
 from dataclasses import dataclass
-from typing import cast
 
-from fastconv._core import checks
+from fastconv._core import checks, settings
 from fastconv._core.device import misplaced
 from fastconv._core.dtypes import Array, type_name
 from fastconv._core.problem import ConvProblem, Order, Problem
 from fastconv._core.sizes import fixed
-from fastconv._cuda.arrays import DeviceArray, check_native, on, upload
+from fastconv._cuda.arrays import DeviceArray, check_native, download, on, upload
 from fastconv._cuda.builder import LaunchBuilder, is_dense
+from fastconv._cuda.heuristics.pixels import FEWEST_CHANNELS
 from fastconv._cuda.kernels import cupy, device_of
 from fastconv._cuda.post import MOST_STEPS
 from fastconv._cuda.problem import DeviceProblem
 from fastconv._cuda.solvers.forward import General, Sliding, post_of
+from fastconv._cuda.solvers.gemm import Gemm, GemmWeights
 from fastconv._cuda.solvers.pointwise import DevicePointwise
 from fastconv._cuda.solvers.weights import DeviceStrips, DeviceTiles
 from fastconv._graph.graph import Graph, Node
@@ -49,7 +50,11 @@ def _problem_of(node: Node, ordinal: int) -> DeviceProblem:
     conv = conv._replace(x_order=x_order, y_order=y_order, prepared=False, exact=False)
     types = type_name(x.dtype), type_name(w.dtype), type_name(y.dtype)
     is_compensated = isinstance(node.op, IntegerConv) and node.op.x_has_zero_point and not node.is_empty
-    return DeviceProblem(conv, *types, device_of(ordinal), is_integer, is_compensated)
+    is_centred = isinstance(node.op, IntegerConv) and node.op.is_centred
+    factors = {conv.dtype, *(type_name(node.input(i).dtype) for i in range(2))}
+    is_wide = min(conv.group_inputs, conv.group_outputs) >= FEWEST_CHANNELS
+    tf32 = settings.current().float32_math == "tf32" and factors == {"float32"} and is_wide
+    return DeviceProblem(conv, *types, device_of(ordinal), is_integer, is_compensated, is_centred, tf32)
 
 
 def _lower_empty(node: Node, program: Builder) -> None:
@@ -63,11 +68,11 @@ def _lower_empty(node: Node, program: Builder) -> None:
         solver.launch(node, problem, solver.ranked(problem, problem.device)[0], program)
 
 
-_FORWARD = Family((Sliding(), General()), fixed, _lower_empty, is_tunable=True)
+_FORWARD = Family((Sliding(), Gemm(), General()), fixed, _lower_empty, is_tunable=True)
 FAMILIES = {
     "forward": _FORWARD,
     "transposed": _FORWARD,
-    "weights": _FORWARD._replace(solvers=(DeviceTiles(), DeviceStrips())),
+    "weights": _FORWARD._replace(solvers=(DeviceTiles(), DeviceStrips(), GemmWeights())),
     "pointwise": Family([DevicePointwise()]),
 }
 
@@ -81,7 +86,7 @@ class Gpu(Target):
         return device_of(self.ordinal).isa
 
     def problem_of(self, node: Node) -> Problem:
-        if isinstance(node.op, Elementwise) and node.op.device is not None:
+        if isinstance(node.op, Elementwise) and node.outputs[0].spec.device is not None:
             return fixed(node.problem)
         return _problem_of(node, self.ordinal)
 
@@ -99,7 +104,7 @@ class Gpu(Target):
             return upload(array)
 
     def download(self, array: DeviceArray) -> Array:
-        return cast(Array, array.get())
+        return download(array)
 
     def repeats(self, cycles: float) -> int:
         return max(1, min(_MOST_LAUNCHES, int(_RUN_CYCLES / cycles)))

@@ -19,6 +19,10 @@ def _input(formulas: Formulas, slot: int, leaf: Leaf) -> Value:
     dtype = getattr(leaf.given, "dtype", FLOAT64)
     spec = TensorSpec(shape, strides, dtype, leaf.aligned, leaf.writeable)
     if on_device(leaf.given):  # CUDA kernels are planned for one size
+        if not leaf.aligned:
+            raise ValueError(
+                f"an array on a CUDA device is not aligned to its {dtype.itemsize}-byte elements"
+            )
         start = leaf.given.data
         spec = fixed(spec)._replace(aligned=start.ptr % DEVICE_ALIGNMENT == 0, device=int(start.device_id))
     return Value(spec, Memory(slot=slot))

@@ -14,6 +14,15 @@ def gpu():
 
 
 @pytest.fixture
+def torch(gpu):
+    """PyTorch, on a real device."""
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    return torch
+
+
+@pytest.fixture
 def cupy(monkeypatch, tmp_path):
     """CuPy if there is a GPU, and otherwise its emulation."""
     if missing_gpu():

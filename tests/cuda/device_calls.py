@@ -3,7 +3,7 @@
 import sys
 
 import numpy as np
-from support.convolutions import Case, as_tuple, assert_equal, forced, other_configs
+from support.convolutions import Case, as_tuple, assert_equal, forced, other_configs, random_case
 
 import fastconv as fc
 from fastconv._api.post import PostOp
@@ -48,6 +48,17 @@ def check(call, configs=0, **options):
         for config in other_configs(plan, configs, np.random.default_rng(plan.flops)) if configs else ():
             with forced(plan, config):
                 hold(call, there.run(method=plan.method, **options), config)
+
+
+def wide_case(rng, name, dtype):
+    """A random case that has the channels and the padding of an implicit GEMM."""
+    while True:
+        call = random_case(rng, name, dtype)
+        w_shape = call.args[2] if name == "conv_backward_weights" else call.args[1].shape
+        folds = name == "conv_backward_data" and call.options["padding_mode"] != "zeros"
+        phases = np.prod(call.options["stride"]) if name in ("conv_transpose", "conv_backward_data") else 1
+        if min(w_shape[0] // call.options["groups"], w_shape[1]) >= 4 and phases <= 32 and not folds:
+            return call
 
 
 def check_default(call, there=None):

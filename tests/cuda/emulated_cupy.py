@@ -11,8 +11,11 @@ import tempfile
 from functools import cache
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
+from weakref import WeakValueDictionary
 
 import numpy as np
+
+from fastconv._kernels.calls.program import view_at
 
 HEADER = Path(__file__).with_name("emulator.h")
 #: Those of an H100.
@@ -31,7 +34,7 @@ ATTRIBUTES = {
     "GlobalMemoryBusWidth": 5120,
 }
 _MARGIN, _MAX_DYNAMIC_SHARED = 256, 8
-_current, _shared_limits = [0], {}
+_current, _functions = [0], WeakValueDictionary()
 
 
 class Device:
@@ -54,13 +57,18 @@ def _operand(value):
     return value._host if isinstance(value, ndarray) else value
 
 
+def _pointer(host, ordinal):
+    return SimpleNamespace(ptr=host.ctypes.data, device_id=ordinal, _host=host)
+
+
 class ndarray:
     """Like CuPy's, it is no NumPy array and will not turn into one."""
 
     __cuda_array_interface__ = None
 
-    def __init__(self, host, ordinal):
-        self._host, self.data = host, SimpleNamespace(ptr=host.ctypes.data, device_id=ordinal)
+    def __init__(self, shape, dtype, memptr, strides):
+        self._host = host = view_at(memptr.ptr, tuple(shape), tuple(strides), np.dtype(dtype), memptr)
+        self.data = memptr
         self.flags = SimpleNamespace(c_contiguous=host.flags.c_contiguous)
         for name in ("shape", "strides", "dtype", "size", "ndim", "itemsize"):
             setattr(self, name, getattr(host, name))
@@ -69,10 +77,11 @@ class ndarray:
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
 
     def _view(self, host):
-        return ndarray(np.asarray(host), self.data.device_id)
+        host = np.asarray(host)
+        return ndarray(host.shape, host.dtype, _pointer(host, self.data.device_id), host.strides)
 
     def __array_function__(self, func, types, args, kwargs):
-        if func is not np.may_share_memory or set(types) != {ndarray}:
+        if func is not np.may_share_memory or not all(issubclass(kind, ndarray) for kind in types):
             return NotImplemented
         return func(*map(_operand, args))
 
@@ -134,15 +143,20 @@ class ndarray:
         return self._host.copy("C")
 
 
-def empty(shape, dtype):
+def alloc(size):
     """It holds NaN, and has NaN on both sides."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     memory = np.full(size + 3 * _MARGIN, 255, np.uint8)
-    start = _MARGIN + -memory.ctypes.data % _MARGIN
-    return ndarray(memory[start : start + size].view(dtype).reshape(shape), _current[-1])
+    return _pointer(memory[_MARGIN + -memory.ctypes.data % _MARGIN :], _current[-1])
+
+
+def empty(shape, dtype):
+    like = np.empty(shape, dtype)
+    return ndarray(like.shape, dtype, alloc(like.nbytes), like.strides)
 
 
 def asarray(a):
+    if hasattr(a, "_lent"):  # a test's stand-in for another library's array
+        return a._lent
     host = np.asarray(a)
     array = empty(host.shape, host.dtype)
     array._host[...] = host
@@ -196,7 +210,7 @@ class Module:
             library = Path(folder, "kernel.so")
             library.write_bytes(cubin)
             self._launch = ctypes.CDLL(library).launch
-        self._launch.restype = ctypes.c_bool
+        self._launch.restype = ctypes.c_char_p
 
     def get_function(self, name):
         return Function(self._launch)
@@ -204,24 +218,26 @@ class Module:
 
 class Function:
     def __init__(self, launch):
-        self._launch, self.ptr = launch, id(self)
-        _shared_limits[self.ptr] = ATTRIBUTES["MaxSharedMemoryPerBlock"]
+        self._launch, self.ptr, self._ordinal = launch, id(self), _current[-1]
+        self._shared_limit, _functions[self.ptr] = ATTRIBUTES["MaxSharedMemoryPerBlock"], self
 
-    def __call__(self, grid, block, args, shared_mem):
-        assert shared_mem <= _shared_limits[self.ptr]
-        assert all(a.data.device_id == _current[-1] for a in args if isinstance(a, ndarray))
-        values = [np.array(a.data.ptr if isinstance(a, ndarray) else a) for a in args]
-        assert all(value.size == 1 for value in values), "CuPy passes only single elements by value"
-        addresses = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
-        assert self._launch(*grid, *block, shared_mem, addresses), "wrote beyond its shared memory"
+
+def launchKernel(f, blocks, _y, _z, threads, _height, _depth, shared_bytes, stream, kernel_params, extra):
+    function, (*keys, end) = _functions[f], (ctypes.c_size_t * 5).from_address(extra)
+    assert (keys[::2], end, kernel_params, function._ordinal) == ([1, 2], 0, 0, _current[-1])
+    assert shared_bytes <= function._shared_limit
+    arguments = ctypes.c_void_p(keys[1]), ctypes.c_size_t.from_address(keys[3])
+    fault = function._launch(blocks, threads, shared_bytes, *arguments)
+    assert fault is None, fault
 
 
 def funcSetAttribute(f, attribute, value):
     assert attribute == _MAX_DYNAMIC_SHARED
     assert value <= ATTRIBUTES["MaxSharedMemoryPerBlockOptin"]
-    _shared_limits[f] = value
+    _functions[f]._shared_limit = value
 
 
+_stream = SimpleNamespace(ptr=0, synchronize=lambda: None, is_capturing=lambda: False)
 cupy = ModuleType("cupy")
 vars(cupy).update({f.__name__: f for f in (ndarray, empty, zeros, ones, asarray, tile, broadcast_to)})
 cupy.lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=as_strided))
@@ -229,14 +245,18 @@ cupy.cuda = SimpleNamespace(
     Device=Device,
     Module=Module,
     Function=Function,
-    get_current_stream=lambda: SimpleNamespace(ptr=0, synchronize=lambda: None),
+    alloc=alloc,
+    get_current_stream=lambda device_id=-1: _stream,
     compiler=SimpleNamespace(compile_using_nvrtc=compile_using_nvrtc),
     nvrtc=SimpleNamespace(getVersion=lambda: (0, 0)),
     driver=SimpleNamespace(
-        funcSetAttribute=funcSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=_MAX_DYNAMIC_SHARED
+        launchKernel=launchKernel,
+        funcSetAttribute=funcSetAttribute,
+        CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=_MAX_DYNAMIC_SHARED,
     ),
     runtime=SimpleNamespace(
         getDevice=lambda: _current[-1],
+        setDevice=lambda device: None,
         getDeviceCount=lambda: 2,
         getDeviceProperties=lambda device: {"name": b"Emulated H100"},
     ),

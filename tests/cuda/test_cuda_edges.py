@@ -170,15 +170,19 @@ def test_compiled_kernels_are_kept_on_disk_and_a_damaged_one_is_replaced(cupy, t
     assert kernel.stat().st_size > written.st_size // 2
 
 
-def test_the_example_of_the_manual_gives_the_right_values():
-    page = (Path(__file__).parents[2] / "docs" / "cuda.md").read_text(encoding="utf-8")
-    code, names = re.search(r"^```python\n(.*?)^```$", page, re.MULTILINE | re.DOTALL)[1], {}
-    exec(code, names)
+def test_the_examples_of_the_manual_give_the_right_values():
+    """Those on CuPy alone, which can be emulated."""
+    page, names = (Path(__file__).parents[2] / "docs" / "cuda.md").read_text(encoding="utf-8"), {}
+    for code in re.findall(r"^```python\n(.*?)^```$", page, re.MULTILINE | re.DOTALL):
+        if "torch" not in code and "Stream" not in code:
+            exec(code, names)
     # All samples and channels are alike, so one of each stands for them.
     x, w = names["x"].get()[:1, :1], names["w"].get()[:1]
     y = reference.conv(x, w, padding=3, post=[ops.add(x), "gelu"])
     dw, dbias = reference.conv_backward_weights(x, y, w.shape, padding=3)
     batch, dx = len(names["x"]), reference.conv_backward_data(y, w, x.shape, padding=3)
-    for name, expected in {"y": y, "dx": dx, "dw": batch * dw, "dbias": batch * dbias}.items():
+    hidden = reference.conv(x, w, padding=3, post="relu")
+    of_layer = {"hidden": hidden, "gradient": reference.conv_backward_data(hidden, w, x.shape, padding=3)}
+    for name, expected in {"y": y, "dx": dx, "dw": batch * dw, "dbias": batch * dbias, **of_layer}.items():
         got = names[name].get()
         np.testing.assert_allclose(got, np.broadcast_to(expected, got.shape), rtol=1e-5)

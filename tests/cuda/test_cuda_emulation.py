@@ -35,6 +35,7 @@ def lacking(real, stand_in, path):
     [
         lambda cp: cp,
         lambda cp: cp.asarray(HOST),
+        lambda cp: cp.cuda.alloc(8),
         lambda cp: cp.cuda.Device(0),
         lambda cp: cp.cuda.Device(0).attributes,
         lambda cp: cp.cuda.get_current_stream(),
@@ -59,6 +60,7 @@ def test_an_attribute_too_many_is_found():
         lambda cp, a: cp.ones(shape=2, dtype="b"),
         lambda cp, a: cp.empty(shape=(0, 2), dtype="d").reshape((0,)),
         lambda cp, a: cp.tile(a, 2),
+        lambda cp, a: cp.ndarray((3, 2), a.dtype, a.data, (4, 16)),
         lambda cp, a: cp.broadcast_to(array=a[:, :1], shape=a.shape),
         lambda cp, a: a[1, 2, 3],
         lambda cp, a: a[..., ::-2].copy(order="C"),

@@ -56,8 +56,6 @@ def test_a_call_runs_on_the_device_of_its_arrays_and_refuses_two(cupy):
         lambda x, w: fc.max_pool(x, 2),
         lambda x, w: fc.explain(fc.avg_pool, x, 2),
         lambda x, w: fc.ops.relu()(x),
-        lambda x, w: fc.Conv(w),
-        lambda x, w: fc.Conv(W, post=fc.ops.prelu(w[:, 0, 0])),
         lambda x, w: fc.Conv(W)(X, out=x),
         lambda x, w: fc.max_pool(X, 1, out=x),
         lambda x, w: fc.ops.relu()(X, out=x),
@@ -65,7 +63,6 @@ def test_a_call_runs_on_the_device_of_its_arrays_and_refuses_two(cupy):
         lambda x, w: fc.ops.add(x)(X),
         lambda x, w: fc.Chain([fc.Conv(W)])(x),
         lambda x, w: fc.Quantized.from_float(x),
-        lambda x, w: fc.Conv(bytes_of(w)),
         lambda x, w: fc.Conv(W, padding="causal").stream(x),
         lambda x, w: fc.Conv(bytes_of(W), padding="causal").stream(bytes_of(x)),
         lambda x, w: fc.Conv(W, padding="causal").stream(X, post=fc.ops.add(x)),
@@ -74,7 +71,8 @@ def test_a_call_runs_on_the_device_of_its_arrays_and_refuses_two(cupy):
         lambda x, w: fc.Chain([fc.Conv(W), fc.Conv(W)])(X, out=x),
         lambda x, w: fc.conv(bytes_of(X), bytes_of(w)),
         lambda x, w: fc.conv(X, bytes_of(w)),
-        lambda x, w: fc.vjp(fc.conv, x, w),
+        lambda x, w: fc.vjp(fc.max_pool, x, 2),
+        lambda x, w: fc.vjp(fc.conv, X, W)[1](x),
         lambda x, w: fc.rnn(x, {"weight_ih": np.ones((2, 6)), "weight_hh": np.ones((2, 2))}),
     ],
 )
@@ -98,7 +96,7 @@ def test_a_function_without_a_gpu_form_says_which_have_one(call):
         ({"post": ["relu"] * 57}, ValueError, "at most 56 steps"),
         ({"stride": 0}, ValueError, "stride"),
         ({"workers": 0}, ValueError, "workers"),
-        ({"method": "winograd"}, ValueError, "method on a CUDA device must be one of .*'sliding', 'general'"),
+        ({"method": "winograd"}, ValueError, "method on a CUDA device must be one of .*'sliding', 'gemm'"),
     ],
 )
 def test_bad_arguments_are_refused_as_on_the_cpu(way, changes, error, message):
@@ -110,7 +108,7 @@ def test_bad_arguments_are_refused_as_on_the_cpu(way, changes, error, message):
 def test_a_forced_solver_gives_its_reason():
     args = to_device(X), to_device(X[..., :3]), W.shape
     plan = fc.explain(fc.conv_backward_weights, *args, stride=2)
-    assert (plan.method, plan.declined) == ("strips", {"tiles": "needs stride 1, got (2,)"})
+    assert (plan.method, plan.declined["tiles"]) == ("strips", "needs stride 1, got (2,)")
     assert plan.isa.startswith("sm_")
     assert "bytes of shared memory" in str(plan)
     with pytest.raises(ValueError, match="'tiles' does not apply: needs stride 1"):
@@ -134,3 +132,10 @@ def test_the_cpu_never_imports_cupy_and_its_absence_is_explained():
     loaded, message = run_python(program).splitlines()
     assert loaded == "[]"
     assert "need CuPy: pip install 'fastconv[cuda]'" in message
+
+
+def test_an_array_that_starts_within_an_element_is_refused(cupy):
+    fc.conv(to_device(X), to_device(W))
+    x = cupy.zeros(X.nbytes + 2, np.uint8)[2:].view("f").reshape(X.shape)
+    with pytest.raises(ValueError, match="not aligned to its 4-byte elements"):
+        fc.conv(x, to_device(W))

@@ -14,8 +14,7 @@ from fastconv._cuda.heuristics.launch import Work
 from fastconv._cuda.heuristics.windows import forward_window, transposed_window
 from fastconv._cuda.kernels import FOLDER
 from fastconv._cuda.problem import Device, DeviceProblem
-from fastconv._cuda.solvers.forward import OutputSteps, launch_of
-from fastconv._cuda.solvers.weights import launches_of
+from fastconv._cuda.solvers.forward import OutputSteps
 from fastconv._cuda.target import Gpu
 from fastconv._kernels.primitives.opcodes import Opcode
 from fastconv._planner.select import Candidates, select_solver
@@ -54,6 +53,11 @@ def chosen(asked, method="auto"):
     return select_solver(candidates_of(asked), method)
 
 
+def launch_of(asked, *finish, method="auto"):
+    solver, config, _ = chosen(asked, method)
+    return solver.launch_of(asked, config, *finish)
+
+
 LAYERS = {
     "convnext": (96, 96, (56, 56), (7, 7)),
     "strided groups": (152, 19, (28, 28), (3, 3), 2),
@@ -72,11 +76,7 @@ def test_some_solver_applies_and_its_configs_keep_to_the_limits(kind, layer, dev
     assert {"general", "strips"} & candidates.solvers.keys()
     for solver in candidates.solvers.values():
         for config in solver.ranked(asked, device)[::5]:
-            launch = (
-                launches_of(asked, config)[0]
-                if kind == "weights"
-                else launch_of(asked, config, OutputSteps())
-            )
+            launch = solver.launch_of(asked, config, *[OutputSteps()] * (kind != "weights"))
             assert launch.threads % 32 == 0
             assert launch.threads <= device.block_threads
             assert launch.shared_bytes <= device.block_shared
@@ -92,10 +92,29 @@ def test_each_limit_has_its_reason():
     assert "blocks" in work._replace(blocks=2**31).fault(H200)
 
 
-def test_filters_that_do_not_fit_shared_memory_go_to_the_general_kernel():
+def test_filters_that_do_not_fit_shared_memory_are_read_where_they_are():
     asked = problem("forward", *LAYERS["vast dense filters"])
-    assert (chosen(asked).solver.name, chosen(asked).config.staged) == ("general", False)
+    assert not chosen(asked, "general").config.staged
     assert "shared memory" in candidates_of(asked).declined["sliding"]
+
+
+@pytest.mark.parametrize("kind", ["forward", "transposed", "weights"])
+def test_wide_groups_of_16_bit_floats_go_to_tensor_cores_if_there_are_any(kind):
+    layer, halves = (768, 16, (499,), (128,)), {"inner": True, "types": ["float16"] * 3}
+    assert chosen(problem(kind, *layer, **halves)).solver.name == "gemm"
+    assert (
+        "needs compute capability 8.0"
+        in candidates_of(problem(kind, *layer, device=T4, **halves)).declined["gemm"]
+    )
+
+
+@pytest.mark.parametrize("inner", [False, True])
+def test_plain_float32_takes_the_gemm_only_for_filters_too_long_to_slide(inner):
+    layers = (768, 16, (499,), (128,)), (1024, 32, (7, 7), (3, 3))
+    assert [chosen(problem("forward", *layer, inner=inner)).solver.name for layer in layers] == [
+        "gemm",
+        "sliding",
+    ]
 
 
 def test_strips_keep_rows_whole_and_tiles_cut_wide_ones():
@@ -146,7 +165,7 @@ def test_devices_of_one_model_share_their_tuning_records():
     asked = problem("forward", *LAYERS["convnext"])
     assert repr(asked) == repr(asked._replace(device=H200._replace(ordinal=1)))
     assert repr(asked).endswith("bfloat16=False), 'float32', 'float32', 'float32', False, False)")
-    assert repr(asked) != repr(asked._replace(x_type="float16"))
+    assert repr(asked._replace(tf32=True)) != repr(asked) != repr(asked._replace(x_type="float16"))
 
 
 def test_nvcc_compiles_a_spread_of_configs_without_spills(tmp_path):
@@ -176,14 +195,21 @@ def test_nvcc_compiles_a_spread_of_configs_without_spills(tmp_path):
             OutputSteps(),
         ),
     ]
-    jobs = [(asked.device, launch_of(asked, chosen(asked).config, finish)) for asked, finish in forward]
+    jobs = [(asked.device, launch_of(asked, finish)) for asked, finish in forward]
     for asked in (
         problem("weights", 96, 96, (56, 56), (3, 3), inner=True),
         problem("weights", 8, 4, (28, 28), (3, 3), 2, device=T4, types=["float16"] * 3),
     ):
-        summing, reducing = launches_of(asked, chosen(asked).config)
-        jobs.append((asked.device, summing))
-    jobs.append((T4, reducing))
+        jobs.append((asked.device, launch_of(asked)))
+    jobs.append((T4, chosen(asked).solver.reduction_of(asked, chosen(asked).config)))
+    wide = (64, 4, (14, 14), (3, 3))
+    halves, bytes_ = {"types": ["bfloat16"] * 3}, {"types": ["uint8", "int8", "float32"], "quantized": True}
+    for asked, *finish in (
+        (problem("transposed", *wide, 2, inner=True, **halves), OutputSteps()),
+        (problem("forward", *wide, compensated=True, centred=True, **bytes_), OutputSteps()),
+        (problem("weights", *wide, inner=True, tf32=True),),
+    ):
+        jobs.append((H200, launch_of(asked, *finish, method="gemm")))
 
     def build(place):
         device, launch = jobs[place]

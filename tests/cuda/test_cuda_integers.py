@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from device_calls import to_device, to_host
+from device_calls import to_device, to_host, wide_case
 from support.convolutions import FORWARD, assert_equal, case, random_case
 
 import fastconv as fc
@@ -11,7 +11,7 @@ from fastconv import reference
 pytestmark = pytest.mark.usefixtures("cupy")
 
 
-def quantized_call(call, rng, x_type=np.uint8, w_type=np.int8):
+def quantized_call(call, rng, x_type=np.uint8, w_type=np.int8, is_centred=False):
     """Random bytes with zero points, an int32 bias, and their exact sums. Scales are powers of two."""
 
     def bytes_like(like, dtype):
@@ -23,18 +23,17 @@ def quantized_call(call, rng, x_type=np.uint8, w_type=np.int8):
     x_values, w_values = bytes_like(call.args[0], x_type), bytes_like(call.args[1], w_type)
     channels = w_values.shape[axis]
     x = fc.Quantized(x_values, 0.5, 77)
-    w = fc.Quantized(
-        w_values, 2.0 ** -rng.integers(3, 6, channels), bytes_like(np.ones(channels), w_type), axis
-    )
+    zero_points = np.iinfo(w_type).min + 128 if is_centred else bytes_like(np.ones(channels), w_type)
+    w = fc.Quantized(w_values, 2.0 ** -rng.integers(3, 6, channels), zero_points, axis)
     zeros = np.reshape(w.zero_point, [-1 if i == axis else 1 for i in range(w.ndim)])
     bias = rng.integers(-999, 999, channels * call.options.get("groups", 1) ** axis).astype(np.int32)
     sums = getattr(reference, call.name)(x_values - 77.0, w_values - zeros, bias, **call.options)
     return [to_device(array) for array in (x, w, bias)], sums
 
 
-def check_sums(call, *args):
+def check_sums(call, *args, **options):
     arrays, sums = quantized_call(call, *args)
-    y = getattr(fc, call.name)(*arrays, dtype=np.int32, **call.options)
+    y = getattr(fc, call.name)(*arrays, dtype=np.int32, **call.options, **options)
     assert_equal(to_host(y), sums.astype(np.int32), note=str(call))
 
 
@@ -50,6 +49,23 @@ def test_sums_are_exact_on_random_geometry(gpu, rng, name, types):
         check_sums(random_case(rng, name), rng, *types)
 
 
+@pytest.mark.parametrize(
+    ("name", "order", "types"),
+    [("conv", "nhwc", (np.uint8, np.int8)), ("conv_transpose", "nchw", (np.int8, np.uint8))],
+)
+def test_tensor_cores_make_exact_sums_at_borders_and_in_every_phase(rng, name, order, types):
+    call = case(name, (20, 12), (4, 5), (3, 3), groups=2, stride=2, padding=2, order=order)
+    check_sums(call, rng, *types, True, method="gemm")
+
+
+@pytest.mark.parametrize("name", FORWARD)
+@pytest.mark.parametrize("types", [(np.uint8, np.int8), (np.int8, np.uint8)])
+@pytest.mark.parametrize("seed", range(6))
+def test_tensor_cores_make_exact_sums_on_random_geometry(gpu, name, types, seed):
+    rng = np.random.default_rng([seed, len(name), types[0] is np.int8])
+    check_sums(wide_case(rng, name, "float32"), rng, *types, True, method="gemm")
+
+
 def test_real_and_quantized_results_are_those_of_the_cpu(rng):
     (x, w, bias), _ = quantized_call(case("conv", (1, 1), (9,), (3,), groups=4), rng)
     host = [fc.Quantized(a.values.get(), a.scale, a.zero_point, a.axis) for a in (x, w)] + [bias.get()]
@@ -63,10 +79,9 @@ def test_real_and_quantized_results_are_those_of_the_cpu(rng):
     assert_equal(to_host(fc.conv(x.dequantize(), w, groups=4)), fc.conv(*host[:2], groups=4))
 
 
-def test_the_plan_counts_the_sums_of_ones_as_workspace(rng):
-    (x, w, _), sums = quantized_call(case("conv", (1, 1), (9,), (3,), groups=4), rng)
-    assert fc.explain(fc.conv, x, w, groups=4).workspace_bytes == 4 * sums.size
-    assert fc.explain(fc.conv, fc.Quantized(x.values, 1.0), w, groups=4).workspace_bytes == 0
+def test_a_zero_point_needs_no_workspace_and_exact_sums_take_no_post(rng):
+    (x, w, _), _ = quantized_call(case("conv", (1, 1), (9,), (3,), groups=4), rng)
+    assert fc.explain(fc.conv, x, w, groups=4).workspace_bytes == 0
     with pytest.raises(ValueError, match="takes no post"):
         fc.conv(x, w, groups=4, dtype=np.int32, post="relu")
 

@@ -1,6 +1,7 @@
 """Prepared layers on a device's input, and the programs that calls on a device keep."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -81,3 +82,91 @@ def test_an_operand_that_overlaps_out_is_read_before_it_is_written(rng):
     out = to_device(memory)
     fc.conv(to_device(x), to_device(w), post=ops.add(out[:, ::-1, ::-1]), out=out)
     assert_equal(to_host(out), (reference.conv(x, w) + memory[:, ::-1, ::-1]).astype("f"))
+
+
+@pytest.mark.parametrize(("kind", "name"), [(fc.Conv, "conv"), (fc.ConvTranspose, "conv_transpose")])
+def test_a_layer_copies_a_devices_weights_and_pickles_without_them(rng, kind, name):
+    x, w, bias, scale = (integers(rng, shape) for shape in ((2, 4, 9), (4, 2, 3), 4, 4))
+    options = {"groups": 2, "padding": 1, "post": [ops.linear(scale, 1), "relu"]}
+    expected = getattr(reference, name)(x, w, bias, **options).astype("f")
+    there, post = (to_device(w), to_device(bias)), to_device(options.pop("post"))
+    layer = kind(*there, post=post, **options)
+    forced = kind(*there, post=post, method="sliding", **options)
+    for array in (*there, post[0].args[0]):
+        array[...] = 0
+    assert_equal(layer.w, w)
+    assert_equal(layer(x), expected)
+    for own in (layer, forced):
+        pickled = pickle.dumps(own)
+        assert b"cupy" not in pickled
+        assert_equal(to_host(pickle.loads(pickled)(to_device(x))), expected)
+    with pytest.raises(ValueError, match="method must be one of"):
+        forced(x)
+
+
+def quantized_layer(rng, method):
+    """A layer with all that could be made again in each call, and what gives an input and its result."""
+    w = fc.Quantized(rng.integers(-128, 128, (8, 4, 3)).astype(np.int8), 2.0 ** -np.arange(8), axis=0)
+    options = {"groups": 2, "padding": 1, "post": ops.linear(integers(rng, 8), integers(rng, 8))}
+
+    def sample(zero_point, batch=2):
+        x = fc.Quantized(rng.integers(0, 256, (batch, 8, 9)).astype(np.uint8), 0.5, zero_point)
+        return to_device(x), reference.conv(x.dequantize(), w.dequantize(), **options).astype("f")
+
+    return fc.Conv(to_device(w), method=method, **options), sample
+
+
+@pytest.mark.parametrize("method", ["sliding", "gemm"])
+def test_a_repeated_call_is_one_launch_at_any_zero_point(cupy, rng, monkeypatch, method):
+    layer, sample = quantized_layer(rng, method)
+    steps, driver = [], cupy.cuda.driver
+    monkeypatch.setattr(
+        driver, "launchKernel", lambda *a, launch=driver.launchKernel: steps.append(launch(*a))
+    )
+    layer(sample(1)[0])
+    steps.clear()
+    for name in ("upload", "uploaded"):
+        monkeypatch.setattr(builder, name, None)
+    for zero_point in (77, 255):
+        x, expected = sample(zero_point)
+        assert_equal(to_host(layer(x)), expected)
+    assert len(steps) == 2
+
+
+@pytest.mark.parametrize("method", ["sliding", "gemm"])
+def test_a_layer_is_captured_on_a_stream_that_it_has_not_run_on(gpu, rng, method):
+    layer, sample = quantized_layer(rng, method)
+    (x, _), (later, expected) = sample(77), sample(77)
+    layer(x)
+    gpu.cuda.Device().synchronize()
+    with gpu.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        y = layer(x)
+        graph = stream.end_capture()
+        x.values[...] = later.values
+        graph.launch()
+        assert_equal(to_host(y), expected)
+
+
+def test_a_graph_keeps_the_scales_that_it_captured(gpu, rng):
+    x = to_device(fc.Quantized(np.ones((1, 1, 1), np.int8), 1.0))
+    w = to_device(fc.Quantized(np.ones((2, 1, 1), np.int8), [2, 3], axis=0))
+    gpu.cuda.Device().synchronize()
+    with gpu.cuda.Stream(non_blocking=True) as stream:
+        fc.conv(x, w)
+        stream.begin_capture()
+        y = fc.conv(x, w)
+        graph = stream.end_capture()
+        for scale in range(4, 1100):
+            fc.conv(x, fc.Quantized(w.values, [scale, scale], axis=0))
+        graph.launch()
+        assert y.get().ravel().tolist() == [2, 3]
+
+
+def test_new_threads_share_a_layer(gpu, rng):
+    w, xs = integers(rng, (2, 2, 3)), [integers(rng, (1, 2, 7)) for _ in range(400)]
+    layer, pairs = fc.Conv(w), [(to_device(x), gpu.empty((1, 2, 5), "f")) for x in xs]
+    layer(pairs[0][0], out=pairs[0][1])
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda pair: layer(pair[0], out=pair[1]), pairs))
+    assert_equal(gpu.concatenate(results).get(), reference.conv(np.concatenate(xs), w).astype("f"))

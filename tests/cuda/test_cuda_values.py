@@ -232,14 +232,6 @@ def test_offsets_beyond_32_bits(gpu):
     assert (x[0, 1, -3:].get().tolist(), int(gpu.count_nonzero(x[0, 0, -9:]))) == ([0, 7, 7], 0)
 
 
-def test_a_tensor_of_pytorch_is_taken_where_it_is(gpu):
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA build of PyTorch")
-    call = layer_case("conv", "depthwise")
-    hold(call, call.changed(lambda array: torch.from_numpy(array).cuda()).run())
-
-
 def test_long_sums_of_one_sign_do_not_drift():
     x, w = np.full((1, 1, 302, 303), 0.1, "f"), np.ones((1, 1, 301, 301), "f")
     (y,) = to_host(fc.conv(to_device(x), to_device(w)))

@@ -47,7 +47,7 @@ def test_set_config_reaches_every_thread():
         ({"workspace_limit": 1.5}, TypeError, "workspace_limit must be an integer"),
         ({"method": "fft"}, ValueError, "method must be one of"),
         ({"tune": "yes"}, TypeError, "tune must be True or False"),
-        ({"float32_math": "tf32"}, ValueError, "float32_math must be one of"),
+        ({"float32_math": "float16"}, ValueError, "float32_math must be one of"),
     ],
 )
 def test_a_bad_setting_changes_none(setting, error, message):

@@ -9,7 +9,7 @@ from fastconv._core.problem import Triple
 from fastconv._cuda.heuristics import costs, launch
 from fastconv._cuda.heuristics.launch import BANKS, PACK, SECTOR, WARP, Work
 from fastconv._cuda.heuristics.windows import ThreadWindow, forward_window
-from fastconv._cuda.problem import DeviceProblem, size_of
+from fastconv._cuda.problem import Device, DeviceProblem, size_of
 from fastconv._heuristics.threads import ceil_div, round_up
 
 #: The bytes in which a block adds up its lanes, if its boxes are smaller.
@@ -209,6 +209,15 @@ def partial_count(problem: DeviceProblem, config: Config) -> int:
 def partial_bytes(problem: DeviceProblem) -> int:
     conv = problem.conv
     return (conv.weight_count + conv.out_channels) * conv.itemsize
+
+
+def share_of(problem: DeviceProblem, device: Device, boxes: int, whole: Work, waves: float) -> int:
+    """The boxes of one partial, so that blocks fill the device `waves` times within the workspace limit.
+
+    `whole` is the work with one partial.
+    """
+    wanted = int(waves * device.processors * whole.resident(device)) // whole.blocks
+    return ceil_div(boxes, max(1, min(wanted, device.workspace_limit // partial_bytes(problem))))
 
 
 def _staging(box: Staged, images: int, all_channels: int, threads: int) -> tuple[float, float, float]:

@@ -29,6 +29,7 @@ class Rates(NamedTuple):
     chained: float  #: for an instruction of a warp that runs alone
     overlap: float  #: units overlap, but not fully: their times add up as a norm with this power
     ramp: float  #: the share of one wave of blocks that is lost in starting and ending
+    product: float = 0.0  #: of the tensor cores
 
 
 class Work(NamedTuple):
@@ -41,6 +42,7 @@ class Work(NamedTuple):
     waits: float  #: trips to memory that a block makes one after another
     cache_bytes: float  #: to and from L2, per block
     memory_bytes: float  #: in all
+    products: float = 0  #: of the tensor cores, per warp
 
     def fault(self, device: Device) -> str | None:
         """Which of the device's limits it breaks."""
@@ -67,6 +69,7 @@ class Work(NamedTuple):
             warps * self.instructions * rates.instruction,
             warps * self.transactions * rates.transaction,
             blocks * self.cache_bytes * rates.cache_byte,
+            warps * self.products * rates.product,
             blocks * rates.block,
             self.memory_bytes / device.bytes_per_cycle,
             waves * (self.waits * rates.wait + self.instructions * rates.chained),

@@ -7,7 +7,7 @@ from math import prod
 
 from fastconv._core.problem import ConvProblem, Triple, triple
 from fastconv._cuda.heuristics import costs
-from fastconv._cuda.heuristics.boxes import Config, box_count, partial_bytes, partial_count, work_of
+from fastconv._cuda.heuristics.boxes import Config, box_count, partial_count, share_of, work_of
 from fastconv._cuda.heuristics.launch import LINE, WARP, divisors, ranked
 from fastconv._cuda.heuristics.windows import run_lengths
 from fastconv._cuda.problem import Device, DeviceProblem, size_of
@@ -108,12 +108,9 @@ def _with_box(problem: DeviceProblem, config: Config, budget: int, strips: bool)
 
 
 def _with_shares(problem: DeviceProblem, config: Config, device: Device, waves: int) -> Config:
-    """As many partials as fill the device `waves` times, and fit the workspace."""
     boxes = box_count(problem, config)
     whole = work_of(problem, config._replace(boxes=boxes))
-    wanted = waves * device.processors * whole.resident(device) // whole.blocks
-    partials = max(1, min(wanted, device.workspace_limit // partial_bytes(problem)))
-    return config._replace(boxes=ceil_div(boxes, partials))
+    return config._replace(boxes=share_of(problem, device, boxes, whole, waves))
 
 
 def _blocks(problem: DeviceProblem, tile: Config, device: Device, strips: bool) -> Iterator[Config]:

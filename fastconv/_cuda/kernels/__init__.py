@@ -1,9 +1,9 @@
-"""The CUDA kernels' sources, and all that is asked of CuPy to compile and launch them."""
+"""The CUDA kernels' sources, and all that is asked of CuPy to compile them."""
 
 import os
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache, lru_cache
 from hashlib import sha256
@@ -11,8 +11,6 @@ from importlib import import_module
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from fastconv._cuda.problem import Device
 
@@ -113,23 +111,6 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int
 
-    def bound(self, ordinal: int) -> "BoundKernel":
-        """Compile it, unless that was done before. The device must be the current one."""
-        return BoundKernel(self, _compiled(self.name, self.options, self.shared_bytes, ordinal))
-
-
-class BoundKernel:
-    """Calling it queues the kernel on the current stream."""
-
-    def __init__(self, launch: Launch, function: Any) -> None:
-        self._function, self._shared = function, launch.shared_bytes
-        self._grid, self._block = (launch.blocks,), (launch.threads,)
-
-    def __call__(self, *arguments: Any) -> None:
-        self._function(self._grid, self._block, arguments, shared_mem=self._shared)
-
-
-def by_value(words: Sequence[int] | bytes) -> Any:
-    """A struct of 64-bit words, in the form that CuPy passes by value."""
-    data = words if isinstance(words, bytes) else np.array(words, np.int64).tobytes()
-    return np.frombuffer(bytearray(data), [("words", np.int64, (len(data) // 8,))])
+    def compiled(self, ordinal: int) -> Any:
+        """CuPy's function. The device must be the current one."""
+        return _compiled(self.name, self.options, self.shared_bytes, ordinal)

@@ -4,7 +4,7 @@
 // slides, all taps are unrolled and each cell of x is loaded once for every tap that needs it; along the
 // others a loop walks the taps. A transposed pass visits only the taps that meet a cell: no zeros are inserted.
 #include "copy.cuh"
-#include "post.cuh"
+#include "output.cuh"
 #include "totals.cuh"
 #include "window.cuh"
 
@@ -25,15 +25,7 @@ constexpr int PIXEL_THREADS = THREADS / CHANNEL_THREADS, BLOCK_OUTPUTS = CHANNEL
 constexpr int LOADED = INPUTS * ceil_div(OUTPUTS, GROUP_OUTPUTS);
 // An input gradient folds the padding back onto its result. It reads zeros beyond dy.
 constexpr int X_BORDER = TRANSPOSED ? ZEROS : MODE;
-constexpr bool FOLDS = TRANSPOSED && MODE != ZEROS, QUANTIZED = same<SUM, int32>;
-
-// For each output channel, the weights' zero point and the scale of a sum; and the sums of an input of ones.
-struct Quantization {
-    const int32* w_zero;
-    const float32* scale;
-    const int32* ones;
-    int64 x_zero;
-};
+constexpr bool FOLDS = TRANSPOSED && MODE != ZEROS;
 
 // Each tap that a run of outputs meets along one axis, and the place in x that its window counts from.
 template <class Axis> struct Walk {
@@ -91,14 +83,13 @@ INLINE offset weight_offset(offset channel, count term) {
 
 INLINE SUM weight(const W_TYPE* w, const Quantization& quantization, offset channel, count term) {
     const SUM value = widen<SUM>(w[weight_offset(channel, term)]);
-    return QUANTIZED ? value - quantization.w_zero[channel] : value;
+    return QUANTIZED ? value - quantization.w_zero.of(channel) : value;
 }
 
 // Starts to copy the block's weights, as [input][tap][channel].
 INLINE void stage_weights(SUM* staged, const W_TYPE* w, const Quantization& quantization, offset first) {
     constexpr uint32 TERMS = GROUP_INPUTS * ALL_TAPS;
-    _Pragma("unroll 8")
-    for (uint32 i = threadIdx.x; i < BLOCK_OUTPUTS * TERMS; i += THREADS) {
+    UNROLLED_BY(8) for (uint32 i = threadIdx.x; i < BLOCK_OUTPUTS * TERMS; i += THREADS) {
         const uint32 channel = i / TERMS, term = i % TERMS;
         if (OUT_CHANNELS % BLOCK_OUTPUTS && first + channel >= OUT_CHANNELS) break;
         SUM* target = staged + term * WEIGHT_PITCH + channel;
@@ -116,19 +107,20 @@ typedef SUM Filters[D::TAPS][H::TAPS][W::TAPS][INPUTS][OUTPUTS];
 typedef SUM Row[W::CELLS][LOADED];
 
 // `x` points at `column`, in a row that may lie outside. A pack is wholly inside the row or wholly outside.
-INLINE void load_row(Row& row, const X_TYPE* x, const Input& input, bool is_inside, offset column) {
+INLINE void load_row(Row& row, const X_TYPE* x, const Input& input, SUM zero, bool is_inside, offset column) {
     UNROLLED for (int j = 0; j < W::CELLS; j += X_INNER ? 1 : READ) {
         const offset cell = source<X_BORDER>(column + offset(j * W::UNIT), input.w);
         const offset along = X_BORDER == ZEROS ? offset(j * W::UNIT) : cell - column;
         const bool is_real = is_inside && inside(cell, input.w);
         UNROLLED for (int c = 0; c < LOADED; c += X_INNER ? READ : 1) {
-            Pack<X_TYPE, READ> pack = {};
-            if (!same<X_TYPE, none> && is_real)
-                pack = *reinterpret_cast<const Pack<X_TYPE, READ>*>(
+            Loaded<X_TYPE, READ> pack = {};
+            if (is_real)
+                pack = *reinterpret_cast<const Loaded<X_TYPE, READ>*>(
                     x + along * Input::PIXEL_STEP + c * input.channel_step());
-            UNROLLED for (int i = 0; i < READ; i++)  // an x that is left out is all ones
-                row[X_INNER ? j : j + i][X_INNER ? c + i : c] =
-                    same<X_TYPE, none> ? SUM(is_real) : widen<SUM>(pack.at[i]);
+            UNROLLED for (int i = 0; i < READ; i++) {
+                const SUM value = pack.template get<SUM>(i);
+                row[X_INNER ? j : j + i][X_INNER ? c + i : c] = COMPENSATED && is_real ? value - zero : value;
+            }
         }
     }
 }
@@ -147,10 +139,11 @@ INLINE void slide(SUM (&sums)[W::RUN][OUTPUTS], const Row& row, const SUM (&filt
 // Adds the products of COUNT rows of the window whose first cell is `first`, at `corner`. It recurs because the
 // compiler leaves a loop this long rolled, which would move the tile out of the registers.
 template <int START, int COUNT>
-INLINE void add_rows(Tile& sums, const Filters& filters, const X_TYPE* first, const Input& input, const Place& corner) {
+INLINE void add_rows(Tile& sums, const Filters& filters, const X_TYPE* first, const Input& input, SUM zero,
+                     const Place& corner) {
     if constexpr (COUNT > 1) {
-        add_rows<START, COUNT / 2>(sums, filters, first, input, corner);
-        add_rows<START + COUNT / 2, COUNT - COUNT / 2>(sums, filters, first, input, corner);
+        add_rows<START, COUNT / 2>(sums, filters, first, input, zero, corner);
+        add_rows<START + COUNT / 2, COUNT - COUNT / 2>(sums, filters, first, input, zero, corner);
     } else {
         constexpr int jd = START / H::CELLS, jh = START % H::CELLS;
         const offset d = source<X_BORDER>(corner.depth + offset(jd * D::UNIT), input.d);
@@ -158,7 +151,7 @@ INLINE void add_rows(Tile& sums, const Filters& filters, const X_TYPE* first, co
         const int64 below = X_BORDER == ZEROS ? input.rows_on(jd * D::UNIT, jh * H::UNIT)
                                               : input.rows_on(d - corner.depth, h - corner.row);
         Row row;
-        load_row(row, first + below, input, inside(d, input.d) && inside(h, input.h), corner.column);
+        load_row(row, first + below, input, zero, inside(d, input.d) && inside(h, input.h), corner.column);
         UNROLLED for (int td = 0; td < D::TAPS; td++)
         UNROLLED for (int th = 0; th < H::TAPS; th++) {
             const int depth = Walk<D>::meets(jd, td), line = Walk<H>::meets(jh, th);
@@ -184,29 +177,12 @@ INLINE void load_filters(Filters& filters, const SUM* staged, const W_TYPE* w, c
     }
 }
 
-INLINE Y_TYPE finish(SUM sum, const BIAS_TYPE* __restrict__ bias, const Steps& steps, const Quantization& quantization,
-                     const Output& output, const Place& at) {
-    if constexpr (QUANTIZED) {
-        uint32 exact = sum;  // it may wrap on the way, but the whole sum fits
-        if (quantization.x_zero)
-            exact -= uint32(quantization.x_zero)
-                     * quantization.ones[output.at(0, at.channel, at.depth, at.row, at.column)];
-        int64 total = int32(exact);
-        if constexpr (same<BIAS_TYPE, int32>) total += widen<int32>(bias[at.channel]);
-        if (EXACT) return narrow<Y_TYPE>(float64(total));
-        REAL value = REAL(total) * quantization.scale[at.channel];
-        if constexpr (!same<BIAS_TYPE, int32> && !same<BIAS_TYPE, none>) value += widen<REAL>(bias[at.channel]);
-        return narrow<Y_TYPE>(post_ops(value, steps, at));
-    } else {
-        if constexpr (!same<BIAS_TYPE, none>) sum += widen<SUM>(bias[at.channel]);
-        return narrow<Y_TYPE>(post_ops(sum, steps, at));
-    }
-}
-
 // An operand may be y itself, since each output is read and written by one thread, in that order.
 INLINE void store_tile(Y_TYPE* y, const Tile& sums, const BIAS_TYPE* __restrict__ bias, const Steps& steps,
                        const Quantization& quantization, const Output& output, const Place& first) {
     y += output.at(first.image, first.channel, first.depth, first.row, first.column);
+    Finish finishes[OUTPUTS];
+    UNROLLED for (int k = 0; k < OUTPUTS; k++) finishes[k].load(bias, quantization, first.channel + k);
     UNROLLED for (int d = 0; d < D::RUN; d++)
     UNROLLED for (int h = 0; h < H::RUN; h++) {
         const offset depth = first.depth + offset(d * D::SPACING), row = first.row + offset(h * H::SPACING);
@@ -220,7 +196,7 @@ INLINE void store_tile(Y_TYPE* y, const Tile& sums, const BIAS_TYPE* __restrict_
                 UNROLLED for (int i = 0; i < WRITE; i++) {
                     const int across = Y_INNER ? 0 : i, channel = Y_INNER ? k + i : k;
                     const Place at = {first.image, first.channel + channel, depth, row, first.column + along + across};
-                    pack.at[i] = finish(sums[d][h][j + across][channel], bias, steps, quantization, output, at);
+                    pack.at[i] = finishes[channel](sums[d][h][j + across][channel], steps, at);
                 }
                 Y_TYPE* target = line + along * Output::PIXEL_STEP + k * output.channel_step();
                 *reinterpret_cast<Pack<Y_TYPE, WRITE>*>(target) = pack;
@@ -268,7 +244,7 @@ forward(const X_TYPE* __restrict__ x, const W_TYPE* __restrict__ w, const BIAS_T
                      (d.tap * H::KERNEL + h.tap) * W::KERNEL + v.tap);
         const Place corner = {first.image, first_input + c, d.place(), h.place(), v.place()};
         const X_TYPE* cell = x + input.at(corner.image, corner.channel, corner.depth, corner.row, corner.column);
-        add_rows<0, D::CELLS * H::CELLS>(sums, filters, cell, input, corner);
+        add_rows<0, D::CELLS * H::CELLS>(sums, filters, cell, input, SUM(quantization.x_zero), corner);
         totals.step(reinterpret_cast<SUM*>(sums));
     }
     totals.finish(reinterpret_cast<SUM*>(sums));

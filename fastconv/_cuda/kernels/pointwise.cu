@@ -5,7 +5,7 @@
 struct Walk { int64 size[5], x_step[5]; };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-pointwise(const X_TYPE* __restrict__ x, Y_TYPE* y, const Walk walk, const Steps steps, const int64 elements,
+pointwise(const X_TYPE* x, Y_TYPE* y, const Walk walk, const Steps steps, const int64 elements,
           const int64 all_threads) {
     for (int64 i = int64(blockIdx.x) * THREADS + threadIdx.x; i < elements; i += all_threads) {
         offset index[5];

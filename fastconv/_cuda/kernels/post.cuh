@@ -5,6 +5,7 @@
 enum Opcode {
     CLIP, OPEN_CLIP, ADD, MUL, DIV, MINIMUM, MAXIMUM, PRELU, LEAKY_RELU, HARDSIGMOID, HARDSWISH, SQUARE, ABS, ROUND,
     QUANTIZE, ELU, SIGMOID, TANH, SILU, GELU, GELU_TANH, MISH, SOFTPLUS, EXP, LOG, SQRT, POW,
+    GRADIENT = 64,  // added to an activation's code: x is a gradient, and the operand the activation's input
 };
 
 // Without an operand, beta stands for it. Steps are in elements, along the five axes.
@@ -14,7 +15,6 @@ struct Step {
     double alpha, beta;
 };
 struct Steps { Step at[most(POST_STEPS, 1)]; };
-struct Place { offset image, channel, depth, row, column; };
 
 template <class T> INLINE T clipped(T x, T low, T high) { return x < low ? low : x > high ? high : x; }
 template <class T> INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
@@ -40,6 +40,42 @@ template <int CODE, class T> __device__ __noinline__ T transcendental(T x, T alp
     }
 }
 
+template <int CODE, class T> __device__ __noinline__ T slope(T x, T alpha) {
+    switch (CODE) {
+        case LEAKY_RELU: return x > 0 ? T(1) : alpha;
+        case HARDSWISH: return x >= 3 ? T(1) : x > -3 ? x / 3 + T(0.5) : T(0);
+        case SQUARE: return 2 * x;
+        case ABS: return x != x ? x : T((x > 0) - (x < 0));
+        case ELU: return x > 0 ? T(1) : alpha * exp(x);
+        case SIGMOID: return sigmoid(x) * sigmoid(-x);
+        case TANH: return 4 * sigmoid(2 * x) * sigmoid(-2 * x);
+        case SILU: return sigmoid(x) + gated(x, sigmoid(x) * sigmoid(-x));
+        case GELU: return erfc(x * T(-0.7071067811865476)) / 2 + gated(x, exp(-x * x / 2) * T(0.3989422804014327));
+        case GELU_TANH: {
+            const T factor = T(1.5957691216057308), inner = factor * (x + T(0.044715) * x * x * x);
+            return sigmoid(inner) + gated(factor * (x + T(3 * 0.044715) * x * x * x), sigmoid(inner) * sigmoid(-inner));
+        }
+        case MISH: {
+            const T soft = softplus(x);
+            return tanh(soft) + gated(x, 4 * sigmoid(2 * soft) * sigmoid(-2 * soft) * sigmoid(x));
+        }
+        case SOFTPLUS: return sigmoid(x);
+        case EXP: return exp(x);
+        case LOG: return 1 / x;
+        case SQRT: return T(0.5) / sqrt(x);
+        case POW: return alpha == 0 ? T(0) : alpha * pow(x, alpha - 1);
+        default: return 0;
+    }
+}
+
+// At a kink it is what PyTorch gives.
+template <int CODE, class T> INLINE T gradient(T dy, T x, double alpha, double beta) {
+    if (CODE == CLIP) return T(alpha) <= x && x <= T(beta) ? dy : T(0);
+    if (CODE == OPEN_CLIP) return T(alpha) < x && (x < T(beta) || beta > 1e308) ? dy : T(0);
+    if (CODE != HARDSIGMOID) return dy * slope<CODE>(x, T(alpha));
+    return T(((alpha < 0) - beta) / alpha) < x && x < T(((alpha >= 0) - beta) / alpha) ? dy * T(alpha) : T(0);
+}
+
 template <int CODE, class Operand, class T> INLINE T apply(T x, const Step& step, const Place& place) {
     const T alpha = T(step.alpha), beta = T(step.beta);
     T a = beta;
@@ -48,7 +84,8 @@ template <int CODE, class Operand, class T> INLINE T apply(T x, const Step& step
         a = widen<T>(static_cast<const Operand*>(step.operand)[
             place.image * s[0] + place.channel * s[1] + place.depth * s[2] + place.row * s[3] + place.column * s[4]]);
     }
-    if constexpr (CODE >= ELU) return transcendental<CODE>(x, alpha);
+    if constexpr (CODE >= GRADIENT) return gradient<CODE - GRADIENT>(x, a, step.alpha, step.beta);
+    else if constexpr (CODE >= ELU) return transcendental<CODE>(x, alpha);
     switch (CODE) {
         case ADD: return x + alpha * a;
         case MUL: return x * a;

@@ -12,8 +12,6 @@
     static constexpr int IMAGE_STEP = A##_STEP_N, CHANNEL_STEP = A##_STEP_C, DEPTH_STEP = A##_STEP_D;        \
     static constexpr int ROW_STEP = A##_STEP_H, COLUMN_STEP = A##_STEP_W
 
-struct Corner { offset image, channel, depth, row, column; };
-
 template <class Box> INLINE int box_offset(int image, int channel, int depth, int row, int column) {
     return image * Box::IMAGE_STEP + channel * Box::CHANNEL_STEP + depth * Box::DEPTH_STEP + row * Box::ROW_STEP
            + column * Box::COLUMN_STEP;
@@ -22,7 +20,7 @@ template <class Box> INLINE int box_offset(int image, int channel, int depth, in
 // Starts to copy the box at `corner`. A thread works out its place once, and then walks down the rows.
 template <class Box, int BORDER, int64 ALL_CHANNELS>
 INLINE void stage(typename Box::Type* box, const typename Box::Type* array,
-                  const Dense<Box::INNER, ALL_CHANNELS>& dense, offset batch, const Corner& corner) {
+                  const Dense<Box::INNER, ALL_CHANNELS>& dense, offset batch, const Place& corner) {
     typedef Pack<typename Box::Type, Box::COPY> Copied;
     constexpr uint32 CHANNELS = Box::CHANNELS / (Box::INNER ? Box::COPY : 1);
     constexpr uint32 COLUMNS = Box::COLUMNS / (Box::INNER ? 1 : Box::COPY);
@@ -42,8 +40,7 @@ INLINE void stage(typename Box::Type* box, const typename Box::Type* array,
             image < batch && channel < ALL_CHANNELS && inside(depth, dense.d) && inside(column, dense.w);
         const offset top = dense.at(image, channel, depth, 0, column);
         typename Box::Type* target = box + box_offset<Box>(rest, c, d, team, w);
-        _Pragma("unroll 8")
-        for (uint32 h = 0; h < Box::ROWS; h += TEAMS) {
+        UNROLLED_BY(8) for (uint32 h = 0; h < Box::ROWS; h += TEAMS) {
             if (Box::ROWS % TEAMS && h + team >= Box::ROWS) break;
             const offset row = source<BORDER>(corner.row + offset(team + h), dense.h);
             const bool is_real = is_inside && inside(row, dense.h);
@@ -58,9 +55,9 @@ template <class Box, int UNIT, int CELLS, int CHANNELS>
 INLINE void read_row(SUM (&row)[CELLS][CHANNELS], const typename Box::Type* first) {
     UNROLLED for (int j = 0; j < CELLS; j += Box::INNER ? 1 : Box::READ)
     UNROLLED for (int c = 0; c < CHANNELS; c += Box::INNER ? Box::READ : 1) {
-        const auto pack = *reinterpret_cast<const Pack<typename Box::Type, Box::READ>*>(
+        const auto pack = *reinterpret_cast<const Loaded<typename Box::Type, Box::READ>*>(
             first + box_offset<Box>(0, c, 0, 0, j * UNIT));
         UNROLLED for (int i = 0; i < Box::READ; i++)
-            row[Box::INNER ? j : j + i][Box::INNER ? c + i : c] = widen<SUM>(pack.at[i]);
+            row[Box::INNER ? j : j + i][Box::INNER ? c + i : c] = pack.template get<SUM>(i);
     }
 }

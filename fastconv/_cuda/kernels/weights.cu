@@ -142,8 +142,8 @@ INLINE void write_partial(SUM* partial, SUM (&sums)[SUMS], SUM* scratch, const F
         ROLLED for (uint32 item = threadIdx.x; item < TILES * sums_now; item += THREADS) {
             const uint32 owner = item / sums_now, i = item % sums_now;
             SUM total = 0;
-            _Pragma("unroll 8")
-            for (uint32 term = 0; term < TERMS; term++) total += scratch[(term * TILES + owner) * PITCH + i];
+            UNROLLED_BY(8) for (uint32 term = 0; term < TERMS; term++)
+                total += scratch[(term * TILES + owner) * PITCH + i];
             const int64 place = destination(block, owner, first + i);
             if (place >= 0) partial[place] = total;
         }

@@ -1,12 +1,10 @@
-"""What both kernels are told of a problem: as -D options, and as their `Sizes` argument."""
+"""What the kernels are told of a problem: as -D options, and as their `Sizes` argument."""
 
 from math import prod
-from typing import Any
 
 from fastconv._core.problem import ConvProblem
 from fastconv._cuda.heuristics.launch import image_elements
 from fastconv._cuda.heuristics.windows import ThreadWindow
-from fastconv._cuda.kernels import by_value
 from fastconv._cuda.problem import DeviceProblem
 
 Macros = dict[str, int | str]
@@ -25,7 +23,7 @@ def is_wide(conv: ConvProblem) -> bool:
     return max(padded, image_elements(conv)[1], conv.weight_count, reach) >= WIDE_FROM
 
 
-def problem_macros(problem: DeviceProblem, windows: tuple[ThreadWindow, ...]) -> Macros:
+def problem_macros(problem: DeviceProblem) -> Macros:
     conv = problem.conv
     macros: Macros = {
         "WIDE": is_wide(conv),
@@ -40,11 +38,15 @@ def problem_macros(problem: DeviceProblem, windows: tuple[ThreadWindow, ...]) ->
         "X_INNER": conv.x_order.channels_inner,
         "Y_INNER": conv.y_order.channels_inner,
     }
-    for axis, window in enumerate(windows):
-        own = {name: getattr(conv, name)[axis] for name in ("kernel", "stride", "dilation", "pad")}
-        macros |= {f"{'DHW'[axis]}_{name.upper()}": value for name, value in (own | window._asdict()).items()}
+    for name in ("kernel", "stride", "dilation", "pad"):
+        macros |= {f"{axis}_{name.upper()}": n for axis, n in zip("DHW", getattr(conv, name), strict=True)}
     return macros
 
 
-def sizes_argument(conv: ConvProblem) -> Any:
-    return by_value([conv.batch, *conv.size, *conv.output])
+def window_macros(windows: tuple[ThreadWindow, ...]) -> Macros:
+    axes = zip("DHW", windows, strict=True)
+    return {f"{axis}_{name.upper()}": n for axis, window in axes for name, n in window._asdict().items()}
+
+
+def sizes_argument(conv: ConvProblem) -> list[int]:
+    return [conv.batch, *conv.size, *conv.output]

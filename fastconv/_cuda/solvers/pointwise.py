@@ -1,18 +1,14 @@
-"""Post-ops alone on a CUDA device, which bring a convolution's `Quantized` operands to real values."""
+"""Post-ops alone on a CUDA device, for a convolution's `Quantized` operands and for `vjp`."""
 
 from collections.abc import Iterator
-from typing import Any
-
-import numpy as np
 
 from fastconv._core.dtypes import type_name
 from fastconv._core.machine import Machine
 from fastconv._core.problem import AXES, ElementwiseProblem
 from fastconv._core.sizes import fixed
-from fastconv._cuda.arrays import uploaded
 from fastconv._cuda.builder import LaunchBuilder
-from fastconv._cuda.kernels import Launch, by_value, device_of, options_of
-from fastconv._cuda.post import DeviceEpilogue, element_strides, post_macros
+from fastconv._cuda.kernels import Launch, device_of, options_of
+from fastconv._cuda.post import element_strides, post_argument, post_macros
 from fastconv._cuda.solvers.macros import WIDE_FROM
 from fastconv._graph.graph import Node
 from fastconv._graph.ops.elementwise import slowest_first
@@ -24,7 +20,7 @@ _THREADS = 256
 
 
 class DevicePointwise(Solver[ElementwiseProblem, None, None]):
-    """Its result is new, and has at most five dimensions. An input on the host is small, and is uploaded."""
+    """Its result has at most five dimensions. An input on the host is small, and is uploaded."""
 
     name = "pointwise"
 
@@ -40,18 +36,14 @@ class DevicePointwise(Solver[ElementwiseProblem, None, None]):
     def lower(self, node: Node, plan: Planned[ElementwiseProblem, None, None], program: Builder) -> None:
         assert isinstance(program, LaunchBuilder)
         x, (y,), (elements, real) = node.input(0), node.outputs, plan.problem
-        order, device, is_on_host = slowest_first(y.spec), device_of(program.ordinal), x.spec.device is None
+        order, device = slowest_first(y.spec), device_of(program.ordinal)
         axes = bytes(AXES - len(order) + order.index(i) for i in range(len(order)))
-        epilogue = DeviceEpilogue(node.post, axes)
+        codes, steps = post_argument(node.post, axes)
         types = {"X_TYPE": type_name(x.dtype), "Y_TYPE": type_name(y.dtype), "REAL": real}
-        macros = {"WIDE": elements >= WIDE_FROM, "THREADS": _THREADS, **types, **post_macros(epilogue.codes)}
+        macros = {"WIDE": elements >= WIDE_FROM, "THREADS": _THREADS, **types, **post_macros(codes)}
         blocks = min(ceil_div(elements, _THREADS), device.processors * device.processor_blocks)
-        kernel = program.kernel(Launch("pointwise", options_of(macros), blocks, _THREADS, 0))
-        walk = by_value([*fixed(y.on_axes(axes).shape), *element_strides(x, axes)])
-        counts = np.int64(elements), np.int64(blocks * _THREADS)
-
-        def run(x: Any, y: Any, *post: Any) -> None:
-            steps, _operands = epilogue.argument(post)
-            kernel(uploaded(x) if is_on_host else x, y, walk, steps, *counts)
-
-        program.launch(run, x, y, *epilogue.values)
+        walk = *fixed(y.on_axes(axes).shape), *element_strides(x, axes)
+        launch = Launch("pointwise", options_of(macros), blocks, _THREADS, 0)
+        in_place = [x, *filter(None, (step.operand for step in node.post))]
+        with program.writing(y, order) as dense:
+            program.launch(launch, x, dense, *walk, *steps, elements, blocks * _THREADS, elementwise=in_place)

@@ -155,7 +155,8 @@ def conv_gradients(
         dw, dbias = weight_gradients(graph, op, x, dy) if needs[1] else (None, None)
     elif x.spec.is_empty:
         zeros = (Value.number(0).broadcast_to(value.shape) for value in (x, w))
-        dx, dw = (apply(graph, Elementwise(np.dtype(op.dtype), op.workers), own, (), 0) for own in zeros)
+        filling = Elementwise(np.dtype(op.dtype), op.workers, device=x.spec.device)
+        dx, dw = (apply(graph, filling, own, (), 0) for own in zeros)
     else:
         forward = _as_forward(op.options, x)
         dx = convolve(graph, Conv(forward, *op[1:]), dy, w, None, ()) if needs[0] else None
@@ -170,6 +171,7 @@ def backward_pass(
 
     `slopes` take dy back through the post-ops. Gradients are made as ``dtype``, and rounded to ``result``.
     """
+    check_together(x, {"dy": dy})
     result, dtype, method, workers = map(options.pop, ("result", "dtype", "method", "workers"))
     op = BackwardWeights(checked := Options.of(w.shape, **options), dtype, method, workers)
     if slopes and any(needs):

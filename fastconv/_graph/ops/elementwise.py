@@ -17,7 +17,7 @@ from fastconv._core.problem import ElementwiseProblem
 from fastconv._graph.graph import Graph, Inferred
 from fastconv._graph.ops.exactness import check_exact, could_round
 from fastconv._graph.post import OPCODES, Instruction, Post, broadcasting, check_post
-from fastconv._graph.values import TensorSpec, Value
+from fastconv._graph.values import TensorSpec, Value, check_together
 
 BOOL = np.dtype(bool)
 #: A Python bool, int or float stands for a constant.
@@ -100,14 +100,15 @@ class Elementwise(NamedTuple):
     dtype: DType | None = None  #: of a new result; by default that of the input, or float64 for integers
     workers: object = None
     method: object = "auto"
-    device: int | None = None  #: of a new result. On a device, only convolutions convert their operands
+    device: int | None = None  #: of a new result; by default that of the input
     real: str | None = None  #: the type of the arithmetic; by default as the input and the result ask
 
     def infer(self, inputs: Sequence[TensorSpec | None], out: TensorSpec | None) -> Inferred:
         (x,) = inputs
         assert x is not None
         dtype = common_type(x.dtype) if self.dtype is None else self.dtype
-        y = out or TensorSpec.dense(x.shape, dtype, slowest_first(x), self.device)
+        device = x.device if self.device is None else self.device
+        y = out or TensorSpec.dense(x.shape, dtype, slowest_first(x), device)
         real = self.real or arithmetic_type(y.dtype, x.dtype, is_chosen=out is None)
         return Inferred((y,), ElementwiseProblem(prod(x.shape) or 1, real), b"", x.is_empty)
 
@@ -118,6 +119,7 @@ def apply(
     """`later_axes` follow the one along which values per channel run."""
     check_post(post, x, -1 - later_axes)
     if out is not None:
+        check_together(x, {"out": out})
         out.spec.check_out(x.shape)
     node = graph.add(op, x, post=broadcasting(post, later_axes), out=out)
     (y,) = node.outputs

@@ -23,12 +23,22 @@ def forget_programs():
     version += 1
 
 
+cdef bint is_own_mark(object value) except -1:
+    kind = type(value)
+    if kind is not tuple:
+        return kind is int or kind is str or value is None
+    for item in <tuple>value:
+        if not is_own_mark(item):
+            return False
+    return True
+
+
 cdef object mark(object value):
     """A hashable stand-in for an option, or NotImplemented if it has none. 1, 1.0 and True all differ."""
     cdef list marks
-    kind = type(value)
-    if kind is int or kind is str or value is None:
+    if is_own_mark(value):
         return value
+    kind = type(value)
     if kind is tuple or kind is list or kind is range and len(value) < 8:
         marks = []
         for item in value:

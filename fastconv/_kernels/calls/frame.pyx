@@ -33,6 +33,7 @@ cdef enum:
     SHAPE = 69
     NO = 70
     YES = 71
+    DEVICE = 72  # and an array's distance from `DEVICE_ALIGNMENT`
 
 cdef object ndarray = np.ndarray
 cdef object local = threading.local()
@@ -171,11 +172,13 @@ cdef class Frame:
         elif isinstance(array, Traced):
             raise TracedCall(array)
         else:
-            slot, sizes = add_slot(self, array, array.ndim), add_registers(self, 2 * array.ndim)
-            for i, size in enumerate(array.shape + array.strides):
-                sizes[i] = size
-            slot.data, slot.writeable, dtype = <char*><size_t>array.data.ptr, True, array.dtype
-            self.marks.append((len(self.leaves), array.data.device_id, <size_t>slot.data % DEVICE_ALIGNMENT))
+            shape, strides, start = <tuple?>array.shape, <tuple?>array.strides, array.data
+            slot, sizes = add_slot(self, array, len(shape)), add_registers(self, 2 * len(shape))
+            for i in range(slot.ndim):
+                sizes[i], sizes[slot.ndim + i] = shape[i], strides[i]
+            slot.data, slot.writeable, dtype = <char*><size_t>start.ptr, True, array.dtype
+            self.marks.append(start.device_id)
+            self.sign(DEVICE + <size_t>slot.data % DEVICE_ALIGNMENT)
         slot.kind = kind_of(dtype)
         measure(slot, sizes, 4 if slot.kind == FLOAT32 else dtype.itemsize)
         self.sign(slot.kind)

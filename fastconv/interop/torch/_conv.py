@@ -1,7 +1,7 @@
 """Convolution on tensors, with autograd."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from fastconv._kernels.runtime.arrays import aligned_bytes
 from fastconv.interop.torch._formats import Layout, Results, circumstances, layouts_of
 from fastconv.interop.torch._layer import Layer, Options
 from fastconv.interop.torch._tensors import (
+    ORDINARY,
     array_of,
     event,
     is_plain_backward,
@@ -50,8 +51,17 @@ def _call(options: Any, x: Any, w: Any, bias: Any, dtype: Any, _circumstances: o
     return Call.of(layer, layouts_of(layer, Layout(*x), Layout(*w), shape, dtype))
 
 
+@cache
+def _on_cuda() -> Callable[..., Tensor | str]:
+    from fastconv.interop.torch import _cuda
+
+    return _cuda.convolve
+
+
 def convolve(options: tuple[Any, ...], x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor | str:
     """The result, or why the call is left to PyTorch. `options` has the fields of `Options`."""
+    if type(x) in ORDINARY and x.is_cuda:
+        return _on_cuda()(options, x, w, bias)
     if reason := why_not(x, w, bias):
         return reason
     layouts = (x.shape, x.stride()), (w.shape, w.stride()), None if bias is None else bias.shape

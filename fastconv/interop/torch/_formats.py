@@ -38,8 +38,11 @@ class Layout(NamedTuple):
     def contiguous(self, is_last: bool) -> "Layout":
         """As `Tensor.contiguous`, which leaves alone a tensor that differs only along axes of size 1."""
         dense = self.dense(self.shape, is_last)
-        axes = zip(self.shape, self.strides, dense.strides, strict=True)
-        return self if all(size == 1 or own == wanted for size, own, wanted in axes) else dense
+        return self if self.is_like(dense) else dense
+
+    def is_like(self, other: "Layout") -> bool:
+        """Whether the strides differ only along axes of size 1."""
+        return all(size == 1 or a == b for size, a, b in zip(*self, other.strides, strict=True))
 
     def with_axis(self, axis: int) -> "Layout":
         shape, strides = self
@@ -84,7 +87,7 @@ def _are_last(x: Layout, w: Layout, y: Sizes, groups: int, takes_groups: bool) -
     return [Layout.dense(part.shape, parts[1].is_last or parts[2].is_last).is_last for part in parts]
 
 
-def layouts_of(layer: Layer, x: Layout, w: Layout, y: Sizes, dtype: Any) -> Results:
+def layouts_of(layer: Layer, x: Layout, w: Layout, y: Sizes, dtype: Any, on_cuda: bool = False) -> Results:
     """Those of the result, whose shape is `y`, and of the gradients. They follow the `circumstances` too."""
     rank, mode, (pads, _) = len(layer.stride), layer.padding_mode, layer.split_padding()
     if is_single := len(x.shape) == rank + 1:
@@ -94,7 +97,10 @@ def layouts_of(layer: Layer, x: Layout, w: Layout, y: Sizes, dtype: Any) -> Resu
         keeps_format = mode == "zeros" or (mode != "circular" and not is_single)
         sizes = (size + sum(pair) for size, pair in zip(x.shape[2:], pads, strict=True))
         padded = Layout.dense((*x.shape[:2], *sizes), keeps_format and x.is_last)
-    takes_last, takes_groups = _backend(layer, padded.shape, w.shape, dtype)
+    if on_cuda:
+        takes_last, takes_groups = torch._C._get_cudnn_enabled(), True
+    else:
+        takes_last, takes_groups = _backend(layer, padded.shape, w.shape, dtype)
     images = (padded, w, y)
     if rank == 1:  # it runs as an image of one row
         images = (padded.contiguous(False).with_axis(2), w.with_axis(2), (*y[:2], 1, y[2]))

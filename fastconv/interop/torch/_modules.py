@@ -178,8 +178,9 @@ def accelerate(model: M) -> M:
     Notes
     -----
     CPU tensors of float32, float64 and bfloat16 run on fastconv, forward and backward, on
-    ``torch.get_num_threads()`` threads. All else runs on PyTorch: other devices and types, second
-    derivatives, autocast and export. `report` says which is which.
+    ``torch.get_num_threads()`` threads. On a CUDA device, depthwise and grouped convolutions do so where
+    that is quicker. All else runs on PyTorch: other devices and types, second derivatives, autocast on
+    the CPU, and export. `report` says which is which.
 
     Examples
     --------

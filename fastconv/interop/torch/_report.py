@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 from torch.nn.utils import parametrize
 
+from fastconv.interop.torch._gains import DENSE
 from fastconv.interop.torch._modules import FALLBACKS, OVERRIDES, Accelerated, modules_of
 from fastconv.interop.torch._tensors import why_not_kind
 
@@ -48,6 +49,8 @@ def _why_not_module(module: Any) -> str | None:
         return "it is not accelerated" + (
             ", since it has a qconfig" if getattr(module, "qconfig", None) else ""
         )
+    if hasattr(module, "groups") and any(parameter.is_cuda for parameter in module.parameters()):
+        return DENSE if module.groups == 1 else FALLBACKS.get(module)
     return next(filter(None, map(why_not_kind, module.parameters())), None) or FALLBACKS.get(module)
 
 

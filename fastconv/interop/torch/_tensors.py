@@ -15,7 +15,7 @@ from torch.autograd import forward_ad, profiler
 from fastconv._core.dtypes import FLOAT32, FLOAT64, DType
 
 Array = NDArray[Any]
-_ORDINARY = (Tensor, torch.nn.Parameter)
+ORDINARY = (Tensor, torch.nn.Parameter)
 _TYPES: dict[Any, DType] = {torch.float32: FLOAT32, torch.float64: FLOAT64}
 _NO_EVENT = nullcontext()
 
@@ -70,7 +70,7 @@ def why_not(*tensors: Any) -> str | None:
     for tensor in tensors:
         if tensor is None and first is not None:
             continue
-        if type(tensor) not in _ORDINARY or not torch._C._has_storage(tensor):
+        if type(tensor) not in ORDINARY or not torch._C._has_storage(tensor):
             return f"a {type(tensor).__name__} is not an ordinary tensor"
         if reason := why_not_kind(tensor):
             return reason
