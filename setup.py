@@ -8,6 +8,7 @@ FASTCONV_BUILD_DIR=build/other     keeps this build's files apart from the usual
 """
 
 import os
+import platform
 import runpy
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from pathlib import Path
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import CompileError, LinkError
+from setuptools.errors import CompileError, LinkError, PlatformError
 from setuptools.modified import newer_group
 
 ISA = runpy.run_path("fastconv/_core/isa.py")
@@ -63,11 +64,13 @@ SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1"
 UNALIGNED_WORDS = ["-fno-sanitize=alignment"]
 #: The compiler's and the linker's flags for OpenMP: the usual ones, then those of Apple's Clang.
 OPENMP_FLAGS = [(["-fopenmp"], ["-fopenmp"]), (["-Xpreprocessor", "-fopenmp"], ["-lomp"])]
+EMPTY_PROGRAM = "int main(void) {}\n"
 OPENMP_PROBE = "#include <omp.h>\nint main(void) { return omp_get_max_threads(); }\n"
+#: Free-threaded Python has no stable ABI, so a build for it serves that one version.
+LIMITED_API = not sysconfig.get_config_var("Py_GIL_DISABLED")
 MACROS = [
-    ("Py_LIMITED_API", "0x030B0000"),
-    ("CYTHON_LIMITED_API", "1"),
-    # These two leave out start-up code that each of some 150 modules would repeat.
+    *([("Py_LIMITED_API", "0x030B0000"), ("CYTHON_LIMITED_API", "1")] if LIMITED_API else []),
+    # These two leave out start-up code that each of some 300 modules would repeat.
     ("CYTHON_CLINE_IN_TRACEBACK", "0"),
     ("CYTHON_COMPRESS_STRINGS", "0"),
 ]
@@ -81,8 +84,18 @@ class Variants(Extension):
     """One library with all the variants of a kernel. It is much smaller than a file for each."""
 
     def __init__(self, kernel: str, modules: list[Extension]) -> None:
-        super().__init__(f"{ISA['VARIANTS']}.{kernel.replace('/', '_')}", [], py_limited_api=True)
+        super().__init__(f"{ISA['VARIANTS']}.{kernel.replace('/', '_')}", [], py_limited_api=LIMITED_API)
         self.modules = modules
+
+
+def thin_platform(name: str, machine: str) -> dict[str, str]:
+    """The environment that makes a universal Python of macOS build for this machine's architecture alone.
+
+    One compiler call would serve all its architectures, and so could have the flags of none.
+    """
+    if not name.startswith("macosx-") or name.endswith(("-x86_64", "-arm64")):
+        return {}
+    return {"ARCHFLAGS": f"-arch {machine}", "_PYTHON_HOST_PLATFORM": f"{name.rpartition('-')[0]}-{machine}"}
 
 
 def types_of(source: str) -> list[str]:
@@ -122,7 +135,7 @@ def compiled(name: str, generated: str, flags: list[str], macros: list[tuple[str
         depends=[generated, *headers_of(generated)],
         include_dirs=[str(KERNELS)],
         extra_compile_args=flags,
-        py_limited_api=True,
+        py_limited_api=LIMITED_API,
     )
 
 
@@ -204,6 +217,14 @@ class BuildKernels(build_ext):
                 return False
         return True
 
+    def check_compiler(self) -> None:
+        flags = [flag for isa in ISA["isas_for"](sysconfig.get_platform()) for flag in isa.flags]
+        if not self.accepts(EMPTY_PROGRAM, flags, []):
+            raise PlatformError(
+                f"fastconv needs GCC 11 or Clang 13, or later, and {self.compiler.compiler_so[0]} cannot "
+                "compile for it. Install such a compiler, and name it as in CC=gcc-12."
+            )
+
     def openmp_flags(self) -> tuple[list[str], list[str]]:
         if os.environ.get("FASTCONV_BUILD_OPENMP") != "0":
             link_flags = os.environ.get("LDFLAGS", "").split()
@@ -222,10 +243,10 @@ class BuildKernels(build_ext):
 
     def unknown_flags(self) -> set[str]:
         """Those of the dot products that this compiler does not have."""
-        platform = sysconfig.get_platform()
-        dots = [dot for isa in ISA["isas_for"](platform) for dot in ISA["dots_for"](isa.name, platform)]
+        target = sysconfig.get_platform()
+        dots = [dot for isa in ISA["isas_for"](target) for dot in ISA["dots_for"](isa.name, target)]
         flags = {flag for dot in dots for flag in dot.flags}
-        return {flag for flag in flags if not self.accepts("int main(void) {}\n", [flag], [])}
+        return {flag for flag in flags if not self.accepts(EMPTY_PROGRAM, [flag], [])}
 
     def object_of(self, module: Extension) -> str:
         (path,) = self.compiler.object_filenames(module.sources, output_dir=self.build_temp)
@@ -257,6 +278,7 @@ class BuildKernels(build_ext):
         )
 
     def build_extensions(self) -> None:
+        self.check_compiler()
         is_gcc = b"clang" not in subprocess.check_output([*self.compiler.compiler_so, "--version"])
         openmp, link_openmp = self.openmp_flags()
         small, link_small = self.size_flags()
@@ -287,8 +309,9 @@ class BuildKernels(build_ext):
 
 
 if __name__ == "__main__":  # Cython's worker processes may import this file
+    os.environ.update(thin_platform(sysconfig.get_platform(), platform.machine()))
     setup(
         ext_modules=extensions(),
         cmdclass={"build_ext": BuildKernels},
-        options={"build": {"build_base": BUILD}, "bdist_wheel": {"py_limited_api": "cp311"}},
+        options={"build": {"build_base": BUILD}, "bdist_wheel": {"py_limited_api": LIMITED_API and "cp311"}},
     )
