@@ -27,7 +27,7 @@ def _matmul(dy: Array, y: Array, a: Array, b: Array, **_: Any) -> tuple[Array, .
         b, dy = b[:, None], dy[..., None]
     if a.ndim == 1:
         a, dy = a[None], dy[..., None, :]
-    return _summed_to(dy @ b.mT, a.shape), _summed_to(a.mT @ dy, b.shape)
+    return _summed_to(dy @ b.swapaxes(-1, -2), a.shape), _summed_to(a.swapaxes(-1, -2) @ dy, b.shape)
 
 
 def _linear(dy: Array, y: Array, x: Array, w: Array, **_: Any) -> tuple[Array, ...]:

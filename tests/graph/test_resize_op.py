@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.closeness import assert_strictly_close
 from support.graphs import Call, assert_same_bits, random_bits
 
 from fastconv._graph.ops.resize import resize
@@ -43,7 +44,7 @@ def test_cells_fall_as_in_onnx_runtime(rng, coordinates, nearest):
         scales = np.array([1, 1, *rng.choice([0.3, 0.5, 0.6, 0.7, 1.01, 1.2, 1.5, 2, 3], 2)], np.float32)
         x = rng.standard_normal((1, 2, *rng.integers(4, 41, 2)), np.float32)
         y = Call(lambda graph, x: resize(graph, x, None, scales, *rules))(x)  # noqa: B023
-        np.testing.assert_allclose(y, expected(x, scales), 0, 1e-6, strict=True)
+        assert_strictly_close(y, expected(x, scales), 0, 1e-6)
 
 
 @pytest.mark.parametrize("scales", [[1, 1, 0.6, 1.7], [1, 2, 0.3, 3], [2, 0.5, 2, 1.5]])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.graphs import Call, assert_same_bits, random_bits, shuffled
+from support.versions import needs_numpy_2
 
 from fastconv._graph.ops import shape as ops
 from fastconv._graph.ops.elementwise import binary
@@ -105,6 +106,7 @@ def test_concat_promotes_types_and_checks_shapes():
         call(np.ones((1, 2)), np.ones((1, 3)))
 
 
+@needs_numpy_2
 @pytest.mark.parametrize("mode", ops.PAD_MODES)
 def test_pad(rng, mode):
     for _ in range(40):

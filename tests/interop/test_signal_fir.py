@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.signal
 from support.adapters import assert_no_less_accurate, exact_convolution, some_pair
+from support.closeness import assert_strictly_close
 from support.convolutions import pick
 from support.guards import SIDES, guarded, guarded_allocations
 
@@ -40,6 +41,8 @@ def some_call(rng, name, x, axis):
 def test_any_ratio_axis_and_type_gives_scipys_result(name, isa, rng, filter_calls):
     for _ in range(60):
         x, axis = some_signals(rng)
+        if x.dtype.kind in "iu" and not scipy.signal.resample_poly(np.ones(9, int), 1, 2).any():
+            continue  # older versions of SciPy round their filter to the input's type
         args = some_call(rng, name, guarded(x, side := pick(rng, *SIDES)), axis)
         with guarded_allocations(side):
             results = getattr(signal, name)(*args)
@@ -85,7 +88,7 @@ def test_savitzky_golay_agrees(mode, rng, filter_calls):
         args = x.real, pick(rng, 3, 6, 11), 2, pick(rng, 0, 1), 0.5, axis, mode, 3.0
         if args[1] <= x.shape[axis]:
             result, expected = signal.savgol_filter(*args), scipy.signal.savgol_filter(*args)
-            np.testing.assert_allclose(result, expected, 0, 1000 * np.finfo(expected.dtype).eps, strict=True)
+            assert_strictly_close(result, expected, 0, 1000 * np.finfo(expected.dtype).eps)
     assert len(filter_calls) > 10
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from scipy import special
 from support.networks import assert_like
+from support.versions import needs_numpy_2, on_numpy_2
 
 import fastconv as fc
 
@@ -48,10 +49,16 @@ FUNCTIONS = [
     lambda x: fc.conv(W, x[:1, :, :2, :2]) + fc.conv(W, W[:1, :, :2, :2]),
     lambda x: fc.conv_backward_data(LAYER(x), W, x.shape, padding=1),
     lambda x: (fc.max_pool(x, 2), fc.avg_pool(x, x.shape[2:]), fc.resize(x, [2 * n for n in x.shape[2:]])),
-    lambda x: (LINEAR(x.swapaxes(1, 3)), fc.layer_norm(x), fc.group_norm(x, 2), fc.matmul(x, x.mT)),
-    lambda x: (LSTM(x[..., 0].transpose(2, 0, 1)), fc.lstm(x[:, :, 0].mT, RECURRENT, batch_first=True)),
+    on_numpy_2(
+        lambda x: (LINEAR(x.swapaxes(1, 3)), fc.layer_norm(x), fc.group_norm(x, 2), fc.matmul(x, x.mT))
+    ),
+    on_numpy_2(
+        lambda x: (LSTM(x[..., 0].transpose(2, 0, 1)), fc.lstm(x[:, :, 0].mT, RECURRENT, batch_first=True))
+    ),
     lambda x: INTEGER(fc.ops.quantize(0.05)(x)) + fc.ops.quantize(0.1)(x).dequantize().sum(),
-    lambda x: (-x, +x, abs(x), x**2, 2**x, x // 1, x % 2, 1 / x, x @ x.mT, ~(x > 0) & (x < -1) | (x == 1)),
+    on_numpy_2(
+        lambda x: (-x, +x, abs(x), x**2, 2**x, x // 1, x % 2, 1 / x, x @ x.mT, ~(x > 0) & (x < -1) | (x == 1))
+    ),
     lambda x: (
         np.sin(x),
         np.arctan2(x, 2),
@@ -91,14 +98,22 @@ FUNCTIONS = [
     lambda x: (np.where(x > 0, x, 0), np.where(W[0, :, :1, :1] > 0, 1, x), np.where(x > 0, 1, 2.5)),
     lambda x: (x.clip(0), x.clip(max=1), np.clip(x, x[0], np.float64(1)), np.clip(W[0, 0, 0, 0], x, None)),
     lambda x: (np.zeros_like(x), np.ones_like(x, int), np.full_like(x, 2), x + np.ones(x.shape)),
-    lambda x: (
-        x / x.shape[2],
-        x * x.shape[3] ** -0.5,
-        x * np.sqrt(x.size),
-        x - math.log(x.shape[2]),
-        x.shape[3] - x,
+    on_numpy_2(
+        lambda x: (
+            x / x.shape[2],
+            x * x.shape[3] ** -0.5,
+            x * np.sqrt(x.size),
+            x - math.log(x.shape[2]),
+            x.shape[3] - x,
+        )
     ),
-    lambda x: (x / np.prod(x.shape[2:]), x[0, 0, 0] + np.arange(x.shape[3]), np.float32(2) * x.shape[2] * x),
+    on_numpy_2(
+        lambda x: (
+            x / np.prod(x.shape[2:]),
+            x[0, 0, 0] + np.arange(x.shape[3]),
+            np.float32(2) * x.shape[2] * x,
+        )
+    ),
     lambda x: x + 1 if x.shape[2] > 9 else {f"{x.shape[3]}": x, "sizes": x.shape, "none": None, "half": 0.5},
     lambda x: x + isinstance(x.shape[2], int) + {9: 1, 10: 2}.get(x.shape[3], 3) + divmod(x.shape[2], 4)[1],
     lambda x: fc.Network(lambda y, by: Pair(LAYER(y) * by, y))(x + 1, by=2),
@@ -116,6 +131,7 @@ def test_it_gives_what_the_function_gives_at_every_size(function):
 TYPES = [bool, np.uint8, np.int8, np.int32, np.int64, np.float16, np.float32, np.float64]
 
 
+@needs_numpy_2
 @pytest.mark.parametrize("first", TYPES)
 @pytest.mark.parametrize("second", TYPES)
 def test_types_are_promoted_as_in_numpy(first, second):
@@ -134,6 +150,7 @@ def test_types_are_promoted_as_in_numpy(first, second):
     assert_like(fc.Network(function)(a, b), function(a, b))
 
 
+@needs_numpy_2
 def test_arguments_may_be_trees_with_numbers_and_keywords():
     def function(params, x, *, scale=1.0, name="y"):
         y = fc.conv(x, *params["layers"][0], stride=params["stride"]) * scale

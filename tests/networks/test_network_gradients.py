@@ -111,7 +111,12 @@ CASES = {
         for mode in ("constant", "reflect", "edge", "wrap", "symmetric")
     },
     "pad with a value": (lambda x, a: np.pad(x, 2, constant_values=a), MATRIX, ()),
-    "products": (lambda a, b, v: (a @ b, v @ b, a @ v, v @ v, b.T @ a.mT), (3, 4, 5), (5, 2), (5,)),
+    "products": (
+        lambda a, b, v: (a @ b, v @ b, a @ v, v @ v, b.T @ a.swapaxes(1, 2)),
+        (3, 4, 5),
+        (5, 2),
+        (5,),
+    ),
     "batches of products": (lambda a, b: a @ b, (2, 1, 4, 5), (3, 5, 2)),
     "linear": (lambda x, w, b: fc.linear(x.transpose(1, 0, 2), w, b, post="gelu"), (3, 4, 5), (6, 5), (6,)),
     "softmax": (lambda x: (fc.softmax(x, 1), fc.log_softmax(x, (0, 3), post="exp")), IMAGE),

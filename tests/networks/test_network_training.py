@@ -242,7 +242,8 @@ def test_layers_and_chains_pass_gradients_to_their_input(rng):
     chain = fc.Chain([first, fc.ConvTranspose(rng.standard_normal((8, 8, 1, 1)))])
     head, cell = fc.Linear(rng.standard_normal((8, 8))), fc.GRU(stack_of(rng, 3, 1))
     check_gradients(
-        lambda x: cell(head(chain(x, post=ops.add(x)).mean(2).mT))[0], rng.standard_normal((2, 8, 5, 6))
+        lambda x: cell(head(chain(x, post=ops.add(x)).mean(2).swapaxes(1, 2)))[0],
+        rng.standard_normal((2, 8, 5, 6)),
     )
 
 

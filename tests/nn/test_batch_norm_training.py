@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.closeness import assert_strictly_close
 from support.gradients import check_gradients
 
 import fastconv as fc
@@ -146,7 +147,7 @@ def test_a_single_call_gives_what_its_network_does(function, shapes, fixed, opti
         assert_allclose(found, own, atol=1e-12)
     twin = reference.vjp(function, arrays[0], *fixed, *arrays[1:], **options)
     for found, own in zip([twin[0], *twin[1](dy)], [y, *expected], strict=True):
-        assert_allclose(found, own, atol=1e-12, strict=True)
+        assert_strictly_close(found, own, atol=1e-12)
     assert backward(dy, [False] * len(arrays)) == (None,) * len(arrays)
 
 

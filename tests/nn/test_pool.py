@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.closeness import assert_strictly_close
 from support.memory_orders import ORDERS, in_memory
 
 import fastconv as fc
@@ -63,7 +64,7 @@ def test_options_and_gradients_match_pytorch(name, library, rng):
         expected.backward(torch.tensor(dy))
         ours = in_memory(x.detach().numpy(), rng.choice(ORDERS))
         y, backward = library.vjp(getattr(fc, name), ours, size.tolist(), **options)
-        assert_allclose(y, expected.detach().numpy(), 0, 1e-14, strict=True, err_msg=f"{size} {options}")
+        assert_strictly_close(y, expected.detach().numpy(), 0, 1e-14, err_msg=f"{size} {options}")
         assert_allclose(backward(dy)[0], x.grad, 0, 1e-13, err_msg=f"{size} {options}")
 
 
@@ -122,7 +123,7 @@ def test_gradients_match_the_reference_with_ties_and_nan(name, isa, rng):
         (dx,) = backward(in_memory(dy, rng.choice(ORDERS)))
         is_exact = name == "max_pool" or (options["count_include_pad"] and not options["ceil_mode"])
         error = 0 if is_exact else 20 * np.finfo(x.dtype).eps * expected(abs(dy))[0].max()
-        assert_allclose(dx, expected(dy)[0], 0, error, strict=True, err_msg=f"{shape} {size} {options}")
+        assert_strictly_close(dx, expected(dy)[0], 0, error, err_msg=f"{shape} {size} {options}")
 
 
 @pytest.mark.parametrize("order", ORDERS)

@@ -6,7 +6,6 @@ from math import inf, prod
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from fastconv._api.tracing.functions import on_host, records, root
 from fastconv._api.tracing.sizes import pinned
@@ -34,7 +33,7 @@ def _product(a: Any, b: Any) -> Any:
     if a.shape[-1] == 1:
         return a * b
     if a.shape[-2] == 1 and b.shape[-1] == 1 and a.itemsize > 2:
-        return (a * b.mT).sum(-1, a.dtype, keepdims=True)
+        return (a * b.swapaxes(-1, -2)).sum(-1, a.dtype, keepdims=True)
     return a @ b
 
 
@@ -64,7 +63,10 @@ def _einsum(recorder: Recorder, subscripts: Any, /, *operands: Any, optimize: ob
 def _tensordot(recorder: Recorder, a: Any, b: Any, axes: Any = 2) -> Any:
     a, b = _array(a), _array(b)
     given = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
-    of_a, of_b = (normalize_axis_tuple(own, x.ndim) for own, x in zip(given, (a, b), strict=True))
+    of_a, of_b = (
+        tuple(shape.axis_of(axis, x.ndim) for axis in np.ravel(own))
+        for own, x in zip(given, (a, b), strict=True)
+    )
     terms = [a.shape[i] for i in of_a]
     if terms != [b.shape[i] for i in of_b]:
         raise ValueError(f"shapes {a.shape} and {b.shape} do not match along the axes {axes}")

@@ -30,6 +30,12 @@ class _Place(NamedTuple):
     def of(cls, array: Array) -> "_Place":
         return cls(array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
 
+    def bounds(self) -> tuple[int, int]:
+        """The first byte, and the one after the last."""
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        first, last = (self.address + sum(limit(0, reach) for reach in reaches) for limit in (min, max))
+        return first, last + self.dtype.itemsize
+
 
 class Constants:
     """Shared by all the traces of a network, so that what is packed or folded is made once."""
@@ -112,7 +118,5 @@ def _overlaps(place: _Place, base: Array | None, array: Array) -> bool:
 
 def _is_within(place: _Place, base: Array) -> bool:
     """Not so if the array has been resized in place."""
-    low, high = np.lib.array_utils.byte_bounds(base)
-    reaches = [(size - 1) * stride for size, stride in zip(place.shape, place.strides, strict=True)]
-    first, last = (place.address + sum(limit(0, reach) for reach in reaches) for limit in (min, max))
-    return 0 not in place.shape and low <= first and last + place.dtype.itemsize <= high
+    (low, high), (first, end) = _Place.of(base).bounds(), place.bounds()
+    return 0 not in place.shape + base.shape and low <= first and end <= high

@@ -181,7 +181,7 @@ def _round(recorder: Recorder, a: Tracer, decimals: int = 0) -> Any:
     return a.value if a.dtype.kind in "iu" else np.rint(a)
 
 
-@records("astype", np.astype)
+@records("astype", *[np.astype] if hasattr(np, "astype") else [])  # the function came with NumPy 2
 def _astype(recorder: Recorder, a: Tracer, dtype: Any, *, copy: bool = True) -> Any:
     y = elementwise.cast(recorder.graph, a.value, dtype)
     return a if y is a.value and not copy else y

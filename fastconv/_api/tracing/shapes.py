@@ -6,13 +6,13 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from fastconv._api.tracing.functions import operand, records
 from fastconv._api.tracing.sizes import TracedSize
 from fastconv._api.tracing.tracer import Recorder, Tracer, refuse
 from fastconv._core.sizes import Size
 from fastconv._graph.ops import elementwise, shape
+from fastconv._graph.ops.reduce import checked_axes
 from fastconv._graph.values import Value
 
 
@@ -81,18 +81,14 @@ def _moveaxis(recorder: Recorder, a: Tracer, source: Any, destination: Any) -> T
 @records(np.expand_dims)
 def _expand_dims(recorder: Recorder, a: Tracer, axis: Any) -> Any:
     ndim = a.ndim + np.size(axis)
-    new = normalize_axis_tuple(axis, ndim)
+    new = checked_axes(axis, ndim)
     return a[tuple(None if i in new else slice(None) for i in range(ndim))]
 
 
 @records(np.squeeze, "squeeze")
 def _squeeze(recorder: Recorder, a: Tracer, axis: Any = None) -> Tracer:
     sizes = a.value.shape
-    axes = (
-        [i for i, size in enumerate(sizes) if size == 1]
-        if axis is None
-        else normalize_axis_tuple(axis, a.ndim)
-    )
+    axes = [i for i, size in enumerate(sizes) if size == 1] if axis is None else checked_axes(axis, a.ndim)
     if any(sizes[i] != 1 for i in axes):
         raise ValueError(f"cannot squeeze axis {axis} out of shape {sizes}, since its size is not 1")
     return _view(a, shape.sliced(a.value, tuple(0 if i in axes else slice(None) for i in range(a.ndim))))
@@ -100,7 +96,7 @@ def _squeeze(recorder: Recorder, a: Tracer, axis: Any = None) -> Tracer:
 
 @records(np.flip)
 def _flip(recorder: Recorder, m: Tracer, axis: Any = None) -> Any:
-    axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
+    axes = checked_axes(axis, m.ndim)
     return m[tuple(slice(None, None, -1 if i in axes else None) for i in range(m.ndim))]
 
 
