@@ -99,18 +99,21 @@ def padded_sizes(sizes: Sequence[int], pads: Pads) -> tuple[int, ...]:
     return tuple(size + sum(pair) for size, pair in zip(sizes, pads, strict=True))
 
 
-def _numpy_mode(mode: str) -> Any:
+def _sources(size: int, before: int, after: int, mode: str) -> Array:
+    """The cell that each padded one copies. NumPy 1 reflects wide pads wrongly unless they are equal."""
     if mode not in _NUMPY_MODES:
         raise ValueError(f"padding_mode must be one of {['zeros', *_NUMPY_MODES]}, got {mode!r}")
-    return _NUMPY_MODES[mode]
+    most = max(before, after)
+    cells: Array = np.pad(np.arange(size), most, _NUMPY_MODES[mode])
+    return cells[most - before : most + size + after]
 
 
 def pad(planes: Array, pads: Pads, mode: str = "zeros", fill: float = 0) -> Array:
-    widths = ((0, 0), (0, 0), *pads)
     if mode == "zeros":
-        return np.pad(planes, widths, constant_values=fill)
-    padded: Array = np.pad(planes, widths, _numpy_mode(mode))
-    return padded
+        return np.pad(planes, ((0, 0), (0, 0), *pads), constant_values=fill)
+    for axis, (before, after) in enumerate(pads, start=2):
+        planes = planes.take(_sources(planes.shape[axis], before, after, mode), axis)
+    return planes
 
 
 def unpad(padded: Array, pads: Pads, mode: str = "zeros") -> Array:
@@ -120,7 +123,7 @@ def unpad(padded: Array, pads: Pads, mode: str = "zeros") -> Array:
         size = len(lines) - before - after
         inner = lines[before : before + size].copy(order="K")
         if mode != "zeros":
-            source = np.pad(np.arange(size), (before, after), _numpy_mode(mode))
+            source = _sources(size, before, after, mode)
             for cell in (*range(before), *range(before + size, len(lines))):
                 inner[source[cell]] += lines[cell]
         padded = np.moveaxis(inner, 0, axis)
