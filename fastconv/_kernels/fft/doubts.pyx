@@ -1,4 +1,4 @@
-# variants: float32 float64
+# variants: float64
 """Holds each output of the FFT solver to the size of its own window, the sum of its terms' magnitudes.
 
 `values` has the axes (image, channel, depth, height, width), and is dense along the last. `errors` has a bound for

@@ -1,4 +1,4 @@
-# variants: float32 float64
+# variants: float64
 """Products of spectra, summed over channels or blocks: the step between the FFT solver's transforms."""
 
 from fastconv._kernels.simd cimport (
