@@ -14,7 +14,7 @@ BUILD_REQUIRES := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb
 # pip would compile in a folder that it throws away, so the kernels are left to `build`, which is incremental.
 INSTALL := FASTCONV_BUILD_ISAS=none $(PIP) --no-build-isolation
 
-FLAVOURS := sanitize clang serial oldest nehalem haswell arm
+FLAVOURS := sanitize clang serial oldest nehalem haswell sapphire arm
 IN_VENV := PATH="$(abspath $(BIN)):$$PATH"
 
 .PHONY: run test lint docs race bars asv build clean fuzz wheel $(FLAVOURS)

@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from support.dots import bfloat16_dot, dot  # noqa: F401
+from support.kernels import unloaded_variants
 
 import fastconv as fc
 from fastconv._kernels.runtime import team
@@ -21,6 +22,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--all-extras", action="store_true", help="fail the tests that lack a package; do not skip"
     )
+
+
+def pytest_terminal_summary(terminalreporter):
+    """An emulator runs few tests, so say what they missed."""
+    if os.environ.get("FASTCONV_TEST_EMULATED"):
+        terminalreporter.write_line(f"kernels not loaded: {' '.join(unloaded_variants()) or 'none'}")
 
 
 def _fail_if_a_package_is_missing(report, config):

@@ -4,7 +4,7 @@ import ast
 import ctypes
 import doctest
 import importlib
-import pkgutil
+import runpy
 import shutil
 import sys
 from importlib.util import find_spec
@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.imports import find_circle, import_graph, imported_names
+from support.kernels import KERNELS
 from support.processes import run_python
 
 import fastconv as fc
 from fastconv import _kernels
 from fastconv._core.isa import REAL_TYPES, isas_for, variant_name
-from fastconv._kernels import variants
 
 ROOT = Path(fc.__file__).parent
 #: A built package has no Cython sources.
@@ -125,14 +125,19 @@ def test_heuristics_use_no_array_and_no_clock():
 def test_each_variant_has_the_lanes_and_the_type_of_its_name(isa, dtype):
     (vector_bytes,) = (known.vector_bytes for known in isas_for() if known.name == isa)
     itemsize = np.dtype(dtype).itemsize
-    libraries = [library.name for library in pkgutil.iter_modules(variants.__path__)]
-    kernels = [kernel for kernel in libraries if find_spec(variant_name(kernel, isa, dtype))]
-    assert "primitives_gemm_tile" in kernels
+    kernels = [kernel for kernel in KERNELS if find_spec(variant_name(kernel, isa, dtype))]
+    assert "primitives/gemm_tile" in kernels
     for kernel in kernels:
         module = _kernels.load(kernel, isa, dtype)
         symbol = "fastconv_variant_" + module.__name__.rpartition(".")[2]
         reported = (ctypes.c_int * 3).in_dll(ctypes.CDLL(module.__file__), symbol)
         assert list(reported) == [vector_bytes // itemsize, itemsize, vector_bytes], kernel
+
+
+def test_the_emulators_list_names_tests_that_exist():
+    for line in (CHECKOUT / "tests" / "emulated.txt").read_text().split():
+        file, _, name = line.partition("[")[0].partition("::")
+        assert f"def {name and name + '('}" in (CHECKOUT / "tests" / file).read_text(), line
 
 
 def test_a_variant_that_was_not_built_is_not_found():
@@ -220,3 +225,20 @@ def test_a_missing_extra_fails_the_full_run(tmp_path, indent):
     printed = run_python(program, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     assert "every extra must be installed" in printed
     assert "skipped" not in printed.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "machine", "thin"),
+    [
+        ("macosx-10.9-universal2", "x86_64", "macosx-10.9-x86_64"),
+        ("macosx-10.13-universal2", "arm64", "macosx-10.13-arm64"),
+        ("macosx-14.0-arm64", "arm64", None),
+        ("macosx-11.0-x86_64", "arm64", None),
+        ("linux-x86_64", "x86_64", None),
+    ],
+)
+def test_a_universal_python_builds_for_its_machine(name, machine, thin, monkeypatch):
+    pytest.importorskip("Cython")
+    monkeypatch.chdir(CHECKOUT)
+    expected = {"ARCHFLAGS": f"-arch {machine}", "_PYTHON_HOST_PLATFORM": thin} if thin else {}
+    assert runpy.run_path("setup.py")["thin_platform"](name, machine) == expected

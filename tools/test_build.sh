@@ -8,9 +8,10 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-flavour=${1:?give one of: sanitize clang serial oldest nehalem haswell arm}
+flavour=${1:?give one of: sanitize clang serial oldest nehalem haswell sapphire arm}
 shift
 folder=build/$flavour
+root=$PWD/$folder/root
 python=(python)
 select="not examples"
 ignored=()
@@ -27,28 +28,35 @@ usual_build() {
     build FASTCONV_BUILD_DIR=build
 }
 
-emulate() {
-    python=("$@")
+emulate() { # the emulator's name, and the command that starts Python on it
+    export FASTCONV_TEST_EMULATED=$1
+    python=("${@:2}")
     select+=" and not plain_memory"
     ignored=("${need_peers[@]}")
-    export FASTCONV_TEST_EMULATED=1
 }
 
-# Debian's Python for arm64, with the packages that the tests need. It installs nothing on the system.
-fetch_arm_python() {
-    local root=$1 version
-    local apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o APT::Sandbox::User="$(id -un)"
-        -o Dir::State="$root/apt" -o Dir::State::status="$root/apt/status" -o Dir::Cache="$root/apt")
-    mkdir -p "$root"/apt/{lists,archives}/partial
-    touch "$root/apt/status"
-    "${apt[@]}" update
-    "${apt[@]}" install --download-only --no-install-recommends python3 libgomp1 libstdc++6
-    for package in "$root"/apt/archives/*.deb; do dpkg-deb --extract "$package" "$root"; done
+# Debian's Python with the packages that the tests need.
+fetch_python() { # the architecture, by Debian's name and by Python's
+    local version
+    tools/debian_root.sh "$root" "$1" python3 libgomp1 libstdc++6 busybox-static
     version=$(readlink "$root/usr/bin/python3")
-    python -m pip install --quiet --only-binary :all: --python-version "${version#python}" \
-        --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+    python -m pip install --quiet --no-compile --only-binary :all: --python-version "${version#python}" \
+        --platform "manylinux_2_28_$2" --platform "manylinux2014_$2" \
         --target "$root/usr/lib/python3/dist-packages" numpy scipy "${test_extra[@]}"
+    rm -r "$root"/usr/lib/python3/dist-packages/scipy/{*,*/*}/tests
     touch "$root/complete"
+}
+
+# The guest sees only its own root, so that gets a copy of the build and the tests, under the same path.
+copy_to_guest() {
+    local libraries=$root/usr/lib/x86_64-linux-gnu
+    rm -rf "${root:?}$PWD"
+    mkdir -p "$root$PWD"
+    find "$folder/lib" fastconv tests benchmarks tools pyproject.toml -type f ! -name '*.pyc' ! -path 'fastconv/*.so' |
+        tar -c -T - | tar -x -C "$root$PWD"
+    # Compiling takes Python a minute here, and would take it an hour there.
+    "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries" "$root/usr/bin/python3" -I -m compileall -qq \
+        -s "$root" -p / "$root"/usr/lib/python3* "$root$PWD"/{"$folder",tests} || true
 }
 
 case $flavour in
@@ -77,13 +85,20 @@ print(*(name.replace(">=", "==") for name in tomllib.load(open("pyproject.toml",
     ;;
 nehalem | haswell)
     usual_build
-    emulate qemu-x86_64 -cpu "${flavour^},check=off" "$(command -v python)"
+    emulate qemu qemu-x86_64 -cpu "${flavour^},check=off" "$(command -v python)"
+    ;;
+sapphire)
+    [ -e "$root/complete" ] || fetch_python amd64 x86_64
+    usual_build
+    copy_to_guest
+    emulate bochs tools/run_in_bochs.sh "$PWD/build/sapphire" "$root" busybox sh -c 'cd "$0" && exec env "$@"' "$PWD" \
+        PYTHONSAFEPATH=1 PYTHONPATH="$folder/lib:tests:." FASTCONV_TEST_EMULATED=bochs HOME=/tmp \
+        PYTEST_ADDOPTS="--assert=plain -p no:hypothesispytest -k 'not baseline and (vnni or not avx2)'" /usr/bin/python3
     ;;
 arm)
-    root=$PWD/$folder/root
-    [ -e "$root/complete" ] || fetch_arm_python "$root"
+    [ -e "$root/complete" ] || fetch_python arm64 aarch64
     build _PYTHON_HOST_PLATFORM=linux-aarch64 CC=aarch64-linux-gnu-gcc LDSHARED="aarch64-linux-gnu-gcc -shared"
-    emulate qemu-aarch64 -L "$root" "$root/usr/bin/python3"
+    emulate qemu qemu-aarch64 -L "$root" "$root/usr/bin/python3"
     ;;
 *)
     echo "unknown flavour: $flavour" >&2
@@ -95,6 +110,10 @@ esac
 export PYTHONSAFEPATH=1 PYTHONPATH=$PWD/$folder/lib:$PWD/tests:$PWD
 if [ "${1:-}" = fuzz ]; then
     exec "${python[@]}" -m support.fuzz "${@:2}"
+fi
+if [ -n "${FASTCONV_TEST_EMULATED:-}" ] && [[ "$*" != *tests* ]]; then
+    mapfile -t listed < tests/emulated.txt
+    set -- "$@" "${listed[@]/#/tests/}"
 fi
 exec "${python[@]}" -m pytest -o "pythonpath=$folder/lib . docs/examples" -m "$select" \
     --ignore tests/examples --ignore tests/test_race.py "${ignored[@]}" "$@"

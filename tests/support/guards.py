@@ -15,7 +15,7 @@ PAGE = mmap.PAGESIZE
 LINE = 64
 SIDES = ("start", "end")
 #: QEMU 7.2 reads the lanes that an AVX2 load masks out, which no real CPU does.
-_CAN_GUARD = not (os.environ.get("FASTCONV_TEST_EMULATED") and "avx2" in fc.available_isas())
+_CAN_GUARD = not (os.environ.get("FASTCONV_TEST_EMULATED") == "qemu" and "avx2" in fc.available_isas())
 
 _mprotect = ctypes.CDLL(None, use_errno=True).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int

@@ -2,15 +2,22 @@
 
 import ctypes
 import re
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
+import fastconv as fc
 from fastconv import _kernels
-from fastconv._core.isa import isas_for
+from fastconv._core.isa import REAL_TYPES, isas_for, variant_name
+from support.dots import runnable_dots
 from support.guards import guarded
 
 CHECKOUT = Path(__file__).parents[2]
+_SOURCES = CHECKOUT / "fastconv" / "_kernels"
+#: Such as "conv/dense". Those that are built only once are among them.
+KERNELS = sorted(path.relative_to(_SOURCES).with_suffix("").as_posix() for path in _SOURCES.rglob("*.pyx"))
 _SCALARS = {
     "void": None,
     "int": ctypes.c_int,
@@ -24,6 +31,15 @@ _FUNCTION = re.compile(r"(\w+) \(\*(\w+)\)\((.*)\).*")
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
 )
+
+
+def unloaded_variants():
+    """Those of the best instruction set, and of every dot product that can run, which nothing has loaded."""
+    isas = fc.available_isas()
+    flavours = [(isas[0], dtype) for dtype in REAL_TYPES]
+    flavours += [(isa, dot.name) for isa in isas for dot in runnable_dots(isa) if isa == isas[0] or dot.flags]
+    names = (variant_name(kernel, *flavour) for kernel in KERNELS for flavour in flavours)
+    return [name.rpartition(".")[2] for name in names if name not in sys.modules and find_spec(name)]
 
 
 def address(value):
@@ -71,7 +87,7 @@ class Variant:
         return self._declared[name]
 
     def _read(self, module, name):
-        text = (CHECKOUT / "fastconv" / "_kernels" / f"{module.replace('.', '/')}.pxd").read_text()
+        text = (_SOURCES / f"{module.replace('.', '/')}.pxd").read_text()
         text = re.sub(r",\n +", ", ", re.sub(r" *#.*", "", text))
         if found := re.search(rf"^cdef struct {name}:\n((?:(?: .*)?\n)*)", text, re.MULTILINE):
             lines = filter(None, map(str.strip, found[1].splitlines()))

@@ -17,7 +17,7 @@ def run_python(program, timeout=120, **environment):
     """What the program prints, if it ends well. It can import fastconv and this package."""
     path = os.pathsep.join([*map(str, FOLDERS), os.environ.get("PYTHONPATH", "")])
     if os.environ.get("FASTCONV_TEST_EMULATED"):
-        pytest.skip("an emulator does not follow a process into its children")
+        pytest.skip("QEMU does not follow a process into its children, and Bochs takes minutes to start one")
     done = subprocess.run(
         [sys.executable, "-P", "-X", "faulthandler", "-c", textwrap.dedent(program)],
         env={**os.environ, "PYTHONPATH": path, **environment},
