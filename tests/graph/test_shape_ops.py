@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from support.closeness import needs_numpy_2
 from support.graphs import Call, assert_same_bits, random_bits, shuffled
-from support.versions import needs_numpy_2
 
 from fastconv._graph.ops import shape as ops
 from fastconv._graph.ops.elementwise import binary

@@ -46,7 +46,8 @@ def test_an_input_gradient(dtype, isa):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_no_workspace(dtype, name, isa):
     call = case(name, (2, 3), (21,), (3,), dtype=dtype, padding=1, method="no_workspace")
-    call.hold(call.run(), call.explain())
+    with fc.config_context(workspace_limit=0):
+        call.hold(call.run(), call.explain())
 
 
 @pytest.mark.parametrize(("inputs", "outputs", "groups"), [(20, 67, 1), (1, 37, 37)])

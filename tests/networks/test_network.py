@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from scipy import special
+from support.closeness import needs_numpy_2, on_numpy_2
 from support.networks import assert_like
-from support.versions import needs_numpy_2, on_numpy_2
 
 import fastconv as fc
 
