@@ -155,3 +155,16 @@ def test_a_depthwise_weight_gradient_takes_a_vast_stride_or_dilation(option, exp
     dy = np.ones_like(fc.conv(x, w, **options))
     dw, _ = fc.conv_backward_weights(x, dy, w.shape, method="depthwise_channels", **options)
     assert np.array_equal(dw, w * expected)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("padding", [(0, 0), (1, 1), (0, 1), (1, 0), (2, 2)])
+def test_square_depthwise_kernels_on_lines_of_any_length(stride, padding, isa, rng):
+    options = {"stride": stride, "padding": ((1, 2), padding), "groups": 19, "channels_last": True}
+    for width in (3, 4, 5, 8, 33, 34):
+        x = integers(rng, (2, 4, width, 19), "float32")
+        dy = integers(rng, fc.conv(x, np.ones((19, 1, 3, 3)), **options).shape, "float32")
+        found = fc.conv_backward_weights(x, dy, (19, 1, 3, 3), method="depthwise_channels", **options)
+        expected = fc.reference.conv_backward_weights(x, dy, (19, 1, 3, 3), **options)
+        for pair in zip(found, expected, strict=True):
+            np.testing.assert_array_equal(*pair)

@@ -18,6 +18,8 @@ TILE_TAPS = 10
 MOST_CELLS_AHEAD = 1024
 #: The most pixels that one lane sums in one chain.
 MOST_LANE_PIXELS = 1024
+#: At stride 1, a 3x3 kernel rolls along longer lines than this.
+LONGEST_SHORT_LINE = 32
 
 
 class ShareConfig(NamedTuple):
@@ -89,6 +91,10 @@ class VectorShares(ShareTiling):
         self.unit, self.share = (1, 1, 1, lanes, 1), (1, 1, vectors * lanes)
         common = gcd(problem.stride[2], problem.dilation[2])
         self.tap_gap, self.output_gap = problem.stride[2] // common, problem.dilation[2] // common
+        is_plane = (problem.size[0], problem.output[0], problem.pad[0]) == (1, 1, 0)
+        is_square = is_plane and problem.kernel == (1, 3, 3) and problem.dilation[2] == inputs == 1
+        stride = problem.stride[2]
+        self.by_windows = is_square and (stride == 2 or (stride == 1 and band.width <= LONGEST_SHORT_LINE))
         #: About how many tiles one vector's taps make.
         self.tiles = inputs * max(self.taps / 12, min(self.tap_gap, problem.kernel[2]))
         cells = min(prod(problem.stride), MOST_CELLS_AHEAD)

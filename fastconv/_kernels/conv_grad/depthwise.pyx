@@ -18,6 +18,7 @@ from fastconv._kernels.simd.convert cimport size_of
 
 cdef Primitives primitives = primitives_of(__name__)
 cdef real ZERO = 0
+cdef real PADDING[16]
 
 cdef enum:
     MOST_TAPS = 7  # in a row of a tile
@@ -26,6 +27,7 @@ cdef struct VectorParams:
     Groups groups
     bint in_place   # x and dy are read where they are. The last vector is then moved back, to be whole.
     bint spreads    # x is spread over the lanes of dy. Else a group has the same lanes in both.
+    bint by_windows  # a 3x3 kernel on one plane, at stride 1 or 2, may take `add_square`
     # Along the width, taps this far apart meet the same cells of x from outputs that far apart.
     Py_ssize_t tap_gap, output_gap
     Py_ssize_t ahead_step              # bytes of the next band to fetch, twice for each pixel of each tile
@@ -41,6 +43,7 @@ cdef struct VectorBand:
     Py_ssize_t count[5]
     Py_ssize_t dy_step[5]
     Py_ssize_t tap_gap, output_gap
+    bint by_windows
     const lane_index* lanes  # unless NULL, the lanes of dy are permuted so
     Prefetch* ahead
     Py_ssize_t ahead_step, lane_pixels
@@ -114,13 +117,14 @@ cdef inline bint fits(Py_ssize_t rows, Py_ssize_t taps) noexcept nogil:
     return (rows + 1) * taps + 2 <= REGISTERS and (rows < 3 or taps <= 3)
 
 
-cdef inline void empty_tile(int rows, int taps, const VectorBand* band, const TapTile* tile, vec* sums) noexcept nogil:
+cdef inline void empty_tile(int rows, int taps, Py_ssize_t tap_gap, const VectorBand* band, const TapTile* tile,
+                            vec* sums) noexcept nogil:
     """Move the sums from the registers to those of the share."""
     cdef real* target
     cdef int row, i
     for row in range(rows):
         for i in range(taps):
-            target = tile.sums + (row * band.window.axis[2].kernel + i * band.tap_gap) * LANES
+            target = tile.sums + (row * band.window.axis[2].kernel + i * tap_gap) * LANES
             store(target, load(target) + sums[row * taps + i])
     if tile.bias != NULL:
         store(tile.bias, load(tile.bias) + sums[rows * taps])
@@ -160,9 +164,9 @@ cdef inline void add_tile(int rows, int taps, const VectorBand* band, const TapT
                              + first * band.dy_step[WIDTH], left, sums)
                 pixels += band.count[WIDTH]
                 if pixels + band.count[WIDTH] > band.lane_pixels:
-                    empty_tile(rows, taps, band, tile, sums)
+                    empty_tile(rows, taps, band.tap_gap, band, tile, sums)
                     pixels = 0
-    empty_tile(rows, taps, band, tile, sums)
+    empty_tile(rows, taps, band.tap_gap, band, tile, sums)
 
 
 cdef inline void add_rows(int rows, Py_ssize_t taps, const VectorBand* band, const TapTile* tile) noexcept nogil:
@@ -191,12 +195,94 @@ cdef void add_any(Py_ssize_t rows, Py_ssize_t taps, const VectorBand* band, cons
         add_rows(3, taps, band, tile)
 
 
+cdef inline void add_window(int first, int end, const real** x, const Py_ssize_t* steps, const real* dy,
+                            vec* sums) noexcept nogil:
+    """The taps of each row from `first` to `end` meet x, and the others padding."""
+    cdef vec value = pinned(load(dy))
+    cdef int row, tap
+    sums[9] += value
+    for row in range(3):
+        for tap in range(3):
+            sums[3 * row + tap] += value * (load(x[row] + tap * steps[row]) if first <= tap < end else splat(0))
+
+
+cdef inline void move_on(const real** x, const Py_ssize_t* steps, Py_ssize_t stride) noexcept nogil:
+    cdef int row
+    for row in range(3):
+        x[row] += steps[row] * stride
+
+
+cdef inline void add_windows(int stride, const VectorBand* band, const real** x, const Py_ssize_t* steps,
+                             const real* dy, vec* sums) noexcept nogil:
+    """Along one line, with at most a cell of padding at each end. `steps` are 0 in a row of padding."""
+    cdef Py_ssize_t dy_step = band.dy_step[WIDTH], count = band.count[WIDTH]
+    cdef bint overhangs = band.at[2] + (count - 1) * stride + 3 > band.window.axis[2].size
+    cdef const real* end = dy + (count - overhangs) * dy_step
+    if band.at[2] < 0:
+        add_window(1, 3, x, steps, dy, sums)
+        move_on(x, steps, stride)
+        dy += dy_step
+    while dy != end:
+        add_window(0, 3, x, steps, dy, sums)
+        move_on(x, steps, stride)
+        dy += dy_step
+    if overhangs:
+        add_window(0, 2, x, steps, dy, sums)
+
+
+cdef inline void fetch_some(Prefetch* ahead, size_t size) noexcept nogil:
+    cdef int top = ahead.count - 1
+    if top < 0:
+        return
+    cdef size_t at = ahead.start[top], end = at + size
+    ahead.start[top] = end
+    ahead.count -= end >= ahead.end[top]
+    while at < end:
+        prefetch(<char*>at)
+        at += 64
+
+
+cdef inline void add_square(int stride, const VectorBand* band, const TapTile* tile) noexcept nogil:
+    """All of a 3x3 kernel, window by window. On short lines, rolling would mostly be starting and ending."""
+    cdef const Axis* axis = &band.window.axis[0]
+    cdef vec sums[10]
+    cdef const real* x[3]
+    cdef Py_ssize_t steps[3]
+    cdef Py_ssize_t n, h, height, pixels = 0
+    cdef bint is_inside
+    cdef int i
+    for i in range(10):
+        sums[i] = splat(0)
+    for n in range(band.count[BATCH]):
+        for h in range(band.count[HEIGHT]):
+            for i in range(3):
+                height = h * axis[1].stride + i * axis[1].dilation
+                is_inside = <size_t>(height + band.at[1]) < <size_t>axis[1].size
+                x[i] = band.x + (n * band.window.batch_step + height * axis[1].step) if is_inside else PADDING
+                steps[i] = axis[2].step if is_inside else 0
+            add_windows(stride, band, x, steps, band.dy + n * band.dy_step[BATCH] + h * band.dy_step[HEIGHT], sums)
+            fetch_some(band.ahead, 2 * band.count[WIDTH] * band.ahead_step * stride)
+            pixels += band.count[WIDTH]
+            if pixels + band.count[WIDTH] > band.lane_pixels:
+                empty_tile(3, 3, 1, band, tile, sums)
+                pixels = 0
+    empty_tile(3, 3, 1, band, tile, sums)
+
+
 cdef void add_taps(const VectorBand* band, real* sums, real* bias) noexcept nogil:
     """Add to [tap, lane], and to `bias` unless it is NULL."""
     cdef const Axis* axis = &band.window.axis[0]
     cdef Py_ssize_t all_rows = axis[0].kernel * axis[1].kernel, phase, left, taps, row, rows, most, d, h, i
     cdef TapTile tile
     tile.bias = bias
+    cdef Py_ssize_t last = band.at[2] + (band.count[WIDTH] - 1) * axis[2].stride
+    if band.by_windows and -1 <= band.at[2] < last <= axis[2].size - 2:
+        tile.sums = sums
+        if axis[2].stride == 1:
+            add_square(1, band, &tile)
+        else:
+            add_square(2, band, &tile)
+        return
     for phase in range(min(band.tap_gap, axis[2].kernel)):
         tile.tap, left = phase, 0
         while tile.tap + left * band.tap_gap < axis[2].kernel:
@@ -249,7 +335,7 @@ cdef void accumulate(const Pass* p, const Share* share, const Box* outputs, real
         primitives.copy(&dy, &given, box.count)
     spread = channels_last(<real*>(scratch + job.spread), region.count, turns * LANES)
     band.window = window_over(&p.window, &spread if job.spreads else &x)
-    band.tap_gap, band.output_gap = job.tap_gap, job.output_gap
+    band.tap_gap, band.output_gap, band.by_windows = job.tap_gap, job.output_gap, job.by_windows
     band.ahead, band.ahead_step, band.lane_pixels = next_band, job.ahead_step, job.lane_pixels
     band.lanes = &lanes[0] if turns > 1 and not job.spreads else NULL
     for i in range(5):

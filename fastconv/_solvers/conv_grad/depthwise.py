@@ -42,7 +42,7 @@ class DepthwiseChannelsWeights(PartialSolver[ShareConfig, VectorShares]):
         return _around(depthwise.vector_config(problem, machine))
 
     def params(self, tiling: VectorShares, box: Box) -> Params:
-        fields = ("in_place", "spreads", "ahead_step", "tap_gap", "output_gap", "lane_pixels")
+        fields = ("in_place", "spreads", "by_windows", "ahead_step", "tap_gap", "output_gap", "lane_pixels")
         return {"groups": groups_of(tiling.problem), **fields_of(tiling, *fields)}
 
 
