@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -42,13 +43,16 @@ class Report(tuple[Entry, ...]):
         )
 
 
-def _why_not_module(module: Any) -> str | None:
-    if not OVERRIDES.keys() & set(type(module).__mro__):
-        return "accelerate takes only convolutions, RNN, LSTM and GRU"
-    if Accelerated not in type(module).__mro__:
-        return "it is not accelerated" + (
-            ", since it has a qconfig" if getattr(module, "qconfig", None) else ""
-        )
+def _why_not_module(module: Any, is_compiled: bool) -> str | None:
+    classes = type(module).__mro__
+    if Accelerated not in classes:
+        if is_compiled:
+            return "it has run in no graph of the back end fastconv"
+        if not OVERRIDES.keys() & classes:
+            return "accelerate takes only convolutions, RNN, LSTM and GRU"
+        return "it is not accelerated" + (", and has a qconfig" if getattr(module, "qconfig", None) else "")
+    if is_compiled and nn.RNNBase in classes and torch._dynamo.config.allow_rnn:
+        return "with allow_rnn, Dynamo traces PyTorch's operator"
     if hasattr(module, "groups") and any(parameter.is_cuda for parameter in module.parameters()):
         return DENSE if module.groups == 1 else FALLBACKS.get(module)
     return next(filter(None, map(why_not_kind, module.parameters())), None) or FALLBACKS.get(module)
@@ -75,31 +79,23 @@ def _graphs_of(model: Any) -> list[Any]:
         if code is None:
             raise TypeError(f"model must be a torch.nn.Module or a function, got {type(model).__name__}")
         return [graph for graph in list(GRAPHS) if graph.code is code]
-    codes, parameters = (
-        [getattr(own.forward, "__code__", 0) for own in model.modules()],
-        [*model.parameters()],
-    )
-    return [
-        graph
-        for graph in list(GRAPHS)
-        if (
-            any(own in graph.parameters for own in parameters)
-            if graph.has_parameters
-            else graph.code in codes
-        )
-    ]
+    codes = [getattr(own.forward, "__code__", 0) for own in model.modules()]
+
+    def is_its(graph: Any) -> bool:
+        if graph.has_parameters:
+            return any(own in graph.parameters for own in model.parameters())
+        return graph.code in codes
+
+    return list(filter(is_its, list(GRAPHS)))
 
 
 def _of_modules(model: nn.Module, graphs: list[Any]) -> Iterator[Entry]:
     """Of a compiled model, only those whose parameters no graph has."""
     is_compiled = bool(graphs) or hasattr(model, "_orig_mod")
     for name, module in _computing(getattr(model, "_orig_mod", model)):
-        reason = _why_not_module(module)
-        if is_compiled and not isinstance(module, Accelerated):
-            reason = "it has run in no graph of the back end fastconv"
         is_seen = (any(own in graph.parameters for graph in graphs) for own in module.parameters())
         if not graphs or not all(is_seen):
-            yield Entry(name, type(module).__name__, reason)
+            yield Entry(name, type(module).__name__, _why_not_module(module, is_compiled))
 
 
 def report(model: Any) -> Report:
