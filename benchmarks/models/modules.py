@@ -107,7 +107,8 @@ class CRNN(nn.Module):
         self.lstm, self.head = nn.LSTM(512, 256, 2, bidirectional=True), nn.Linear(512, 37)
 
     def forward(self, x: Tensor) -> Tensor:
-        y, _ = self.lstm(self.features(x).squeeze(2).permute(2, 0, 1))
+        columns = self.features(x).squeeze(2).permute(2, 0, 1)
+        y, _ = self.lstm(columns)
         return self.head(y).log_softmax(2)
 
 

@@ -185,6 +185,10 @@ def input_changed_between_reads(x, w):
     return before, functional.conv2d(x, w), x
 
 
+def strides_changed_in_place(x, w):
+    return functional.conv2d(functional.conv2d(x, w), w, padding=(1, 0))[..., :5, :].add(1).transpose_(2, 3)
+
+
 def views_among_results(x, w):
     z = functional.conv2d(x, w)
     return (
@@ -202,7 +206,7 @@ def views_among_results(x, w):
     "function",
     [
         *(view_of_an_input, view_of_a_result, change_through_a_view, change_after_a_copy),
-        *(old_names, input_changed_between_reads, views_among_results),
+        *(old_names, input_changed_between_reads, strides_changed_in_place, views_among_results),
     ],
 )
 def test_aliasing_and_mutation(function):

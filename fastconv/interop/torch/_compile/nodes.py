@@ -95,6 +95,7 @@ def checked_rule(node: fx.Node) -> Rule:
     """With the kind of this very call. It raises `Declined`."""
     if node.op not in ("call_function", "call_method") or node.target not in RULES:
         raise Declined("fastconv has no such operator")
+    require(all(example(own) is not None for own in (node, *node.all_input_nodes)), "values of unknown type")
     rule, results = RULES[node.target], tensors_of(node)
     tensors = [*results, *(tensor for source in node.all_input_nodes for tensor in tensors_of(source))]
     for tensor in tensors:

@@ -12,8 +12,27 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx
 
-from fastconv.interop.torch._compile.nodes import NUMBERS, checked_rule, example, operand_of, tensors_of
-from fastconv.interop.torch._compile.table import Declined, Kind, Rule
+from fastconv.interop.torch._compile.nodes import (
+    NUMBERS,
+    checked_rule,
+    example,
+    name_of,
+    operand_of,
+    tensors_of,
+)
+from fastconv.interop.torch._compile.table import Declined, Kind, Rule, require
+
+#: These change a tensor's sizes or strides in place, and so those that Dynamo has noted for earlier nodes.
+_REARRANGING = {
+    "t_",
+    "transpose_",
+    "swapaxes_",
+    "swapdims_",
+    "squeeze_",
+    "unsqueeze_",
+    "as_strided_",
+    "resize_",
+}
 
 
 class Left(NamedTuple):
@@ -95,11 +114,12 @@ def _is_independent(node: fx.Node, run: Run) -> bool:
 
 def split(graph: fx.Graph) -> Iterator[Run | Left]:
     places = {node: place for place, node in enumerate(graph.nodes)}
-    run = Run(places)
+    run, rearranged = Run(places), {id(example(node)) for node in places if name_of(node) in _REARRANGING}
     for node in places:
         if node.op in ("placeholder", "get_attr") or _is_independent(node, run):
             continue
         try:
+            require(id(example(node)) not in rearranged, "a tensor whose strides are changed in place")
             run.add(node)
         except Declined as declined:
             if run.pays:
