@@ -12,6 +12,7 @@ from fastconv._core.machine import with_threads
 from fastconv._graph.values import TensorSpec, Value
 from fastconv._heuristics.threads import useful_threads
 from fastconv._kernels.calls.program import Program
+from fastconv._kernels.runtime.arrays import aligned_bytes
 from fastconv._solvers.builder import Builder
 
 _TASK_BYTES = 128 << 10
@@ -20,7 +21,9 @@ _BYTES_PER_CYCLE = 8
 
 @cache
 def _key(size: int) -> Array:
-    return np.frombuffer(os.urandom(size), np.uint32).copy()
+    key = aligned_bytes(size)
+    key[:] = np.frombuffer(os.urandom(size), np.uint8)
+    return key
 
 
 def digester(addresses: Sequence[int], sizes: Sequence[int], threads: int) -> Program:
