@@ -33,7 +33,7 @@ def digester(addresses: Sequence[int], sizes: Sequence[int], threads: int) -> Pr
     with a probability of at most 2**-64.
     """
     program = Builder.alone(with_threads(settings.current_machine(), threads), False)
-    module = program.module("nn/digest", "float32")
+    module = program.module("primitives/digest", "float32")
     most = module.BLOCK_BYTES
     starts = [
         np.arange(at, at + size, most, dtype=np.intp) for at, size in zip(addresses, sizes, strict=True)

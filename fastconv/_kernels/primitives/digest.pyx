@@ -9,7 +9,7 @@ from fastconv._kernels.runtime.step cimport Worker
 from fastconv._kernels.runtime.tensor cimport Tensor
 from fastconv._kernels.simd cimport LANES, prefetch
 
-cdef extern from "nn/digest.h" nogil:
+cdef extern from "primitives/digest.h" nogil:
     ctypedef uint64_t pairs "fc_pairs"  # a vector of them
     pairs no_pairs "fc_no_pairs"()
     uint64_t pair "fc_pair"(pairs vector, int i)
