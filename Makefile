@@ -47,7 +47,7 @@ docs: $(VENV)/extras.stamp build
 	@echo "The manual is at build/html/index.html"
 
 race bars: $(VENV)/extras.stamp build
-	$(BIN)/python -m benchmarks.$@ $(ARGS)
+	$(BIN)/python -m benchmarks $@ $(ARGS)
 
 asv: $(VENV)/extras.stamp build
 	$(BIN)/asv machine --yes > /dev/null

@@ -15,6 +15,7 @@ import pytest
 from support.gpu import missing_gpu
 
 import fastconv as fc
+from benchmarks.__main__ import COMMANDS
 from fastconv import _cli
 
 ROOT = Path(__file__).parents[1]
@@ -97,9 +98,9 @@ def test_programs_take_the_options_shown(monkeypatch):
 
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
-    for name, *words in commands("python -m benchmarks."):
+    for name, *words in commands("python -m benchmarks "):
         with pytest.raises(ParsedError):
-            import_module(f"benchmarks.{name}").main(words)
+            import_module(f"benchmarks.{COMMANDS[name][0]}").main(words)
     for name, *_ in commands("python docs/examples/"):
         assert (ROOT / "docs" / "examples" / name).is_file()
 

@@ -7,20 +7,34 @@ import sys
 import threading
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from itertools import islice
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
-from benchmarks import balance, bars, chart, new_shapes, race, report, timing
-from benchmarks.cases import FAMILIES, load_cases
-from benchmarks.checks import ReferenceOperations, WrongResultError, check_close, check_conv, check_rnn
-from benchmarks.contest import Outcome, race_peers
+from benchmarks import __main__ as entry
+from benchmarks import record
+from benchmarks.bars import balance, new_shapes
+from benchmarks.bars import command as bars
+from benchmarks.bars.figures import Figure
 from benchmarks.entrants import PEERS, Entrant, Peers, Setup, load_peers, ours
-from benchmarks.memory import scratch_bytes
+from benchmarks.harness import timing
+from benchmarks.harness.cases import FAMILIES, load_cases
+from benchmarks.harness.checks import (
+    ReferenceOperations,
+    WrongResultError,
+    check_close,
+    check_conv,
+    check_rnn,
+)
+from benchmarks.harness.contest import Outcome, race_peers
+from benchmarks.harness.memory import scratch_bytes
 from benchmarks.models import MODELS
 from benchmarks.models.networks import NETWORKS
+from benchmarks.race import chart, report
+from benchmarks.race import command as race
 from fastconv import reference
 from fastconv._core.machine import cpu_name
 
@@ -295,9 +309,36 @@ def test_built_models_agree_with_the_reference_and_depend_on_the_image(peers, na
 
 def test_bars_report_each_figure_against_its_limit(capsys):
     status, document = run_json(bars, capsys, "overhead", "post-ops", "--peers", "none")
-    assert (status, document["errors"]) == (0, {})
+    assert (status, document["errors"]) == (int(not all(figure["met"] for figure in document["figures"])), {})
     assert [figure["bar"] for figure in document["figures"]] == 2 * ["overhead"] + 5 * ["post-ops"]
     assert all(figure["met"] == (figure["value"] <= figure["at_most"]) for figure in document["figures"])
+
+
+@pytest.mark.parametrize(("value", "status"), [(2, 0), (np.float64(3), 1), (np.nan, 1)])
+def test_a_missed_bar_fails_the_command(value, status, monkeypatch):
+    figures = [Figure("context", 9, "x"), Figure("held", value, "x", at_most=2)]
+    monkeypatch.setitem(bars.BARS, "overhead", lambda conditions: figures)
+    assert entry.main(["bars", "overhead"]) == status
+
+
+def test_a_recorded_run_replaces_only_itself_and_becomes_a_table(cases_file, monkeypatch):
+    figure_tables = pytest.importorskip("figure_tables")
+
+    briefly, path = " ".join(BRIEFLY), cases_file.with_name("figures.json")
+    runs = {"layers": f"race --cases {cases_file} -f dense,rnn --peers onnxruntime {briefly}"}
+    runs |= {"calls": f"bars overhead --peers none {briefly}", "wrong": "bars unknown"}
+    monkeypatch.setattr(record, "RUNS", runs)
+    for package in "torch", "onnxruntime", "openvino", "cv2", "skimage":
+        find_spec(package) or pytest.skip("needs the peers extra")
+    assert entry.main(["record", "--into", str(path)]) == 1
+    stored = json.loads(path.read_text())["runs"]
+    assert [*stored] == ["layers", "calls"]
+    header, *rows = figure_tables.case_rows(stored["layers"])
+    _, _, _, seconds, peer = stored["layers"]["cases"][0]
+    assert (len(rows), rows[0][header.index("ratio")]) == (
+        4,
+        figure_tables.shown(min(peer.values()) / seconds),
+    )
 
 
 def test_the_balance_bar_counts_the_plans_that_have_the_work(capsys, tmp_path):

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 import fastconv as fc
-from benchmarks import low_precision, workloads
-from benchmarks.cases import Case, RnnCase, suite_case
+from benchmarks.bars import streams, training
 from benchmarks.entrants import LAYOUTS, PASSES, Setup, ours
+from benchmarks.harness import low_precision, workloads
+from benchmarks.harness.cases import Case, RnnCase, suite_case
 from benchmarks.models import MODELS
 
 
@@ -183,6 +184,53 @@ class Models(_Call):
 
     def prepare(self, name: str) -> Callable[[], Any]:
         return ours.model(MODELS[name].path(), MODELS[name].feeds(), Setup()).call
+
+
+class NewSizes(_Call):
+    """Calls at one width after another, for all of which the programs exist."""
+
+    param_names = ("what",)
+    params = (["layer", "ocr-recogniser"],)
+
+    def prepare(self, what: str) -> Callable[[], Any]:
+        if what == "layer":
+            run, shape, widths = fc.Conv(np.ones((16, 16, 3, 3), "f"), padding=1), (1, 16, 8), range(24, 124)
+        else:
+            run, shape, widths = fc.Network.from_onnx(MODELS[what].path()), (1, 3, 48), range(100, 200, 10)
+        inputs = [_images((*shape, width), "nchw") for width in widths]
+        return lambda: [run(x).shape for x in inputs]
+
+
+class Training(_Call):
+    """A step of SGD on a six-layer CNN with batch norm."""
+
+    def prepare(self) -> Callable[[], Any]:
+        return training.our_step()
+
+
+class StreamedNetwork(_Call):
+    """A chunk through a causal codec."""
+
+    def prepare(self) -> Callable[[], Any]:
+        network = streams.network_of(streams.codec(*streams.CODECS["hop 40"]))
+        chunk = _images((1, 1, 320), "nchw")
+        return partial(network.stream, chunk, network.stream(chunk)[1])
+
+
+class Filters(_Call):
+    param_names = ("filter", "dtype")
+    params = (["gaussian", "sobel", "maximum", "median", "convolve2d", "resample_poly"], ["uint8", "float32"])
+
+    def prepare(self, name: str, dtype: str) -> Callable[[], Any]:
+        image = np.random.default_rng(0).integers(0, 256, (1000, 1200)).astype(dtype)
+        return {
+            "gaussian": partial(fc.ndimage.gaussian_filter, image, 2),
+            "sobel": partial(fc.ndimage.sobel, image),
+            "maximum": partial(fc.ndimage.maximum_filter, image, 15),
+            "median": partial(fc.ndimage.median_filter, image, 5),
+            "convolve2d": partial(fc.signal.convolve2d, image, np.ones((7, 7), "f"), "same"),
+            "resample_poly": partial(fc.signal.resample_poly, image.ravel(), 3, 2),
+        }[name]
 
 
 def timeraw_import() -> tuple[str, str]:

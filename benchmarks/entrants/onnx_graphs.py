@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
-from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase, to_channels_last
-from ..low_precision import IntegerArrays
-from ..models.networks import Layer, Network
-from . import Setup
+from benchmarks.entrants import Setup
+from benchmarks.harness.cases import ConvArrays, ConvCase, RnnArrays, RnnCase, to_channels_last
+from benchmarks.harness.low_precision import IntegerArrays
+from benchmarks.models.networks import Layer, Network
 
 GATE_ORDER = {"rnn": [0], "gru": [1, 0, 2], "lstm": [0, 3, 1, 2]}  # ONNX's gates among PyTorch's
 

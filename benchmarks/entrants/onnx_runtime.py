@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase
-from ..low_precision import IntegerArrays
-from . import Entrant, Setup
-from .onnx_graphs import Graph, conv_graphs, file_graph, integer_conv_graphs, rnn_graphs
+from benchmarks.entrants import Entrant, Setup
+from benchmarks.entrants.onnx_graphs import Graph, conv_graphs, file_graph, integer_conv_graphs, rnn_graphs
+from benchmarks.harness.cases import ConvArrays, ConvCase, RnnArrays, RnnCase
+from benchmarks.harness.low_precision import IntegerArrays
 
 VERSION = onnxruntime.__version__
 

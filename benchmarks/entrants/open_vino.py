@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import openvino
 
-from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase
-from . import Entrant, Setup
-from .onnx_graphs import Graph, conv_graphs, file_graph, rnn_graphs
+from benchmarks.entrants import Entrant, Setup
+from benchmarks.entrants.onnx_graphs import Graph, conv_graphs, file_graph, rnn_graphs
+from benchmarks.harness.cases import ConvArrays, ConvCase, RnnArrays, RnnCase
 
 VERSION = openvino.__version__.partition("-")[0]
 CORE = openvino.Core()

@@ -9,11 +9,18 @@ from typing import Any
 import numpy as np
 
 import fastconv as fc
-
-from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase, join_state, split_state, to_channels_last
-from ..low_precision import IntegerArrays
-from ..models.networks import Layer
-from . import Entrant, Setup
+from benchmarks.entrants import Entrant, Setup
+from benchmarks.harness.cases import (
+    ConvArrays,
+    ConvCase,
+    RnnArrays,
+    RnnCase,
+    join_state,
+    split_state,
+    to_channels_last,
+)
+from benchmarks.harness.low_precision import IntegerArrays
+from benchmarks.models.networks import Layer
 
 NAME = "fastconv"
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from ..cases import ConvArrays, ConvCase, RnnArrays, RnnCase, join_state, split_state
-from ..low_precision import IntegerArrays
-from . import Entrant, Setup
+from benchmarks.entrants import Entrant, Setup
+from benchmarks.harness.cases import ConvArrays, ConvCase, RnnArrays, RnnCase, join_state, split_state
+from benchmarks.harness.low_precision import IntegerArrays
 
 VERSION = torch.__version__
 

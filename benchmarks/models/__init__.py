@@ -12,8 +12,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..cases import random_array
-from .networks import IMAGE_SHAPE, NETWORKS
+from benchmarks.harness.cases import random_array
+from benchmarks.models.networks import IMAGE_SHAPE, NETWORKS
 
 Feeds = dict[str, np.ndarray]
 
@@ -72,7 +72,7 @@ def _folder() -> tempfile.TemporaryDirectory[str]:
 
 @cache
 def _built(name: str) -> Path:
-    from ..entrants.onnx_graphs import network_graph
+    from benchmarks.entrants.onnx_graphs import network_graph
 
     path = Path(_folder().name) / f"{name}.onnx"
     path.write_bytes(network_graph(NETWORKS[name](), np.zeros(IMAGE_SHAPE, np.float32)).model)

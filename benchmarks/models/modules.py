@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .networks import CLASSES, IMAGE_SHAPE, MOBILENET_STAGES
-from .quantized import UNET_CHANNELS
+from benchmarks.bars.quantized import UNET_CHANNELS
+from benchmarks.models.networks import CLASSES, IMAGE_SHAPE, MOBILENET_STAGES
 
 WORDS = 10_000
 

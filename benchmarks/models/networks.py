@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..cases import random_array
+from benchmarks.harness.cases import random_array
 
 IMAGE_SHAPE = (1, 3, 224, 224)
 CLASSES = 1000

@@ -1,4 +1,4 @@
-"""Every fitted number of the cost model. ``python -m benchmarks.fit_costs`` fits them again.
+"""Every fitted number of the cost model. ``python -m benchmarks fit-costs`` fits them again.
 
 They are in cycles, unless their names say otherwise. Read them as ``costs.NAME`` when they are needed, so
 that the script can vary them.

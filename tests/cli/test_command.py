@@ -9,7 +9,7 @@ from support.convolutions import PASSES, random_case, stepped
 from support.processes import run_python
 
 import fastconv as fc
-from benchmarks import regret
+from benchmarks.costs import regret
 from fastconv._cli import bench, main
 from fastconv._cli.cases import Terms, read_file, read_line
 from fastconv._cli.workloads import Workload, workload_of

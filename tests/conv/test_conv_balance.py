@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from support.convolutions import PASSES, assert_equal, case
 
-from benchmarks.balance import CORES, LEAST_BALANCE, MACHINES, planned
-from benchmarks.cases import ConvCase, RnnCase
+from benchmarks.bars.balance import CORES, LEAST_BALANCE, MACHINES, planned
+from benchmarks.harness.cases import ConvCase, RnnCase
 from fastconv._core.machine import with_threads
 from fastconv._heuristics.partition import PartitionSearch
 from fastconv._kernels.runtime.team import HAS_OPENMP

@@ -9,8 +9,8 @@ pytest.importorskip("onnx")
 runtime = pytest.importorskip("onnxruntime")
 
 import fastconv as fc  # noqa: E402
-from benchmarks import bars  # noqa: E402
-from benchmarks.checks import check_close  # noqa: E402
+from benchmarks.bars import command as bars  # noqa: E402
+from benchmarks.harness.checks import check_close  # noqa: E402
 from benchmarks.models import MODELS  # noqa: E402
 from fastconv.interop.onnx import InferenceSession  # noqa: E402
 

@@ -10,8 +10,8 @@ pytest.importorskip("onnxruntime")
 from onnx.reference import ReferenceEvaluator
 
 import fastconv as fc
+from benchmarks.bars.quantized import literal_results, quantize
 from benchmarks.entrants.onnx_graphs import GraphBuilder
-from benchmarks.models.quantized import literal_results, quantize
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import fit_costs
+from benchmarks.costs import fit as fit_costs
 from fastconv._cli.cases import Terms, read_line
 from fastconv._cli.workloads import workload_of
 from fastconv._heuristics import costs

@@ -1,0 +1,1 @@
+"""Measurements that have a target, by subject."""

@@ -1,0 +1,1 @@
+"""The cost model: fitting its constants, and measuring its regret."""
