@@ -87,6 +87,11 @@ class Graph:
         #: Makes what a call returns of the results' arrays. By default that is the one, or a tuple.
         self.assemble: Callable[[list[Array]], object] | None = None
 
+    @classmethod
+    def empty(cls) -> "Graph":
+        """It has no inputs."""
+        return cls(Formulas(()), (), None)
+
     def add(
         self, op: Op, *inputs: Value | None, post: Sequence[Instruction[Value]] = (), out: Value | None = None
     ) -> Node:

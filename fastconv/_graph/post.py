@@ -1,6 +1,6 @@
 """Post-ops as kernels run them: instructions whose numbers and operands are inputs of the program."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from fastconv._core.problem import CHANNEL
@@ -8,6 +8,7 @@ from fastconv._graph.values import Value, check_together
 from fastconv._kernels.primitives.opcodes import Opcode
 
 OPCODES = {name: int(code) for name, code in Opcode.__members__.items()}
+OPCODE_NAMES = {code: name for name, code in OPCODES.items()}
 #: Floats and arrays in a call's arguments, and values in a graph.
 T = TypeVar("T")
 
@@ -61,6 +62,10 @@ def check_post(post: Post, y: Value, channel_dimension: int, is_prepared: bool =
                 check_together(y, {f"the operand of ops.{step.name}": step.operand})
             channels = y.shape[channel_dimension] if y.shape else 1
             check_operand(step.name, step.operand.shape, step.per_channel, y.shape, channels)
+
+
+def map_operands(post: Post, function: Callable[[Value], Value]) -> Post:
+    return [step._replace(operand=step.operand and function(step.operand)) for step in post]
 
 
 def on_axes(post: Post, axes: bytes) -> Post:

@@ -7,7 +7,6 @@ from typing import cast
 import numpy as np
 
 from fastconv._core.dtypes import Array
-from fastconv._core.sizes import Formulas
 from fastconv._graph.graph import Graph, HostNode
 from fastconv._graph.ops import shape
 from fastconv._graph.values import TensorSpec, Value
@@ -20,10 +19,6 @@ from fastconv._planner.lower import lower
 FOLDED_BYTES, FOLDED_PER_BYTE = 1 << 26, 16
 #: With that same allowance, the most that all tensors made of constants alone may take, folded or not.
 MOST_CONSTANT_BYTES = 1 << 30
-
-
-def _empty_graph() -> Graph:
-    return Graph(Formulas(()), (), None)
 
 
 def _computed(context: Context, tensors: list[Tensor]) -> list[Tensor]:
@@ -40,7 +35,7 @@ def _computed(context: Context, tensors: list[Tensor]) -> list[Tensor]:
 def evaluate(
     node: Node, inputs: Sequence[Tensor], workers: object, run_body: Callable[..., list[Tensor]]
 ) -> list[Tensor]:
-    context = Context(_empty_graph(), workers, np.inf, {}, run_body)
+    context = Context(Graph.empty(), workers, np.inf, {}, run_body)
     return _computed(context, translate(context, node, inputs))
 
 
@@ -55,7 +50,7 @@ class Folder:
         self._constants, self._same = constants, dict[int | None, int | None]()
         self._unfolded: dict[int | None, Tensor] = {None: None}
         allowance = FOLDED_PER_BYTE * sum(array.nbytes for array in constants.values())
-        self._context = Context(_empty_graph(), workers, FOLDED_BYTES + allowance, {})
+        self._context = Context(Graph.empty(), workers, FOLDED_BYTES + allowance, {})
         self._left = self._limit = MOST_CONSTANT_BYTES + allowance
 
     def folded(self, body: Body, kept: str = "") -> Body:
@@ -84,7 +79,7 @@ class Folder:
 
     def _fold(self, node: Node, inputs: Sequence[int | None]) -> bool:
         context, tensors = self._context, [*map(self._tensor, inputs)]
-        context.graph = _empty_graph()
+        context.graph = Graph.empty()
         try:
             results = translate(context, node, tensors)
         except (NeedsArrays, NeedsData, ValueError, TypeError, MemoryError):  # its branch may never be taken

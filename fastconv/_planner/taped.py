@@ -15,7 +15,7 @@ from fastconv._core.dtypes import BYTE, Array, is_float
 from fastconv._graph.gradients.reverse import Reversal
 from fastconv._graph.graph import Graph
 from fastconv._graph.ops.elementwise import Elementwise, exact_real, slowest_first
-from fastconv._graph.ops.shape import transpose
+from fastconv._graph.ops.shape import inverse_order, transpose
 from fastconv._graph.passes import BACKWARD_PASSES, PASSES, optimize
 from fastconv._graph.passes.views import covers
 from fastconv._graph.values import Memory, TensorSpec, Value
@@ -51,7 +51,7 @@ def _optimize(graph: Graph, passes: Sequence[Callable[..., None]], keeps_orders:
     orders = [slowest_first(y.spec) if keeps_orders else list(range(len(y.shape))) for y in graph.results]
     graph.results = tuple(map(transpose, graph.results, orders))
     optimize(graph, passes)
-    backs = [sorted(range(len(order)), key=order.__getitem__) for order in orders]
+    backs = [inverse_order(order) for order in orders]
     graph.results = tuple(map(transpose, graph.results, backs))
 
 

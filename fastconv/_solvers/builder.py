@@ -76,7 +76,7 @@ class Builder:
     @classmethod
     def alone(cls, machine: Machine, flush_denormals: bool) -> "Builder":
         """Of a program that has no inputs."""
-        return cls(Graph(Formulas(()), (), None), machine, flush_denormals)
+        return cls(Graph.empty(), machine, flush_denormals)
 
     def module(self, name: str, dtype: str) -> ModuleType:
         """A kernel module such as ``"conv/dense"``, for this instruction set and a type or dot product."""

@@ -13,7 +13,7 @@ from fastconv._core.quantized import Quantized, QuantizedOperand
 from fastconv._graph.graph import Graph
 from fastconv._graph.ops.axes import AxisMap, image_order
 from fastconv._graph.ops.conv import Conv, convolve
-from fastconv._graph.ops.shape import transpose
+from fastconv._graph.ops.shape import inverse_order, transpose
 from fastconv._graph.streams.chunks import ChunkBuilder, Signal
 from fastconv._graph.streams.windows import convolved
 from fastconv._graph.values import Value
@@ -56,7 +56,7 @@ def _source(
                 fill = int(template.zero_point)
                 like = QuantizedOperand(y, Value.number(template.scale), Value.number(fill), None)
         order = image_order(axes.kernel_axes, inner)
-        back[:] = () if order == sorted(order) else sorted(range(len(order)), key=order.__getitem__)
+        back[:] = () if order == sorted(order) else inverse_order(order)
         return [transpose(x.cells, order)]
 
     return Rewrite(advance, lambda arrays: arrays[0].transpose(back) if back else arrays[0])

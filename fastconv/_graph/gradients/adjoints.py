@@ -7,11 +7,11 @@ from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
-from fastconv._core.dtypes import DType, is_float
+from fastconv._core.dtypes import is_float
 from fastconv._core.sizes import Size
 from fastconv._graph.graph import Graph, Node
 from fastconv._graph.ops import shape
-from fastconv._graph.ops.elementwise import Elementwise, exact_real, slowest_first
+from fastconv._graph.ops.elementwise import Elementwise, exact_real, new_like, slowest_first
 from fastconv._graph.ops.reduce import reduce
 from fastconv._graph.passes.flow import is_same
 from fastconv._graph.passes.views import covers, seen_as
@@ -53,10 +53,6 @@ def _instruction(term: Term) -> Instruction[Value]:
     return with_numbers(code, alpha, operand)
 
 
-def _laid_as(like: Value, dtype: DType) -> Value:
-    return Value.new(TensorSpec.dense(like.shape, dtype, slowest_first(like.spec)))
-
-
 class Adjoints:
     """A gradient has the shape and the type of its value. `active` has the memories that need one."""
 
@@ -75,7 +71,7 @@ class Adjoints:
         return is_float(value.dtype) and not value.spec.is_empty
 
     def new(self, like: Value) -> Value:
-        return _laid_as(like, np.dtype(self.real))
+        return new_like(like, np.dtype(self.real))
 
     def sweep(self, like: Value, x: Value, *terms: Term, out: Value | None = None) -> Value:
         """`x` taken through instructions. The result has the shape and the memory order of `like`."""
@@ -96,7 +92,7 @@ class Adjoints:
         is_spread = any(size != 1 and step == 0 for size, step in zip(*gradient.spec[:2], strict=True))
         if not is_spread and slowest_first(gradient.spec) == slowest_first(like.spec):
             return gradient
-        return self.sweep(like, gradient, out=_laid_as(like, gradient.dtype))
+        return self.sweep(like, gradient, out=new_like(like, gradient.dtype))
 
     def add(self, value: Value | None, gradient: Value) -> None:
         """`value` may broadcast against its gradient."""
@@ -110,7 +106,7 @@ class Adjoints:
         parts, dtype = self._parts[value.memory], value.dtype
         terms = [("ADD", parts.pop()[1])] if parts and is_same(parts[-1][0], view) else []
         if terms or gradient.dtype != dtype:
-            gradient = self.sweep(view, gradient, *terms, out=_laid_as(view, dtype))
+            gradient = self.sweep(view, gradient, *terms, out=new_like(view, dtype))
         parts.append((view, gradient))
 
     def take(self, value: Value) -> Value | None:
@@ -133,7 +129,7 @@ class Adjoints:
         """With the very strides of `like`, which covers its memory."""
         if is_same(Value(gradient.spec, like.memory), like):
             return gradient
-        return self.sweep(like, gradient, out=_laid_as(like, gradient.dtype))
+        return self.sweep(like, gradient, out=new_like(like, gradient.dtype))
 
     def _sum(self, whole: Value, parts: Sequence[tuple[Value, Value]]) -> Value:
         """Of parts that cover the memory, as `whole` arranges it."""
@@ -145,7 +141,7 @@ class Adjoints:
         first, *others = terms
         if not others:
             return first
-        return self.sweep(whole, first, *[("ADD", own) for own in others], out=_laid_as(whole, first.dtype))
+        return self.sweep(whole, first, *[("ADD", own) for own in others], out=new_like(whole, first.dtype))
 
     def _mirror(self, value: Value) -> Value:
         """The gradient of its whole memory, element for element. It becomes that memory's one part."""
@@ -155,7 +151,7 @@ class Adjoints:
         pieces = [(view, gradient) for view, gradient in parts if not covers(view)]
         mirror = self._sum(flat, whole) if whole else Value.number(0)
         if pieces:
-            mirror = self.sweep(flat, mirror, out=_laid_as(flat, pieces[0][1].dtype))
+            mirror = self.sweep(flat, mirror, out=new_like(flat, pieces[0][1].dtype))
         for view, gradient in pieces:
             target = mirror.view(*view.spec[:2], view.offset)
             self.sweep(view, target, ("ADD", gradient), out=target)

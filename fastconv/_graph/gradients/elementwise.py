@@ -8,10 +8,9 @@ from fastconv._graph.gradients.adjoints import Adjoints, NoGradient, Term, rule_
 from fastconv._graph.graph import Node
 from fastconv._graph.ops.elementwise import Elementwise
 from fastconv._graph.passes.flow import number_in
-from fastconv._graph.post import OPCODES, Instruction, T, with_numbers
+from fastconv._graph.post import OPCODE_NAMES, OPCODES, Instruction, T, with_numbers
 from fastconv._graph.values import Value
 
-_NAMES = {code: name for name, code in OPCODES.items()}
 _FLAT = {"ROUND", "FLOOR", "CEIL", "TRUNC", "SIGN", "AND", "OR", "XOR", "EQUAL", "NOT_EQUAL"}
 _FLAT |= {"LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"}
 
@@ -43,7 +42,7 @@ def _of_exponent(adjoints: Adjoints, base: Value, y: Value) -> list[Term]:
 
 def _of_input(adjoints: Adjoints, step: Instruction[Value], x: Value, a: Value, y: Value) -> list[Term]:
     """What takes the gradient of ``y = step(x, a)`` to that of x."""
-    code = _NAMES[step.code]
+    code = OPCODE_NAMES[step.code]
     if is_relu(step) or (code == "LEAKY_RELU" and (number_in(step.alpha) or 0) > 0):
         return [slope_at(step, y)]
     rules: dict[str, Callable[[], list[Term]]] = {
@@ -74,7 +73,7 @@ def _of_input(adjoints: Adjoints, step: Instruction[Value], x: Value, a: Value, 
 
 
 def _of_operand(adjoints: Adjoints, step: Instruction[Value], x: Value, a: Value, y: Value) -> list[Term]:
-    code = _NAMES[step.code]
+    code = OPCODE_NAMES[step.code]
     rules: dict[str, Callable[[], list[Term]]] = {
         "ADD": lambda: [] if number_in(step.alpha) == 1 else [("MUL", step.alpha)],
         "SUB_FROM": list,
@@ -106,7 +105,7 @@ def _elementwise(adjoints: Adjoints, node: Node, dy: Value) -> None:
     def through(terms: list[Term]) -> Value:
         return adjoints.sweep(y, dy, *terms) if terms else dy
 
-    if _NAMES[step.code] in _FLAT:
+    if OPCODE_NAMES[step.code] in _FLAT:
         return
     if adjoints.wants(x):
         adjoints.add(x, through([] if x.memory in adjoints.clips else _of_input(adjoints, step, x, a, y)))

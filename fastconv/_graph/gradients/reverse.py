@@ -14,7 +14,7 @@ from fastconv._graph.gradients.elementwise import is_choice, is_relu
 from fastconv._graph.gradients.host import host_rule
 from fastconv._graph.graph import Graph, HostNode, Node
 from fastconv._graph.ops.batch_norm import Normalize
-from fastconv._graph.ops.elementwise import Elementwise, exact_real, slowest_first
+from fastconv._graph.ops.elementwise import Elementwise, exact_real, new_like
 from fastconv._graph.ops.rnn import Recurrence, RnnOperands
 from fastconv._graph.passes.activations import as_clip
 from fastconv._graph.passes.dead import remove_dead_nodes
@@ -45,18 +45,18 @@ def _split(node: Node) -> Iterator[Node]:
     """The node without post-ops, and then one for each of them."""
     op: Any = node.op
     (y,), real, post = node.outputs, np.dtype(node.problem.dtype), node.post
-    own, x = Graph(cast(Any, None), (), None), node.input(0)
-
-    def between() -> Value:
-        return Value.new(TensorSpec.dense(y.shape, real, slowest_first(y.spec)))
+    own, x = Graph.empty(), node.input(0)
 
     if not isinstance(op, Elementwise):
-        x, post = between(), tuple(broadcasting(post, max(0, len(y.shape) - 1 - node.channel_dimension)))
+        x, post = (
+            new_like(y, real),
+            tuple(broadcasting(post, max(0, len(y.shape) - 1 - node.channel_dimension))),
+        )
         yield remade(node, op=op._replace(dtype=real), post=(), outputs=(x,))
     for i, step in enumerate(post, 1):
         if step.code in _EXTREMES and (clip := as_clip(step)) is not step:
             step = clip._replace(name="relu")
-        out = y if i == len(post) else between()
+        out = y if i == len(post) else new_like(y, real)
         yield own.add(Elementwise(out.dtype, op.workers, real=real.name), x, post=[step], out=out)
         x = out
 

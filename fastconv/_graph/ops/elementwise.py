@@ -94,6 +94,11 @@ def slowest_first(spec: TensorSpec) -> list[int]:
     return [next(ranked) if i in moving else i for i in range(spec.ndim)]
 
 
+def new_like(like: Value, dtype: DType) -> Value:
+    """With its shape and its memory order."""
+    return Value.new(TensorSpec.dense(like.shape, dtype, slowest_first(like.spec)))
+
+
 class Elementwise(NamedTuple):
     """Its result has the memory order of its input."""
 
@@ -149,7 +154,7 @@ def _sweep(graph: Graph, x: Value, post: Post, dtype: DType, real: str, workers:
 
 def _on_host(graph: Graph, function: Callable[..., Any], like: Value, dtype: DType, *inputs: Value) -> Value:
     """``function(*inputs, out=y)``, for a y with the shape and the order of `like`."""
-    y = Value.new(TensorSpec.dense(like.shape, dtype, slowest_first(like.spec)))
+    y = new_like(like, dtype)
 
     def run(out: Array, *arrays: Array) -> None:
         with np.errstate(all="ignore"):
@@ -309,7 +314,7 @@ def where(graph: Graph, mask: Value, a: Operand, b: Operand, workers: object = N
         post = [flip, _step("where", "WHERE", 0, mask), flip]
     else:
         post = [_step("where", "WHERE", other, mask)]
-    y = Value.new(TensorSpec.dense(shape, dtype, slowest_first(like.spec)))
+    y = new_like(like, dtype)
     op = Elementwise(dtype, workers, real=exact_real(dtype))
     return graph.add(op, values[0].broadcast_to(shape), post=post, out=y).outputs[0]
 

@@ -40,6 +40,11 @@ def transpose(x: Value, axes: Sequence[int] | None = None) -> Value:
     return x.view([x.shape[i] for i in order], [x.spec.strides[i] for i in order])
 
 
+def inverse_order(order: Sequence[int]) -> list[int]:
+    """The axes that undo a `transpose`."""
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
 def _slice_range(index: slice, size: int) -> tuple[int, int, int]:
     """The start, the count and the step."""
     step = 1 if index.step is None else operator.index(index.step)

@@ -17,12 +17,11 @@ from fastconv._graph.passes.flow import (
     operand_number,
     reads_of,
 )
-from fastconv._graph.post import OPCODES, Instruction, Post, with_numbers
+from fastconv._graph.post import OPCODE_NAMES, OPCODES, Instruction, Post, with_numbers
 from fastconv._graph.values import Value
 
 #: The coefficients from the constant on, with no zero at the end.
 Polynomial = tuple[float, ...]
-_NAMES = {code: name for name, code in OPCODES.items()}
 _MAXIMUM, _MINIMUM = OPCODES["MAXIMUM"], OPCODES["MINIMUM"]
 _X, _ONE = (0.0, 1.0), (1.0,)
 _TANH_FORM = 2 * sqrt(2 / pi)
@@ -106,7 +105,7 @@ def _gated(name: str, form: Form, alpha: float, beta: float) -> Form | None:
 
 
 def _after(form: Form, step: Instruction[Value], other: Form) -> Form | None:
-    name, alpha = _NAMES[step.code], number_in(step.alpha)
+    name, alpha = OPCODE_NAMES[step.code], number_in(step.alpha)
     if alpha is None or step.gradient:
         return None
     if name in ("ADD", "SUB_FROM"):

@@ -6,6 +6,7 @@ from fastconv._graph.graph import Node
 from fastconv._graph.ops.elementwise import slowest_first
 from fastconv._graph.passes.flow import CALLER, Flow, is_elementwise, is_flexible, is_same, remade
 from fastconv._graph.passes.views import covers
+from fastconv._graph.post import map_operands
 from fastconv._graph.values import Memory, Value
 
 
@@ -31,7 +32,7 @@ def _moved(node: Node, old: Value, new: Value, is_shifted: bool) -> Node | None:
 
     changes = {
         "inputs": tuple(value and moved(value) for value in node.inputs),
-        "post": tuple(step._replace(operand=step.operand and moved(step.operand)) for step in node.post),
+        "post": tuple(map_operands(node.post, moved)),
         "outputs": tuple(map(moved, node.outputs)),
     }
     return remade(node, **changes)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from math import prod
 
-from fastconv._core.sizes import Formulas, peek
+from fastconv._core.sizes import peek
 from fastconv._graph.graph import Graph
 from fastconv._graph.ops.elementwise import slowest_first
-from fastconv._graph.ops.shape import reshape, transpose
+from fastconv._graph.ops.shape import inverse_order, reshape, transpose
 from fastconv._graph.passes.flow import is_same
 from fastconv._graph.values import Value
 
@@ -33,7 +33,7 @@ def seen_as(values: Sequence[Value], old: Value, new: Value) -> list[Value] | No
     if old.dtype != new.dtype or not (_can_group(old.shape, new.shape) and covers(old) and covers(new)):
         return None
     before, after = slowest_first(old.spec), slowest_first(new.spec)
-    shape, back = [new.shape[i] for i in after], sorted(range(len(after)), key=after.__getitem__)
-    copies = Graph(Formulas(()), (), None)
+    shape, back = [new.shape[i] for i in after], inverse_order(after)
+    copies = Graph.empty()
     views = [reshape(copies, transpose(value.broadcast_to(old.shape), before), shape) for value in values]
     return None if copies.nodes else [transpose(view, back) for view in views]

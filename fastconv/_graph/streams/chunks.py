@@ -54,6 +54,12 @@ class Reader(NamedTuple):
     kept: int | None  #: the most cells before a chunk that it reads; None if they must be searched for
     stride: int = 1
 
+    @classmethod
+    def of_windows(cls, x: Signal, total: Count, span: int, stride: int, kept: int | None) -> "Reader":
+        return cls(
+            total, lambda i: i * stride - x.before, lambda i: (i - 1) * stride + span - x.before, kept, stride
+        )
+
 
 class _Wanted(NamedTuple):
     """A history whose width, and perhaps whose length, are yet to be found."""
@@ -227,7 +233,7 @@ class ChunkBuilder:
     def _as_signal(self, value: Value, x: Signal, channel: int | None) -> Value | None:
         """The inverse of `_by_rows`, if strides can say it."""
         order, view = [x.time, *self._others(x, channel)], value.view(value.shape[1:], value.spec.strides[1:])
-        view = shape.transpose(view, sorted(range(len(order)), key=order.__getitem__))
+        view = shape.transpose(view, shape.inverse_order(order))
         if value.shape[0] == 1:
             return view
         sizes, strides, batch = list(view.shape), list(view.spec.strides), cast(int, x.batch)

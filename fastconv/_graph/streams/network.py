@@ -9,7 +9,7 @@ import numpy as np
 from fastconv._core.sizes import Formulas, fixed
 from fastconv._graph.graph import Graph, HostNode, Node
 from fastconv._graph.ops.conv import Conv
-from fastconv._graph.ops.elementwise import Elementwise, slowest_first
+from fastconv._graph.ops.elementwise import Elementwise, new_like, slowest_first
 from fastconv._graph.ops.pool import Pool
 from fastconv._graph.ops.quantized import IntegerConv
 from fastconv._graph.ops.resize import Resize
@@ -24,7 +24,7 @@ from fastconv._graph.streams.chunks import ChunkBuilder, Signal
 from fastconv._graph.streams.counts import Growth, Replay, Unstreamable
 from fastconv._graph.streams.layout import Output
 from fastconv._graph.streams.tracks import Seen, Tracks
-from fastconv._graph.values import Memory, TensorSpec, Value
+from fastconv._graph.values import Memory, Value
 
 Rule = Callable[[Tracks, Node, Seen], None]
 _NAMES = {"forward": "conv", "transposed": "conv_transpose", "integer": "conv", "pointwise": "a copy"}
@@ -170,11 +170,9 @@ def _rule_for(tracks: Tracks, node: Node) -> Rule | None:
 def _with_late_post(tracks: Tracks, node: Node, rule: Rule) -> None:
     """An operand may lag behind, so the post-ops get a node of their own. The passes fuse it again."""
     (y,), real, op = node.outputs, np.dtype(node.problem.dtype), cast(Conv | Pool | Resize, node.op)
-    between = Value.new(TensorSpec.dense(y.shape, real, slowest_first(y.spec)))
+    between = new_like(y, real)
     bare = node._replace(op=op._replace(dtype=real), post=(), outputs=(between,))
     rule(tracks, bare, tracks.one_run(node.input(0)))
     post = broadcasting(node.post, y.spec.ndim - 1 - node.channel_dimension)
-    late = Graph(Formulas(()), (), None).add(
-        Elementwise(y.dtype, op.workers, real=real.name), between, post=post, out=y
-    )
+    late = Graph.empty().add(Elementwise(y.dtype, op.workers, real=real.name), between, post=post, out=y)
     add_cellwise(tracks, [late])

@@ -240,9 +240,7 @@ class Tracks:
         self, view: Value, x: Signal, span: int, stride: int, gaps: dict[int, tuple[int, int]]
     ) -> Signal:
         total = x.windows(span, stride)
-        reader = Reader(
-            total, lambda i: i * stride - x.before, lambda i: (i - 1) * stride + span - x.before, None, stride
-        )
+        reader = Reader.of_windows(x, total, span, stride, None)
         cells, count = self.builder.read(x, reader), self.builder.added(total)
         step, sizes, strides = cells.spec.strides[x.time], list[int](), list[int]()
         for i, (size, own) in enumerate(zip(*cells.spec[:2], strict=True)):

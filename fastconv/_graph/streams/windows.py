@@ -57,9 +57,7 @@ class Image(NamedTuple):
         """The cells of this chunk's windows, and the count of all."""
         total = x.windows(span, stride) if most is None else x.windows(span, stride).lesser(most)
         kept = max(span - 1, x.before) if x.limit is None and most is None else None
-        reader = Reader(
-            total, lambda i: i * stride - x.before, lambda i: (i - 1) * stride + span - x.before, kept, stride
-        )
+        reader = Reader.of_windows(x, total, span, stride, kept)
         return self.read(builder, x, reader), total
 
 

@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import Any
 
 from fastconv._core.machine import with_threads
-from fastconv._core.sizes import Formulas, fixed, peeked
+from fastconv._core.sizes import fixed, peeked
 from fastconv._graph.graph import Graph, Node
 from fastconv._graph.values import Value
 from fastconv._planner.select import Candidates, Choice, debug, select_solver
@@ -43,7 +43,7 @@ def trial_of(node: Node, candidates: Candidates, threads: int, repeats: int = 1)
     inputs: list[Any] = [value and sample(value, seed) for seed, value in enumerate(node.inputs)]
     target.family(candidates.problem).mend_samples(candidates.problem, inputs)
     outputs = [sample(value, 0) for value in node.outputs]
-    builder = target.builder(Graph(Formulas(()), (), None))
+    builder = target.builder(Graph.empty())
     builder.machine = with_threads(candidates.machine, threads)
 
     def lower(choice: Choice, program: Builder, given: list[Value], ys: list[Value], _: None) -> None:

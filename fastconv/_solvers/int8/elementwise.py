@@ -6,12 +6,11 @@ from typing import cast
 import numpy as np
 
 from fastconv._core.dtypes import BYTE, FLOAT32
-from fastconv._graph.post import OPCODES, Post
+from fastconv._graph.post import OPCODE_NAMES, Post
 from fastconv._graph.values import Value
 from fastconv._kernels.runtime.partition import BoxKernel
 from fastconv._solvers.builder import Builder
 
-_CODES = {code: name for name, code in OPCODES.items()}
 #: The instructions that may come before the rounding, in their order, by their names in the kernel.
 _PLACES = {
     "ADD": "zero",
@@ -36,7 +35,7 @@ def _is_whole(number: Value, most: int) -> bool:
 
 def _requantizing(x: Value, post: Post) -> dict[str, int] | None:
     """The kernel's parameters, if the post-ops are those that it stands for."""
-    names = [_CODES[step.code] for step in post]
+    names = [OPCODE_NAMES[step.code] for step in post]
     if names[-2:] != ["DIV", "QUANTIZE"] or post[-2].operand or any(step.gradient for step in post):
         return None
     job, later = dict.fromkeys(_PLACES.values(), -1), iter(_PLACES)

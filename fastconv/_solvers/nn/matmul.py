@@ -13,7 +13,8 @@ from fastconv._core.sizes import fixed, lesser
 from fastconv._graph.graph import Node
 from fastconv._graph.ops.elementwise import slowest_first
 from fastconv._graph.ops.matmul import has_lanes, with_ones
-from fastconv._graph.post import Post, with_value
+from fastconv._graph.ops.shape import transpose
+from fastconv._graph.post import Post, map_operands, with_value
 from fastconv._graph.values import TensorSpec, Value
 from fastconv._heuristics.nn import matmul
 from fastconv._heuristics.nn.matmul import MatmulConfig, Parts
@@ -24,7 +25,7 @@ from fastconv._solvers.boxes import Operands
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.nn.elementwise import dense_as, sweep
 from fastconv._solvers.nn.reduce import Reduction, add_reduction
-from fastconv._solvers.nn.runs import NO_RUN, Run, along, padded, permuted, plain_post, runs_of, viewing
+from fastconv._solvers.nn.runs import NO_RUN, Run, along, padded, plain_post, runs_of
 from fastconv._solvers.protocol import Planned, Solver
 
 #: With fewer columns and many rows, the transposed product fills the lanes better.
@@ -43,10 +44,10 @@ class Product(NamedTuple):
 
     def transposed(self) -> "Product":
         def turned(value: Value) -> Value:
-            return permuted(value, (0, 1, 2, 4, 3))
+            return transpose(value, (0, 1, 2, 4, 3))
 
         return Product(
-            turned(self.b), turned(self.a), turned(self.y), self.bias, viewing(self.post, turned), True
+            turned(self.b), turned(self.a), turned(self.y), self.bias, map_operands(self.post, turned), True
         )
 
 
@@ -59,7 +60,7 @@ def _product_of(node: Node) -> Product:
 
     a, b, y = matrices(a, column=False), matrices(b, row=False), matrices(y)
     a, b = (own.broadcast_to((*y.shape[:-2], *own.shape[-2:])) for own in (a, b))
-    return Product(a, b, y, node.inputs[2], viewing(plain_post(node), matrices))
+    return Product(a, b, y, node.inputs[2], map_operands(plain_post(node), matrices))
 
 
 def _on_axes(job: Product) -> Product | None:
@@ -78,7 +79,7 @@ def _on_axes(job: Product) -> Product | None:
         a=along(a, [*outer, rows, Run(depth, last)]),
         b=along(b, [*b_outer, Run(depth, last - 1), columns]),
         y=along(y, [*outer, rows, columns]),
-        post=viewing(job.post, lambda own: along(own, [*outer, rows, columns])),
+        post=map_operands(job.post, lambda own: along(own, [*outer, rows, columns])),
     )
 
 

@@ -12,7 +12,8 @@ from fastconv._graph.graph import Node
 from fastconv._graph.ops.elementwise import slowest_first
 from fastconv._graph.ops.norm import BatchNorm, GroupNorm, LayerNorm, Softmax
 from fastconv._graph.ops.reduce import Reduce
-from fastconv._graph.post import Post, with_value
+from fastconv._graph.ops.shape import inverse_order, transpose
+from fastconv._graph.post import Post, map_operands, with_value
 from fastconv._graph.values import TensorSpec, Value
 from fastconv._heuristics.nn import reduce
 from fastconv._heuristics.nn.reduce import ReduceConfig
@@ -21,7 +22,7 @@ from fastconv._kernels.runtime.partition import args_of
 from fastconv._solvers.boxes import Operands
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.nn.elementwise import dense_as, sweep
-from fastconv._solvers.nn.runs import along, padded, permuted, plain_post, runs_of, viewing
+from fastconv._solvers.nn.runs import along, padded, plain_post, runs_of
 from fastconv._solvers.protocol import Planned, Solver
 
 _IDENTITIES = {"sum": 0.0, "sum_square": 0.0, "mean": nan, "max": -inf, "min": inf}
@@ -43,7 +44,7 @@ class Reduction(NamedTuple):
         return self._replace(
             x=view(self.x),
             y=view(self.y),
-            post=viewing(self.post, view),
+            post=map_operands(self.post, view),
             factors=[value and view(value) for value in self.factors],
             statistics=[value and view(value) for value in self.statistics],
         )
@@ -54,7 +55,9 @@ def _reduction_of(node: Node) -> Reduction:
     ndim = x.spec.ndim
     if isinstance(op, Reduce):
         left = [i for i in range(ndim) if op.keepdims or i not in op.axes]
-        return Reduction(x, y.placed(left, ndim), op.axes, viewing(post, lambda own: own.placed(left, ndim)))
+        return Reduction(
+            x, y.placed(left, ndim), op.axes, map_operands(post, lambda own: own.placed(left, ndim))
+        )
     if isinstance(op, Softmax):
         return Reduction(x, y, op.axes, post)
     if isinstance(op, LayerNorm):
@@ -79,8 +82,8 @@ def add_reduction(
     x, real, order = job.x, np.dtype(problem.dtype), slowest_first(job.x.spec)
     kept, reduced = [i for i in order if i not in job.axes], [i for i in order if i in job.axes]
     order = reduced + kept if problem.across else kept + reduced
-    back = [order.index(i) for i in range(len(order))]
-    factors = [own and permuted(dense_as(program, permuted(own, order), real), back) for own in job.factors]
+    back = inverse_order(order)
+    factors = [own and transpose(dense_as(program, transpose(own, order), real), back) for own in job.factors]
     whole = job._replace(factors=factors).viewed(lambda own: own.broadcast_to(x.shape))
     values = [x, whole.y, *whole.factors, *whole.statistics, *(step.operand for step in whole.post)]
     lines, terms = runs_of(kept, x.shape, values), runs_of(reduced, x.shape, values)

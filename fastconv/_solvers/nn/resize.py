@@ -11,7 +11,7 @@ from fastconv._core.problem import AXES, BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, M
 from fastconv._graph.graph import Node
 from fastconv._graph.ops.elementwise import slowest_first
 from fastconv._graph.ops.resize import Line, Resize
-from fastconv._graph.post import broadcasting
+from fastconv._graph.post import map_operands
 from fastconv._graph.values import TensorSpec, Value
 from fastconv._heuristics.nn.elementwise import parts_of
 from fastconv._heuristics.threads import ceil_div
@@ -21,6 +21,7 @@ from fastconv._solvers.boxes import Operands, Section, box_step
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.nn.elementwise import as_bits, sweep
 from fastconv._solvers.nn.moves import MovePlan, Mover
+from fastconv._solvers.nn.runs import plain_post
 
 #: The taps that one task finds.
 _TASK_TAPS = 4096
@@ -43,15 +44,13 @@ class Resizer(Mover):
             order.append(order.pop(order.index(lanes)))
             x, given = Value.new(TensorSpec.dense(x.shape, real, order)), x
             sweep(program, given, x, dtype)
-        post = broadcasting(node.post, len(y.shape) - 1 - op.channel_dimension)
-        post = [step._replace(operand=step.operand and step.operand.broadcast_to(y.shape)) for step in post]
         lines = [resized[i] for i in moving if i in resized]
         taps = [program.temporary(line.outputs * TAP_BYTES) for line in lines]
         tasks = ceil_div(sum(line.outputs for line in lines), _TASK_TAPS)
         workers = self.schedule(cast(MoveProblem, node.problem), (), program.machine).workers
         axes = [(x.shape[line.dimension], *line[1:]) for line in lines]
         program.step(mapper(axes, tasks, op.coordinates, op.is_single), taps, tasks, workers=workers)
-        self._blend(program, Operands(x, y, post=post, own=taps), lines, moving, dtype)
+        self._blend(program, Operands(x, y, post=plain_post(node), own=taps), lines, moving, dtype)
 
     def _blend(
         self, program: Builder, operands: Operands, lines: list[Line], moving: list[int], dtype: str
@@ -91,6 +90,6 @@ class Resizer(Mover):
 
 def _mapped(operands: Operands, function: Callable[[Value], Value]) -> Operands:
     """With `function` applied to each value that has the result's dimensions."""
-    post = [step._replace(operand=step.operand and function(step.operand)) for step in operands.post]
+    post = map_operands(operands.post, function)
     x, y = (value and function(value) for value in operands[:2])
     return operands._replace(x=x, y=y, post=post)

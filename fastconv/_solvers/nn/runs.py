@@ -1,10 +1,10 @@
 """Brings arrays of any rank to the five axes of kernels, by joining dimensions that all can walk as one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastconv._graph.graph import Node
-from fastconv._graph.post import Post, broadcasting
+from fastconv._graph.post import Post, broadcasting, map_operands
 from fastconv._graph.values import Value
 
 
@@ -41,16 +41,8 @@ def along(value: Value, runs: Sequence[Run]) -> Value:
     return value.view([run.size for run in runs], strides)
 
 
-def permuted(value: Value, order: Sequence[int]) -> Value:
-    return value.view([value.shape[i] for i in order], [value.spec.strides[i] for i in order])
-
-
-def viewing(post: Post, view: Callable[[Value], Value]) -> Post:
-    return [step._replace(operand=step.operand and view(step.operand)) for step in post]
-
-
 def plain_post(node: Node) -> Post:
     """With operands that have the result's shape."""
     shape = node.outputs[0].shape
     post = broadcasting(node.post, max(0, len(shape) - 1 - node.channel_dimension))
-    return viewing(post, lambda operand: operand.broadcast_to(shape))
+    return map_operands(post, lambda operand: operand.broadcast_to(shape))

@@ -8,14 +8,13 @@ from fastconv._core.sizes import lesser
 from fastconv._graph.graph import Node
 from fastconv._graph.ops.elementwise import slowest_first
 from fastconv._graph.ops.scatter import ScatterAdd
-from fastconv._graph.ops.shape import INT64
+from fastconv._graph.ops.shape import INT64, transpose
 from fastconv._heuristics.threads import ceil_div
 from fastconv._kernels.nn.coordinates import TAP_BYTES, mapper
 from fastconv._kernels.nn.scatter_add import scatterer
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.nn.elementwise import dense_as
 from fastconv._solvers.nn.moves import MovePlan, Mover
-from fastconv._solvers.nn.runs import permuted
 
 
 class Scatterer(Mover):
@@ -25,7 +24,7 @@ class Scatterer(Mover):
 
     def lower(self, node: Node, plan: MovePlan, program: Builder) -> None:
         op, (dx,), order = cast(ScatterAdd, node.op), node.outputs, slowest_first(node.input(0).spec)
-        dy, at = dense_as(program, permuted(node.input(0), order), dx.dtype), order.index(op.axis)
+        dy, at = dense_as(program, transpose(node.input(0), order), dx.dtype), order.index(op.axis)
         outer, count, run = prod(dy.shape[:at]), dy.shape[at], prod(dy.shape[at + 1 :])
         if op.resize is None:
             table = dense_as(program, node.input(1), INT64)
