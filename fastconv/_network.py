@@ -103,11 +103,11 @@ class Network(Whole):
         return network
 
     def _load(self, model: Any, workers: int | None) -> None:
-        from fastconv._onnx.model import load  # it needs an extra
+        from fastconv._onnx.model import Model  # it needs an extra
         from fastconv._onnx.stream import ModelStream
 
         self._workers = checks.worker_count(workers)
-        self._source = loaded = load(model, self._workers)
+        self._source = loaded = Model(model, self._workers)
         self._run = partial(_run_model, loaded, [info.name for info in loaded.inputs])
         self._gradients = Differentiated(partial(_called, self._run), Constants(), self._workers)
         self._stream = ModelStream(loaded)

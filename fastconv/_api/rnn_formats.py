@@ -13,10 +13,10 @@ from fastconv._core.rnn import weight_key
 Converted = tuple[dict[str, Array], dict[str, Any]]
 
 # For each of our gates, its position in the other library. Tables are keyed by the number of gates.
-_ONNX_ORDER = {1: (0,), 3: (1, 0, 2), 4: (0, 2, 3, 1)}
-_ONNX_PEEPHOLE_ORDER = (0, 2, 1)
+ONNX_ORDER = {1: (0,), 3: (1, 0, 2), 4: (0, 2, 3, 1)}
+ONNX_PEEPHOLE_ORDER = (0, 2, 1)
 _KERAS_ORDER = {1: (0,), 3: (1, 0, 2), 4: (0, 1, 2, 3)}
-_ONNX_ACTIVATIONS = {1: ["tanh"], 3: ["sigmoid", "tanh"], 4: ["sigmoid", "tanh", "tanh"]}
+ONNX_ACTIVATIONS = {1: ["tanh"], 3: ["sigmoid", "tanh"], 4: ["sigmoid", "tanh", "tanh"]}
 _OUR_OPTIONS = ("merge", "method", "workers")
 
 
@@ -68,7 +68,7 @@ def from_onnx(gates: int, w: Any, r: Any, b: Any, p: Any, attributes: dict[str, 
         if gates != 4:
             raise ValueError("P holds peepholes, which only an LSTM has")
         arrays["weight_peephole"] = _shaped("P", p, (directions, 3 * hidden))
-    orders = dict.fromkeys(arrays, _ONNX_ORDER[gates]) | {"weight_peephole": _ONNX_PEEPHOLE_ORDER}
+    orders = dict.fromkeys(arrays, ONNX_ORDER[gates]) | {"weight_peephole": ONNX_PEEPHOLE_ORDER}
     weights = {
         weight_key(kind, 0, way): _reordered(array[way], orders[kind])
         for way in range(directions)
@@ -86,7 +86,7 @@ def _onnx_options(gates: int, directions: int, attributes: dict[str, Any]) -> di
     if gates == 4 and _switch("input_forget", attributes.pop("input_forget", 0)):
         raise ValueError("input_forget=1 is not supported: the input and forget gates are never coupled")
 
-    usual = _ONNX_ACTIVATIONS[gates]
+    usual = ONNX_ACTIVATIONS[gates]
     given = attributes.pop("activations", usual * directions)
     names = [str(_text(name)).lower() for name in ([given] if np.ndim(given) == 0 else given)]
     if gates == 1 and names and names[0] in ("relu", "sigmoid"):

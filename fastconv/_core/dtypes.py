@@ -11,6 +11,7 @@ Array = NDArray[Any]
 DType = np.dtype[Any]
 
 BYTE, FLOAT32, FLOAT64 = np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.float64)
+BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 HALVES = ("float16", "bfloat16")
 _FLOATS = (*HALVES, "float32", "float64")
 TYPE_NAMES = frozenset(

@@ -60,7 +60,8 @@ def _converted(info: Declared, given: Any) -> Tensor:
 class Model:
     """`inputs` must be fed, and `overridable` ones may be. Many threads may call it."""
 
-    def __init__(self, source: Any, workers: int | None) -> None:
+    def __init__(self, source: Any, workers: int | None = None) -> None:
+        """`source` is a path, the bytes of a file, or an `onnx.ModelProto`."""
         checks.worker_count(workers)
         self.name, self.workers = name_of(source), workers
         try:
@@ -143,8 +144,3 @@ class Model:
     def to_bytes(self) -> bytes:
         """The model as one file, with any external data in it."""
         return restored(*self._source)
-
-
-def load(source: Any, workers: int | None = None) -> Model:
-    """From a path, the bytes of a file, or an `onnx.ModelProto`."""
-    return Model(source, workers)

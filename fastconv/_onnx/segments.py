@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from fastconv._core.dtypes import BYTE, Array, DType
+from fastconv._core.dtypes import BOOL, BYTE, INT64, Array, DType
 from fastconv._graph.graph import Graph
 from fastconv._graph.passes import optimize
 from fastconv._graph.values import Memory, TensorSpec, Value
@@ -21,17 +21,7 @@ from fastconv._onnx.folding import Folder, evaluate
 from fastconv._onnx.nodes import Body, Node
 from fastconv._onnx.operators import OPERATORS, translate
 from fastconv._onnx.qdq import Rewriter, is_quantized
-from fastconv._onnx.tensors import (
-    BOOL,
-    INT64,
-    SMALL,
-    Context,
-    NeedsArrays,
-    NeedsData,
-    Tensor,
-    symbolic,
-    whole_numbers,
-)
+from fastconv._onnx.tensors import SMALL, Context, NeedsArrays, NeedsData, Tensor, symbolic, whole_numbers
 from fastconv._planner.cache import compiled
 
 #: While a program is built, NumPy may work on so many bytes for a node.

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from fastconv._core.dtypes import Array, DType
+from fastconv._core.dtypes import BOOL, FLOAT32, INT64, Array, DType
 from fastconv._core.sizes import Size, peek
 from fastconv._graph.graph import Graph
 from fastconv._graph.ops import elementwise, shape
@@ -18,7 +18,6 @@ from fastconv._graph.values import TensorSpec, Value
 from fastconv._onnx.files import PLAIN
 from fastconv._onnx.nodes import Node
 
-BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 #: The most elements of a `Symbolic`, and of a constant that is an array while a program is built.
 SMALL = 64
 #: The types of a `Symbolic`, with the range in which they hold every integer.
@@ -276,3 +275,8 @@ def same_type(*tensors: Tensor) -> DType:
         if other is not None and other.dtype != dtype:
             raise TypeError(f"its inputs must have one type, got {dtype} and {other.dtype}")
     return dtype
+
+
+def widened(dtype: DType) -> DType:
+    """16-bit floats are computed in float32."""
+    return dtype if dtype.itemsize > 2 else FLOAT32

@@ -10,7 +10,7 @@ from fastconv._api.tracing.functions import on_host, records
 from fastconv._api.tracing.shapes import broadcast
 from fastconv._api.tracing.sizes import pinned
 from fastconv._api.tracing.tracer import Recorder, Tracer, is_weak, refuse
-from fastconv._core.dtypes import Array
+from fastconv._core.dtypes import INT64, Array
 from fastconv._graph.graph import Graph
 from fastconv._graph.ops import elementwise, shape
 from fastconv._graph.values import TensorSpec, Value
@@ -66,7 +66,7 @@ def _gathered(recorder: Recorder, x: Value, axes: list[int], indices: list[Value
     if any(own.dtype.kind not in "iu" for own in indices):
         raise IndexError(f"indices must be integers, got {', '.join(str(own.dtype) for own in indices)}")
     try:
-        spec = TensorSpec.dense(elementwise.broadcast_shape(*(own.shape for own in indices)), shape.INT64)
+        spec = TensorSpec.dense(elementwise.broadcast_shape(*(own.shape for own in indices)), INT64)
     except ValueError as error:
         raise IndexError(f"the index arrays do not match: {error}") from None
     sizes, later = [x.shape[i] for i in axes], [i for i in range(first, len(x.shape)) if i not in axes]
@@ -139,7 +139,7 @@ def _scattered(recorder: Recorder, x: Value, items: Sequence[Any], source: Value
     graph, cells = recorder.graph, _numbered(recorder.graph, x)
     places = _picked(recorder, cells, items)
     others = _fitted(_numbered(graph, source, prod(x.shape)), places.shape)
-    origins = on_host(recorder, _put, TensorSpec.dense(x.shape, shape.INT64), cells, places, others)
+    origins = on_host(recorder, _put, TensorSpec.dense(x.shape, INT64), cells, places, others)
     both = shape.concat(graph, [shape.reshape(graph, own, [prod(own.shape)]) for own in (x, source)], 0)
     return shape.gather(graph, both, origins, 0)
 

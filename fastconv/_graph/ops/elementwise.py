@@ -12,14 +12,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastconv._core.dtypes import TYPE_NAMES, Array, DType, arithmetic_type, common_type, is_float, type_name
+from fastconv._core.dtypes import (
+    BOOL,
+    TYPE_NAMES,
+    Array,
+    DType,
+    arithmetic_type,
+    common_type,
+    is_float,
+    type_name,
+)
 from fastconv._core.problem import ElementwiseProblem
 from fastconv._graph.graph import Graph, Inferred
 from fastconv._graph.ops.exactness import check_exact, could_round
 from fastconv._graph.post import OPCODES, Instruction, Post, broadcasting, check_post
 from fastconv._graph.values import TensorSpec, Value, check_together
 
-BOOL = np.dtype(bool)
 #: A Python bool, int or float stands for a constant.
 Operand = Value | float
 

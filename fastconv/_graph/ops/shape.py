@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from fastconv._core import checks
-from fastconv._core.dtypes import DType
+from fastconv._core.dtypes import INT64, DType
 from fastconv._core.problem import MoveProblem
 from fastconv._core.sizes import Size, peek, peeked
 from fastconv._graph.graph import Graph, Inferred
@@ -17,7 +17,6 @@ from fastconv._graph.ops import elementwise
 from fastconv._graph.ops.elementwise import Elementwise, exact_real, slowest_first
 from fastconv._graph.values import TensorSpec, Value
 
-INT64 = np.dtype(np.int64)
 PAD_MODES = ("constant", "reflect", "edge", "wrap", "symmetric")
 
 

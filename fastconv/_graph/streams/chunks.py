@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from fastconv._core.dtypes import BYTE, DType
+from fastconv._core.dtypes import BOOL, BYTE, DType
 from fastconv._core.sizes import greater, term_of
 from fastconv._graph.graph import Graph
 from fastconv._graph.ops import shape
-from fastconv._graph.ops.elementwise import BOOL, slowest_first, where
+from fastconv._graph.ops.elementwise import slowest_first, where
 from fastconv._graph.streams.counts import Clock, Count, Unstreamable, least
 from fastconv._graph.streams.layout import Form, History, Layout, Output
 from fastconv._graph.values import TensorSpec, Value

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._core.dtypes import Array, DType, is_float
+from fastconv._core.dtypes import BOOL, Array, DType, is_float
 from fastconv._core.sizes import greater, lesser
 from fastconv._graph.ops import elementwise
 from fastconv._graph.ops.elementwise import broadcast_shape
@@ -17,7 +17,6 @@ from fastconv._onnx.nodes import Node
 from fastconv._onnx.operators.reference import on_reference
 from fastconv._onnx.operators.table import operator
 from fastconv._onnx.tensors import (
-    BOOL,
     SMALL,
     Context,
     Symbolic,

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._core.dtypes import FLOAT32, Array
+from fastconv._core.dtypes import BOOL, FLOAT32, INT64, Array
 from fastconv._graph.ops.shape import axis_of
 from fastconv._onnx.nodes import Body, Declared, Node
 from fastconv._onnx.operators.shapes import pieces
 from fastconv._onnx.operators.table import operator
-from fastconv._onnx.tensors import BOOL, INT64, Context, Tensor
+from fastconv._onnx.tensors import Context, Tensor
 
 
 def _run(c: Context, body: Body, inputs: Sequence[Tensor]) -> list[Tensor]:

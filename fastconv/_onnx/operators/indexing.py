@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._core.dtypes import Array
+from fastconv._core.dtypes import INT64, Array
 from fastconv._graph.ops import shape
 from fastconv._graph.ops.shape import axis_of
 from fastconv._graph.values import Value
 from fastconv._onnx.nodes import Node
 from fastconv._onnx.operators.table import operator
-from fastconv._onnx.tensors import INT64, SMALL, Context, Symbolic, Tensor, rearranged, same_type
+from fastconv._onnx.tensors import SMALL, Context, Symbolic, Tensor, rearranged, same_type
 
 _REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 

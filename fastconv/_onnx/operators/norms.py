@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from fastconv._core.dtypes import FLOAT32, Array, DType
+from fastconv._core.dtypes import Array
 from fastconv._graph.ops import norm
 from fastconv._graph.ops.pool import Pool, pool
 from fastconv._graph.ops.shape import axis_of
@@ -14,7 +14,7 @@ from fastconv._onnx.nodes import Node
 from fastconv._onnx.operators.arithmetic import binary, unary, where
 from fastconv._onnx.operators.reductions import reduced
 from fastconv._onnx.operators.table import operator
-from fastconv._onnx.tensors import Context, Tensor
+from fastconv._onnx.tensors import Context, Tensor, widened
 
 #: Before this opset, softmax and its kin take all axes from `axis` on.
 _ONE_AXIS_SINCE = 13
@@ -22,10 +22,6 @@ _ONE_AXIS_SINCE = 13
 
 def _from(axis: int, x: Tensor) -> tuple[int, ...]:
     return tuple(range(axis_of(axis, len(x.shape)), len(x.shape)))
-
-
-def _wide(dtype: DType) -> DType:
-    return dtype if dtype.itemsize > 2 else FLOAT32
 
 
 @operator("Softmax", "LogSoftmax")
@@ -50,7 +46,7 @@ def hardmax(c: Context, x: Tensor, axis: int) -> Tensor:
 
 def _moments(c: Context, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, x less the mean, and the variance."""
-    x = c.cast(x, _wide(x.dtype))
+    x = c.cast(x, widened(x.dtype))
     centred = binary(c, "subtract", x, mean := reduced(c, "mean", x, axes))
     return mean, centred, reduced(c, "mean", unary(c, "square", centred), axes)
 
@@ -128,7 +124,7 @@ def layer_norm(
 
 @operator("RMSNormalization")
 def rms_norm(c: Context, x: Tensor, weight: Tensor, axis: int, epsilon: float, stash_type: int) -> Tensor:
-    x = c.cast(x, _wide(x.dtype))
+    x = c.cast(x, widened(x.dtype))
     square = binary(c, "add", reduced(c, "mean", unary(c, "square", x), _from(axis, x)), epsilon)
     return binary(
         c, "multiply", c.cast(binary(c, "divide", x, unary(c, "sqrt", square)), weight.dtype), weight
@@ -145,7 +141,7 @@ def standardize(c: Context, x: Tensor, axes: Sequence[int], epsilon: float = 1e-
 def lp_norm(c: Context, x: Tensor, axis: int, p: int) -> Tensor:
     if p not in (1, 2):
         raise ValueError(f"p must be 1 or 2, got {p}")
-    wide, axes = c.cast(x, _wide(x.dtype)), [axis_of(axis, len(x.shape))]
+    wide, axes = c.cast(x, widened(x.dtype)), [axis_of(axis, len(x.shape))]
     if p == 1:
         length = reduced(c, "sum", unary(c, "absolute", wide), axes)
     else:
@@ -157,7 +153,7 @@ def lp_norm(c: Context, x: Tensor, axis: int, p: int) -> Tensor:
 @operator("LRN", folds=False)
 def local_response_norm(c: Context, x: Tensor, size: int, alpha: float, beta: float, bias: float) -> Tensor:
     """The channels are the first spatial axis of an average pool."""
-    wide = c.cast(x, _wide(x.dtype))
+    wide = c.cast(x, widened(x.dtype))
     squares = c.reshaped(unary(c, "square", wide), (x.shape[0], 1, x.shape[1], prod(x.shape[2:])))
     op = Pool("avg_pool", (size, 1), 1, (((size - 1) // 2, size // 2), (0, 0)), workers=c.workers)
     means = c.reshaped(pool(c.graph, op, c.value(squares)), x.shape)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._core.dtypes import Array
+from fastconv._core.dtypes import BOOL, Array
 from fastconv._onnx.files import dtype_of
 from fastconv._onnx.operators.table import operator
-from fastconv._onnx.tensors import BOOL, Context, Tensor
+from fastconv._onnx.tensors import Context, Tensor
 
 
 def _generator(c: Context, seed: float | None) -> np.random.Generator:

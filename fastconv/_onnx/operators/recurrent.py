@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from fastconv._api.nn.linear import matmul
-from fastconv._core.dtypes import FLOAT32, Array
+from fastconv._api.rnn_formats import ONNX_ACTIVATIONS, ONNX_ORDER, ONNX_PEEPHOLE_ORDER
+from fastconv._core.dtypes import Array
 from fastconv._core.rnn import weight_key
 from fastconv._graph.ops import shape
 from fastconv._graph.ops.rnn import RnnOperands, RnnOptions, check_lengths, recur
@@ -16,12 +17,11 @@ from fastconv._graph.values import Value
 from fastconv._onnx.nodes import Node
 from fastconv._onnx.operators.arithmetic import binary, where
 from fastconv._onnx.operators.table import operator
-from fastconv._onnx.tensors import Context, Tensor, same_type, transposed
+from fastconv._onnx.tensors import Context, Tensor, same_type, transposed, widened
 
 #: For each of the kernels' gates, its place in ONNX. An LSTM's are i, f, g, o here and i, o, f, c there.
-_GATES = {"RNN": (0,), "GRU": (1, 0, 2), "LSTM": (0, 2, 3, 1)}
-_PEEPHOLES = (0, 2, 1)
-_USUAL = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
+_GATES = {"RNN": ONNX_ORDER[1], "GRU": ONNX_ORDER[3], "LSTM": ONNX_ORDER[4]}
+_USUAL = {op: ONNX_ACTIVATIONS[len(gates)] for op, gates in _GATES.items()}
 _DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
 #: Each with the defaults of the alpha and the beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
@@ -102,7 +102,7 @@ def _kernel_weights(
         *(
             ("bias_ih", bias, gates, 0),
             ("bias_hh", bias, gates, 1),
-            ("weight_peephole", peepholes, _PEEPHOLES, None),
+            ("weight_peephole", peepholes, ONNX_PEEPHOLE_ORDER, None),
         ),
     ):
         for way in range(0 if tensor is None else int(tensor.shape[0])):
@@ -139,7 +139,7 @@ def _time_loop(
     op: str, functions: Sequence[Callable[..., Any]], given: dict[str, Any], workers: Any, *arrays: Any
 ) -> tuple[Array, ...]:
     """ONNX's equations, with time first."""
-    real, lengths = arrays[0].dtype if arrays[0].itemsize > 2 else FLOAT32, arrays[4]
+    real, lengths = widened(arrays[0].dtype), arrays[4]
     reals: list[Any] = [a if a is None else a.astype(real, copy=False) for a in arrays]
     x, w, r, bias, _, first_h, first_c, peepholes = reals
     (steps, batch, _), (ways, rows, hidden), limit = x.shape, r.shape, given.get("clip", np.inf)

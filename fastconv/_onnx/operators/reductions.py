@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._core.dtypes import FLOAT32, FLOAT64, Array, is_float
+from fastconv._core.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array, is_float
 from fastconv._graph.ops import reduce as kernels
 from fastconv._graph.ops.shape import axis_of
 from fastconv._onnx.operators.arithmetic import binary, unary
 from fastconv._onnx.operators.table import operator
-from fastconv._onnx.tensors import BOOL, INT64, Context, Symbolic, Tensor, symbolic
+from fastconv._onnx.tensors import Context, Symbolic, Tensor, symbolic
 
 #: What is done to each element, the reduction, and what is done to its result.
 _STEPS = {

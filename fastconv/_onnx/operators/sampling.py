@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._core.dtypes import FLOAT32, Array
+from fastconv._core.dtypes import FLOAT32, INT64, Array
 from fastconv._onnx.files import dtype_of
 from fastconv._onnx.nodes import Node
 from fastconv._onnx.operators.resize import cubic_weights
 from fastconv._onnx.operators.table import operator
-from fastconv._onnx.tensors import INT64, Context, Tensor
+from fastconv._onnx.tensors import Context, Tensor
 
 #: The cells that each mode reads, counted from the one at or below the point.
 _TAPS = {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}

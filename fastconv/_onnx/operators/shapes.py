@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._core.dtypes import FLOAT32, Array, is_float
+from fastconv._core.dtypes import FLOAT32, INT64, Array, is_float
 from fastconv._graph.ops import shape
 from fastconv._graph.ops.shape import axis_of
 from fastconv._graph.values import Value
 from fastconv._onnx.files import PLAIN, dtype_of
 from fastconv._onnx.operators.table import operator
 from fastconv._onnx.tensors import (
-    INT64,
     SMALL,
     Context,
     Symbolic,
@@ -26,6 +25,7 @@ from fastconv._onnx.tensors import (
     symbolic,
     transposed,
     whole_numbers,
+    widened,
 )
 
 AFTER_FIRST = slice(1, None)
@@ -227,7 +227,7 @@ def arange(c: Context, start: Tensor, limit: Tensor, delta: Tensor, stash_type: 
     if step == 0:
         raise ValueError("delta is 0")
     if isinstance(step, float):
-        real = dtype if dtype.itemsize > 2 else FLOAT32
+        real = widened(dtype)
         count = max(0, int(np.ceil((last - first) / step)))
         if not c.folds([], ((count,), real)):
             c.between_programs()

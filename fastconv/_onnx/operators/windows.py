@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._core.dtypes import FLOAT32, Array
+from fastconv._core.dtypes import INT64, Array
 from fastconv._graph.ops import shape
 from fastconv._graph.ops.conv import Conv, convolve
 from fastconv._graph.ops.geometry import Options
@@ -18,7 +18,7 @@ from fastconv._onnx.operators.arithmetic import binary, unary
 from fastconv._onnx.operators.attributes import WindowAttributes
 from fastconv._onnx.operators.reference import on_reference
 from fastconv._onnx.operators.table import operator
-from fastconv._onnx.tensors import INT64, Context, Tensor, same_type
+from fastconv._onnx.tensors import Context, Tensor, same_type, widened
 
 #: Of the kernels.
 MOST_SPATIAL_AXES = 3
@@ -70,7 +70,7 @@ def _sums(
         pads = list(with_overhang(own, tuple(window.sizes)).pads(tuple(window.sizes)))
     if given is not None:
         pads = [(own[0] - has[0], own[1] - has[1]) for own, has in zip(pads, given, strict=True)]
-    x, channels = c.cast(x, x.dtype if x.dtype.itemsize > 2 else FLOAT32), int(x.shape[1])
+    x, channels = c.cast(x, widened(x.dtype)), int(x.shape[1])
     ones = c.value(np.ones((), x.dtype)).broadcast_to((channels, 1, *window.kernel))
     given_options: dict[str, Any] = {**window.options, "groups": channels, "padding": pads}
     options = Options.of(ones.shape, **given_options)
@@ -121,9 +121,7 @@ def max_pool(c: Context, x: Tensor, storage_order: int = 0, **attributes: Any) -
 
 @operator("LpPool", folds=False, refuses=_refuses_rank)
 def lp_pool(c: Context, x: Tensor, p: int, **attributes: Any) -> Tensor:
-    powers = binary(
-        c, "power", unary(c, "absolute", c.cast(x, x.dtype if x.dtype.itemsize > 2 else FLOAT32)), p
-    )
+    powers = binary(c, "power", unary(c, "absolute", c.cast(x, widened(x.dtype))), p)
     sums = _sums(c, powers, WindowAttributes(x.shape, None, attributes))
     return c.cast(binary(c, "power", sums, 1 / p), x.dtype)
 

@@ -6,12 +6,12 @@ from itertools import pairwise
 from math import prod
 from typing import cast
 
-from fastconv._core.dtypes import Array
+from fastconv._core.dtypes import INT64, Array
 from fastconv._core.machine import Machine
 from fastconv._core.problem import ElementwiseProblem, MoveProblem
 from fastconv._graph.graph import Node
 from fastconv._graph.ops.elementwise import slowest_first
-from fastconv._graph.ops.shape import INT64, Arange, Gather, Pad, out_of_bounds
+from fastconv._graph.ops.shape import Arange, Gather, Pad, out_of_bounds
 from fastconv._graph.values import TensorSpec, Value
 from fastconv._heuristics.nn import elementwise
 from fastconv._heuristics.threads import Schedule, ceil_div

@@ -3,12 +3,13 @@
 from math import prod
 from typing import cast
 
+from fastconv._core.dtypes import INT64
 from fastconv._core.problem import MoveProblem
 from fastconv._core.sizes import lesser
 from fastconv._graph.graph import Node
 from fastconv._graph.ops.elementwise import slowest_first
 from fastconv._graph.ops.scatter import ScatterAdd
-from fastconv._graph.ops.shape import INT64, transpose
+from fastconv._graph.ops.shape import transpose
 from fastconv._heuristics.threads import ceil_div
 from fastconv._kernels.nn.coordinates import TAP_BYTES, mapper
 from fastconv._kernels.nn.scatter_add import scatterer

@@ -9,9 +9,9 @@ import scipy.signal
 from numpy.typing import ArrayLike
 
 import fastconv as fc
-from fastconv._core.dtypes import Array
+from fastconv._core.dtypes import FLOAT64, Array
 from fastconv.interop._scipy import whole_fft
-from fastconv.interop._scipy.correlation import EXACT, FLOAT64, magnitude
+from fastconv.interop._scipy.correlation import EXACT, magnitude
 from fastconv.interop._scipy.direct import beats_plain_sums, can_sum, direct
 from fastconv.interop._scipy.handover import (
     ORIGINALS,

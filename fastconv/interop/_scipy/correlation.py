@@ -9,7 +9,6 @@ import fastconv as fc
 from fastconv._core.dtypes import Array, DType
 from fastconv._kernels.runtime.arrays import aligned_bytes
 
-FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 #: Whole numbers below this are exact in float64.
 EXACT = 2**53
 #: An unfiltered last axis that is shorter than this would leave most of a vector empty.

@@ -3,10 +3,10 @@
 import numpy as np
 
 from fastconv._api import filters
-from fastconv._core.dtypes import Array, DType
+from fastconv._core.dtypes import FLOAT32, FLOAT64, Array, DType
 from fastconv._heuristics.filters.layout import has_layout
 from fastconv._heuristics.filters.problem import Footprint, Reach
-from fastconv.interop._scipy.correlation import FLOAT32, FLOAT64, correlated, cut_to, fits
+from fastconv.interop._scipy.correlation import correlated, cut_to, fits
 
 #: From this size, `fc.conv` repays its set-up: its tiles load an input once for several rows of the kernel.
 _LARGE = 1 << 16

@@ -9,9 +9,8 @@ import scipy.signal
 from numpy.typing import ArrayLike
 
 from fastconv._api import filters
-from fastconv._core.dtypes import Array, DType
+from fastconv._core.dtypes import FLOAT32, FLOAT64, Array, DType
 from fastconv._heuristics.threads import ceil_div
-from fastconv.interop._scipy.correlation import FLOAT32, FLOAT64
 from fastconv.interop._scipy.direct import beats_plain_sums
 from fastconv.interop._scipy.handover import (
     ORIGINALS,

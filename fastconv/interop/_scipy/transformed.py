@@ -5,17 +5,8 @@ from math import isqrt, prod
 import numpy as np
 
 import fastconv as fc
-from fastconv._core.dtypes import Array, DType
-from fastconv.interop._scipy.correlation import (
-    EXACT,
-    FLOAT32,
-    FLOAT64,
-    by_parts,
-    correlated,
-    cut_to,
-    fits,
-    magnitude,
-)
+from fastconv._core.dtypes import FLOAT32, FLOAT64, Array, DType
+from fastconv.interop._scipy.correlation import EXACT, by_parts, correlated, cut_to, fits, magnitude
 from fastconv.interop._scipy.direct import can_sum, direct
 from fastconv.interop._scipy.handover import require
 

@@ -26,7 +26,7 @@ from onnx.reference.ops import (
 
 import fastconv as fc
 from fastconv._core.dtypes import Array
-from fastconv._onnx.model import Model, load
+from fastconv._onnx.model import Model
 from fastconv._onnx.operators import NEWEST_OPSET, OLDEST_OPSET
 from fastconv._onnx.operators.attributes import WindowAttributes
 from fastconv._onnx.operators.windows import MOST_SPATIAL_AXES
@@ -126,7 +126,7 @@ class _Translated(OpRun):
         infos = ([onnx.ValueInfoProto(name=name) for name in names if name] for names in (inputs, outputs))
         opset = min(max(self.run_params["opsets"].get("", NEWEST_OPSET), OLDEST_OPSET), NEWEST_OPSET)
         graph = helper.make_graph([node], given.op_type, *infos)
-        return load(helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)]))
+        return Model(helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)]))
 
 
 def _translated(*names: str) -> list[type[OpRun]]:

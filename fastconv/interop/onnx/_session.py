@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from fastconv._onnx.model import load
+from fastconv._onnx.model import Model
 from fastconv._onnx.nodes import Declared
 
 _CPU = "CPUExecutionProvider"
@@ -134,7 +134,7 @@ class InferenceSession:
     ) -> None:
         self.set_providers(providers)
         self._options = SessionOptions() if sess_options is None else sess_options
-        self._model = load(path_or_bytes, self._options.intra_op_num_threads or None)
+        self._model = Model(path_or_bytes, self._options.intra_op_num_threads or None)
         self._places = {info.name: i for i, info in enumerate(self._model.outputs)}
 
     def run(
