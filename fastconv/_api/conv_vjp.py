@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._api.conv import conv, conv_transpose
-from fastconv._api.elementwise import checked_gradient, record
-from fastconv._api.inputs import as_out, as_real_operand, beside
+from fastconv._api.elementwise import record
+from fastconv._api.inputs import as_out, as_real_operand, beside, checked_gradient
 from fastconv._api.post import Instructions, PostOp, as_ops, joined
 from fastconv._api.traced_vjp import vjp_of_call
 from fastconv._api.vjp import vjp_of

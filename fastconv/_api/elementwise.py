@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._api.inputs import as_array, as_out
+from fastconv._api.inputs import as_array, as_out, checked_gradient
 from fastconv._api.post import Instructions, PostOp, instruction, quantized_type
 from fastconv._api.traced_vjp import vjp_of_call
 from fastconv._core import checks
@@ -33,15 +33,6 @@ def sweep(
     """Take `x` through instructions. `later_axes` follow the one along which values per channel run."""
     y: Array = _sweep.run((x, post, later_axes), out, {"dtype": dtype, "workers": workers})
     return y
-
-
-def checked_gradient(
-    dy: ArrayLike, shape: tuple[int, ...], convert: Callable[..., Array] = as_array
-) -> Array:
-    array = convert("dy", dy)
-    if array.shape != shape:
-        raise ValueError(f"dy has shape {array.shape} but the result has shape {shape}")
-    return array
 
 
 def _gradient_of(op: PostOp, x: Array) -> Instruction[Any]:

@@ -1,10 +1,12 @@
 """Turns array arguments into NumPy arrays that the kernels can read."""
 
+from collections.abc import Callable
 from functools import cache
 from types import ModuleType
 from typing import Any, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastconv._core.device import misplaced, on_device
 from fastconv._core.dtypes import KNOWN, TYPE_NAMES, Array, DType, type_name
@@ -141,3 +143,12 @@ def as_weights(w: Any, keywords: dict[str, Any]) -> Any:
         own = {name: value for name, value in keywords.items() if name not in ("dtype", "method", "workers")}
         return operand._replace(largest_sum=measured_sum(w, Options.of(w.shape, **own)))
     return operand
+
+
+def checked_gradient(
+    dy: ArrayLike, shape: tuple[int, ...], convert: Callable[..., Array] = as_array
+) -> Array:
+    array = convert("dy", dy)
+    if array.shape != shape:
+        raise ValueError(f"dy has shape {array.shape} but the result has shape {shape}")
+    return array

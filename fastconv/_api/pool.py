@@ -7,9 +7,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from fastconv._api.elementwise import checked_gradient
 from fastconv._api.explain import explainable
-from fastconv._api.inputs import as_array, as_operand, as_out
+from fastconv._api.inputs import as_array, as_operand, as_out, checked_gradient
 from fastconv._api.vjp import vjp_of
 from fastconv._core.dtypes import Array
 from fastconv._core.quantized import Quantized

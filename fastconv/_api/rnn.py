@@ -9,16 +9,17 @@ from numpy.typing import ArrayLike
 
 from fastconv._api.explain import explainable_with_backward
 from fastconv._api.rnn_calls import call, gru_cell, plain_cell
-from fastconv._api.rnn_dropout import checked_dropout, layer_by_layer
+from fastconv._api.rnn_dropout import layer_by_layer
 from fastconv._api.rnn_gradients import record
 from fastconv._api.vjp import vjp_of
+from fastconv._core import checks
 from fastconv._core.dtypes import Array
 
 LstmState = tuple[ArrayLike | None, ArrayLike | None]
 
 
 def _run(dropout: object, rng: object, *arguments: Any) -> tuple[Any, Any]:
-    if chance := checked_dropout(dropout):
+    if chance := checks.fraction("dropout", dropout):
         return layer_by_layer(chance, rng, *arguments)
     return call(*arguments)
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -15,14 +14,6 @@ from fastconv._core.cells import CELLS
 from fastconv._core.dtypes import FLOAT32
 from fastconv._core.traced import Traced
 from fastconv._graph.ops.rnn_weights import KEY, read_stack
-
-
-def checked_dropout(dropout: object) -> float:
-    if isinstance(dropout, bool) or not isinstance(dropout, Real):
-        raise TypeError(f"dropout must be a number, got {checks.shown(dropout)}")
-    if not 0 <= float(dropout) <= 1:
-        raise ValueError(f"dropout must be from 0 to 1, got {dropout}")
-    return float(dropout)
 
 
 def check_rng(rng: Any) -> None:

@@ -7,9 +7,9 @@ import numpy as np
 
 from fastconv._api.inputs import as_array, as_weight
 from fastconv._api.rnn_calls import as_operands, as_states, build, forward, run_checked, selected
-from fastconv._api.rnn_dropout import check_rng, checked_dropout, layer_by_layer
+from fastconv._api.rnn_dropout import check_rng, layer_by_layer
 from fastconv._api.traced_vjp import as_floats, differentiated, plain
-from fastconv._core import settings
+from fastconv._core import checks, settings
 from fastconv._core.cells import CELLS
 from fastconv._core.dtypes import Array
 from fastconv._graph.graph import Graph
@@ -102,7 +102,7 @@ def _record_with_dropout(
 
 def record(cell: str, x: Any, weights: Any, state: Any = None, attention: Any = None, **given: Any) -> Any:
     """Run forward with a tape, and return what `vjp` does."""
-    if checked_dropout(given.get("dropout", 0.0)):
+    if checks.fraction("dropout", given.get("dropout", 0.0)):
         return _record_with_dropout(cell, x, weights, state, attention, given)
     prefix, workers, is_pair = given.get("prefix", ""), given.get("workers"), CELLS[cell].has_memory
     arrays, then, batch_first = selected(weights, prefix), settings.current(), given.get("batch_first", False)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Collection
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,25 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
     try:
         if isinstance(value, bool | np.bool_):
             raise TypeError
-        number = operator.index(value)
+        whole = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, got {shown(value)}") from None
-    if least is not None and number < least:
-        raise ValueError(f"{name} must be at least {least}, got {number}")
-    return number
+    if least is not None and whole < least:
+        raise ValueError(f"{name} must be at least {least}, got {whole}")
+    return whole
+
+
+def number(name: str, value: object) -> float:
+    """`value` as a float. Bools are refused."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {shown(value)}")
+    return float(value)
+
+
+def fraction(name: str, value: object) -> float:
+    if not 0 <= (share := number(name, value)) <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, got {value}")
+    return share
 
 
 def flag(name: str, value: object) -> bool:

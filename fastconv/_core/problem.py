@@ -13,6 +13,8 @@ PADDING_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
 #: Kernels see every array as five axes.
 BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH = range(5)
 AXES = 5
+#: A result of so many elements raises `MemoryError` before any offset in it could overflow.
+TOO_MANY_ELEMENTS = 1 << 58
 
 
 def triple(values: Iterable[int]) -> Triple:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -132,6 +132,11 @@ def config_context(**settings: Any) -> Iterator[None]:
 def dry_run() -> AbstractContextManager[None]:
     """Within it, a call is checked and traced, and then raises its graph in place of running."""
     return restored(current()._replace(is_dry_run=True))
+
+
+def with_workers(workers: int | None) -> AbstractContextManager[None]:
+    """Within it, `workers` takes the place of the setting, unless it is None."""
+    return nullcontext() if workers is None else restored(current()._replace(workers=workers))
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Makes a function that builds a graph into one that runs it, and keeps its programs."""
 
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -27,7 +26,7 @@ class DryRun(Exception):
 
 def _compile(build: Build, workers: int | None, *call: Any) -> Program:
     own = settings.current()
-    with nullcontext() if workers is None else settings.restored(own._replace(workers=workers)):
+    with settings.with_workers(workers):
         graph = trace(build, *call)
         if own.is_dry_run:
             raise DryRun(graph)

@@ -1,7 +1,6 @@
 """`batch_norm`, with given statistics or with the batch's own."""
 
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -45,10 +44,7 @@ def _normalize(graph: Graph, x: Value, *arguments: Any, channels_last: bool, **o
 
 
 def _check_running(channels: int, momentum: object, **statistics: Any) -> None:
-    if isinstance(momentum, bool) or not isinstance(momentum, Real):
-        raise TypeError(f"momentum must be a number, got {checks.shown(momentum)}")
-    if not 0 <= float(momentum) <= 1:
-        raise ValueError(f"momentum must be from 0 to 1, got {momentum}")
+    checks.fraction("momentum", momentum)
     for name, given in statistics.items():
         if given is None:
             continue

@@ -14,6 +14,7 @@ from fastconv._api.traced_vjp import differentiable
 from fastconv._api.tracing.sizes import TracedSize
 from fastconv._core import checks
 from fastconv._core.dtypes import Array, result_type
+from fastconv._core.problem import TOO_MANY_ELEMENTS
 from fastconv._core.sizes import Size
 from fastconv._graph.graph import Graph
 from fastconv._graph.ops.axes import AxisMap
@@ -84,11 +85,11 @@ _resize = compiled(_build)
 
 
 def _checked_size(size: Any) -> int:
-    if type(size) is TracedSize and 0 < cast(int, size) < 1 << 58:
+    if type(size) is TracedSize and 0 < cast(int, size) < TOO_MANY_ELEMENTS:
         return cast(int, size)
-    if type(size) is not Size and not (type(size) is int and 0 < size < 1 << 58):
+    if type(size) is not Size and not (type(size) is int and 0 < size < TOO_MANY_ELEMENTS):
         size = checks.integer("size", size, 1)
-        if size >= 1 << 58:
+        if size >= TOO_MANY_ELEMENTS:
             raise MemoryError(f"cannot allocate a result with {size} cells along an axis")
     return size  # type: ignore[no-any-return]
 

@@ -1,14 +1,14 @@
 """`vjp` of a traced function."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastconv._api.inputs import as_array
+from fastconv._api.inputs import checked_gradient
 from fastconv._api.tracing.constants import Constants
 from fastconv._api.tracing.function import with_generators
 from fastconv._api.tracing.recording import Recording, record
@@ -35,9 +35,7 @@ class _Layout(NamedTuple):
         """Laid out as the result is."""
         if given is None or not is_float(self.dtype):
             return None
-        dy = as_array("dy", given)
-        if dy.shape != self.shape:
-            raise ValueError(f"dy has shape {dy.shape} but the result has shape {self.shape}")
+        dy = checked_gradient(given, self.shape)
         steps = zip(dy.shape, dy.strides, self.strides, strict=True)
         if dy.dtype == self.dtype and dy.flags.aligned and all(size == 1 or a == b for size, a, b in steps):
             return dy
@@ -129,9 +127,7 @@ def _compile(
     *described: Any,
 ) -> Program:
     """The program gives the `Taped`, the `Recording` and the bytes of the tape."""
-    with (
-        nullcontext() if workers is None else settings.restored(settings.current()._replace(workers=workers))
-    ):
+    with settings.with_workers(workers):
         graph, given = graph_of(arguments, False, *described)
         graph.is_network = is_network
         inputs = [dense_input(graph, value) for value in given]

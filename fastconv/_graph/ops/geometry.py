@@ -4,7 +4,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from fastconv._core import checks
-from fastconv._core.problem import PADDING_MODES, ConvProblem
+from fastconv._core.problem import PADDING_MODES, TOO_MANY_ELEMENTS, ConvProblem
 from fastconv._core.sizes import fixed
 from fastconv._graph.ops.axes import AxisMap, Extent, layout_name
 from fastconv._graph.ops.window import Padding, PerAxis, SlidingWindow, per_axis
@@ -106,7 +106,7 @@ class Options(NamedTuple):
                 )
         else:
             pads, sizes = window.transposed_outputs(x.sizes, self.output_padding)
-        if prod(filter(None, (x.batch, outputs, *sizes))) >= 1 << 58:
+        if prod(filter(None, (x.batch, outputs, *sizes))) >= TOO_MANY_ELEMENTS:
             shape = axes.shape(Extent(x.batch, outputs, sizes))
             raise MemoryError(f"cannot allocate a result of shape {shape}")
         befores, kernel = [before for before, _ in pads], window.kernel

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from math import inf
-from numbers import Real
 from typing import NamedTuple
 
 from numpy.typing import DTypeLike
@@ -27,11 +26,9 @@ WIDEST_SHARED_GROUP = 128
 
 
 def checked_eps(eps: object) -> float:
-    if isinstance(eps, bool) or not isinstance(eps, Real):
-        raise TypeError(f"eps must be a number, got {checks.shown(eps)}")
-    if not 0 <= float(eps) < inf:
+    if not 0 <= (margin := checks.number("eps", eps)) < inf:
         raise ValueError(f"eps must be finite and at least 0, got {eps}")
-    return float(eps)
+    return margin
 
 
 def infer_norm(

@@ -9,6 +9,7 @@ import numpy as np
 from fastconv._core import checks
 from fastconv._core.dtypes import DType, common_type, is_float, result_type, type_name
 from fastconv._core.pool import PoolProblem
+from fastconv._core.problem import TOO_MANY_ELEMENTS
 from fastconv._core.quantized import QuantizedOperand
 from fastconv._core.sizes import fixed
 from fastconv._graph.graph import Graph, Inferred
@@ -83,7 +84,7 @@ class Pool(NamedTuple):
         counted = window.pads(sizes) if includes_pad else ((0, 0),) * rank
         pads, outputs = longer.outputs("x", sizes)
         shape = axes.shape(pooled := extent._replace(sizes=outputs))
-        if prod(filter(None, shape)) >= 1 << 58:
+        if prod(filter(None, shape)) >= TOO_MANY_ELEMENTS:
             raise MemoryError(f"cannot allocate a result of shape {shape}")
         if out is not None:
             out.check_out(shape)
