@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 
 from fastconv._api.explain import Prepared
 from fastconv._api.inputs import as_operand, as_out
-from fastconv._api.layers import Layer, Weighted
+from fastconv._api.layers import Layer
 from fastconv._api.post import Post, as_ops, joined, quantized_type
-from fastconv._api.stored import check_pickle_format, restore_attributes, state_of
+from fastconv._api.stored import Weighted, check_pickle_format, restore_attributes, state_of
 from fastconv._api.stream.layers import LayerStream
 from fastconv._core import checks, settings
 from fastconv._core.dtypes import Array, DType

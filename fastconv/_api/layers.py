@@ -2,7 +2,7 @@
 
 from functools import partial
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -10,7 +10,14 @@ from fastconv._api.conv_vjp import layer_vjp
 from fastconv._api.explain import Prepared
 from fastconv._api.inputs import as_array, as_operand, as_out, as_weights, on_host
 from fastconv._api.post import Post, PostOp, as_ops, followed_by, joined, quantized_type
-from fastconv._api.stored import as_constants, check_pickle_format, frozen, restore_attributes, state_of
+from fastconv._api.stored import (
+    Weighted,
+    as_constants,
+    check_pickle_format,
+    frozen,
+    restore_attributes,
+    state_of,
+)
 from fastconv._api.stream.layers import LayerStream
 from fastconv._api.stream.state import restored_state
 from fastconv._core import checks
@@ -25,20 +32,6 @@ from fastconv._graph.post import check_operand
 from fastconv._graph.values import Value
 from fastconv._planner.cache import compiled
 from fastconv._solvers.registry import checked_method
-
-
-class Weighted(NamedTuple):
-    """A layer as a graph takes it. Its weights are constants, whose packs all of its programs share."""
-
-    op: conv.Conv
-    w: Any
-    bias: Value | None
-    ops: list[PostOp]  #: its own, which its callers pass to `add_to` as arguments of their programs
-
-    def add_to(self, graph: Graph, x: Any, post: Any, dtype: DType | None, out: Value | None) -> Value:
-        """`dtype` is that of a `Quantized` result."""
-        op = self.op if dtype is None else self.op._replace(dtype=dtype)
-        return conv.convolve(graph, op, x, self.w, self.bias, post, out)
 
 
 def _build(

@@ -1,15 +1,33 @@
 """What prepared layers keep of their arguments, and the format in which they pickle it."""
 
-from typing import Any, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 
+from fastconv._api.post import PostOp
+from fastconv._core.dtypes import DType
 from fastconv._core.quantized import Quantized
+from fastconv._graph.graph import Graph
+from fastconv._graph.ops import conv
 from fastconv._graph.values import Value
 from fastconv._kernels.calls.frame import map_leaves
 
 #: Of layers, chains and networks. tests/test_stored_data.py spells it out.
 PICKLE_FORMAT = 1
+
+
+class Weighted(NamedTuple):
+    """A layer as a graph takes it. Its weights are constants, whose packs all of its programs share."""
+
+    op: conv.Conv
+    w: Any
+    bias: Value | None
+    ops: list[PostOp]  #: its own, which its callers pass to `add_to` as arguments of their programs
+
+    def add_to(self, graph: Graph, x: Any, post: Any, dtype: DType | None, out: Value | None) -> Value:
+        """`dtype` is that of a `Quantized` result."""
+        op = self.op if dtype is None else self.op._replace(dtype=dtype)
+        return conv.convolve(graph, op, x, self.w, self.bias, post, out)
 
 
 def check_pickle_format(what: str, found: object, known: int = PICKLE_FORMAT) -> None:

@@ -200,19 +200,19 @@ class Value:
         return self.view(shape, strides)
 
 
-Operand = Value | QuantizedOperand[Value]
+MaybeQuantized = Value | QuantizedOperand[Value]
 
 
-def _elements(operand: Operand) -> Value:
+def _elements(operand: MaybeQuantized) -> Value:
     return operand if isinstance(operand, Value) else operand.values
 
 
-def check_on_host(name: str, operand: Operand) -> None:
+def check_on_host(name: str, operand: MaybeQuantized) -> None:
     if _elements(operand).spec.device is not None:
         raise misplaced(name)
 
 
-def check_together(first: Operand, others: dict[str, Operand | None]) -> None:
+def check_together(first: MaybeQuantized, others: dict[str, MaybeQuantized | None]) -> None:
     """Raise unless the named values are where the call's `first` array is. Constants go where it is."""
     first = _elements(first)
     ordinal = first.spec.device

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from fastconv._api.inputs import as_operand
-from fastconv._api.post import Post, PostOp, as_ops, joined, quantized_type
+from fastconv._api.post import Post, as_ops, joined, quantized_type
+from fastconv._api.stored import Weighted
 from fastconv._api.stream.plans import Call, Rewrite
 from fastconv._api.stream.run import Stream, as_chunk
 from fastconv._core.dtypes import Array, DType
@@ -17,9 +18,6 @@ from fastconv._graph.ops.shape import inverse_order, transpose
 from fastconv._graph.streams.chunks import ChunkBuilder, Signal
 from fastconv._graph.streams.windows import convolved
 from fastconv._graph.values import Value
-
-#: A layer's op, weights, bias and post-ops.
-Weighted = tuple[Conv, Any, Value | None, list[PostOp]]
 
 
 def _without_cells(op: Conv) -> Conv:
@@ -33,11 +31,11 @@ def _source(
 ) -> Rewrite:
     """`given` has a `Quantized` chunk's other fields, and the post-ops. `dtype` is that of such a result."""
     (operand, posts), back = given, list[int]()
-    graph.workers = layers[0][0].workers
+    graph.workers = layers[0].op.workers
 
     def advance(builder: ChunkBuilder, signals: Sequence[Signal]) -> list[Value]:
         (x,), like, fill = signals, operand, zero
-        axes = _without_cells(layers[0][0]).options.geometry(x.cells.shape, "chunk").axes
+        axes = _without_cells(layers[0].op).options.geometry(x.cells.shape, "chunk").axes
         inner = not builder.is_survey and axes.has_channels_inner(x.cells.spec)
         for i, ((op, w, bias, ops), post) in enumerate(zip(layers, posts, strict=True)):
             is_last, template = i == len(layers) - 1, joined(ops)[1]
@@ -82,8 +80,8 @@ class LayerStream:
     def __init__(self, layers: Sequence[Weighted]) -> None:
         for layer in layers:
             _check(layer)
-        self._last, self._axis = layers[-1], -1 - layers[0][0].options.channels_last
-        self._posts, self._template = [joined(own[3])[0] for own in layers], joined(layers[-1][3])[1]
+        self._last, self._axis = layers[-1], -1 - layers[0].op.options.channels_last
+        self._posts, self._template = [joined(own.ops)[0] for own in layers], joined(layers[-1].ops)[1]
         self.stream = Stream(partial(_source, layers), is_traced=False)
 
     def advance(self, chunk: Any, state: Any, post: Post, flush: object) -> tuple[Array | Any, Any]:

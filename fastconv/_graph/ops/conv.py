@@ -15,11 +15,10 @@ from fastconv._graph.ops.exactness import check_sums, could_round
 from fastconv._graph.ops.geometry import Geometry, Options
 from fastconv._graph.ops.quantized import Operand
 from fastconv._graph.post import Post, check_post, with_value
-from fastconv._graph.values import TensorSpec, Value, check_together
+from fastconv._graph.values import MaybeQuantized, TensorSpec, Value, check_together
 
 #: In a network, a result with at least so many channels has them innermost.
 FEWEST_INNER_CHANNELS = 8
-Input = Value | Operand
 
 
 def check_bias(shape: tuple[int, ...], channels: int) -> None:
@@ -121,7 +120,13 @@ def _convolve_integers(
 
 
 def convolve(
-    graph: Graph, op: Conv, x: Input, w: Input, bias: Value | None, post: Post, out: Value | None = None
+    graph: Graph,
+    op: Conv,
+    x: MaybeQuantized,
+    w: MaybeQuantized,
+    bias: Value | None,
+    post: Post,
+    out: Value | None = None,
 ) -> Value:
     """If only one of x and w is quantized, its real values are used."""
     check_together(x, {"w": w, "bias": bias, "out": out})

@@ -10,13 +10,13 @@ from numpy.typing import DTypeLike
 from fastconv._core.dtypes import FLOAT32, arithmetic_type, is_float, result_type, type_name
 from fastconv._core.problem import ConvProblem
 from fastconv._graph.graph import Graph, Inferred
-from fastconv._graph.ops.conv import Conv, Input, add_checks, convolve, infer_pass
+from fastconv._graph.ops.conv import Conv, add_checks, convolve, infer_pass
 from fastconv._graph.ops.elementwise import Elementwise, apply
 from fastconv._graph.ops.exactness import check_weight_sums, could_round
 from fastconv._graph.ops.geometry import Geometry, Options
 from fastconv._graph.ops.quantized import converted
 from fastconv._graph.post import Post
-from fastconv._graph.values import TensorSpec, Value, check_together
+from fastconv._graph.values import MaybeQuantized, TensorSpec, Value, check_together
 
 
 def _geometry(options: Options, name: str, x_shape: tuple[int, ...], dy: TensorSpec) -> Geometry:
@@ -86,7 +86,9 @@ def _as_transposed(op: BackwardData, dy: TensorSpec) -> Options:
     return op.options._replace(window=window._replace(padding=pads), output_padding=(0,) * len(pads))
 
 
-def quantized_data_gradient(graph: Graph, op: BackwardData, dy: Input, w: Input, out: Value | None) -> Value:
+def quantized_data_gradient(
+    graph: Graph, op: BackwardData, dy: MaybeQuantized, w: MaybeQuantized, out: Value | None
+) -> Value:
     """In integers if both are quantized, and the terms of each sum have one scale. Else on real values."""
     if not isinstance(dy, Value) and not isinstance(w, Value):
         geometry = _geometry(op.options, "x_shape", op.x_shape, dy.values.spec)

@@ -13,14 +13,14 @@ from fastconv._core.dtypes import Array, DType, arithmetic_type, result_type
 from fastconv._core.nn import MatmulProblem
 from fastconv._core.problem import AXES
 from fastconv._graph.graph import Graph, Inferred, Node
-from fastconv._graph.ops.conv import Conv, Input, allows_bfloat16, convolve
+from fastconv._graph.ops.conv import Conv, allows_bfloat16, convolve
 from fastconv._graph.ops.elementwise import slowest_first
 from fastconv._graph.ops.exactness import check_sums, could_round
 from fastconv._graph.ops.geometry import Options
 from fastconv._graph.ops.reduce import add_checked, channel_at
 from fastconv._graph.ops.shape import reshape
 from fastconv._graph.post import Instruction, Post
-from fastconv._graph.values import TensorSpec, Value
+from fastconv._graph.values import MaybeQuantized, TensorSpec, Value
 
 
 def with_ones(spec: TensorSpec, row: bool, column: bool) -> TensorSpec:
@@ -119,8 +119,8 @@ def _specs(*values: Value | None) -> list[TensorSpec | None]:
 
 def as_convolution(
     graph: Graph,
-    a: Input,
-    b: Input,
+    a: MaybeQuantized,
+    b: MaybeQuantized,
     bias: Value | None,
     post: Post,
     dtype: DTypeLike | None,

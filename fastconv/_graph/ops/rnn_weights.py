@@ -9,24 +9,23 @@ from fastconv._core.cells import CELLS
 from fastconv._core.quantized import QuantizedOperand
 from fastconv._core.rnn import WEIGHT_KINDS, Network, weight_key
 from fastconv._core.sizes import fixed
-from fastconv._graph.values import Value
+from fastconv._graph.values import MaybeQuantized
 
 KEY = r"((?:weight|bias)_[a-z]+)(?:_l(0|[1-9][0-9]{0,8}))?(_reverse)?"
 _TITLES = {"rnn": "a plain RNN", "gru": "a GRU", "lstm": "an LSTM"}
 
 #: A weight's layer, direction and kind.
 Place = tuple[int, int, str]
-Weight = Value | QuantizedOperand[Value]
 Shapes = dict[str, tuple[int, ...]]
 
 
 class Stack(NamedTuple):
     network: Network
-    weights: dict[tuple[int, str], Weight]  #: by their slot and kind, in the order of their keys
+    weights: dict[tuple[int, str], MaybeQuantized]  #: by their slot and kind, in the order of their keys
 
 
 def read_stack(
-    cell: str, weights: Mapping[str, Weight], prefix: str, reverse: object, merge: object
+    cell: str, weights: Mapping[str, MaybeQuantized], prefix: str, reverse: object, merge: object
 ) -> Stack:
     """Check every key and shape. Either all matrices are integers, with scales by row, or no weight is."""
     shapes = {key: fixed(weight.shape) for key, weight in weights.items()}
