@@ -5,7 +5,7 @@ from typing import Any
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._api.explain import explainable
-from fastconv._api.inputs import as_operand, as_out, as_real_operand, as_weights
+from fastconv._api.inputs import as_conv_weights, as_operand, as_out, as_real_operand
 from fastconv._api.post import Post, as_ops, joined, quantized_type
 from fastconv._core.dtypes import Array
 from fastconv._core.quantized import Quantized
@@ -28,7 +28,7 @@ _conv, _conv_transpose = compiled(_build), compiled(_build)
 
 def _run(function: Compiled, x: Any, w: Any, bias: Any, post: Post, out: Any, options: dict[str, Any]) -> Any:
     instructions, template = ((), None) if post is None else joined(as_ops(post))
-    x, w = as_operand("x", x), as_weights(w, options)
+    x, w = as_operand("x", x), as_conv_weights(w, options)
     arguments = x, w, None if bias is None else as_real_operand("bias", bias), instructions
     target = None if out is None else as_out(out)
     if template is None:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._api.conv import conv, conv_transpose
-from fastconv._api.elementwise import record
+from fastconv._api.elementwise import sweep_with_slopes
 from fastconv._api.inputs import as_out, as_real_operand, beside, checked_gradient
 from fastconv._api.post import Instructions, PostOp, as_ops, joined
 from fastconv._api.traced_vjp import vjp_of_call
@@ -71,7 +71,9 @@ def _conv_vjp(
         if could_round(x.dtype, result):
             added = None if bias is None else as_real_operand("bias", bias)
             check_sums(result, transposed, 1, x, w, added, joined(ops)[0])
-        y, slopes = record(ops, y, 0 if own["channels_last"] else w.ndim - 2, own["workers"], out, result)
+        y, slopes = sweep_with_slopes(
+            ops, y, 0 if own["channels_last"] else w.ndim - 2, own["workers"], out, result
+        )
     shape, has_bias = y.shape, bias is not None
 
     def backward(dy: ArrayLike, needs: Any = (True, True, True)) -> Gradients:

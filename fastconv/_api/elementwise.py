@@ -42,7 +42,7 @@ def _gradient_of(op: PostOp, x: Array) -> Instruction[Any]:
     return slope_at(op.instructions[0], x)
 
 
-def record(
+def sweep_with_slopes(
     ops: Sequence[PostOp], x: Array, later_axes: int, workers: object, out: Array | None, dtype: DType
 ) -> tuple[Array, Instructions]:
     """Take `x` through `ops`. Returns the result, and what takes its gradient back; that borrows `x`."""
@@ -114,7 +114,7 @@ class Elementwise(PostOp):
         x, out = as_array("x", x), as_out(out)
         x, later_axes = x if out is None else unaliased(x, out), _later_axes(x, channels_last)
         dtype = common_type(x.dtype if out is None else out.dtype)
-        y, slopes = record((self,), x, later_axes, workers, out, common_type(x.dtype))
+        y, slopes = sweep_with_slopes((self,), x, later_axes, workers, out, common_type(x.dtype))
         shape, real = y.shape, FLOAT64 if arithmetic_type(dtype, x.dtype) == "float64" else dtype
 
         def backward(dy: ArrayLike, needs: Any = None) -> tuple[Any, ...]:

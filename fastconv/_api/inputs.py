@@ -132,7 +132,7 @@ def as_weight(w: Any) -> Any:
     return operand._replace(is_centred=w._is_centred()) if isinstance(w, Quantized) else operand
 
 
-def as_weights(w: Any, keywords: dict[str, Any]) -> Any:
+def as_conv_weights(w: Any, keywords: dict[str, Any]) -> Any:
     """`as_operand` for the weights of a convolution with these options."""
     if type(w) is np.ndarray and w.dtype in KNOWN:
         return w

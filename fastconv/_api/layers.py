@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._api.conv_vjp import layer_vjp
 from fastconv._api.explain import Prepared
-from fastconv._api.inputs import as_array, as_operand, as_out, as_weights, on_host
+from fastconv._api.inputs import as_array, as_conv_weights, as_operand, as_out, on_host
 from fastconv._api.post import Post, PostOp, as_ops, followed_by, joined, quantized_type
 from fastconv._api.stored import (
     Weighted,
@@ -97,7 +97,7 @@ class Layer(Prepared):
         kind = "transposed" if self._transposed else "forward"
         kind = "integer" if is_quantized and str(method).startswith("integer") else kind
         op = conv.Conv(options, own_type, _checked_method(kind, method), checks.worker_count(workers), True)
-        weights = as_weights(self._w, {**keywords, "transposed": self._transposed})
+        weights = as_conv_weights(self._w, {**keywords, "transposed": self._transposed})
         self._weighted = Weighted(op, as_constants(weights), as_constants(self._bias), ops)
         if is_quantized:
             check_weights(self._weighted.w, self._weighted.bias, options)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from fastconv._api.explain import explainable_with_backward
 from fastconv._api.rnn_calls import call, gru_cell, plain_cell
 from fastconv._api.rnn_dropout import layer_by_layer
-from fastconv._api.rnn_gradients import record
+from fastconv._api.rnn_gradients import recurrent_vjp
 from fastconv._api.vjp import vjp_of
 from fastconv._core import checks
 from fastconv._core.dtypes import Array
@@ -196,12 +196,12 @@ def gru(
 
 @vjp_of(rnn)
 def _record_rnn(*args: Any, activation: str = "tanh", **options: Any) -> Any:
-    return record(plain_cell(activation), *args, **options)
+    return recurrent_vjp(plain_cell(activation), *args, **options)
 
 
 @vjp_of(gru)
 def _record_gru(*args: Any, linear_before_reset: bool = True, **options: Any) -> Any:
-    return record(gru_cell(linear_before_reset), *args, **options)
+    return recurrent_vjp(gru_cell(linear_before_reset), *args, **options)
 
 
-vjp_of(lstm)(partial(record, "lstm"))
+vjp_of(lstm)(partial(recurrent_vjp, "lstm"))

@@ -8,7 +8,7 @@ import numpy as np
 from fastconv._api.inputs import as_array, as_weight
 from fastconv._api.rnn_calls import as_operands, as_states, build, forward, run_checked, selected
 from fastconv._api.rnn_dropout import check_rng, layer_by_layer
-from fastconv._api.traced_vjp import as_floats, differentiated, plain
+from fastconv._api.traced_vjp import as_floats, differentiated, with_python_numbers
 from fastconv._core import checks, settings
 from fastconv._core.cells import CELLS
 from fastconv._core.dtypes import Array
@@ -86,7 +86,9 @@ def _record_with_dropout(
     check_rng(given.get("rng"))
     x, h, c, attention, *floats = as_floats([*operands, *map(as_array, arrays, arrays.values())])
     state, named = (h, c) if is_pair and state is not None else h, dict(zip(arrays, floats, strict=True))
-    options = {name: plain(own) for name, own in given.items() if name not in ("lengths", "rng")}
+    options = {
+        name: with_python_numbers(own) for name, own in given.items() if name not in ("lengths", "rng")
+    }
     options |= {
         "lengths": None if lengths is None else lengths.copy(),
         "rng": np.random.default_rng(given.get("rng")),
@@ -100,7 +102,9 @@ def _record_with_dropout(
     return result, backward
 
 
-def record(cell: str, x: Any, weights: Any, state: Any = None, attention: Any = None, **given: Any) -> Any:
+def recurrent_vjp(
+    cell: str, x: Any, weights: Any, state: Any = None, attention: Any = None, **given: Any
+) -> Any:
     """Run forward with a tape, and return what `vjp` does."""
     if checks.fraction("dropout", given.get("dropout", 0.0)):
         return _record_with_dropout(cell, x, weights, state, attention, given)

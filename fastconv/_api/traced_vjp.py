@@ -24,11 +24,13 @@ def differentiated(function: Callable[..., Any], *arguments: Any) -> Differentia
     return Differentiated(partial(function, *arguments), Constants(), None, is_network=False)
 
 
-def plain(option: Any) -> Any:
+def with_python_numbers(option: Any) -> Any:
     """With Python's numbers for NumPy's, which a network would take for arrays."""
     if isinstance(option, np.ndarray | np.generic):
         return option.tolist()
-    return [plain(item) for item in option] if isinstance(option, list | tuple | range) else option
+    return (
+        [with_python_numbers(item) for item in option] if isinstance(option, list | tuple | range) else option
+    )
 
 
 def as_floats(arrays: Sequence[Array | None]) -> list[Any]:
@@ -71,7 +73,9 @@ def vjp_of_call(
         Value.of(out).spec._replace(writeable=out.flags.writeable).check_out(out.shape)
         arrays = [None if array is None else unaliased(array, out) for array in arrays]
     post = [(op.name, [np.ndarray if isinstance(arg, np.ndarray) else arg for arg in op.args]) for op in ops]
-    options = {name: own if name in ("mean", "var") else plain(own) for name, own in given.items()}
+    options = {
+        name: own if name in ("mean", "var") else with_python_numbers(own) for name, own in given.items()
+    }
     y, whole = differentiated(_call, function, names).vjp((arrays, post, options | {"out": out}), {})
     if out is not None:
         out[...] = y

@@ -1,1 +1,1 @@
-"""Problems, post-op records, settings and the machine: what every other layer shares."""
+"""Problems, symbolic sizes, settings and the machine: what every other layer shares."""

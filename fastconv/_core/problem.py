@@ -1,4 +1,4 @@
-"""The description of one convolution pass."""
+"""What every problem has, and the descriptions of convolutions, elementwise passes and moves."""
 
 from collections.abc import Iterable
 from math import prod

@@ -15,7 +15,7 @@ from fastconv._core.traced import Traced
 from fastconv._onnx.files import PLAIN, Weights, name_of, parse, restored
 from fastconv._onnx.nodes import Declared
 from fastconv._onnx.reader import Reader, declared
-from fastconv._onnx.segments import Plan
+from fastconv._onnx.segments import ModelPlan
 from fastconv._onnx.tensors import Tensor
 
 #: From this version of the file format on, an initializer that is also an input is only that input's default.
@@ -66,7 +66,7 @@ class Model:
         self.name, self.workers = name_of(source), workers
         try:
             self._read(source)
-            self._plans: dict[frozenset[str], Plan] = {}
+            self._plans: dict[frozenset[str], ModelPlan] = {}
             self._plan = self._plan_for(self._required)
         except (ValueError, IndexError) as error:
             raise ValueError(f"cannot load {self.name}: {error}") from None
@@ -93,7 +93,7 @@ class Model:
         self._required = frozenset(info.name for info in self.inputs)
         self._containers = {tensor for tensor, info in infos.items() if "seq(" in info.type}
 
-    def _plan_for(self, names: frozenset[str]) -> Plan:
+    def _plan_for(self, names: frozenset[str]) -> ModelPlan:
         """An initializer that is not overridden is a constant, so each set of names has its own plan."""
         if (plan := self._plans.get(names)) is not None:
             return plan
@@ -103,7 +103,7 @@ class Model:
             raise ValueError(f"the model needs the inputs {missing} too")
         fed, infos = {self._tensors[name] for name in names}, self._infos
         constants = {tensor: array for tensor, array in self._constants.items() if tensor not in fed}
-        plan = Plan(
+        plan = ModelPlan(
             self._body, fed, constants, self.workers, lambda i, tensor: _check_tensor(infos[i], tensor)
         )
         return self._plans.setdefault(names, plan)
@@ -129,7 +129,7 @@ class Model:
         outputs = traced.record_call(plan.add_to, tuple(map(arrays.get, plan.body.inputs)), None, {})
         return list(outputs) if type(outputs) is tuple else [outputs]
 
-    def plan_of(self, names: Sequence[str]) -> tuple[Plan, list[int]]:
+    def plan_of(self, names: Sequence[str]) -> tuple[ModelPlan, list[int]]:
         """The plan for these inputs, and their tensors."""
         return self._plan_for(frozenset(names)), [self._tensors[name] for name in names]
 

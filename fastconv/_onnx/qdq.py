@@ -16,7 +16,7 @@ from fastconv._core import settings
 from fastconv._core.dtypes import FLOAT32, Array
 from fastconv._core.quantized import LEAST_SCALE, MOST_SCALE
 from fastconv._onnx.nodes import Body, Node, needed_for
-from fastconv._onnx.operators.qdq import Steps
+from fastconv._onnx.operators.qdq import Encoding
 from fastconv._onnx.operators.quantized import BYTES
 from fastconv._onnx.operators.windows import MOST_SPATIAL_AXES
 
@@ -79,7 +79,7 @@ class Rewriter:
         self.constants[number := next(self.numbers)] = array
         return number
 
-    def steps_of(self, node: Node) -> Steps | None:
+    def steps_of(self, node: Node) -> Encoding | None:
         """Of a conversion with one float32 scale and one zero point of 8 bits."""
         if node.op not in ("QuantizeLinear", "DequantizeLinear") or node.inputs[0] in self.constants:
             return None
@@ -88,7 +88,7 @@ class Rewriter:
             return None
         is_usual = not any(map(node.attributes.get, ("output_dtype", "precision")))
         if is_usual and zero.dtype in BYTES and LEAST_SCALE <= scale.item() <= _MOST_STEP:
-            return Steps(scale.item(), zero.item(), zero.dtype)
+            return Encoding(scale.item(), zero.item(), zero.dtype)
         return None
 
 
@@ -103,7 +103,7 @@ class _Pass:
             for tensor in node.reads:
                 self._readers[tensor].append(node)
         #: The bytes that each real tensor stands for.
-        self._bytes: dict[int | None, tuple[int, Steps]] = {}
+        self._bytes: dict[int | None, tuple[int, Encoding]] = {}
         self._absorbed: set[Node] = set()
         for node in nodes:
             if node not in self._absorbed and not self._replace(node):
@@ -121,7 +121,7 @@ class _Pass:
         is_only = len(readers) == 1 and readers[0].op in ops and readers[0].inputs[0] == node.outputs[0]
         return readers[0] if is_only else None
 
-    def _stored_as(self, tensor: int | None, steps: Steps) -> Steps:
+    def _stored_as(self, tensor: int | None, steps: Encoding) -> Encoding:
         """Bytes that only pass from one conversion to others get the type that the dot product takes."""
         maker, steps_of = self._makers.get(tensor), self._rewriter.steps_of
         if maker is None or maker.op != "QuantizeLinear":
@@ -131,14 +131,14 @@ class _Pass:
             steps.retyped(self._rewriter.native) if all(e and e.dtype == steps.dtype for e in ends) else steps
         )
 
-    def _rounding(self, node: Node | None) -> Steps | None:
+    def _rounding(self, node: Node | None) -> Encoding | None:
         steps = node and self._rewriter.steps_of(node)
         return self._stored_as(node.outputs[0], steps) if node and steps else None
 
-    def _dequantize(self, like: Node, values: int, steps: Steps, real: int | None) -> None:
+    def _dequantize(self, like: Node, values: int, steps: Encoding, real: int | None) -> None:
         self._bytes[self._add(like, "BytesToReals", [values], real, steps=steps)] = values, steps
 
-    def _quantize(self, like: Node, real: int | None, steps: Steps, output: int | None = None) -> int:
+    def _quantize(self, like: Node, real: int | None, steps: Encoding, output: int | None = None) -> int:
         """Each use dequantizes anew, so that the real values are never stored."""
         if real in self._bytes:
             values, own = self._bytes[real]
@@ -150,7 +150,7 @@ class _Pass:
     def _replace(self, node: Node) -> bool:
         steps, known = self._rewriter.steps_of(node), [self._bytes.get(tensor) for tensor in node.inputs]
         if steps and node.op == "QuantizeLinear":
-            self._quantize(node, node.inputs[0], cast(Steps, self._rounding(node)), node.outputs[0])
+            self._quantize(node, node.inputs[0], cast(Encoding, self._rounding(node)), node.outputs[0])
         elif steps:
             self._dequantize(
                 node, cast(int, node.inputs[0]), self._stored_as(node.inputs[0], steps), node.outputs[0]
@@ -238,7 +238,7 @@ class _Pass:
                 bounds[i] = array.item() if array is not None and array.size == 1 else np.nan
         return (bounds[0], bounds[1]) if bounds[0] <= bounds[1] else None
 
-    def _product(self, node: Node, x: int, steps: Steps) -> bool:
+    def _product(self, node: Node, x: int, steps: Encoding) -> bool:
         """It takes in a clip and a rounding, if they follow."""
         given, bias = node.attributes, (*node.inputs, None)[2]
         if node.op == "Gemm" and (given["alpha"], given["beta"], given["transA"]) != (1, 1, 0):

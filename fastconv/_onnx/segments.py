@@ -72,7 +72,7 @@ def _steering(nodes: Sequence[Node]) -> set[int]:
     return {tensor for tensor in found if tensor is not None}
 
 
-class Plan:
+class ModelPlan:
     """A body with its constants folded, and the segments made for it and for the bodies in it."""
 
     def __init__(
@@ -145,7 +145,7 @@ class Segment:
     """The elements of the `known` inputs are part of a call's key. The `checked` ones are the model's."""
 
     def __init__(
-        self, plan: Plan, nodes: tuple[Node, ...], known: frozenset[int], checked: Iterable[int] = ()
+        self, plan: ModelPlan, nodes: tuple[Node, ...], known: frozenset[int], checked: Iterable[int] = ()
     ) -> None:
         self._plan, self._nodes, self._known, self._checked = plan, nodes, known, sorted(checked)
         own = {tensor for node in nodes for tensor in node.outputs}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from fastconv._api.stream.plans import Call, Rewrite
+from fastconv._api.stream.plans import ChunkCall, Rewrite
 from fastconv._api.stream.run import REAL, Stream
 from fastconv._graph.graph import Graph
 from fastconv._graph.passes.flow import writes_of
@@ -62,5 +62,5 @@ class ModelStream:
             raise TypeError(f"the model takes the inputs {self._names}, but got {len(chunks)} by position")
         names = (*free[: len(chunks)], *keywords)
         arrays = tuple(map(self._model.array_for, names, (*chunks, *keywords.values())))
-        call = Call(arrays[: len(chunks)], arrays[len(chunks) :], {"names": names})
+        call = ChunkCall(arrays[: len(chunks)], arrays[len(chunks) :], {"names": names})
         return self.stream.advance(call, REAL, state, flush, axis)

@@ -27,7 +27,7 @@ from fastconv._planner.lower import lower
 from fastconv._planner.report import observer
 
 #: The backward programs that are kept for one forward program.
-MOST_PROGRAMS = 16
+MOST_BACKWARD_PROGRAMS = 16
 
 
 def dense_input(graph: Graph, x: Value) -> Value:
@@ -82,7 +82,10 @@ class Taped:
         for value in graph.kept:
             value.memory.slot, value.memory.start = slot, self._tape_bytes
             self._tape_bytes += round_up(value.memory.size, CACHE_LINE) + CACHE_LINE
-        self._forward, self._backward = _lower(graph), Compiled(self._compile_backward, MOST_PROGRAMS)
+        self._forward, self._backward = (
+            _lower(graph),
+            Compiled(self._compile_backward, MOST_BACKWARD_PROGRAMS),
+        )
 
     def sizer(self, assemble: Callable[[int], Any]) -> Program:
         """A program without steps, whose result is ``assemble(bytes of the tape)``. Ask for it once."""

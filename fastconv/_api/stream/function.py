@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._api.stream.plans import Call, Rewrite
+from fastconv._api.stream.plans import ChunkCall, Rewrite
 from fastconv._api.stream.run import Stream, as_chunk
 from fastconv._api.tracing.function import TracedFunction
 from fastconv._api.tracing.recording import record
@@ -43,7 +43,7 @@ class FunctionStream:
     ) -> tuple[Any, Any]:
         if len(chunks) == 1 and not keywords and type(chunks[0]) is np.ndarray:
             values, meaning = as_chunk(chunks[0])
-            return self.stream.advance(Call((values,), (), _PLAIN), meaning, state, flush, axis)
+            return self.stream.advance(ChunkCall((values,), (), _PLAIN), meaning, state, flush, axis)
         arrays, meanings = zip(*map(as_chunk, chunks), strict=True)
         args = [
             own if isinstance(own, Quantized) else array for own, array in zip(chunks, arrays, strict=True)
@@ -51,4 +51,4 @@ class FunctionStream:
         leaves: list[Any] = []
         form = flatten((args, keywords), leaves, "the arguments")
         given = tuple(leaves[len(arrays) :])
-        return self.stream.advance(Call(arrays, given, {"form": form}), meanings[0], state, flush, axis)
+        return self.stream.advance(ChunkCall(arrays, given, {"form": form}), meanings[0], state, flush, axis)

@@ -7,7 +7,7 @@ from typing import Any
 from fastconv._api.inputs import as_operand
 from fastconv._api.post import Post, as_ops, joined, quantized_type
 from fastconv._api.stored import Weighted
-from fastconv._api.stream.plans import Call, Rewrite
+from fastconv._api.stream.plans import ChunkCall, Rewrite
 from fastconv._api.stream.run import Stream, as_chunk
 from fastconv._core.dtypes import Array, DType
 from fastconv._core.quantized import Quantized, QuantizedOperand
@@ -94,6 +94,6 @@ class LayerStream:
             AxisMap.of("chunk", values.shape, 1, op.options.channels_last, "a 1-D layer")
         operand = as_operand("chunk", chunk)._replace(values=None) if isinstance(chunk, Quantized) else None
         dtype = None if template is None else quantized_type(template, op.dtype, None)
-        call = Call((values,), (operand, posts), {"zero": meaning[1], "dtype": dtype})
+        call = ChunkCall((values,), (operand, posts), {"zero": meaning[1], "dtype": dtype})
         y, state = self.stream.advance(call, meaning, state, flush, self._axis)
         return y if template is None else template._with(y), state

@@ -10,7 +10,7 @@ from fastconv._graph.graph import Graph
 from fastconv._graph.ops.shape import axis_of
 from fastconv._graph.streams.chunks import ChunkBuilder, Signal
 from fastconv._graph.streams.counts import Count, Unstreamable
-from fastconv._graph.streams.layout import Layout, Output, batch_axis
+from fastconv._graph.streams.layout import Output, StateLayout, batch_axis
 from fastconv._graph.streams.network import PinnedLength
 from fastconv._graph.values import TensorSpec, Value, check_on_host
 from fastconv._kernels.calls.frame import Shape
@@ -34,14 +34,14 @@ class Rewrite(NamedTuple):
 Source = Callable[..., Rewrite]
 
 
-class Call(NamedTuple):
+class ChunkCall(NamedTuple):
     chunks: tuple[Array, ...]
     given: Any  #: for the source: a tree of other arguments, and its options
     options: dict[str, Any]
 
 
-class Plan(NamedTuple):
-    layout: Layout
+class StreamPlan(NamedTuple):
+    layout: StateLayout
     log_counts: Callable[[int], list[int]]  #: the layout's, cached
     time: int = 0
     probe: int = 0  #: the length that is traced
@@ -80,17 +80,17 @@ def _describe(
 ) -> list[Value]:
     """A program without steps, so that a layout is kept for all the batches that it serves."""
     layout = survey(source, graph, chunks, given, *probe, **options)[1].layout()
-    plan = Plan(layout, lru_cache(maxsize=4096)(layout.log_counts))
+    plan = StreamPlan(layout, lru_cache(maxsize=4096)(layout.log_counts))
     graph.assemble = lambda _: plan
     return []
 
 
-def _failure(call: Call, error: Exception) -> ValueError:
+def _failure(call: ChunkCall, error: Exception) -> ValueError:
     shape = call.chunks[0].shape
     return ValueError(f"cannot stream chunks of shape {shape}, since a long signal like them fails: {error}")
 
 
-class Plans:
+class StreamPlans:
     """Of one source. Unless it `is_traced`, any length serves, and the caller names the axis."""
 
     def __init__(self, source: Source, workers: int | None, is_traced: bool) -> None:
@@ -98,7 +98,7 @@ class Plans:
         #: The axis of time and the probe, by the rank of the chunks and any axis that was named.
         self._probes: dict[tuple[int, int | None], tuple[int, int]] = {}
 
-    def probe_for(self, call: Call, axis: int | None) -> tuple[int, int]:
+    def probe_for(self, call: ChunkCall, axis: int | None) -> tuple[int, int]:
         """The axis of time, and a length on which the source can be traced."""
         ndim = call.chunks[0].ndim
         if axis is not None:
@@ -110,7 +110,7 @@ class Plans:
             self._probes[ndim, axis] = plan.time, plan.probe
         return self._probes[ndim, axis]
 
-    def plan(self, call: Call, time: int, probe: int) -> Plan:
+    def plan(self, call: ChunkCall, time: int, probe: int) -> StreamPlan:
         try:
             return self._plan(call, time, probe)
         except ValueError as error:
@@ -118,12 +118,14 @@ class Plans:
                 raise ValueError(str(error)) from None
             raise _failure(call, error) from error
 
-    def _plan(self, call: Call, time: int, probe: int) -> Plan:
+    def _plan(self, call: ChunkCall, time: int, probe: int) -> StreamPlan:
         arguments = call.chunks, call.given, Shape((probe,))
-        plan: Plan = self._described.run(arguments, None, {"time": time, **call.options})
+        plan: StreamPlan = self._described.run(arguments, None, {"time": time, **call.options})
         return plan._replace(time=time, probe=probe)
 
-    def _tried(self, call: Call, time: int, probes: Sequence[int], errors: list[Exception]) -> Iterator[Plan]:
+    def _tried(
+        self, call: ChunkCall, time: int, probes: Sequence[int], errors: list[Exception]
+    ) -> Iterator[StreamPlan]:
         """For the first of the lengths that the network takes, unless it is refused."""
         for probe in probes:
             try:
@@ -134,7 +136,7 @@ class Plans:
                 if isinstance(error, Unstreamable):
                     return
 
-    def _search(self, call: Call, axis: int | None) -> Plan:
+    def _search(self, call: ChunkCall, axis: int | None) -> StreamPlan:
         """Time is the last axis that may have any length, and that is not just a batch to the layers.
 
         Once one is refused, only an axis that is plainly meant may take its place.
@@ -155,7 +157,7 @@ class Plans:
             raise ValueError("cannot tell which axis of the chunk is time; pass axis=")
         raise _failure(call, errors[0]) from errors[0]
 
-    def _for_all_lengths(self, call: Call, first: Plan) -> Plan:
+    def _for_all_lengths(self, call: ChunkCall, first: StreamPlan) -> StreamPlan:
         """A network may branch on its length's remainder, or pin it. So traces on several are compared."""
         period, plans = first.layout.form.period, [first]
         for rest in sorted({*range(min(period, 6)), period // 3, period // 2, period // 2 + 1, period - 1}):
@@ -170,7 +172,7 @@ class Plans:
                 return plan
         raise ValueError(f"cannot stream this network: {_ENDS}")
 
-    def last_probe(self, call: Call, plan: Plan, position: int) -> int:
+    def last_probe(self, call: ChunkCall, plan: StreamPlan, position: int) -> int:
         """How a signal ends may depend on its length's remainder, so a flush is traced on the same."""
         length, period = call.chunks[0].shape[plan.time], plan.layout.form.period
         probe = plan.probe + (position + length - plan.probe) % period
@@ -182,10 +184,10 @@ class Plans:
         return plan.probe
 
 
-def _outputs(plan: Plan, other: Plan) -> Iterator[tuple[Output, Output]]:
+def _outputs(plan: StreamPlan, other: StreamPlan) -> Iterator[tuple[Output, Output]]:
     """Of both, for the length that the other was traced on."""
     return zip(plan.layout.outputs_at(other.probe), other.layout.outputs_at(other.probe), strict=True)
 
 
-def _progress(layout: Layout, position: int) -> object:
+def _progress(layout: StateLayout, position: int) -> object:
     return layout.form.signature, layout.counts(position), [own.known for own in layout.outputs_at(position)]

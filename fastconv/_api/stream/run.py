@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastconv._api.inputs import as_array
-from fastconv._api.stream.plans import Call, Plans, Source, signals_of, survey
+from fastconv._api.stream.plans import ChunkCall, Source, StreamPlans, signals_of, survey
 from fastconv._api.stream.state import (
     Chunks,
     StreamState,
@@ -21,7 +21,7 @@ from fastconv._core.quantized import Quantized
 from fastconv._core.traced import Traced
 from fastconv._graph.graph import Graph
 from fastconv._graph.passes import optimize
-from fastconv._graph.streams.layout import Form
+from fastconv._graph.streams.layout import StateForm
 from fastconv._graph.values import Value
 from fastconv._kernels.calls.frame import Shape
 from fastconv._planner.cache import compiled
@@ -75,12 +75,12 @@ class Stream:
     def __init__(self, source: Source, workers: int | None = None, is_traced: bool = True) -> None:
         self.compiled, self._plans = (
             compiled(partial(_build, source), workers),
-            Plans(source, workers, is_traced),
+            StreamPlans(source, workers, is_traced),
         )
         self._token = object()  # a state must not keep the weights alive
 
     def advance(
-        self, call: Call, meaning: tuple[float, int], state: Any, flush: object, axis: int | None
+        self, call: ChunkCall, meaning: tuple[float, int], state: Any, flush: object, axis: int | None
     ) -> tuple[Any, StreamState | None]:
         """The outputs and the next state. `meaning` is the chunks' scale and zero point."""
         is_flush = flush is not False and checks.flag("flush", flush)
@@ -107,7 +107,7 @@ class Stream:
                 logs[i] = logs[i].trimmed(kept)
         return y, current._followed_by(form.reduced(position + length), rows, logs)
 
-    def _key(self, call: Call, time: int, meaning: tuple[float, int], axis: int | None) -> list[Any]:
+    def _key(self, call: ChunkCall, time: int, meaning: tuple[float, int], axis: int | None) -> list[Any]:
         key: list[Any] = [self._token, meaning, axis, call.options]
         for chunk in call.chunks:
             shape = chunk.shape
@@ -115,8 +115,8 @@ class Stream:
         return key
 
     def _admitted(
-        self, call: Call, meaning: tuple[float, int], state: Any, axis: int | None
-    ) -> tuple[Call, StreamState]:
+        self, call: ChunkCall, meaning: tuple[float, int], state: Any, axis: int | None
+    ) -> tuple[ChunkCall, StreamState]:
         """The call, in the type that it shares with earlier chunks; and the state, with its plan."""
         if state is not None and not isinstance(state, StreamState):
             raise TypeError(f"state must be None or what stream returned, got {type(state).__name__}")
@@ -147,7 +147,7 @@ class Stream:
         return call, current
 
 
-def _continued(state: StreamState, kind: Chunks, form: Form, has_rows: bool) -> StreamState:
+def _continued(state: StreamState, kind: Chunks, form: StateForm, has_rows: bool) -> StreamState:
     """The same state, for chunks of this kind."""
     own = state._form
     if own.geometry != form.geometry or state._chunks[3:] != kind[3:]:

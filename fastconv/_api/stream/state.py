@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from fastconv._api.stored import check_pickle_format
 from fastconv._core import checks
 from fastconv._core.dtypes import Array, DType
-from fastconv._graph.streams.layout import Form, History, batch_axis
+from fastconv._graph.streams.layout import History, StateForm, batch_axis
 
 #: tests/test_stored_data.py spells it out. Format 1 was that of a single layer.
 STATE_FORMAT = 2
@@ -81,7 +81,7 @@ class StreamState:
     __module__ = "fastconv"  # pickles name the public class
     __slots__ = ("_chunks", "_form", "_has_rows", "_is_new", "_logs", "_plan", "_position", "_rows")
     _chunks: Chunks
-    _form: Form
+    _form: StateForm
     _has_rows: bool
     _is_new: bool  #: it has had only empty chunks
     _logs: Sequence[Log]
@@ -93,7 +93,7 @@ class StreamState:
         raise TypeError("a StreamState comes from a stream method; start a stream with state=None")
 
     def _fill(
-        self, chunks: Chunks, form: Form, has_rows: bool, position: int, arrays: Sequence[Array]
+        self, chunks: Chunks, form: StateForm, has_rows: bool, position: int, arrays: Sequence[Array]
     ) -> "StreamState":
         self._chunks, self._form, self._has_rows, self._position = chunks, form, has_rows, position
         self._is_new, self._plan = False, None
@@ -246,7 +246,7 @@ class StreamState:
         check_pickle_format("state", state.get("format"), STATE_FORMAT)
         stored, arrays = state["histories"], [own[0] for own in state["histories"]]
         histories = [History(a.shape[1], a.shape[2], a.dtype, fill, stride) for a, fill, stride in stored]
-        form = Form(histories, checks.integer("period", state["period"], 1), state["settled"])
+        form = StateForm(histories, checks.integer("period", state["period"], 1), state["settled"])
         position = form.reduced(checks.integer("position", state["position"], 0))
         self._fill(
             Chunks(*(state[name] for name in Chunks._fields)), form, state["has_rows"], position, arrays
@@ -260,7 +260,7 @@ class StreamState:
         return f"<StreamState of {size} bytes, for chunks of shape ({shape})>"
 
 
-def _in_step(form: Form) -> str:
+def _in_step(form: StateForm) -> str:
     alike = f"differ by a multiple of {form.period}"
     rule = f"are equal, or both at least {form.settled} and {alike}" if form.settled else alike
     rule = f"are equal, or both at least {form.settled}" if form.period == 1 else rule
@@ -272,13 +272,13 @@ def row_count(chunks: Chunks, has_rows: bool) -> int:
 
 
 def new_state(
-    chunks: Chunks, form: Form, has_rows: bool, position: int, arrays: Sequence[Array]
+    chunks: Chunks, form: StateForm, has_rows: bool, position: int, arrays: Sequence[Array]
 ) -> StreamState:
     """It copies the arrays, in the types of the form."""
     return StreamState.__new__(StreamState)._fill(chunks, form, has_rows, position, arrays)
 
 
-def initial_state(chunks: Chunks, form: Form, has_rows: bool) -> StreamState:
+def initial_state(chunks: Chunks, form: StateForm, has_rows: bool) -> StreamState:
     rows = row_count(chunks, has_rows)
     arrays = [np.broadcast_to(np.array(own.fill or 0, own.dtype), (rows, *own[:2])) for own in form.histories]
     return new_state(chunks, form, has_rows, 0, arrays)
@@ -298,4 +298,4 @@ def restored_state(version: int, window: tuple[Any, ...], kept: Array, skipped: 
         histories.append(History(1, 1, np.dtype(bool), 0))
         arrays.append(np.ones((rows, 1, 1), bool))
     position = (count - skipped - span + 1) % stride
-    return new_state(chunks, Form(histories, stride, 0), kept.ndim == 3, position, arrays)
+    return new_state(chunks, StateForm(histories, stride, 0), kept.ndim == 3, position, arrays)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._api.tracing.functions import on_host, records, root
+from fastconv._api.tracing.functions import host_step, records, root
 from fastconv._api.tracing.sizes import pinned
 from fastconv._api.tracing.tracer import Recorder, Tracer, refuse
 from fastconv._core.dtypes import is_float
@@ -121,7 +121,7 @@ def _along(recorder: Recorder, function: Any, a: Any, axis: int | None, **option
     a = a.ravel() if axis is None else a
     own = partial(function, axis=shape.axis_of(axis or 0, a.ndim), **options)
     spec = TensorSpec.dense(a.value.shape, own(np.ones((1,) * a.ndim, a.dtype)).dtype)
-    return on_host(recorder, own, spec, a.value)
+    return host_step(recorder, own, spec, a.value)
 
 
 @records(np.cumsum, "cumsum")

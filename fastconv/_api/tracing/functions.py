@@ -62,7 +62,7 @@ def stored(recorder: Recorder, y: Value, out: Any, name: str) -> Any:
     return target
 
 
-def on_host(recorder: Recorder, function: Callable[..., Any], spec: TensorSpec, *inputs: Value) -> Value:
+def host_step(recorder: Recorder, function: Callable[..., Any], spec: TensorSpec, *inputs: Value) -> Value:
     def run(y: Array, *arrays: Array) -> None:
         with np.errstate(all="ignore"):
             y[...] = function(*arrays)
@@ -78,7 +78,7 @@ def _matmul(recorder: Recorder, left: Any, right: Any) -> Value:
     if is_float(dtype):
         return matmul(recorder.graph, a, b, dtype=dtype)
     sizes = Matmul().infer([a.spec, b.spec, None], None).outputs[0].shape
-    return on_host(recorder, np.matmul, TensorSpec.dense(sizes, dtype), a, b)
+    return host_step(recorder, np.matmul, TensorSpec.dense(sizes, dtype), a, b)
 
 
 @records("ufunc")
@@ -119,7 +119,7 @@ def _foreign_ufunc(recorder: Recorder, ufunc: np.ufunc, inputs: tuple[Any, ...])
             recorder.graph, kernels[name], elementwise.cast(recorder.graph, values[0], dtype)
         )
     sizes = elementwise.broadcast_shape(*(value.shape for value in values))
-    return on_host(recorder, ufunc, TensorSpec.dense(sizes, dtype), *values)
+    return host_step(recorder, ufunc, TensorSpec.dense(sizes, dtype), *values)
 
 
 @records(np.dot, "dot")
@@ -172,7 +172,7 @@ def _clip(
 @records(np.round, np.around, "round")
 def _round(recorder: Recorder, a: Tracer, decimals: int = 0) -> Any:
     if decimals:
-        return on_host(
+        return host_step(
             recorder,
             partial(np.round, decimals=int(decimals)),
             TensorSpec.dense(a.value.shape, a.dtype),
@@ -246,7 +246,7 @@ def _by_numpy(
         function, axis=pinned(axis), keepdims=keepdims, **({} if dtype is None else {"dtype": dtype})
     )
     sizes = Reduce("sum", _axes(a, axis), bool(keepdims)).infer([a.value.spec], None).outputs[0].shape
-    return on_host(
+    return host_step(
         recorder, own, TensorSpec.dense(sizes, own(np.ones((1,) * a.ndim, a.dtype)).dtype), a.value
     )
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._api.tracing.functions import on_host, records
+from fastconv._api.tracing.functions import host_step, records
 from fastconv._api.tracing.shapes import broadcast
 from fastconv._api.tracing.sizes import pinned
 from fastconv._api.tracing.tracer import Recorder, Tracer, is_weak, refuse
@@ -70,7 +70,7 @@ def _gathered(recorder: Recorder, x: Value, axes: list[int], indices: list[Value
     except ValueError as error:
         raise IndexError(f"the index arrays do not match: {error}") from None
     sizes, later = [x.shape[i] for i in axes], [i for i in range(first, len(x.shape)) if i not in axes]
-    flat = on_host(recorder, _flat_places, spec, Value.number(0).broadcast_to(sizes), *indices)
+    flat = host_step(recorder, _flat_places, spec, Value.number(0).broadcast_to(sizes), *indices)
     joined = (*x.shape[:first], prod(sizes), *(x.shape[i] for i in later))
     x = shape.reshape(graph, shape.transpose(x, [*range(first), *axes, *later]), joined)
     return shape.gather(graph, x, flat, first)
@@ -139,7 +139,7 @@ def _scattered(recorder: Recorder, x: Value, items: Sequence[Any], source: Value
     graph, cells = recorder.graph, _numbered(recorder.graph, x)
     places = _picked(recorder, cells, items)
     others = _fitted(_numbered(graph, source, prod(x.shape)), places.shape)
-    origins = on_host(recorder, _put, TensorSpec.dense(x.shape, INT64), cells, places, others)
+    origins = host_step(recorder, _put, TensorSpec.dense(x.shape, INT64), cells, places, others)
     both = shape.concat(graph, [shape.reshape(graph, own, [prod(own.shape)]) for own in (x, source)], 0)
     return shape.gather(graph, both, origins, 0)
 

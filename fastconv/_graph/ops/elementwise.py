@@ -29,7 +29,7 @@ from fastconv._graph.post import OPCODES, Instruction, Post, broadcasting, check
 from fastconv._graph.values import TensorSpec, Value, check_together
 
 #: A Python bool, int or float stands for a constant.
-Operand = Value | float
+ValueOrNumber = Value | float
 
 #: Of floats: the opcode, with alpha and beta unless the caller gives them.
 _UNARY: dict[str, tuple[str] | tuple[str, float, float]] = {
@@ -150,7 +150,7 @@ def _rounds(dtype: DType) -> bool:
     return dtype.kind in "iu" and dtype.itemsize == 8
 
 
-def _step(name: str, code: str, alpha: float = 1.0, operand: Operand = 0.0) -> Instruction[Value]:
+def _step(name: str, code: str, alpha: float = 1.0, operand: ValueOrNumber = 0.0) -> Instruction[Value]:
     if isinstance(operand, Value):
         return Instruction(name, OPCODES[code], Value.number(alpha), Value.number(0), operand)
     return Instruction(name, OPCODES[code], Value.number(alpha), Value.number(operand))
@@ -173,7 +173,7 @@ def _on_host(graph: Graph, function: Callable[..., Any], like: Value, dtype: DTy
     return y
 
 
-def _loop(name: str, *operands: Operand) -> tuple[DType, ...]:
+def _loop(name: str, *operands: ValueOrNumber) -> tuple[DType, ...]:
     """The types to which NumPy brings the inputs of a ufunc, and that of its result."""
     given = [a.dtype if isinstance(a, Value) else BOOL if type(a) is bool else type(a) for a in operands]
     types: tuple[DType, ...] = _UFUNCS[name].resolve_dtypes((*given, None))
@@ -182,14 +182,14 @@ def _loop(name: str, *operands: Operand) -> tuple[DType, ...]:
     return types
 
 
-def _as_value(operand: Operand, dtype: DType) -> Value:
+def _as_value(operand: ValueOrNumber, dtype: DType) -> Value:
     if isinstance(operand, Value):
         return operand
     with np.errstate(over="ignore"):
         return Value.of(np.array(operand, dtype))
 
 
-def _number_or(value: Value) -> Operand:
+def _number_or(value: Value) -> ValueOrNumber:
     """A constant of one element lies in the instruction."""
     if value.is_constant and all(type(size) is int and size == 1 for size in value.shape):
         return float(value.array.reshape(()))
@@ -265,7 +265,7 @@ def _power(exponent: float) -> Instruction[Value]:
     return _step("power", "POWER", 1, exponent)
 
 
-def _is_beyond(operand: Operand, dtype: DType) -> bool:
+def _is_beyond(operand: ValueOrNumber, dtype: DType) -> bool:
     if type(operand) is not int or dtype.kind not in "iu":
         return False
     return not np.iinfo(dtype).min <= operand <= np.iinfo(dtype).max
@@ -275,7 +275,7 @@ def _prelu(x: Array, slope: Array, out: Array) -> None:
     out[...] = np.where(x > 0, x, x * slope)
 
 
-def binary(graph: Graph, name: str, a: Operand, b: Operand, workers: object = None) -> Value:
+def binary(graph: Graph, name: str, a: ValueOrNumber, b: ValueOrNumber, workers: object = None) -> Value:
     """Both broadcast. As in NumPy, "div" of integers gives floats. "prelu" takes its slopes as `b`."""
     name = _SHORT.get(name, name)
     if name not in BINARY:
@@ -306,7 +306,7 @@ def _where(mask: Array, a: Array, b: Array, out: Array) -> None:
     out[...] = np.where(mask, a, b)
 
 
-def where(graph: Graph, mask: Value, a: Operand, b: Operand, workers: object = None) -> Value:
+def where(graph: Graph, mask: Value, a: ValueOrNumber, b: ValueOrNumber, workers: object = None) -> Value:
     """`a` where `mask` is not zero, and else `b`. All three broadcast."""
     dtype = np.result_type(*(each.dtype if isinstance(each, Value) else each for each in (a, b)))
     values = [_as_value(a, dtype), _as_value(b, dtype)]

@@ -11,7 +11,7 @@ from fastconv._graph.post import OPCODES, Instruction
 
 #: float64 holds every whole number below this.
 WHOLE = 2.0**53
-Steps = Sequence[Instruction[Array]]
+PostOnArrays = Sequence[Instruction[Array]]
 
 
 def could_round(x_type: DType, result: DType) -> bool:
@@ -57,7 +57,9 @@ def _after(step: Instruction[Array], bound: float) -> float:
     return bound
 
 
-def check_exact(x: Array, dtype: DTypeLike, gain: float = 1.0, bias: float = 0.0, post: Steps = ()) -> None:
+def check_exact(
+    x: Array, dtype: DTypeLike, gain: float = 1.0, bias: float = 0.0, post: PostOnArrays = ()
+) -> None:
     """Raise unless ``x * gain + bias``, and all that `post` makes of it, stays below 2**53."""
     result = np.dtype(dtype)
     if not could_round(x.dtype, result) or (post and post[-1].code == OPCODES["QUANTIZE"]):
@@ -76,7 +78,7 @@ def check_exact(x: Array, dtype: DTypeLike, gain: float = 1.0, bias: float = 0.0
 
 
 def check_sums(
-    result: DType, transposed: bool, repeats: int, x: Array, w: Array, bias: Array | None, post: Steps
+    result: DType, transposed: bool, repeats: int, x: Array, w: Array, bias: Array | None, post: PostOnArrays
 ) -> None:
     """`check_exact` for a convolution in which one weight adds to one output at most `repeats` times."""
     check_exact(x, result, _gain(w, transposed, result) * repeats, largest(bias), post)

@@ -41,7 +41,7 @@ _TOLERANCE = {"float32": 4e-7, "float64": 1e-15}
 _MOST_TERMS, _DEEPEST = 5, 3
 
 
-class Form(NamedTuple):
+class Gated(NamedTuple):
     plain: Polynomial
     factor: Polynomial = ()
     gate: str = ""
@@ -62,28 +62,28 @@ def _product(a: Polynomial, b: Polynomial) -> Polynomial:
     return total
 
 
-def _times(a: Form, b: Form) -> Form | None:
+def _times(a: Gated, b: Gated) -> Gated | None:
     a, b = (b, a) if b.gate else (a, b)
     if b.gate or max(len(a.plain), len(a.factor)) + len(b.plain) > _MOST_TERMS:
         return None
     return a._replace(plain=_product(a.plain, b.plain), factor=_product(a.factor, b.plain))
 
 
-def _plus(a: Form, b: Form, scale: float = 1.0) -> Form | None:
+def _plus(a: Gated, b: Gated, scale: float = 1.0) -> Gated | None:
     b = b._replace(plain=_product((scale,), b.plain), factor=_product((scale,), b.factor))
     return None if a.gate and b.gate else (b if b.gate else a)._replace(plain=_sum(a.plain, b.plain))
 
 
-def _over(a: Form, b: Form) -> Form | None:
+def _over(a: Gated, b: Gated) -> Gated | None:
     if b[:3] == (_ONE, _ONE, "exp"):
-        return _times(a, Form((), _ONE, "sigmoid", _product((-1,), b.inner)))
-    return _times(a, Form((1 / b.plain[0],))) if not b.gate and len(b.plain) == 1 else None
+        return _times(a, Gated((), _ONE, "sigmoid", _product((-1,), b.inner)))
+    return _times(a, Gated((1 / b.plain[0],))) if not b.gate and len(b.plain) == 1 else None
 
 
-def _gated(name: str, form: Form, alpha: float, beta: float) -> Form | None:
+def _gated(name: str, form: Gated, alpha: float, beta: float) -> Gated | None:
     inner = form.plain
     if name == "LOG" and form[:3] == (_ONE, _ONE, "exp"):
-        return Form((), _ONE, "softplus", form.inner)
+        return Gated((), _ONE, "softplus", form.inner)
     if name == "TANH" and form[:3] == ((), _ONE, "softplus"):
         return form._replace(gate="tanh_softplus")
     if name == "MINIMUM" and form[:3] == ((), _ONE, "positive"):
@@ -91,20 +91,20 @@ def _gated(name: str, form: Form, alpha: float, beta: float) -> Form | None:
     elif form.gate:
         return None
     if name == "ERF":
-        return Form((-1.0,), (2.0,), "normal_cdf", _product((sqrt(2),), inner))
+        return Gated((-1.0,), (2.0,), "normal_cdf", _product((sqrt(2),), inner))
     if name == "TANH":
-        return Form((-1.0,), (2.0,), "sigmoid", _product((2.0,), inner))
+        return Gated((-1.0,), (2.0,), "sigmoid", _product((2.0,), inner))
     if name == "HARDSIGMOID":
-        return Form((), _ONE, "ramp", _sum(_product((alpha,), inner), (beta,)))
+        return Gated((), _ONE, "ramp", _sum(_product((alpha,), inner), (beta,)))
     if name == "CLIP" and -inf < alpha < beta < inf:
         ramp = _product((1 / (beta - alpha),), _sum(inner, (-alpha,)))
-        return Form(_sum((alpha,), ()), (beta - alpha,), "ramp", ramp)
+        return Gated(_sum((alpha,), ()), (beta - alpha,), "ramp", ramp)
     if (name, alpha, beta) == ("CLIP", 0, inf) or (name, beta) == ("MAXIMUM", 0):
-        return Form((), _ONE, "positive", inner)
-    return Form((), _ONE, name.lower(), inner) if name in ("SIGMOID", "EXP", "SOFTPLUS") else None
+        return Gated((), _ONE, "positive", inner)
+    return Gated((), _ONE, name.lower(), inner) if name in ("SIGMOID", "EXP", "SOFTPLUS") else None
 
 
-def _after(form: Form, step: Instruction[Value], other: Form) -> Form | None:
+def _after(form: Gated, step: Instruction[Value], other: Gated) -> Gated | None:
     name, alpha = OPCODE_NAMES[step.code], number_in(step.alpha)
     if alpha is None or step.gradient:
         return None
@@ -121,12 +121,12 @@ def _after(form: Form, step: Instruction[Value], other: Form) -> Form | None:
     return None if beta is None else _gated(name, form, alpha, beta)
 
 
-def _forms(flow: Flow, x: Value | None, node: Node, start: int = 0, depth: int = 0) -> list[Form]:
+def _forms(flow: Flow, x: Value | None, node: Node, start: int = 0, depth: int = 0) -> list[Gated]:
     """After each instruction from `start` on, while they have this form. Without `x`, only numbers."""
-    forms = [Form(_X)]
+    forms = [Gated(_X)]
     for step in node.post[start:]:
         if (number := operand_number(step)) is not None:
-            other: Form | None = Form(_sum((number,), ()))
+            other: Gated | None = Gated(_sum((number,), ()))
         elif step.operand is None or x is None:
             break
         else:
@@ -137,9 +137,9 @@ def _forms(flow: Flow, x: Value | None, node: Node, start: int = 0, depth: int =
     return forms[1:]
 
 
-def _form_of(flow: Flow, x: Value, value: Value, real: str, depth: int) -> Form | None:
+def _form_of(flow: Flow, x: Value, value: Value, real: str, depth: int) -> Gated | None:
     if is_same(value, x):
-        return Form(_X)
+        return Gated(_X)
     found = flow.producer(value) if depth < _DEEPEST and flow.uses(value) == 1 else None
     if (
         not found
@@ -160,7 +160,7 @@ def _is_near(a: Polynomial, b: Polynomial, real: str) -> bool:
     )
 
 
-def _instructions(form: Form, real: str) -> Post:
+def _instructions(form: Gated, real: str) -> Post:
     """What computes the form; none if it is no multiple of an activation."""
     if form.plain or not form.factor or not abs(form.factor[-1]) < inf:
         return ()

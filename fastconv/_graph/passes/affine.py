@@ -24,7 +24,7 @@ MOST_FOLDS = 16
 GREATEST_SHIFT = 8
 
 
-class Term(NamedTuple):
+class AffineTerm(NamedTuple):
     """An affine instruction whose operand is one number, or one per channel. It compares by value."""
 
     code: int
@@ -32,7 +32,7 @@ class Term(NamedTuple):
     operand: bytes  #: of float64
 
 
-def affine_terms(post: Iterable[Instruction[Value]], ndim: int, channel: int) -> list[Term]:
+def affine_terms(post: Iterable[Instruction[Value]], ndim: int, channel: int) -> list[AffineTerm]:
     """Of the instructions up to the first that is not such."""
     terms = []
     for step in post:
@@ -49,11 +49,13 @@ def affine_terms(post: Iterable[Instruction[Value]], ndim: int, channel: int) ->
         if moving.keys() - {channel}:
             break
         size, stride = moving.get(channel, (1, 0))
-        terms.append(Term(step.code, alpha, operand.view((size,), (stride,)).array.astype(float).tobytes()))
+        terms.append(
+            AffineTerm(step.code, alpha, operand.view((size,), (stride,)).array.astype(float).tobytes())
+        )
     return terms
 
 
-def line_of(terms: Iterable[Term]) -> tuple[Array, Array]:
+def line_of(terms: Iterable[AffineTerm]) -> tuple[Array, Array]:
     """The scale and the shift of all in turn."""
     scale, shift = np.ones(1), np.zeros(1)
     for code, alpha, data in terms:
@@ -123,7 +125,7 @@ def scaled(w: Array, scale: Array, dtype: str) -> Array:
     return product if least > np.sqrt(np.finfo(dtype).tiny) else product * np.nan
 
 
-def _scaled_outputs(node: Node, terms: list[Term]) -> list[Array]:
+def _scaled_outputs(node: Node, terms: list[AffineTerm]) -> list[Array]:
     op, w, scale = node.op, node.input(1).array, line_of(terms)[0]
     if not isinstance(op, Conv):
         return [scaled(w, scale, node.problem.dtype)]
@@ -133,7 +135,7 @@ def _scaled_outputs(node: Node, terms: list[Term]) -> list[Array]:
     return [scaled(grouped, scale.reshape(shape), node.problem.dtype).reshape(w.shape)]
 
 
-def _shifted_bias(node: Node, terms: list[Term], channels: int) -> list[Array]:
+def _shifted_bias(node: Node, terms: list[AffineTerm], channels: int) -> list[Array]:
     bias, (scale, shift) = node.inputs[2], line_of(terms)
     start = np.zeros(channels) if bias is None else bias.array.astype(float)
     return [(start * scale + shift).astype(node.problem.dtype)]

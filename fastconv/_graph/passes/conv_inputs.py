@@ -12,7 +12,7 @@ from fastconv._graph.ops.conv import Conv
 from fastconv._graph.ops.shape import Pad
 from fastconv._graph.passes.affine import (
     GREATEST_SHIFT,
-    Term,
+    AffineTerm,
     affine_terms,
     content,
     has_constant_weights,
@@ -76,7 +76,7 @@ def fold_pads(flow: Flow) -> None:
             flow.release(node.input(0))
 
 
-def _folded(node: Node, terms: list[Term], is_padded: bool) -> list[Array]:
+def _folded(node: Node, terms: list[AffineTerm], is_padded: bool) -> list[Array]:
     options, (_, _, bias), w = cast(Conv, node.op).options, node.inputs, node.input(1).array
     groups, real = options.groups, node.problem.dtype
     scale, shift = (

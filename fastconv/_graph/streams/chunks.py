@@ -12,7 +12,7 @@ from fastconv._graph.graph import Graph
 from fastconv._graph.ops import shape
 from fastconv._graph.ops.elementwise import slowest_first, where
 from fastconv._graph.streams.counts import Clock, Count, Unstreamable, least
-from fastconv._graph.streams.layout import Form, History, Layout, Output
+from fastconv._graph.streams.layout import History, Output, StateForm, StateLayout
 from fastconv._graph.values import TensorSpec, Value
 
 
@@ -87,7 +87,7 @@ class ChunkBuilder:
     def begin(
         self,
         graph: Graph,
-        layout: Layout,
+        layout: StateLayout,
         position: int,
         length: int,
         is_flush: bool,
@@ -190,7 +190,7 @@ class ChunkBuilder:
         """It says whether the row has had a cell."""
         self._wanted.append(_Wanted(History(1, 1, BOOL, 0), False, 0, 0, None, True))
 
-    def layout(self) -> Layout:
+    def layout(self) -> StateLayout:
         """What the survey has found."""
         period, settled, steady = self.clock.cycle(self._counts)
         lengths = [own.history.cells for own in self._wanted]
@@ -209,9 +209,11 @@ class ChunkBuilder:
             if cells:
                 width = 1 if own.elements is None else int(own.elements // (self.batch if has_rows else 1))
                 histories.append(own.history._replace(cells=cells, width=width))
-        form, totals = Form(histories, period, settled), tuple(own.total for own in self._wanted)
+        form, totals = StateForm(histories, period, settled), tuple(own.total for own in self._wanted)
         starts, roles = tuple(self._starts), frozenset(self.roles)
-        return Layout(form, has_rows, tuple(places), self.clock, totals, starts, roles, tuple(self.outputs))
+        return StateLayout(
+            form, has_rows, tuple(places), self.clock, totals, starts, roles, tuple(self.outputs)
+        )
 
     def _copy(self, source: Value, target: Value) -> None:
         if not target.spec.is_empty:

@@ -37,7 +37,7 @@ class History(NamedTuple):
         return self.cells * self.width * self.dtype.itemsize
 
 
-class Form:
+class StateForm:
     """What a state must share with a stream to continue it.
 
     From the position `settled` on, those that are a `period` apart are alike.
@@ -78,10 +78,10 @@ class Output(NamedTuple):
     traced: int  #: the length that the trace gives it. It is right wherever the same trace would be made
 
 
-class Layout(NamedTuple):
+class StateLayout(NamedTuple):
     """Of a stream, for a class of batches."""
 
-    form: Form
+    form: StateForm
     has_rows: bool  #: whether each history keeps the rows of the batch apart. If not, all are in one row
     #: For each history that the stream asks for in turn, its index in the form; None if it needs no cell.
     places: tuple[int | None, ...]

@@ -23,15 +23,15 @@ from fastconv._onnx.tensors import Context, Tensor, transposed
 Bounds = tuple[float, float] | None
 
 
-class Steps(NamedTuple):
+class Encoding(NamedTuple):
     """What the bytes of a tensor stand for."""
 
     scale: float
     zero: int
     dtype: DType
 
-    def retyped(self, dtype: DType) -> "Steps":
-        return Steps(self.scale, self.zero + np.iinfo(dtype).min - np.iinfo(self.dtype).min, dtype)
+    def retyped(self, dtype: DType) -> "Encoding":
+        return Encoding(self.scale, self.zero + np.iinfo(dtype).min - np.iinfo(self.dtype).min, dtype)
 
     def numbers(self, c: Context) -> tuple[Value, Value]:
         return c.value(np.array(self.scale)), c.value(np.array(float(self.zero)))
@@ -45,24 +45,24 @@ def _sweep(c: Context, x: Value, post: Post, dtype: DType = FLOAT32) -> Value:
 
 
 @operator("SameBytes", folds=False)
-def checked(c: Context, x: Tensor, steps: Steps) -> Value:
+def checked(c: Context, x: Tensor, steps: Encoding) -> Value:
     if x.dtype != steps.dtype:
         raise TypeError(f"its inputs must have one type, got {x.dtype} and {steps.dtype}")
     return c.value(x)
 
 
 @operator("BytesToReals", folds=False)
-def to_reals(c: Context, x: Tensor, steps: Steps) -> Value:
+def to_reals(c: Context, x: Tensor, steps: Encoding) -> Value:
     return _sweep(c, checked(c, x, steps), steps.to_reals())
 
 
 @operator("RealsToBytes", folds=False)
-def to_bytes(c: Context, x: Tensor, steps: Steps) -> Value:
+def to_bytes(c: Context, x: Tensor, steps: Encoding) -> Value:
     return _sweep(c, c.value(c.cast(x, FLOAT32)), rounding(*steps.numbers(c)), steps.dtype)
 
 
 @operator("BytesAdd", "BytesMul", folds=False)
-def pair(c: Context, a: Tensor, b: Tensor, steps: list[Steps | None]) -> Tensor:
+def pair(c: Context, a: Tensor, b: Tensor, steps: list[Encoding | None]) -> Tensor:
     """An operand of bytes is dequantized on its way in. The other has the result's shape, if either has."""
     shape, is_sum = broadcast_shape(a.shape, b.shape), c.node.op == "BytesAdd"
     sides = list(zip((a, b), steps, strict=True))
@@ -77,7 +77,7 @@ def pair(c: Context, a: Tensor, b: Tensor, steps: list[Steps | None]) -> Tensor:
 
 
 @operator("BytesMean", folds=False)
-def mean(c: Context, x: Tensor, steps: Steps) -> Value:
+def mean(c: Context, x: Tensor, steps: Encoding) -> Value:
     axes, values = range(2, len(x.shape)), checked(c, x, steps)
     means = reductions.reduce(c.graph, values, "mean", axes, True, workers=c.workers, dtype=FLOAT32)
     return _sweep(c, means, steps.to_reals())
@@ -101,7 +101,7 @@ def _product(
     return _Product(values, operand_of(c, *weights, axis), post, ending.dtype if ending else FLOAT32)
 
 
-def _ended(c: Context, y: Tensor, bounds: Bounds, rounding: Steps | None, **_: Any) -> Tensor:
+def _ended(c: Context, y: Tensor, bounds: Bounds, rounding: Encoding | None, **_: Any) -> Tensor:
     y = unary(c, "clip", y, *bounds) if bounds else y
     return to_bytes(c, y, rounding) if rounding else y
 

@@ -10,7 +10,7 @@ from fastconv._core.dtypes import Array
 from fastconv._core.machine import Machine
 from fastconv._core.problem import AXES, ConvProblem, Order, triple
 from fastconv._graph.graph import Node, Op
-from fastconv._graph.ops.exactness import Steps
+from fastconv._graph.ops.exactness import PostOnArrays
 from fastconv._graph.post import on_axes
 from fastconv._graph.values import Value
 from fastconv._heuristics.fft import blocks as fft
@@ -98,7 +98,9 @@ class FftForward(Transformer):
 
         self.parallel_for(transform, ceil_div(len(kernels), at_once))
 
-    def _run(self, x: Array, y: Array, memory: Array, w: Array, bias: Array | None, post: Steps) -> None:
+    def _run(
+        self, x: Array, y: Array, memory: Array, w: Array, bias: Array | None, post: PostOnArrays
+    ) -> None:
         problem, packed = self.problem, self._spectra_in(memory)
         spoiled: list[list[range]] = []
 
