@@ -51,6 +51,13 @@ def best_seconds(call: Callable[[], Any], seconds: float) -> float:
     return min(median_seconds(call, seconds / _ROUNDS) for _ in range(_ROUNDS))
 
 
+def measured_on() -> tuple[dict[str, Any], str]:
+    """The fields that JSON starts with, and the line that a table does."""
+    known = facts()
+    site = {key: known[key] for key in ("fastconv", "cpu", "isa", "workers")}
+    return site, "fastconv {fastconv} on {cpu}: {isa}, workers={workers}".format(**site)
+
+
 def run_cases(
     cases: Sequence[Case],
     args: argparse.Namespace,
@@ -64,9 +71,9 @@ def run_cases(
         "pass": max(len(case.pass_name) for case in cases),
     }
     labels = {title: f"<{max(len(title), width)}" for title, width in names.items()}
-    report, machine, results = Report(labels | columns, args.json, args.progress), facts(), []
-    site = {key: machine[key] for key in ("fastconv", "cpu", "isa", "workers")}
-    report.say("fastconv {fastconv} on {cpu}: {isa}, workers={workers}".format(**site))
+    report, results = Report(labels | columns, args.json, args.progress), []
+    site, heading = measured_on()
+    report.say(heading)
     for dtype, peak in summary.get("peak_gflops", {}).items():
         report.say(f"measured {dtype} peak: {peak:.0f} GFLOP/s (Winograd and FFT can pass it)")
     report.header()

@@ -12,8 +12,7 @@ import numpy as np
 
 import fastconv as fc
 from fastconv import reference
-from fastconv._api.info import facts
-from fastconv._cli.bench import best_seconds
+from fastconv._cli.bench import best_seconds, measured_on
 from fastconv._cli.output import duration, print_json
 from fastconv._core.dtypes import Array
 
@@ -141,7 +140,7 @@ def bench(args: argparse.Namespace) -> int:
         seconds = best_seconds(lambda: session.run(None, feeds), args.time)
         plan = fc.Network.from_onnx(path).profile(**feeds) if args.profile else None
     checked, verdict = _check(path, feeds, results) if args.check else ({}, "skipped")
-    site = {key: facts()[key] for key in ("fastconv", "cpu", "isa", "workers")}
+    site, heading = measured_on()
     ends = {
         "inputs": _described([*feeds], [*feeds.values()]),
         "outputs": _described([info.name for info in session.get_outputs()], results),
@@ -152,7 +151,7 @@ def bench(args: argparse.Namespace) -> int:
         result = {"name": path, **ends, **times, "correct": None, "error": None, **checked, **steps}
         print_json({**site, "results": [result]})
     else:
-        print("fastconv {fastconv} on {cpu}: {isa}, workers={workers}".format(**site))
+        print(heading)
         if plan:
             print(plan)
         rows = [("model", path)]

@@ -36,10 +36,10 @@ def why_idle(problem: ConvProblem) -> str | None:
     for i in (1, 2):
         if kernel[i] * gcd(stride[i], dilation[i]) > stride[i]:
             return None
-    return f"needs windows that overlap along the height or the width, got {_geometry(problem)}"
+    return f"needs windows that overlap along the height or the width, got {shown_window(problem)}"
 
 
-def _geometry(problem: ConvProblem) -> str:
+def shown_window(problem: ConvProblem) -> str:
     return f"kernel {problem.spatial(problem.kernel)} at stride {problem.spatial(problem.stride)}"
 
 
@@ -49,7 +49,9 @@ def why_not_transform(problem: ConvProblem, points: int) -> str | None:
     if problem.group_outputs < LEAST_CHANNELS:
         return f"needs at least {LEAST_CHANNELS} output channels per group"
     if points == 4 and (max(problem.kernel[1:]) > 3 or problem.stride[1:] != (1, 1)):
-        return f"needs stride 1 and at most 3 taps along the height and the width, got {_geometry(problem)}"
+        return (
+            f"needs stride 1 and at most 3 taps along the height and the width, got {shown_window(problem)}"
+        )
     grid = grid_of(problem, points)
     if grid.parts > MOST_PARTS:
         return f"would cut the kernel into {grid.parts} parts, and takes at most {MOST_PARTS}"
@@ -123,7 +125,7 @@ class Winograd(BoxedSolver[WinogradConfig, WinogradTiling]):
             return reason
         terms = problem.group_inputs * grid_of(problem, self.points).parts * problem.kernel[0]
         if terms > MOST_TERMS[problem.itemsize]:
-            return f"would round too much, with so many input channels and {_geometry(problem)}"
+            return f"would round too much, with so many input channels and {shown_window(problem)}"
         return None
 
     def phase_cost(

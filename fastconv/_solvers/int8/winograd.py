@@ -22,7 +22,7 @@ from fastconv._heuristics.threads import ceil_div
 from fastconv._kernels.runtime.partition import BoxKernel
 from fastconv._solvers.builder import Builder
 from fastconv._solvers.conv.boxed import Params
-from fastconv._solvers.conv.winograd import MOST_CELLS
+from fastconv._solvers.conv.winograd import MOST_CELLS, shown_window
 from fastconv._solvers.int8.conv import OnWords
 from fastconv._solvers.int8.packing import TermOrder, Words
 from fastconv._solvers.neighbours import neighbours
@@ -70,7 +70,7 @@ class IntegerWinograd(OnWords[IntegerWinogradConfig, IntegerWinogradTiling]):
     def why_not_phase(self, problem: ConvProblem, machine: Machine) -> str | None:
         _, height, width = problem.kernel
         if not (height <= 3 and 2 <= width <= 3 and problem.stride == (1, 1, 1)):
-            geometry = f"kernel {problem.spatial(problem.kernel)} at stride {problem.spatial(problem.stride)}"
+            geometry = shown_window(problem)
             return (
                 f"needs stride 1, 2 or 3 taps along the width and at most 3 along the height, got {geometry}"
             )

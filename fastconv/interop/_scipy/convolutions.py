@@ -20,7 +20,7 @@ from fastconv.interop._scipy.handover import (
     axis_of,
     drop_in,
     is_number,
-    is_real,
+    is_real_or_complex,
     is_worthwhile,
     require,
 )
@@ -167,7 +167,7 @@ def _in_floats(in1: Array, in2: Array, mode: Any, axes: Any, is_overlap_add: boo
     ):
         raise Declined
     kept, types = _kept_part(in1, in2, mode), (in1.dtype, in2.dtype)
-    require(all(is_real(each) or each.char in "FD" for each in types))
+    require(all(map(is_real_or_complex, types)))
     shared = {axis for axis, pair in enumerate(zip(in1.shape, in2.shape, strict=False)) if min(pair) > 1}
     listed = sorted(shared)
     if axes is not None:
@@ -271,7 +271,7 @@ def _kept_part(in1: Array, in2: Array, mode: Any, late: bool = False) -> list[ra
 
 def _summed(x: Array, w: Array, kept: list[range], mode: str = "constant", fill: Any = 0) -> Array:
     """A part of the full convolution, in the common type of the arrays."""
-    require(all(is_real(each.dtype) or each.dtype.char in "FD" for each in (x, w)) and can_sum(w))
+    require(all(is_real_or_complex(each.dtype) for each in (x, w)) and can_sum(w))
     dtype, fill = np.result_type(x.dtype, w.dtype), float(fill)
     if dtype.kind == "c":
         require(beats_plain_sums(w, w.size, dtype))

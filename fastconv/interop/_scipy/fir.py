@@ -19,7 +19,7 @@ from fastconv.interop._scipy.handover import (
     axis_of,
     drop_in,
     is_number,
-    is_real,
+    is_real_or_complex,
     is_whole,
     is_worthwhile,
     require,
@@ -40,13 +40,13 @@ def _signals(given: Any, nanoseconds: float) -> Array:
     x = as_array(given)
     if not is_worthwhile(x.size * nanoseconds):
         raise Declined
-    require(x.size and (is_real(x.dtype) or x.dtype.char in "FD"))
+    require(x.size and is_real_or_complex(x.dtype))
     return x
 
 
 def _taps(given: Any) -> Array:
     h = as_array(given)
-    require(h.ndim == 1 and h.size and (is_real(h.dtype) or h.dtype.char in "FD") and np.isfinite(h).all())
+    require(h.ndim == 1 and h.size and is_real_or_complex(h.dtype) and np.isfinite(h).all())
     return h
 
 

@@ -83,6 +83,10 @@ def is_real(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "iu" or dtype.char in "fd"
 
 
+def is_real_or_complex(dtype: np.dtype[Any]) -> bool:
+    return is_real(dtype) or dtype.char in "FD"
+
+
 def is_whole(value: Any) -> bool:
     """Narrow and unsigned scalars are left out: they overflow in SciPy's own arithmetic on its arguments."""
     return type(value) is int or (isinstance(value, np.signedinteger) and value.itemsize >= 4)
