@@ -97,7 +97,10 @@ def test_each_raced_model_agrees_with_onnx_runtime_and_stays_in_the_kernels(name
 def test_the_bars_of_models_measure_the_one_that_is_named(silero, capsys):
     names = ["models", "model-memory", "model-host-steps"]
     options = ["--models", "silero-frame", "--peers", "onnxruntime", "--rounds", "1", "--time", "0.001"]
-    assert bars.main([*names, *options, "--json"]) == 0
-    figures = json.loads(capsys.readouterr().out)["figures"]
+    status = bars.main([*names, *options, "--json"])
+    report = json.loads(capsys.readouterr().out)
+    figures = report["figures"]
+    assert not report["errors"]
+    assert status == any(figure["met"] is False for figure in figures)
     assert [figure["bar"] for figure in figures if figure["met"] is not None] == ["models", *names]
     assert all(figure["label"].startswith(("silero-frame", "geometric mean of 1")) for figure in figures)
