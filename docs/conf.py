@@ -1,6 +1,8 @@
 """Sphinx's settings. `make docs` builds the Markdown pages and the docstrings into one site."""
 
+import sys
 from importlib import import_module
+from pathlib import Path
 
 from docutils import nodes
 from sphinx.addnodes import pending_xref
@@ -25,6 +27,8 @@ PUBLIC_MODULES = ("fastconv", *(f"fastconv.{name}" for name in SUBMODULES))
 project = "fastconv"
 release = fastconv.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.autosummary", "sphinx.ext.napoleon"]
+sys.path.append(str(Path(__file__).parent))
+extensions += ["operator_tables"]
 
 myst_heading_anchors = 4
 default_role = "py:obj"  # in a docstring, `conv` is a link if there is such a name

@@ -124,7 +124,7 @@ def _is_read(op: str, opset: int) -> bool:
 
 
 def onnx_operators() -> dict[str, list[str]]:
-    """The operators of the installed `onnx`, and the others that are read, by what a session does with them."""
+    """The operators of the installed `onnx` and of ONNX Runtime, by what a session does with them."""
     opset = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
     standard = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain})
     return {

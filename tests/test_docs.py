@@ -9,6 +9,7 @@ import re
 import shlex
 import tomllib
 from importlib import import_module
+from inspect import isfunction, signature
 from pathlib import Path
 
 import pytest
@@ -122,6 +123,39 @@ def test_links_resolve(page):
     assert not broken
 
 
-def test_the_readme_lists_every_page():
-    listed = {target for target, _ in links(ROOT / "README.md")}
+def test_every_page_is_within_two_links_of_the_readme():
+    listed = {target for target, _ in links(ROOT / "README.md") if target.suffix == ".md"}
+    listed |= {target for page in listed for target, _ in links(page)}
     assert {page.resolve() for page in PAGES[1:] if page.name != "index.md"} <= listed
+
+
+@pytest.fixture
+def tables(monkeypatch):
+    for package in ("sphinx", "onnx", "ml_dtypes"):
+        pytest.importorskip(package)
+    monkeypatch.syspath_prepend(ROOT / "docs")
+    return import_module("operator_tables")
+
+
+def test_the_table_of_functions_has_what_they_are_known_to_do(tables):
+    rows = tables.function_rows()
+    assert list(rows["conv"].values()) == ["yes", "yes", "yes", "yes", "float64", "float32", "yes", "yes"]
+    assert [rows[name]["`Quantized`"] for name in ("max_pool", "linear", "lstm")] == ["yes", "no", "float32"]
+    assert [rows[name]["gradient"] for name in ("resize", "conv_backward_data")] == ["yes", "no"]
+    on_cuda = {name for name, row in rows.items() if row["CUDA"] == "yes"}
+    assert on_cuda == {"conv", "conv_transpose", "conv_backward_data", "conv_backward_weights"}
+
+
+def test_the_table_of_functions_has_every_one_that_takes_an_input(tables):
+    functions = {name: getattr(fc, name) for name in fc.__all__}
+    first = {name: [*signature(own).parameters][:1] for name, own in functions.items() if isfunction(own)}
+    assert {name for name in first if first[name] in (["x"], ["a"], ["dy"])} == {*tables.CALLS} - {
+        "ops.relu()"
+    }
+
+
+def test_the_list_of_onnx_operators_has_known_ones_in_their_places(tables):
+    supported, contributed, refused = map(set, tables.onnx_operators().values())
+    assert {"Conv", "Constant", "Loop", "LSTM", "Mish"} <= supported
+    assert "QGemm" in contributed
+    assert {"Attention", "MaxRoiPool"} <= refused - supported

@@ -69,7 +69,7 @@ def conv(
         ``(K,)``. With `Quantized` `w`, floats, or int32 in units of ``x.scale * w.scale``.
     stride, dilation : int or one per spatial axis
     padding : int, str, or an int or a (before, after) pair per spatial axis
-        ``"valid"``: none. ``"same"``: ``ceil(size / stride)`` outputs, with the odd cell after.
+        ``"valid"``: none. ``"same"``: ``ceil(size / stride)`` outputs, with an odd pad after.
         ``"causal"``: ``dilation * (kernel - 1)`` before. ``"full"``: that much on both sides.
     groups : int
         Each of these shares of the output channels reads only its share of the input channels.
@@ -144,7 +144,7 @@ def conv_transpose(
     method: str = "auto",
     workers: int | None = None,
 ) -> Array | Any:
-    """The adjoint of `conv`: each cell of `x` adds a copy of the kernel to the result.
+    """The adjoint of `conv`: each element of `x` adds a copy of the kernel to the result.
 
     Parameters
     ----------
@@ -157,7 +157,7 @@ def conv_transpose(
     output_padding : int or one per spatial axis
         More outputs at the end of each axis; below ``max(stride, dilation)``.
     padding : int, str, or an int or a (before, after) pair per spatial axis
-        Cells trimmed from the result. ``"same"`` and ``"causal"`` give ``size * stride`` outputs;
+        Elements trimmed from the result. ``"same"`` and ``"causal"`` give ``size * stride`` outputs;
         ``"causal"`` trims only the end, so that it never looks ahead.
     stride, dilation, groups, channels_last, post, dtype, out, method, workers
         As for `conv`.

@@ -117,7 +117,7 @@ def tune(
     Parameters
     ----------
     function : callable
-        Whatever `explain` takes.
+        Whatever `explain` takes, except a `Network`: call that under the ``tune`` setting.
     *args, **options
         Its arguments. Only their shapes, types and memory orders matter: the search runs on arrays of its
         own. `method` limits the solvers, and the timing uses `workers` threads.

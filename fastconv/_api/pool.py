@@ -68,7 +68,7 @@ def max_pool(
     padding : int, str, or an int or a (before, after) pair per spatial axis
         As for `conv`. It counts as ``-inf``.
     dilation : int or one per spatial axis
-        The distance between the window's cells.
+        The distance between the window's elements.
     ceil_mode : bool
         Whether to add a last window that overhangs the padded input, if it starts before `x` ends.
     channels_last, out, method, workers

@@ -1,4 +1,4 @@
-"""What docs/moving.md says of Keras, against Keras itself."""
+"""What docs/converting.md says of Keras, against Keras itself."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ import fastconv as fc
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 
-PAGE = (Path(__file__).parents[2] / "docs" / "moving.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "converting.md").read_text(encoding="utf-8")
 PROSE, _, TABLE = PAGE.partition("### Activations")[2].partition("###")[0].partition("These differ")
 ACTIVATIONS = [(name, name) for name in re.findall(r'`("\w+")`', PROSE)]
 ACTIVATIONS += re.findall(r"^\| `(.+)` \| `(.+)` \|$", TABLE, re.MULTILINE)

@@ -118,12 +118,12 @@ def resize(
     size : int or one per spatial axis, optional
         The result's. Pass either this or `scale`.
     scale : float or one per spatial axis, optional
-        An axis of ``n`` cells gets ``floor(n * scale)``, which lie ``1 / scale`` apart.
+        An axis of ``n`` elements gets ``floor(n * scale)``, which lie ``1 / scale`` apart.
     mode : {"nearest", "linear"}
-        ``"nearest"`` takes cell ``floor(i / scale)`` for output ``i``. ``"linear"`` blends the two cells
+        ``"nearest"`` takes element ``floor(i / scale)`` for output ``i``. ``"linear"`` blends the two
         around ``(i + 0.5) / scale - 0.5`` along each axis, so it is also bilinear and trilinear.
     align_corners : bool
-        For ``"linear"``: put the first and the last output on the first and the last cell.
+        For ``"linear"``: put the first and the last output on the first and the last element.
     channels_last, post, dtype, out, workers
         As for `conv`.
 
