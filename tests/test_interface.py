@@ -41,7 +41,6 @@ SIGNATURES = {
     "StreamState": "",
     **{f"StreamState.{name}": "self, rows" for name in ("select", "reset")},
     "StreamState.stack": "states",
-    **{f"{name}.restored_state": "version, window, kept, skipped" for name in ("Conv", "ConvTranspose")},
     "max_pool": POOL.format("dilation=1, ceil_mode=False"),
     "avg_pool": POOL.format("ceil_mode=False, count_include_pad=True"),
     "resize": (

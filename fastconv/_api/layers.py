@@ -19,7 +19,6 @@ from fastconv._api.stored import (
     state_of,
 )
 from fastconv._api.stream.layers import LayerStream
-from fastconv._api.stream.state import restored_state
 from fastconv._core import checks
 from fastconv._core.dtypes import Array, DType, as_dtype
 from fastconv._core.quantized import Quantized
@@ -184,8 +183,6 @@ class Layer(Prepared):
         """
         self._stream = self._stream or LayerStream([self._weighted])
         return self._stream.advance(chunk, state, post, flush)
-
-    restored_state = staticmethod(restored_state)
 
     def __getstate__(self) -> dict[str, Any]:
         own = self._weighted.op
