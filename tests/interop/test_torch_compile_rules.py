@@ -127,6 +127,36 @@ def test_values_strides_and_gradients(function):
     torch.testing.assert_close(*gradients, rtol=1e-9, atol=1e-7)  # PyTorch's hardsigmoid has a float32 slope
 
 
+def test_strides_are_eager_where_dynamo_expects_others():
+    def function(x, w, v):
+        frames, volume = x[0].mT, x.unflatten(2, (2, 3))
+        return (
+            *(F.batch_norm(x[:, :, 0].mT.contiguous().mT, v, v * v).relu(), F.max_pool1d(frames, 2)),
+            *(F.interpolate(frames, scale_factor=2), F.pad(volume, (1,) * 6, "replicate")),
+        )
+
+    given, fast = arguments(torch.float32, torch.channels_last), compiled(function)
+    assert_same(fast(*given), function(*given))
+    assert not left_to_pytorch(fast)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "dtype"),
+    [
+        ((5,), {"scale_factor": 1.1}, torch.float32),
+        ((4, 5), {"scale_factor": 2.1}, torch.float32),
+        ((14,), {"size": 46}, torch.float64),
+    ],
+)
+def test_the_nearest_cell_is_pytorchs_where_its_kernels_disagree(shape, options, dtype):
+    def function(x):
+        return F.interpolate(x + 1, **options)
+
+    torch.compiler.reset()
+    x = torch.randn(1, 2, *shape, dtype=dtype)
+    assert_same(compiled(function)(x), function(x))
+
+
 def ties(x, w, v):
     x = x.relu()
     return x.amax(1), torch.maximum(x, x * x), F.hardtanh(x, 0.0, 1.0), torch.minimum(x, x * x)

@@ -198,6 +198,22 @@ for _rank in (1, 2, 3):
     )
 
 
+def _is_unambiguous(size: int, outputs: int, scale: float | None, is_double: bool) -> bool:
+    """Whether PyTorch's kernels agree on the nearest cells. It picks one by rank, layout and size.
+
+    Some ignore the scale of an axis that keeps or doubles its length, and some locate cells in float64.
+    """
+    if scale in (1, 2) or (scale is None and not is_double):
+        return True
+    if outputs == size or outputs == 2 * size:
+        return scale is None
+    if not is_double:
+        return True
+    cells, step = np.arange(int(outputs)), 1 / scale if scale else int(size) / int(outputs)
+    places = (cells * step).astype(np.float32), cells.astype(np.float32) * np.float32(step)
+    return np.array_equal(*np.floor(places))
+
+
 @translates(Kind.PLAIN, functional.interpolate)
 def _interpolate(
     input: Any,
@@ -211,10 +227,14 @@ def _interpolate(
     require(mode == "nearest" or mode.endswith("linear"), f"the mode {mode!r}")
     require(not (antialias or recompute_scale_factor), "antialias or recompute_scale_factor")
     rank, kind = input.ndim - 2, mode if mode == "nearest" else "linear"
-    if size is not None:
-        return fc.resize(input, per_axis(size, rank), mode=kind, align_corners=bool(align_corners))
-    scale = [float(own) for own in per_axis(scale_factor, rank)]
-    return fc.resize(input, scale=scale, mode=kind, align_corners=bool(align_corners))
+    sizes = None if size is None else per_axis(size, rank)
+    scales: Any = None if scale_factor is None else [float(own) for own in per_axis(scale_factor, rank)]
+    y = fc.resize(input, sizes, scale=scales, mode=kind, align_corners=bool(align_corners))
+    if mode == "nearest":
+        axes = zip(input.shape[2:], y.shape[2:], scales or [None] * rank, strict=True)
+        is_clear = all(_is_unambiguous(*axis, input.itemsize == 8) for axis in axes)
+        require(is_clear, "a ratio at which PyTorch's kernels take different cells")
+    return y
 
 
 def _reduce(name: str, input: Any, dim: Any = None, keepdim: bool = False) -> Any:

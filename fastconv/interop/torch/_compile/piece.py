@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, fx, nn
 
 import fastconv as fc
-from fastconv.interop.torch._compile.nodes import example, hint, operand_of, statistics_of, tensors_of
+from fastconv.interop.torch._compile.nodes import example, operand_of, statistics_of, tensors_of
 from fastconv.interop.torch._compile.split import Run
 from fastconv.interop.torch._compile.table import RULES, Declined, Kind
-from fastconv.interop.torch._compile.training import Role, differentiable
+from fastconv.interop.torch._compile.training import Role, differentiable, for_another_pass
 from fastconv.interop.torch._compile.weights import Prepared
 from fastconv.interop.torch._tensors import array_of, event, needs_gradient, tensor_of, why_not, workers
 
@@ -20,7 +20,7 @@ _NOTHING = np.zeros((), bool)
 
 def _order(tensor: Tensor) -> list[int]:
     """Its axes, from the slowest in memory to the fastest."""
-    strides, shape = hint(tensor.stride()), hint(tensor.shape)
+    strides, shape = tensor.stride(), tensor.shape
     return sorted(range(tensor.ndim), key=lambda axis: (-strides[axis], -shape[axis]))
 
 
@@ -76,8 +76,8 @@ class Piece:
         self.results = list({maker: None for node, maker in run.makers.items() if node in outer})
         self.roles = [_role(node, run, reals.get(node)) for node in self.sources]
         self._inputs = len(sources) - len(weights)
-        self._orders = [_order(example(node)) for node in self.results]
-        self._undos = [tuple(np.argsort(order)) for order in self._orders]
+        #: For each result, its `_order` and the inverse of that. The first call finds them.
+        self._orders: list[tuple[list[int], list[int]]] | None = None
         self._tensors = [i for i, node in enumerate(self.sources) if isinstance(example(node), Tensor)]
         self._checked = [i for i in self._tensors if i < self._inputs] + [self._inputs] * bool(weights)
         graph, reach = fx.Graph(), {node: {i} for i, node in enumerate(self.sources)}
@@ -107,20 +107,29 @@ class Piece:
             values[node] = RULES[node.target].function(*args, **kwargs)
         return self.in_memory_order([values[node] for node in output.args[0]])
 
+    def _find_orders(self, given: Sequence[Any]) -> None:
+        """By running PyTorch once, since the strides of Dynamo's stand-ins are not always the eager ones."""
+        # It drops what autograd saves, which checkpointing would count.
+        with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None):
+            orders = map(_order, self.in_pytorch.forward(*for_another_pass(self, given)))
+        self._orders = [(order, np.argsort(order).tolist()) for order in orders]
+
     def in_memory_order(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         """One for each result. A network's results are in C order."""
-        pairs = zip(arrays, self._orders, strict=True)
-        return tuple(None if array is None else array.transpose(order) for array, order in pairs)
+        pairs = zip(arrays, self._orders or (), strict=True)
+        return tuple(None if array is None else array.transpose(order) for array, (order, _) in pairs)
 
     def tensors(self, arrays: Sequence[Any]) -> tuple[Tensor, ...]:
-        pairs = zip(arrays, self._undos, strict=True)
-        return tuple(tensor_of(np.asarray(array).transpose(undo)) for array, undo in pairs)
+        pairs = zip(arrays, self._orders or (), strict=True)
+        return tuple(tensor_of(np.asarray(array).transpose(undo)) for array, (_, undo) in pairs)
 
     @staticmethod
     def arguments(given: Sequence[Any]) -> list[Any]:
         return list(map(_argument, given))
 
     def _compute(self, given: Sequence[Any]) -> tuple[Tensor, ...]:
+        if self._orders is None:
+            self._find_orders(given)
         if torch.is_grad_enabled() and needs_gradient(*[given[i] for i in self._tensors]):
             return differentiable(self, given)
         with event("network"):

@@ -36,13 +36,15 @@ def differentiable(piece: Any, given: Sequence[Any]) -> tuple[Tensor, ...]:
     return results
 
 
+def for_another_pass(piece: Any, given: Sequence[Any]) -> list[Any]:
+    """The arguments of a forward pass that must not update the statistics again."""
+    pairs = zip(given, piece.roles, strict=True)
+    return [own.clone() if role is Role.UPDATED else own for own, role in pairs]
+
+
 def _arguments(ctx: Any, saved: Sequence[Tensor]) -> list[Any]:
-    """For a second forward pass, which must not update the statistics again."""
     remaining = iter(saved)
-    given = [next(remaining) if own is ... else own for own in ctx.unsaved]
-    return [
-        own.clone() if role is Role.UPDATED else own for own, role in zip(given, ctx.piece.roles, strict=True)
-    ]
+    return for_another_pass(ctx.piece, [next(remaining) if own is ... else own for own in ctx.unsaved])
 
 
 class _Network(torch.autograd.Function):
