@@ -127,6 +127,12 @@ def test_noise_silence_and_a_nan_need_no_direct_solver(size, kernel, spoil, dtyp
     assert (result[expected == 0] == 0).all()
 
 
+def test_a_nan_between_the_taps_of_a_dilated_window_does_not_reach_it(rng):
+    x, w = rng.standard_normal((1, 1, 400)), rng.standard_normal((1, 1, 20))
+    x[0, 0, 200] = np.nan
+    np.testing.assert_allclose(fc.conv(x, w, dilation=3, method="fft"), reference.conv(x, w, dilation=3))
+
+
 @pytest.mark.parametrize("method", ["auto", "fft"])
 def test_a_fill_value_stays_in_its_windows(method):
     x = np.ones((1, 1, 512, 512), "f")

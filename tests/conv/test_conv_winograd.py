@@ -89,3 +89,10 @@ def test_rounding_stays_well_within_the_promise(taps, mean):
 def test_sums_that_would_round_beyond_the_promise_are_declined(channels, dtype, applies):
     x, w = np.zeros((1, channels, 24, 24), dtype), np.zeros((4, channels, 8, 8), dtype)
     assert ("winograd_4" in fc.explain(fc.conv, x, w, stride=4).candidates) == applies
+
+
+@pytest.mark.parametrize("method", ["winograd_2", "winograd_4"])
+def test_integers_that_are_summed_exactly_are_declined(method):
+    x, w = np.ones((1, 8, 12, 12), np.int32), np.ones((8, 8, 3, 3), np.int32)
+    with pytest.raises(ValueError, match="summed exactly"):
+        fc.conv(x, w, dtype=np.int64, method=method)

@@ -89,6 +89,11 @@ def test_what_only_resembles_an_activation_keeps_its_values(function):
     assert_like(fc.Network(function)(x), function(x), 1e-14)
 
 
+def test_a_ramp_far_from_zero_keeps_its_roundings():
+    x = 5002 + 3 * X
+    assert_like(fc.Network(lambda x: np.clip(x - 5002, 0, 6) / 6)(x), np.clip(x - 5002, 0, 6) / 6, 1e-6)
+
+
 def test_float32_constants_are_not_taken_for_float64_ones():
     root = float(np.float32(2**0.5))
     assert steps_of(lambda x: x * (erf(x / root) + 1) * 0.5, X) == ["elementwise gelu"]
@@ -111,6 +116,8 @@ def test_a_spelled_out_layer_norm_is_one_step(axis):
         lambda x: (x + x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1),
         lambda x: (x[0, :, 0] - x[0, :, 0].mean(1)) / np.sqrt(x[0, :, 0].var(1) + 1),
         lambda x: x / np.sqrt((x**2).mean(1, keepdims=True) + 1),
+        lambda x: (d := x - x.mean(1, keepdims=True)) / np.sqrt((d**2).mean(3, keepdims=True) + 1),
+        lambda x: (x - x.mean(1, keepdims=True)) * (2 / np.sqrt(x.var(1, keepdims=True) + 1)),
     ],
 )
 def test_what_only_resembles_a_layer_norm_is_left(function):
@@ -122,6 +129,11 @@ def test_a_chain_is_one_pass_whichever_side_it_goes_on():
     assert steps_of(lambda x: np.tanh(np.exp(x).reshape(16, -1) * normal(48)).T, X) == [
         "elementwise exp multiply tanh"
     ]
+
+
+@pytest.mark.parametrize("compare", [np.less, np.less_equal, np.greater, np.greater_equal])
+def test_a_comparison_that_changes_sides_keeps_its_ties(compare):
+    assert len(steps_of(lambda x, y: (compare(-y, a := abs(x)), a), X.round(), X[::-1].round())) == 2
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.int8, bool])
@@ -177,6 +189,26 @@ def test_shared_weights_are_folded_for_each_node():
     assert steps_of(lambda x: (CONV(x) * COLUMN, CONV(x) * 3 + 1, CONV(x)), X) == ["conv"] * 3
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: [fc.batch_norm(x, *STATISTICS, eps=eps) for eps in (0, 1)],
+        lambda x: [fc.conv(x, W, bias) * COLUMN for bias in STATISTICS],
+        lambda x: [fc.conv(x + COLUMN, W, padding=padding) for padding in (0, 1)],
+    ],
+    ids=["eps", "bias", "padding"],
+)
+def test_a_fold_is_not_reused_for_other_options(function):
+    assert_like(fc.Network(function)(X), function(X))
+
+
+def test_a_scale_that_would_make_the_weights_denormal_is_not_folded():
+    def function(x):
+        return fc.conv(x, W * 1e-20) * 1e-24
+
+    assert_like(fc.Network(function)(X * 1e30) * 1e14, function(X * 1e30) * 1e14)
+
+
 def test_a_batch_norm_with_a_large_mean_keeps_its_accuracy():
     mean, var, x = np.full(8, 4096, "f"), np.full(8, 0.3, "f"), X + 4096
     y = fc.Network(lambda x: fc.batch_norm(x, mean, var, eps=0))(x)
@@ -202,6 +234,9 @@ def test_other_pads_stay():
     assert steps_of(lambda x: CONV(np.pad(x, PADS, constant_values=1)), X) == ["pad", "conv"]
     assert steps_of(lambda x: CONV(np.pad(x[:, 2:], [(0, 0), (1, 1), (0, 0), (0, 0)])), X) == ["pad", "conv"]
     assert steps_of(lambda x: fc.max_pool(np.pad(x, PADS), 2), -abs(X)) == ["pad", "max_pool"]
+    assert len(steps_of(lambda x: fc.conv_transpose(np.pad(x, PADS), W), X)) == 2
+    reflecting = fc.Conv(W, padding=1, padding_mode="reflect")
+    assert len(steps_of(lambda x: reflecting(np.pad(x, PADS, "reflect")), X)) == 2
 
 
 def test_an_affine_input_goes_into_the_weights_unless_zeros_are_padded():
@@ -210,6 +245,10 @@ def test_an_affine_input_goes_into_the_weights_unless_zeros_are_padded():
     assert steps_of(lambda x: CONV(x + COLUMN), X) == ["elementwise add", "conv"]
     assert steps_of(lambda x: POINT(np.tanh(CONV(x)) * 2 + 1), X) == ["conv tanh", "conv"]
     assert steps_of(lambda x: POINT(x - 4096), X + 4096) == ["elementwise subtract", "conv"]
+
+
+def test_an_affine_input_with_another_use_stays():
+    assert len(steps_of(lambda x: POINT(y := np.tanh(x) * COLUMN) + y, X)) == 2
 
 
 def test_parts_are_computed_where_a_concatenation_wants_them():

@@ -183,6 +183,20 @@ def test_gradients_match_differences(case, rng):
 
 
 @pytest.mark.parametrize(
+    ("function", "arguments", "expected"),
+    [
+        (ops.leaky_relu(-0.5), [[-2, 3]], [[-0.5, 1]]),
+        (np.power, [[0, 0], [0, 2]], [[0, 0], [0, 0]]),
+        (np.maximum, [[1, 2, 3], [2, 2, 2]], [[0, 0.5, 1], [1, 0.5, 0]]),
+        (np.minimum, [[1, 2, 3], [2, 2, 2]], [[1, 0.5, 0], [0, 0.5, 1]]),
+    ],
+)
+def test_gradients_at_ties_and_zeros_and_of_falling_slopes(function, arguments, expected):
+    y, backward = fc.vjp(fc.Network(lambda *given: function(*given)), *np.array(arguments, float))
+    np.testing.assert_array_equal(backward(np.ones_like(y)), expected)
+
+
+@pytest.mark.parametrize(
     "arranged",
     [
         lambda a: np.asfortranarray(a),

@@ -136,6 +136,11 @@ TRAPS = {
         13,
         [({"x": f(0, 9, 4, 3, shape=(1, 2, 2))}, [[-1, 10, 1, -10]])],
     ),
+    "an even LRN reaches further to the later channels": (
+        "(float[1,3,1,1] x) => (float y) {y = LRN<size=2, alpha=2.0, beta=1.0, bias=0.0>(x)}",
+        13,
+        [({"x": f(1, 2, 4, shape=(1, 3, 1, 1))}, [[1 / 5, 2 / 20, 4 / 16]])],
+    ),
     "a loop gives its counter": (
         "(int64 n) => (int64 y) {y = Loop<body = b (int64 i, bool c) => (bool d, int64 s)"
         '{d = Identity(c) s = Identity(i)}>(n, "")}',

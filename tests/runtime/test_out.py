@@ -58,6 +58,17 @@ def test_a_view_that_repeats_its_elements_may_overlap_out(view, channels_inner, 
     assert_array_equal(out, once.clip(-128, 127))
 
 
+def test_an_overlap_that_is_too_hard_to_rule_out_is_assumed(monkeypatch):
+    def gives_up(*arrays, max_work):
+        raise np.exceptions.TooHardError
+
+    monkeypatch.setattr(np, "shares_memory", gives_up)
+    out = whole_numbers(SHAPE)
+    expected = abs(out[::-1])
+    fc.ops.abs()(out[::-1], out=out)
+    assert_array_equal(out, expected)
+
+
 @pytest.mark.parametrize("narrow", [np.float32, np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("wide", [np.float64, np.int64])
 @pytest.mark.parametrize(("channels", "groups"), [(1, 1), (16, 1), (16, 16)])

@@ -67,6 +67,8 @@ def with_a_channel_set(x):
         (lambda x: fc.conv(x, EIGHT_TAPS, padding="causal", channels_last=True), (2, 50, 4), 1, None),
         (lambda x: LSTM(fc.max_pool(x, 3, channels_last=True))[0], (2, 50, 4), 1, None),
         (lambda x: LSTM(x, START)[0], (2, 50, 4), 1, None),
+        (lambda x: LSTM(x, (np.ones((1, 2, 4), "f"),) * 2)[0], (2, 50, 4), 1, None),
+        (lambda x: CAUSAL(np.pad(x, [(0, 0), (0, 0), (1, 2)], constant_values=3)), (2, 4, 30), -1, None),
         (lambda x: fc.lstm(x, LSTM.weights)[0], (50, 3, 4), 0, None),
         (lambda x: fc.lstm(x, LSTM.weights)[0], (50, 4), 0, None),
         (lambda x: CAUSAL(x).swapaxes(1, 2).reshape(x.shape[0], -1, 12), (2, 4, 60), -1, 1),

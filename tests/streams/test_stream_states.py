@@ -101,6 +101,15 @@ def test_a_batch_may_run_empty_and_fill_again(rng):
     assert_allclose(net.stream(x[..., 3:], state)[0], causal(x)[..., 3:])
 
 
+def test_forks_that_take_turns_keep_their_own_histories(rng):
+    net, (start, *xs) = fc.Network(causal), rng.standard_normal((3, 1, 4, 8))
+    _, state = net.stream(start)
+    states = [net.stream(x[..., :4], state)[1] for x in xs]
+    for x, own in zip(xs, states, strict=True):
+        expected = causal(np.concatenate([start, np.tile(x, 12)], 2))[..., 12:]
+        assert_allclose(net.stream(np.tile(x, 12)[..., 4:], own)[0], expected)
+
+
 def test_threads_fork_one_state(rng):
     net, x = fc.Network(causal), rng.standard_normal((9, 1, 4, 60))
     _, state = streamed(net, np.split(x[0], 12, 2))

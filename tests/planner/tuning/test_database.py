@@ -116,6 +116,7 @@ DAMAGE = {
     "overwritten": lambda path: path.write_bytes(path.read_bytes()[:4096] + b"\xa5" * 8192),
     "text": lambda path: path.write_text("not a database\n" * 99),
     "foreign": _foreign,
+    "foreign, of the same format": lambda path: execute("PRAGMA application_id = 7"),
     "newer": lambda path: execute("PRAGMA user_version = 2"),
     "no table": lambda path: execute("DROP TABLE records"),
 }
