@@ -353,6 +353,19 @@ def test_an_input_may_change_before_backward_only_if_it_may_eagerly():
         y.sum().backward()
 
 
+def test_a_residual_may_be_added_in_place_where_eager_layers_do_not_save_it():
+    def function(x, w, frozen):
+        x = x.cumsum(1)
+        x += functional.conv1d(x, w, padding="same")
+        x += functional.linear(x, frozen)
+        return x
+
+    x, w = (torch.randn(shape, requires_grad=True) for shape in ((2, 3, 5), (3, 3, 2)))
+    frozen, fast = torch.randn(5, 5), compiled(function)
+    assert_same(*(torch.autograd.grad(each(x, w, frozen).sum(), w) for each in (fast, function)))
+    assert pieces(fast) == ["conv1d", "linear"]
+
+
 def test_autocast_stays_on_pytorch():
     model, x = Block().eval(), torch.randn(2, 8, 6, 7)
     with torch.autocast("cpu"):

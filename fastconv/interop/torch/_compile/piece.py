@@ -43,7 +43,9 @@ def _role(node: fx.Node, run: Run, real: Any) -> Role:
     users = [user for user in node.users if user in run.rules]
     if any(node in statistics_of(user) for user in users):
         return Role.UPDATED
-    is_read = any(run.rules[user].kind is Kind.LAYER for user in users)
+    # PyTorch's layers may save a copy, or nothing, so a tensor that the graph changes must be free to change.
+    is_changed = any(not own.is_inference() and own._version for own in tensors_of(node))
+    is_read = not is_changed and any(run.rules[user].kind is Kind.LAYER for user in users)
     return Role.SAVED if is_read or isinstance(real, nn.Parameter) else Role.COPIED
 
 
