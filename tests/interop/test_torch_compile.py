@@ -312,6 +312,15 @@ def test_a_compiled_step_that_calls_backward_compiles_none_of_fastconv(backend, 
     assert not {"backward", "_recur", "why_not"} & set(traced)
 
 
+def test_running_statistics_that_are_read_in_the_graph_are_read_after_their_update():
+    def function(x, mean, var):
+        return functional.batch_norm(x, mean, var, training=True) + mean, var
+
+    given, fast = (torch.randn(5, 3), torch.zeros(3), torch.ones(3)), compiled(function)
+    assert_same(*(each(*copy.deepcopy(given)) for each in (fast, function)))
+    assert "other uses" in left_to_pytorch(fast)["batch_norm"]
+
+
 def test_checkpointing():
     def call(model, x):
         return checkpoint(model, x, use_reentrant=False)
