@@ -81,10 +81,10 @@ SMALL_ELF = (["-fno-asynchronous-unwind-tables", "-fno-plt"], ["-Wl,-z,noseparat
 
 
 class Variants(Extension):
-    """One library with all the variants of a kernel. It is much smaller than a file for each."""
+    """One library with every variant of every kernel. It is much smaller than a file for each."""
 
-    def __init__(self, kernel: str, modules: list[Extension]) -> None:
-        super().__init__(f"{ISA['VARIANTS']}.{kernel.replace('/', '_')}", [], py_limited_api=LIMITED_API)
+    def __init__(self, modules: list[Extension]) -> None:
+        super().__init__(f"{ISA['VARIANTS']}.library", [], py_limited_api=LIMITED_API)
         self.modules = modules
 
 
@@ -188,15 +188,14 @@ def extensions() -> list[Extension]:
         nthreads=JOBS,
         quiet=True,
     )
-    result = []
+    once, kernels = [], []
     for module in modules:
         if module.name in sources and (types := types_of(sources[module.name])):
             kernel = Path(sources[module.name]).relative_to(KERNELS).with_suffix("").as_posix()
-            if found := variants(kernel, types, module.sources[0]):
-                result.append(Variants(kernel, found))
+            kernels += variants(kernel, types, module.sources[0])
         else:
-            result.append(compiled(module.name, module.sources[0], [], []))
-    return result
+            once.append(compiled(module.name, module.sources[0], [], []))
+    return [*once, Variants(kernels)] if kernels else once
 
 
 class BuildKernels(build_ext):

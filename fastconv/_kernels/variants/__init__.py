@@ -1,6 +1,6 @@
 """Each kernel source, compiled once per instruction set and type.
 
-The variants of a kernel are modules of one library: ``conv_dense_avx2_f32`` lies in ``conv_dense.abi3.so``.
+These variants, such as ``conv_dense_avx2_f32``, are modules of the one library in this folder.
 """
 
 import ctypes
@@ -10,14 +10,14 @@ from importlib.util import spec_from_loader
 
 
 class VariantFinder:
-    """Tells the import system which library holds a variant."""
+    """Tells the import system that the library holds a variant."""
 
     @staticmethod
     def find_spec(fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
         package, _, module = fullname.rpartition(".")
         if package != __name__:
             return None
-        library = PathFinder.find_spec(module.rsplit("_", 2)[0], __path__)
+        library = PathFinder.find_spec("library", __path__)
         if library and library.origin and hasattr(ctypes.CDLL(library.origin), f"PyInit_{module}"):
             return spec_from_loader(fullname, ExtensionFileLoader(fullname, library.origin))
         return None
