@@ -66,13 +66,17 @@ sound: driver=dummy
 clock: sync=none
 panic: action=fatal
 log: log
+error: action=ignore
 END
 touch output
 # Its display needs a terminal, which `script` gives it.
 LTDL_LIBRARY_PATH=$libraries/bochs/plugins TERM=xterm SHELL=$BASH \
-    script -qc "exec $(printf '%q ' "${loader[@]}" "$host/usr/bin/bochs-bin") -q -f bochsrc" screen < /dev/null > /dev/null &
+    script -qfc "exec $(printf '%q ' "${loader[@]}" "$host/usr/bin/bochs-bin") -q -f bochsrc" screen < /dev/null > /dev/null &
 emulator=$!
 trap 'kill $emulator 2> /dev/null || true; rm -rf "$work"' EXIT
+# It then draws on a terminal of its own, and would stop once that is full.
+until display=$(grep -so '/dev/pts/[0-9]*"' screen) || ! kill -0 $emulator; do sleep 1; done
+(stty raw -echo && cat) < "${display%\"}" &> /dev/null &
 tail -c +1 -f --pid=$emulator output
 
 status=$(sed -n 's/.*exit status \([0-9]*\)$/\1/p' output | tail -1)

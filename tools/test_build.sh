@@ -91,8 +91,10 @@ sapphire)
     [ -e "$root/complete" ] || fetch_python amd64 x86_64
     usual_build
     copy_to_guest
+    # OpenBLAS's kernels for this CPU end in an illegal instruction on Bochs.
     emulate bochs tools/run_in_bochs.sh "$PWD/build/sapphire" "$root" busybox sh -c 'cd "$0" && exec env "$@"' "$PWD" \
         PYTHONSAFEPATH=1 PYTHONPATH="$folder/lib:tests:." FASTCONV_TEST_EMULATED=bochs HOME=/tmp \
+        OPENBLAS_CORETYPE=Haswell \
         PYTEST_ADDOPTS="--assert=plain -p no:hypothesispytest -k 'not baseline and (vnni or not avx2)'" /usr/bin/python3
     ;;
 arm)
