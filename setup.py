@@ -220,7 +220,7 @@ class BuildKernels(build_ext):
         flags = [flag for isa in ISA["isas_for"](sysconfig.get_platform()) for flag in isa.flags]
         if not self.accepts(EMPTY_PROGRAM, flags, []):
             raise PlatformError(
-                f"fastconv needs GCC 11 or Clang 13, or later, and {self.compiler.compiler_so[0]} cannot "
+                f"fastconv needs GCC 11 or Clang 14, or later, and {self.compiler.compiler_so[0]} cannot "
                 "compile for it. Install such a compiler, and name it as in CC=gcc-12."
             )
 
