@@ -282,6 +282,8 @@ class BuildKernels(build_ext):
         openmp, link_openmp = self.openmp_flags()
         small, link_small = self.size_flags()
         flags = FLAGS + (GCC_FLAGS if is_gcc else CLANG_FLAGS) + openmp + small + SANITIZERS
+        if any(flag.startswith("-flto") for flag in self.compiler.compiler_so):  # as conda's Pythons have it
+            flags.append("-fno-lto")  # or the linker compiles all instruction sets again, in one process
         link_flags, unknown = link_openmp + link_small + SANITIZERS, self.unknown_flags()
         # Changed flags must rebuild, so every module depends on a file that lists them.
         stamp = GENERATED / "flags.txt"
