@@ -100,7 +100,9 @@ sapphire)
 arm)
     [ -e "$root/complete" ] || fetch_python arm64 aarch64
     build _PYTHON_HOST_PLATFORM=linux-aarch64 CC=aarch64-linux-gnu-gcc LDSHARED="aarch64-linux-gnu-gcc -shared"
-    emulate qemu qemu-aarch64 -L "$root" "$root/usr/bin/python3"
+    echo "Features : asimddp" > "$root/proc/cpuinfo" # or the guest reads this machine's
+    # QEMU's default CPU signs pointers, which is very slow to emulate.
+    emulate qemu qemu-aarch64 -cpu neoverse-n1 -L "$root" "$root/usr/bin/python3"
     ;;
 *)
     echo "unknown flavour: $flavour" >&2
