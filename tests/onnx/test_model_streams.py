@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from support.closeness import assert_strictly_close
 from support.onnx_text import model_of
 from support.streams import chunks_of, streamed
 
@@ -50,7 +51,7 @@ def test_an_exported_denoiser_streams(rng):
     torch.manual_seed(0)
     module, x = Denoiser().eval(), rng.standard_normal((2, 1, 201), "f")
     net, expected = exported(module, torch.zeros(1, 1, 32), 2), module(torch.from_numpy(x)).detach().numpy()
-    assert_allclose(streamed(net, chunks_of(x, rng), flush=True)[0], expected, atol=1e-5, strict=True)
+    assert_strictly_close(streamed(net, chunks_of(x, rng), flush=True)[0], expected, atol=1e-5)
     head, state = net.stream(x[..., :77])
     net, state = pickle.loads(pickle.dumps((net, state.select(1))))
     tail, _ = net.stream(x[1:, :, 77:], state, flush=True)
@@ -70,7 +71,7 @@ def test_other_inputs_are_given_by_name(rng):
     first, state = net.stream(x[..., :4], gain=gain)
     last, _ = net.stream(x[..., 4:], state, flush=True, gain=gain)
     for *pieces, expected in zip(first, last, net(gain, x), strict=True):
-        assert_allclose(np.concatenate(pieces, 2), expected, strict=True)
+        assert_strictly_close(np.concatenate(pieces, 2), expected)
     with pytest.raises(ValueError, match="needs the inputs"):
         net.stream(x)
     with pytest.raises(TypeError, match="'x' must be float32"):

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.closeness import assert_strictly_close
 from support.streams import RandomNetwork, check_random_network, chunks_of, lstm_weights, streamed
 
 import fastconv as fc
@@ -24,7 +25,7 @@ def check(function, x, rng, axis=-1, out_axis=None, **options):
     y, _ = streamed(
         fc.Network(function), chunks_of(x, rng, axis), axis=out_axis or axis, flush=True, **options
     )
-    assert_allclose(y, function(x, **options), atol=2e-5, strict=True)
+    assert_strictly_close(y, function(x, **options), atol=2e-5)
 
 
 @pytest.mark.parametrize("seed", [*range(75), 144, 183, 317, 346, 670])

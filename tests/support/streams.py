@@ -3,6 +3,7 @@
 import numpy as np
 
 import fastconv as fc
+from support.closeness import assert_strictly_close
 
 
 def streamed(runner, chunks, state=None, axis=-1, flush=False, **options):
@@ -208,4 +209,4 @@ def check_random_network(seed, workers=None, **options):
     y, _ = streamed(net, chunks, flush=True)
     note = f"seed {seed}: {function.names} on {[chunk.shape for chunk in chunks]}"
     tolerance = (2e-5 if function.dtype == "f" else 1e-12) * max(1, abs(expected).max())
-    np.testing.assert_allclose(y, expected, rtol=0, atol=tolerance, err_msg=note, strict=True)
+    assert_strictly_close(y, expected, rtol=0, atol=tolerance, err_msg=note)
