@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -62,10 +63,12 @@ def download(array: DeviceArray) -> Array:
 
 #: The uploads whose addresses are in a CUDA graph, which may be launched at any time.
 _captured: dict[int, DeviceArray] = {}
+#: `cudaStreamPerThread`, a handle that means another stream in each thread.
+_PER_THREAD = 2
 
 
 @lru_cache(512)
-def _kept(ordinal: int, stream: int, dtype: DType, shape: tuple[int, ...], data: bytes) -> DeviceArray:
+def _kept(ordinal: int, stream: object, dtype: DType, shape: tuple[int, ...], data: bytes) -> DeviceArray:
     return upload(np.frombuffer(data, dtype).reshape(shape).copy())
 
 
@@ -73,5 +76,6 @@ def uploaded(values: Array) -> DeviceArray:
     """A few values that seldom change, in C order. Each stream has its own copy, so none waits."""
     cuda = cupy().cuda
     ordinal, stream = cuda.runtime.getDevice(), cuda.get_current_stream()
-    array = _kept(ordinal, stream.ptr, values.dtype, values.shape, values.tobytes())
+    key = (get_ident(),) if stream.ptr == _PER_THREAD else stream.ptr
+    array = _kept(ordinal, key, values.dtype, values.shape, values.tobytes())
     return _captured.setdefault(id(array), array) if stream.ptr and stream.is_capturing() else array
