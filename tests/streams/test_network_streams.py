@@ -226,6 +226,22 @@ def test_what_no_result_uses_is_not_refused(rng):
     check(lambda x: (x.mean(2), CAUSAL(x))[1], rng.standard_normal((1, 4, 20), "f"), rng)
 
 
+def test_a_signal_that_a_crop_empties_is_flushed_rightly_or_refused(rng):
+    def regrown(x):
+        return np.pad(x[..., 2:] - x[..., :-2], [(0, 0), (0, 0), (2, 2)], constant_values=1)
+
+    def sliced(x):
+        y = np.tanh(regrown(x))
+        return np.repeat(y, 2, 2).reshape(1, 4, -1, 2).sum(3)[..., : y.shape[2] - 1]
+
+    x = rng.standard_normal((1, 4, 3), "f")
+    for function, length in (regrown, 1), (regrown, 2), (sliced, 2), (sliced, 3):
+        y, _ = fc.Network(function).stream(x[..., :length], flush=True, axis=2)
+        assert_allclose(y, function(x[..., :length]), atol=1e-6, strict=True)
+    with pytest.raises(ValueError, match="cannot flush a signal of length 1"):
+        fc.Network(sliced).stream(x[..., :1], flush=True, axis=2)
+
+
 def codec(x):
     y = fc.conv(CAUSAL(DOWN(x)), EIGHT_TAPS, stride=4, padding="causal")
     y = fc.linear(LSTM(y.swapaxes(1, 2))[0], MATRIX).swapaxes(1, 2)

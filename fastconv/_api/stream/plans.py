@@ -175,7 +175,12 @@ class StreamPlans:
     def last_probe(self, call: ChunkCall, plan: StreamPlan, position: int) -> int:
         """How a signal ends may depend on its length's remainder, so a flush is traced on the same."""
         length, period = call.chunks[0].shape[plan.time], plan.layout.form.period
-        probe = plan.probe + (position + length - plan.probe) % period
+        if (whole := position + length) and plan.layout.is_too_short(whole):
+            raise ValueError(
+                f"cannot flush a signal of length {whole}: the network crops more than that, and later "
+                "sizes a slice or a padding by a length. Call the network on the whole signal"
+            )
+        probe = plan.probe + (whole - plan.probe) % period
         for other in self._tried(call, plan.time, [probe], []) if self._is_traced else ():
             if _progress(other.layout, position) == _progress(plan.layout, position):
                 return other.probe

@@ -80,6 +80,7 @@ class ChunkBuilder:
         self.is_survey, self.is_flush = True, False
         self.roles: set[str] = set()
         self.outputs: list[Output] = []
+        self.relied_on: tuple[tuple[int, int], ...] = ()
         self._wanted: list[_Wanted] = []
         self._starts: list[int] = []
         self._counts: list[int] = []
@@ -212,7 +213,15 @@ class ChunkBuilder:
         form, totals = StateForm(histories, period, settled), tuple(own.total for own in self._wanted)
         starts, roles = tuple(self._starts), frozenset(self.roles)
         return StateLayout(
-            form, has_rows, tuple(places), self.clock, totals, starts, roles, tuple(self.outputs)
+            form,
+            has_rows,
+            tuple(places),
+            self.clock,
+            totals,
+            starts,
+            roles,
+            tuple(self.outputs),
+            self.relied_on,
         )
 
     def _copy(self, source: Value, target: Value) -> None:

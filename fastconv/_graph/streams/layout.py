@@ -90,6 +90,17 @@ class StateLayout(NamedTuple):
     starts: tuple[int, ...]  #: the left paddings, and less than 0 the crops, of the signals that are read
     roles: frozenset[str]  #: what layers take time for: "time", an earlier spatial axis ("height"), "batch"
     outputs: tuple[Output, ...]
+    #: The traced and the true length of each signal by which a slice or a padding may be sized.
+    relied_on: tuple[tuple[int, int], ...]
+
+    def is_too_short(self, position: int) -> bool:
+        """Whether a crop takes more than there is, so that the trace misjudges a later signal's length."""
+        at, is_emptied = self.clock.at(position), False
+        for traced, true in self.relied_on:
+            if is_emptied and at(true) > max(0, at(traced)):
+                return True
+            is_emptied = is_emptied or at(traced) < 0
+        return False
 
     def outputs_at(self, position: int) -> list[Output]:
         at = self.clock.at(position)

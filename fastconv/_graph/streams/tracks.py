@@ -52,7 +52,8 @@ class Tracks:
 
         A traced formula may hold only for some remainders of the length, so it is told each signal's count.
         """
-        self.builder, self.flow, self.growth, self.lengths = builder, flow, growth, lengths
+        self.builder, self.flow, self.growth, self._lengths = builder, flow, growth, lengths
+        self._counted: list[tuple[int, int]] = []  #: each signal's length by the trace, and its true one
         #: For the memory of each recurrent layer's last state, that of its state after this chunk.
         self.last_states: dict[Memory, Memory] = {}
         self._tracks: dict[Memory, _Track] = {}
@@ -83,13 +84,24 @@ class Tracks:
     def defer(self, value: Value, seen: Seen) -> None:
         """Let a signal stand for a value that fills its memory. It is copied only if a view needs that."""
         self._pending[value.memory] = value, seen
-        self.lengths.assume(value.shape[seen.signal.time], seen.signal.windows().final)
+        self._count(value.shape[seen.signal.time], seen.signal.windows().final)
+
+    def _count(self, length: int, final: int) -> None:
+        self._lengths.assume(length, final)
+        self._counted.append((self._lengths(length), final))
+
+    def lengths(self, size: int) -> int:
+        """A traced size as a formula of the position. It may be that of any signal so far."""
+        if self.growth.depends(size):
+            self.builder.relied_on = tuple(self._counted)
+        formula: int = self._lengths(size)
+        return formula
 
     def place(self, y: Value, time: int, total: Count, rows: Rows | None, runs: int = 1) -> Value:
         """The chunk's part of a node's output."""
         frames, pitch, track = y.shape[time] // runs, y.spec.strides[time], self._tracks.get(y.memory)
         if track is None:
-            self.lengths.assume(frames, total.final)
+            self._count(frames, total.final)
             added = self.builder.added(total)
             memory = Memory(y.memory.size // frames * added)
             row_step = None if rows is None else y.spec.strides[rows.dimension] * rows.each
