@@ -92,5 +92,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         say(*peer_lines(conditions.peers), sep="\n")
     if args.json:
         document = {"format": 1, "isa": conditions.isa, "workers": args.workers}
-        print(json.dumps({**document, "figures": figures, "errors": errors}, indent=1))
+        print(json.dumps({**document, "figures": figures, "errors": errors}, indent=1, default=float))
     return int(bool(errors) or any(figure["met"] is False for figure in figures))
