@@ -174,7 +174,7 @@ def test_post_ops_follow_the_bias_on_every_solver(isa, rng, name, layer, order):
     ],
 )
 def test_taps_on_padding_are_skipped_with_the_same_sums(isa, size, kernel, options, order):
-    call = case("conv", (70, 37), size, kernel, batch=2, order=order, post="relu", **options)
+    call = case("conv", (70, 37), size, kernel, batch=4, order=order, post="relu", **options)
     plan = call.explain(method="dense_channels")
     assert plan.config.skip_padding
     call.hold(call.run(method=plan.method), plan)
