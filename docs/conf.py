@@ -27,8 +27,8 @@ PUBLIC_MODULES = ("fastconv", *(f"fastconv.{name}" for name in SUBMODULES))
 project = "fastconv"
 release = fastconv.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.autosummary", "sphinx.ext.napoleon"]
-sys.path.append(str(Path(__file__).parent))
-extensions += ["operator_tables"]
+sys.path += [str(Path(__file__).parent), str(Path(__file__).parents[1])]  # the second has `benchmarks`
+extensions += ["operator_tables", "figure_tables"]
 
 myst_heading_anchors = 4
 default_role = "py:obj"  # in a docstring, `conv` is a link if there is such a name
