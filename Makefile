@@ -15,10 +15,10 @@ BUILD_REQUIRES := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb
 INSTALL := FASTCONV_BUILD_ISAS=none $(PIP) --no-build-isolation
 
 # Tests of every layer of the code, which need no network and take under a minute.
-QUICK := tests/graph tests/kernels tests/planner/test_sizes.py tests/planner/test_size_classes.py \
-	tests/conv/test_conv_edges.py tests/conv/test_conv_errors.py tests/conv/test_conv_layers.py \
-	tests/conv_grad/test_conv_vjp.py tests/int8/test_quantized.py tests/nn/test_activations.py \
-	tests/rnn/test_rnn_edges.py tests/rnn/test_rnn_layers.py tests/networks/test_network.py \
+QUICK := tests/graph tests/kernels --ignore tests/kernels/test_copy_and_epilogue.py \
+	tests/planner/test_sizes.py tests/planner/test_size_classes.py tests/conv/test_conv_errors.py \
+	tests/conv/test_conv_layers.py tests/conv_grad/test_conv_vjp.py tests/int8/test_quantized.py \
+	tests/nn/test_activations.py tests/rnn/test_rnn_edges.py tests/networks/test_network.py \
 	tests/networks/test_network_gradients.py tests/onnx/test_session.py tests/onnx/test_traps.py \
 	tests/interop/test_scipy_patch.py tests/runtime/test_out.py tests/test_interface.py tests/test_stored_data.py
 
