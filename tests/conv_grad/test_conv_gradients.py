@@ -141,7 +141,8 @@ def test_the_weight_gradient_s_workspace_stops_growing_with_the_batch(layer):
         return plan.workspace_bytes
 
     for method in call.explain().candidates:
-        most = 16 * 4 * np.prod(w_shape) + (12e6 if method == "fft" else 4e6)  # the FFT's is in limits.md
+        # The FFT's is in limits.md. Winograd's grows with the caches and the lanes.
+        most = 16 * 4 * np.prod(w_shape) + {"fft": 12e6, "winograd_4": 6e6}.get(method, 4e6)
         assert workspace(100_000, method) <= 1.1 * workspace(10_000, method) < most
 
 
